@@ -1,0 +1,17 @@
+// The CPU backend. It takes fp16, bf16 and fp32 with any strides, needs no workspace from the
+// caller, and is always deterministic. `threads` is at least 1.
+#pragma once
+
+#include "kernels/attention.h"
+
+namespace fulmen::kernels::cpu {
+
+void attention_forward(const AttentionForwardParams& params, int threads);
+void attention_backward(const AttentionBackwardParams& params, int threads);
+void merge(const MergeParams& params, int threads);
+void merge_backward(const MergeBackwardParams& params, int threads);
+
+/// The vector instructions in use, such as "AVX2".
+const char* instruction_set();
+
+}  // namespace fulmen::kernels::cpu
