@@ -1,0 +1,37 @@
+# One library for each layer. Dependencies point one way: ops -> kernels -> core.
+
+fulmen_add_layer(core GLOB core/*.cpp DEPENDS Threads::Threads)
+target_compile_features(fulmen_core PUBLIC cxx_std_20)
+target_include_directories(fulmen_core PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>"
+                                              "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
+
+fulmen_add_layer(cpu GLOB kernels/cpu/*.cpp DEPENDS fulmen_core)
+fulmen_use_highway(fulmen_cpu)
+target_compile_options(fulmen_cpu PRIVATE -O3)
+
+fulmen_add_layer(ops GLOB ops/*.cpp DEPENDS fulmen_cpu)
+target_compile_definitions(fulmen_ops PRIVATE FULMEN_VERSION="${PROJECT_VERSION}")
+
+if(FULMEN_HAS_CUDA)
+  fulmen_add_layer(cuda GLOB kernels/cuda/*.cpp kernels/cuda/common/*.cu DEPENDS fulmen_core)
+  fulmen_configure_cuda_target(fulmen_cuda "${FULMEN_GENERIC_GENCODE}")
+  target_link_libraries(fulmen_ops PUBLIC fulmen_cuda PRIVATE CUDA::cudart_static)
+  target_compile_definitions(fulmen_ops PUBLIC "$<BUILD_INTERFACE:FULMEN_HAS_CUDA=1>")
+endif()
+
+if(FULMEN_HAS_SM90)
+  fulmen_generate_attention_sources(sm90 sm90_kernels)
+  fulmen_add_layer(
+    sm90
+    GLOB kernels/cuda/sm90/*.cpp kernels/cuda/sm90/*.cu
+    SOURCES ${sm90_kernels}
+    DEPENDS fulmen_cuda)
+  fulmen_configure_cuda_target(fulmen_sm90 "${FULMEN_SM90_GENCODE}")
+  target_link_libraries(fulmen_ops PUBLIC fulmen_sm90)
+  target_compile_definitions(fulmen_ops PUBLIC "$<BUILD_INTERFACE:FULMEN_HAS_SM90=1>")
+endif()
+
+# What programs link.
+add_library(fulmen INTERFACE)
+add_library(fulmen::fulmen ALIAS fulmen)
+target_link_libraries(fulmen INTERFACE fulmen_ops)

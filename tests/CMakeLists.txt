@@ -1,0 +1,25 @@
+# Two executables that need only libc and libstdc++, so they can be copied to a machine with a GPU.
+
+fulmen_find_googletest()
+
+# Adds the executable `target` from the files that match the patterns after it.
+function(fulmen_add_tests target)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${ARGN})
+  if(NOT sources)
+    set(sources "${CMAKE_CURRENT_BINARY_DIR}/${target}_empty.cpp")
+    file(CONFIGURE OUTPUT "${sources}" CONTENT "")
+  endif()
+  add_executable(${target} ${sources})
+  fulmen_configure_target(${target})
+  target_include_directories(${target} PRIVATE "${CMAKE_CURRENT_SOURCE_DIR}")
+  target_link_libraries(${target} PRIVATE fulmen::fulmen GTest::gmock GTest::gtest_main)
+  add_test(NAME ${target} COMMAND ${target})
+endfunction()
+
+fulmen_add_tests(fulmen_tests cpp/*.cpp)
+fulmen_use_highway(fulmen_tests)
+
+if(FULMEN_HAS_SM90)
+  fulmen_add_tests(fulmen_cuda_tests cuda/*.cu cuda/*.cpp)
+  fulmen_configure_cuda_target(fulmen_cuda_tests "${FULMEN_SM90_GENCODE}")
+endif()
