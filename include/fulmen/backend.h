@@ -11,6 +11,7 @@
 namespace fulmen {
 
 /// kAuto follows FULMEN_BACKEND if it is set, and otherwise the tensors' device.
+/// The variable is read once, by the first call that needs it.
 enum class Backend : std::uint8_t { kAuto, kCpu, kSm90 };
 
 /// "auto", "cpu" or "sm90".

@@ -1,0 +1,108 @@
+// Attention and its gradients: check the arguments, choose a backend, launch.
+#include "fulmen/attention.h"
+
+#include "kernels/cpu/cpu.h"
+#include "ops/attention_problem.h"
+#include "ops/attention_sm90.h"
+#include "ops/backend_choice.h"
+#include "ops/build.h"
+#include "ops/environment.h"
+#include "ops/head_layout.h"
+#include "ops/offsets.h"
+
+namespace fulmen {
+namespace {
+
+using kernels::AttentionProblem;
+using kernels::HeadTensor;
+using kernels::RowTensor;
+using ops::Argument;
+using ops::Checks;
+
+HeadTensor input_like(const Checks& check, Argument tensor, Argument like) {
+  check.input(tensor);
+  check.same_shape(tensor, like);
+  check.same_dtype_or_float32(tensor, like);
+  return ops::head_tensor(tensor.view);
+}
+
+HeadTensor output_like(const Checks& check, Argument tensor, Argument like) {
+  check.output(tensor);
+  check.same_shape(tensor, like);
+  check.same_dtype_or_float32(tensor, like);
+  return ops::head_tensor(tensor.view);
+}
+
+Backend backend_for(const Checks& check, const TensorView& q, const AttentionOptions& options) {
+  return ops::require_backend(check, {q.device, options.backend, ops::backend_variable(),
+                                      q.dtype == DType::kFloat32 ? "q" : nullptr});
+}
+
+void check_cu_seqlens(const Checks& check, const AttentionProblem& problem,
+                      const Context& context) {
+  if (!problem.packed()) return;
+  ops::check_offsets(check, {"cu_seqlens_q", problem.cu_seqlens_q, problem.batch, problem.q_rows},
+                     context);
+  ops::check_offsets(check, {"cu_seqlens_k", problem.cu_seqlens_k, problem.batch, problem.k_rows},
+                     context);
+}
+
+}  // namespace
+
+void attention(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& out,
+               const std::optional<TensorView>& lse, const AttentionOptions& options,
+               const Context& context) {
+  const Checks check("attention", {"q", q});
+  const kernels::AttentionForwardParams params{
+      .problem = ops::attention_problem(check, q, k, v, options),
+      .q = ops::head_tensor(q),
+      .k = ops::head_tensor(k),
+      .v = ops::head_tensor(v),
+      .out = output_like(check, {"out", out}, {"q", q}),
+      .lse = lse ? ops::output_lse(check, {"lse", *lse}, q) : RowTensor{}};
+  const Backend backend = backend_for(check, q, options);
+  check_cu_seqlens(check, params.problem, context);
+  if (ops::is_empty(q)) return;
+
+  if (backend == Backend::kCpu) {
+    kernels::cpu::attention_forward(params, ops::cpu_threads(check, context));
+  } else if constexpr (ops::kBuild.sm90) {
+    ops::run_on_sm90(check, params, context);
+  }
+}
+
+void attention_backward(const TensorView& dout, const std::optional<TensorView>& dlse,
+                        const TensorView& q, const TensorView& k, const TensorView& v,
+                        const AttentionResult& result, const AttentionGradients& gradients,
+                        const AttentionOptions& options, const Context& context) {
+  const Checks check("attention_backward", {"q", q});
+  kernels::AttentionBackwardParams params{
+      .problem = ops::attention_problem(check, q, k, v, options),
+      .q = ops::head_tensor(q),
+      .k = ops::head_tensor(k),
+      .v = ops::head_tensor(v),
+      .out = input_like(check, {"out", result.out}, {"q", q}),
+      .dout = input_like(check, {"dout", dout}, {"q", q}),
+      .lse = ops::input_lse(check, {"lse", result.lse}, q),
+      .dlse = dlse ? ops::input_lse(check, {"dlse", *dlse}, q) : RowTensor{},
+      .dq = output_like(check, {"dq", gradients.dq}, {"q", q}),
+      .dk = output_like(check, {"dk", gradients.dk}, {"k", k}),
+      .dv = output_like(check, {"dv", gradients.dv}, {"v", v}),
+      .deterministic = options.deterministic};
+  const Backend backend = backend_for(check, q, options);
+  check_cu_seqlens(check, params.problem, context);
+  if (ops::is_empty(q) && ops::is_empty(k)) return;
+  if (params.problem.heads == 0) {
+    // dk and dv still need their zeros, and kernels know "no queries" only as "no rows".
+    params.problem.heads = params.problem.kv_heads;
+    params.problem.q_rows = 0;
+  }
+
+  if (backend == Backend::kCpu) {
+    kernels::cpu::attention_backward(params, ops::cpu_threads(check, context));
+  } else if constexpr (ops::kBuild.sm90) {
+    ops::run_on_sm90(check, params, context);
+  }
+}
+
+}  // namespace fulmen

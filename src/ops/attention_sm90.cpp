@@ -1,0 +1,64 @@
+#include "ops/attention_sm90.h"
+
+#ifdef FULMEN_HAS_SM90
+
+#include "kernels/cuda/sm90/sm90.h"
+#include "ops/gpu_call.h"
+#include "ops/staging.h"
+
+namespace fulmen::ops {
+namespace {
+
+namespace sm90 = kernels::sm90;
+using kernels::AttentionProblem;
+using kernels::HeadShape;
+using kernels::HeadTensor;
+
+HeadShape query_shape(const AttentionProblem& problem) {
+  return {problem.tensor_batch(), problem.q_rows, problem.heads, problem.head_dim};
+}
+
+HeadShape key_shape(const AttentionProblem& problem) {
+  return {problem.tensor_batch(), problem.k_rows, problem.kv_heads, problem.head_dim};
+}
+
+template <typename Params>
+void stage_inputs(const Checks& check, Params& params, Staging& staging) {
+  const auto stage = [&](const char* name, HeadTensor& tensor, const HeadShape& shape) {
+    if (sm90::addressable(tensor, shape)) return;
+    if (shape.rows > 0) warn_of_copy_once(check, name);
+    staging.add(tensor, shape, tensor.dtype);
+  };
+  stage("q", params.q, query_shape(params.problem));
+  stage("k", params.k, key_shape(params.problem));
+  stage("v", params.v, key_shape(params.problem));
+}
+
+}  // namespace
+
+void run_on_sm90(const Checks& check, kernels::AttentionForwardParams params,
+                 const Context& context) {
+  GpuCall call(check, context);
+  Staging staging;
+  stage_inputs(check, params, staging);
+  params.workspace = staging.copy(call, sm90::attention_forward_workspace(params));
+  sm90::attention_forward(params, call.launch());
+}
+
+void run_on_sm90(const Checks& check, kernels::AttentionBackwardParams params,
+                 const Context& context) {
+  GpuCall call(check, context);
+  Staging staging;
+  stage_inputs(check, params, staging);
+  // No warning here: autograd, not the caller, chooses the gradient's dtype and layout.
+  const HeadShape shape = query_shape(params.problem);
+  if (params.dout.dtype != params.q.dtype || !sm90::addressable(params.dout, shape)) {
+    staging.add(params.dout, shape, params.q.dtype);
+  }
+  params.workspace = staging.copy(call, sm90::attention_backward_workspace(params, call.launch()));
+  sm90::attention_backward(params, call.launch());
+}
+
+}  // namespace fulmen::ops
+
+#endif

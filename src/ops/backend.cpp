@@ -1,0 +1,69 @@
+#include "fulmen/backend.h"
+
+#include <iterator>
+#include <utility>
+
+#include "core/text.h"
+#include "fulmen/error.h"
+#include "kernels/cpu/cpu.h"
+#include "kernels/cuda/machine.h"
+#include "ops/backend_choice.h"
+#include "ops/build.h"
+#include "ops/environment.h"
+
+namespace fulmen {
+namespace {
+
+DeviceInfo describe(Device device, std::string description) {
+  ops::BackendChoice choice =
+      ops::choose_backend({device, Backend::kAuto, ops::backend_variable()});
+  return {device, std::move(description), choice.backend, std::move(choice.problem)};
+}
+
+}  // namespace
+
+const char* name_of(Backend backend) {
+  switch (backend) {
+    case Backend::kAuto:
+      return "auto";
+    case Backend::kCpu:
+      return "cpu";
+    case Backend::kSm90:
+      return "sm90";
+  }
+  return "unknown";
+}
+
+Backend backend_named(std::string_view name) {
+  for (const Backend backend : {Backend::kAuto, Backend::kCpu, Backend::kSm90}) {
+    if (name == name_of(backend)) return backend;
+  }
+  throw Error(Error::Kind::kValue,
+              concat("backend is \"", name, R"("; expected "auto", "cpu" or "sm90")"));
+}
+
+std::vector<Backend> built_backends() {
+  std::vector<Backend> backends{Backend::kCpu};
+  if constexpr (ops::kBuild.sm90) backends.push_back(Backend::kSm90);
+  return backends;
+}
+
+std::vector<DeviceInfo> devices() {
+  std::vector<DeviceInfo> found{describe(Device::cpu(), kernels::cpu::instruction_set())};
+  if constexpr (ops::kBuild.cuda) {
+    const kernels::cuda::Machine& machine = kernels::cuda::machine();
+    for (int index = 0; index < std::ssize(machine.gpus); ++index) {
+      const kernels::cuda::Gpu& gpu = machine.gpus[index];
+      found.push_back(describe(Device::cuda(index), concat(gpu.name, ", sm_", gpu.architecture)));
+    }
+    // A driver that is too old lists no GPUs, and its owner needs to hear why.
+    if (machine.driver_version > 0 && machine.driver_version < machine.needed_driver_version) {
+      found.push_back(describe(Device::cuda(), "unknown GPU"));
+    }
+  }
+  return found;
+}
+
+const char* version() { return FULMEN_VERSION; }
+
+}  // namespace fulmen

@@ -1,0 +1,41 @@
+// Which kernels run a call.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "fulmen/backend.h"
+#include "fulmen/error.h"
+#include "kernels/cuda/machine.h"
+#include "ops/build.h"
+#include "ops/checks.h"
+
+namespace fulmen::ops {
+
+struct BackendRequest {
+  Device device;
+  Backend option = Backend::kAuto;
+  /// FULMEN_BACKEND, which counts when the option is kAuto.
+  std::string_view variable;
+  /// The name of an input that is fp32 and feeds matrix products, or null.
+  const char* float32_input = nullptr;
+};
+
+/// A backend, or kAuto and why nothing can run.
+struct BackendChoice {
+  Backend backend = Backend::kAuto;
+  Error::Kind kind = Error::Kind::kDevice;
+  std::string problem;
+};
+
+/// A pure function of its arguments. It looks at `machine` only for a GPU.
+BackendChoice choose_backend(const BackendRequest& request, const Build& build,
+                             const kernels::cuda::Machine& machine);
+
+/// The choice for this build and this machine. A request for the CPU leaves the driver unloaded.
+BackendChoice choose_backend(const BackendRequest& request);
+
+/// As choose_backend, but throws when nothing can run.
+Backend require_backend(const Checks& check, const BackendRequest& request);
+
+}  // namespace fulmen::ops

@@ -1,0 +1,41 @@
+#include "ops/gpu_call.h"
+
+#ifdef FULMEN_HAS_CUDA
+
+#include <cstdint>
+
+#include "kernels/cuda/machine.h"
+#include "kernels/cuda/stream.h"
+
+namespace fulmen::ops {
+
+namespace cuda = kernels::cuda;
+
+GpuCall::GpuCall(const Checks& check, const Context& context)
+    : check_(check),
+      context_(context),
+      current_device_(check.device().index),
+      launch_{context.stream, check.device().index,
+              cuda::machine().gpus[check.device().index].multiprocessors} {}
+
+GpuCall::~GpuCall() {
+  if (allocated_ != nullptr) cuda::release(allocated_, launch_);
+}
+
+std::byte* GpuCall::workspace(std::size_t bytes) {
+  if (bytes == 0) return nullptr;
+  if (!context_.workspace) {
+    allocated_ = cuda::allocate(bytes, launch_);
+    return static_cast<std::byte*>(allocated_);
+  }
+  void* lent = context_.workspace(bytes);
+  if (lent == nullptr || reinterpret_cast<std::uintptr_t>(lent) % kWorkspaceAlignment != 0) {
+    check_.bad_value("context.workspace returned ", lent == nullptr ? "null" : "unaligned memory",
+                     "; expected ", bytes, " bytes aligned to ", kWorkspaceAlignment);
+  }
+  return static_cast<std::byte*>(lent);
+}
+
+}  // namespace fulmen::ops
+
+#endif
