@@ -1,0 +1,154 @@
+"""What a benchmark measured, the statistics drawn from it, and its JSON form."""
+
+from __future__ import annotations
+
+import json
+import statistics
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from fulmen.bench.shapes import Shape
+
+FORMAT = 1
+
+FULMEN = "fulmen"
+DETERMINISTIC = "deterministic"
+# Fulmen on a dense batch: the peer of Fulmen on a packed one.
+DENSE = "dense"
+# This suite's results are read as times, not as rates.
+HOST_SUITE = "host"
+
+Status = Literal["ok", "refused", "skipped", "wrong", "failed"]
+
+
+def is_peer(name: str) -> bool:
+    return name not in (FULMEN, DETERMINISTIC)
+
+
+@dataclass
+class Result:
+    """One contender on one shape."""
+
+    status: Status = "ok"
+    # Why the status isn't "ok"; or, if it is, the first warning that the contender gave.
+    note: str = ""
+    flops: float = 0.0
+    # The time of one call, in each round.
+    samples: list[float] = field(default_factory=list)
+    # GPU memory that one call allocates, its results included.
+    peak_bytes: int | None = None
+    # ‖error‖ / ‖reference‖ on the sampled rows.
+    error: float | None = None
+    layout: str = ""
+    setup_seconds: float = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def tflops(self) -> float:
+        return self.flops / self.seconds / 1e12
+
+
+@dataclass
+class Row:
+    """Every contender on one shape."""
+
+    suite: str
+    device: str
+    backward: bool
+    shape: Shape
+    results: dict[str, Result]
+
+    @property
+    def section(self) -> str:
+        return f"{self.suite}, {'backward' if self.backward else 'forward'}"
+
+    def timed(self) -> dict[str, Result]:
+        return {name: result for name, result in self.results.items() if result.status == "ok"}
+
+    def best_peer(self) -> str | None:
+        rates = {name: result.tflops for name, result in self.timed().items() if is_peer(name)}
+        return max(rates, key=rates.__getitem__, default=None)
+
+    def share(self, name: str, of: str | None) -> float | None:
+        """One contender's rate over another's, if both were timed."""
+        timed = self.timed()
+        if of is None or name not in timed or of not in timed:
+            return None
+        return timed[name].tflops / timed[of].tflops
+
+    def ratio(self) -> float | None:
+        """Fulmen's rate over the best peer's."""
+        return self.share(FULMEN, self.best_peer())
+
+    def deterministic_share(self) -> float | None:
+        return self.share(DETERMINISTIC, FULMEN)
+
+    def fulmen_ran(self) -> bool:
+        """Whether every contender that is Fulmen gave a right result and was timed."""
+        return {FULMEN, DETERMINISTIC, DENSE}.intersection(self.results) <= set(self.timed())
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The geometric mean and the lowest of some shapes' ratios."""
+
+    mean: float
+    worst: float
+    worst_shape: Shape
+    count: int
+
+
+def summarize(ratios: Iterable[tuple[Shape, float | None]]) -> Summary | None:
+    """Leaves out the shapes that have no ratio; None if that is all of them."""
+    known = [(shape, ratio) for shape, ratio in ratios if ratio is not None]
+    if not known:
+        return None
+    shape, worst = min(known, key=lambda pair: pair[1])
+    return Summary(statistics.geometric_mean(r for _, r in known), worst, shape, len(known))
+
+
+@dataclass
+class Report:
+    """A whole run."""
+
+    environment: dict[str, str]
+    rows: list[Row] = field(default_factory=list)
+
+    def sections(self) -> dict[str, list[Row]]:
+        """The rows of each suite and pass, in the order measured."""
+        sections: dict[str, list[Row]] = {}
+        for row in self.rows:
+            sections.setdefault(row.section, []).append(row)
+        return sections
+
+    def save(self, path: Path) -> None:
+        """Replaces the file in one step, so that a killed run leaves a whole one."""
+        rows = [{**asdict(row), "ratio": row.ratio()} for row in self.rows]
+        # One line for each row keeps the file short and its diffs readable.
+        body = ",\n".join(json.dumps(row, allow_nan=False) for row in rows)
+        head = f'"format": {FORMAT},\n"environment": {json.dumps(self.environment)}'
+        partial = path.with_name(path.name + ".partial")
+        partial.write_text(f'{{{head},\n"rows": [\n{body}\n]}}\n', encoding="utf-8")
+        partial.replace(path)
+
+    @staticmethod
+    def load(path: Path) -> Report:
+        try:
+            data = json.loads(path.read_text(encoding="utf-8"))
+            if data["format"] != FORMAT:
+                raise ValueError(f"its format is {data['format']}, and {FORMAT} is supported")
+            return Report(dict(data["environment"]), [_read_row(row) for row in data["rows"]])
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{path} is not a report from `fulmen bench`: {reason}") from error
+
+
+def _read_row(data: dict[str, Any]) -> Row:
+    shape = Shape(**{**data["shape"], "lengths": tuple(data["shape"]["lengths"])})
+    results = {name: Result(**result) for name, result in data["results"].items()}
+    return Row(data["suite"], data["device"], data["backward"], shape, results)
