@@ -1,0 +1,188 @@
+"""Measures one case: sets each contender up, checks its result, then times them in turns."""
+
+import functools
+import itertools
+import time
+import warnings
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from fulmen.bench import timing
+from fulmen.bench.check import Reference, WrongResultError
+from fulmen.bench.contenders import CONTENDERS, Contender, refusal
+from fulmen.bench.inputs import Inputs, copies_needed, make_inputs
+from fulmen.bench.records import DENSE, HOST_SUITE, Result, Row, is_peer
+from fulmen.bench.shapes import Shape
+from fulmen.bench.suites import Case
+
+# A peer that compiles is not compiled again for shapes like one where it failed, or was under
+# this share of the best peer.
+WORTH_COMPILING = 0.85
+LAYOUT_ROUNDS = 2
+
+
+class _Problem(NamedTuple):
+    shape: Shape
+    inputs: list[Inputs]
+    reference: Reference
+
+
+class _Entry(NamedTuple):
+    result: Result
+    # None if there is nothing to time.
+    entrant: timing.Entrant | None = None
+
+
+class AttentionBenchmark:
+    """Measures cases one after another.
+
+    Unless it is thorough, it carries two findings from a shape to its family: each peer's better
+    layout, and which peers are too slow to be worth compiling.
+    """
+
+    def __init__(self, rounds: int, *, thorough: bool = False) -> None:
+        self._rounds = rounds
+        self._thorough = thorough
+        self._layouts: dict[tuple[str, Hashable], str] = {}
+        self._outrun: dict[tuple[str, Hashable], str] = {}
+
+    def measure(self, case: Case) -> Row:
+        if self._thorough:
+            self._layouts.clear()
+            self._outrun.clear()
+        # Backward passes run on this thread, which saves a hand-over in every call.
+        with torch.autograd.set_multithreading_enabled(False):
+            return self._measure(case)
+
+    def _measure(self, case: Case) -> Row:
+        clock = timing.clock_for(case.device, host_only=case.suite == HOST_SUITE)
+        problem = _make_problem(case, case.shape)
+        entries = {}
+        for name in case.contenders:
+            own = _make_problem(case, case.shape.dense_equivalent()) if name == DENSE else problem
+            start = time.perf_counter()
+            entries[name] = self._enter(name, case, own, clock)
+            entries[name].result.setup_seconds = time.perf_counter() - start
+
+        _time(list(entries.values()), clock, self._rounds)
+        results = {name: entry.result for name, entry in entries.items()}
+        row = Row(case.suite, case.device, case.backward, case.shape, results)
+        for name, result in results.items():
+            share = row.share(name, row.best_peer())
+            if CONTENDERS[name].compiles and (share or 0.0) < WORTH_COMPILING:
+                outcome = result.status if share is None else f"{share:.0%} of the best peer"
+                self._outrun.setdefault((name, _family(case)), f"{outcome} at {case.shape}")
+        return row
+
+    def _enter(self, name: str, case: Case, problem: _Problem, clock: timing.Clock) -> _Entry:
+        """Sets a contender up in its fastest layout."""
+        key = (name, _family(case))
+        if key in self._outrun:
+            return _Entry(Result("skipped", self._outrun[key]))
+        layouts = [self._layouts[key]] if key in self._layouts else CONTENDERS[name].layouts
+        entries = [_set_up(name, layout, case, problem) for layout in layouts]
+        if len(entries) == 1:
+            return entries[0]
+        _time(entries, clock, LAYOUT_ROUNDS)
+        working = [entry for entry in entries if entry.result.status == "ok"]
+        if not working:
+            return _Entry(entries[0].result)
+        best = min(working, key=lambda entry: entry.result.seconds)
+        self._layouts[key] = best.result.layout
+        return best
+
+
+def _family(case: Case) -> Hashable:
+    """Shapes that differ only in size, and are all short or all long."""
+    shape = case.shape
+    kernel = (case.backward, shape.dtype, shape.head_dim, shape.causal, shape.grouped)
+    return (case.suite, *kernel, shape.length > 2048)
+
+
+def _make_problem(case: Case, shape: Shape) -> _Problem:
+    copies = 1 if case.suite == HOST_SUITE else copies_needed(shape, case.device)
+    inputs = make_inputs(shape, case.device, backward=case.backward, copies=copies)
+    return _Problem(shape, inputs, Reference(shape, inputs[0]))
+
+
+def _set_up(name: str, layout: str, case: Case, problem: _Problem) -> _Entry:
+    """Whatever goes wrong becomes the result's status, and leaves nothing to time."""
+    result = Result(flops=problem.shape.flops(case.backward), layout=layout)
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        try:
+            call, result.error = _checked_call(CONTENDERS[name], layout, case.device, problem)
+            if case.device != "cpu":
+                result.peak_bytes = timing.peak_gpu_bytes(call)
+            cautions = (str(w.message) for w in warned if issubclass(w.category, UserWarning))
+            result.note = _first_line(next(cautions, ""))
+            return _Entry(result, timing.Entrant(call, result.flops, peer=is_peer(name)))
+        except WrongResultError as error:
+            result.status, result.note = "wrong", str(error)
+        except Exception as error:
+            reason = refusal(error, warned)
+            result.status = "refused" if reason else "failed"
+            result.note = _first_line(reason) if reason else _describe(error)
+    return _Entry(result)
+
+
+def _checked_call(
+    contender: Contender, layout: str, device: str, problem: _Problem
+) -> tuple[timing.Call, float]:
+    """Returns the call to time, which rotates through the inputs, and its measured error."""
+    attend = contender.bind(problem.shape, device)
+    reference = problem.reference
+    calls: list[timing.Call] = []
+    results: list[torch.Tensor] = []
+    for inputs in problem.inputs:
+        q, k, v = (contender.arrange(x, layout).detach() for x in inputs[:3])
+        if inputs.dout is None or reference.dout is None:
+            calls.append(functools.partial(attend, q, k, v))
+            results = results or [attend(q, k, v)]
+            continue
+        leaves = (q.requires_grad_(), k.requires_grad_(), v.requires_grad_())
+        out = attend(*leaves)
+        dout = _laid_out_like(out, contender.swap_axes(inputs.dout))
+        calls.append(functools.partial(_backward, out, leaves, dout))
+        if not results:
+            sampled_dout = _laid_out_like(out, contender.swap_axes(reference.dout))
+            results = [out, *_backward(out, leaves, sampled_dout)]
+    error = reference.verify([contender.swap_axes(x) for x in results])
+    if len(calls) == 1:
+        return calls[0], error
+    rotation = itertools.cycle(calls)
+    return lambda: next(rotation)(), error
+
+
+def _laid_out_like(out: torch.Tensor, dout: torch.Tensor) -> torch.Tensor:
+    """Some backward passes would copy a dout whose strides aren't their output's."""
+    return dout if dout.stride() == out.stride() else torch.empty_like(out).copy_(dout)
+
+
+def _backward(
+    out: torch.Tensor, leaves: Sequence[torch.Tensor], dout: torch.Tensor
+) -> Sequence[torch.Tensor]:
+    """Every kernel of the backward pass and nothing else: no forward pass, no adding to .grad."""
+    return torch.autograd.grad(out, leaves, dout, retain_graph=True)
+
+
+def _time(entries: Sequence[_Entry], clock: timing.Clock, rounds: int) -> None:
+    """Times the entries afresh, and writes what was found to their results."""
+    entered = [(result, entrant) for result, entrant in entries if entrant is not None]
+    for _, entrant in entered:
+        entrant.samples = []
+    timing.take_turns([entrant for _, entrant in entered], clock, rounds)
+    for result, entrant in entered:
+        result.samples = entrant.samples
+        if entrant.failure is not None:
+            result.status, result.note = "failed", _describe(entrant.failure)
+
+
+def _describe(error: Exception) -> str:
+    return f"{type(error).__name__}: {_first_line(str(error))}"
+
+
+def _first_line(text: str) -> str:
+    return text.strip().partition("\n")[0]

@@ -1,0 +1,137 @@
+"""Fulmen and its peers, each behind the same interface and each at its best."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+import fulmen
+from fulmen.bench.inputs import offsets
+from fulmen.bench.records import DENSE, DETERMINISTIC, FULMEN
+from fulmen.bench.shapes import Shape
+
+Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+
+# How torch and cuDNN say that they have no kernel for a shape.
+_REFUSALS = ("No available kernel", "No viable backend", "No execution plans", "No valid execution")
+
+
+@dataclass(frozen=True)
+class Contender:
+    """An implementation of attention."""
+
+    bind: Callable[[Shape, str], Attend]
+    # Whether it indexes tensors as [B, H, S, D], whatever their order in memory.
+    heads_first: bool = True
+    # The orders in memory that may be its fastest.
+    layouts: tuple[str, ...] = ("bshd",)
+    # Whether every shape costs it a compilation.
+    compiles: bool = False
+
+    def arrange(self, x: torch.Tensor, layout: str) -> torch.Tensor:
+        """Turns a contiguous [B, S, H, D] tensor into what this contender takes."""
+        x = self.swap_axes(x)
+        return x.contiguous() if layout == "bhsd" else x
+
+    def swap_axes(self, x: torch.Tensor) -> torch.Tensor:
+        """A view that goes between Fulmen's axes and this contender's, either way."""
+        return x.transpose(1, 2) if self.heads_first else x
+
+
+def refusal(error: Exception, warned: list[warnings.WarningMessage]) -> str | None:
+    """Why a peer declined a shape, or None if the error is something else."""
+    if not any(phrase in str(error) for phrase in _REFUSALS):
+        return None
+    # torch warns about every backend, including those that were switched off.
+    messages = (str(warning.message).partition(" (Triggered")[0] for warning in warned)
+    reasons = [text for text in messages if "disabled" not in text and "not used" not in text]
+    return reasons[0] if reasons else str(error)
+
+
+def _bind_fulmen(shape: Shape, device: str, *, deterministic: bool = False) -> Attend:
+    starts = None
+    if shape.packed:
+        starts = torch.tensor(offsets(shape), dtype=torch.int32, device=device)
+    causal = shape.causal
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        return fulmen.attention(
+            q,
+            k,
+            v,
+            causal=causal,
+            cu_seqlens_q=starts,
+            cu_seqlens_k=starts,
+            deterministic=deterministic,
+        )
+
+    return attend
+
+
+def _bind_sdpa(shape: Shape, _device: str) -> Attend:
+    causal, grouped = shape.causal, shape.grouped
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        return scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=grouped)
+
+    return attend
+
+
+def _bind_backend(backend: SDPBackend, shape: Shape, device: str) -> Attend:
+    sdpa = _bind_sdpa(shape, device)
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        with sdpa_kernel(backend):
+            return sdpa(q, k, v)
+
+    return attend
+
+
+def _causal_mask(
+    _batch: torch.Tensor, _head: torch.Tensor, query: torch.Tensor, key: torch.Tensor
+) -> torch.Tensor:
+    return query >= key
+
+
+def _bind_flex(shape: Shape, device: str) -> Attend:
+    # These imports take seconds, which a run without FlexAttention is spared.
+    from torch._functorch import config
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    # Static shapes give its best kernels. The reset keeps dynamo under its recompile limit, past
+    # which it would run the unfused fallback; fullgraph makes any such fallback an error.
+    torch.compiler.reset()
+    # A backward pass that overwrites its saved tensors can't be repeated.
+    config.donated_buffer = False
+    compiled = torch.compile(flex_attention, dynamic=False, fullgraph=True)
+    mask = None
+    if shape.causal:
+        mask = create_block_mask(_causal_mask, None, None, shape.length, shape.length, device)
+    grouped = shape.grouped
+
+    def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        out: torch.Tensor = compiled(q, k, v, block_mask=mask, enable_gqa=grouped)
+        return out
+
+    return attend
+
+
+CONTENDERS = {
+    FULMEN: Contender(_bind_fulmen, heads_first=False),
+    DENSE: Contender(_bind_fulmen, heads_first=False),
+    DETERMINISTIC: Contender(
+        functools.partial(_bind_fulmen, deterministic=True), heads_first=False
+    ),
+    "cudnn": Contender(
+        functools.partial(_bind_backend, SDPBackend.CUDNN_ATTENTION), layouts=("bshd", "bhsd")
+    ),
+    # These two work in [B, S, H, D], and their backward passes copy anything else.
+    "flash": Contender(functools.partial(_bind_backend, SDPBackend.FLASH_ATTENTION)),
+    "efficient": Contender(functools.partial(_bind_backend, SDPBackend.EFFICIENT_ATTENTION)),
+    "flex": Contender(_bind_flex, layouts=("bhsd",), compiles=True),
+    "sdpa": Contender(_bind_sdpa, layouts=("bhsd",)),
+}

@@ -1,0 +1,53 @@
+"""Random inputs for a shape."""
+
+import itertools
+from typing import NamedTuple
+
+import torch
+
+from fulmen.bench import timing
+from fulmen.bench.shapes import Shape
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+# An H100 needs about 300 FLOPs for each byte moved to stay busy. This counts input bytes alone and
+# leaves a margin, because a needless rotation costs only memory.
+MEMORY_BOUND_FLOPS_PER_BYTE = 500
+
+
+class Inputs(NamedTuple):
+    """[B, S, H, D], or [T, H, D] when packed. Only the backward pass has a dout."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    dout: torch.Tensor | None
+
+
+def offsets(shape: Shape) -> list[int]:
+    """The token at which each sequence starts, and then the total."""
+    return [0, *itertools.accumulate(shape.lengths)]
+
+
+def copies_needed(shape: Shape, device: str) -> int:
+    memory_bound = shape.flops() < MEMORY_BOUND_FLOPS_PER_BYTE * shape.input_bytes()
+    return timing.rotation_count(shape.input_bytes()) if memory_bound and device != "cpu" else 1
+
+
+def make_inputs(shape: Shape, device: str, *, backward: bool, copies: int = 1) -> list[Inputs]:
+    generator = torch.Generator(device).manual_seed(0)
+    tokens = (sum(shape.lengths),) if shape.packed else (shape.batch, shape.length)
+
+    def normal(heads: int) -> torch.Tensor:
+        size = (*tokens, heads, shape.head_dim)
+        return torch.randn(size, generator=generator, dtype=DTYPES[shape.dtype], device=device)
+
+    return [
+        Inputs(
+            normal(shape.heads),
+            normal(shape.kv_heads),
+            normal(shape.kv_heads),
+            normal(shape.heads) if backward else None,
+        )
+        for _ in range(copies)
+    ]

@@ -1,0 +1,122 @@
+"""The named sets of shapes, and who runs on each."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from fulmen.bench.records import DENSE, DETERMINISTIC, FULMEN, HOST_SUITE
+from fulmen.bench.shapes import Shape
+
+GPU_PEERS = ("cudnn", "flash", "efficient", "flex")
+# "sdpa" is whichever kernel torch picks by itself.
+PEERS = (*GPU_PEERS, "sdpa")
+GPU_SUITES = ("grid", "off-grid", "packed")
+SUITES = (*GPU_SUITES, HOST_SUITE, "cpu")
+
+GRID_TOKENS = 16384
+GRID_WIDTH = 2048
+GRID_LENGTHS = (512, 1024, 2048, 4096, 8192, 16384)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One row to measure."""
+
+    suite: str
+    shape: Shape
+    backward: bool
+    device: str
+    contenders: tuple[str, ...]
+
+
+def _grid_sized(head_dim: int, length: int, causal: bool, dtype: str = "bf16") -> Shape:
+    heads = GRID_WIDTH // head_dim
+    return Shape((length,) * round(GRID_TOKENS / length), heads, heads, head_dim, causal, dtype)
+
+
+def grid() -> list[Shape]:
+    """The standard grid: B·S = 16,384 and H·D = 2,048, then 32:8 grouped heads."""
+    return [
+        _grid_sized(head_dim, length, causal)
+        for head_dim in (64, 128, 256)
+        for causal in (False, True)
+        for length in GRID_LENGTHS
+    ] + [Shape((n,) * (GRID_TOKENS // n), 32, 8, 128, causal=True) for n in GRID_LENGTHS]
+
+
+def off_grid() -> list[Shape]:
+    """Other head dims, fp16, and lengths that end in a partial tile."""
+    return [
+        *(
+            _grid_sized(head_dim, length, causal)
+            for head_dim in (32, 96, 192)
+            for length, causal in ((4096, False), (1024, True), (4096, True))
+        ),
+        _grid_sized(64, 4096, False, "fp16"),
+        _grid_sized(128, 4096, True, "fp16"),
+        _grid_sized(256, 2048, False, "fp16"),
+        _grid_sized(64, 1000, True),
+        _grid_sized(128, 1000, False),
+        _grid_sized(128, 3333, True),
+        _grid_sized(256, 3333, False),
+    ]
+
+
+def packed() -> list[Shape]:
+    """24 sequences in no order, with lengths spread geometrically from 64 to 8,192."""
+    lengths = [round(64 * 128 ** (i / 23)) for i in range(24)]
+    random.Random(0).shuffle(lengths)
+    return [
+        Shape(tuple(lengths), GRID_WIDTH // head_dim, GRID_WIDTH // head_dim, head_dim, causal)
+        for head_dim in (64, 128)
+        for causal in (False, True)
+    ]
+
+
+def host(device: str) -> list[Shape]:
+    """Calls so small that the host's work is all there is to time."""
+    return [Shape((16,), 2, 2, 64, causal, default_dtype(device)) for causal in (False, True)]
+
+
+def cpu(threads: int) -> list[Shape]:
+    """A head for each thread, because torch's backward pass divides its work no further."""
+    heads = max(2, threads)
+    return [
+        Shape((length,), heads, heads, head_dim, causal, "fp32")
+        for head_dim in (64, 128)
+        for causal in (False, True)
+        for length in (1024, 2048, 4096)
+    ]
+
+
+def default_dtype(device: str) -> str:
+    return "fp32" if device == "cpu" else "bf16"
+
+
+def shapes_of(suite: str, device: str, threads: int) -> list[Shape]:
+    if suite == HOST_SUITE:
+        return host(device)
+    if suite == "cpu":
+        return cpu(threads)
+    return {"grid": grid, "off-grid": off_grid, "packed": packed}[suite]()
+
+
+def make_case(
+    suite: str,
+    shape: Shape,
+    *,
+    backward: bool,
+    device: str,
+    gpu_peers: Sequence[str] = GPU_PEERS,
+    deterministic: bool = True,
+) -> Case:
+    """Chooses the device and the contenders for a shape of a suite."""
+    if suite == "cpu":
+        device = "cpu"
+    if shape.packed:
+        others = [DENSE]
+    elif device == "cpu" or suite == HOST_SUITE:
+        others = ["sdpa"]
+    else:
+        others = [*gpu_peers, DETERMINISTIC] if backward and deterministic else [*gpu_peers]
+    return Case(suite, shape, backward, device, (FULMEN, *others))
