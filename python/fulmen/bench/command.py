@@ -1,0 +1,236 @@
+"""`fulmen bench`: its flags, the cases they select, and the loop that prints and saves rows."""
+
+import argparse
+import importlib.util
+import itertools
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from fulmen.bench import suites, tables
+from fulmen.bench.records import HOST_SUITE, Report
+from fulmen.bench.shapes import SHAPE_EXAMPLE, Shape, parse_shape
+from fulmen.bench.suites import Case
+
+CHART_SUFFIXES = (".png", ".svg", ".pdf")
+
+_SUITE_HELP = """\
+suites:
+  grid      bf16, S from 512 to 16k, D of 64, 128 and 256, causal and not, and
+            32:8 heads; the default with a GPU
+  off-grid  D of 32, 96 and 192, fp16, and S of 1,000 and 3,333
+  packed    mixed lengths from 64 to 8k, against Fulmen's own dense speed
+  host      the host's time for a tiny call, against torch's
+  cpu       fp32 on the CPU against torch, both passes; the default without a GPU
+  all       every suite that the device can run
+"""
+
+
+class UsageError(Exception):
+    """The command can't do what its flags ask."""
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+def _integers(text: str) -> list[int]:
+    return [_positive(part) for part in text.split(",")]
+
+
+def _names(*allowed: str) -> Callable[[str], list[str]]:
+    def parse(text: str) -> list[str]:
+        names = list(dict.fromkeys(text.split(",")))
+        for name in names:
+            if name not in allowed:
+                raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(allowed)}")
+        return names
+
+    return parse
+
+
+def add_commands(parser: argparse.ArgumentParser) -> None:
+    commands = parser.add_subparsers(required=True, metavar="BENCHMARK")
+    attention = commands.add_parser(
+        "attention",
+        help="time attention beside PyTorch's kernels",
+        description="Times attention beside PyTorch's kernels. Lists are separated by commas.",
+        epilog=_SUITE_HELP,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    attention.set_defaults(run=_run_attention)
+    _add_attention_flags(attention)
+
+    report = commands.add_parser("report", help="print or chart a saved run; needs no GPU or torch")
+    report.set_defaults(run=_run_report)
+    report.add_argument("json", type=Path, help="a file written by --json")
+    report.add_argument("--markdown", action="store_true", help="print Markdown tables")
+    report.add_argument("--chart", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf")
+    report.add_argument(
+        "--suite", type=_names(*suites.SUITES), metavar="LIST", help="only these suites"
+    )
+
+
+def _add_attention_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("what to run").add_argument
+    add("--suite", type=_names(*suites.SUITES, "all"), metavar="LIST", help="see below")
+    add("--shape", action="append", default=[], help=f"like {SHAPE_EXAMPLE}; may be repeated")
+    add("--head-dim", type=_integers, metavar="LIST", help="only shapes with these head dims")
+    add("--length", type=_integers, metavar="LIST", help="only shapes with these lengths")
+    add("--causal", action=argparse.BooleanOptionalAction, help="only causal shapes, or none")
+    add("--backward", action="store_true", help="time the backward pass alone")
+    add("--forward", action="store_true", help="time the forward pass; with --backward, both")
+    add("--device", choices=("cuda", "cpu"), help="default: the GPU, if it can be used")
+
+    add = parser.add_argument_group("how to run it").add_argument
+    add(
+        "--peers",
+        type=_names(*suites.PEERS, "none"),
+        default=list(suites.GPU_PEERS),
+        metavar="LIST",
+        help=f"on the GPU: {', '.join(suites.GPU_PEERS)} (by default all four), sdpa (torch's "
+        "own choice among its kernels), or none",
+    )
+    add("--rounds", type=_positive, default=5, metavar="N", help="bursts for each (default: 5)")
+    add("--no-deterministic", action="store_true", help="don't time deterministic=True")
+    add(
+        "--thorough",
+        action="store_true",
+        help="compile FlexAttention and try cuDNN's layouts on every shape, instead of going by "
+        "neighbouring lengths",
+    )
+
+    add = parser.add_argument_group("output").add_argument
+    add("--json", type=Path, metavar="FILE", help="save the run, after every shape")
+    add("--chart", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf (needs matplotlib)")
+
+
+def select_cases(args: argparse.Namespace, device: str, threads: int) -> list[Case]:
+    """The cases that the flags ask for, a suite and a pass at a time."""
+    chosen = [backward for backward in (False, True) if (args.forward, args.backward)[backward]]
+    cases = [
+        suites.make_case(
+            suite,
+            shape,
+            backward=backward,
+            device=device,
+            gpu_peers=[peer for peer in args.peers if peer != "none"],
+            deterministic=not args.no_deterministic,
+        )
+        for suite, shapes in _select_shapes(args, device, threads).items()
+        for backward in chosen or ([False, True] if suite == "cpu" else [False])
+        for shape in shapes
+        if (args.head_dim is None or shape.head_dim in args.head_dim)
+        and (args.length is None or shape.length in args.length)
+        and args.causal in (None, shape.causal)
+    ]
+    if not cases:
+        raise UsageError("no shape matches --head-dim, --length and --causal")
+    return cases
+
+
+def _select_shapes(args: argparse.Namespace, device: str, threads: int) -> dict[str, list[Shape]]:
+    runnable = [HOST_SUITE, "cpu"] if device == "cpu" else list(suites.SUITES)
+    names = args.suite or ([] if args.shape else ["cpu" if device == "cpu" else "grid"])
+    if "all" in names:
+        names = runnable
+    if stranded := [name for name in names if name not in runnable]:
+        raise UsageError(f"the {stranded[0]} suite needs a GPU; on the CPU there are host and cpu")
+    shapes = {name: suites.shapes_of(name, device, threads) for name in names}
+    try:
+        given = [parse_shape(text, suites.default_dtype(device)) for text in args.shape]
+    except ValueError as error:
+        raise UsageError(error) from error
+    shapes["custom"] = given
+    return shapes
+
+
+def _require(module: str, purpose: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise UsageError(f"{purpose} needs {module}: pip install {module}")
+
+
+def _check_outputs(json: Path | None, chart: Path | None) -> None:
+    """Finds before a long run what would otherwise go wrong after it."""
+    for flag, path in (("--json", json), ("--chart", chart)):
+        if path and (path.is_dir() or not path.parent.is_dir()):
+            raise UsageError(f"{flag} must name a file in a folder that exists, got {path}")
+    if chart:
+        if chart.suffix.lower() not in CHART_SUFFIXES:
+            raise UsageError(f"--chart must end in one of {', '.join(CHART_SUFFIXES)}, got {chart}")
+        _require("matplotlib", "--chart")
+
+
+def _run_attention(args: argparse.Namespace) -> int:
+    _check_outputs(args.json, args.chart)
+    _require("torch", "`fulmen bench attention`")
+    import torch
+
+    from fulmen.bench import machine
+
+    problem = None if args.device == "cpu" else machine.gpu_problem()
+    if problem and args.device == "cuda":
+        raise UsageError(f"--device cuda: {problem}")
+    if problem:
+        print(f"Using the CPU: {problem}.", flush=True)
+    device = args.device or ("cpu" if problem else "cuda")
+    cases = select_cases(args, device, torch.get_num_threads())
+
+    report = Report(machine.environment({case.device for case in cases}))
+    report.environment["rounds"] = str(args.rounds)
+    print(tables.environment_line(report), flush=True)
+    complete = _measure(cases, report, args)
+    if args.chart and report.rows:
+        _draw(report, args.chart)
+    return 0 if complete and all(row.fulmen_ran() for row in report.rows) else 1
+
+
+def _measure(cases: Sequence[Case], report: Report, args: argparse.Namespace) -> bool:
+    """Adds rows to the report, showing and saving each. Returns whether every case got one."""
+    from fulmen.bench.attention import AttentionBenchmark
+
+    benchmark = AttentionBenchmark(args.rounds, thorough=args.thorough)
+    for _, section in itertools.groupby(cases, lambda case: (case.suite, case.backward)):
+        start, first = time.perf_counter(), len(report.rows)
+        for case in section:
+            try:
+                row = benchmark.measure(case)
+            except RuntimeError as error:  # Out of memory, or a kernel has left the GPU unusable.
+                print(
+                    f"fulmen: error: can't make inputs for {case.shape}: {error}", file=sys.stderr
+                )
+                return False
+            if len(report.rows) == first:
+                print(tables.text_heading(row))
+            report.rows.append(row)
+            print(tables.text_row(row), flush=True)
+            if args.json:
+                report.save(args.json)
+        rows = report.rows[first:]
+        cost = f"{tables.setup_times(rows)}; {time.perf_counter() - start:.1f} s in all"
+        print(*tables.summary(rows), cost, sep="\n", flush=True)
+    return True
+
+
+def _run_report(args: argparse.Namespace) -> int:
+    _check_outputs(None, args.chart)
+    try:
+        report = Report.load(args.json)
+    except ValueError as error:
+        raise UsageError(error) from error
+    report.rows = [row for row in report.rows if args.suite is None or row.suite in args.suite]
+    if not report.rows:
+        raise UsageError(f"{args.json} has no rows{' in those suites' if args.suite else ''}")
+    print(tables.markdown(report) if args.markdown else tables.text(report))
+    if args.chart:
+        _draw(report, args.chart)
+    return 0
+
+
+def _draw(report: Report, path: Path) -> None:
+    from fulmen.bench.chart import save_chart
+
+    save_chart(report, path)

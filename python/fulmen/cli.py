@@ -1,0 +1,37 @@
+"""The `fulmen` command. Only the subcommands that need torch import it."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+import fulmen
+from fulmen.bench import command as bench
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one subcommand and returns the exit status."""
+    parser = argparse.ArgumentParser(prog="fulmen", description="Exact attention kernels.")
+    parser.add_argument("--version", action="version", version=f"fulmen {fulmen.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    info = commands.add_parser("info", help="show the backends built and the one each device uses")
+    info.set_defaults(run=_info)
+    bench.add_commands(commands.add_parser("bench", help="measure Fulmen beside its peers"))
+
+    args = parser.parse_args(argv)
+    try:
+        status: int = args.run(args)
+    except (bench.UsageError, OSError) as error:
+        print(f"fulmen: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _info(_args: argparse.Namespace) -> int:
+    print(f"fulmen {fulmen.__version__}")
+    print(f"backends built: {', '.join(fulmen.built_backends())}")
+    for device in fulmen.devices():
+        use = f"backend {device.backend}" if device.backend else f"no backend: {device.problem}"
+        print(f"{device.device}: {device.description}\n  {use}")
+    return 0
