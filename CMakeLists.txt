@@ -12,7 +12,6 @@ option(FULMEN_PYTHON "Build the Python module fulmen._core" OFF)
 option(FULMEN_TESTS "Build the C++ and GPU tests" ${PROJECT_IS_TOP_LEVEL})
 option(FULMEN_DEBUG_BARRIERS "Make a GPU barrier wait that never ends trap" OFF)
 option(FULMEN_PTXAS_REPORTS "Keep ptxas's report beside each GPU object file" OFF)
-option(FULMEN_WERROR "Treat compiler warnings as errors" OFF)
 
 list(APPEND CMAKE_MODULE_PATH "${PROJECT_SOURCE_DIR}/cmake")
 include(GNUInstallDirs)

@@ -27,7 +27,6 @@ endforeach()
 function(fulmen_configure_target target)
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}/src" "${FULMEN_GENERATED_DIR}")
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
-  set_target_properties(${target} PROPERTIES COMPILE_WARNING_AS_ERROR ${FULMEN_WERROR})
 endfunction()
 
 # Adds the static library fulmen_<name> from the files that match GLOB, and any further SOURCES.

@@ -6,7 +6,7 @@ target_include_directories(fulmen_core PUBLIC "$<BUILD_INTERFACE:${PROJECT_SOURC
                                               "$<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>")
 
 fulmen_add_layer(cpu GLOB kernels/cpu/*.cpp DEPENDS fulmen_core)
-fulmen_use_highway(fulmen_cpu)
+target_include_directories(fulmen_cpu SYSTEM PRIVATE "${FULMEN_HIGHWAY_INCLUDE_DIR}")
 target_compile_options(fulmen_cpu PRIVATE -O3)
 
 fulmen_add_layer(ops GLOB ops/*.cpp DEPENDS fulmen_cpu)

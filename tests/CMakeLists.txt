@@ -17,7 +17,7 @@ function(fulmen_add_tests target)
 endfunction()
 
 fulmen_add_tests(fulmen_tests cpp/*.cpp)
-fulmen_use_highway(fulmen_tests)
+target_include_directories(fulmen_tests SYSTEM PRIVATE "${FULMEN_HIGHWAY_INCLUDE_DIR}")
 
 if(FULMEN_HAS_SM90)
   fulmen_add_tests(fulmen_cuda_tests cuda/*.cu cuda/*.cpp)
