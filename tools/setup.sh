@@ -1,0 +1,95 @@
+# shellcheck shell=bash
+# What ./run uses to get its tools. System packages are installed only as root; everything else
+# goes into .venv. Each function returns at once when its work is already done.
+
+apt_lists_are_fresh=false
+
+# Installs Debian packages where that is possible. Callers have another way where it isn't.
+want_system_packages() {
+  ((EUID == 0)) && has apt-get || return 0
+  local package missing=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+
+  say "Installing ${missing[*]}"
+  $apt_lists_are_fresh || apt-get update -qq >&2 || true
+  apt_lists_are_fresh=true
+  DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "${missing[@]}" >&2 ||
+    say "Couldn't install ${missing[*]}; going on without"
+}
+
+# Whether the interpreter $1 is at least Python 3.$2, and can make a venv and build a module.
+python_is_usable() {
+  "$1" - "$2" 2>/dev/null <<'EOF'
+import ensurepip, os, sys, sysconfig
+has_headers = os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h"))
+sys.exit(0 if has_headers and sys.version_info >= (3, int(sys.argv[1])) else 1)
+EOF
+}
+
+# Prefers 3.12 or newer, because a wheel built with it serves every later Python too.
+find_python() {
+  local minor candidate candidates=(python3 python3.{12,13,14,11,10})
+  candidates+=("${PYENV_ROOT:-${HOME:-}/.pyenv}"/versions/3.1[0-9].*/bin/python3)
+  [[ -z ${PYTHON:-} ]] || candidates=("$PYTHON")
+  for minor in 12 10; do
+    for candidate in "${candidates[@]}"; do
+      python_is_usable "$candidate" "$minor" && echo "$candidate" && return
+    done
+  done
+  return 1
+}
+
+need_venv() {
+  [[ -x .venv/bin/pip ]] && return
+  local python
+  find_python >/dev/null || want_system_packages python3-dev python3-venv
+  python=$(find_python) ||
+    die "needs Python 3.10 or newer with its headers and venv (Debian: python3-dev python3-venv)"
+  say "Making .venv from $python"
+  "$python" -m venv .venv
+  hash -r
+}
+
+pip_install() {
+  need_venv
+  .venv/bin/python -m pip install --quiet --disable-pip-version-check "$@" >&2
+  hash -r
+}
+
+# Installs one of pyproject.toml's dependency groups, and again whenever the groups change.
+need_python_group() {
+  local stamp=.venv/fulmen-$1.stamp groups
+  groups=$(sed -n '/^\[dependency-groups\]/,/^$/p' pyproject.toml)
+  [[ -f $stamp && $(<"$stamp") == "$groups" ]] && return
+  need_venv
+  say "Installing the Python packages of group '$1' into .venv"
+  pip_install 'pip>=25.1' # The first that knows --group.
+  pip_install --group "$1"
+  echo "$groups" >"$stamp"
+}
+
+# Gets the program $1 from the Debian package $2, or else from the Python package named like it.
+need_program() {
+  has "$1" || want_system_packages "${2:-$1}"
+  has "$1" || pip_install "$1"
+}
+
+need_build_tools() {
+  has "${CXX:-c++}" || want_system_packages g++
+  has "${CXX:-c++}" || die "needs a C++20 compiler, such as GCC 12"
+  need_python_group build
+  want_system_packages libhwy-dev
+  need_program ninja ninja-build
+  [[ $(cmake --version 2>/dev/null) =~ version\ (3\.(2[5-9]|[3-9][0-9])|[4-9]) ]] ||
+    pip_install 'cmake>=3.26'
+}
+
+# Each release of clang-format lays code out differently, so the version is fixed.
+need_formatters() {
+  need_python_group format
+  [[ $(clang-format --version 2>/dev/null) == *"version 14."* ]] || pip_install 'clang-format==14.*'
+}
