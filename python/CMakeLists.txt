@@ -27,8 +27,9 @@ if(SKBUILD)
   install(TARGETS _core LIBRARY DESTINATION fulmen)
 else()
   # Lets PYTHONPATH=python work. It runs on every build, so the folder built last wins, and it
-  # renames because overwriting a loaded module would crash the processes that use it.
-  set(in_place "${CMAKE_CURRENT_SOURCE_DIR}/fulmen/$<TARGET_FILE_NAME:_core>")
+  # renames because overwriting a loaded module would crash the processes that use it. The name is
+  # the one Python tries first, stable ABI or not, so that no older copy hides this one.
+  set(in_place "${CMAKE_CURRENT_SOURCE_DIR}/fulmen/_core.${Python_SOABI}.so")
   add_custom_target(
     fulmen_python ALL
     COMMAND "${CMAKE_COMMAND}" -E copy "$<TARGET_FILE:_core>" "${in_place}.new"

@@ -72,10 +72,9 @@ need_python_group() {
   echo "$groups" >"$stamp"
 }
 
-# Gets the program $1 from the Debian package $2, or else from the Python package named like it.
-need_program() {
-  has "$1" || want_system_packages "${2:-$1}"
-  has "$1" || pip_install "$1"
+need_clang_tidy() {
+  has clang-tidy || want_system_packages clang-tidy
+  has clang-tidy || pip_install clang-tidy
 }
 
 need_build_tools() {
@@ -83,9 +82,6 @@ need_build_tools() {
   has "${CXX:-c++}" || die "needs a C++20 compiler, such as GCC 12"
   need_python_group build
   want_system_packages libhwy-dev
-  need_program ninja ninja-build
-  [[ $(cmake --version 2>/dev/null) =~ version\ (3\.(2[5-9]|[3-9][0-9])|[4-9]) ]] ||
-    pip_install 'cmake>=3.26'
 }
 
 # Each release of clang-format lays code out differently, so the version is fixed.
