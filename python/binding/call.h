@@ -1,0 +1,58 @@
+// One call from Python into an operation: reading its arguments, running it, reporting back.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "fulmen/error.h"
+#include "fulmen/tensor.h"
+#include "torch_bridge.h"
+
+namespace fulmen::python {
+
+/// Turns fulmen::Error into Python's exceptions, and Fulmen's warnings into Python's.
+void route_errors_and_warnings();
+
+/// An argument that C++ has no way to represent is refused here; the operation checks the rest.
+class Call {
+ public:
+  /// The dtypes that an argument may have, for the error message.
+  static constexpr const char* kFloats = "float16, bfloat16 or float32";
+  static constexpr const char* kFloat32 = "float32";
+  static constexpr const char* kInt32 = "int32";
+
+  explicit Call(const char* operation) : operation_(operation) {}
+
+  [[nodiscard]] TensorView tensor(const char* name, nb::handle value,
+                                  const char* dtypes = kFloats) const;
+  [[nodiscard]] std::optional<TensorView> optional_tensor(const char* name, nb::handle value,
+                                                          const char* dtypes) const;
+  [[nodiscard]] std::optional<std::int64_t> optional_integer(const char* name,
+                                                             nb::handle value) const;
+
+  [[noreturn]] void refuse(Error::Kind kind, const std::string& reason) const;
+
+  /// Calls `operation(context)` without the GIL, in torch's context for `device`.
+  template <typename Operation>
+  static void run(Device device, const Operation& operation) {
+    Workspace workspace(device);
+    Context context = context_on(device);
+    context.workspace = [&workspace](std::size_t bytes) { return workspace.allocate(bytes); };
+    {
+      const nb::gil_scoped_release no_gil;
+      operation(context);
+    }
+    issue_warnings();
+  }
+
+ private:
+  /// Warnings wait until the operation has returned, because a filter can make one an exception.
+  static void issue_warnings();
+
+  const char* operation_;
+};
+
+}  // namespace fulmen::python

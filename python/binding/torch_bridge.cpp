@@ -1,0 +1,100 @@
+#include "torch_bridge.h"
+
+#include <cstdint>
+#include <stdexcept>
+#include <utility>
+
+namespace fulmen::python {
+namespace {
+
+struct Torch {
+  const dlpack::ExchangeApi* exchange = nullptr;
+  nb::callable to_dlpack;
+  nb::callable current_stream;
+  nb::callable new_workspace;
+  nb::callable thread_count;
+};
+
+/// Never destroyed: a static destructor would release Python objects after the interpreter's end.
+Torch& torch() {
+  static auto* const instance = new Torch;
+  return *instance;
+}
+
+const dlpack::ExchangeApi* usable_exchange_api(nb::handle capsule) {
+  constexpr const char* kName = "dlpack_exchange_api";
+  if (PyCapsule_IsValid(capsule.ptr(), kName) == 0) return nullptr;
+  const auto* api =
+      static_cast<const dlpack::ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), kName));
+  while (api != nullptr && api->version.major != dlpack::kMajorVersion) api = api->older;
+  return api != nullptr && api->borrow != nullptr ? api : nullptr;
+}
+
+void* current_stream(int gpu) {
+  void* stream = nullptr;
+  if (const auto* exchange = torch().exchange) {
+    if (exchange->current_stream(dlpack::kCuda, gpu, &stream) != 0) throw nb::python_error();
+    return stream;
+  }
+  stream = PyLong_AsVoidPtr(torch().current_stream(gpu).ptr());
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  return stream;
+}
+
+}  // namespace
+
+bool connect_torch(nb::handle exchange_api, nb::callable to_dlpack, nb::callable current_stream,
+                   nb::callable new_workspace, nb::callable thread_count) {
+  torch() = {usable_exchange_api(exchange_api), std::move(to_dlpack), std::move(current_stream),
+             std::move(new_workspace), std::move(thread_count)};
+  return torch().exchange != nullptr;
+}
+
+BorrowedTensor borrow_tensor(nb::handle tensor) {
+  BorrowedTensor borrowed;
+  if (const auto* exchange = torch().exchange) {
+    if (exchange->borrow(tensor.ptr(), &borrowed.tensor) != 0) throw nb::python_error();
+    return borrowed;
+  }
+  if (!torch().to_dlpack.is_valid()) throw std::logic_error("connect_torch has not been called");
+  // The capsule holds a DLManagedTensor, which starts with its DLTensor.
+  borrowed.capsule = torch().to_dlpack(tensor);
+  const void* managed = PyCapsule_GetPointer(borrowed.capsule.ptr(), "dltensor");
+  if (managed == nullptr) throw nb::python_error();
+  borrowed.tensor = *static_cast<const dlpack::Tensor*>(managed);
+  return borrowed;
+}
+
+Context context_on(Device device) {
+  Context context;
+  if (device.type == Device::Type::kCuda) {
+    context.stream = current_stream(device.index);
+  } else {
+    context.threads = nb::cast<int>(torch().thread_count());
+  }
+  return context;
+}
+
+void* Workspace::allocate(std::size_t bytes) {
+  const bool on_gpu = device_.type == Device::Type::kCuda;
+  if (const auto* exchange = torch().exchange) {
+    auto size = static_cast<std::int64_t>(bytes);
+    dlpack::Tensor prototype{.device = {on_gpu ? dlpack::kCuda : dlpack::kCpu, device_.index},
+                             .ndim = 1,
+                             .dtype = dlpack::scalar(dlpack::TypeCode::UInt, 8),
+                             .shape = &size};
+    // A failure is tried again below, where it becomes torch's own OutOfMemoryError.
+    const auto ignore_error = [](void*, const char*, const char*) {};
+    dlpack::ManagedTensor* managed = nullptr;
+    if (exchange->allocate(&prototype, &managed, nullptr, ignore_error) == 0) {
+      managed_.reset(managed);
+      return static_cast<std::byte*>(managed->tensor.data) + managed->tensor.byte_offset;
+    }
+  }
+  const nb::gil_scoped_acquire gil;
+  tensor_ = torch().new_workspace(bytes, on_gpu ? "cuda" : "cpu", device_.index);
+  const BorrowedTensor borrowed = borrow_tensor(tensor_);
+  return static_cast<std::byte*>(borrowed.tensor.data) + borrowed.tensor.byte_offset;
+}
+
+}  // namespace fulmen::python

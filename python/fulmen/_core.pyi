@@ -1,0 +1,35 @@
+from collections.abc import Callable
+
+from torch import Tensor
+
+from fulmen._options import Option
+
+def version() -> str: ...
+def built_backends() -> list[str]: ...
+def devices() -> list[tuple[str, str, str | None, str]]: ...
+def connect_torch(
+    exchange_api: object,
+    to_dlpack: Callable[[Tensor], object],
+    current_stream: Callable[[int], int],
+    new_workspace: Callable[[int, str, int], Tensor],
+    thread_count: Callable[[], int],
+) -> bool: ...
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, options: tuple[Option, ...]
+) -> None: ...
+def attention_backward(
+    dout: Tensor,
+    dlse: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    outputs: tuple[Tensor, ...],
+    options: tuple[Option, ...],
+    force_deterministic: bool,
+) -> None: ...
+def merge_attention(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None: ...
+def merge_attention_backward(
+    dout: Tensor, dlse: Tensor | None, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]
+) -> None: ...

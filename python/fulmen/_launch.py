@@ -1,0 +1,121 @@
+"""Allocates the outputs of each operation and runs it in C++. Knows nothing of autograd.
+
+The functions that only allocate also serve as the operators' fake kernels.
+"""
+
+import torch
+from torch import Tensor
+from torch.utils.dlpack import to_dlpack
+
+from fulmen import _core
+from fulmen._options import Option
+
+_DENSE = torch.contiguous_format
+
+
+def new_workspace(size: int, device_type: str, device_index: int) -> Tensor:
+    """Scratch memory of `size` bytes."""
+    return torch.empty(size, dtype=torch.uint8, device=torch.device(device_type, device_index))
+
+
+def connect_torch(*, exchange_api: bool = True) -> bool:
+    """Tells the binding how to reach torch. Returns whether it will use the DLPack C interface."""
+    return _core.connect_torch(
+        getattr(Tensor, "__dlpack_c_exchange_api__", None) if exchange_api else None,
+        to_dlpack,
+        lambda gpu: torch.cuda.current_stream(gpu).cuda_stream,
+        new_workspace,
+        torch.get_num_threads,
+    )
+
+
+connect_torch()
+
+
+def new_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """An uninitialised, contiguous tensor of the same shape."""
+    return torch.empty_like(tensor, dtype=dtype, memory_format=_DENSE)
+
+
+def new_output(operation: str, tensor: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+    """The same, for a result whose dtype the caller may widen."""
+    if out_dtype is not None and out_dtype not in (tensor.dtype, torch.float32):
+        raise TypeError(
+            f"{operation}: out_dtype is {out_dtype!r}; expected {tensor.dtype}, the dtype of q, "
+            "or torch.float32"
+        )
+    return torch.empty_like(tensor, dtype=out_dtype, memory_format=_DENSE)
+
+
+def new_lse(q: Tensor) -> Tensor:
+    """[B, H, S] for [B, S, H, D] and [H, T] for [T, H, D]. Other ranks pass, for C++ to refuse."""
+    shape = tuple(q.shape)
+    return q.new_empty(shape[:-3] + shape[-2:-1] + shape[-3:-2], dtype=torch.float32)
+
+
+def new_gradients(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """dq, dk and dv."""
+    return (
+        new_output("attention_backward", q, out_dtype),
+        new_like(k, out_dtype),
+        new_like(v, out_dtype),
+    )
+
+
+def new_merged(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
+    """The output, in fp32 when the two dtypes differ, and the LSE."""
+    return new_like(out_a, None if out_a.dtype == out_b.dtype else torch.float32), new_like(lse_a)
+
+
+def attention_without_lse(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, options: tuple[Option, ...]
+) -> Tensor:
+    """The output alone."""
+    out = new_output("attention", q, out_dtype)
+    _core.attention(q, k, v, out, None, options)
+    return out
+
+
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, *options: Option
+) -> tuple[Tensor, Tensor]:
+    """The output and the LSE."""
+    out, lse = new_output("attention", q, out_dtype), new_lse(q)
+    _core.attention(q, k, v, out, lse, options)
+    return out, lse
+
+
+def attention_backward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out_dtype: torch.dtype | None,
+    out: Tensor,
+    lse: Tensor,
+    dout: Tensor,
+    dlse: Tensor | None,
+    *options: Option,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """dq, dk and dv."""
+    gradients = new_gradients(q, k, v, out_dtype)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    _core.attention_backward(dout, dlse, q, k, v, out, lse, gradients, options, deterministic)
+    return gradients
+
+
+def merge_attention(*partials: Tensor) -> tuple[Tensor, Tensor]:
+    """The output and the LSE, from out_a, lse_a, out_b and lse_b."""
+    merged = new_merged(*partials)
+    _core.merge_attention(partials, merged)
+    return merged
+
+
+def merge_attention_backward(
+    dout: Tensor, dlse: Tensor | None, *partials: Tensor
+) -> tuple[Tensor, ...]:
+    """The gradients of out_a, lse_a, out_b and lse_b."""
+    gradients = tuple(map(new_like, partials))
+    _core.merge_attention_backward(dout, dlse, partials, gradients)
+    return gradients

@@ -1,0 +1,173 @@
+"""The operators under torch.ops.fulmen, with their fake, autograd and autocast kernels.
+
+Importing this module registers them, which is all that loading an exported program needs.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.autograd import Function, forward_ad
+
+from fulmen import _launch
+from fulmen._options import OPTIONS_SCHEMA, TENSOR_OPTIONS, Option
+
+_LIBRARY = torch.library.Library("fulmen", "DEF")
+_INPUTS = "Tensor q, Tensor k, Tensor v, ScalarType? out_dtype"
+_PARTIALS = "Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b"
+
+
+def _define(
+    name: str, arguments: str, outputs: int, kernel: Callable[..., Any], fake: Callable[..., Any]
+) -> OpOverload:
+    results = ", ".join(["Tensor"] * outputs)
+    _LIBRARY.define(f"{name}({arguments}) -> ({results})", tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fulmen::{name}", fake, lib=_LIBRARY)
+    operator: OpOverload = getattr(torch.ops.fulmen, name).default
+    return operator
+
+
+attention = _define(
+    "attention",
+    f"{_INPUTS}, {OPTIONS_SCHEMA}",
+    outputs=2,
+    kernel=_launch.attention,
+    fake=lambda q, k, v, out_dtype, *_: (
+        _launch.new_output("attention", q, out_dtype),
+        _launch.new_lse(q),
+    ),
+)
+attention_backward = _define(
+    "attention_backward",
+    f"{_INPUTS}, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {OPTIONS_SCHEMA}",
+    outputs=3,
+    kernel=_launch.attention_backward,
+    fake=lambda q, k, v, out_dtype, *_: _launch.new_gradients(q, k, v, out_dtype),
+)
+merge_attention = _define(
+    "merge_attention",
+    _PARTIALS,
+    outputs=2,
+    kernel=_launch.merge_attention,
+    fake=_launch.new_merged,
+)
+merge_attention_backward = _define(
+    "merge_attention_backward",
+    f"Tensor dout, Tensor? dlse, {_PARTIALS}",
+    outputs=4,
+    kernel=_launch.merge_attention_backward,
+    fake=lambda dout, dlse, *partials: tuple(map(_launch.new_like, partials)),
+)
+
+
+def _below_autograd(operator: OpOverload, *arguments: object) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*arguments)
+
+
+class Attention(Function):
+    """Differentiates the output and the LSE."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, *options: Option
+    ) -> tuple[Tensor, Tensor]:
+        out, lse = _below_autograd(attention, q, k, v, out_dtype, *options)
+        ctx.save_for_backward(q, k, v, out, lse, *options[:TENSOR_OPTIONS])
+        ctx.scalar_options = options[TENSOR_OPTIONS:]
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse, *tensor_options = ctx.saved_tensors
+        options = (*tensor_options, *ctx.scalar_options)
+        if dout is None:
+            dout = torch.zeros_like(out)
+        # The saved tensors already have the forward pass's dtype, whatever autocast says now.
+        with torch._C._DisableAutocast():
+            gradients = attention_backward(q, k, v, None, out, lse, dout, dlse, *options)
+        return (*gradients, None, *[None] * len(options))
+
+
+class MergeAttention(Function):
+    """Differentiates the merged output and LSE."""
+
+    @staticmethod
+    def forward(ctx: Any, *partials: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse = _below_autograd(merge_attention, *partials)
+        ctx.save_for_backward(*partials)
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> Any:
+        partials = ctx.saved_tensors
+        if dout is None:
+            dout = torch.zeros_like(partials[0])
+        return merge_attention_backward(dout, dlse, *partials)
+
+
+class FirstDerivative(Function):
+    """Runs a backward operator and leaves a node that refuses to be differentiated.
+
+    Without the node, autograd would take the gradients for constants, and a second derivative
+    would silently lack their share.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, operator: OpOverload, *arguments: object) -> Any:
+        ctx.operation = operator._opname.removesuffix("_backward")
+        return _below_autograd(operator, *arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise NotImplementedError(
+            f"fulmen.{ctx.operation} has no second derivative: its gradients can't be "
+            "differentiated again"
+        )
+
+
+def _register_autograd(operator: OpOverload, record: Callable[..., Any]) -> None:
+    # torch.library.register_autograd would drop forward-mode tangents without a word.
+    def kernel(*arguments: object) -> Any:
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
+            raise NotImplementedError(
+                f"fulmen.{operator._opname} does not support forward-mode automatic "
+                "differentiation; use reverse mode"
+            )
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+            return record(*arguments)
+        return _below_autograd(operator, *arguments)
+
+    _LIBRARY.impl(operator, kernel, "Autograd")
+
+
+def _has_tangent(argument: object) -> bool:
+    return isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None
+
+
+def _register_autocast(operator: OpOverload, device_type: str) -> None:
+    # torch.library.register_autocast would fix one dtype, and would cast the LSE as well.
+    def cast(tensor: Tensor) -> Tensor:
+        eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+        return tensor.to(torch.get_autocast_dtype(device_type)) if eligible else tensor
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor, *others: object) -> Any:
+        with torch._C._DisableAutocast():
+            return operator(cast(q), cast(k), cast(v), *others)
+
+    _LIBRARY.impl(operator, kernel, f"Autocast{device_type.upper()}")
+
+
+_register_autograd(attention, Attention.apply)
+_register_autograd(merge_attention, MergeAttention.apply)
+for _operator in (attention_backward, merge_attention_backward):
+    _register_autograd(_operator, partial(FirstDerivative.apply, _operator))
+for _operator in (attention, attention_backward):
+    _register_autocast(_operator, "cpu")
+    _register_autocast(_operator, "cuda")
