@@ -1,0 +1,140 @@
+#include "fulmen/backend.h"
+
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <iostream>
+
+#include "cpp/ops/host_tensor.h"
+#include "fulmen/attention.h"
+#include "ops/backend_choice.h"
+
+namespace fulmen::ops_test {
+namespace {
+
+using testing::HasSubstr;
+
+/// Starts as a request for an H100 that can be met.
+class ChooseBackend : public testing::Test {
+ protected:
+  Backend chosen() { return ops::choose_backend(request, build, machine).backend; }
+
+  void expect_refusal(Error::Kind kind, const std::string& text) {
+    const ops::BackendChoice choice = ops::choose_backend(request, build, machine);
+    EXPECT_EQ(choice.backend, Backend::kAuto);
+    EXPECT_EQ(choice.kind, kind);
+    EXPECT_THAT(choice.problem, HasSubstr(text));
+  }
+
+  ops::BackendRequest request{Device::cuda(0), Backend::kAuto, ""};
+  ops::Build build{.cuda = true, .sm90 = true};
+  kernels::cuda::Machine machine{
+      .driver_version = 13000,
+      .needed_driver_version = 13000,
+      .failure = "",
+      .gpus = {{"NVIDIA H100", 90, 132}, {"NVIDIA A100", 80, 108}, {"NVIDIA B200", 100, 148}}};
+};
+
+TEST_F(ChooseBackend, FollowsTheDevice) {
+  EXPECT_EQ(chosen(), Backend::kSm90);
+  request.device = Device::cpu();
+  EXPECT_EQ(chosen(), Backend::kCpu);
+}
+
+TEST_F(ChooseBackend, TheCpuNeedsNoCudaAndTakesFloat32) {
+  request = {Device::cpu(), Backend::kCpu, "", "q"};
+  build = {};
+  machine = {};
+  EXPECT_EQ(chosen(), Backend::kCpu);
+}
+
+TEST_F(ChooseBackend, TheOptionOverridesTheVariable) {
+  request.variable = "cpu";
+  expect_refusal(Error::Kind::kValue, R"(FULMEN_BACKEND is "cpu", which can't run on cuda:0)");
+  request.option = Backend::kSm90;
+  EXPECT_EQ(chosen(), Backend::kSm90);
+}
+
+TEST_F(ChooseBackend, AnUnknownVariableIsRefused) {
+  request.variable = "auto";
+  EXPECT_EQ(chosen(), Backend::kSm90);
+  request.variable = "hopper";
+  expect_refusal(Error::Kind::kValue, R"(FULMEN_BACKEND: backend is "hopper"; expected "auto")");
+}
+
+TEST_F(ChooseBackend, ABuildWithoutCudaSaysSo) {
+  build = {};
+  expect_refusal(Error::Kind::kDevice, "this build of Fulmen has no CUDA kernels");
+}
+
+TEST_F(ChooseBackend, AMissingOrOldDriverNamesTheVersionNeeded) {
+  machine.driver_version = 12080;
+  expect_refusal(Error::Kind::kDevice,
+                 "supports CUDA 12.8; this build of Fulmen needs a driver for CUDA 13.0 or newer");
+  machine.driver_version = 0;
+  expect_refusal(Error::Kind::kDevice,
+                 "no NVIDIA driver was found; this build of Fulmen needs a driver for CUDA 13.0");
+}
+
+TEST_F(ChooseBackend, AGpuWithoutKernelsIsNamedBesideWhatWasBuilt) {
+  request.device = Device::cuda(1);
+  expect_refusal(Error::Kind::kDevice, "the NVIDIA A100 (sm_80); it has cpu and sm90");
+  request = {Device::cuda(2), Backend::kSm90, ""};
+  expect_refusal(Error::Kind::kDevice, "the NVIDIA B200 (sm_100); it has cpu and sm90");
+  request.device = Device::cuda(0);
+  build.sm90 = false;
+  expect_refusal(Error::Kind::kDevice, "the NVIDIA H100 (sm_90); it has only cpu; rebuild");
+}
+
+TEST_F(ChooseBackend, AGpuThatIsNotListedIsRefused) {
+  for (const int index : {-1, 3}) {
+    request.device = Device::cuda(index);
+    expect_refusal(Error::Kind::kDevice, "there is no such GPU; this process sees 3");
+  }
+  machine.failure = "counting the GPUs: system not yet initialized";
+  expect_refusal(Error::Kind::kDevice, machine.failure);
+}
+
+TEST_F(ChooseBackend, Float32OnTheGpuIsATypeError) {
+  request.float32_input = "q";
+  expect_refusal(Error::Kind::kType, "q has dtype float32, which is not supported on the GPU yet");
+}
+
+TEST(Backends, NamesGoBothWays) {
+  for (const Backend backend : {Backend::kAuto, Backend::kCpu, Backend::kSm90}) {
+    EXPECT_EQ(backend_named(name_of(backend)), backend);
+  }
+  EXPECT_THAT([] { backend_named("SM90"); }, fails_with(Error::Kind::kValue, R"(is "SM90")"));
+}
+
+TEST(Backends, TheCpuComesFirst) {
+  EXPECT_EQ(built_backends().at(0), Backend::kCpu);
+  const std::vector<DeviceInfo> found = devices();
+  EXPECT_EQ(found.at(0).device, Device::cpu());
+  for (const DeviceInfo& info : found) {
+    EXPECT_FALSE(info.description.empty());
+    EXPECT_EQ(info.problem.empty(), info.backend != Backend::kAuto);
+  }
+}
+
+[[noreturn]] void attend_on_the_cpu_with_variable(const char* value) {
+  setenv("FULMEN_BACKEND", value, 1);
+  const Floats input({1, 1, 1, 1}, 1);
+  const Floats out({1, 1, 1, 1});
+  try {
+    attention(input.view, input.view, input.view, out.view);
+  } catch (const Error& error) {
+    std::cerr << error.what() << '\n';
+  }
+  std::_Exit(0);
+}
+
+// The variable is read once, so this takes a fresh process.
+TEST(BackendsDeathTest, TheVariableReachesAttention) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_EXIT(attend_on_the_cpu_with_variable("sm90"), testing::ExitedWithCode(0),
+              "attention: FULMEN_BACKEND is \"sm90\"");
+}
+
+}  // namespace
+}  // namespace fulmen::ops_test
