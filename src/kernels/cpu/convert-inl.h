@@ -1,0 +1,165 @@
+// Moves vectors between the caller's dtypes and strides and padded fp32 rows.
+//
+// Rounding is to nearest even and keeps NaN and infinity. Where Highway's conversions are not the
+// hardware's they promise neither, so those cases are done here on the bits.
+#if defined(FULMEN_CPU_CONVERT_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FULMEN_CPU_CONVERT_INL_H
+#undef FULMEN_CPU_CONVERT_INL_H
+#else
+#define FULMEN_CPU_CONVERT_INL_H
+#endif
+
+#include <array>
+#include <cstdint>
+#include <type_traits>
+
+#include "kernels/cpu/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace fulmen::kernels::cpu::HWY_NAMESPACE {
+
+using HalfBitsTag = hn::Rebind<std::uint16_t, FloatTag>;
+
+HWY_INLINE Ints load_half_bits(const std::uint16_t* from) {
+  return hn::PromoteTo(IntTag(), hn::LoadU(HalfBitsTag(), from));
+}
+
+HWY_INLINE void store_half_bits(Ints bits, std::uint16_t* to) {
+  hn::StoreU(hn::DemoteTo(HalfBitsTag(), hn::And(bits, splat(0xFFFF))), HalfBitsTag(), to);
+}
+
+/// Drops the low bits, rounding to nearest even.
+template <int kDropped>
+HWY_INLINE Ints round_bits(Ints bits) {
+  const Ints odd = hn::And(hn::ShiftRight<kDropped>(bits), splat(1));
+  return hn::ShiftRight<kDropped>(hn::Add(bits, hn::Add(odd, splat((1 << (kDropped - 1)) - 1))));
+}
+
+struct Float32Format {
+  using Stored = float;
+  static HWY_INLINE Floats read(const Stored* from) { return hn::LoadU(FloatTag(), from); }
+  static HWY_INLINE void write(Floats value, Stored* to) { hn::StoreU(value, FloatTag(), to); }
+};
+
+struct BFloat16Format {
+  using Stored = std::uint16_t;
+  static HWY_INLINE Floats read(const Stored* from) {
+    return from_bits(hn::ShiftLeft<16>(load_half_bits(from)));
+  }
+  static HWY_INLINE void write(Floats value, Stored* to) {
+    // Rounding could carry a NaN's payload into its sign, so all NaNs become the plain one.
+    const Floats plain = hn::IfThenElse(hn::IsNaN(value), from_bits(splat(0x7FC00000)), value);
+    store_half_bits(round_bits<16>(bits_of(plain)), to);
+  }
+};
+
+struct HardwareFloat16Format {
+  using Stored = std::uint16_t;
+  using Tag = hn::Rebind<hwy::float16_t, FloatTag>;
+  static HWY_INLINE Floats read(const Stored* from) {
+    return hn::PromoteTo(FloatTag(), hn::BitCast(Tag(), hn::LoadU(HalfBitsTag(), from)));
+  }
+  static HWY_INLINE void write(Floats value, Stored* to) {
+    hn::StoreU(hn::BitCast(HalfBitsTag(), hn::DemoteTo(Tag(), value)), HalfBitsTag(), to);
+  }
+};
+
+struct SoftwareFloat16Format {
+  using Stored = std::uint16_t;
+  static constexpr int kRebias = (127 - 15) << 23;
+  static constexpr int kInfinity = 0x7C00;
+
+  static HWY_INLINE Floats read(const Stored* from) {
+    const Ints bits = load_half_bits(from);
+    const Ints magnitude = hn::And(bits, splat(0x7FFF));
+    const Ints rebias =
+        hn::IfThenElse(hn::Lt(magnitude, splat(kInfinity)), splat(kRebias), splat(2 * kRebias));
+    const Ints normal = hn::Add(hn::ShiftLeft<13>(magnitude), rebias);
+    const Ints subnormal = bits_of(hn::Mul(hn::ConvertTo(FloatTag(), magnitude), splat(0x1p-24F)));
+    const Ints sign = hn::ShiftLeft<16>(hn::Xor(bits, magnitude));
+    return from_bits(
+        hn::Or(sign, hn::IfThenElse(hn::Lt(magnitude, splat(0x400)), subnormal, normal)));
+  }
+
+  static HWY_INLINE void write(Floats value, Stored* to) {
+    const Ints magnitude = hn::And(bits_of(value), splat(0x7FFFFFFF));
+    const Ints normal =
+        hn::Min(round_bits<13>(hn::Sub(magnitude, splat(kRebias))), splat(kInfinity));
+    // Floats near 0.5 are as far apart as fp16's subnormals, so the addition does the rounding.
+    const Ints subnormal =
+        hn::Sub(bits_of(hn::Add(from_bits(magnitude), splat(0.5F))), bits_of(splat(0.5F)));
+    Ints bits = hn::IfThenElse(hn::Lt(magnitude, bits_of(splat(0x1p-14F))), subnormal, normal);
+    bits = hn::IfThenElse(hn::Gt(magnitude, splat(0x7F800000)), splat(0x7E00), bits);
+    store_half_bits(hn::Or(bits, hn::And(hn::ShiftRight<16>(bits_of(value)), splat(0x8000))), to);
+  }
+};
+
+using Float16Format =
+    std::conditional_t<kConvertsFloat16, HardwareFloat16Format, SoftwareFloat16Format>;
+
+/// How many leading elements can be moved as whole vectors. The others move one at a time.
+HWY_INLINE int vector_part(const Elements& elements) {
+  return elements.stride == 1 ? elements.size / kLanes * kLanes : 0;
+}
+
+template <typename Format>
+HWY_INLINE void load_as(Elements from, float* to) {
+  using Stored = typename Format::Stored;
+  const auto* data = static_cast<const Stored*>(from.data);
+  int i = 0;
+  for (; i < vector_part(from); i += kLanes) store(Format::read(data + i), to + i);
+  for (; i < from.size; i += kLanes) {
+    std::array<Stored, kLanes> lanes{};
+    const int count = lesser(kLanes, from.size - i);
+    for (int j = 0; j < count; ++j) lanes[j] = data[(i + j) * from.stride];
+    store(Format::read(lanes.data()), to + i);
+  }
+}
+
+template <typename Format>
+HWY_INLINE void store_as(const float* from, Floats factor, Elements to) {
+  using Stored = typename Format::Stored;
+  auto* data = static_cast<Stored*>(to.data);
+  int i = 0;
+  for (; i < vector_part(to); i += kLanes) Format::write(hn::Mul(load(from + i), factor), data + i);
+  for (; i < to.size; i += kLanes) {
+    std::array<Stored, kLanes> lanes{};
+    Format::write(hn::Mul(load(from + i), factor), lanes.data());
+    const int count = lesser(kLanes, to.size - i);
+    for (int j = 0; j < count; ++j) data[(i + j) * to.stride] = lanes[j];
+  }
+}
+
+inline void load_elements(const Elements& from, float* to) {
+  if (from.dtype == DType::kFloat32) {
+    load_as<Float32Format>(from, to);
+  } else if (from.dtype == DType::kBFloat16) {
+    load_as<BFloat16Format>(from, to);
+  } else {
+    load_as<Float16Format>(from, to);
+  }
+}
+
+inline void store_elements(const float* from, float factor, const Elements& to) {
+  if (to.dtype == DType::kFloat32) {
+    store_as<Float32Format>(from, splat(factor), to);
+  } else if (to.dtype == DType::kBFloat16) {
+    store_as<BFloat16Format>(from, splat(factor), to);
+  } else {
+    store_as<Float16Format>(from, splat(factor), to);
+  }
+}
+
+inline void add_to_elements(const float* from, const Elements& to) {
+  auto* data = static_cast<float*>(to.data);
+  const int whole = vector_part(to);
+  for (int i = 0; i < whole; i += kLanes) {
+    Float32Format::write(hn::Add(Float32Format::read(data + i), load(from + i)), data + i);
+  }
+  for (int i = whole; i < to.size; ++i) data[i * to.stride] += from[i];
+}
+
+}  // namespace fulmen::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

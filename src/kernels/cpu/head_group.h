@@ -1,0 +1,94 @@
+// One sequence's view of one key/value head and of the query heads that share it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/attention.h"
+#include "kernels/cpu/isa.h"
+#include "kernels/sequence.h"
+
+namespace fulmen::kernels::cpu {
+
+inline Elements vector_at(const HeadTensor& tensor, int batch, int row, int head, int head_dim) {
+  void* data = tensor.dtype == DType::kFloat32
+                   ? static_cast<void*>(tensor.at<float>(batch, row, head))
+                   : static_cast<void*>(tensor.at<std::uint16_t>(batch, row, head));
+  return {data, tensor.dim_stride, head_dim, tensor.dtype};
+}
+
+/// One head's vectors lie too far apart for the processor to foresee the next, so loops over them
+/// ask for the one this many steps ahead.
+inline constexpr int kPrefetchDistance = 4;
+
+[[gnu::always_inline]] inline void prefetch(const Elements& elements) {
+  if (elements.stride != 1) return;
+  const auto* bytes = static_cast<const std::byte*>(elements.data);
+  const int size = elements.size * size_of(elements.dtype);
+  for (int i = 0; i < size; i += 64) __builtin_prefetch(bytes + i);
+}
+
+inline Range overlap(Range a, Range b) { return {greater(a.begin, b.begin), lesser(a.end, b.end)}; }
+
+/// The query heads of a group are stacked as rows, token by token, so that they share each load of
+/// a key, and so that a few queries still fill a tile.
+class HeadGroup {
+ public:
+  /// A row's place in the tensors.
+  struct Row {
+    int token;
+    int head;
+  };
+
+  HeadGroup(const AttentionProblem& problem, const Sequence& sequence, int kv_head)
+      : sequence_(sequence),
+        kv_head_(kv_head),
+        size_(problem.heads / problem.kv_heads),
+        head_dim_(problem.head_dim) {}
+
+  [[nodiscard]] int key_count() const { return sequence_.k_len; }
+  [[nodiscard]] std::int64_t first_row_of(int query) const { return std::int64_t{query} * size_; }
+  [[nodiscard]] std::int64_t row_count() const { return first_row_of(sequence_.q_len); }
+  [[nodiscard]] Range queries_seeing(Range keys) const {
+    return sequence_.queries_seeing_any(keys);
+  }
+
+  /// Writes where `count` rows from `first` on lie, and which keys each sees.
+  void list_rows(std::int64_t first, int count, Row* rows, Range* visible) const {
+    auto query = static_cast<int>(first / size_);
+    auto member = static_cast<int>(first % size_);
+    for (int i = 0; i < count; ++i) {
+      rows[i] = {sequence_.q_start + query, kv_head_ * size_ + member};
+      visible[i] = sequence_.keys_seen_by_any({query, query + 1});
+      if (++member == size_) {
+        member = 0;
+        ++query;
+      }
+    }
+  }
+
+  [[nodiscard]] Elements at(const HeadTensor& tensor, Row row) const {
+    return vector_at(tensor, sequence_.batch, row.token, row.head, head_dim_);
+  }
+  [[nodiscard]] float& at(const RowTensor& tensor, Row row) const {
+    return tensor.at(sequence_.batch, row.token, row.head);
+  }
+  [[nodiscard]] Elements at_key(const HeadTensor& tensor, int key) const {
+    return vector_at(tensor, sequence_.batch, sequence_.k_start + key, kv_head_, head_dim_);
+  }
+
+  /// Fills `to` as [count, head_dim].
+  void load_rows(const Isa& isa, const HeadTensor& from, const Row* rows, int count, Tile to) const;
+  /// Fills `to` as [keys, head_dim].
+  void load_keys(const Isa& isa, const HeadTensor& from, Range keys, Tile to) const;
+  /// Fills `to` as [head_dim rounded up to 4, keys].
+  void load_keys_transposed(const Isa& isa, const HeadTensor& from, Range keys, Tile to) const;
+
+ private:
+  Sequence sequence_;
+  int kv_head_;
+  int size_;
+  int head_dim_;
+};
+
+}  // namespace fulmen::kernels::cpu

@@ -1,0 +1,109 @@
+// The vector routines of the CPU backend, compiled once for each instruction set.
+//
+// Kernels are plain C++ that call these on whole rows and tiles, so only isa.cpp and the -inl.h
+// files see Highway. All arithmetic is fp32, on rows padded to whole vectors and aligned to one.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "fulmen/dtype.h"
+#include "kernels/sequence.h"
+
+namespace fulmen::kernels::cpu {
+
+/// Floats in the widest vector, and in a cache line.
+inline constexpr int kMaxLanes = 16;
+
+/// A vector in the caller's memory: any float dtype, stride and alignment.
+struct Elements {
+  void* data = nullptr;
+  std::int64_t stride = 1;
+  int size = 0;
+  DType dtype = DType::kFloat32;
+};
+
+/// Padded, aligned fp32 rows.
+struct Tile {
+  float* data = nullptr;
+  std::int64_t stride = 0;
+
+  [[nodiscard]] float* row(std::int64_t i) const { return data + i * stride; }
+  /// The part that starts at row i and column j; j must be a multiple of the lane count.
+  [[nodiscard]] Tile from(std::int64_t i, std::int64_t j = 0) const { return {row(i) + j, stride}; }
+};
+
+/// c = a b, or c += a b. Each sum runs from 0 through the depth in order, so its bits do not depend
+/// on where in the product it lies.
+struct Product {
+  Tile a;  ///< [rows, depth], or [depth, rows] if `transpose_a`. Needs no padding or alignment.
+  Tile b;  ///< [depth, columns]
+  Tile c;  ///< [rows, columns]
+  int rows = 0;
+  int columns = 0;  ///< Rounded up to whole vectors.
+  int depth = 0;
+  bool transpose_a = false;
+  bool accumulate = false;
+};
+
+/// The products q·k of some query rows with a run of keys.
+struct ScoreTile {
+  Tile values;  ///< [rows, keys]
+  int rows = 0;
+  Range keys;                      ///< Counted from the sequence's start.
+  const Range* visible = nullptr;  ///< The keys that each row sees.
+  float scale = 1.0F;
+};
+
+/// Attention over the keys so far, for each row of a ScoreTile.
+struct RunningSoftmax {
+  float* max = nullptr;  ///< The largest score.
+  float* sum = nullptr;  ///< The sum of exp(score - max).
+  Tile out;              ///< The sum of exp(score - max) v.
+  int head_dim = 0;
+};
+
+/// What the softmax's derivative needs, for each row of a ScoreTile.
+struct SoftmaxGradient {
+  const float* lse = nullptr;
+  const float* delta = nullptr;  ///< dout·out - dlse
+  Tile values;                   ///< dout·v on entry; the gradient of q·k on return.
+};
+
+struct Isa {
+  const char* name;
+  int lanes;
+
+  /// Converts to fp32, and pads with zeros.
+  void (*load)(const Elements& from, float* to);
+  /// Writes factor * from, rounded to nearest even.
+  void (*store)(const float* from, float factor, const Elements& to);
+  /// Adds to fp32 elements.
+  void (*add)(const float* from, const Elements& to);
+  /// Turns [lanes, columns] into [columns rounded up to 4, lanes].
+  void (*transpose)(Tile from, int columns, Tile to);
+
+  float (*dot)(const float* a, const float* b, int size);
+  void (*multiply)(const Product& product);
+
+  /// Turns the tile into exp(score - max), and moves `running` to the new max. The caller then adds
+  /// the tile's product with v to `running.out`.
+  void (*softmax_step)(const ScoreTile& tile, const RunningSoftmax& running);
+  /// Turns the tile into probabilities, and `gradient.values` into the gradient of q·k.
+  void (*softmax_backward)(const ScoreTile& tile, const SoftmaxGradient& gradient);
+};
+
+/// The instruction sets that this build and this CPU can run, best first.
+std::span<const Isa* const> supported_isas();
+
+/// The supported one of this name, in any case. Throws Error if there is none.
+const Isa& find_isa(std::string_view name);
+
+/// The one that kernels use: the best, unless FULMEN_CPU_ISA or use_isa names another.
+const Isa& current_isa();
+
+/// Makes later calls use `isa`, so that one process can test them all.
+void use_isa(const Isa& isa);
+
+}  // namespace fulmen::kernels::cpu

@@ -1,0 +1,54 @@
+// From q·k to the score that softmax sees. Forward and backward both come through here, so every
+// change to the scores belongs in this file.
+#if defined(FULMEN_CPU_SCORES_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FULMEN_CPU_SCORES_INL_H
+#undef FULMEN_CPU_SCORES_INL_H
+#else
+#define FULMEN_CPU_SCORES_INL_H
+#endif
+
+#include <limits>
+
+#include "kernels/cpu/vector-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace fulmen::kernels::cpu::HWY_NAMESPACE {
+
+inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
+
+/// Turns a row of products into scores, in place, and returns the largest. Hidden keys and padding
+/// become -inf whatever they held.
+///
+/// Scores are rounded to fp32 before anything is subtracted from them. Backward then sees the very
+/// numbers that made the LSE, which matters when one rounding step of a score is far above 1.
+HWY_INLINE float finish_scores(const ScoreTile& tile, int row) {
+  float* values = tile.values.row(row);
+  const int columns = round_up(tile.keys.size(), kLanes);
+  const int first = tile.visible[row].begin - tile.keys.begin;
+  const int end = lesser(tile.visible[row].end, tile.keys.end) - tile.keys.begin;
+  const bool masked = first > 0 || end < columns;
+  const Floats scale = splat(tile.scale);
+
+  Floats max = splat(kMinusInfinity);
+  for (int j = 0; j < columns; j += kLanes) {
+    Floats scores = hn::Mul(load(values + j), scale);
+    if (masked) {
+      const Ints column = hn::Add(hn::Iota(IntTag(), 0), splat(j));
+      const auto visible = hn::AndNot(hn::Lt(column, splat(first)), hn::Lt(column, splat(end)));
+      scores = hn::IfThenElse(hn::RebindMask(FloatTag(), visible), scores, splat(kMinusInfinity));
+    }
+    store(scores, values + j);
+    max = hn::Max(max, scores);
+  }
+  return max_of(max);
+}
+
+/// From the gradient of scores to the gradient of their products.
+HWY_INLINE Floats product_gradient(const ScoreTile& tile, Floats score_gradient) {
+  return hn::Mul(score_gradient, splat(tile.scale));
+}
+
+}  // namespace fulmen::kernels::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
