@@ -1,0 +1,153 @@
+"""Runs each test that takes `target` on every backend, and with `dtype` in each of its dtypes.
+
+A test marked `gpu` runs on the GPU backends only, and one that takes `cpu` on the CPU only.
+"""
+
+import contextlib
+import math
+
+import pytest
+import torch
+from target import Target
+
+import fulmen
+from fulmen import _core, _launch
+
+HALVES = (torch.float16, torch.bfloat16)
+DTYPES = {Target("cpu", "cpu"): (*HALVES, torch.float32), Target("sm90", "cuda"): HALVES}
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
+    config.addinivalue_line("markers", "heavy: takes gigabytes of memory or many seconds")
+    config.addinivalue_line("filterwarnings", "ignore:.*is copied to padded workspace")
+
+
+def pytest_generate_tests(metafunc):
+    if "target" not in metafunc.fixturenames:
+        return
+    with_dtype = "dtype" in metafunc.fixturenames
+    rows = []
+    for target, dtypes in DTYPES.items():
+        if not target.on_gpu and metafunc.definition.get_closest_marker("gpu"):
+            continue
+        marks = [pytest.mark.gpu] if target.on_gpu else []
+        if with_dtype:
+            for dtype in dtypes:
+                name = f"{target.backend}-{str(dtype).removeprefix('torch.')}"
+                rows.append(pytest.param(target, dtype, marks=marks, id=name))
+        else:
+            rows.append(pytest.param(target, marks=marks, id=target.backend))
+    metafunc.parametrize(
+        ["target", "dtype"] if with_dtype else ["target"], rows, indirect=["target"]
+    )
+
+
+@contextlib.contextmanager
+def poisoned_allocations():
+    """In deterministic mode torch fills new byte tensors with 0xFF, a NaN in every float dtype."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch._C._set_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(before)
+
+
+@pytest.fixture
+def poison(monkeypatch):
+    """Fills every output and workspace with NaN before C++ gets it.
+
+    The kernels don't take this for a request to be deterministic: Python has read the mode by now.
+    """
+
+    def wrap(name, outputs_of):
+        function = getattr(_core, name)
+
+        def poisoned(*arguments):
+            for output in outputs_of(arguments):
+                if output is not None and output.is_floating_point():
+                    output.fill_(math.nan)
+            with poisoned_allocations():
+                function(*arguments)
+
+        monkeypatch.setattr(_core, name, poisoned)
+
+    wrap("attention", lambda arguments: arguments[3:5])
+    wrap("attention_backward", lambda arguments: arguments[7])
+    wrap("merge_attention", lambda arguments: arguments[-1])
+    wrap("merge_attention_backward", lambda arguments: arguments[-1])
+
+
+@pytest.fixture(scope="session")
+def gpu_problem():
+    """Why GPU tests can't run, or None."""
+    if not torch.cuda.is_available():
+        return "torch sees no GPU"
+    gpus = [info for info in fulmen.devices() if info.device == "cuda:0"]
+    if not gpus:
+        return f"this build has only the backends {fulmen.built_backends()}"
+    return gpus[0].problem or None
+
+
+@pytest.fixture
+def cpu(poison):
+    torch.manual_seed(0)
+    return Target("cpu", "cpu")
+
+
+@pytest.fixture
+def target(request, poison):
+    target = request.param
+    if target.on_gpu and (problem := request.getfixturevalue("gpu_problem")):
+        pytest.skip(f"{target.backend}: {problem}")
+    torch.manual_seed(0)
+    yield target
+    if target.on_gpu:
+        torch.cuda.synchronize()  # A kernel's fault then fails the test that caused it.
+        if request.node.get_closest_marker("heavy"):
+            torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def without_exchange_api():
+    """Makes the binding work as it does under a torch that has no DLPack C interface."""
+    assert not _launch.connect_torch(exchange_api=False)
+    yield
+    _launch.connect_torch()
+
+
+@pytest.fixture
+def fences(monkeypatch):
+    """Puts a fence on both sides of every output and workspace; calling it checks them all."""
+    width, pattern = 2**18, 0x5A
+    buffers = []
+
+    def fenced(allocate):
+        def allocate_fenced(*arguments):
+            like = allocate(*arguments)
+            size = width + like.nbytes + width
+            buffers.append(torch.full((size,), pattern, dtype=torch.uint8, device=like.device))
+            inside = buffers[-1][width:-width].fill_(0xFF)
+            return inside.view(like.dtype).view(like.shape)
+
+        return allocate_fenced
+
+    def check():
+        assert buffers
+        for buffer in buffers:
+            size = len(buffer) - 2 * width
+            assert (buffer[:width] == pattern).all(), f"written before a buffer of {size} bytes"
+            assert (buffer[-width:] == pattern).all(), f"written after a buffer of {size} bytes"
+
+    with monkeypatch.context() as patch:
+        for name in ("new_like", "new_lse", "new_output", "new_workspace"):
+            patch.setattr(_launch, name, fenced(getattr(_launch, name)))
+        _launch.connect_torch(exchange_api=False)
+        yield check
+    _launch.connect_torch()
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()

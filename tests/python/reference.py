@@ -1,0 +1,156 @@
+"""Plain PyTorch attention, which stores its scores: the truth in float64, the yardstick below."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+# Scores held at once, which keeps the float64 reference small enough for many workers on one GPU.
+MAX_SCORES = 2**25
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One packed sequence, or some entries of a batch. Indexes tensors that have a batch axis."""
+
+    batch: slice
+    queries: slice
+    keys: slice
+    visible: torch.Tensor  # [b or 1, 1, Sq, Sk]
+
+
+def visible_keys(q_len, k_len, offsets, causal, window):
+    position = torch.arange(q_len, device=offsets.device)[:, None] + offsets[:, None, None, None]
+    ahead = torch.arange(k_len, device=offsets.device) - position
+    visible = torch.ones_like(ahead, dtype=torch.bool)
+    if causal:
+        visible &= ahead <= 0
+    if window[0] is not None:
+        visible &= ahead >= -window[0]
+    if window[1] is not None:
+        visible &= ahead <= window[1]
+    return visible
+
+
+def pieces(
+    q, k, *, causal=False, window=(None, None), cu_seqlens_q=None, cu_seqlens_k=None, q_offset=None
+):
+    batch, q_rows, heads, _ = q.shape
+    k_rows = k.shape[1]
+    if cu_seqlens_q is None:
+        step = max(MAX_SCORES // max(heads * q_rows * k_rows, 1), 1)
+        spans = [(slice(b, b + step), 0, q_rows, 0, k_rows) for b in range(0, batch, step)]
+    else:
+        at_q, at_k = cu_seqlens_q.tolist(), cu_seqlens_k.tolist()
+        spans = [
+            (slice(b, b + 1), *at_q[b : b + 2], *at_k[b : b + 2]) for b in range(len(at_q) - 1)
+        ]
+    for sequences, q_begin, q_end, k_begin, k_end in spans:
+        q_len, k_len = q_end - q_begin, k_end - k_begin
+        if q_len == 0 or k_len == 0:
+            continue
+        if isinstance(q_offset, torch.Tensor):
+            offsets = q_offset[sequences].long()
+        else:
+            offset = k_len - q_len if q_offset is None else q_offset
+            offsets = torch.full((1,), offset, device=q.device)
+        yield Piece(
+            sequences if cu_seqlens_q is None else slice(None),
+            slice(q_begin, q_end),
+            slice(k_begin, k_end),
+            visible_keys(q_len, k_len, offsets, causal, window),
+        )
+
+
+def widen(tensor):
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def matmul(a, b):
+    """Sums in fp32 and rounds once, as torch's 16-bit products do, which are slow on most CPUs."""
+    return (widen(a) @ widen(b)).to(a.dtype)
+
+
+def heads_first(tensor, heads):
+    """[b, S, Hk, D] -> [b, H, S, D]."""
+    return tensor.transpose(1, 2).repeat_interleave(heads // tensor.shape[2], dim=1)
+
+
+def softmax(q, k, scale, visible):
+    """The weights, [b, H, Sq, Sk], and the LSE."""
+    blind = ~visible.any(-1, keepdim=True)
+    scores = matmul(q.transpose(1, 2), heads_first(k, q.shape[2]).mT) * scale
+    scores = scores.masked_fill(~visible, -math.inf).masked_fill(blind, 0)
+    lse = widen(scores).logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
+    return scores.softmax(-1).masked_fill(blind, 0), lse
+
+
+def with_batch_axis(packed, *tensors):
+    return [tensor[None] if packed and tensor is not None else tensor for tensor in tensors]
+
+
+def attention(q, k, v, dtype, dout=None, dlse=None, *, scale=None, **options):
+    """{"out", "lse"} computed in `dtype`, and {"dq", "dk", "dv"} as well when `dout` is given."""
+    packed = q.dim() == 3
+    q, k, v, dout, dlse = with_batch_axis(packed, q, k, v, dout, dlse)
+    batch, rows, heads, dim = q.shape
+    scale = dim**-0.5 if scale is None else scale
+    like = {"out": q} if dout is None else {"out": q, "dq": q, "dk": k, "dv": v}
+    results = {name: x.new_zeros(x.shape, dtype=dtype) for name, x in like.items()}
+    results["lse"] = widen(results["out"].new_empty((batch, heads, rows))).fill_(-math.inf)
+
+    for piece in pieces(q, k, **options):
+        at_q, at_k = (piece.batch, piece.queries), (piece.batch, piece.keys)
+        at_lse = (piece.batch, slice(None), piece.queries)
+        inputs = [x.detach().to(dtype) for x in (q[at_q], k[at_k], v[at_k])]
+        q_part, k_part, v_part = (x.requires_grad_(dout is not None) for x in inputs)
+        weights, lse = softmax(q_part, k_part, scale, piece.visible)
+        out = matmul(weights, heads_first(v_part, heads)).transpose(1, 2)
+        results["out"][at_q], results["lse"][at_lse] = out.detach(), lse.detach()
+        if dout is None:
+            continue
+        outputs, seeds = [out], [dout[at_q].to(dtype)]
+        if dlse is not None:
+            outputs.append(lse)
+            seeds.append(dlse[at_lse].to(lse.dtype))
+        gradients = torch.autograd.grad(outputs, inputs, seeds)
+        results["dq"][at_q], results["dk"][at_k], results["dv"][at_k] = gradients
+    return {name: x[0] if packed else x for name, x in results.items()}
+
+
+@torch.no_grad()
+def sizes_before_cancelling(q, k, v, dout, dlse=None, *, scale=None, **options):
+    """The largest dq and dk by their formula on absolute values, or {} if they don't cancel.
+
+    They cancel when the rows are sharply peaked: most of them give one key most of their weight.
+    """
+    q, k, v, dout, dlse = with_batch_axis(q.dim() == 3, q, k, v, dout, dlse)
+    heads, dim = q.shape[2:]
+    scale = dim**-0.5 if scale is None else scale
+    rows = peaked_rows = 0
+    largest = {"dq": 0.0, "dk": 0.0}
+    for piece in pieces(q, k, **options):
+        q_part, dout_part = (x[piece.batch, piece.queries].double() for x in (q, dout))
+        k_part, v_part = (x[piece.batch, piece.keys].double() for x in (k, v))
+        weights, _ = softmax(q_part, k_part, scale, piece.visible)
+        peaks = weights.amax(-1)
+        rows += int((peaks > 0).sum())
+        peaked_rows += int((peaks > 0.5).sum())
+
+        dweights = dout_part.abs().transpose(1, 2) @ heads_first(v_part.abs(), heads).mT
+        delta = (weights * dweights).sum(-1)
+        if dlse is not None:
+            delta += dlse[piece.batch, :, piece.queries].abs()
+        dscores = abs(scale) * weights * (dweights + delta[..., None])
+        dq = dscores @ heads_first(k_part.abs(), heads)
+        dk = (dscores.mT @ q_part.abs().transpose(1, 2)).unflatten(1, (k.shape[2], -1)).sum(2)
+        largest["dq"] = max(largest["dq"], float(dq.max()))
+        largest["dk"] = max(largest["dk"], float(dk.max()))
+    return largest if 2 * peaked_rows > rows else {}
+
+
+def merge(out_a, lse_a, out_b, lse_b):
+    """For rows where at least one side is finite."""
+    lse = torch.logaddexp(lse_a, lse_b)
+    weight_a, weight_b = ((side - lse).exp().mT[..., None] for side in (lse_a, lse_b))
+    return weight_a * out_a + weight_b * out_b, lse

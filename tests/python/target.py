@@ -1,0 +1,66 @@
+"""A backend under test: makes inputs on its device, runs it, and applies the accuracy rule."""
+
+from dataclasses import dataclass
+
+import torch
+from accuracy import Expected
+
+import fulmen
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    device: str
+
+    @property
+    def on_gpu(self):
+        return self.device == "cuda"
+
+    def randn(self, *shape, dtype=torch.bfloat16):
+        return torch.randn(shape, dtype=dtype, device=self.device)
+
+    def randn_like(self, tensor):
+        return self.randn(*tensor.shape, dtype=tensor.dtype)
+
+    def full(self, shape, value, dtype=torch.bfloat16):
+        return torch.full(shape, value, dtype=dtype, device=self.device)
+
+    def ints(self, values):
+        return torch.tensor(values, dtype=torch.int32, device=self.device)
+
+    def attention(self, *tensors, **options):
+        return fulmen.attention(*tensors, backend=self.backend, **options)
+
+    def attention_backward(self, *tensors, **options):
+        return fulmen.attention_backward(*tensors, backend=self.backend, **options)
+
+    def gradients(self, q, k, v, dout, dlse=None, **options):
+        """(dq, dk, dv) through autograd."""
+        inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+        out, lse = self.attention(*inputs, return_lse=True, **options)
+        if dlse is None:
+            return torch.autograd.grad(out, inputs, dout)
+        return torch.autograd.grad((out, lse), inputs, (dout, dlse))
+
+    def check_forward(self, q, k, v, **options):
+        __tracebackhide__ = True
+        out, lse = self.attention(q, k, v, return_lse=True, **options)
+        assert (out.dtype, lse.dtype) == (options.get("out_dtype") or q.dtype, torch.float32)
+        Expected(q, k, v, **options).check(out=out, lse=lse)
+        return out, lse
+
+    def check_backward(self, q, k, v, dout=None, dlse=None, **options):
+        __tracebackhide__ = True
+        if dout is None:
+            dout = self.randn_like(q).to(options.get("out_dtype") or q.dtype)
+        gradients = self.gradients(q, k, v, dout, dlse, **options)
+        Expected(q, k, v, dout, dlse, **options).check_gradients(gradients)
+        return gradients
+
+    def extra_gpu_bytes(self, call):
+        """The most memory that `call` holds at once, its results included."""
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return torch.cuda.max_memory_allocated() - before
