@@ -25,9 +25,8 @@
 namespace fulmen::kernels::cpu {
 namespace {
 
-constexpr int kStripRows = 96;
+constexpr int kStripRows = 48;
 constexpr int kBlockKeys = 256;
-constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 /// A key block will add nothing more to dq from this row on.
 struct Progress {
@@ -41,8 +40,9 @@ class Turn {
   Turn(const Progress* previous, Progress& own) : previous_(previous), own_(own) {}
   Turn(const Turn&) = delete;
   Turn& operator=(const Turn&) = delete;
-  /// Frees the next block even if this one throws. It skips no earlier block: the rows that a block
-  /// shares with the next are, of its own, the only ones that later blocks touch.
+  /// Frees the next block, even if this one throws. Rows that this block never touched are safe to
+  /// free too: the seeing queries rise with the keys, so no row is seen by an earlier and a later
+  /// block alone.
   ~Turn() { pass(0); }
 
   void wait_for(std::int64_t row) const {
@@ -52,7 +52,7 @@ class Turn {
 
   void pass(std::int64_t row) {
     own_.row = row;
-    own_.row.notify_one();
+    own_.row.notify_all();
   }
 
  private:
@@ -82,9 +82,9 @@ class QueryState {
 
   void prepare(int threads) const {
     for_each_vector(shape_, threads, [this](int batch, int row, int head) {
-      alignas(64) static constexpr Vector kZeros{};
-      alignas(64) Vector out;
-      alignas(64) Vector dout;
+      static constexpr HeadVector kZeros{};
+      HeadVector out;
+      HeadVector dout;
       isa_.load(vector_at(params_.out, batch, row, head, shape_.head_dim), out.data());
       isa_.load(vector_at(params_.dout, batch, row, head, shape_.head_dim), dout.data());
       const float dlse = params_.dlse.data == nullptr ? 0 : params_.dlse.at(batch, row, head);
@@ -96,15 +96,14 @@ class QueryState {
   void round_dq(int threads) const {
     if (params_.dq.dtype == DType::kFloat32) return;
     for_each_vector(shape_, threads, [this](int batch, int row, int head) {
-      alignas(64) Vector sum;
+      HeadVector sum;
       isa_.load(vector_at(dq_, batch, row, head, shape_.head_dim), sum.data());
       isa_.store(sum.data(), 1, vector_at(params_.dq, batch, row, head, shape_.head_dim));
     });
   }
 
  private:
-  using Floats = float[];  // NOLINT(*-avoid-c-arrays): a vector would clear it, on one thread.
-  using Vector = std::array<float, kMaxHeadDim>;
+  using Floats = float[];  // A std::vector would clear it, on one thread.
 
   const Isa& isa_;
   const AttentionBackwardParams& params_;
@@ -150,8 +149,8 @@ class BackwardTask {
   void load_strip(std::int64_t first_row, int row_count) {
     row_count_ = row_count;
     group_.list_rows(first_row, row_count, rows_.data(), visible_.data());
-    group_.load_rows(isa_, params_.q, rows_.data(), row_count, q_);
-    group_.load_rows(isa_, params_.dout, rows_.data(), row_count, dout_);
+    group_.load_queries(isa_, params_.q, rows_.data(), row_count, q_);
+    group_.load_queries(isa_, params_.dout, rows_.data(), row_count, dout_);
     for (int i = 0; i < row_count; ++i) {
       lse_[i] = group_.at(params_.lse, rows_[i]);
       delta_[i] = group_.at(state_.delta(), rows_[i]);

@@ -7,10 +7,8 @@
 // Key tiles and strips start at fixed places in the sequence. So the size of a block, which follows
 // the thread count, changes no bit of the result.
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstdint>
-#include <limits>
 
 #include "core/thread_pool.h"
 #include "kernels/cpu/cpu.h"
@@ -24,22 +22,25 @@ namespace {
 
 /// A whole number of micro-kernel blocks. Taller strips compute more hidden scores at a diagonal.
 constexpr int kStripRows = 48;
-constexpr int kMaxBlockRows = 16 * kStripRows;
-constexpr int kTileKeys = 128;
+constexpr int kMaxBlockRows = 32 * kStripRows;
+
+/// Narrow heads spend more of their time in the softmax, which long rows make cheaper. Wide ones
+/// need the room in the L2 cache.
+constexpr int tile_keys_for(int head_dim) { return head_dim <= 64 ? 256 : 128; }
 
 class ForwardTask {
  public:
   ForwardTask(const Isa& isa, const AttentionForwardParams& params, const HeadGroup& group,
               std::int64_t first_row, int row_count)
       : isa_(isa), params_(params), group_(group), row_count_(row_count) {
-    group.list_rows(first_row, row_count, rows_.data(), visible_.data());
+    group.list_rows(first_row, row_count, rows_, visible_);
   }
 
   void run() {
     load_queries();
     const Range seen = keys_seen({0, row_count_});
-    for (int key = seen.begin / kTileKeys * kTileKeys; key < seen.end; key += kTileKeys) {
-      const Range tile = start_at_vector(overlap({key, key + kTileKeys}, seen));
+    for (int key = seen.begin / tile_keys_ * tile_keys_; key < seen.end; key += tile_keys_) {
+      const Range tile = start_at_vector(overlap({key, key + tile_keys_}, seen));
       group_.load_keys_transposed(isa_, params_.k, tile, k_transposed_);
       group_.load_keys(isa_, params_.v, tile, v_);
       for (int row = 0; row < row_count_; row += kStripRows) {
@@ -59,9 +60,9 @@ class ForwardTask {
   }
 
   void load_queries() {
-    group_.load_rows(isa_, params_.q, rows_.data(), row_count_, q_);
+    group_.load_queries(isa_, params_.q, rows_, row_count_, q_);
     std::fill(out_.row(0), out_.row(row_count_), 0.0F);
-    std::fill_n(max_, row_count_, -std::numeric_limits<float>::infinity());
+    std::fill_n(max_, row_count_, -kInfinity);
     std::fill_n(sum_, row_count_, 0.0F);
   }
 
@@ -89,6 +90,9 @@ class ForwardTask {
 
   void store_results() {
     for (int i = 0; i < row_count_; ++i) {
+      if (i + kPrefetchDistance < row_count_) {
+        prefetch(group_.at(params_.out, rows_[i + kPrefetchDistance]));
+      }
       // A row with no key may have gathered 0 * NaN from the keys of its strip's other rows.
       const bool empty = sum_[i] == 0;
       if (empty) std::fill_n(out_.row(i), head_dim_, 0.0F);
@@ -104,17 +108,18 @@ class ForwardTask {
   const HeadGroup& group_;
   int row_count_;
   int head_dim_ = params_.problem.head_dim;
-  std::array<HeadGroup::Row, kMaxBlockRows> rows_;
-  std::array<Range, kMaxBlockRows> visible_;
+  int tile_keys_ = tile_keys_for(head_dim_);
 
   Scratch scratch_;
+  HeadGroup::Row* rows_ = scratch_.array<HeadGroup::Row>(row_count_);
+  Range* visible_ = scratch_.array<Range>(row_count_);
   Tile q_ = scratch_.tile(row_count_, head_dim_);
   Tile out_ = scratch_.tile(row_count_, head_dim_);
-  Tile k_transposed_ = scratch_.tile(round_up(head_dim_, 4), kTileKeys);
-  Tile v_ = scratch_.tile(kTileKeys, head_dim_);
-  Tile scores_ = scratch_.tile(kStripRows, kTileKeys);
-  float* max_ = scratch_.floats(row_count_);
-  float* sum_ = scratch_.floats(row_count_);
+  Tile k_transposed_ = scratch_.tile(round_up(head_dim_, 4), tile_keys_);
+  Tile v_ = scratch_.tile(tile_keys_, head_dim_);
+  Tile scores_ = scratch_.tile(kStripRows, tile_keys_);
+  float* max_ = scratch_.array<float>(row_count_);
+  float* sum_ = scratch_.array<float>(row_count_);
 };
 
 /// Tall blocks convert keys less often; short ones give each thread several tasks to even out.

@@ -67,13 +67,13 @@ struct HardwareFloat16Format {
 struct SoftwareFloat16Format {
   using Stored = std::uint16_t;
   static constexpr int kRebias = (127 - 15) << 23;
-  static constexpr int kInfinity = 0x7C00;
+  static constexpr int kInfinityBits = 0x7C00;
 
   static HWY_INLINE Floats read(const Stored* from) {
     const Ints bits = load_half_bits(from);
     const Ints magnitude = hn::And(bits, splat(0x7FFF));
     const Ints rebias =
-        hn::IfThenElse(hn::Lt(magnitude, splat(kInfinity)), splat(kRebias), splat(2 * kRebias));
+        hn::IfThenElse(hn::Lt(magnitude, splat(kInfinityBits)), splat(kRebias), splat(2 * kRebias));
     const Ints normal = hn::Add(hn::ShiftLeft<13>(magnitude), rebias);
     const Ints subnormal = bits_of(hn::Mul(hn::ConvertTo(FloatTag(), magnitude), splat(0x1p-24F)));
     const Ints sign = hn::ShiftLeft<16>(hn::Xor(bits, magnitude));
@@ -84,7 +84,7 @@ struct SoftwareFloat16Format {
   static HWY_INLINE void write(Floats value, Stored* to) {
     const Ints magnitude = hn::And(bits_of(value), splat(0x7FFFFFFF));
     const Ints normal =
-        hn::Min(round_bits<13>(hn::Sub(magnitude, splat(kRebias))), splat(kInfinity));
+        hn::Min(round_bits<13>(hn::Sub(magnitude, splat(kRebias))), splat(kInfinityBits));
     // Floats near 0.5 are as far apart as fp16's subnormals, so the addition does the rounding.
     const Ints subnormal =
         hn::Sub(bits_of(hn::Add(from_bits(magnitude), splat(0.5F))), bits_of(splat(0.5F)));
@@ -106,13 +106,27 @@ template <typename Format>
 HWY_INLINE void load_as(Elements from, float* to) {
   using Stored = typename Format::Stored;
   const auto* data = static_cast<const Stored*>(from.data);
+  const int whole = vector_part(from);
   int i = 0;
-  for (; i < vector_part(from); i += kLanes) store(Format::read(data + i), to + i);
+#pragma GCC unroll 4
+  for (; i < whole; i += kLanes) store(Format::read(data + i), to + i);
   for (; i < from.size; i += kLanes) {
     std::array<Stored, kLanes> lanes{};
     const int count = lesser(kLanes, from.size - i);
     for (int j = 0; j < count; ++j) lanes[j] = data[(i + j) * from.stride];
     store(Format::read(lanes.data()), to + i);
+  }
+}
+
+template <typename Format>
+HWY_INLINE void load_rows_as(ElementRows from, Tile to) {
+  auto* data = static_cast<typename Format::Stored*>(from.first.data);
+  const auto row = [&](int i) {
+    return Elements{data + i * from.step, from.first.stride, from.first.size, from.first.dtype};
+  };
+  for (int i = 0; i < from.count; ++i) {
+    if (i + kPrefetchDistance < from.available) prefetch(row(i + kPrefetchDistance));
+    load_as<Format>(row(i), to.row(i));
   }
 }
 
@@ -137,6 +151,16 @@ inline void load_elements(const Elements& from, float* to) {
     load_as<BFloat16Format>(from, to);
   } else {
     load_as<Float16Format>(from, to);
+  }
+}
+
+inline void load_rows(const ElementRows& from, Tile to) {
+  if (from.first.dtype == DType::kFloat32) {
+    load_rows_as<Float32Format>(from, to);
+  } else if (from.first.dtype == DType::kBFloat16) {
+    load_rows_as<BFloat16Format>(from, to);
+  } else {
+    load_rows_as<Float16Format>(from, to);
   }
 }
 

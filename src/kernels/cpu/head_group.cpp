@@ -5,8 +5,8 @@
 
 namespace fulmen::kernels::cpu {
 
-void HeadGroup::load_rows(const Isa& isa, const HeadTensor& from, const Row* rows, int count,
-                          Tile to) const {
+void HeadGroup::load_queries(const Isa& isa, const HeadTensor& from, const Row* rows, int count,
+                             Tile to) const {
   for (int i = 0; i < count; ++i) {
     if (i + kPrefetchDistance < count) prefetch(at(from, rows[i + kPrefetchDistance]));
     isa.load(at(from, rows[i]), to.row(i));
@@ -14,15 +14,13 @@ void HeadGroup::load_rows(const Isa& isa, const HeadTensor& from, const Row* row
 }
 
 void HeadGroup::load_keys(const Isa& isa, const HeadTensor& from, Range keys, Tile to) const {
-  for (int key = keys.begin; key < keys.end; ++key) {
-    if (key + kPrefetchDistance < key_count()) prefetch(at_key(from, key + kPrefetchDistance));
-    isa.load(at_key(from, key), to.row(key - keys.begin));
-  }
+  isa.load_rows({at_key(from, keys.begin), from.row_stride, keys.size(), key_count() - keys.begin},
+                to);
 }
 
 void HeadGroup::load_keys_transposed(const Isa& isa, const HeadTensor& from, Range keys,
                                      Tile to) const {
-  alignas(64) std::array<float, std::size_t{kMaxLanes} * kMaxHeadDim> buffer;
+  alignas(kCacheLine) std::array<float, kMaxLanes * kMaxHeadDim> buffer;
   const Tile staged{buffer.data(), round_up(head_dim_, kMaxLanes)};
   for (int key = keys.begin; key < keys.end; key += isa.lanes) {
     const Range part = overlap({key, key + isa.lanes}, keys);

@@ -1,7 +1,7 @@
 // One sequence's view of one key/value head and of the query heads that share it.
 #pragma once
 
-#include <cstddef>
+#include <array>
 #include <cstdint>
 
 #include "kernels/attention.h"
@@ -10,22 +10,14 @@
 
 namespace fulmen::kernels::cpu {
 
+/// Room for one vector of any head dim in fp32.
+struct alignas(kCacheLine) HeadVector : std::array<float, kMaxHeadDim> {};
+
 inline Elements vector_at(const HeadTensor& tensor, int batch, int row, int head, int head_dim) {
   void* data = tensor.dtype == DType::kFloat32
                    ? static_cast<void*>(tensor.at<float>(batch, row, head))
                    : static_cast<void*>(tensor.at<std::uint16_t>(batch, row, head));
   return {data, tensor.dim_stride, head_dim, tensor.dtype};
-}
-
-/// One head's vectors lie too far apart for the processor to foresee the next, so loops over them
-/// ask for the one this many steps ahead.
-inline constexpr int kPrefetchDistance = 4;
-
-[[gnu::always_inline]] inline void prefetch(const Elements& elements) {
-  if (elements.stride != 1) return;
-  const auto* bytes = static_cast<const std::byte*>(elements.data);
-  const int size = elements.size * size_of(elements.dtype);
-  for (int i = 0; i < size; i += 64) __builtin_prefetch(bytes + i);
 }
 
 inline Range overlap(Range a, Range b) { return {greater(a.begin, b.begin), lesser(a.end, b.end)}; }
@@ -78,7 +70,8 @@ class HeadGroup {
   }
 
   /// Fills `to` as [count, head_dim].
-  void load_rows(const Isa& isa, const HeadTensor& from, const Row* rows, int count, Tile to) const;
+  void load_queries(const Isa& isa, const HeadTensor& from, const Row* rows, int count,
+                    Tile to) const;
   /// Fills `to` as [keys, head_dim].
   void load_keys(const Isa& isa, const HeadTensor& from, Range keys, Tile to) const;
   /// Fills `to` as [head_dim rounded up to 4, keys].

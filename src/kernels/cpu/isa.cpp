@@ -31,6 +31,7 @@ constexpr Isa kIsa{
     .name = kIsaName,
     .lanes = kLanes,
     .load = load_elements,
+    .load_rows = load_rows,
     .store = store_elements,
     .add = add_to_elements,
     .transpose = transpose,
@@ -91,7 +92,7 @@ const Isa& find_isa(std::string_view name) {
 
 const Isa& current_isa() {
   if (chosen_isa() == nullptr) {
-    const char* name = std::getenv("FULMEN_CPU_ISA");  // NOLINT(concurrency-mt-unsafe)
+    const char* name = std::getenv("FULMEN_CPU_ISA");
     use_isa(name != nullptr && *name != '\0' ? find_isa(name) : *supported_isas().front());
   }
   return *chosen_isa();

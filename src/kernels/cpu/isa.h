@@ -4,7 +4,9 @@
 // files see Highway. All arithmetic is fp32, on rows padded to whole vectors and aligned to one.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <limits>
 #include <span>
 #include <string_view>
 
@@ -13,8 +15,10 @@
 
 namespace fulmen::kernels::cpu {
 
-/// Floats in the widest vector, and in a cache line.
+/// Floats in the widest vector, which fills a cache line.
 inline constexpr int kMaxLanes = 16;
+inline constexpr int kCacheLine = 64;
+inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
 /// A vector in the caller's memory: any float dtype, stride and alignment.
 struct Elements {
@@ -23,6 +27,25 @@ struct Elements {
   int size = 0;
   DType dtype = DType::kFloat32;
 };
+
+/// Vectors like `first`, `step` elements apart.
+struct ElementRows {
+  Elements first;
+  std::int64_t step = 0;
+  int count = 0;
+  int available = 0;  ///< How many rows exist from `first` on, and so may be prefetched.
+};
+
+/// One head's vectors lie too far apart for the processor to foresee the next, so loops over them
+/// ask for the one this many steps ahead.
+inline constexpr int kPrefetchDistance = 4;
+
+[[gnu::always_inline]] inline void prefetch(const Elements& elements) {
+  if (elements.stride != 1) return;
+  const auto* bytes = static_cast<const std::byte*>(elements.data);
+  const int size = elements.size * size_of(elements.dtype);
+  for (int i = 0; i < size; i += kCacheLine) __builtin_prefetch(bytes + i);
+}
 
 /// Padded, aligned fp32 rows.
 struct Tile {
@@ -77,6 +100,7 @@ struct Isa {
 
   /// Converts to fp32, and pads with zeros.
   void (*load)(const Elements& from, float* to);
+  void (*load_rows)(const ElementRows& from, Tile to);
   /// Writes factor * from, rounded to nearest even.
   void (*store)(const float* from, float factor, const Elements& to);
   /// Adds to fp32 elements.
@@ -89,9 +113,9 @@ struct Isa {
 
   /// Turns the tile into exp(score - max), and moves `running` to the new max. The caller then adds
   /// the tile's product with v to `running.out`.
-  void (*softmax_step)(const ScoreTile& tile, const RunningSoftmax& running);
+  void (*softmax_step)(ScoreTile tile, RunningSoftmax running);
   /// Turns the tile into probabilities, and `gradient.values` into the gradient of q·k.
-  void (*softmax_backward)(const ScoreTile& tile, const SoftmaxGradient& gradient);
+  void (*softmax_backward)(ScoreTile tile, SoftmaxGradient gradient);
 };
 
 /// The instruction sets that this build and this CPU can run, best first.

@@ -29,14 +29,16 @@ HWY_INLINE void multiply_block(const Product& product, int row, int column) {
   const std::int64_t a_depth_step = product.transpose_a ? product.a.stride : 1;
   const float* a = product.a.data + row * a_row_step;
   const float* b = product.b.data + column;
+  const Tile c = product.c.from(row, column);
 
-  // Every loop over these arrays is unrolled, which turns them into registers.
-  Floats sums[kRows][kVectors];  // NOLINT(*-avoid-c-arrays)
-  Floats b_row[kVectors];        // NOLINT(*-avoid-c-arrays)
+  Vectors<kVectors> sums[kRows];
+  Vectors<kVectors> b_row;
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 8
     for (int j = 0; j < kVectors; ++j) sums[i][j] = splat(0.0F);
+#pragma GCC unroll 8
+    for (int j = 0; j < kVectors * kLanes; j += kMaxLanes) __builtin_prefetch(c.row(i) + j);
   }
 
 #pragma GCC unroll 2
@@ -53,7 +55,6 @@ HWY_INLINE void multiply_block(const Product& product, int row, int column) {
     b += product.b.stride;
   }
 
-  const Tile c = product.c.from(row, column);
   const bool accumulate = product.accumulate;
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
@@ -77,15 +78,22 @@ HWY_NOINLINE void multiply_panel(const Product& product, int row, int column) {
 }
 
 /// The columns from `column` on: panels of kVectors, then a narrower one.
-template <int kVectors>
+template <int kRows, int kVectors>
 HWY_INLINE void multiply_panels(const Product& product, int column) {
   for (; column + (kVectors - 1) * kLanes < product.columns; column += kVectors * kLanes) {
-    multiply_panel<kBlockRows, kVectors>(product, 0, column);
+    multiply_panel<kRows, kVectors>(product, 0, column);
   }
-  if constexpr (kVectors > 1) multiply_panels<kVectors - 1>(product, column);
+  if constexpr (kVectors > 1) multiply_panels<kRows, kVectors - 1>(product, column);
 }
 
-inline void multiply(const Product& product) { multiply_panels<kBlockVectors>(product, 0); }
+inline void multiply(const Product& product) {
+  if (product.rows <= 2) {
+    // So few rows need wide panels to have enough sums in flight.
+    multiply_panels<2, 4>(product, 0);
+  } else {
+    multiply_panels<kBlockRows, kBlockVectors>(product, 0);
+  }
+}
 
 }  // namespace fulmen::kernels::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -1,8 +1,6 @@
 // Joins attention over two sets of keys: each side weighs by its share of the softmax's sum.
 #include <algorithm>
-#include <array>
 #include <cmath>
-#include <limits>
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/head_group.h"
@@ -12,18 +10,14 @@
 namespace fulmen::kernels::cpu {
 namespace {
 
-constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
-
-struct alignas(64) Vector : std::array<float, kMaxHeadDim> {};
-
 struct Shares {
   float a = 0;
   float b = 0;
-  float lse = kMinusInfinity;
+  float lse = -kInfinity;
 };
 
 Shares shares_of(float lse_a, float lse_b) {
-  if (lse_a == kMinusInfinity && lse_b == kMinusInfinity) return {};
+  if (lse_a == -kInfinity && lse_b == -kInfinity) return {};
   const float ratio = std::exp(-std::abs(lse_a - lse_b));
   const float larger = 1 / (1 + ratio);
   if (lse_a < lse_b) return {ratio * larger, larger, lse_b + std::log1p(ratio)};
@@ -43,7 +37,7 @@ struct Place {
   }
 
   /// The partial's output, or zeros if `ignored`.
-  void load(const Partial& partial, bool ignored, Vector& to) const {
+  void load(const Partial& partial, bool ignored, HeadVector& to) const {
     if (ignored) {
       std::fill_n(to.data(), round_up(head_dim, kMaxLanes), 0.0F);
     } else {
@@ -51,16 +45,16 @@ struct Place {
     }
   }
 
-  void store(const Vector& from, float factor, const Partial& partial) const {
+  void store(const HeadVector& from, float factor, const Partial& partial) const {
     isa.store(from.data(), factor, vector_at(partial.out, batch, row, head, head_dim));
   }
 };
 
 void merge_at(const MergeParams& params, const Place& place) {
-  Vector a;
-  Vector b;
-  place.load(params.a, place.lse(params.a) == kMinusInfinity, a);
-  place.load(params.b, place.lse(params.b) == kMinusInfinity, b);
+  HeadVector a;
+  HeadVector b;
+  place.load(params.a, place.lse(params.a) == -kInfinity, a);
+  place.load(params.b, place.lse(params.b) == -kInfinity, b);
   const Shares shares = shares_of(place.lse(params.a), place.lse(params.b));
   for (int d = 0; d < place.head_dim; ++d) a[d] = shares.a * a[d] + shares.b * b[d];
   place.store(a, 1, params.merged);
@@ -68,13 +62,13 @@ void merge_at(const MergeParams& params, const Place& place) {
 }
 
 void merge_backward_at(const MergeBackwardParams& params, const Place& place) {
-  const bool ignore_a = place.lse(params.a) == kMinusInfinity;
-  const bool ignore_b = place.lse(params.b) == kMinusInfinity;
+  const bool ignore_a = place.lse(params.a) == -kInfinity;
+  const bool ignore_b = place.lse(params.b) == -kInfinity;
   const Shares shares = shares_of(place.lse(params.a), place.lse(params.b));
   const float dlse = params.dmerged.lse.data == nullptr ? 0 : place.lse(params.dmerged);
-  Vector a;
-  Vector b;
-  Vector dout;
+  HeadVector a;
+  HeadVector b;
+  HeadVector dout;
   place.load(params.a, ignore_a, a);
   place.load(params.b, ignore_b, b);
   place.load(params.dmerged, ignore_a && ignore_b, dout);

@@ -7,40 +7,41 @@
 #define FULMEN_CPU_SCORES_INL_H
 #endif
 
-#include <limits>
-
 #include "kernels/cpu/vector-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace fulmen::kernels::cpu::HWY_NAMESPACE {
 
-inline constexpr float kMinusInfinity = -std::numeric_limits<float>::infinity();
-
-/// Turns a row of products into scores, in place, and returns the largest. Hidden keys and padding
-/// become -inf whatever they held.
-///
 /// Scores are rounded to fp32 before anything is subtracted from them. Backward then sees the very
 /// numbers that made the LSE, which matters when one rounding step of a score is far above 1.
-HWY_INLINE float finish_scores(const ScoreTile& tile, int row) {
-  float* values = tile.values.row(row);
-  const int columns = round_up(tile.keys.size(), kLanes);
-  const int first = tile.visible[row].begin - tile.keys.begin;
-  const int end = lesser(tile.visible[row].end, tile.keys.end) - tile.keys.begin;
-  const bool masked = first > 0 || end < columns;
-  const Floats scale = splat(tile.scale);
-
-  Floats max = splat(kMinusInfinity);
+template <bool kMasked>
+HWY_INLINE float finish_row(float* values, int columns, Range visible, Floats scale) {
+  Floats max = splat(-kInfinity);
+#pragma GCC unroll 4
   for (int j = 0; j < columns; j += kLanes) {
     Floats scores = hn::Mul(load(values + j), scale);
-    if (masked) {
+    if constexpr (kMasked) {
       const Ints column = hn::Add(hn::Iota(IntTag(), 0), splat(j));
-      const auto visible = hn::AndNot(hn::Lt(column, splat(first)), hn::Lt(column, splat(end)));
-      scores = hn::IfThenElse(hn::RebindMask(FloatTag(), visible), scores, splat(kMinusInfinity));
+      const auto keep =
+          hn::AndNot(hn::Lt(column, splat(visible.begin)), hn::Lt(column, splat(visible.end)));
+      scores = hn::IfThenElse(hn::RebindMask(FloatTag(), keep), scores, splat(-kInfinity));
     }
     store(scores, values + j);
     max = hn::Max(max, scores);
   }
   return max_of(max);
+}
+
+/// Turns a row of products into scores, in place, and returns the largest. Hidden keys and padding
+/// become -inf whatever they held.
+HWY_INLINE float finish_scores(const ScoreTile& tile, int row) {
+  float* values = tile.values.row(row);
+  const int columns = round_up(tile.keys.size(), kLanes);
+  const Range visible{tile.visible[row].begin - tile.keys.begin,
+                      lesser(tile.visible[row].end, tile.keys.end) - tile.keys.begin};
+  return visible.begin > 0 || visible.end < columns
+             ? finish_row<true>(values, columns, visible, splat(tile.scale))
+             : finish_row<false>(values, columns, visible, splat(tile.scale));
 }
 
 /// From the gradient of scores to the gradient of their products.

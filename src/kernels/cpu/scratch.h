@@ -21,26 +21,29 @@ class Scratch {
   /// Rows start an odd number of cache lines apart, so that a column spreads over all cache sets.
   Tile tile(int rows, int columns) {
     const std::int64_t stride = std::int64_t{ceil_div(columns, kMaxLanes) | 1} * kMaxLanes;
-    return {floats(rows * stride), stride};
+    return {array<float>(rows * stride), stride};
   }
 
-  float* floats(std::int64_t count) {
+  /// Starts at a cache line. T must be trivially copyable.
+  template <typename T>
+  T* array(std::int64_t count) {
     if (used_ == buffers_.size()) buffers_.emplace_back();
-    std::vector<float>& buffer = buffers_[used_++];
-    const auto size = static_cast<std::size_t>(count + kMaxLanes);
-    if (buffer.size() < size) buffer = std::vector<float>(size);
+    Buffer& buffer = buffers_[used_++];
+    std::size_t size = static_cast<std::size_t>(count) * sizeof(T) + kCacheLine;
+    if (buffer.size() < size) buffer = Buffer(size);
     void* start = buffer.data();
-    std::size_t bytes = size * sizeof(float);
-    return static_cast<float*>(std::align(kMaxLanes * sizeof(float), 0, start, bytes));
+    return static_cast<T*>(std::align(kCacheLine, 0, start, size));
   }
 
  private:
-  static std::vector<std::vector<float>>& thread_buffers() {
-    thread_local std::vector<std::vector<float>> buffers;
+  using Buffer = std::vector<std::byte>;
+
+  static std::vector<Buffer>& thread_buffers() {
+    thread_local std::vector<Buffer> buffers;
     return buffers;
   }
 
-  std::vector<std::vector<float>>& buffers_ = thread_buffers();
+  std::vector<Buffer>& buffers_ = thread_buffers();
   std::size_t used_ = 0;
 };
 

@@ -23,6 +23,10 @@ using IntTag = hn::RebindToSigned<FloatTag>;
 using Floats = hn::Vec<FloatTag>;
 using Ints = hn::Vec<IntTag>;
 
+/// Registers, as long as every loop over them is unrolled.
+template <int kCount>
+using Vectors = Floats[kCount];
+
 inline constexpr int kLanes = static_cast<int>(hn::MaxLanes(FloatTag()));
 static_assert(kMaxLanes % kLanes == 0);
 

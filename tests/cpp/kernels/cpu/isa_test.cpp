@@ -34,7 +34,7 @@ class CpuIsa : public EveryIsa {
   }
 
   Scratch scratch_;
-  float* lanes_ = scratch_.floats(kMaxLanes);
+  float* lanes_ = scratch_.array<float>(kMaxLanes);
 };
 INSTANTIATE_TEST_SUITE_P(, CpuIsa, EveryIsa::all(), EveryIsa::name);
 
@@ -47,7 +47,7 @@ TEST_P(CpuIsa, IsFoundByName) {
 TEST_P(CpuIsa, ReadsEveryHalfPrecisionValue) {
   std::vector<std::uint16_t> bits(65536);
   std::iota(bits.begin(), bits.end(), 0);
-  float* values = scratch_.floats(65536);
+  float* values = scratch_.array<float>(65536);
   for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
     isa().load({bits.data(), 1, 65536, dtype}, values);
     for (const std::uint16_t i : bits) {
