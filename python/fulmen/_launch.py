@@ -50,7 +50,8 @@ def new_output(operation: str, tensor: Tensor, out_dtype: torch.dtype | None) ->
 def new_lse(q: Tensor) -> Tensor:
     """[B, H, S] for [B, S, H, D] and [H, T] for [T, H, D]. Other ranks pass, for C++ to refuse."""
     shape = tuple(q.shape)
-    return q.new_empty(shape[:-3] + shape[-2:-1] + shape[-3:-2], dtype=torch.float32)
+    shape = shape[:-3] + shape[-2:-1] + shape[-3:-2]
+    return torch.empty(size=shape, dtype=torch.float32, device=q.device)
 
 
 def new_gradients(

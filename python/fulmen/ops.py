@@ -9,8 +9,10 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._ops import OpOverload
-from torch.autograd import Function, forward_ad
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
 from fulmen import _launch
 from fulmen._options import OPTIONS_SCHEMA, TENSOR_OPTIONS, Option
@@ -69,14 +71,26 @@ def _below_autograd(operator: OpOverload, *arguments: object) -> Any:
         return operator(*arguments)
 
 
-class Attention(Function):
+def _inside_function(operator: OpOverload, *arguments: object) -> Any:
+    """Under nested torch.func transforms each level runs the autograd kernel in turn.
+
+    A function's forward runs with both kinds of differentiation off, which would hide the call
+    from the outer levels.
+    """
+    if not torch._C._are_functorch_transforms_active():
+        return _below_autograd(operator, *arguments)
+    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+        return _below_autograd(operator, *arguments)
+
+
+class Attention(_SingleLevelFunction):
     """Differentiates the output and the LSE."""
 
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, *options: Option
     ) -> tuple[Tensor, Tensor]:
-        out, lse = _below_autograd(attention, q, k, v, out_dtype, *options)
+        out, lse = _inside_function(attention, q, k, v, out_dtype, *options)
         ctx.save_for_backward(q, k, v, out, lse, *options[:TENSOR_OPTIONS])
         ctx.scalar_options = options[TENSOR_OPTIONS:]
         ctx.set_materialize_grads(False)
@@ -94,12 +108,12 @@ class Attention(Function):
         return (*gradients, None, *[None] * len(options))
 
 
-class MergeAttention(Function):
+class MergeAttention(_SingleLevelFunction):
     """Differentiates the merged output and LSE."""
 
     @staticmethod
     def forward(ctx: Any, *partials: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = _below_autograd(merge_attention, *partials)
+        out, lse = _inside_function(merge_attention, *partials)
         ctx.save_for_backward(*partials)
         ctx.set_materialize_grads(False)
         return out, lse
@@ -112,7 +126,7 @@ class MergeAttention(Function):
         return merge_attention_backward(dout, dlse, *partials)
 
 
-class FirstDerivative(Function):
+class FirstDerivative(_SingleLevelFunction):
     """Runs a backward operator and leaves a node that refuses to be differentiated.
 
     Without the node, autograd would take the gradients for constants, and a second derivative
@@ -122,7 +136,7 @@ class FirstDerivative(Function):
     @staticmethod
     def forward(ctx: Any, operator: OpOverload, *arguments: object) -> Any:
         ctx.operation = operator._opname.removesuffix("_backward")
-        return _below_autograd(operator, *arguments)
+        return _inside_function(operator, *arguments)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
@@ -141,7 +155,8 @@ def _register_autograd(operator: OpOverload, record: Callable[..., Any]) -> None
                 "differentiation; use reverse mode"
             )
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-            return record(*arguments)
+            with enable_single_level_autograd_function():
+                return record(*arguments)
         return _below_autograd(operator, *arguments)
 
     _LIBRARY.impl(operator, kernel, "Autograd")
