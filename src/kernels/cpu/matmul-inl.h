@@ -30,6 +30,7 @@ HWY_INLINE void multiply_block(const Product& product, int row, int column) {
   const float* a = product.a.data + row * a_row_step;
   const float* b = product.b.data + column;
   const Tile c = product.c.from(row, column);
+  const bool accumulate = product.accumulate;
 
   Vectors<kVectors> sums[kRows];
   Vectors<kVectors> b_row;
@@ -37,7 +38,9 @@ HWY_INLINE void multiply_block(const Product& product, int row, int column) {
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 8
     for (int j = 0; j < kVectors; ++j) sums[i][j] = splat(0.0F);
-#pragma GCC unroll 8
+  }
+  // A c that is added to has usually left the cache since its last turn.
+  for (int i = 0; accumulate && i < kRows; ++i) {
     for (int j = 0; j < kVectors * kLanes; j += kMaxLanes) __builtin_prefetch(c.row(i) + j);
   }
 
@@ -55,7 +58,6 @@ HWY_INLINE void multiply_block(const Product& product, int row, int column) {
     b += product.b.stride;
   }
 
-  const bool accumulate = product.accumulate;
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 8
