@@ -9,13 +9,7 @@ from typing_extensions import Unpack
 
 from fulmen import _launch, ops
 from fulmen._eager import can_skip_dispatcher
-from fulmen._options import (
-    NO_WINDOW,
-    TENSOR_OPTIONS,
-    flatten_options,
-    require_dtype_or_none,
-    require_tensors,
-)
+from fulmen._options import TENSOR_OPTIONS, flatten_options, require_dtype_or_none, require_tensors
 
 
 class _Keywords(TypedDict, total=False):
@@ -49,7 +43,7 @@ def attention(
     *,
     causal: bool = False,
     scale: float | None = None,
-    window: Sequence[int | None] = NO_WINDOW,
+    window: Sequence[int | None] = (None, None),
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     q_offset: int | Tensor | None = None,
@@ -117,7 +111,7 @@ def attention_backward(
     dlse: Tensor | None = None,
     causal: bool = False,
     scale: float | None = None,
-    window: Sequence[int | None] = NO_WINDOW,
+    window: Sequence[int | None] = (None, None),
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     q_offset: int | Tensor | None = None,

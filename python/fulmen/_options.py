@@ -21,8 +21,6 @@ OPTIONS_SCHEMA = (
 TENSOR_OPTIONS = 3
 """How many of them, from the first, are tensors."""
 
-NO_WINDOW = (None, None)
-
 
 def flatten_options(
     operation: str,
@@ -51,17 +49,19 @@ def flatten_options(
             _refuse(operation, "scale", "a number or None", scale)
         scale = float(scale)
 
-    offsets = offset = left = right = None
+    offsets = offset = None
     if q_offset is not None:
         if isinstance(q_offset, Tensor):
             offsets = q_offset
         else:
             offset = _integer(operation, "q_offset", "an int, an int32 tensor or None", q_offset)
-    if window is not NO_WINDOW:
-        if not isinstance(window, (tuple, list)) or len(window) != 2:
-            _refuse(operation, "window", "a pair (left, right)", window)
-        left = _integer(operation, "window's left bound", "an int or None", window[0])
-        right = _integer(operation, "window's right bound", "an int or None", window[1])
+    if not isinstance(window, (tuple, list)) or len(window) != 2:
+        _refuse(operation, "window", "a pair (left, right)", window)
+    left, right = window
+    if left is not None:
+        left = _integer(operation, "window's left bound", "an int or None", left)
+    if right is not None:
+        right = _integer(operation, "window's right bound", "an int or None", right)
     return (
         cu_seqlens_q,
         cu_seqlens_k,
@@ -89,8 +89,8 @@ def require_dtype_or_none(operation: str, out_dtype: object) -> None:
         _refuse(operation, "out_dtype", "a torch.dtype or None", out_dtype)
 
 
-def _integer(operation: str, name: str, allowed: str, value: object) -> torch.SymInt | int | None:
-    if value is None or isinstance(value, (int, torch.SymInt)):
+def _integer(operation: str, name: str, allowed: str, value: object) -> torch.SymInt | int:
+    if isinstance(value, (int, torch.SymInt)):
         return value
     if not isinstance(value, Integral):
         _refuse(operation, name, allowed, value)

@@ -4,7 +4,6 @@ Importing this module registers them, which is all that loading an exported prog
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -146,8 +145,9 @@ class FirstDerivative(_SingleLevelFunction):
         )
 
 
-def _register_autograd(operator: OpOverload, record: Callable[..., Any]) -> None:
-    # torch.library.register_autograd would drop forward-mode tangents without a word.
+def _register_autograd(operator: OpOverload, function: Any, *leading: object) -> None:
+    # torch.library.register_autograd would drop forward-mode tangents without a word. Only a
+    # single-level function can run inside a kernel under torch.func's transforms.
     def kernel(*arguments: object) -> Any:
         if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
             raise NotImplementedError(
@@ -156,7 +156,7 @@ def _register_autograd(operator: OpOverload, record: Callable[..., Any]) -> None
             )
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
             with enable_single_level_autograd_function():
-                return record(*arguments)
+                return function.apply(*leading, *arguments)
         return _below_autograd(operator, *arguments)
 
     _LIBRARY.impl(operator, kernel, "Autograd")
@@ -179,10 +179,10 @@ def _register_autocast(operator: OpOverload, device_type: str) -> None:
     _LIBRARY.impl(operator, kernel, f"Autocast{device_type.upper()}")
 
 
-_register_autograd(attention, Attention.apply)
-_register_autograd(merge_attention, MergeAttention.apply)
+_register_autograd(attention, Attention)
+_register_autograd(merge_attention, MergeAttention)
 for _operator in (attention_backward, merge_attention_backward):
-    _register_autograd(_operator, partial(FirstDerivative.apply, _operator))
+    _register_autograd(_operator, FirstDerivative, _operator)
 for _operator in (attention, attention_backward):
     _register_autocast(_operator, "cpu")
     _register_autocast(_operator, "cuda")
