@@ -2,8 +2,8 @@
 
 Against a float64 reference, the largest error is at most twice that of plain PyTorch attention in
 the same dtype (three times for gradients), plus one rounding step of that dtype at the result's
-largest value. For fp32 that step is 2e-5 of the value. Only where dq and dk cancel does the largest
-value come from their formula on absolute values.
+largest value. For fp32 that step is 2e-5 of the value. Only in the rows of dq and dk that cancel
+does the largest value come from their formula on absolute values.
 """
 
 import math
@@ -15,10 +15,12 @@ GRADIENTS = ("dq", "dk", "dv")
 
 
 def rounding_step(dtype, value):
+    """At a number, or at each of a tensor's."""
+    value = torch.as_tensor(value, dtype=torch.float64)
     if dtype == torch.float32:
         return 2e-5 * value
     info = torch.finfo(dtype)
-    return info.eps * 2.0 ** math.floor(math.log2(max(value, info.smallest_normal)))
+    return info.eps * value.clamp(min=info.smallest_normal).log2().floor().exp2()
 
 
 def largest_finite(tensor):
@@ -59,10 +61,13 @@ def fault(name, actual, exact, allowed):
     if actual.numel() == 0:
         return None
     error = errors(actual, exact)
-    if (worst := float(error.max())) <= allowed:
+    wrong = error > allowed
+    if not wrong.any():
         return None
-    where = describe(name, actual, exact, error > allowed, int(error.argmax()))
-    return f"error {worst:.3g} > {allowed:.3g} in {where}"
+    worst = int(error.masked_fill(~wrong, 0).argmax())
+    limit = (torch.zeros_like(error) + allowed).flatten()[worst]
+    where = describe(name, actual, exact, wrong, worst)
+    return f"error {error.flatten()[worst]:.3g} > {limit:.3g} in {where}"
 
 
 def assert_within(name, actual, exact, allowed):
@@ -97,22 +102,23 @@ class Expected:
         self.dtype = q.dtype
         self.exact = reference.attention(q, k, v, torch.float64, dout, dlse, **options)
         self.plain = reference.attention(q, k, v, q.dtype, dout, dlse, **options)
-        self.uncancelled = lambda: reference.sizes_before_cancelling(q, k, v, dout, dlse, **options)
+        self.uncancelled = lambda: reference.uncancelled_gradients(q, k, v, dout, dlse, **options)
 
-    def allowed(self, name, at_least=0.0):
+    def fault(self, name, actual):
         exact = self.exact[name]
         # Where plain attention overflows it earns no allowance.
         plain_error = largest_finite(errors(self.plain[name], exact))
-        largest = max(largest_finite(exact), at_least)
+        allowed = (3 if name in GRADIENTS else 2) * plain_error
+        largest = largest_finite(exact)
         if name == "lse":
             # A logarithm: near 0 its error is the sum's relative error, and does not shrink.
-            return 2 * plain_error + rounding_step(torch.float32, max(largest, 1))
-        return (3 if name in GRADIENTS else 2) * plain_error + rounding_step(self.dtype, largest)
-
-    def fault(self, name, actual):
-        message = fault(name, actual, self.exact[name], self.allowed(name))
-        if message and name in ("dq", "dk") and (sizes := self.uncancelled()):
-            return fault(name, actual, self.exact[name], self.allowed(name, sizes[name]))
+            return fault(
+                name, actual, exact, allowed + rounding_step(torch.float32, max(largest, 1))
+            )
+        message = fault(name, actual, exact, allowed + rounding_step(self.dtype, largest))
+        if message and name in ("dq", "dk") and (sizes := self.uncancelled()[name]).any():
+            each_row = sizes.amax(-1, keepdim=True).clamp(min=largest)
+            return fault(name, actual, exact, allowed + rounding_step(self.dtype, each_row))
         return message
 
     def check(self, **results):

@@ -7,6 +7,8 @@ import torch
 
 # Scores held at once, which keeps the float64 reference small enough for many workers on one GPU.
 MAX_SCORES = 2**25
+# A row that gives one key more than this weight is sharply peaked: its dq and dk cancel.
+SHARP_PEAK = 0.9
 
 
 @dataclass(frozen=True)
@@ -119,34 +121,28 @@ def attention(q, k, v, dtype, dout=None, dlse=None, *, scale=None, **options):
 
 
 @torch.no_grad()
-def sizes_before_cancelling(q, k, v, dout, dlse=None, *, scale=None, **options):
-    """The largest dq and dk by their formula on absolute values, or {} if they don't cancel.
-
-    They cancel when the rows are sharply peaked: most of them give one key most of their weight.
-    """
-    q, k, v, dout, dlse = with_batch_axis(q.dim() == 3, q, k, v, dout, dlse)
+def uncancelled_gradients(q, k, v, dout, dlse=None, *, scale=None, **options):
+    """The share of sharply peaked rows in {"dq", "dk"}, by the formula on absolute values."""
+    packed = q.dim() == 3
+    q, k, v, dout, dlse = with_batch_axis(packed, q, k, v, dout, dlse)
     heads, dim = q.shape[2:]
     scale = dim**-0.5 if scale is None else scale
-    rows = peaked_rows = 0
-    largest = {"dq": 0.0, "dk": 0.0}
+    dq, dk = (x.new_zeros(x.shape, dtype=torch.float64) for x in (q, k))
     for piece in pieces(q, k, **options):
-        q_part, dout_part = (x[piece.batch, piece.queries].double() for x in (q, dout))
-        k_part, v_part = (x[piece.batch, piece.keys].double() for x in (k, v))
+        at_q, at_k = (piece.batch, piece.queries), (piece.batch, piece.keys)
+        q_part, dout_part = q[at_q].double(), dout[at_q].double()
+        k_part, v_part = k[at_k].double(), v[at_k].double()
         weights, _ = softmax(q_part, k_part, scale, piece.visible)
-        peaks = weights.amax(-1)
-        rows += int((peaks > 0).sum())
-        peaked_rows += int((peaks > 0.5).sum())
-
+        weights *= weights.amax(-1, keepdim=True) > SHARP_PEAK
         dweights = dout_part.abs().transpose(1, 2) @ heads_first(v_part.abs(), heads).mT
         delta = (weights * dweights).sum(-1)
         if dlse is not None:
             delta += dlse[piece.batch, :, piece.queries].abs()
         dscores = abs(scale) * weights * (dweights + delta[..., None])
-        dq = dscores @ heads_first(k_part.abs(), heads)
-        dk = (dscores.mT @ q_part.abs().transpose(1, 2)).unflatten(1, (k.shape[2], -1)).sum(2)
-        largest["dq"] = max(largest["dq"], float(dq.max()))
-        largest["dk"] = max(largest["dk"], float(dk.max()))
-    return largest if 2 * peaked_rows > rows else {}
+        dq[at_q] = (dscores @ heads_first(k_part.abs(), heads)).transpose(1, 2)
+        for_each_head = dscores.mT @ q_part.abs().transpose(1, 2)
+        dk[at_k] = for_each_head.unflatten(1, (k.shape[2], -1)).sum(2).transpose(1, 2)
+    return {"dq": dq[0], "dk": dk[0]} if packed else {"dq": dq, "dk": dk}
 
 
 def merge(out_a, lse_a, out_b, lse_b):
