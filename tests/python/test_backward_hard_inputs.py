@@ -62,9 +62,10 @@ def test_keys_without_queries(target):
     assert_all("dv", dv[:1], 0)
 
 
-def test_rows_past_the_last_offset_are_zero(target):
+@each_head_dim
+def test_rows_past_the_last_offset_are_zero(target, dim):
     lengths = (144, 288, 512)
-    inputs, options = Case(lengths, lengths, spare=(0, 2)).build(target)
+    inputs, options = Case(lengths, lengths, dim=dim, spare=(0, 2)).build(target)
     tensors = (*inputs, target.randn_like(inputs[0]))
     for tensor in tensors:
         tensor[944:] = math.nan

@@ -196,6 +196,24 @@ TEST_P(GpuAttentionAtHeadDim, PackedWithSpareRowsMatchesTheCpu) {
   pass.run_and_compare();
 }
 
+TEST_F(GpuAttention, TheKernelsForLongSequencesMatchTheCpu) {
+  for (const int dim : {64, 128}) {
+    Pass({1, 1030, 2, dim}, {1, 2100, 1, dim}, {1, 2, 1030}).run_and_compare();
+  }
+}
+
+TEST_F(GpuAttention, WritesNothingBesideAnOutputThatEndsInsideSixteenBytes) {
+  const Pass pass({1, 70, 2, 60}, {1, 90, 2, 60}, {1, 2, 70});
+  Twin wider(DType::kBFloat16, {1, 70, 2, 64});
+  wider.randomise(7);
+  for (const Side side : {kOnGpu, kOnCpu}) {
+    TensorView out = wider[side];
+    out.shape[3] = 60;
+    attention(pass.q[side], pass.k[side], pass.v[side], out);
+  }
+  EXPECT_TRUE(wider.agrees(5e-3F));
+}
+
 TEST_F(GpuAttention, MisalignedInputsAreCopiedWithAtMostOneWarning) {
   static int warnings;
   warnings = 0;

@@ -1,0 +1,29 @@
+// What the host can tell of a problem's work, to choose kernels by. It never affects a result
+// beyond rounding, so lengths and offsets that only the GPU knows are estimated.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/sequence.h"
+
+namespace fulmen::kernels::cuda {
+
+struct Workload {
+  int q_len = 0;
+  int keys_per_query = 0;  ///< Seen by the middle query.
+};
+
+/// Packed sequences are taken to be all alike.
+inline Workload typical_workload(const AttentionProblem& problem) {
+  AttentionProblem alike = problem;
+  if (problem.packed()) {
+    alike.q_rows = greater(problem.q_rows / greater(problem.batch, 1), 1);
+    alike.k_rows = problem.k_rows / greater(problem.batch, 1);
+  }
+  alike.batch = 1;
+  alike.cu_seqlens_q = alike.cu_seqlens_k = alike.q_offsets = {};
+  const int middle = alike.q_rows / 2;
+  return {alike.q_rows, sequence_at(alike, 0).keys_seen_by_any({middle, middle + 1}).size()};
+}
+
+}  // namespace fulmen::kernels::cuda

@@ -1,0 +1,117 @@
+// dk and dv on Hopper.
+//
+// Algorithm. A block stays on its multiprocessor and works through tiles of keys. For each it
+// streams the blocks of Q and dO that see those keys, for every head of their group, and keeps dk
+// and dv in registers; so grouped heads need neither copies nor atomics. Scores are computed
+// transposed, which leaves P^T and dS^T in registers in the layout that the next products take.
+// backward_dkv_halves.cuh and backward_dkv_roles.cuh have the two ways of sharing this out.
+//
+// Shared memory (backward_dkv_layout.cuh). The tile's K and V; a ring of Q blocks with their LSEs,
+// and one of dO blocks with their deltas; a ring of tile descriptions.
+//
+// Barriers. Every ring is a Pipeline with a thread of its own to fill it.
+#pragma once
+
+#include "kernels/cuda/sm90/backward_dkv_halves.cuh"
+#include "kernels/cuda/sm90/backward_dkv_roles.cuh"
+#include "kernels/cuda/sm90/launch.cuh"
+
+namespace fulmen::kernels::sm90 {
+
+FULMEN_DEVICE KeyTile fetch_key_tile(const DkvArguments& arguments, int step) {
+  cuda::Plan* plan = arguments.plan;
+  if (plan == nullptr) {
+    return arguments.tiles.dense(arguments.schedule.at(static_cast<int>(blockIdx.x), step));
+  }
+  const int item = take_item(*plan, step);
+  const int slot = item / arguments.tiles.result_heads();
+  if (slot >= plan->slots) return {};
+  return arguments.tiles.planned(plan->table()[slot], item);
+}
+
+/// One thread's whole job: announces the block's tiles one by one, and loads their K and V.
+template <typename Shared>
+FULMEN_DEVICE void schedule_and_load_keys(const DkvArguments& arguments, Shared& shared) {
+  for (int step = 0;; ++step) {
+    const KeyTile tile = fetch_key_tile(arguments, step);
+    shared.queue.push(step, tile);
+    if (tile.steps.left == 0) return;
+    // An idle tile may be spare rows that hold anything, so it reads the zeros past their end.
+    const MapPlace place = key_place(arguments.tiles.problem(), tile.sequence, tile.kv_head)
+                               .below(tile.idle ? tile.sequence.k_len : tile.key);
+    fill(Cursor(shared.k_pipeline, step), shared.k, arguments.k, place, Reuse::kNone);
+    fill(Cursor(shared.v_pipeline, step), shared.v, arguments.v, place, Reuse::kNone);
+  }
+}
+
+/// One thread's whole job: every block of Q, or of dO, with its statistics.
+template <typename Block, int kStages>
+FULMEN_DEVICE void load_query_blocks(const DkvArguments& arguments, KeyQueue& queue,
+                                     const CUtensorMap& map, const float* statistics,
+                                     QueryRing<Block, kStages> ring) {
+  constexpr int kStatisticsBytes = Block::kRows * sizeof(float);
+  Cursor cursor(ring.pipeline);
+  for (KeyQueue::Reader tiles(queue.pipeline);; tiles.advance()) {
+    const KeyTile& tile = queue.wait(tiles);
+    QuerySteps steps = tile.steps;
+    if (steps.left == 0) return;
+    const MapPlace start = query_place(arguments.tiles.problem(), tile.sequence, 0);
+    const int scratch_block = tile.scratch_block;
+    tiles.empty().arrive();
+
+#pragma unroll 1
+    for (; steps.left > 0; steps.advance(), cursor.advance()) {
+      cursor.wait_empty();
+      cursor.full().arrive_expecting(Block::kBytes + kStatisticsBytes);
+      load_tile(ring.blocks[cursor.stage()], map,
+                {start.row + steps.block * Block::kRows, steps.head, start.batch}, cursor.full(),
+                Reuse::kNormal);
+      load_bytes(
+          ring.statistics[cursor.stage()],
+          statistics + arguments.statistics.rows.start(steps.head, scratch_block + steps.block),
+          kStatisticsBytes, cursor.full());
+    }
+  }
+}
+
+template <typename T, typename Named>
+__global__ void __launch_bounds__(block_threads(2), 1)
+    attention_dkv_kernel(const __grid_constant__ DkvArguments arguments) {
+  constexpr BackwardConfig kConfig = Named::kConfig;
+  // With dq at this width the register tiles are 208 words, which takes all that can be had.
+  constexpr int kExtra = kConfig.dkv.with_dq() && kConfig.head_dim == 128 ? 8 : 0;
+  auto& shared = dynamic_shared<DkvShared<T, kConfig>>();
+  const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
+  if (warp == 0 && elect_one()) shared.init_barriers();
+  publish_barriers(false);
+  cudaTriggerProgrammaticLaunchCompletion();
+
+  if (warp < 4) {
+    give_registers<producer_registers(2) - 2 * kExtra>();
+    if (!elect_one()) return;
+    if (warp == 0) {
+      // After the dq kernel, all that this one reads is ready, so it fills the multiprocessors that
+      // dq leaves early. It still waits before it ends, for the sake of whatever comes next.
+      if (kConfig.dkv.with_dq()) cudaGridDependencySynchronize();
+      schedule_and_load_keys(arguments, shared);
+      cudaGridDependencySynchronize();
+    }
+    const cuda::QueryStatistics& rows = arguments.statistics;
+    if (warp == 1)
+      load_query_blocks(arguments, shared.queue, arguments.q, rows.lse, shared.q_ring());
+    if (warp == 2) {
+      load_query_blocks(arguments, shared.queue, arguments.dout, rows.delta, shared.do_ring());
+    }
+  } else {
+    take_registers<consumer_registers(2) + kExtra>();
+    if constexpr (kConfig.dkv.team != DkvTeam::kRoles) {
+      HalvesConsumer<T, kConfig>(arguments, shared, warp - 4).run();
+    } else if (warp < 8) {
+      RoleConsumer<T, kConfig, Role::kValues>(arguments, shared, warp - 4).run();
+    } else {
+      RoleConsumer<T, kConfig, Role::kKeys>(arguments, shared, warp - 8).run();
+    }
+  }
+}
+
+}  // namespace fulmen::kernels::sm90

@@ -1,0 +1,182 @@
+// The forward kernel's computing warpgroups.
+#pragma once
+
+#include "kernels/cuda/common/softmax.cuh"
+#include "kernels/cuda/sm90/forward_layout.cuh"
+#include "kernels/cuda/sm90/wgmma.cuh"
+
+namespace fulmen::kernels::sm90 {
+
+template <typename T, ForwardConfig kConfig>
+class ForwardConsumer {
+ public:
+  using Shared = ForwardShared<T, kConfig>;
+
+  FULMEN_DEVICE ForwardConsumer(const ForwardArguments& arguments, Shared& shared, int warp)
+      : arguments_(arguments),
+        shared_(shared),
+        warp_(warp),
+        tiles_(shared.queue.pipeline),
+        queries_(shared.q_pipelines[warp / 4]),
+        keys_(shared.k_pipeline),
+        values_(shared.v_pipeline),
+        turns_(warp / 4) {}
+
+  FULMEN_DEVICE void run() {
+    if (!walk_.open(shared_.queue.wait(tiles_), warp_)) return;
+    output_.clear();
+    queries_.wait_full();
+    turns_.wait();
+    issue_scores();
+
+    for (;;) {
+      weigh_block();
+      while (!walk_.last()) {
+        issue_values();
+        walk_.advance();
+        issue_scores();
+        release_values();
+        weigh_block();
+      }
+
+      // The next tile's first scores run while this tile's output is stored.
+      issue_values();
+      const bool more = walk_.open(shared_.queue.wait(tiles_.next()), warp_);
+      if (more) {
+        queries_.wait_full();
+        issue_scores();
+      } else {
+        end_turn<0>();
+      }
+      release_values();
+      close_tile();
+      if (!more) break;
+    }
+    wait_products<0>(scores_);
+    if constexpr (kConfig.staged_output) wait_stores_read();
+  }
+
+ private:
+  static constexpr int kKeys = kConfig.keys;
+  static constexpr int kHeadDim = kConfig.head_dim;
+
+  FULMEN_DEVICE int group() const { return warp_ / 4; }
+  FULMEN_DEVICE const QueryTile& tile() const { return shared_.queue.at(tiles_); }
+
+  /// Starts a turn with output += weights V. Both products of a block that only other warpgroups
+  /// see are left out.
+  FULMEN_DEVICE void issue_values() {
+    values_.wait_full();
+    turns_.wait();
+    if (!walk_.seen()) return;
+    begin_products(output_, weights_);
+    multiply(output_, weights_, columns_of(shared_.v[values_.stage()]), Sum::kAdd);
+    commit_products();
+  }
+
+  /// Ends the turn with scores = Q K^T.
+  FULMEN_DEVICE void issue_scores() {
+    keys_.wait_full();
+    if (!walk_.seen()) return end_turn<0>();
+    begin_products(scores_);
+    multiply(scores_, rows_of(shared_.q.tiles[group()][queries_.stage()]),
+             rows_of(shared_.k[keys_.stage()]), Sum::kReplace);
+    commit_products();
+    end_turn<1>();
+  }
+
+  /// Waits for the output, behind which kPending groups of products were issued.
+  template <int kPending>
+  FULMEN_DEVICE void end_turn() {
+    turns_.pass();
+    wait_products<kPending>();
+  }
+
+  FULMEN_DEVICE void release_values() {
+    hold(output_);
+    hold(weights_);
+    values_.release_to_cluster(arguments_.work.cluster());
+  }
+
+  /// Turns the block's scores into weights.
+  FULMEN_DEVICE void weigh_block() {
+    wait_products<0>(scores_);
+    keys_.release_to_cluster(arguments_.work.cluster());
+    if (walk_.last()) queries_.release();
+    if (!walk_.seen()) return;
+
+    const float scale = arguments_.work.problem.scale;
+    if (started_ && !walk_.masked() &&
+        softmax_.try_weights(scores_, scale * cuda::kLog2E, weights_)) {
+      return;
+    }
+    cuda::finalise_scores(scores_, scale);
+    if (walk_.masked()) walk_.mask(scores_, tile(), warp_);
+    softmax_.rebase(scores_, weights_, output_);
+    started_ = true;
+  }
+
+  /// Stores the warp's rows of the output and the LSE, and starts afresh.
+  FULMEN_DEVICE void close_tile() {
+    float factor[2], lse[2];
+    softmax_.finish(factor, lse);
+    output_.scale_rows(factor);
+
+    const cuda::RowPlace place = warp_rows(tile(), warp_);
+    if (kConfig.staged_output && arguments_.out_by_tma) {
+      const MapPlace start = query_place(arguments_.work.problem, tile().sequence, place.head);
+      store_by_tma(start.below(tile().row + warp_ * 16), place.rows);
+    } else {
+      cuda::store_rows<T>(output_, arguments_.out, place);
+    }
+    // One lane of each quad writes its first row, and another its second.
+    const int half = cuda::lane_index() % 4;
+    const int own_row = cuda::fragment_row(cuda::lane_index(), half);
+    if (arguments_.lse.data != nullptr && half < 2 && own_row < place.rows) {
+      arguments_.lse.at(place.batch, place.row + own_row, place.head) = half == 0 ? lse[0] : lse[1];
+    }
+
+    __syncwarp();
+    tiles_.release();
+    output_.clear();
+    softmax_ = {};
+    started_ = false;
+  }
+
+  /// Each warp has its own buffer and its own store, so warps never wait for each other.
+  FULMEN_DEVICE void store_by_tma(MapPlace place, int rows) {
+    if constexpr (kConfig.staged_output) {
+      auto& buffer = shared_.out[warp_];
+      Operand<T, kHeadDim> rounded;
+      rounded.round_from(output_);
+      wait_stores_read();
+      __syncwarp();
+      buffer.write(0, 0, rounded);
+      fence_shared_for_async();
+      __syncwarp();
+      if (rows > 0 && cuda::lane_index() == 0) {
+        store_tile(buffer, arguments_.out_map, place, 0, Reuse::kNone);
+      }
+    }
+  }
+
+  const ForwardArguments& arguments_;
+  Shared& shared_;
+  int warp_;  ///< Among the consumers.
+
+  QueryQueue::Reader tiles_;
+  Cursor<kConfig.q_stages> queries_;
+  Cursor<kConfig.k_stages> keys_;
+  Cursor<kConfig.v_stages> values_;
+  Turns<kConfig.groups> turns_;
+
+  KeyWalk<kKeys> walk_;   ///< At the block in `scores_`.
+  bool started_ = false;  ///< Whether the softmax has a reference.
+
+  Accumulator<kKeys> scores_;
+  Operand<T, kKeys> weights_;
+  Accumulator<kHeadDim> output_;
+  cuda::OnlineSoftmax softmax_;
+};
+
+}  // namespace fulmen::kernels::sm90

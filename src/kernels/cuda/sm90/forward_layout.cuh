@@ -1,0 +1,41 @@
+// What the forward kernel's warps share: its arguments and its shared memory.
+#pragma once
+
+#include "kernels/cuda/sm90/forward_config.h"
+#include "kernels/cuda/sm90/query_walk.cuh"
+
+namespace fulmen::kernels::sm90 {
+
+struct ForwardArguments {
+  CUtensorMap q, k, v, out_map;
+  QueryWork work;
+  cuda::RowSink out;
+  RowTensor lse;
+  bool out_by_tma;
+};
+
+template <typename T, ForwardConfig kConfig>
+struct ForwardShared {
+  static constexpr int kWarps = 4 * kConfig.groups;
+  using Block = SharedTile<T, kConfig.keys, kConfig.head_dim>;
+
+  GroupBuffers<SharedTile<T, kGroupRows, kConfig.head_dim>, kConfig.groups, kConfig.q_stages> q;
+  Block k[kConfig.k_stages];
+  Block v[kConfig.v_stages];
+  Optional<kConfig.staged_output, SharedTile<T, 16, kConfig.head_dim>[kWarps]> out;
+
+  QueryQueue queue;
+  Pipeline<kConfig.q_stages> q_pipelines[kConfig.groups];
+  Pipeline<kConfig.k_stages> k_pipeline;
+  Pipeline<kConfig.v_stages> v_pipeline;
+
+  FULMEN_DEVICE void init_barriers(int cluster) {
+    queue.pipeline.init(1, kWarps + 2);
+#pragma unroll
+    for (int group = 0; group < kConfig.groups; ++group) q_pipelines[group].init(1, 4);
+    k_pipeline.init(1, kWarps * cluster);
+    v_pipeline.init(1, kWarps * cluster);
+  }
+};
+
+}  // namespace fulmen::kernels::sm90

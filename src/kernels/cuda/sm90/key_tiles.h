@@ -1,0 +1,110 @@
+// Cuts the backward pass into tiles of keys, each with its steps over blocks of queries.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/common/padded_rows.h"
+#include "kernels/cuda/common/schedule.h"
+#include "kernels/sequence.h"
+
+namespace fulmen::kernels::sm90 {
+
+/// A walk over the blocks of queries that see a tile, for one head of its group after another.
+struct QuerySteps {
+  int left = 0;  ///< Steps, this one included.
+  int head = 0;
+  int block = 0;  ///< Counted from the sequence's start.
+  Range blocks;
+
+  FULMEN_HOST_DEVICE void advance() {
+    --left;
+    if (++block != blocks.end) return;
+    block = blocks.begin;
+    ++head;
+  }
+};
+
+struct KeyTile {
+  Sequence sequence;
+  int key = 0;
+  int kv_head = 0;
+  int result_head = 0;    ///< kv_head * splits + split.
+  int scratch_block = 0;  ///< Plus a step's block, its place in PaddedRows.
+  bool idle = false;      ///< No query sees it: its one step works on zeros.
+  QuerySteps steps;       ///< None ends the work.
+};
+
+/// The tiles of one launch. When they are too few to fill the GPU, as with one key/value head or
+/// few keys, each tile's steps are cut into `splits` parts whose sums are added afterwards.
+class KeyTiles {
+ public:
+  KeyTiles(const AttentionProblem& problem, const cuda::PaddedRows& rows, int keys, int splits)
+      : problem_(problem), rows_(rows), keys_(keys), splits_(splits) {}
+
+  [[nodiscard]] FULMEN_HOST_DEVICE const AttentionProblem& problem() const { return problem_; }
+  [[nodiscard]] FULMEN_HOST_DEVICE int result_heads() const { return problem_.kv_heads * splits_; }
+
+  /// For a batch whose sequences are all alike.
+  [[nodiscard]] cuda::StaticSchedule dense_schedule(int workers) const {
+    const Sequence sequence = sequence_at(problem_, 0);
+    const int tiles = ceil_div(problem_.k_rows, keys_);
+    const bool sloped = 4 * std::int64_t{blocks_seeing(sequence, (tiles - 1) * keys_).size()} <
+                        3 * std::int64_t{blocks_seeing(sequence, 0).size()};
+    return {problem_.batch * result_heads(), tiles, workers, sloped};
+  }
+
+  [[nodiscard]] FULMEN_HOST_DEVICE KeyTile dense(cuda::Work work) const {
+    if (!work.exists()) return {};
+    const int index = work.head / result_heads();
+    return at(sequence_at(problem_, index), index, {work.head % result_heads(), work.tile});
+  }
+
+  /// Item `item` of a plan's slots x result_heads.
+  [[nodiscard]] FULMEN_HOST_DEVICE KeyTile planned(const cuda::PlanSlot& slot, int item) const {
+    const int section = cuda::section_kv_heads(problem_, slot.sequence.q_len) * splits_;
+    return at(slot.sequence, slot.index,
+              cuda::planned_work(item - slot.first_slot * result_heads(),
+                                 ceil_div(slot.sequence.k_len, keys_), result_heads(), section));
+  }
+
+ private:
+  [[nodiscard]] FULMEN_HOST_DEVICE Range blocks_seeing(const Sequence& sequence, int key) const {
+    const Range queries = sequence.queries_seeing_any({key, lesser(key + keys_, sequence.k_len)});
+    if (queries.empty()) return {};
+    return {queries.begin / rows_.block_rows(), ceil_div(queries.end, rows_.block_rows())};
+  }
+
+  /// Tiles count down from the last key, so that their cost rises under a causal mask.
+  [[nodiscard]] FULMEN_HOST_DEVICE KeyTile at(const Sequence& sequence, int index,
+                                              cuda::Work work) const {
+    KeyTile tile;
+    tile.sequence = sequence;
+    tile.key = (ceil_div(sequence.k_len, keys_) - 1 - work.tile) * keys_;
+    tile.kv_head = work.head / splits_;
+    tile.result_head = work.head;
+
+    const Range blocks = blocks_seeing(sequence, tile.key);
+    const int group = problem_.heads / problem_.kv_heads;
+    const int steps = group * blocks.size();
+    const int share = ceil_div(steps, splits_);
+    const int first = work.head % splits_ * share;
+    tile.idle = first >= steps;
+    if (tile.idle) {
+      const int past_end = ceil_div(sequence.q_len, rows_.block_rows());
+      tile.scratch_block = rows_.idle_block() - past_end;
+      tile.steps = {1, 0, past_end, {}};
+    } else {
+      tile.scratch_block = rows_.first_block(problem_, sequence, index);
+      tile.steps = {lesser(share, steps - first), tile.kv_head * group + first / blocks.size(),
+                    blocks.begin + first % blocks.size(), blocks};
+    }
+    return tile;
+  }
+
+  AttentionProblem problem_;
+  cuda::PaddedRows rows_;
+  int keys_;
+  int splits_;
+};
+
+}  // namespace fulmen::kernels::sm90

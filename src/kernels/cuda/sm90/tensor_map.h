@@ -1,0 +1,66 @@
+// Describes [batch, row, head, dim] tensors to TMA.
+//
+// TMA reads zeros, and drops writes, outside a tensor's bounds. A packed sequence needs the same at
+// its own end, or the next sequence's NaN would reach it through 0 x NaN. So a packed tensor of T
+// rows is described as starting T rows early, with a batch axis that steps by single rows. Batch
+// index e is then the T rows that end at row e, and a sequence is the end of the one that ends with
+// it. The rows before the tensor's start are never touched.
+#pragma once
+
+#include <cuda.h>
+
+#include "kernels/attention.h"
+#include "kernels/sequence.h"
+
+namespace fulmen::kernels::sm90 {
+
+/// What one TMA instruction moves: a panel's columns (tile_layout.h) by some rows.
+struct Box {
+  int rows = 0;
+  int columns = 0;
+};
+
+CUtensorMap make_tensor_map(const HeadTensor& tensor, const HeadShape& shape, bool packed, Box box);
+
+inline HeadShape query_shape(const AttentionProblem& problem) {
+  return {problem.tensor_batch(), problem.q_rows, problem.heads, problem.head_dim};
+}
+
+inline HeadShape key_shape(const AttentionProblem& problem) {
+  return {problem.tensor_batch(), problem.k_rows, problem.kv_heads, problem.head_dim};
+}
+
+inline CUtensorMap query_map(const AttentionProblem& problem, const HeadTensor& tensor, Box box) {
+  return make_tensor_map(tensor, query_shape(problem), problem.packed(), box);
+}
+
+inline CUtensorMap key_map(const AttentionProblem& problem, const HeadTensor& tensor, Box box) {
+  return make_tensor_map(tensor, key_shape(problem), problem.packed(), box);
+}
+
+/// A row of one head, in a tensor map's coordinates.
+struct MapPlace {
+  int row = 0;
+  int head = 0;
+  int batch = 0;
+
+  [[nodiscard]] FULMEN_HOST_DEVICE MapPlace below(int rows) const {
+    return {row + rows, head, batch};
+  }
+};
+
+/// The sequence's first row in a query_map. Rows before it must not be named.
+FULMEN_HOST_DEVICE MapPlace query_place(const AttentionProblem& problem, const Sequence& sequence,
+                                        int head) {
+  return {problem.q_rows - sequence.q_len, head,
+          problem.packed() ? sequence.q_start + sequence.q_len : sequence.batch};
+}
+
+/// The same in a key_map.
+FULMEN_HOST_DEVICE MapPlace key_place(const AttentionProblem& problem, const Sequence& sequence,
+                                      int kv_head) {
+  return {problem.k_rows - sequence.k_len, kv_head,
+          problem.packed() ? sequence.k_start + sequence.k_len : sequence.batch};
+}
+
+}  // namespace fulmen::kernels::sm90
