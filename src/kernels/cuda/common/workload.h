@@ -15,13 +15,15 @@ struct Workload {
 
 /// Packed sequences are taken to be all alike.
 inline Workload typical_workload(const AttentionProblem& problem) {
-  AttentionProblem alike = problem;
-  if (problem.packed()) {
-    alike.q_rows = greater(problem.q_rows / greater(problem.batch, 1), 1);
-    alike.k_rows = problem.k_rows / greater(problem.batch, 1);
-  }
+  const int sequences = problem.packed() ? greater(problem.batch, 1) : 1;
+  AttentionProblem alike;
   alike.batch = 1;
-  alike.cu_seqlens_q = alike.cu_seqlens_k = alike.q_offsets = {};
+  alike.q_rows = greater(problem.q_rows / sequences, 1);
+  alike.k_rows = problem.k_rows / sequences;
+  alike.q_offset = problem.q_offset;
+  alike.has_q_offset = problem.has_q_offset;
+  alike.window_left = problem.window_left;
+  alike.window_right = problem.window_right;
   const int middle = alike.q_rows / 2;
   return {alike.q_rows, sequence_at(alike, 0).keys_seen_by_any({middle, middle + 1}).size()};
 }
