@@ -5,10 +5,12 @@
 
 namespace fulmen {
 
-enum class DType : std::uint8_t { kFloat16, kBFloat16, kFloat32, kInt32 };
+/// kFloat8E4M3 has no infinity and reaches 448. Only a paged cache holds it.
+enum class DType : std::uint8_t { kFloat16, kBFloat16, kFloat32, kInt32, kFloat8E4M3 };
 
 /// Bytes in one element.
 constexpr int size_of(DType dtype) {
+  if (dtype == DType::kFloat8E4M3) return 1;
   return dtype == DType::kFloat16 || dtype == DType::kBFloat16 ? 2 : 4;
 }
 

@@ -12,6 +12,8 @@ const char* name_of(DType dtype) {
       return "float32";
     case DType::kInt32:
       return "int32";
+    case DType::kFloat8E4M3:
+      return "float8_e4m3fn";
   }
   return "unknown";
 }
