@@ -18,16 +18,10 @@ using kernels::HeadTensor;
 using kernels::RowTensor;
 using ops::Argument;
 using ops::Checks;
+using ops::result_like;
 
 HeadTensor input_like(const Checks& check, Argument tensor, Argument like) {
   check.input(tensor);
-  check.same_shape(tensor, like);
-  check.same_dtype_or_float32(tensor, like);
-  return ops::head_tensor(tensor.view);
-}
-
-HeadTensor output_like(const Checks& check, Argument tensor, Argument like) {
-  check.output(tensor);
   check.same_shape(tensor, like);
   check.same_dtype_or_float32(tensor, like);
   return ops::head_tensor(tensor.view);
@@ -58,7 +52,7 @@ void attention(const TensorView& q, const TensorView& k, const TensorView& v, co
       .q = ops::head_tensor(q),
       .k = ops::head_tensor(k),
       .v = ops::head_tensor(v),
-      .out = output_like(check, {"out", out}, {"q", q}),
+      .out = result_like(check, {"out", out}, {"q", q}),
       .lse = lse ? ops::output_lse(check, {"lse", *lse}, q) : RowTensor{}};
   const Backend backend = backend_for(check, q, options);
   check_cu_seqlens(check, params.problem, context);
@@ -85,9 +79,9 @@ void attention_backward(const TensorView& dout, const std::optional<TensorView>&
       .dout = input_like(check, {"dout", dout}, {"q", q}),
       .lse = ops::input_lse(check, {"lse", result.lse}, q),
       .dlse = dlse ? ops::input_lse(check, {"dlse", *dlse}, q) : RowTensor{},
-      .dq = output_like(check, {"dq", gradients.dq}, {"q", q}),
-      .dk = output_like(check, {"dk", gradients.dk}, {"k", k}),
-      .dv = output_like(check, {"dv", gradients.dv}, {"v", v}),
+      .dq = result_like(check, {"dq", gradients.dq}, {"q", q}),
+      .dk = result_like(check, {"dk", gradients.dk}, {"k", k}),
+      .dv = result_like(check, {"dv", gradients.dv}, {"v", v}),
       .deterministic = options.deterministic};
   const Backend backend = backend_for(check, q, options);
   check_cu_seqlens(check, params.problem, context);

@@ -43,30 +43,12 @@ void check_inputs(const Checks& check, Argument q, Argument k, Argument v, bool 
   check.same_shape(v, k);
 }
 
-kernels::IndexList index_list(const Checks& check, Argument list, const char* layout) {
-  check.input(list);
-  check.dtype(list, DType::kInt32);
-  check.rank(list, 1, layout);
-  return {static_cast<const std::int32_t*>(list.view.data), list.view.strides[0]};
-}
-
 void set_sequences(const Checks& check, Argument q_offsets, Argument k_offsets,
                    AttentionProblem& problem) {
-  problem.cu_seqlens_q = index_list(check, q_offsets, "[B + 1]");
+  problem.cu_seqlens_q = offset_list(check, q_offsets);
   problem.cu_seqlens_k = index_list(check, k_offsets, "[B + 1]");
-  if (is_empty(q_offsets.view)) {
-    check.bad_value(q_offsets.name, " has shape [0]; expected [B + 1], at least one offset");
-  }
   check.same_shape(k_offsets, q_offsets);
   problem.batch = static_cast<int>(q_offsets.view.shape[0] - 1);
-}
-
-float scale_of(const Checks& check, std::optional<float> scale, int head_dim) {
-  if (!scale) return static_cast<float>(1.0 / std::sqrt(head_dim));
-  if (!std::isfinite(*scale)) {
-    check.bad_value("scale is ", std::to_string(*scale), "; expected a finite float32 number");
-  }
-  return *scale;
 }
 
 void check_bound(const Checks& check, const char* side, std::optional<std::int64_t> bound) {
@@ -85,7 +67,7 @@ std::int64_t reduced_position(std::int64_t position, std::int64_t distance) {
 
 /// What is seen depends only on the window's two edges, offset - left and offset + right. A huge
 /// offset and a huge bound may cancel, so it is the edges that are reduced, not the terms.
-void set_window(Window window, std::optional<std::int64_t> offset, AttentionProblem& problem) {
+void set_edges(Window window, std::optional<std::int64_t> offset, AttentionProblem& problem) {
   if (offset) {
     problem.has_q_offset = true;
     problem.q_offset = reduced_position(*offset, 0);
@@ -98,20 +80,47 @@ void set_window(Window window, std::optional<std::int64_t> offset, AttentionProb
 
 void set_visibility(const Checks& check, const AttentionOptions& options,
                     AttentionProblem& problem) {
-  Window window = options.window;
-  check_bound(check, "left", window.left);
-  check_bound(check, "right", window.right);
-  if (options.causal) window.right = 0;
-
   if (const auto* offsets = std::get_if<TensorView>(&options.q_offset)) {
     problem.q_offsets = index_list(check, {"q_offset", *offsets}, "[B]");
     check.shape({"q_offset", *offsets}, {problem.batch}, "one for each sequence");
   }
   const auto* offset = std::get_if<std::int64_t>(&options.q_offset);
-  set_window(window, offset != nullptr ? std::optional(*offset) : std::nullopt, problem);
+  set_window(check, options.window, options.causal,
+             offset != nullptr ? std::optional(*offset) : std::nullopt, problem);
 }
 
 }  // namespace
+
+kernels::IndexList index_list(const Checks& check, Argument list, const char* layout) {
+  check.input(list);
+  check.dtype(list, DType::kInt32);
+  check.rank(list, 1, layout);
+  return {static_cast<const std::int32_t*>(list.view.data), list.view.strides[0]};
+}
+
+kernels::IndexList offset_list(const Checks& check, Argument offsets) {
+  const kernels::IndexList list = index_list(check, offsets, "[B + 1]");
+  if (is_empty(offsets.view)) {
+    check.bad_value(offsets.name, " has shape [0]; expected [B + 1], at least one offset");
+  }
+  return list;
+}
+
+float scale_of(const Checks& check, std::optional<float> scale, int head_dim) {
+  if (!scale) return static_cast<float>(1.0 / std::sqrt(head_dim));
+  if (!std::isfinite(*scale)) {
+    check.bad_value("scale is ", std::to_string(*scale), "; expected a finite float32 number");
+  }
+  return *scale;
+}
+
+void set_window(const Checks& check, Window window, bool causal,
+                std::optional<std::int64_t> q_offset, AttentionProblem& problem) {
+  check_bound(check, "left", window.left);
+  check_bound(check, "right", window.right);
+  if (causal) window.right = 0;
+  set_edges(window, q_offset, problem);
+}
 
 AttentionProblem attention_problem(const Checks& check, const TensorView& q, const TensorView& k,
                                    const TensorView& v, const AttentionOptions& options) {

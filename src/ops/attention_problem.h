@@ -7,6 +7,18 @@
 
 namespace fulmen::ops {
 
+/// Checks that `list` is int32 with one axis, which `layout` names.
+kernels::IndexList index_list(const Checks& check, Argument list, const char* layout);
+/// As index_list, for cu_seqlens.
+kernels::IndexList offset_list(const Checks& check, Argument offsets);
+
+/// The checked scale, or its default.
+float scale_of(const Checks& check, std::optional<float> scale, int head_dim);
+
+/// Checks the window, and sets which keys each of the problem's queries sees.
+void set_window(const Checks& check, Window window, bool causal,
+                std::optional<std::int64_t> q_offset, kernels::AttentionProblem& problem);
+
 /// Checks q, k, v and the options, all but the values inside index lists.
 kernels::AttentionProblem attention_problem(const Checks& check, const TensorView& q,
                                             const TensorView& k, const TensorView& v,

@@ -26,6 +26,13 @@ void check_head_dim(const Checks& check, Argument heads) {
   check.bad_value(heads.name, " has head dim ", head_dim, "; expected 1 to ", kernels::kMaxHeadDim);
 }
 
+kernels::HeadTensor result_like(const Checks& check, Argument tensor, Argument like) {
+  check.output(tensor);
+  check.same_shape(tensor, like);
+  check.same_dtype_or_float32(tensor, like);
+  return head_tensor(tensor.view);
+}
+
 kernels::RowTensor input_lse(const Checks& check, Argument lse, const TensorView& heads) {
   check.input(lse);
   return row_tensor(check, lse, heads);

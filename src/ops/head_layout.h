@@ -28,6 +28,9 @@ inline kernels::HeadTensor head_tensor(const TensorView& heads) {
 
 void check_head_dim(const Checks& check, Argument heads);
 
+/// Checks that `tensor` can be written, and has the shape of `like`, and either its dtype or fp32.
+kernels::HeadTensor result_like(const Checks& check, Argument tensor, Argument like);
+
 /// These check that `lse` is one float for each row and head of `heads`.
 kernels::RowTensor input_lse(const Checks& check, Argument lse, const TensorView& heads);
 kernels::RowTensor output_lse(const Checks& check, Argument lse, const TensorView& heads);

@@ -6,129 +6,42 @@
 //
 // Key tiles and strips start at fixed places in the sequence. So the size of a block, which follows
 // the thread count, changes no bit of the result.
-#include <algorithm>
-#include <cmath>
 #include <cstdint>
 
 #include "core/thread_pool.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/head_group.h"
 #include "kernels/cpu/isa.h"
+#include "kernels/cpu/query_block.h"
 #include "kernels/cpu/scratch.h"
 #include "kernels/cpu/tasks.h"
 
 namespace fulmen::kernels::cpu {
 namespace {
 
-/// A whole number of micro-kernel blocks. Taller strips compute more hidden scores at a diagonal.
-constexpr int kStripRows = 48;
-constexpr int kMaxBlockRows = 32 * kStripRows;
+void attend_block(const Isa& isa, const AttentionForwardParams& params, const HeadGroup& group,
+                  std::int64_t first_row, int row_count) {
+  const int head_dim = params.problem.head_dim;
+  const int tile_keys = tile_keys_for(head_dim);
+  Scratch scratch;
+  const QueryBlock block = QueryBlock::in(scratch, row_count, head_dim);
+  KeyTile tile{.keys = {},
+               .k = scratch.tile(round_up(head_dim, 4), tile_keys),
+               .v = scratch.tile(tile_keys, head_dim),
+               .scores = scratch.tile(kStripRows, tile_keys)};
 
-/// Narrow heads spend more of their time in the softmax, which long rows make cheaper. Wide ones
-/// need the room in the L2 cache.
-constexpr int tile_keys_for(int head_dim) { return head_dim <= 64 ? 256 : 128; }
-
-class ForwardTask {
- public:
-  ForwardTask(const Isa& isa, const AttentionForwardParams& params, const HeadGroup& group,
-              std::int64_t first_row, int row_count)
-      : isa_(isa), params_(params), group_(group), row_count_(row_count) {
-    group.list_rows(first_row, row_count, rows_, visible_);
+  block.load(isa, group, params.q, first_row);
+  clear(block.running, row_count);
+  const Range seen = block.keys_seen();
+  for (int key = seen.begin / tile_keys * tile_keys; key < seen.end; key += tile_keys) {
+    tile.keys = start_at_vector(isa, overlap({key, key + tile_keys}, seen));
+    group.load_keys_transposed(isa, params.k, tile.keys, tile.k);
+    group.load_keys(isa, params.v, tile.keys, tile.v);
+    block.attend(isa, tile, params.problem.scale, [&](const QueryBlock& strip, Range keys) {
+      strip.multiply_transposed(isa, tile, keys);
+    });
   }
-
-  void run() {
-    load_queries();
-    const Range seen = keys_seen({0, row_count_});
-    for (int key = seen.begin / tile_keys_ * tile_keys_; key < seen.end; key += tile_keys_) {
-      const Range tile = start_at_vector(overlap({key, key + tile_keys_}, seen));
-      group_.load_keys_transposed(isa_, params_.k, tile, k_transposed_);
-      group_.load_keys(isa_, params_.v, tile, v_);
-      for (int row = 0; row < row_count_; row += kStripRows) {
-        attend({row, lesser(row + kStripRows, row_count_)}, tile);
-      }
-    }
-    store_results();
-  }
-
- private:
-  [[nodiscard]] Range keys_seen(Range rows) const {
-    return {visible_[rows.begin].begin, visible_[rows.end - 1].end};
-  }
-
-  [[nodiscard]] Range start_at_vector(Range keys) const {
-    return {keys.begin / isa_.lanes * isa_.lanes, keys.end};
-  }
-
-  void load_queries() {
-    group_.load_queries(isa_, params_.q, rows_, row_count_, q_);
-    std::fill(out_.row(0), out_.row(row_count_), 0.0F);
-    std::fill_n(max_, row_count_, -kInfinity);
-    std::fill_n(sum_, row_count_, 0.0F);
-  }
-
-  void attend(Range strip, Range tile) {
-    const Range seen = overlap(keys_seen(strip), tile);
-    if (seen.empty()) return;
-    const Range keys = start_at_vector(seen);
-    const int row = strip.begin;
-    isa_.multiply({.a = q_.from(row),
-                   .b = k_transposed_.from(0, keys.begin - tile.begin),
-                   .c = scores_,
-                   .rows = strip.size(),
-                   .columns = keys.size(),
-                   .depth = head_dim_});
-    isa_.softmax_step({scores_, strip.size(), keys, &visible_[row], params_.problem.scale},
-                      {max_ + row, sum_ + row, out_.from(row), head_dim_});
-    isa_.multiply({.a = scores_.from(0, seen.begin - keys.begin),
-                   .b = v_.from(seen.begin - tile.begin),
-                   .c = out_.from(row),
-                   .rows = strip.size(),
-                   .columns = head_dim_,
-                   .depth = seen.size(),
-                   .accumulate = true});
-  }
-
-  void store_results() {
-    for (int i = 0; i < row_count_; ++i) {
-      if (i + kPrefetchDistance < row_count_) {
-        prefetch(group_.at(params_.out, rows_[i + kPrefetchDistance]));
-      }
-      // A row with no key may have gathered 0 * NaN from the keys of its strip's other rows.
-      const bool empty = sum_[i] == 0;
-      if (empty) std::fill_n(out_.row(i), head_dim_, 0.0F);
-      isa_.store(out_.row(i), empty ? 1 : 1 / sum_[i], group_.at(params_.out, rows_[i]));
-      if (params_.lse.data != nullptr) {
-        group_.at(params_.lse, rows_[i]) = max_[i] + std::log(sum_[i]);
-      }
-    }
-  }
-
-  const Isa& isa_;
-  const AttentionForwardParams& params_;
-  const HeadGroup& group_;
-  int row_count_;
-  int head_dim_ = params_.problem.head_dim;
-  int tile_keys_ = tile_keys_for(head_dim_);
-
-  Scratch scratch_;
-  HeadGroup::Row* rows_ = scratch_.array<HeadGroup::Row>(row_count_);
-  Range* visible_ = scratch_.array<Range>(row_count_);
-  Tile q_ = scratch_.tile(row_count_, head_dim_);
-  Tile out_ = scratch_.tile(row_count_, head_dim_);
-  Tile k_transposed_ = scratch_.tile(round_up(head_dim_, 4), tile_keys_);
-  Tile v_ = scratch_.tile(tile_keys_, head_dim_);
-  Tile scores_ = scratch_.tile(kStripRows, tile_keys_);
-  float* max_ = scratch_.array<float>(row_count_);
-  float* sum_ = scratch_.array<float>(row_count_);
-};
-
-/// Tall blocks convert keys less often; short ones give each thread several tasks to even out.
-int choose_block_rows(const AttentionProblem& problem, int threads) {
-  constexpr std::int64_t kTasksPerThread = 4;
-  if (threads == 1) return kMaxBlockRows;
-  const std::int64_t rows = std::int64_t{problem.tensor_batch()} * problem.q_rows * problem.heads;
-  const std::int64_t strips = rows / (kTasksPerThread * threads * kStripRows);
-  return static_cast<int>(std::clamp<std::int64_t>(strips * kStripRows, kStripRows, kMaxBlockRows));
+  block.store(isa, group, params.out, params.lse);
 }
 
 }  // namespace
@@ -151,7 +64,7 @@ void attention_forward(const AttentionForwardParams& params, int threads) {
     // Under a causal mask the last rows are the longest, so they go first.
     const std::int64_t first_row = (blocks - 1 - index % blocks) * block_rows;
     const auto row_count = static_cast<int>(lesser(block_rows, group.row_count() - first_row));
-    ForwardTask(isa, params, group, first_row, row_count).run();
+    attend_block(isa, params, group, first_row, row_count);
   });
 }
 

@@ -19,6 +19,7 @@ HWY_BEFORE_NAMESPACE();
 namespace fulmen::kernels::cpu::HWY_NAMESPACE {
 
 using HalfBitsTag = hn::Rebind<std::uint16_t, FloatTag>;
+using HalfBits = hn::Vec<HalfBitsTag>;
 
 HWY_INLINE Ints load_half_bits(const std::uint16_t* from) {
   return hn::PromoteTo(IntTag(), hn::LoadU(HalfBitsTag(), from));
@@ -56,8 +57,11 @@ struct BFloat16Format {
 struct HardwareFloat16Format {
   using Stored = std::uint16_t;
   using Tag = hn::Rebind<hwy::float16_t, FloatTag>;
+  static HWY_INLINE Floats widen(HalfBits bits) {
+    return hn::PromoteTo(FloatTag(), hn::BitCast(Tag(), bits));
+  }
   static HWY_INLINE Floats read(const Stored* from) {
-    return hn::PromoteTo(FloatTag(), hn::BitCast(Tag(), hn::LoadU(HalfBitsTag(), from)));
+    return widen(hn::LoadU(HalfBitsTag(), from));
   }
   static HWY_INLINE void write(Floats value, Stored* to) {
     hn::StoreU(hn::BitCast(HalfBitsTag(), hn::DemoteTo(Tag(), value)), HalfBitsTag(), to);
@@ -70,7 +74,11 @@ struct SoftwareFloat16Format {
   static constexpr int kInfinityBits = 0x7C00;
 
   static HWY_INLINE Floats read(const Stored* from) {
-    const Ints bits = load_half_bits(from);
+    return widen(hn::LoadU(HalfBitsTag(), from));
+  }
+
+  static HWY_INLINE Floats widen(HalfBits half) {
+    const Ints bits = hn::PromoteTo(IntTag(), half);
     const Ints magnitude = hn::And(bits, splat(0x7FFF));
     const Ints rebias =
         hn::IfThenElse(hn::Lt(magnitude, splat(kInfinityBits)), splat(kRebias), splat(2 * kRebias));
@@ -96,6 +104,37 @@ struct SoftwareFloat16Format {
 
 using Float16Format =
     std::conditional_t<kConvertsFloat16, HardwareFloat16Format, SoftwareFloat16Format>;
+
+/// e4m3, which has no infinity: whatever is too large for it becomes 448.
+struct Float8Format {
+  using Stored = std::int8_t;
+
+  /// Moved into an fp16's place, the bits stand for 1/256 of their value, subnormals too. The
+  /// exponent's top bit then holds a copy of the sign, and should be set only for NaN: the one
+  /// magnitude that carries into that bit when 1 is added.
+  static HWY_INLINE Floats read(const Stored* from) {
+    const hn::Rebind<std::int16_t, FloatTag> tag;
+    const auto moved =
+        hn::ShiftLeft<7>(hn::PromoteTo(tag, hn::LoadU(hn::Rebind<Stored, FloatTag>(), from)));
+    const auto flip = hn::And(hn::Add(moved, hn::Set(tag, 0x80)), hn::Set(tag, 0x4000));
+    return hn::Mul(Float16Format::widen(hn::BitCast(HalfBitsTag(), hn::Xor(moved, flip))),
+                   splat(256.0F));
+  }
+
+  static HWY_INLINE void write(Floats value, Stored* to) {
+    const Ints magnitude = hn::And(bits_of(value), splat(0x7FFFFFFF));
+    const Ints limited = hn::Min(magnitude, bits_of(splat(448.0F)));
+    const Ints normal = round_bits<20>(hn::Sub(limited, splat((127 - 7) << 23)));
+    // Floats near 2^14 are as far apart as e4m3's subnormals, so the addition does the rounding.
+    const Ints subnormal =
+        hn::Sub(bits_of(hn::Add(from_bits(limited), splat(0x1p14F))), bits_of(splat(0x1p14F)));
+    Ints bits = hn::IfThenElse(hn::Lt(limited, bits_of(splat(0x1p-6F))), subnormal, normal);
+    bits = hn::IfThenElse(hn::Gt(magnitude, splat(0x7F800000)), splat(0x7F), bits);
+    const Ints sign = hn::And(hn::ShiftRight<24>(bits_of(value)), splat(-0x80));
+    const hn::Rebind<Stored, FloatTag> tag;
+    hn::StoreU(hn::DemoteTo(tag, hn::Or(bits, sign)), tag, to);
+  }
+};
 
 /// How many leading elements can be moved as whole vectors. The others move one at a time.
 HWY_INLINE int vector_part(const Elements& elements) {
@@ -149,8 +188,10 @@ inline void load_elements(const Elements& from, float* to) {
     load_as<Float32Format>(from, to);
   } else if (from.dtype == DType::kBFloat16) {
     load_as<BFloat16Format>(from, to);
-  } else {
+  } else if (from.dtype == DType::kFloat16) {
     load_as<Float16Format>(from, to);
+  } else {
+    load_as<Float8Format>(from, to);
   }
 }
 
@@ -159,8 +200,10 @@ inline void load_rows(const ElementRows& from, Tile to) {
     load_rows_as<Float32Format>(from, to);
   } else if (from.first.dtype == DType::kBFloat16) {
     load_rows_as<BFloat16Format>(from, to);
-  } else {
+  } else if (from.first.dtype == DType::kFloat16) {
     load_rows_as<Float16Format>(from, to);
+  } else {
+    load_rows_as<Float8Format>(from, to);
   }
 }
 
@@ -169,8 +212,10 @@ inline void store_elements(const float* from, float factor, const Elements& to) 
     store_as<Float32Format>(from, splat(factor), to);
   } else if (to.dtype == DType::kBFloat16) {
     store_as<BFloat16Format>(from, splat(factor), to);
-  } else {
+  } else if (to.dtype == DType::kFloat16) {
     store_as<Float16Format>(from, splat(factor), to);
+  } else {
+    store_as<Float8Format>(from, splat(factor), to);
   }
 }
 

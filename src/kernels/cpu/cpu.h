@@ -3,11 +3,14 @@
 #pragma once
 
 #include "kernels/attention.h"
+#include "kernels/paged_attention.h"
 
 namespace fulmen::kernels::cpu {
 
 void attention_forward(const AttentionForwardParams& params, int threads);
 void attention_backward(const AttentionBackwardParams& params, int threads);
+void paged_attention(const PagedAttentionParams& params, int threads);
+void append_kv(const AppendParams& params, int threads);
 void merge(const MergeParams& params, int threads);
 void merge_backward(const MergeBackwardParams& params, int threads);
 

@@ -1,7 +1,9 @@
 // One sequence's view of one key/value head and of the query heads that share it.
 #pragma once
 
+#include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
 
 #include "kernels/attention.h"
@@ -14,13 +16,27 @@ namespace fulmen::kernels::cpu {
 struct alignas(kCacheLine) HeadVector : std::array<float, kMaxHeadDim> {};
 
 inline Elements vector_at(const HeadTensor& tensor, int batch, int row, int head, int head_dim) {
-  void* data = tensor.dtype == DType::kFloat32
-                   ? static_cast<void*>(tensor.at<float>(batch, row, head))
-                   : static_cast<void*>(tensor.at<std::uint16_t>(batch, row, head));
+  const std::int64_t element =
+      batch * tensor.batch_stride + row * tensor.row_stride + head * tensor.head_stride;
+  void* data = static_cast<std::byte*>(tensor.data) + element * size_of(tensor.dtype);
   return {data, tensor.dim_stride, head_dim, tensor.dtype};
 }
 
 inline Range overlap(Range a, Range b) { return {greater(a.begin, b.begin), lesser(a.end, b.end)}; }
+
+/// Fills `to` as [head_dim rounded up to 4, keys]. `load(part, tile)` fills a tile as
+/// [part, head_dim].
+template <typename Load>
+void load_transposed(const Isa& isa, Range keys, int head_dim, Tile to, const Load& load) {
+  alignas(kCacheLine) std::array<float, kMaxLanes * kMaxHeadDim> buffer;
+  const Tile staged{buffer.data(), round_up(head_dim, kMaxLanes)};
+  for (int key = keys.begin; key < keys.end; key += isa.lanes) {
+    const Range part = overlap({key, key + isa.lanes}, keys);
+    load(part, staged);
+    std::fill(staged.row(part.size()), staged.row(isa.lanes), 0.0F);
+    isa.transpose(staged, head_dim, to.from(0, key - keys.begin));
+  }
+}
 
 /// The query heads of a group are stacked as rows, token by token, so that they share each load of
 /// a key, and so that a few queries still fill a tile.

@@ -22,6 +22,7 @@
 
 #include "kernels/cpu/convert-inl.h"
 #include "kernels/cpu/matmul-inl.h"
+#include "kernels/cpu/scattered-inl.h"
 #include "kernels/cpu/softmax-inl.h"
 #include "kernels/cpu/vector-inl.h"
 
@@ -37,6 +38,8 @@ constexpr Isa kIsa{
     .transpose = transpose,
     .dot = dot,
     .multiply = multiply,
+    .dot_scattered = dot_scattered,
+    .add_scattered = add_scattered,
     .softmax_step = softmax_step,
     .softmax_backward = softmax_backward,
 };

@@ -70,6 +70,24 @@ struct Product {
   bool accumulate = false;
 };
 
+/// Vectors with a stride of 1 that start `offsets` elements after `data`. Absent if that is null.
+struct Scattered {
+  const void* data = nullptr;
+  const std::int64_t* offsets = nullptr;
+};
+
+/// A product of `a` with `count` vectors of `size` elements, a multiple of the lane count.
+struct ScatteredProduct {
+  Tile a;
+  Scattered b;
+  Tile c;
+  Scattered ahead;  ///< As many vectors again, to prefetch. Optional.
+  DType dtype = DType::kFloat32;
+  int rows = 0;
+  int count = 0;
+  int size = 0;
+};
+
 /// The products q·k of some query rows with a run of keys.
 struct ScoreTile {
   Tile values;  ///< [rows, keys]
@@ -85,6 +103,10 @@ struct RunningSoftmax {
   float* sum = nullptr;  ///< The sum of exp(score - max).
   Tile out;              ///< The sum of exp(score - max) v.
   int head_dim = 0;
+
+  [[nodiscard]] RunningSoftmax from(std::int64_t row) const {
+    return {max + row, sum + row, out.from(row), head_dim};
+  }
 };
 
 /// What the softmax's derivative needs, for each row of a ScoreTile.
@@ -101,7 +123,7 @@ struct Isa {
   /// Converts to fp32, and pads with zeros.
   void (*load)(const Elements& from, float* to);
   void (*load_rows)(const ElementRows& from, Tile to);
-  /// Writes factor * from, rounded to nearest even.
+  /// Writes factor * from, rounded to nearest even. e4m3 saturates.
   void (*store)(const float* from, float factor, const Elements& to);
   /// Adds to fp32 elements.
   void (*add)(const float* from, const Elements& to);
@@ -110,6 +132,10 @@ struct Isa {
 
   float (*dot)(const float* a, const float* b, int size);
   void (*multiply)(const Product& product);
+  /// c = a bᵀ, with `count` rounded up to 4.
+  void (*dot_scattered)(const ScatteredProduct& product);
+  /// c += a b. Each sum goes on from c, so calls on a c of 0 give the bits of one `multiply`.
+  void (*add_scattered)(const ScatteredProduct& product);
 
   /// Turns the tile into exp(score - max), and moves `running` to the new max. The caller then adds
   /// the tile's product with v to `running.out`.

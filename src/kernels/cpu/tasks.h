@@ -18,25 +18,31 @@ inline int useful_threads(double multiply_adds, int threads) {
   return static_cast<int>(std::clamp<double>(multiply_adds / kLeastPerThread, 1, threads));
 }
 
-/// Roughly what one product over all scores costs, in multiply-adds, with the loads and the softmax
-/// counted as extra rows, keys and dims.
-inline double product_cost(const AttentionProblem& problem) {
+/// What moving one element through memory costs, in multiply-adds.
+inline constexpr double kCostPerElement = 32;
+
+/// Roughly what one product over a sequence's scores costs, in multiply-adds, with the loads and
+/// the softmax counted as extra rows, keys and dims.
+inline double product_cost(const AttentionProblem& problem, const Sequence& s) {
   constexpr double kOverhead = 16;
-  double scores = 0;
+  if (s.q_len == 0 && s.k_len == 0) return 0;
+  const double rows = static_cast<double>(s.q_len) * problem.heads + kOverhead * problem.kv_heads;
+  const int keys = lesser(s.k_len, s.high - s.low + 1);
+  return rows * (keys + kOverhead) * (problem.head_dim + kOverhead);
+}
+
+inline double product_cost(const AttentionProblem& problem) {
+  double cost = 0;
   for (int i = 0; i < sequence_count(problem); ++i) {
-    const Sequence s = sequence_at(problem, i);
-    const double rows = static_cast<double>(s.q_len) * problem.heads + kOverhead * problem.kv_heads;
-    const int keys = lesser(s.k_len, s.high - s.low + 1);
-    if (s.q_len > 0 || s.k_len > 0) scores += rows * (keys + kOverhead);
+    cost += product_cost(problem, sequence_at(problem, i));
   }
-  return scores * (problem.head_dim + kOverhead);
+  return cost;
 }
 
 /// Calls `visit(batch, row, head)` for every vector of a tensor, for work that memory bounds.
 template <typename Visit>
 void for_each_vector(const HeadShape& shape, int threads, const Visit& visit) {
   constexpr std::int64_t kVectorsPerTask = 256;
-  constexpr double kCostPerElement = 32;
   const std::int64_t count = std::int64_t{shape.batch} * shape.rows * shape.heads;
   const double cost = kCostPerElement * static_cast<double>(count) * shape.head_dim;
   const auto run = [&](std::int64_t task) {

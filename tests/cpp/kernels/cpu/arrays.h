@@ -49,9 +49,18 @@ inline double decode(std::uint16_t bits, DType dtype) {
   return (bits & 0x8000) != 0 ? -value : value;
 }
 
+inline double decode_e4m3(std::uint8_t bits) {
+  const int exponent = (bits >> 3) & 15;
+  const int fraction = bits & 7;
+  if (exponent == 15 && fraction == 7) return kNaN;
+  const double value = std::ldexp(exponent == 0 ? 2 * fraction : 8 + fraction, exponent - 10);
+  return (bits & 0x80) != 0 ? -value : value;
+}
+
 /// One rounding step, relative to the value.
 inline double step_of(DType dtype) {
   if (dtype == DType::kFloat32) return 2e-5;
+  if (dtype == DType::kFloat8E4M3) return 0x1p-3;
   return dtype == DType::kFloat16 ? 0x1p-10 : 0x1p-7;
 }
 
@@ -102,13 +111,14 @@ class Array {
     for (int i = 0; i < size(); ++i) set(i, normal(random));
   }
 
+  double get(int i) {
+    if (dtype() == DType::kFloat32) return *static_cast<float*>(address(i));
+    if (dtype() == DType::kFloat8E4M3) return decode_e4m3(*static_cast<std::uint8_t*>(address(i)));
+    return decode(*static_cast<std::uint16_t*>(address(i)), dtype());
+  }
   std::vector<double> values() {
     std::vector<double> values(size());
-    for (int i = 0; i < size(); ++i) {
-      values[i] = dtype() == DType::kFloat32
-                      ? *static_cast<float*>(address(i))
-                      : decode(*static_cast<std::uint16_t*>(address(i)), dtype());
-    }
+    for (int i = 0; i < size(); ++i) values[i] = get(i);
     return values;
   }
 

@@ -57,6 +57,40 @@ TEST_P(CpuIsa, ReadsEveryHalfPrecisionValue) {
   }
 }
 
+TEST_P(CpuIsa, ReadsEveryE4m3Value) {
+  std::vector<std::uint8_t> bits(256);
+  std::iota(bits.begin(), bits.end(), 0);
+  float* values = scratch_.array<float>(256);
+  isa().load({bits.data(), 1, 256, DType::kFloat8E4M3}, values);
+  for (const std::uint8_t i : bits) {
+    const double expected = decode_e4m3(i);
+    ASSERT_TRUE(std::isnan(expected) ? std::isnan(values[i]) : values[i] == expected) << int{i};
+  }
+}
+
+TEST_P(CpuIsa, RoundsE4m3ToNearestEvenAndSaturates) {
+  const auto round = [&](float value) -> int {
+    std::uint8_t bits = 0;
+    *lanes_ = value;
+    isa().store(lanes_, 1, {&bits, 1, 1, DType::kFloat8E4M3});
+    return bits;
+  };
+  for (int bits = 0; bits < 0x7E; ++bits) {
+    const auto low = static_cast<float>(decode_e4m3(bits));
+    const auto tie = static_cast<float>(low + decode_e4m3(bits + 1)) / 2;
+    ASSERT_EQ(round(low), bits);
+    ASSERT_EQ(round(-low), bits | 0x80);
+    ASSERT_EQ(round(std::nextafter(tie, 0.0F)), bits);
+    ASSERT_EQ(round(tie), bits + bits % 2);
+    ASSERT_EQ(round(std::nextafter(tie, kInfinity)), bits + 1);
+  }
+  for (const float large : {448.0F, 465.0F, 1e30F, kInfinity}) {
+    EXPECT_EQ(round(large), 0x7E);
+    EXPECT_EQ(round(-large), 0xFE);
+  }
+  EXPECT_EQ(round(NAN) & 0x7F, 0x7F);
+}
+
 TEST_P(CpuIsa, RoundsToNearestEven) {
   for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
     for (std::uint16_t i = 0; std::isfinite(decode(i, dtype)); ++i) {
