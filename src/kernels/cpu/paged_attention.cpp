@@ -135,13 +135,15 @@ class SplitWalk : TaskRows {
             .size = round_up(head_dim_, isa_.lanes)};
   }
 
-  /// A product with a block of one head's vectors, in place if their layout allows.
+  /// A product with a block of one head's vectors, in place if their layout allows. It
+  /// prefetches that head's share of `ahead`.
   [[nodiscard]] ScatteredProduct product_with(const PagedVectors& vectors, Range block, int head,
                                               Scattered ahead) const {
     ScatteredProduct product = product_with(v_tile_, task_.rows, block.size());
     if (in_place_) {
       product.b = vectors.from(block.begin, head);
-      product.ahead = ahead;
+      if (ahead.data != nullptr)
+        product.ahead = {ahead.data, ahead.offsets + (head - task_.kv_heads.begin) * kBlockKeys};
       product.dtype = params_.cache.k.dtype;
     } else {
       vectors.load(isa_, {block.begin, block.begin + kBlockKeys}, head, v_tile_);
@@ -154,10 +156,10 @@ class SplitWalk : TaskRows {
     const Range heads = task_.kv_heads;
     for (int key = tile.begin; key < tile.end; key += kBlockKeys) {
       const Range block = overlap({key, key + kBlockKeys}, tile);
+      const Scattered ahead = block.end < tile.end ? k_.list_block(block.end, heads, ahead_)
+                                                   : v_.list_block(tile.begin, heads, ahead_);
       for (int head = heads.begin; head < heads.end; ++head) {
-        ScatteredProduct product = product_with(
-            k_, block, head,
-            block.end < tile.end ? k_.from(block.end, head) : v_.from(tile.begin, head));
+        ScatteredProduct product = product_with(k_, block, head, ahead);
         product.a = all_.q.from(first_row_of(head));
         product.c = scores_.from(first_row_of(head), key - tile.begin);
         isa_.dot_scattered(product);
@@ -174,10 +176,10 @@ class SplitWalk : TaskRows {
     std::fill(tile_out_.row(0), tile_out_.row(all_.count), 0.0F);
     for (int key = tile.begin; key < tile.end; key += kBlockKeys) {
       const Range block = overlap({key, key + kBlockKeys}, tile);
-      const int next = key + kBlockKeys;
+      const Scattered ahead =
+          (block.end < tile.end ? v_ : k_).list_block(key + kBlockKeys, heads, ahead_);
       for (int head = heads.begin; head < heads.end; ++head) {
-        ScatteredProduct product =
-            product_with(v_, block, head, (next < tile.end ? v_ : k_).from(next, head));
+        ScatteredProduct product = product_with(v_, block, head, ahead);
         product.a = scores_.from(first_row_of(head), key - tile.begin);
         product.c = tile_out_.from(first_row_of(head));
         isa_.add_scattered(product);
@@ -225,6 +227,7 @@ class SplitWalk : TaskRows {
   Tile v_tile_ = scratch_.tile(tile_keys_, head_dim_);
   Tile scores_ = scratch_.tile(task_.streamed ? all_.count : kStripRows, tile_keys_);
   Tile tile_out_ = scratch_.tile(task_.streamed ? all_.count : 0, head_dim_);
+  std::int64_t* ahead_ = scratch_.array<std::int64_t>(task_.kv_heads.size() * kBlockKeys);
   std::array<std::int64_t, kBlockKeys> tile_offsets_;
 };
 

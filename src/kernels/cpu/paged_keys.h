@@ -40,10 +40,24 @@ class PagedVectors {
     return pool_.dim_stride == 1 && head_dim_ % isa.lanes == 0;
   }
 
-  /// One head's vectors from `key` on, or none if that is past the last block.
+  /// One head's vectors from `key` on.
   [[nodiscard]] Scattered from(int key, int head) const {
-    if (key >= end_) return {};
     return {address(head * pool_.head_stride), &offsets_[key - first_]};
+  }
+
+  /// The vectors of some heads in the block at `key`, or none past the last block. They are listed
+  /// in `offsets` in the order in which a page holds them, which memory serves fastest.
+  [[nodiscard]] Scattered list_block(int key, Range heads, std::int64_t* offsets) const {
+    if (key >= end_) return {};
+    const bool heads_first = pool_.head_stride > pool_.row_stride;
+    const int key_step = heads_first ? 1 : heads.size();
+    const int head_step = heads_first ? kBlockKeys : 1;
+    for (int head = heads.begin; head < heads.end; ++head) {
+      const std::int64_t start = head * pool_.head_stride;
+      std::int64_t* to = offsets + (head - heads.begin) * head_step;
+      for (int i = 0; i < kBlockKeys; ++i) to[i * key_step] = start + offsets_[key - first_ + i];
+    }
+    return {pool_.data, offsets};
   }
 
   /// Fills `to` as [keys, head_dim].

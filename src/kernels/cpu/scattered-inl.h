@@ -54,14 +54,15 @@ HWY_INLINE void store_four_sums(const Floats* sums, float* to) {
 
 #endif
 
-/// Asks for `size` elements, from `column` on, of a vector that the next call reads.
+/// Asks for a vector that a later call reads. It goes to the L2 cache: a block of many heads would
+/// push the block in use out of L1.
 template <typename Stored>
-HWY_INLINE void prefetch_ahead(const ScatteredProduct& product, int vector, int column, int size) {
+HWY_INLINE void prefetch_ahead(const ScatteredProduct& product, int vector) {
   constexpr int kLine = kCacheLine / sizeof(Stored);
   if (product.ahead.data == nullptr) return;
   const Stored* from =
-      static_cast<const Stored*>(product.ahead.data) + product.ahead.offsets[vector] + column;
-  for (int i = 0; i < size; i += kLine) __builtin_prefetch(from + i);
+      static_cast<const Stored*>(product.ahead.data) + product.ahead.offsets[vector];
+  for (int i = 0; i < product.size; i += kLine) __builtin_prefetch(from + i, 0, 2);
 }
 
 template <typename Format, int kRows>
@@ -75,19 +76,21 @@ HWY_NOINLINE void dot_rows(ScatteredProduct product) {
 #pragma GCC unroll 4
     for (int j = 0; j < kKeys; ++j) {
       keys[j] = data + product.b.offsets[key + j];
-      prefetch_ahead<Stored>(product, key + j, 0, product.size);
+      prefetch_ahead<Stored>(product, key + j);
     }
 #pragma GCC unroll 16
     for (int i = 0; i < kRows * kKeys; ++i) sums[i] = splat(0.0F);
 
     for (std::int64_t d = 0; d < product.size; d += kLanes) {
+      Vectors<kKeys> k;
 #pragma GCC unroll 4
-      for (int j = 0; j < kKeys; ++j) {
-        const Floats k = Format::read(keys[j] + d);
+      for (int j = 0; j < kKeys; ++j) k[j] = Format::read(keys[j] + d);
 #pragma GCC unroll 4
-        for (int i = 0; i < kRows; ++i) {
-          sums[i * kKeys + j] = hn::MulAdd(load(product.a.row(i) + d), k, sums[i * kKeys + j]);
-        }
+      for (int i = 0; i < kRows; ++i) {
+        const Floats q = load(product.a.row(i) + d);
+#pragma GCC unroll 4
+        for (int j = 0; j < kKeys; ++j)
+          sums[i * kKeys + j] = hn::MulAdd(q, k[j], sums[i * kKeys + j]);
       }
     }
 
@@ -105,7 +108,12 @@ HWY_NOINLINE void dot_rows(ScatteredProduct product) {
 template <typename Format, int kRows, int kVectors>
 HWY_NOINLINE void add_panels(ScatteredProduct product, int column) {
   using Stored = typename Format::Stored;
+  int ahead = column == 0 ? 0 : column * product.count / product.size;
   for (; column + kVectors * kLanes <= product.size; column += kVectors * kLanes) {
+    // Each panel asks for its share of the vectors ahead.
+    while (ahead * product.size < (column + kVectors * kLanes) * product.count) {
+      prefetch_ahead<Stored>(product, ahead++);
+    }
     const Stored* data = static_cast<const Stored*>(product.b.data) + column;
     const Tile c = product.c.from(0, column);
     Vectors<kVectors> sums[kRows];
@@ -116,7 +124,6 @@ HWY_NOINLINE void add_panels(ScatteredProduct product, int column) {
     }
 
     for (int key = 0; key < product.count; ++key) {
-      prefetch_ahead<Stored>(product, key, column, kVectors * kLanes);
       const Stored* values = data + product.b.offsets[key];
 #pragma GCC unroll 8
       for (int j = 0; j < kVectors; ++j) {
