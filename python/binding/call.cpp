@@ -35,6 +35,7 @@ std::optional<DType> dtype_of(dlpack::DataType type) {
   if (type == scalar(TypeCode::Float, 16)) return DType::kFloat16;
   if (type == scalar(TypeCode::Float, 32)) return DType::kFloat32;
   if (type == scalar(TypeCode::Int, 32)) return DType::kInt32;
+  if (type == dlpack::kFloat8E4M3) return DType::kFloat8E4M3;
   return std::nullopt;
 }
 
@@ -125,6 +126,15 @@ std::optional<std::int64_t> Call::optional_integer(const char* name, nb::handle 
                                 "; expected an integer that fits in 64 bits"));
   }
   return number;
+}
+
+Backend Call::backend(nb::handle name) const {
+  if (name.is_none()) return Backend::kAuto;
+  try {
+    return backend_named(nb::cast<const char*>(name));
+  } catch (const Error& error) {
+    refuse(error.kind(), error.what());
+  }
 }
 
 void Call::refuse(Kind kind, const std::string& reason) const {

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#include "fulmen/backend.h"
 #include "fulmen/error.h"
 #include "fulmen/tensor.h"
 #include "torch_bridge.h"
@@ -32,6 +33,12 @@ class Call {
                                                           const char* dtypes) const;
   [[nodiscard]] std::optional<std::int64_t> optional_integer(const char* name,
                                                              nb::handle value) const;
+  [[nodiscard]] static std::optional<float> optional_float(nb::handle value) {
+    if (value.is_none()) return std::nullopt;
+    return static_cast<float>(nb::cast<double>(value));
+  }
+  /// From a name, or None.
+  [[nodiscard]] Backend backend(nb::handle name) const;
 
   [[noreturn]] void refuse(Error::Kind kind, const std::string& reason) const;
 

@@ -19,6 +19,9 @@ constexpr DataType scalar(TypeCode code, std::uint8_t bits) {
   return {static_cast<std::uint8_t>(code), bits, 1};
 }
 
+/// kDLFloat8_e4m3fn, which older releases of nanobind have no name for.
+inline constexpr DataType kFloat8E4M3{10, 8, 1};
+
 struct Version {
   std::uint32_t major;
   std::uint32_t minor;

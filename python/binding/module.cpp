@@ -8,6 +8,7 @@
 #include "call.h"
 #include "fulmen/attention.h"
 #include "fulmen/backend.h"
+#include "paged.h"
 #include "torch_bridge.h"
 
 namespace fulmen::python {
@@ -27,15 +28,6 @@ enum Option : std::uint8_t {
   kBackend,
 };
 
-Backend read_backend(const Call& call, nb::handle name) {
-  if (name.is_none()) return Backend::kAuto;
-  try {
-    return backend_named(nb::cast<const char*>(name));
-  } catch (const Error& error) {
-    call.refuse(error.kind(), error.what());
-  }
-}
-
 AttentionOptions read_options(const Call& call, const nb::tuple& tuple) {
   const auto item = [&tuple](Option option) -> nb::handle {
     return tuple[static_cast<std::size_t>(option)];
@@ -49,11 +41,11 @@ AttentionOptions read_options(const Call& call, const nb::tuple& tuple) {
     options.q_offset = *all;
   }
   options.causal = nb::cast<bool>(item(kCausal));
-  if (!item(kScale).is_none()) options.scale = static_cast<float>(nb::cast<double>(item(kScale)));
+  options.scale = Call::optional_float(item(kScale));
   options.window.left = call.optional_integer("window", item(kWindowLeft));
   options.window.right = call.optional_integer("window", item(kWindowRight));
   options.deterministic = nb::cast<bool>(item(kDeterministic));
-  options.backend = read_backend(call, item(kBackend));
+  options.backend = call.backend(item(kBackend));
   return options;
 }
 
@@ -155,6 +147,7 @@ void define_module(nb::module_& module) {
   module.def("merge_attention", &run_merge_attention, "inputs"_a, "outputs"_a);
   module.def("merge_attention_backward", &run_merge_attention_backward, "dout"_a, "dlse"_a.none(),
              "inputs"_a, "outputs"_a);
+  define_paged_functions(module);
 }
 
 }  // namespace

@@ -11,23 +11,27 @@ __version__: str = _core.version()
 __all__ = [
     "DeviceInfo",
     "__version__",
+    "append_kv",
     "attention",
     "attention_backward",
     "built_backends",
     "devices",
     "merge_attention",
+    "paged_attention",
 ]
 
 if TYPE_CHECKING:
     from fulmen._attention import attention, attention_backward, merge_attention
+    from fulmen._paged import append_kv, paged_attention
 else:
 
     def __getattr__(name: str) -> object:
         """Loads the functions that need torch when they are first asked for."""
         if name not in __all__:
             raise AttributeError(f"module 'fulmen' has no attribute {name!r}")
+        paged = name in ("append_kv", "paged_attention")
         try:
-            module = importlib.import_module("fulmen._attention")
+            module = importlib.import_module("fulmen._paged" if paged else "fulmen._attention")
         except ModuleNotFoundError as error:
             if error.name != "torch":
                 raise

@@ -33,3 +33,18 @@ def merge_attention(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> 
 def merge_attention_backward(
     dout: Tensor, dlse: Tensor | None, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]
 ) -> None: ...
+def paged_attention(
+    q: Tensor,
+    cache: tuple[Tensor, ...],
+    out: Tensor,
+    lse: Tensor | None,
+    options: tuple[Option, ...],
+) -> None: ...
+def append_kv(
+    k: Tensor,
+    v: Tensor,
+    cache: tuple[Tensor, ...],
+    q: Tensor | None,
+    q_out: Tensor | None,
+    options: tuple[Option, ...],
+) -> None: ...

@@ -5,6 +5,7 @@ The functions that only allocate also serve as the operators' fake kernels.
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.utils.dlpack import to_dlpack
 
 from fulmen import _core
@@ -120,3 +121,42 @@ def merge_attention_backward(
     gradients = tuple(map(new_like, partials))
     _core.merge_attention_backward(dout, dlse, partials, gradients)
     return gradients
+
+
+def paged_attention_without_lse(
+    q: Tensor, cache: tuple[Tensor, ...], options: tuple[Option, ...]
+) -> Tensor:
+    """The output alone. The cache is k_pages, v_pages, page_table and lengths."""
+    out = new_like(q)
+    _core.paged_attention(q, cache, out, None, options)
+    return out
+
+
+def paged_attention(
+    q: Tensor,
+    k_pages: Tensor,
+    v_pages: Tensor,
+    page_table: Tensor,
+    lengths: Tensor,
+    *options: Option,
+) -> tuple[Tensor, Tensor]:
+    """The output and the LSE."""
+    out, lse = new_like(q), new_lse(q)
+    _core.paged_attention(q, (k_pages, v_pages, page_table, lengths), out, lse, options)
+    return out, lse
+
+
+def append_kv(
+    k: Tensor,
+    v: Tensor,
+    k_pages: Tensor,
+    v_pages: Tensor,
+    page_table: Tensor,
+    lengths: Tensor,
+    q: Tensor | None,
+    q_out: Tensor | None,
+    *options: Option,
+) -> None:
+    """Writes to the pools and q_out, and counts that as torch's own in-place operations do."""
+    _core.append_kv(k, v, (k_pages, v_pages, page_table, lengths), q, q_out, options)
+    increment_version((k_pages, v_pages) if q_out is None else (k_pages, v_pages, q_out))

@@ -35,18 +35,18 @@ def flatten_options(
 ) -> tuple[Option, ...]:
     """The options as OPTIONS_SCHEMA lists them. Raises TypeError for one of the wrong type."""
     if not isinstance(causal, bool):
-        _refuse(operation, "causal", "a bool", causal)
+        refuse(operation, "causal", "a bool", causal)
     if not isinstance(deterministic, bool):
-        _refuse(operation, "deterministic", "a bool", deterministic)
+        refuse(operation, "deterministic", "a bool", deterministic)
     if backend is not None and not isinstance(backend, str):
-        _refuse(operation, "backend", "a str or None", backend)
+        refuse(operation, "backend", "a str or None", backend)
     if cu_seqlens_q is not None and not isinstance(cu_seqlens_q, Tensor):
-        _refuse(operation, "cu_seqlens_q", "an int32 tensor or None", cu_seqlens_q)
+        refuse(operation, "cu_seqlens_q", "an int32 tensor or None", cu_seqlens_q)
     if cu_seqlens_k is not None and not isinstance(cu_seqlens_k, Tensor):
-        _refuse(operation, "cu_seqlens_k", "an int32 tensor or None", cu_seqlens_k)
+        refuse(operation, "cu_seqlens_k", "an int32 tensor or None", cu_seqlens_k)
     if scale is not None and not isinstance(scale, float):
         if not isinstance(scale, (Real, torch.SymFloat)):
-            _refuse(operation, "scale", "a number or None", scale)
+            refuse(operation, "scale", "a number or None", scale)
         scale = float(scale)
 
     offsets = offset = None
@@ -56,7 +56,7 @@ def flatten_options(
         else:
             offset = _integer(operation, "q_offset", "an int, an int32 tensor or None", q_offset)
     if not isinstance(window, (tuple, list)) or len(window) != 2:
-        _refuse(operation, "window", "a pair (left, right)", window)
+        refuse(operation, "window", "a pair (left, right)", window)
     left, right = window
     if left is not None:
         left = _integer(operation, "window's left bound", "an int or None", left)
@@ -80,24 +80,25 @@ def require_tensors(operation: str, **arguments: object) -> None:
     """Raises TypeError for the first argument that is not a tensor."""
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
-            _refuse(operation, name, "a torch.Tensor", value)
+            refuse(operation, name, "a torch.Tensor", value)
 
 
 def require_dtype_or_none(operation: str, out_dtype: object) -> None:
     """Raises TypeError unless `out_dtype` is a dtype or None."""
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
-        _refuse(operation, "out_dtype", "a torch.dtype or None", out_dtype)
+        refuse(operation, "out_dtype", "a torch.dtype or None", out_dtype)
 
 
 def _integer(operation: str, name: str, allowed: str, value: object) -> torch.SymInt | int:
     if isinstance(value, (int, torch.SymInt)):
         return value
     if not isinstance(value, Integral):
-        _refuse(operation, name, allowed, value)
+        refuse(operation, name, allowed, value)
     return int(value)
 
 
-def _refuse(operation: str, name: str, allowed: str, value: object) -> NoReturn:
+def refuse(operation: str, name: str, allowed: str, value: object) -> NoReturn:
+    """Raises the TypeError for an argument of the wrong type."""
     came = type(value).__name__
     if isinstance(value, (tuple, list)):
         came += f" of length {len(value)}"

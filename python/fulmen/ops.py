@@ -15,10 +15,12 @@ from torch.autograd.function import _SingleLevelFunction
 
 from fulmen import _launch
 from fulmen._options import OPTIONS_SCHEMA, TENSOR_OPTIONS, Option
+from fulmen._paged_options import APPEND_OPTIONS_SCHEMA, PAGED_OPTIONS_SCHEMA
 
 _LIBRARY = torch.library.Library("fulmen", "DEF")
 _INPUTS = "Tensor q, Tensor k, Tensor v, ScalarType? out_dtype"
 _PARTIALS = "Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b"
+_PAGE_LISTS = "Tensor page_table, Tensor lengths"
 
 
 def _define(
@@ -62,6 +64,22 @@ merge_attention_backward = _define(
     outputs=4,
     kernel=_launch.merge_attention_backward,
     fake=lambda dout, dlse, *partials: tuple(map(_launch.new_like, partials)),
+)
+paged_attention = _define(
+    "paged_attention",
+    f"Tensor q, Tensor k_pages, Tensor v_pages, {_PAGE_LISTS}, {PAGED_OPTIONS_SCHEMA}",
+    outputs=2,
+    kernel=_launch.paged_attention,
+    fake=lambda q, *_: (_launch.new_like(q), _launch.new_lse(q)),
+)
+# torch can't functionalise an operator that mutates and has an optional result, hence q_out.
+append_kv = _define(
+    "append_kv",
+    f"Tensor k, Tensor v, Tensor(a!) k_pages, Tensor(b!) v_pages, {_PAGE_LISTS}, Tensor? q, "
+    f"Tensor(c!)? q_out, {APPEND_OPTIONS_SCHEMA}",
+    outputs=0,
+    kernel=_launch.append_kv,
+    fake=lambda *_: None,
 )
 
 
@@ -162,6 +180,27 @@ def _register_autograd(operator: OpOverload, function: Any, *leading: object) ->
     _LIBRARY.impl(operator, kernel, "Autograd")
 
 
+def _refuse_autograd(operator: OpOverload) -> None:
+    # At the call, not in the backward pass: a pool keeps no history, so a gradient that should
+    # reach k and v through it would otherwise be dropped without a word.
+    def kernel(*arguments: object) -> Any:
+        for parameter, argument in zip(operator._schema.arguments, arguments, strict=True):
+            if isinstance(argument, Tensor) and argument.requires_grad and torch.is_grad_enabled():
+                reason = "requires one. Call it under torch.no_grad() or torch.inference_mode()"
+            elif forward_ad._current_level >= 0 and _has_tangent(argument):
+                reason = "has a forward-mode tangent. Detach it"
+            else:
+                continue
+            name = parameter.name.replace("_scales", "_scale")
+            raise NotImplementedError(
+                f"fulmen.{operator._opname} has no gradient, but {name} {reason}, or train with "
+                "fulmen.attention"
+            )
+        return _below_autograd(operator, *arguments)
+
+    _LIBRARY.impl(operator, kernel, "Autograd")
+
+
 def _has_tangent(argument: object) -> bool:
     return isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None
 
@@ -183,6 +222,8 @@ _register_autograd(attention, Attention)
 _register_autograd(merge_attention, MergeAttention)
 for _operator in (attention_backward, merge_attention_backward):
     _register_autograd(_operator, FirstDerivative, _operator)
+for _operator in (paged_attention, append_kv):
+    _refuse_autograd(_operator)
 for _operator in (attention, attention_backward):
     _register_autocast(_operator, "cpu")
     _register_autocast(_operator, "cuda")
