@@ -1,6 +1,7 @@
 """Runs each test that takes `target` on every backend, and with `dtype` in each of its dtypes.
 
-A test marked `gpu` runs on the GPU backends only, and one that takes `cpu` on the CPU only.
+A test marked `gpu` runs on the GPU backends only, one marked `paged` on PAGED_BACKENDS only, and
+one that takes `cpu` on the CPU only.
 """
 
 import contextlib
@@ -15,11 +16,14 @@ from fulmen import _core, _launch
 
 HALVES = (torch.float16, torch.bfloat16)
 DTYPES = {Target("cpu", "cpu"): (*HALVES, torch.float32), Target("sm90", "cuda"): HALVES}
+# The backends that have kernels for paged_attention and append_kv.
+PAGED_BACKENDS = ("cpu",)
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
     config.addinivalue_line("markers", "heavy: takes gigabytes of memory or many seconds")
+    config.addinivalue_line("markers", "paged: needs a backend's paged kernels")
     config.addinivalue_line("filterwarnings", "ignore:.*is copied to padded workspace")
 
 
@@ -30,6 +34,8 @@ def pytest_generate_tests(metafunc):
     rows = []
     for target, dtypes in DTYPES.items():
         if not target.on_gpu and metafunc.definition.get_closest_marker("gpu"):
+            continue
+        if target.backend not in PAGED_BACKENDS and metafunc.definition.get_closest_marker("paged"):
             continue
         marks = [pytest.mark.gpu] if target.on_gpu else []
         if with_dtype:
@@ -77,6 +83,8 @@ def poison(monkeypatch):
     wrap("attention_backward", lambda arguments: arguments[7])
     wrap("merge_attention", lambda arguments: arguments[-1])
     wrap("merge_attention_backward", lambda arguments: arguments[-1])
+    wrap("paged_attention", lambda arguments: arguments[2:4])
+    wrap("append_kv", lambda arguments: arguments[4:5])
 
 
 @pytest.fixture(scope="session")

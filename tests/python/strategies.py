@@ -62,7 +62,6 @@ class Problem:
 
 
 def for_all_problems(target, check):
-    """Calls `check` on the same problems in every run. Only the CPU shrinks one that fails."""
     dtypes = [torch.bfloat16, torch.float16] + ([] if target.on_gpu else [torch.float32])
     problems = st.builds(
         Problem,
@@ -74,8 +73,13 @@ def for_all_problems(target, check):
         deterministic=st.booleans(),
         seed=st.integers(0, 999),
     )
+    for_all(target, problems, check, examples=80)
+
+
+def for_all(target, problems, check, examples):
+    """Calls `check` on the same problems in every run. Only the CPU shrinks one that fails."""
     configure = settings(
-        max_examples=80,
+        max_examples=examples,
         derandomize=True,
         database=None,
         deadline=None,
