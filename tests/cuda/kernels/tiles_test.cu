@@ -30,8 +30,9 @@ class Matrix {
   HeadTensor tensor() const {
     return {data_, 0, columns_, 0, 1, sizeof(T) == 2 ? DType::kBFloat16 : DType::kFloat32};
   }
+  /// A packed matrix claims far more rows than it has, so a map that strays by them faults.
   CUtensorMap map(int box_rows, bool packed = false) const {
-    return make_tensor_map(tensor(), {1, rows_, 1, columns_}, packed,
+    return make_tensor_map(tensor(), {1, packed ? kMaxExtent : rows_, 1, columns_}, packed,
                            {box_rows, panel_columns(columns_)});
   }
 
@@ -177,7 +178,7 @@ TEST_F(Tiles, TmaStopsAtTheEndOfAPackedSequence) {
   constexpr int kRows = 200;
   const Sequence sequence{.q_start = 31, .q_len = 45};
   const std::int32_t offsets[] = {31, 76};
-  const AttentionProblem problem{.q_rows = kRows, .cu_seqlens_q = {offsets}};
+  const AttentionProblem problem{.q_rows = kMaxExtent, .cu_seqlens_q = {offsets}};
   const Matrix<Half> source(kRows, 128, 1), target(kRows, 128, 2), before(kRows, 128, 2);
   const Matrix<Half> seen(64, 128, 3);
   run<copy_kernel>(CopyArguments{source.map(64, true),

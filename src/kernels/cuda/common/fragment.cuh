@@ -57,9 +57,13 @@ struct Operand {
   static constexpr int kSize = kColumns / 4;
   std::uint32_t pairs[kSize];
 
-  FULMEN_DEVICE void round_from(const Accumulator<kColumns>& source) {
+  /// Takes the source's columns from `column` on, which the compiler must know.
+  template <int kSourceColumns>
+  FULMEN_DEVICE void round_from(const Accumulator<kSourceColumns>& source, int column = 0) {
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) pairs[i] = pack_pair<T>(source[2 * i], source[2 * i + 1]);
+    for (int i = 0; i < kSize; ++i) {
+      pairs[i] = pack_pair<T>(source[column / 2 + 2 * i], source[column / 2 + 2 * i + 1]);
+    }
   }
 };
 

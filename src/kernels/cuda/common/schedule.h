@@ -1,6 +1,8 @@
 // The order in which a persistent kernel's workers take their tiles.
 #pragma once
 
+#include <cstdint>
+
 #include "kernels/portable.h"
 #include "kernels/sequence.h"
 
@@ -10,9 +12,16 @@ namespace fulmen::kernels::cuda {
 struct Work {
   int head = -1;
   int tile = 0;
+  bool leads = false;  ///< The first of a unit, or a single tile that stands in for it.
 
   [[nodiscard]] FULMEN_HOST_DEVICE bool exists() const { return head >= 0; }
 };
+
+/// How many heads L2 holds, when each streams two tensors of `rows` rows.
+FULMEN_HOST_DEVICE std::int64_t cached_heads(const AttentionProblem& problem, int rows) {
+  constexpr int kCachedElements = 6 << 20;  // Of each tensor: 24 MB in all.
+  return kCachedElements / problem.head_dim / greater(rows, 1);
+}
 
 /// A fixed order for heads that all have the same tiles. It needs no counter, so no workspace and
 /// no launch to clear one.
@@ -22,15 +31,26 @@ struct Work {
 /// under a causal mask, tile i of one head and tile (last - i) of the next make a unit of constant
 /// cost, and units are dealt round. Whole units would leave workers idle at the end, so the last
 /// one to two rounds are dealt as single tiles instead: dearest first, back and forth.
+///
+/// Single tiles of short sequences spread over so many heads that each reads its keys from memory
+/// again. Where that costs more than the idle workers would, units go on to the end.
 class StaticSchedule {
  public:
   StaticSchedule() = default;
-  StaticSchedule(int heads, int tiles, int workers, bool sloped)
+  StaticSchedule(int heads, int tiles, int workers, bool sloped, std::int64_t cached)
       : heads_(heads),
         tiles_(tiles),
         workers_(workers),
         unit_rounds_(greater(heads / 2 * tiles / workers - 1, 0)),
-        sloped_(sloped) {}
+        sloped_(sloped) {
+    const int heads_left = heads - unit_rounds_ * workers / tiles * 2;
+    const int units = ceil_div(heads, 2) * tiles;
+    const int idle = round_up(units, workers) - units;
+    if (heads_left > greater<std::int64_t>(cached, workers / 2) && tiles <= workers &&
+        12 * idle <= units) {
+      unit_rounds_ = ceil_div(units, workers) + 1;
+    }
+  }
 
   /// A worker's work for step 0, 1, ... until there is none.
   [[nodiscard]] FULMEN_HOST_DEVICE Work at(int worker, int step) const {
@@ -38,13 +58,18 @@ class StaticSchedule {
       const int index = step * workers_ + worker;
       return index < heads_ * tiles_ ? Work{index / tiles_, index % tiles_} : Work{};
     }
+    const bool leads = step % 2 == 0;
     if (step < 2 * unit_rounds_) {
       const int unit = step / 2 * workers_ + worker;
       const int tile = unit % tiles_;
-      return {unit / tiles_ * 2 + step % 2, step % 2 == 0 ? tile : tiles_ - 1 - tile};
+      const int head = unit / tiles_ * 2 + step % 2;
+      if (head >= heads_) return {};
+      return {head, leads ? tile : tiles_ - 1 - tile, leads};
     }
-    const int place = step % 2 == 0 ? worker : workers_ - 1 - worker;
-    return by_falling_cost((step - 2 * unit_rounds_) * workers_ + place);
+    const int place = leads ? worker : workers_ - 1 - worker;
+    Work work = by_falling_cost((step - 2 * unit_rounds_) * workers_ + place);
+    work.leads = leads;
+    return work;
   }
 
  private:
@@ -95,13 +120,11 @@ struct Plan {
   }
 };
 
-/// How many key/value heads make a section, when each streams two tensors of `rows` rows. Heads
-/// that run side by side find each other's blocks in L2 even when they don't all fit it.
+/// How many key/value heads make a section. Heads that run side by side find each other's blocks in
+/// L2 even when they don't all fit it.
 FULMEN_HOST_DEVICE int section_kv_heads(const AttentionProblem& problem, int rows) {
-  constexpr int kCachedElements = 6 << 20;  // Of each tensor: 24 MB in all.
   constexpr int kLeast = 8;
-  const int fitting = kCachedElements / problem.head_dim / greater(rows, 1);
-  return lesser(greater(fitting, kLeast), problem.kv_heads);
+  return lesser(greater(static_cast<int>(cached_heads(problem, rows)), kLeast), problem.kv_heads);
 }
 
 /// Item `index` of a planned sequence's tiles x heads. Heads go in sections whose keys fit L2

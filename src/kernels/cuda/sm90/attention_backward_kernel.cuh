@@ -1,7 +1,7 @@
 // Attention backward on Hopper: which kernels run, and in what order.
 //
-// Apart:    prepare -> dq -> dk and dv.          Seven products, no atomics, the same bits each
-// run. Together: prepare -> dk, dv and dq -> finish.  Five products, but fp32 sums of dq in memory.
+// Apart:    prepare -> dq -> dk and dv.          Seven products, and the same bits on every run.
+// Together: prepare -> dk, dv and dq -> finish.  Five products, but fp32 sums of dq in memory.
 #pragma once
 
 #include "kernels/cuda/sm90/attention_launch.h"

@@ -7,7 +7,7 @@
 // may be the next tile's first, so there is no prologue or epilogue to wait for.
 //
 // Shared memory (forward_layout.cuh). Q for each warpgroup; a ring of K blocks and one of V blocks;
-// where there is room, 16 rows of output for each warp; a ring of tile descriptions.
+// 16 rows of output for each warp; a ring of tile descriptions.
 //
 // Barriers. Every ring is a Pipeline with a thread of its own to fill it: `full` ends when TMA's
 // bytes are in, and `empty` when every warp that reads the stage has arrived. In a cluster of two,
@@ -82,8 +82,8 @@ void launch_forward_as(const AttentionForwardParams& params, const cuda::Launch&
   const CUtensorMap q = query_map(problem, params.q, {kGroupRows, kColumns});
   const Box key_box{kConfig.keys / grid.cluster, kColumns};
   // TMA stores whole 16-byte chunks, even at the end of a row.
-  const bool out_by_tma = kConfig.staged_output && problem.head_dim % 8 == 0 &&
-                          addressable(params.out, query_shape(problem));
+  const bool out_by_tma =
+      problem.head_dim % 8 == 0 && addressable(params.out, query_shape(problem));
   const ForwardArguments arguments{
       .q = q,
       .k = key_map(problem, params.k, key_box),

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernels/attention.h"
+#include "kernels/cuda/common/plan.h"
 #include "kernels/cuda/common/workload.h"
 #include "kernels/cuda/sm90/query_tiles.h"
 
@@ -22,9 +23,9 @@ struct DqConfig {
 
 /// How the two warpgroups of the kernel that holds keys share the work.
 enum class DkvTeam : std::uint8_t {
-  kHalves,        ///< Each has 64 keys, and both of their gradients.
-  kHalvesWithDq,  ///< The same, and they add their share of dq to fp32 sums in global memory.
-  kRoles,         ///< Both have the same 64 keys: one computes dv and the other dk.
+  kHalves,    ///< Each has 64 keys, and both of their gradients.
+  kTogether,  ///< The same, and they add their share of dq to fp32 sums in global memory.
+  kRoles,     ///< Both have the same 64 keys: one computes dv and the other dk.
 };
 
 struct DkvConfig {
@@ -36,7 +37,7 @@ struct DkvConfig {
   int v_stages = 1;
 
   [[nodiscard]] constexpr int keys() const { return team == DkvTeam::kRoles ? 64 : 128; }
-  [[nodiscard]] constexpr bool with_dq() const { return team == DkvTeam::kHalvesWithDq; }
+  [[nodiscard]] constexpr bool with_dq() const { return team == DkvTeam::kTogether; }
 };
 
 struct BackwardConfig {
@@ -49,7 +50,7 @@ struct BackwardConfig {
 constexpr bool can_run_together(int head_dim) { return head_dim == 64 || head_dim == 128; }
 
 constexpr BackwardConfig backward_config(int head_dim, bool together) {
-  if (together) return {head_dim, {DkvTeam::kHalvesWithDq, 2 * 64 * 64 / head_dim}, {}};
+  if (together) return {head_dim, {DkvTeam::kTogether, 2 * 64 * 64 / head_dim}, {}};
   if (head_dim <= 64) {
     return {head_dim,
             {.queries = 128, .do_stages = 3, .v_stages = 2},
@@ -60,7 +61,9 @@ constexpr BackwardConfig backward_config(int head_dim, bool together) {
             {.queries = 96, .do_stages = 3, .v_stages = 2},
             {.keys = 128, .k_stages = 3, .v_stages = 3}};
   }
-  if (head_dim == 128) return {128, {.queries = 64, .v_stages = 2}, {.keys = 128, .k_stages = 3}};
+  if (head_dim == 128) {
+    return {128, {.queries = 64, .do_stages = 3, .v_stages = 2}, {.keys = 128, .k_stages = 3}};
+  }
   if (head_dim == 192) {
     return {192,
             {.team = DkvTeam::kRoles, .queries = 64, .do_stages = 3, .k_stages = 1},
@@ -73,10 +76,14 @@ constexpr BackwardConfig backward_config(int head_dim, bool together) {
 
 /// Running together saves two products in seven, but clears, adds to and reads back fp32 sums for
 /// every query, however few keys it sees, and for the padding of every sequence.
+/// The sums of a group of heads stay in L2 only while its tiles walk in step, which planned tiles
+/// don't.
 inline bool runs_together(const AttentionBackwardParams& params, int head_dim) {
-  const cuda::Workload workload = cuda::typical_workload(params.problem);
-  return can_run_together(head_dim) && !params.deterministic && workload.q_len >= 256 &&
-         workload.keys_per_query >= (head_dim == 64 ? 512 : 1536);
+  const AttentionProblem& problem = params.problem;
+  if (!can_run_together(head_dim) || params.deterministic) return false;
+  if (cuda::needs_plan(problem) && problem.heads != problem.kv_heads) return false;
+  const cuda::Workload workload = cuda::typical_workload(problem);
+  return workload.q_len >= 256 && workload.keys_per_query >= (head_dim == 64 ? 1024 : 1536);
 }
 
 }  // namespace fulmen::kernels::sm90

@@ -4,7 +4,8 @@
 // streams the blocks of Q and dO that see those keys, for every head of their group, and keeps dk
 // and dv in registers; so grouped heads need neither copies nor atomics. Scores are computed
 // transposed, which leaves P^T and dS^T in registers in the layout that the next products take.
-// backward_dkv_halves.cuh and backward_dkv_roles.cuh have the two ways of sharing this out.
+// backward_dkv_halves.cuh, backward_dkv_roles.cuh and backward_dkv_together.cuh have the ways of
+// sharing this out.
 //
 // Shared memory (backward_dkv_layout.cuh). The tile's K and V; a ring of Q blocks with their LSEs,
 // and one of dO blocks with their deltas; a ring of tile descriptions.
@@ -14,6 +15,7 @@
 
 #include "kernels/cuda/sm90/backward_dkv_halves.cuh"
 #include "kernels/cuda/sm90/backward_dkv_roles.cuh"
+#include "kernels/cuda/sm90/backward_dkv_together.cuh"
 #include "kernels/cuda/sm90/launch.cuh"
 
 namespace fulmen::kernels::sm90 {
@@ -97,14 +99,17 @@ __global__ void __launch_bounds__(block_threads(2), 1)
       cudaGridDependencySynchronize();
     }
     const cuda::QueryStatistics& rows = arguments.statistics;
-    if (warp == 1)
+    if (warp == 1) {
       load_query_blocks(arguments, shared.queue, arguments.q, rows.lse, shared.q_ring());
+    }
     if (warp == 2) {
       load_query_blocks(arguments, shared.queue, arguments.dout, rows.delta, shared.do_ring());
     }
   } else {
     take_registers<consumer_registers(2) + kExtra>();
-    if constexpr (kConfig.dkv.team != DkvTeam::kRoles) {
+    if constexpr (kConfig.dkv.team == DkvTeam::kTogether) {
+      TogetherConsumer<T, kConfig>(arguments, shared, warp - 4).run();
+    } else if constexpr (kConfig.dkv.team == DkvTeam::kHalves) {
       HalvesConsumer<T, kConfig>(arguments, shared, warp - 4).run();
     } else if (warp < 8) {
       RoleConsumer<T, kConfig, Role::kValues>(arguments, shared, warp - 4).run();

@@ -69,12 +69,12 @@ struct DkvShared {
   FULMEN_DEVICE QueryRing<Block, kDkv.do_stages> do_ring() { return {dout, delta, do_pipeline}; }
 
   FULMEN_DEVICE void init_barriers() {
-    queue.pipeline.init(1, kWarps + 2);
-    k_pipeline.init(1, kRoles ? 4 : kWarps);
-    v_pipeline.init(1, kRoles ? 4 : kWarps);
-    q_pipeline.init(1, kWarps);
-    do_pipeline.init(1, kWarps);
-    weight_pipeline.init(4, 4);
+    queue.pipeline.init(1, arrivals_of(kWarps) + 2);
+    k_pipeline.init(1, arrivals_of(kRoles ? 4 : kWarps));
+    v_pipeline.init(1, arrivals_of(kRoles ? 4 : kWarps));
+    q_pipeline.init(1, arrivals_of(kWarps));
+    do_pipeline.init(1, arrivals_of(kWarps));
+    weight_pipeline.init(arrivals_of(4), arrivals_of(4));
   }
 };
 
@@ -92,7 +92,8 @@ class QueryWalk {
     steps_ = {cuda::uniform(steps.left),
               cuda::uniform(steps.head),
               cuda::uniform(steps.block),
-              {cuda::uniform(steps.blocks.begin), cuda::uniform(steps.blocks.end)}};
+              {cuda::uniform(steps.heads.begin), cuda::uniform(steps.heads.end)},
+              cuda::uniform(steps.direction)};
     return steps_.left > 0;
   }
 
@@ -109,10 +110,8 @@ class QueryWalk {
   }
 
   /// Turns raw products into weights.
-  template <typename T>
-  FULMEN_DEVICE void weigh(Accumulator<kQueries>& scores, Operand<T, kQueries>& weights,
-                           const KeyTile& tile, int first, float scale, const float* lse,
-                           bool careful) const {
+  FULMEN_DEVICE void weigh(Accumulator<kQueries>& scores, const KeyTile& tile, int first,
+                           float scale, const float* lse, bool careful) const {
     if (!careful) {
       cuda::recompute_weights(scores, scale, cuda::ColumnValues{lse});
     } else {
@@ -127,7 +126,6 @@ class QueryWalk {
       scores.keep_columns(kept, -cuda::kInfinity);
       cuda::recompute_final_weights(scores, cuda::ColumnValues{lse});
     }
-    weights.round_from(scores);
   }
 
  private:

@@ -107,14 +107,14 @@ class RoleConsumer {
       const bool careful = walk_.needs_care(statistics);
       handover_.wait_empty();
       await_scores();
-      walk_.weigh(scores_, factor_, shared_.queue.at(tiles_), warp_ * 16,
-                  arguments_.tiles.problem().scale, statistics, careful);
+      walk_.weigh(scores_, shared_.queue.at(tiles_), warp_ * 16, arguments_.tiles.problem().scale,
+                  statistics, careful);
+      factor_.round_from(scores_);
 #pragma unroll
       for (int i = 0; i < factor_.kSize; i += 4) {
         words[i / 4][thread] = {pairs[i], pairs[i + 1], pairs[i + 2], pairs[i + 3]};
       }
-      __syncwarp();
-      handover_.full().arrive(cuda::lane_index() == 0);
+      handover_.full().arrive_as_warp();
       handover_.advance();
     } else {
       await_scores();
@@ -125,7 +125,6 @@ class RoleConsumer {
         pairs[i] = word.x, pairs[i + 1] = word.y, pairs[i + 2] = word.z, pairs[i + 3] = word.w;
       }
       cuda::score_gradients(factor_, factor_, scores_, cuda::ColumnValues{statistics});
-      __syncwarp();
       handover_.release();
     }
     scored_.release();
@@ -141,7 +140,6 @@ class RoleConsumer {
     if (!kValues) gradient_.scale_rows({scale, scale});
     store_key_gradient<T>(gradient_, kValues ? arguments_.dv : arguments_.dk,
                           shared_.queue.at(tiles_), warp_ * 16);
-    __syncwarp();
     tiles_.release();
   }
 

@@ -41,11 +41,11 @@ struct DqShared {
   Pipeline<kConfig.dq.v_stages> v_pipeline;
 
   FULMEN_DEVICE void init_barriers(int cluster) {
-    queue.pipeline.init(1, kWarps + 2);
+    queue.pipeline.init(1, arrivals_of(kWarps) + 2);
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      q_pipelines[group].init(1, 4);
-      do_pipelines[group].init(1, 4);
+      q_pipelines[group].init(1, arrivals_of(4));
+      do_pipelines[group].init(1, arrivals_of(4));
     }
     k_pipeline.init(1, kWarps * cluster);
     v_pipeline.init(1, kWarps * cluster);
@@ -181,7 +181,6 @@ class DqConsumer {
     const float scale = arguments_.work.problem.scale;
     dq_.scale_rows({scale, scale});
     cuda::store_rows<T>(dq_, arguments_.dq, warp_rows(shared_.queue.at(tiles_), warp_));
-    __syncwarp();
     tiles_.release();
     dq_.clear();
   }

@@ -68,6 +68,15 @@ FULMEN_DEVICE void named_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+/// One lane arrives for its warp. compute-sanitizer's racecheck doesn't follow the order that
+/// __syncwarp gives the other lanes, so in a debug build they all arrive.
+#ifdef FULMEN_DEBUG_BARRIERS
+inline constexpr int kArrivingLanes = 32;
+#else
+inline constexpr int kArrivingLanes = 1;
+#endif
+constexpr int arrivals_of(int warps) { return warps * kArrivingLanes; }
+
 /// An mbarrier in shared memory. A phase ends when all arrivals and expected bytes are in.
 class Barrier {
  public:
@@ -85,6 +94,12 @@ class Barrier {
             address()),
         "r"(static_cast<int>(condition))
         : "memory");
+  }
+
+  /// Counts as arrivals_of(1).
+  FULMEN_DEVICE void arrive_as_warp() {
+    __syncwarp();
+    arrive(cuda::lane_index() < kArrivingLanes);
   }
 
   /// Arrives on this barrier's twin in block `rank` of the cluster.
@@ -170,13 +185,14 @@ class Cursor {
     return cursor;
   }
 
-  /// Hands the stage back, with one arrival for the warp, and moves on.
+  /// Hands the stage back for the warp, and moves on.
   FULMEN_DEVICE void release() {
-    empty().arrive(cuda::lane_index() == 0);
+    empty().arrive_as_warp();
     advance();
   }
 
-  /// The same for a stage that all `blocks` of the cluster fill together.
+  /// The same for a stage that all `blocks` of the cluster fill together, and that only wgmma
+  /// reads. It is one arrival in each block.
   FULMEN_DEVICE void release_to_cluster(int blocks) {
     empty().arrive_at(cuda::lane_index() & (blocks - 1), cuda::lane_index() < blocks);
     advance();

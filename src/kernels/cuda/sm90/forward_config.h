@@ -18,9 +18,11 @@ struct ForwardConfig {
   int k_stages = 2;
   int v_stages = 2;
   int q_stages = 1;
-  /// The output leaves through shared memory and TMA rather than straight from registers.
-  bool staged_output = true;
+  /// The output leaves through shared memory and TMA, in this many pieces.
+  int out_pieces = 1;
+  int staging_buffers = 1;
 
+  [[nodiscard]] constexpr int staged_columns() const { return head_dim / out_pieces; }
   [[nodiscard]] constexpr TileShape tile() const { return {groups * kGroupRows, keys}; }
 };
 
@@ -32,14 +34,15 @@ constexpr ForwardConfig forward_config(int head_dim, bool tall) {
   if (head_dim <= 64) {
     return {head_dim, /*groups=*/3, /*keys=*/128, /*k_stages=*/4, /*v_stages=*/4, /*q_stages=*/2};
   }
-  if (head_dim == 96)
+  if (head_dim == 96) {
     return {.head_dim = 96, .groups = 3, .keys = 96, .k_stages = 4, .v_stages = 4};
+  }
   if (head_dim == 128 && tall) {
     return {.head_dim = 128, .groups = 3, .keys = 80, .k_stages = 3, .v_stages = 3};
   }
   if (head_dim == 128) return {.head_dim = 128, .keys = 128, .q_stages = 2};
-  if (head_dim == 192) return {.head_dim = 192, .keys = 112, .staged_output = false};
-  return {.head_dim = 256, .keys = 64, .k_stages = 3, .staged_output = false};
+  if (head_dim == 192) return {.head_dim = 192, .keys = 96, .out_pieces = 3};
+  return {.head_dim = 256, .keys = 64, .out_pieces = 4, .staging_buffers = 2};
 }
 
 inline bool wants_tall(const AttentionProblem& problem) {

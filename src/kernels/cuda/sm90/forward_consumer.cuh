@@ -53,7 +53,7 @@ class ForwardConsumer {
       if (!more) break;
     }
     wait_products<0>(scores_);
-    if constexpr (kConfig.staged_output) wait_stores_read();
+    wait_stores_read();
   }
 
  private:
@@ -123,7 +123,7 @@ class ForwardConsumer {
     output_.scale_rows(factor);
 
     const cuda::RowPlace place = warp_rows(tile(), warp_);
-    if (kConfig.staged_output && arguments_.out_by_tma) {
+    if (arguments_.out_by_tma) {
       const MapPlace start = query_place(arguments_.work.problem, tile().sequence, place.head);
       store_by_tma(start.below(tile().row + warp_ * 16), place.rows);
     } else {
@@ -136,7 +136,6 @@ class ForwardConsumer {
       arguments_.lse.at(place.batch, place.row + own_row, place.head) = half == 0 ? lse[0] : lse[1];
     }
 
-    __syncwarp();
     tiles_.release();
     output_.clear();
     softmax_ = {};
@@ -145,17 +144,19 @@ class ForwardConsumer {
 
   /// Each warp has its own buffer and its own store, so warps never wait for each other.
   FULMEN_DEVICE void store_by_tma(MapPlace place, int rows) {
-    if constexpr (kConfig.staged_output) {
-      auto& buffer = shared_.out[warp_];
-      Operand<T, kHeadDim> rounded;
-      rounded.round_from(output_);
-      wait_stores_read();
+    constexpr int kColumns = kConfig.staged_columns();
+#pragma unroll
+    for (int column = 0; column < kHeadDim; column += kColumns) {
+      auto& buffer = shared_.out[warp_][column / kColumns % kConfig.staging_buffers];
+      Operand<T, kColumns> rounded;
+      rounded.round_from(output_, column);
+      wait_stores_read<kConfig.staging_buffers - 1>();
       __syncwarp();
       buffer.write(0, 0, rounded);
       fence_shared_for_async();
       __syncwarp();
       if (rows > 0 && cuda::lane_index() == 0) {
-        store_tile(buffer, arguments_.out_map, place, 0, Reuse::kNone);
+        store_tile(buffer, arguments_.out_map, place, column, Reuse::kNone);
       }
     }
   }

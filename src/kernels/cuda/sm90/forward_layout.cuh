@@ -22,7 +22,7 @@ struct ForwardShared {
   GroupBuffers<SharedTile<T, kGroupRows, kConfig.head_dim>, kConfig.groups, kConfig.q_stages> q;
   Block k[kConfig.k_stages];
   Block v[kConfig.v_stages];
-  Optional<kConfig.staged_output, SharedTile<T, 16, kConfig.head_dim>[kWarps]> out;
+  SharedTile<T, 16, kConfig.staged_columns()> out[kWarps][kConfig.staging_buffers];
 
   QueryQueue queue;
   Pipeline<kConfig.q_stages> q_pipelines[kConfig.groups];
@@ -30,9 +30,9 @@ struct ForwardShared {
   Pipeline<kConfig.v_stages> v_pipeline;
 
   FULMEN_DEVICE void init_barriers(int cluster) {
-    queue.pipeline.init(1, kWarps + 2);
+    queue.pipeline.init(1, arrivals_of(kWarps) + 2);
 #pragma unroll
-    for (int group = 0; group < kConfig.groups; ++group) q_pipelines[group].init(1, 4);
+    for (int group = 0; group < kConfig.groups; ++group) q_pipelines[group].init(1, arrivals_of(4));
     k_pipeline.init(1, kWarps * cluster);
     v_pipeline.init(1, kWarps * cluster);
   }

@@ -9,18 +9,19 @@
 
 namespace fulmen::kernels::sm90 {
 
-/// A walk over the blocks of queries that see a tile, for one head of its group after another.
+/// A walk over the blocks of queries that see a tile, with each block in every head of the group.
 struct QuerySteps {
   int left = 0;  ///< Steps, this one included.
   int head = 0;
   int block = 0;  ///< Counted from the sequence's start.
-  Range blocks;
+  Range heads;
+  int direction = 1;
 
   FULMEN_HOST_DEVICE void advance() {
     --left;
-    if (++block != blocks.end) return;
-    block = blocks.begin;
-    ++head;
+    if (++head != heads.end) return;
+    head = heads.begin;
+    block += direction;
   }
 };
 
@@ -50,13 +51,15 @@ class KeyTiles {
     const int tiles = ceil_div(problem_.k_rows, keys_);
     const bool sloped = 4 * std::int64_t{blocks_seeing(sequence, (tiles - 1) * keys_).size()} <
                         3 * std::int64_t{blocks_seeing(sequence, 0).size()};
-    return {problem_.batch * result_heads(), tiles, workers, sloped};
+    return {problem_.batch * result_heads(), tiles, workers, sloped,
+            cuda::cached_heads(problem_, problem_.q_rows) * problem_.kv_heads / problem_.heads};
   }
 
   [[nodiscard]] FULMEN_HOST_DEVICE KeyTile dense(cuda::Work work) const {
     if (!work.exists()) return {};
     const int index = work.head / result_heads();
-    return at(sequence_at(problem_, index), index, {work.head % result_heads(), work.tile});
+    return at(sequence_at(problem_, index), index,
+              {work.head % result_heads(), work.tile, work.leads});
   }
 
   /// Item `item` of a plan's slots x result_heads.
@@ -74,7 +77,10 @@ class KeyTiles {
     return {queries.begin / rows_.block_rows(), ceil_div(queries.end, rows_.block_rows())};
   }
 
-  /// Tiles count down from the last key, so that their cost rises under a causal mask.
+  /// Tiles count down from the last key, so that their cost rises under a causal mask. The
+  /// first tile of a unit walks down from the last query to its diagonal, and the second up from
+  /// its own. That keeps all workers at the same queries at the same time, so they share them in
+  /// L2.
   [[nodiscard]] FULMEN_HOST_DEVICE KeyTile at(const Sequence& sequence, int index,
                                               cuda::Work work) const {
     KeyTile tile;
@@ -95,8 +101,10 @@ class KeyTiles {
       tile.steps = {1, 0, past_end, {}};
     } else {
       tile.scratch_block = rows_.first_block(problem_, sequence, index);
-      tile.steps = {lesser(share, steps - first), tile.kv_head * group + first / blocks.size(),
-                    blocks.begin + first % blocks.size(), blocks};
+      const Range heads{tile.kv_head * group, (tile.kv_head + 1) * group};
+      const int block = work.leads ? blocks.end - 1 - first / group : blocks.begin + first / group;
+      tile.steps = {lesser(share, steps - first), heads.begin + first % group, block, heads,
+                    work.leads ? -1 : 1};
     }
     return tile;
   }

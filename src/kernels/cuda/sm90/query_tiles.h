@@ -70,7 +70,8 @@ class DenseQueryTiles {
     const int workers = lesser(problem.batch * heads_ * tiles, multiprocessors / cluster());
     const bool sloped = 4 * std::int64_t{query_tile(sequence_, 0, 0, span_).blocks} <
                         3 * std::int64_t{query_tile(sequence_, 0, tiles - 1, span_).blocks};
-    schedule_ = {problem.batch * heads_, tiles, workers, sloped};
+    schedule_ = {problem.batch * heads_, tiles, workers, sloped,
+                 cuda::cached_heads(problem, problem.k_rows) * heads_ / problem.kv_heads};
     blocks_ = workers * cluster();
   }
 

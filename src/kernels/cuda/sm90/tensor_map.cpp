@@ -1,5 +1,6 @@
 #include "kernels/cuda/sm90/tensor_map.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 
@@ -11,11 +12,16 @@ namespace {
 
 constexpr int kElementBytes = 2;
 constexpr int kAlignment = 16;
-constexpr std::int64_t kStrideLimit = std::int64_t{1} << 40;
+constexpr std::int64_t kStrideLimit = std::int64_t{1} << 36;  // Times kMapRows, it wraps to 0.
 
-CUtensorMapSwizzle swizzle_for(int columns) {
-  if (columns == 64) return CU_TENSOR_MAP_SWIZZLE_128B;
-  return columns == 32 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
+CUtensorMapSwizzle swizzle_for(int row_bytes) {
+  if (row_bytes == 128) return CU_TENSOR_MAP_SWIZZLE_128B;
+  return row_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_32B;
+}
+
+CUtensorMapDataType type_for(int element_bytes) {
+  if (element_bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  return element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
 }
 
 /// The stride of an axis of size 1 can be anything in a view, and is never used.
@@ -37,29 +43,37 @@ bool addressable(const HeadTensor& tensor, const HeadShape& shape) {
          fits(tensor.head_stride, shape.heads);
 }
 
-CUtensorMap make_tensor_map(const HeadTensor& tensor, const HeadShape& shape, bool packed,
-                            Box box) {
-  const auto size = [](std::int64_t value) { return static_cast<cuuint64_t>(value); };
-  const std::int64_t row_bytes = stride_bytes(tensor.row_stride, shape.rows);
-  const std::array extents{size(shape.head_dim), size(shape.rows), size(shape.heads),
-                           size(packed ? shape.rows + 1 : shape.batch)};
-  const std::array strides{
-      size(row_bytes), size(stride_bytes(tensor.head_stride, shape.heads)),
-      size(packed ? row_bytes : stride_bytes(tensor.batch_stride, shape.batch))};
-  const std::array<cuuint32_t, 4> sides{static_cast<cuuint32_t>(box.columns),
-                                        static_cast<cuuint32_t>(box.rows), 1, 1};
-  const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
-  char* start = static_cast<char*>(tensor.data) - (packed ? shape.rows * row_bytes : 0);
+CUtensorMap encode_map(const void* data, int element_bytes, std::span<const std::int64_t> extents,
+                       std::span<const std::int64_t> byte_strides, Box box) {
+  std::array<cuuint64_t, 5> sizes{};
+  std::array<cuuint64_t, 4> strides{};
+  std::ranges::copy(extents, sizes.begin());
+  std::ranges::copy(byte_strides, strides.begin());
+  const std::array<cuuint32_t, 5> sides{static_cast<cuuint32_t>(box.columns),
+                                        static_cast<cuuint32_t>(box.rows), 1, 1, 1};
+  const std::array<cuuint32_t, 5> steps{1, 1, 1, 1, 1};
 
   static const auto encode =
       cuda::driver_function<decltype(&cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   CUtensorMap map;
-  cuda::check_driver(
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, start, extents.data(), strides.data(),
-             sides.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(box.columns),
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-      "describing a tensor to TMA");
+  cuda::check_driver(encode(&map, type_for(element_bytes), extents.size(), const_cast<void*>(data),
+                            sizes.data(), strides.data(), sides.data(), steps.data(),
+                            CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(box.columns * element_bytes),
+                            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                     "describing a tensor to TMA");
   return map;
+}
+
+CUtensorMap make_tensor_map(const HeadTensor& tensor, const HeadShape& shape, bool packed,
+                            Box box) {
+  const std::int64_t row_bytes = stride_bytes(tensor.row_stride, shape.rows);
+  const std::array<std::int64_t, 5> extents{shape.head_dim, packed ? kMapRows : shape.rows,
+                                            shape.heads, packed ? shape.rows + 1 : shape.batch,
+                                            kMapRows + 1};
+  const std::array strides{row_bytes, stride_bytes(tensor.head_stride, shape.heads),
+                           packed ? row_bytes : stride_bytes(tensor.batch_stride, shape.batch),
+                           kStrideLimit - (packed ? row_bytes : 0)};
+  return encode_map(tensor.data, kElementBytes, extents, strides, box);
 }
 
 }  // namespace fulmen::kernels::sm90

@@ -1,24 +1,37 @@
 // Describes [batch, row, head, dim] tensors to TMA.
 //
 // TMA reads zeros, and drops writes, outside a tensor's bounds. A packed sequence needs the same at
-// its own end, or the next sequence's NaN would reach it through 0 x NaN. So a packed tensor of T
-// rows is described as starting T rows early, with a batch axis that steps by single rows. Batch
-// index e is then the T rows that end at row e, and a sequence is the end of the one that ends with
-// it. The rows before the tensor's start are never touched.
+// its own end, or the next sequence's NaN would reach it through 0 x NaN. So a packed tensor has
+// kMapRows rows that end at its start, and a batch axis that steps by single rows. Batch index e is
+// then the rows that end at row e, and a sequence is the end of the one that ends with it.
+//
+// The map's address must be real memory even if nothing there is read, so it can't be moved back by
+// those rows. A fifth axis does that instead: its index is always kMapRows, and the product with
+// its stride wraps round 64 bits to minus kMapRows rows, or to 0 in a tensor that isn't packed.
 #pragma once
 
 #include <cuda.h>
+
+#include <cstdint>
+#include <span>
 
 #include "kernels/attention.h"
 #include "kernels/sequence.h"
 
 namespace fulmen::kernels::sm90 {
 
+inline constexpr int kMapRows = 1 << 30;
+
 /// What one TMA instruction moves: a panel's columns (tile_layout.h) by some rows.
 struct Box {
   int rows = 0;
   int columns = 0;
 };
+
+/// Describes any tensor of up to five axes, innermost first. The first has unit stride, and with
+/// the second makes up the box.
+CUtensorMap encode_map(const void* data, int element_bytes, std::span<const std::int64_t> extents,
+                       std::span<const std::int64_t> byte_strides, Box box);
 
 CUtensorMap make_tensor_map(const HeadTensor& tensor, const HeadShape& shape, bool packed, Box box);
 
@@ -52,15 +65,15 @@ struct MapPlace {
 /// The sequence's first row in a query_map. Rows before it must not be named.
 FULMEN_HOST_DEVICE MapPlace query_place(const AttentionProblem& problem, const Sequence& sequence,
                                         int head) {
-  return {problem.q_rows - sequence.q_len, head,
-          problem.packed() ? sequence.q_start + sequence.q_len : sequence.batch};
+  if (!problem.packed()) return {0, head, sequence.batch};
+  return {kMapRows - sequence.q_len, head, sequence.q_start + sequence.q_len};
 }
 
 /// The same in a key_map.
 FULMEN_HOST_DEVICE MapPlace key_place(const AttentionProblem& problem, const Sequence& sequence,
                                       int kv_head) {
-  return {problem.k_rows - sequence.k_len, kv_head,
-          problem.packed() ? sequence.k_start + sequence.k_len : sequence.batch};
+  if (!problem.packed()) return {0, kv_head, sequence.batch};
+  return {kMapRows - sequence.k_len, kv_head, sequence.k_start + sequence.k_len};
 }
 
 }  // namespace fulmen::kernels::sm90

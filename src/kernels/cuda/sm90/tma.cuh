@@ -26,11 +26,12 @@ FULMEN_DEVICE void load_tile(Tile& tile, const CUtensorMap& map, MapPlace place,
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
     asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(tile.address() +
-                                                         panel * Tile::kPanelBytes),
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {%2, %3, %4, %5, %8}], [%6], %7;" ::"r"(tile.address() +
+                                                             panel * Tile::kPanelBytes),
         "l"(&map), "r"(panel * Tile::kPanelColumns), "r"(place.row), "r"(place.head),
-        "r"(place.batch), "r"(barrier.address()), "l"(static_cast<std::uint64_t>(reuse))
+        "r"(place.batch), "r"(barrier.address()), "l"(static_cast<std::uint64_t>(reuse)),
+        "n"(kMapRows)
         : "memory");
   }
 }
@@ -54,12 +55,12 @@ FULMEN_DEVICE void load_tile_half(Tile& tile, const CUtensorMap& map, MapPlace p
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
     asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(
+        "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5, %9}], [%6], %7, %8;" ::"r"(
             tile.address() + panel * Tile::kPanelBytes + row * Tile::kRowBytes),
         "l"(&map), "r"(panel * Tile::kPanelColumns), "r"(place.row + row), "r"(place.head),
         "r"(place.batch), "r"(barrier.address()), "h"(std::uint16_t{0b11}),
-        "l"(static_cast<std::uint64_t>(reuse))
+        "l"(static_cast<std::uint64_t>(reuse)), "n"(kMapRows)
         : "memory");
   }
 }
@@ -98,10 +99,10 @@ FULMEN_DEVICE void store_tile(const Tile& tile, const CUtensorMap& map, MapPlace
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
     asm volatile(
-        "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
-        " [%1, {%2, %3, %4, %5}], [%0], %6;" ::"r"(tile.address() + panel * Tile::kPanelBytes),
+        "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group.L2::cache_hint"
+        " [%1, {%2, %3, %4, %5, %7}], [%0], %6;" ::"r"(tile.address() + panel * Tile::kPanelBytes),
         "l"(&map), "r"(column + panel * Tile::kPanelColumns), "r"(place.row), "r"(place.head),
-        "r"(place.batch), "l"(static_cast<std::uint64_t>(reuse))
+        "r"(place.batch), "l"(static_cast<std::uint64_t>(reuse)), "n"(kMapRows)
         : "memory");
   }
   commit_stores();

@@ -24,10 +24,10 @@ void deal(const StaticSchedule& schedule, int workers, const Visit& visit) {
 TEST(StaticSchedule, HandsOutEveryTileOnce) {
   for (const bool sloped : {false, true}) {
     for (const int workers : {1, 2, 7, 66, 132}) {
-      for (const int heads : {1, 2, 3, 4, 5, 16, 33, 256}) {
+      for (const int heads : {1, 2, 3, 4, 5, 16, 33, 256, 511}) {
         for (const int tiles : {1, 2, 3, 8, 27, 128, 301}) {
           std::vector<int> counts(heads * tiles);
-          deal({heads, tiles, workers, sloped}, workers, [&](int, Work work) {
+          deal({heads, tiles, workers, sloped, 0}, workers, [&](int, Work work) {
             ASSERT_TRUE(work.head < heads && work.tile >= 0 && work.tile < tiles);
             ++counts[work.head * tiles + work.tile];
           });
@@ -44,11 +44,24 @@ TEST(StaticSchedule, KeepsCausalWorkWithinAQuarterTileOfEven) {
     for (const int tiles : {8, 27, 64, 128}) {
       if (heads * tiles < 3 * kWorkers) continue;
       std::vector<int> costs(kWorkers);
-      deal({heads, tiles, kWorkers, true}, kWorkers,
+      deal({heads, tiles, kWorkers, true, heads}, kWorkers,
            [&](int worker, Work work) { costs[worker] += work.tile + 1; });
       const double even = heads * tiles * (tiles + 1) / 2.0 / kWorkers;
       EXPECT_LE(*std::ranges::max_element(costs), even + tiles / 4.0 + 1)
           << heads << " x " << tiles;
+    }
+  }
+}
+
+TEST(StaticSchedule, GivesAShortHeadItsTilesAtOneTimeWhenL2CannotKeepIt) {
+  constexpr int kHeads = 256, kWorkers = 132;
+  const StaticSchedule schedule(kHeads, 4, kWorkers, true, 48);
+  std::vector<int> steps(kHeads, -1);
+  for (int worker = 0; worker < kWorkers; ++worker) {
+    for (int step = 0; schedule.at(worker, step).exists(); ++step) {
+      int& first = steps[schedule.at(worker, step).head];
+      if (first < 0) first = step;
+      EXPECT_EQ(step, first);
     }
   }
 }
