@@ -2,7 +2,7 @@
 # that they compile in parallel.
 
 set(FULMEN_HEAD_DIMS 32 64 96 128 192 256)
-set(FULMEN_PASSES Forward Backward)
+set(FULMEN_PASSES forward backward paged)
 set(FULMEN_DTYPE_NAMES fp16 bf16)
 set(FULMEN_DTYPE_TYPES __half __nv_bfloat16)
 set(FULMEN_GENERATED_DIR "${PROJECT_BINARY_DIR}/generated")
@@ -16,8 +16,7 @@ configure_file("${PROJECT_SOURCE_DIR}/cmake/fulmen_head_dims.h.in"
 # `result`.
 function(fulmen_generate_attention_sources backend result)
   set(sources "")
-  foreach(Pass IN LISTS FULMEN_PASSES)
-    string(TOLOWER ${Pass} pass)
+  foreach(pass IN LISTS FULMEN_PASSES)
     foreach(dtype type IN ZIP_LISTS FULMEN_DTYPE_NAMES FULMEN_DTYPE_TYPES)
       foreach(head_dim IN LISTS FULMEN_HEAD_DIMS)
         set(source "${FULMEN_GENERATED_DIR}/${backend}_${pass}_${dtype}_d${head_dim}.cu")

@@ -86,8 +86,7 @@ def paged_attention(
     """Computes exact attention over a paged cache, for decode and prefill in one batch.
 
     A sequence's Sq queries are its last tokens: query i stands at position p = length - Sq + i.
-    Slots and table entries past a sequence's length may hold anything. Runs on the CPU only, and
-    has no gradient.
+    Slots and table entries past a sequence's length may hold anything. There is no gradient.
 
     Args:
         q: [B, Sq, H, D], or [T, H, D] when packed. float16, bfloat16 or float32. D is at most 256.
@@ -168,8 +167,8 @@ def append_kv(
 ) -> Tensor | None:
     """Rotates new keys, quantises them and their values if need be, and writes both to their pages.
 
-    A sequence's S new tokens are its last: token i goes to position length - S + i. Runs on the
-    CPU only, and has no gradient.
+    A sequence's S new tokens are its last: token i goes to position length - S + i. There is no
+    gradient.
 
     Args:
         k: [B, S, Hk, D], or [T, Hk, D] when packed. float16, bfloat16 or float32.

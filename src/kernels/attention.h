@@ -26,10 +26,14 @@ struct HeadTensor {
   std::int64_t dim_stride = 1;
   DType dtype = DType::kFloat32;
 
+  [[nodiscard]] FULMEN_HOST_DEVICE std::int64_t offset(int batch, int row, int head) const {
+    return batch * batch_stride + row * row_stride + head * head_stride;
+  }
+
   /// The first element of one head's vector; T must have the size of `dtype`.
   template <typename T>
   [[nodiscard]] FULMEN_HOST_DEVICE T* at(int batch, int row, int head) const {
-    return static_cast<T*>(data) + batch * batch_stride + row * row_stride + head * head_stride;
+    return static_cast<T*>(data) + offset(batch, row, head);
   }
 };
 

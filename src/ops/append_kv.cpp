@@ -1,8 +1,11 @@
 // The append to a paged cache: check the arguments, choose a backend, launch.
 #include "fulmen/paged_attention.h"
 #include "kernels/cpu/cpu.h"
+#include "kernels/cuda/common/append.h"
 #include "kernels/pages.h"
+#include "ops/build.h"
 #include "ops/environment.h"
+#include "ops/gpu_call.h"
 #include "ops/head_layout.h"
 #include "ops/offsets.h"
 #include "ops/paged_cache.h"
@@ -73,11 +76,15 @@ void set_queries(const Checks& check, const AppendOptions& options, Argument k,
   params.q_out = ops::result_like(check, q_out, q);
 }
 
-void check_values(const Checks& check, const AppendParams& params, const Context& context) {
+void check_values(const Checks& check, AppendParams params, const Context& context) {
+  ops::HostCopies host(check, context);
+  if (!host.can_read()) return;
   if (params.cu_seqlens.data != nullptr) {
     ops::check_offsets(
         check, {"cu_seqlens", params.cu_seqlens, params.sequences, params.shape.rows}, context);
+    host.bring(params.cu_seqlens.data, {{params.sequences + 1, params.cu_seqlens.stride}});
   }
+  ops::bring_to_host(host, params.cache, params.sequences, params.shape.heads);
   ops::check_lengths_and_scales(check, params.cache, params.sequences, params.shape.heads);
   for (int i = 0; i < params.sequences; ++i) {
     const int length = params.cache.table.lengths[i];
@@ -120,10 +127,15 @@ void append_kv(const TensorView& k, const TensorView& v, const PagedCache& cache
   }
   params.rotary = rotary_of(check, options, params.shape.head_dim);
   set_queries(check, options, keys, params);
-  ops::require_cpu(check, options.backend);
+  const Backend backend = ops::paged_backend(check, keys, options.backend);
   check_values(check, params, context);
   if (ops::is_empty(k)) return;
-  kernels::cpu::append_kv(params, ops::cpu_threads(check, context));
+
+  if (backend == Backend::kCpu) {
+    kernels::cpu::append_kv(params, ops::cpu_threads(check, context));
+  } else if constexpr (ops::kBuild.cuda) {
+    kernels::cuda::append_kv(params, ops::GpuCall(check, context).launch());
+  }
 }
 
 }  // namespace fulmen

@@ -2,6 +2,9 @@
 
 #ifdef FULMEN_HAS_SM90
 
+#include <atomic>
+
+#include "core/warning.h"
 #include "kernels/cuda/sm90/sm90.h"
 #include "ops/gpu_call.h"
 #include "ops/staging.h"
@@ -57,6 +60,26 @@ void run_on_sm90(const Checks& check, kernels::AttentionBackwardParams params,
   }
   params.workspace = staging.copy(call, sm90::attention_backward_workspace(params, call.launch()));
   sm90::attention_backward(params, call.launch());
+}
+
+void run_on_sm90(const Checks& check, kernels::PagedAttentionParams params,
+                 const Context& context) {
+  GpuCall call(check, context);
+  const kernels::PagePools& cache = params.cache;
+  const HeadShape pool{cache.table.pages, cache.table.page_size, params.problem.kv_heads,
+                       params.problem.head_dim};
+  if (pool.batch > 0 &&
+      !(sm90::has_whole_chunks(cache.k, pool) && sm90::has_whole_chunks(cache.v, pool))) {
+    static std::atomic<bool> warned{false};
+    if (!warned.exchange(true)) {
+      warn(
+          "paged_attention: the pools are read byte by byte, which is many times slower, "
+          "because their head dim has a stride other than 1, or its size, their address or "
+          "another stride is not a multiple of 16 bytes. This warning is given once.");
+    }
+  }
+  params.workspace = call.workspace(sm90::paged_attention_workspace(params, call.launch()));
+  sm90::paged_attention(params, call.launch());
 }
 
 }  // namespace fulmen::ops

@@ -3,6 +3,7 @@
 
 #include "fulmen/tensor.h"
 #include "kernels/attention.h"
+#include "kernels/paged_attention.h"
 #include "ops/checks.h"
 
 namespace fulmen::ops {
@@ -11,5 +12,6 @@ void run_on_sm90(const Checks& check, kernels::AttentionForwardParams params,
                  const Context& context);
 void run_on_sm90(const Checks& check, kernels::AttentionBackwardParams params,
                  const Context& context);
+void run_on_sm90(const Checks& check, kernels::PagedAttentionParams params, const Context& context);
 
 }  // namespace fulmen::ops

@@ -18,6 +18,6 @@ struct Offsets {
 
 /// Throws if an offset is negative, below the one before it or past the rows. Offsets on a GPU are
 /// checked only under FULMEN_CHECK, and not while a graph is captured, because it takes a wait.
-void check_offsets(const Checks& check, const Offsets& offsets, const Context& context);
+void check_offsets(const Checks& check, Offsets offsets, const Context& context);
 
 }  // namespace fulmen::ops

@@ -4,6 +4,8 @@
 #include "kernels/cpu/cpu.h"
 #include "kernels/pages.h"
 #include "ops/attention_problem.h"
+#include "ops/attention_sm90.h"
+#include "ops/build.h"
 #include "ops/environment.h"
 #include "ops/head_layout.h"
 #include "ops/offsets.h"
@@ -35,13 +37,17 @@ AttentionProblem paged_problem(const Checks& check, const TensorView& q, const T
 }
 
 /// Pages that no query sees, such as those that a window has left behind, need not exist.
-void check_values(const Checks& check, const kernels::PagedAttentionParams& params,
+void check_values(const Checks& check, kernels::PagedAttentionParams params,
                   const Context& context) {
-  const AttentionProblem& problem = params.problem;
+  ops::HostCopies host(check, context);
+  if (!host.can_read()) return;
+  AttentionProblem& problem = params.problem;
   if (problem.packed()) {
     ops::check_offsets(check, {"cu_seqlens_q", problem.cu_seqlens_q, problem.batch, problem.q_rows},
                        context);
+    host.bring(problem.cu_seqlens_q.data, {{problem.batch + 1, problem.cu_seqlens_q.stride}});
   }
+  ops::bring_to_host(host, params.cache, problem.batch, problem.kv_heads);
   ops::check_lengths_and_scales(check, params.cache, problem.batch, problem.kv_heads);
   for (int i = 0; i < problem.batch; ++i) {
     const kernels::Sequence sequence = kernels::paged_sequence_at(problem, params.cache.table, i);
@@ -67,10 +73,15 @@ void paged_attention(const TensorView& q, const PagedCache& cache, const TensorV
       .out = ops::result_like(check, {"out", out}, {"q", q}),
       .lse = lse ? ops::output_lse(check, {"lse", *lse}, q) : kernels::RowTensor{},
       .batch_invariant = options.batch_invariant};
-  ops::require_cpu(check, options.backend);
+  const Backend backend = ops::paged_backend(check, {"q", q}, options.backend);
   check_values(check, params, context);
   if (ops::is_empty(q)) return;
-  kernels::cpu::paged_attention(params, ops::cpu_threads(check, context));
+
+  if (backend == Backend::kCpu) {
+    kernels::cpu::paged_attention(params, ops::cpu_threads(check, context));
+  } else if constexpr (ops::kBuild.sm90) {
+    ops::run_on_sm90(check, params, context);
+  }
 }
 
 }  // namespace fulmen

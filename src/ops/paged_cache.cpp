@@ -105,12 +105,20 @@ kernels::PagePools page_pools(const Checks& check, const PagedCache& cache, Argu
           .table = page_table(check, cache, sequences)};
 }
 
-void require_cpu(const Checks& check, Backend backend) {
-  if (check.device().type != Device::Type::kCpu) {
-    check.fail(Error::Kind::kDevice, "can't run on ", check.device(),
-               ": paged attention has no GPU kernel yet; expected tensors on the CPU");
-  }
-  require_backend(check, {check.device(), backend, backend_variable()});
+Backend paged_backend(const Checks& check, Argument tokens, Backend option) {
+  const bool float32 = tokens.view.dtype == DType::kFloat32;
+  return require_backend(
+      check, {check.device(), option, backend_variable(), float32 ? tokens.name : nullptr});
+}
+
+void bring_to_host(HostCopies& host, kernels::PagePools& pools, int sequences, int kv_heads) {
+  PageTable& table = pools.table;
+  host.bring(table.lengths.data, {{sequences, table.lengths.stride}});
+  host.bring(table.entries,
+             {{sequences, table.sequence_stride},
+              {kernels::ceil_div(table.capacity, table.page_size), table.entry_stride}});
+  host.bring(pools.k_scale.values, {{kv_heads, pools.k_scale.stride}});
+  host.bring(pools.v_scale.values, {{kv_heads, pools.v_scale.stride}});
 }
 
 void check_lengths_and_scales(const Checks& check, const kernels::PagePools& pools, int sequences,

@@ -7,6 +7,7 @@
 #include "kernels/paged_attention.h"
 #include "kernels/sequence.h"
 #include "ops/checks.h"
+#include "ops/host_copies.h"
 
 namespace fulmen::ops {
 
@@ -24,8 +25,10 @@ TokenBatch token_batch(const Checks& check, Argument tokens, const char* offsets
 kernels::PagePools page_pools(const Checks& check, const PagedCache& cache, Argument tokens,
                               int sequences, const CacheScale& k_scale, const CacheScale& v_scale);
 
-/// Throws unless the CPU kernels are to run the call. The checks below read host memory.
-void require_cpu(const Checks& check, Backend backend);
+Backend paged_backend(const Checks& check, Argument tokens, Backend option);
+
+/// The checks below read host memory.
+void bring_to_host(HostCopies& host, kernels::PagePools& pools, int sequences, int kv_heads);
 
 /// Throws unless every scale is positive and finite, and every length fits its row of the table.
 void check_lengths_and_scales(const Checks& check, const kernels::PagePools& pools, int sequences,

@@ -17,7 +17,7 @@ from fulmen import _core, _launch
 HALVES = (torch.float16, torch.bfloat16)
 DTYPES = {Target("cpu", "cpu"): (*HALVES, torch.float32), Target("sm90", "cuda"): HALVES}
 # The backends that have kernels for paged_attention and append_kv.
-PAGED_BACKENDS = ("cpu",)
+PAGED_BACKENDS = ("cpu", "sm90")
 
 
 def pytest_configure(config):
@@ -25,6 +25,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "heavy: takes gigabytes of memory or many seconds")
     config.addinivalue_line("markers", "paged: needs a backend's paged kernels")
     config.addinivalue_line("filterwarnings", "ignore:.*is copied to padded workspace")
+    config.addinivalue_line("filterwarnings", "ignore:.*are read byte by byte")
 
 
 def pytest_generate_tests(metafunc):

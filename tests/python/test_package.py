@@ -77,7 +77,7 @@ def test_the_first_call_may_be_compiled():
 
 @pytest.mark.gpu
 @pytest.mark.heavy
-def test_a_copy_warns_once_and_fulmen_check_reports_bad_offsets(target):
+def test_a_copy_warns_once_and_fulmen_check_reports_bad_values(target):
     run_python("""
         import os, warnings
         os.environ["FULMEN_CHECK"] = "1"
@@ -99,4 +99,15 @@ def test_a_copy_warns_once_and_fulmen_check_reports_bad_offsets(target):
             assert "cu_seqlens_q[2] is 10" in str(error), error
         else:
             raise AssertionError("FULMEN_CHECK let a bad offset pass")
+
+        pool = torch.zeros(3, 4, 2, 64, dtype=torch.bfloat16, device="cuda")
+        cache = (pool, pool.clone(), offsets[None, :2], offsets[1:2] + 1)
+        token = q[:, :1]
+        for call in (fulmen.paged_attention, lambda *rest: fulmen.append_kv(token, *rest)):
+            try:
+                call(token, *cache)
+            except ValueError as error:
+                assert "page_table[0, 1] is 4" in str(error), error
+            else:
+                raise AssertionError("FULMEN_CHECK let a bad page pass")
     """)

@@ -137,6 +137,9 @@ def test_integers_and_numpy_numbers_are_scales(cpu):
 
 @pytest.mark.gpu
 @each_operation
-def test_the_gpu_has_no_paged_kernels(target, operation):
-    with pytest.raises(RuntimeError, match=f"^{operation}: can't run on cuda:0: .*on the CPU"):
-        getattr(fulmen, operation)(**named_arguments(target, operation))
+def test_the_gpu_takes_no_float32(target, operation):
+    arguments = named_arguments(target, operation)
+    for name in {"q", "k", "v", "k_pages", "v_pages"} & arguments.keys():
+        arguments[name] = arguments[name].float()
+    with pytest.raises(TypeError, match=f"^{operation}: [qk] has dtype float32"):
+        getattr(fulmen, operation)(**arguments)

@@ -211,14 +211,9 @@ TEST_F(Paged, QueriesAreRotatedIntoTheirOutput) {
   EXPECT_EQ(out.values, q.values);
 }
 
-TEST_F(Paged, TheGpuHasNoKernel) {
+TEST_F(Paged, TheBackendMustSuitTheDevice) {
   options.backend = append_options.backend = Backend::kSm90;
   expect_both_fail("backend is \"sm90\", which can't run on cpu");
-  for (TensorView* view : {&q.view, &k.view, &v.view, &out.view, &lse.view, &cache.k_pages,
-                           &cache.v_pages, &cache.page_table, &cache.lengths}) {
-    view->device = Device::cuda();
-  }
-  expect_both_fail("can't run on cuda:0: paged attention has no GPU kernel yet", kDevice);
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// How the copy and merge kernels move memory.
+// How the copy, merge and append kernels move memory.
 //
 // A team of 1 to 32 neighbouring lanes takes one head's vector, and each lane a chunk of eight
 // elements of it. A whole, dense and aligned chunk moves in 16-byte accesses, and any other element
@@ -75,17 +75,24 @@ __device__ __forceinline__ void for_each(const HeadShape& shape, Visit visit) {
   }
 }
 
-/// Launches a kernel that calls for_each with `shape`.
+/// Launches a kernel that goes through `threads` items, in steps of its grid.
 template <typename Params>
-void launch_over(void (*kernel)(Params), const Params& params, const HeadShape& shape,
-                 const Launch& launch, const char* what) {
+void launch_threads(void (*kernel)(Params), const Params& params, std::int64_t threads,
+                    const Launch& launch, const char* what) {
   constexpr std::int64_t kMaxBlocks = 1 << 20;
   cudaLaunchConfig_t config{};
-  config.gridDim.x = lesser(ceil_div<std::int64_t>(lane_count(shape), kThreads), kMaxBlocks);
+  config.gridDim.x = lesser(ceil_div<std::int64_t>(threads, kThreads), kMaxBlocks);
   config.gridDim.y = config.gridDim.z = 1;
   config.blockDim = dim3(kThreads);
   config.stream = static_cast<cudaStream_t>(launch.stream);
   check(cudaLaunchKernelEx(&config, kernel, params), what);
+}
+
+/// Launches a kernel that calls for_each with `shape`.
+template <typename Params>
+void launch_over(void (*kernel)(Params), const Params& params, const HeadShape& shape,
+                 const Launch& launch, const char* what) {
+  launch_threads(kernel, params, lane_count(shape), launch, what);
 }
 
 template <typename Element>

@@ -23,6 +23,40 @@ FULMEN_DEVICE void finalise_scores(Accumulator<kColumns>& scores, float scale) {
   for (int i = 0; i < scores.kSize; ++i) scores[i] = __fmul_rn(scores[i], scale);
 }
 
+/// Keeps every weight well inside fp16's range.
+inline constexpr float kLargestSum = 16384.0F;
+
+template <int kKeys>
+FULMEN_DEVICE void row_maxima(const Accumulator<kKeys>& scores, const float (&least)[2],
+                              float (&top)[2]) {
+  float chains[4] = {least[0], -kInfinity, least[1], -kInfinity};
+#pragma unroll
+  for (int i = 0; i < scores.kSize; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores[i]);
+  top[0] = quad_max(fmaxf(chains[0], chains[1]));
+  top[1] = quad_max(fmaxf(chains[2], chains[3]));
+}
+
+template <int kKeys>
+FULMEN_DEVICE void exponentiate(Accumulator<kKeys>& scores, float multiplier,
+                                const float (&offset)[2]) {
+#pragma unroll
+  for (int i = 0; i < scores.kSize; ++i) {
+    scores[i] = fast_exp2(fmaf(scores[i], multiplier, offset[fragment_half(i)]));
+  }
+}
+
+/// Rounds the weights, and gives this lane's share of each row's sum.
+template <typename T, int kKeys>
+FULMEN_DEVICE void collect(const Accumulator<kKeys>& powers, Operand<T, kKeys>& weights,
+                           float (&sums)[2]) {
+  weights.round_from(powers);
+#pragma unroll
+  for (int pair = 0; pair < weights.kSize; ++pair) {
+    const float both = powers[2 * pair] + powers[2 * pair + 1];
+    sums[pair % 2] = pair < 2 ? both : sums[pair % 2] + both;
+  }
+}
+
 class OnlineSoftmax {
  public:
   /// Tries to turn unscaled scores into weights against the present reference. Returns false, for
@@ -46,7 +80,7 @@ class OnlineSoftmax {
   FULMEN_DEVICE void rebase(Accumulator<kKeys>& scores, Operand<T, kKeys>& weights,
                             Accumulator<kHeadDim>& output) {
     float top[2];
-    row_maxima(scores, top);
+    row_maxima(scores, reference_, top);
     float shift[2], factor[2], offset[2];
     bool huge = false;
     bool started = false;
@@ -84,39 +118,6 @@ class OnlineSoftmax {
   }
 
  private:
-  /// Keeps every weight well inside fp16's range.
-  static constexpr float kLargestSum = 16384.0F;
-
-  template <int kKeys>
-  FULMEN_DEVICE void row_maxima(const Accumulator<kKeys>& scores, float (&top)[2]) const {
-    float chains[4] = {reference_[0], -kInfinity, reference_[1], -kInfinity};
-#pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) chains[i % 4] = fmaxf(chains[i % 4], scores[i]);
-    top[0] = quad_max(fmaxf(chains[0], chains[1]));
-    top[1] = quad_max(fmaxf(chains[2], chains[3]));
-  }
-
-  template <int kKeys>
-  static FULMEN_DEVICE void exponentiate(Accumulator<kKeys>& scores, float multiplier,
-                                         const float (&offset)[2]) {
-#pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], multiplier, offset[fragment_half(i)]));
-    }
-  }
-
-  /// Rounds the weights, and gives this lane's share of each row's sum.
-  template <typename T, int kKeys>
-  static FULMEN_DEVICE void collect(const Accumulator<kKeys>& powers, Operand<T, kKeys>& weights,
-                                    float (&sums)[2]) {
-    weights.round_from(powers);
-#pragma unroll
-    for (int pair = 0; pair < weights.kSize; ++pair) {
-      const float both = powers[2 * pair] + powers[2 * pair + 1];
-      sums[pair % 2] = pair < 2 ? both : sums[pair % 2] + both;
-    }
-  }
-
   float reference_[2] = {-kInfinity, -kInfinity};
   /// -reference * log2(e), or +inf, which makes try_weights fail, when that is unusable.
   float offset_[2] = {kInfinity, kInfinity};

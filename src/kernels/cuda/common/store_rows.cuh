@@ -30,8 +30,6 @@ struct RowPlace {
   int column = 0;
 };
 
-namespace detail {
-
 // Stores under a predicate; the compiler would put a branch round each.
 FULMEN_DEVICE void store_if(bool condition, void* target, std::uint32_t low, std::uint32_t high) {
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v2.b32 [%1], {%2, %3}; }" ::"r"(
@@ -88,41 +86,55 @@ FULMEN_DEVICE void store_wide(const Accumulator<kColumns>& tile, int half, float
 }
 
 template <typename Element, int kColumns>
-FULMEN_DEVICE void store_rows_as(const Accumulator<kColumns>& tile, const RowSink& sink,
-                                 const RowPlace& place) {
+FULMEN_DEVICE void store_row_as(const Accumulator<kColumns>& tile, int half, const RowSink& sink,
+                                const RowPlace& place) {
   const std::int64_t stride = sink.tensor.dim_stride;
+  const int columns = place.rows > 0 ? sink.head_dim - place.column : 0;
+  Element* target = sink.tensor.at<Element>(place.batch, place.row, place.head);
+  if (sink.wide) return store_wide(tile, half, target + place.column, columns);
+  const int first = fragment_column(lane_index(), 0);
+  target += (place.column + first) * stride;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = fragment_row(lane_index(), half);
-    const int columns = row < place.rows ? sink.head_dim - place.column : 0;
-    Element* target = sink.tensor.at<Element>(place.batch, place.row + row, place.head);
-    if (sink.wide) {
-      store_wide(tile, half, target + place.column, columns);
-      continue;
-    }
-    const int first = fragment_column(lane_index(), 0);
-    target += (place.column + first) * stride;
-#pragma unroll
-    for (int step = 0; step < kColumns / 8; ++step) {
-      const int i = 4 * step + 2 * half;
-      store_if(8 * step < columns - first, target, tile[i]);
-      store_if(8 * step + 1 < columns - first, target + stride, tile[i + 1]);
-      target += 8 * stride;
-      // Otherwise the compiler works out every address first, and runs out of registers.
-      asm volatile("" : "+l"(target));
-    }
+  for (int step = 0; step < kColumns / 8; ++step) {
+    const int i = 4 * step + 2 * half;
+    store_if(8 * step < columns - first, target, tile[i]);
+    store_if(8 * step + 1 < columns - first, target + stride, tile[i + 1]);
+    target += 8 * stride;
+    // Otherwise the compiler works out every address first, and runs out of registers.
+    asm volatile("" : "+l"(target));
   }
 }
 
-}  // namespace detail
+/// Stores one of the lane's two rows at `place`, unless that has no rows.
+template <typename T, int kColumns>
+FULMEN_DEVICE void store_row(const Accumulator<kColumns>& tile, int half, const RowSink& sink,
+                             const RowPlace& place) {
+  if (sink.tensor.dtype == DType::kFloat32) {
+    store_row_as<float>(tile, half, sink, place);
+  } else {
+    store_row_as<T>(tile, half, sink, place);
+  }
+}
+
+template <typename Element, int kColumns>
+FULMEN_DEVICE void store_rows_as(const Accumulator<kColumns>& tile, const RowSink& sink,
+                                 const RowPlace& place) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = fragment_row(lane_index(), half);
+    store_row_as<Element>(
+        tile, half, sink,
+        {place.batch, place.row + row, place.head, place.rows - row, place.column});
+  }
+}
 
 template <typename T, int kColumns>
 FULMEN_DEVICE void store_rows(const Accumulator<kColumns>& tile, const RowSink& sink,
                               const RowPlace& place) {
   if (sink.tensor.dtype == DType::kFloat32) {
-    detail::store_rows_as<float>(tile, sink, place);
+    store_rows_as<float>(tile, sink, place);
   } else {
-    detail::store_rows_as<T>(tile, sink, place);
+    store_rows_as<T>(tile, sink, place);
   }
 }
 

@@ -11,6 +11,7 @@
 #include "kernels/cuda/sm90/attention_launch.h"
 #include "kernels/cuda/sm90/backward_ends.h"
 #include "kernels/cuda/sm90/backward_workspace.h"
+#include "kernels/cuda/sm90/paged_workspace.h"
 #include "kernels/cuda/sm90/sm90.h"
 #include "kernels/cuda/sm90/tensor_map.h"
 
@@ -37,6 +38,21 @@ void check_tile_count(const AttentionProblem& problem, cuda::Cut::Along along) {
     throw Error(Error::Kind::kValue, "attention: the batch has more than " +
                                          std::to_string(kLimit) +
                                          " tiles of 64 rows over all heads; split it");
+  }
+}
+
+/// The same for rows, tiles and blocks of keys in a paged schedule.
+void check_paged_size(const PagedAttentionParams& params, const cuda::Launch& launch) {
+  const AttentionProblem& problem = params.problem;
+  const std::int64_t sequences = sequence_count(problem);
+  const std::int64_t vectors =
+      (std::int64_t{problem.tensor_batch()} * problem.q_rows + sequences) * problem.heads;
+  const std::int64_t tiles = sequences + 2 * launch.multiprocessors;
+  if (vectors > cuda::kMostPagedWork ||
+      tiles * (params.cache.table.capacity / 64 + 1) > cuda::kMostPagedWork) {
+    throw Error(Error::Kind::kValue,
+                "paged_attention: the batch has more than 2^30 heads over all its tokens, or "
+                "page_table has room for more than 2^36 keys over all its sequences; split it");
   }
 }
 
@@ -90,6 +106,25 @@ void attention_backward(const AttentionBackwardParams& params, const cuda::Launc
   with_kernel<FULMEN_HEAD_DIMS>(params.q.dtype, problem.head_dim, [&]<typename T, int kHeadDim>() {
     launch_backward<T, kHeadDim>(params, launch);
   });
+}
+
+std::size_t paged_attention_workspace(const PagedAttentionParams& params,
+                                      const cuda::Launch& launch) {
+  check_paged_size(params, launch);
+  std::size_t bytes = 0;
+  with_kernel<FULMEN_HEAD_DIMS>(
+      params.q.dtype, params.problem.head_dim, [&]<typename, int kHeadDim>() {
+        constexpr PagedConfig kConfig = paged_config(kHeadDim);
+        const cuda::PagedPlan plan(params, kConfig.key_shift, launch.multiprocessors);
+        bytes = PagedWorkspace(plan, kConfig, size_of(params.cache.k.dtype) == 1).bytes;
+      });
+  return bytes;
+}
+
+void paged_attention(const PagedAttentionParams& params, const cuda::Launch& launch) {
+  with_kernel<FULMEN_HEAD_DIMS>(
+      params.q.dtype, params.problem.head_dim,
+      [&]<typename T, int kHeadDim>() { launch_paged<T, kHeadDim>(params, launch); });
 }
 
 }  // namespace fulmen::kernels::sm90

@@ -43,6 +43,17 @@ bool addressable(const HeadTensor& tensor, const HeadShape& shape) {
          fits(tensor.head_stride, shape.heads);
 }
 
+bool has_whole_chunks(const HeadTensor& tensor, const HeadShape& shape) {
+  const auto whole = [&](std::int64_t elements) {
+    return elements * size_of(tensor.dtype) % kAlignment == 0;
+  };
+  return reinterpret_cast<std::uintptr_t>(tensor.data) % kAlignment == 0 &&
+         tensor.dim_stride == 1 && whole(shape.head_dim) &&
+         (shape.batch <= 1 || whole(tensor.batch_stride)) &&
+         (shape.rows <= 1 || whole(tensor.row_stride)) &&
+         (shape.heads <= 1 || whole(tensor.head_stride));
+}
+
 CUtensorMap encode_map(const void* data, int element_bytes, std::span<const std::int64_t> extents,
                        std::span<const std::int64_t> byte_strides, Box box) {
   std::array<cuuint64_t, 5> sizes{};

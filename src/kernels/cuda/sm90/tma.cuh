@@ -19,16 +19,16 @@ FULMEN_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-/// Loads a tile whose rows are the map's box. `barrier` must expect Tile::kBytes for it.
+/// Loads the map's box of rows into a tile, from `row` on. `barrier` must expect their bytes.
 template <typename Tile>
 FULMEN_DEVICE void load_tile(Tile& tile, const CUtensorMap& map, MapPlace place, Barrier& barrier,
-                             Reuse reuse) {
+                             Reuse reuse, int row = 0) {
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
     asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4, %5, %8}], [%6], %7;" ::"r"(tile.address() +
-                                                             panel * Tile::kPanelBytes),
+        " [%0], [%1, {%2, %3, %4, %5, %8}], [%6], %7;" ::"r"(
+            tile.address() + panel * Tile::kPanelBytes + row * Tile::kRowBytes),
         "l"(&map), "r"(panel * Tile::kPanelColumns), "r"(place.row), "r"(place.head),
         "r"(place.batch), "r"(barrier.address()), "l"(static_cast<std::uint64_t>(reuse)),
         "n"(kMapRows)

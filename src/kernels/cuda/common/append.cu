@@ -1,0 +1,146 @@
+// Appends tokens to a paged cache: rotate in fp32, divide by the scale, round once.
+//
+// A thread takes two chunks of one head of q, k or v, chosen so that it has both elements of every
+// pair that it rotates. That also makes it safe to rotate q in place.
+#include "kernels/cuda/common/append.h"
+
+#include "kernels/cuda/common/copy_chunks.cuh"
+#include "kernels/cuda/common/elements.cuh"
+#include "kernels/pages.h"
+
+namespace fulmen::kernels::cuda {
+namespace {
+
+using chunks::kSize;
+using chunks::Place;
+using chunks::Values;
+
+FULMEN_HOST_DEVICE int rotating_threads(const Rotary& rotary) {
+  return ceil_div(rotary.pairs, int{kSize});
+}
+
+FULMEN_HOST_DEVICE int threads_of_head(const AppendParams& params) {
+  return rotating_threads(params.rotary) +
+         ceil_div(params.shape.head_dim - 2 * params.rotary.pairs, 2 * kSize);
+}
+
+FULMEN_HOST_DEVICE std::int64_t threads_of_token(const AppendParams& params) {
+  return std::int64_t{threads_of_head(params)} * (params.q_heads + 2 * params.shape.heads);
+}
+
+/// The dims of one of a thread's two chunks.
+FULMEN_DEVICE Range dims_of(const AppendParams& params, int thread, int chunk) {
+  const int pairs = params.rotary.pairs;
+  const auto up_to = [](int first, int end) { return Range{first, lesser(first + kSize, end)}; };
+  if (const int plain = thread - rotating_threads(params.rotary); plain >= 0) {
+    return up_to(2 * pairs + (2 * plain + chunk) * kSize, params.shape.head_dim);
+  }
+  if (params.rotary.interleaved) return up_to((2 * thread + chunk) * kSize, 2 * pairs);
+  return up_to(chunk * pairs + thread * kSize, (chunk + 1) * pairs);
+}
+
+FULMEN_DEVICE Values read(const HeadTensor& tensor, int batch, int row, int head, Range dims) {
+  const Place place{batch, row, head, dims.begin, dims.size(), 1, 0};
+  return chunks::to_float(chunks::load(tensor, place), tensor.dtype);
+}
+
+FULMEN_DEVICE void write(const HeadTensor& tensor, int batch, int row, int head, Range dims,
+                         const Values& values) {
+  const Place place{batch, row, head, dims.begin, dims.size(), 1, 0};
+  if (tensor.dtype != DType::kFloat8E4M3) return chunks::store(tensor, place, values);
+  std::uint32_t words[2] = {};
+#pragma unroll
+  for (int i = 0; i < kSize; i += 2) {
+    words[i / 4] |= pack_fp8_pair(values.at[i], values.at[i + 1]) << i % 4 * 8;
+  }
+  auto* start = chunks::start_of<std::uint8_t>(tensor, place);
+  if (place.count == kSize && tensor.dim_stride == 1 &&
+      reinterpret_cast<std::uintptr_t>(start) % sizeof(uint2) == 0) {
+    *reinterpret_cast<uint2*>(start) = {words[0], words[1]};
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) {
+    if (i < place.count) start[i * tensor.dim_stride] = words[i / 4] >> i % 4 * 8;
+  }
+}
+
+FULMEN_DEVICE void rotate(const Rotary& rotary, int position, int thread, Values (&x)[2]) {
+  const Range pairs{thread * kSize, lesser((thread + 1) * kSize, rotary.pairs)};
+  const Values cos = read(rotary.cos, 0, rotary_row(rotary, position), 0, pairs);
+  const Values sin = read(rotary.sin, 0, rotary_row(rotary, position), 0, pairs);
+  const auto turn = [&](int pair, float& first, float& second) {
+    const float a = first;
+    first = a * cos.at[pair] - second * sin.at[pair];
+    second = second * cos.at[pair] + a * sin.at[pair];
+  };
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) {
+    if (rotary.interleaved) {
+      turn(i, x[i / 4].at[i % 4 * 2], x[i / 4].at[i % 4 * 2 + 1]);
+    } else {
+      turn(i, x[0].at[i], x[1].at[i]);
+    }
+  }
+}
+
+/// `head` counts through those of q, k and v.
+FULMEN_DEVICE void append_part(const AppendParams& params, int batch, int row, int head,
+                               int thread) {
+  const bool is_q = head < params.q_heads;
+  const bool is_v = head >= params.q_heads + params.shape.heads;
+  if (!is_q) head -= params.q_heads + (is_v ? params.shape.heads : 0);
+  const Range dims[] = {dims_of(params, thread, 0), dims_of(params, thread, 1)};
+  const HeadTensor& source = is_q ? params.q : is_v ? params.v : params.k;
+  Values x[] = {read(source, batch, row, head, dims[0]), read(source, batch, row, head, dims[1])};
+
+  const NewToken token = new_token_at(params, batch, row);
+  const PagePools& cache = params.cache;
+  const Slot slot =
+      is_q ? Slot{batch, row} : slot_to_write(cache.table, token.sequence, token.position);
+  if (!slot.exists()) return;
+  if (token.position < 0) {
+    x[0] = x[1] = {};
+  } else if (!is_v && thread < rotating_threads(params.rotary)) {
+    rotate(params.rotary, token.position, thread, x);
+  }
+
+  const float scale = is_q ? 1.0F : (is_v ? cache.v_scale : cache.k_scale)[head];
+  const HeadTensor& target = is_q ? params.q_out : is_v ? cache.v : cache.k;
+#pragma unroll
+  for (int chunk = 0; chunk < 2; ++chunk) {
+    if (scale != 1.0F) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) x[chunk].at[i] /= scale;
+    }
+    write(target, slot.page, slot.row, head, dims[chunk], x[chunk]);
+  }
+}
+
+__global__ void __launch_bounds__(chunks::kThreads)
+    append_kernel(const __grid_constant__ AppendParams params) {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+  const std::int64_t each = threads_of_token(params);
+  const std::int64_t all = each * params.shape.batch * params.shape.rows;
+  for (std::int64_t i = std::int64_t{blockIdx.x} * chunks::kThreads + threadIdx.x; i < all;
+       i += std::int64_t{gridDim.x} * chunks::kThreads) {
+    const std::int64_t token = i / each;
+    const std::int64_t rest = i % each;
+    append_part(params, static_cast<int>(token / params.shape.rows),
+                static_cast<int>(token % params.shape.rows),
+                static_cast<int>(rest / threads_of_head(params)),
+                static_cast<int>(rest % threads_of_head(params)));
+  }
+}
+
+}  // namespace
+
+void append_kv(const AppendParams& params, const Launch& launch) {
+  chunks::launch_threads(append_kernel, params,
+                         threads_of_token(params) * params.shape.batch * params.shape.rows, launch,
+                         "append_kv");
+}
+
+}  // namespace fulmen::kernels::cuda

@@ -1,0 +1,11 @@
+// The append to a paged cache, on any GPU. Every tensor may have any strides.
+#pragma once
+
+#include "kernels/cuda/launch.h"
+#include "kernels/paged_attention.h"
+
+namespace fulmen::kernels::cuda {
+
+void append_kv(const AppendParams& params, const Launch& launch);
+
+}  // namespace fulmen::kernels::cuda

@@ -1,0 +1,54 @@
+// Single elements of tensors whose dtype is known only at run time.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include <cstdint>
+
+#include "fulmen/dtype.h"
+#include "kernels/cuda/common/numeric.cuh"
+
+namespace fulmen::kernels::cuda {
+
+/// From fp32, fp16 or bf16.
+FULMEN_DEVICE float load_float(const void* data, DType dtype, std::int64_t index) {
+  if (dtype == DType::kFloat32) return static_cast<const float*>(data)[index];
+  const std::uint16_t bits = static_cast<const std::uint16_t*>(data)[index];
+  return dtype == DType::kFloat16 ? __half2float(__ushort_as_half(bits))
+                                  : __uint_as_float(std::uint32_t{bits} << 16);
+}
+
+/// To fp32, fp16 or bf16.
+FULMEN_DEVICE void store_float(void* data, DType dtype, std::int64_t index, float value) {
+  if (dtype == DType::kFloat32) {
+    static_cast<float*>(data)[index] = value;
+  } else if (dtype == DType::kFloat16) {
+    static_cast<__half*>(data)[index] = __float2half_rn(value);
+  } else {
+    static_cast<__nv_bfloat16*>(data)[index] = __float2bfloat16_rn(value);
+  }
+}
+
+/// Rounds to the nearest e4m3 values, saturating; the first goes in the low byte.
+FULMEN_DEVICE std::uint32_t pack_fp8_pair(float low, float high) {
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+}
+
+/// Four e4m3 values as two pairs of T, exactly.
+template <typename T>
+FULMEN_DEVICE uint2 widen_fp8(std::uint32_t bytes) {
+  uint2 pairs;
+  asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
+      "  cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(bytes));
+  if constexpr (std::is_same_v<T, __half>) return pairs;
+  // Nothing converts straight to bf16. The floats' low halves are zero, so they need no rounding.
+  const auto to_bf16 = [](std::uint32_t halves) {
+    const float2 floats = unpack_pair<__half>(halves);
+    return __byte_perm(__float_as_uint(floats.x), __float_as_uint(floats.y), 0x7632);
+  };
+  return {to_bf16(pairs.x), to_bf16(pairs.y)};
+}
+
+}  // namespace fulmen::kernels::cuda

@@ -1,0 +1,299 @@
+// Cuts paged attention into pieces, from lengths that only the GPU knows.
+//
+// A row is one head of one token, and a tile is up to 128 rows that read the same key/value head.
+// Tiles are of two kinds:
+//
+// Shared: decode steps, which only stream their keys. Their blocks of keys are laid end to end and
+// cut into equal shares. A worker takes one share of one head, so all read the same number of
+// bytes, and the heads of a page are read at the same time. A tile that a cut goes through leaves
+// partial results, which a second kernel merges.
+//
+// Whole: prefill. Workers take these from a counter when their share is done, dearest first.
+//
+// In the invariant mode a row's keys are always summed split by split, with splits at fixed
+// positions, and cuts move to the next split. Who folds the splits together then makes no
+// difference.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/common/schedule.h"
+#include "kernels/pages.h"
+
+namespace fulmen::kernels::cuda {
+
+inline constexpr int kPagedTileRows = 128;
+/// Counts of blocks and tiles stop here, so that they fit an int whatever the offsets hold.
+inline constexpr int kMostPagedWork = (1 << 30) - 1;
+
+/// The invariant mode's split around a key. Splits have 512 keys up to position 16,384, and then
+/// double with the position, so that a long sequence has few of them.
+class Split {
+ public:
+  FULMEN_HOST_DEVICE explicit Split(int key) : scaled_(key >> kLeastShift) {
+    for (; scaled_ >= 2 * kPerOctave; scaled_ /= 2) ++octave_;
+  }
+
+  [[nodiscard]] FULMEN_HOST_DEVICE int index() const { return octave_ * kPerOctave + scaled_; }
+  [[nodiscard]] FULMEN_HOST_DEVICE int end() const {
+    return (scaled_ + 1) << (octave_ + kLeastShift);
+  }
+
+ private:
+  static constexpr int kLeastShift = 9;
+  static constexpr int kPerOctave = 16;
+  int scaled_;
+  int octave_ = 0;
+};
+
+/// Where a tile's rows lie in q's shape.
+struct TileRows {
+  int batch = 0;
+  int q_start = 0;
+  int first = 0;  ///< Among the sequence's tokens x heads of a group.
+  int count = 0;
+};
+
+/// Some blocks of keys, for one tile.
+struct Piece {
+  Sequence sequence;
+  TileRows rows;
+  int index = 0;  ///< The sequence's.
+  int kv_head = 0;
+  Range keys;     ///< Those that may be read. The rest of a block counts as zeros.
+  Range blocks;   ///< None ends the work.
+  int slot = -1;  ///< Where its first partial result goes, if the tile is cut.
+  bool read_once = false;
+};
+
+/// A tile that starts in a share and is cut. Each head of it has `count` partial results.
+struct MergeTask {
+  TileRows rows;
+  int slot = 0;
+  int count = 0;
+};
+
+/// So much work of each kind, for one key/value head.
+struct PagedWork {
+  int shared_blocks;
+  int whole_tiles;
+
+  [[nodiscard]] FULMEN_HOST_DEVICE PagedWork plus(PagedWork other) const {
+    return {lesser(shared_blocks + other.shared_blocks, int{kMostPagedWork}),
+            lesser(whole_tiles + other.whole_tiles, int{kMostPagedWork})};
+  }
+};
+
+struct PagedSequence {
+  Sequence sequence;
+  Range keys, blocks;
+  PagedWork work;
+};
+
+/// What the host settles, from shapes alone.
+struct PagedPlan {
+  AttentionProblem problem;
+  PageTable table;
+  int key_shift;  ///< log2 of the keys in a block.
+  bool invariant;
+  int group;
+  int workers;
+  int shares;
+  int slot_rows;    ///< The most rows of a shared tile.
+  int share_slots;  ///< Slots for partial results, for each share.
+  /// With too few tiles to fill the GPU, chunks over a long prefix are shared too.
+  bool shares_chunks;
+
+  PagedPlan(const PagedAttentionParams& params, int block_shift, int multiprocessors)
+      : problem(params.problem),
+        table(params.cache.table),
+        key_shift(block_shift),
+        invariant(params.batch_invariant),
+        group(problem.heads / problem.kv_heads),
+        workers(multiprocessors),
+        shares(greater(workers / problem.kv_heads, 1)),
+        slot_rows(lesser(most_rows(), invariant ? greater(lesser(group, 128), 16) : 128)),
+        share_slots(invariant ? Split(greater(table.capacity - 1, 0)).index() + 1 : 2),
+        shares_chunks(!invariant && all_rows() < std::int64_t{2} * workers * kPagedTileRows) {}
+
+  [[nodiscard]] int most_rows() const { return problem.q_rows * group; }
+  [[nodiscard]] std::int64_t all_rows() const {
+    return std::int64_t{problem.tensor_batch()} * problem.q_rows * problem.heads;
+  }
+  [[nodiscard]] bool may_have_whole_tiles() const { return most_rows() > slot_rows; }
+  [[nodiscard]] bool may_cut_tiles() const {
+    return shares > 1 && (problem.packed() || shares_chunks || !may_have_whole_tiles());
+  }
+
+  /// Queries that see nothing still get a block, so that their zeros are written.
+  [[nodiscard]] FULMEN_HOST_DEVICE Range blocks_of(Range keys) const {
+    if (keys.empty()) return {0, 1};
+    return {keys.begin >> key_shift, ((keys.end - 1) >> key_shift) + 1};
+  }
+
+  [[nodiscard]] FULMEN_HOST_DEVICE Split split_of(int block) const {
+    return Split(block << key_shift);
+  }
+
+  [[nodiscard]] FULMEN_HOST_DEVICE PagedSequence at(int index) const {
+    const Sequence sequence = paged_sequence_at(problem, table, index);
+    const Range keys = sequence.keys_seen_by_any({0, sequence.q_len});
+    const Range blocks = blocks_of(keys);
+    const int rows = sequence.q_len * group;
+    const int tiles = ceil_div(rows, int{kPagedTileRows});
+    if (rows > slot_rows && !(shares_chunks && sequence.q_len <= keys.size() / 4)) {
+      return {sequence, keys, blocks, {0, tiles}};
+    }
+    const auto all = lesser<std::int64_t>(std::int64_t{tiles} * blocks.size(), kMostPagedWork);
+    return {sequence, keys, blocks, {static_cast<int>(all), 0}};
+  }
+};
+
+/// One worker's way through its pieces. Every worker first adds up all the sequences for itself,
+/// which takes less time than a kernel that did it once.
+class PieceScheduler {
+ public:
+  /// The sequences are added up in this many runs, one for each lane of a warp.
+  static constexpr int kRuns = 32;
+
+  static FULMEN_HOST_DEVICE PagedWork work_of_run(const PagedPlan& plan, int run) {
+    const int end = lesser((run + 1) * run_length(plan), sequence_count(plan.problem));
+    PagedWork work{};
+    for (int index = run * run_length(plan); index < end; ++index) {
+      work = work.plus(plan.at(index).work);
+    }
+    return work;
+  }
+
+  /// Sets the work of all runs up to and with this one.
+  FULMEN_HOST_DEVICE void set_total(int run, PagedWork total) { totals_[run] = total; }
+
+  FULMEN_HOST_DEVICE void start(const PagedPlan& plan, int worker) {
+    share_size_ = greater(ceil_div(totals_[kRuns - 1].shared_blocks, plan.shares), 1);
+    item_ = worker - plan.workers;
+    position_ = end_ = 0;
+    sharing_ = true;
+  }
+
+  /// `tasks` has room for each share. take() gives 0, 1, 2, ... over all workers.
+  template <typename Take>
+  FULMEN_HOST_DEVICE Piece next(const PagedPlan& plan, MergeTask* tasks, const Take& take) {
+    while (sharing_) {
+      if (position_ == end_) {
+        open_share(plan, tasks);
+      } else if (const Piece piece = next_shared(plan, tasks); !piece.blocks.empty()) {
+        return piece;
+      }
+    }
+    const int tiles =
+        lesser(totals_[kRuns - 1].whole_tiles, kMostPagedWork / plan.problem.kv_heads);
+    if (tiles == 0) return {};
+    const int item = take();
+    return item < tiles * plan.problem.kv_heads ? whole_tile(plan, item) : Piece{};
+  }
+
+ private:
+  static FULMEN_HOST_DEVICE int run_length(const PagedPlan& plan) {
+    return ceil_div(sequence_count(plan.problem), int{kRuns});
+  }
+
+  FULMEN_HOST_DEVICE int count_of(PagedWork work) const {
+    return sharing_ ? work.shared_blocks : work.whole_tiles;
+  }
+
+  FULMEN_HOST_DEVICE void open_share(const PagedPlan& plan, MergeTask* tasks) {
+    item_ += plan.workers;
+    index_ = start_ = 0;
+    const int share = item_ / plan.problem.kv_heads;
+    sharing_ = share < plan.shares;
+    if (!sharing_) return;
+    const int total = totals_[kRuns - 1].shared_blocks;
+    position_ = lesser(share * share_size_, total);
+    end_ = lesser(position_ + share_size_, total);
+    if (item_ % plan.problem.kv_heads == 0) tasks[share].count = 0;
+  }
+
+  /// Moves on to the sequence that holds a shared block, or a whole tile.
+  FULMEN_HOST_DEVICE PagedSequence seek(const PagedPlan& plan, int position) {
+    int run = 0;
+    for (int step = kRuns / 2; step > 0; step /= 2) {
+      if (count_of(totals_[run + step - 1]) <= position) run += step;
+    }
+    if (run * run_length(plan) > index_) {
+      index_ = run * run_length(plan);
+      start_ = count_of(totals_[run - 1]);
+    }
+    for (;; ++index_) {
+      const PagedSequence found = plan.at(index_);
+      if (position < start_ + count_of(found.work)) return found;
+      start_ += count_of(found.work);
+    }
+  }
+
+  FULMEN_HOST_DEVICE Piece piece_of(const PagedPlan& plan, const Sequence& sequence, int tile,
+                                    int kv_head) const {
+    const int first = tile * kPagedTileRows;
+    const int count = lesser(sequence.q_len * plan.group - first, int{kPagedTileRows});
+    Piece piece;
+    piece.sequence = sequence;
+    piece.rows = {sequence.batch, sequence.q_start, first, count};
+    piece.index = index_;
+    piece.kv_head = kv_head;
+    piece.read_once = count == sequence.q_len * plan.group;
+    return piece;
+  }
+
+  FULMEN_HOST_DEVICE Piece next_shared(const PagedPlan& plan, MergeTask* tasks) {
+    const PagedSequence found = seek(plan, position_);
+    const Range all = found.blocks;
+    const int tile = (position_ - start_) / all.size();
+    const int tile_start = start_ + tile * all.size();
+    const int tile_end = lesser(tile_start + all.size(), int{kMostPagedWork});
+    const int stop = lesser(tile_end, end_);
+    Piece piece = piece_of(plan, found.sequence, tile, item_ % plan.problem.kv_heads);
+    piece.keys = found.keys;
+    piece.blocks = {all.begin + position_ - tile_start, all.begin + stop - tile_start};
+    const bool first = position_ == tile_start;
+    position_ = stop;
+    if (first && stop == tile_end) return piece;
+
+    const int first_share = tile_start / share_size_;
+    MergeTask task{piece.rows, first_share * plan.share_slots,
+                   (tile_end - 1) / share_size_ - first_share + 1};
+    piece.slot = task.slot + item_ / plan.problem.kv_heads - first_share;
+    if (plan.invariant) {
+      const auto aligned = [&](int block) {
+        return lesser(plan.split_of(block - 1).end() >> plan.key_shift, all.end);
+      };
+      piece.blocks = {first ? all.begin : aligned(piece.blocks.begin), aligned(piece.blocks.end)};
+      const int first_split = plan.split_of(all.begin).index();
+      task.count = plan.split_of(all.end - 1).index() - first_split + 1;
+      piece.slot = task.slot + plan.split_of(piece.blocks.begin).index() - first_split;
+    }
+    if (first && piece.kv_head == 0) tasks[first_share] = task;
+    return piece;
+  }
+
+  FULMEN_HOST_DEVICE Piece whole_tile(const PagedPlan& plan, int item) {
+    const int kv_heads = plan.problem.kv_heads;
+    const PagedSequence found = seek(plan, item / kv_heads);
+    const Work work = planned_work(item - start_ * kv_heads, found.work.whole_tiles, kv_heads,
+                                   section_kv_heads(plan.problem, found.keys.size()));
+    Piece piece = piece_of(plan, found.sequence, work.tile, work.head);
+    const int last_row = piece.rows.first + piece.rows.count - 1;
+    piece.keys =
+        found.sequence.keys_seen_by_any({piece.rows.first / plan.group, last_row / plan.group + 1});
+    piece.blocks = plan.blocks_of(piece.keys);
+    return piece;
+  }
+
+  // No initialisers: this lives in shared memory.
+  PagedWork totals_[kRuns];
+  int share_size_;
+  int item_;            ///< share x kv_heads + head.
+  int position_, end_;  ///< What is left of the share.
+  int index_, start_;   ///< The sequence reached, and the work before it.
+  bool sharing_;
+};
+
+}  // namespace fulmen::kernels::cuda

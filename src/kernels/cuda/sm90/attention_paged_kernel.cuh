@@ -1,0 +1,96 @@
+// Attention over a paged cache on Hopper: decode and prefill in one kernel, and so in one
+// arithmetic.
+//
+// Algorithm. A block stays on its multiprocessor and works through pieces (paged_schedule.h). Two
+// warpgroups compute 64 rows each and take turns, as in the forward kernel. A decode step fills
+// only a few rows of one; the tensor cores are still four times as fast as memory. A third
+// warpgroup loads: whole pages by TMA, and anything else 16 bytes at a time, with zeros for the
+// slots that must not be read. It also widens an FP8 cache to 16 bits.
+//
+// Shared memory (paged_layout.cuh). The tile's Q; a ring of K blocks and one of V blocks; FP8
+// blocks on their way; the scheduler's state and a ring of pieces.
+//
+// Barriers. Every ring is a Pipeline. A block is `full` when the four loading warps have arrived
+// and all that they asked for is in. Consumers load their own Q, between two turns.
+#pragma once
+
+#include "kernels/cuda/sm90/attention_launch.h"
+#include "kernels/cuda/sm90/launch.cuh"
+#include "kernels/cuda/sm90/paged_consumer.cuh"
+#include "kernels/cuda/sm90/paged_ends.h"
+#include "kernels/cuda/sm90/paged_loader.cuh"
+#include "kernels/cuda/sm90/sm90.h"
+
+namespace fulmen::kernels::sm90 {
+
+template <typename T, int kHeadDim>
+__global__ void __launch_bounds__(block_threads(2), 1)
+    paged_attention_kernel(const __grid_constant__ PagedArguments arguments) {
+  constexpr int kRegisters = paged_config(kHeadDim).consumer_registers();
+  auto& shared = dynamic_shared<PagedShared<T, kHeadDim>>();
+  const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
+  if (warp == 0 && elect_one()) shared.init_barriers();
+  if (warp == 1 && arguments.by_tma && elect_one()) {
+    prefetch_map(arguments.k_map);
+    prefetch_map(arguments.v_map);
+  }
+  publish_barriers(false);
+  cudaTriggerProgrammaticLaunchCompletion();
+
+  if (warp < 4) {
+    give_registers<producer_registers(2) + 2 * (consumer_registers(2) - kRegisters)>();
+    PagedLoader<T, kHeadDim>(arguments, shared, warp).run();
+  } else {
+    take_registers<kRegisters>();
+    PagedConsumer<T, kHeadDim>(arguments, shared, warp - 4).run();
+  }
+}
+
+template <typename T, int kHeadDim>
+void launch_paged(const PagedAttentionParams& params, const cuda::Launch& launch) {
+  using Shared = PagedShared<T, kHeadDim>;
+  static_assert(sizeof(Shared) <= kSharedMemoryLimit);
+  const AttentionProblem& problem = params.problem;
+  const PagePools& cache = params.cache;
+  const cuda::PagedPlan plan(params, Shared::kConfig.key_shift, launch.multiprocessors);
+  const PagedWorkspace workspace(plan, Shared::kConfig, size_of(cache.k.dtype) == 1);
+  char* memory = static_cast<char*>(params.workspace);
+
+  const HeadShape pool{cache.table.pages, cache.table.page_size, problem.kv_heads,
+                       problem.head_dim};
+  // With a single page for each sequence, no box can cross a page's end whatever its size.
+  const bool by_tma = cache.table.capacity >= Shared::kConfig.keys() &&
+                      (pool.rows % kPageBoxRows == 0 || cache.table.capacity == pool.rows) &&
+                      addressable(cache.k, pool) && addressable(cache.v, pool);
+  const auto map_of = [&](const HeadTensor& tensor) {
+    return by_tma ? make_tensor_map(tensor, pool, false, {kPageBoxRows, panel_columns(kHeadDim)})
+                  : CUtensorMap{};
+  };
+  PartialResults partials = workspace.layout;
+  partials.data = reinterpret_cast<float*>(memory + workspace.partials);
+  const PagedArguments arguments{
+      .k_map = map_of(cache.k),
+      .v_map = map_of(cache.v),
+      .plan = plan,
+      .q = {params.q, query_shape(problem)},
+      .k = {cache.k, pool},
+      .v = {cache.v, pool},
+      .results = {.out = {params.out, problem.head_dim},
+                  .lse = params.lse,
+                  .scale = problem.scale,
+                  .k_scale = cache.k_scale,
+                  .v_scale = cache.v_scale,
+                  .partials = partials,
+                  .tasks = reinterpret_cast<cuda::MergeTask*>(memory + PagedWorkspace::kTasks)},
+      .counter = reinterpret_cast<int*>(memory),
+      .folds =
+          workspace.global_folds ? reinterpret_cast<float4*>(memory + workspace.folds) : nullptr,
+      .by_tma = by_tma};
+
+  if (plan.may_have_whole_tiles()) clear_counter(arguments.counter, launch);
+  launch_kernel<paged_attention_kernel<T, kHeadDim>>(
+      arguments, {plan.workers, block_threads(2), sizeof(Shared)}, launch, "paged_attention");
+  if (plan.may_cut_tiles()) merge_partials(arguments.results, plan, launch);
+}
+
+}  // namespace fulmen::kernels::sm90

@@ -1,0 +1,178 @@
+#include "kernels/cuda/common/paged_schedule.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+#include <random>
+#include <set>
+#include <tuple>
+#include <vector>
+
+namespace fulmen::kernels::cuda {
+namespace {
+
+constexpr int kKeyShift = 7;
+
+struct Batch {
+  std::vector<std::int32_t> offsets{0}, lengths;
+  PagedAttentionParams params;
+
+  Batch(int group, int kv_heads) {
+    params.problem.heads = group * kv_heads;
+    params.problem.kv_heads = kv_heads;
+    params.problem.head_dim = 128;
+    params.problem.window_right = 0;
+    params.cache.table.capacity = 1 << 17;
+  }
+
+  void add(int queries, int length) {
+    offsets.push_back(offsets.back() + queries);
+    lengths.push_back(length);
+    params.problem.batch = static_cast<int>(lengths.size());
+    params.problem.q_rows = offsets.back();
+    params.problem.cu_seqlens_q = {offsets.data()};
+    params.cache.table.lengths = {lengths.data()};
+  }
+};
+
+/// All the workers' pieces. They take turns, as they would at the counter.
+struct Schedule {
+  std::vector<MergeTask> tasks;
+  std::vector<std::vector<Piece>> pieces;
+
+  explicit Schedule(const PagedPlan& plan)
+      : tasks(plan.shares, {.count = -1}), pieces(plan.workers) {
+    std::vector<PieceScheduler> schedulers(plan.workers);
+    PagedWork total{};
+    for (int run = 0; run < PieceScheduler::kRuns; ++run) {
+      total = total.plus(PieceScheduler::work_of_run(plan, run));
+      for (PieceScheduler& scheduler : schedulers) scheduler.set_total(run, total);
+    }
+    std::set<int> busy;
+    for (int worker = 0; worker < plan.workers; ++worker) {
+      schedulers[worker].start(plan, worker);
+      busy.insert(worker);
+    }
+    for (int counter = 0; !busy.empty();) {
+      std::erase_if(busy, [&](int worker) {
+        const Piece piece = schedulers[worker].next(plan, tasks.data(), [&] { return counter++; });
+        if (!piece.blocks.empty()) pieces[worker].push_back(piece);
+        return piece.blocks.empty();
+      });
+    }
+  }
+};
+
+/// Checks that a tile's pieces join up, and that the merge finds their results in order.
+void check_tile(const PagedPlan& plan, const Schedule& schedule, std::vector<Piece> pieces) {
+  std::ranges::sort(pieces, {}, [](const Piece& piece) { return piece.blocks.begin; });
+  const Piece& first = pieces.front();
+  const TileRows rows = first.rows;
+  const Range seen = first.sequence.keys_seen_by_any(
+      {rows.first / plan.group, (rows.first + rows.count - 1) / plan.group + 1});
+  if (!seen.empty()) {
+    ASSERT_LE(std::max(first.blocks.begin << kKeyShift, first.keys.begin), seen.begin);
+    ASSERT_GE(std::min(pieces.back().blocks.end << kKeyShift, first.keys.end), seen.end);
+  }
+  ASSERT_LE(first.keys.end, first.sequence.k_len);
+  if (first.slot < 0) {
+    ASSERT_EQ(pieces.size(), 1);
+    return;
+  }
+
+  int block = first.blocks.begin;
+  int slot = first.slot;
+  for (const Piece& piece : pieces) {
+    ASSERT_EQ(std::pair(piece.blocks.begin, piece.slot), std::pair(block, slot));
+    const int first_split = plan.split_of(block).index();
+    block = piece.blocks.end;
+    const int last_split = plan.split_of(block - 1).index();
+    slot += plan.invariant ? last_split - first_split + 1 : 1;
+    if (plan.invariant && &piece != &pieces.back()) {
+      ASSERT_EQ(plan.split_of(block).index(), last_split + 1);
+    }
+  }
+  ASSERT_TRUE(plan.may_cut_tiles());
+  ASSERT_LE(rows.count, plan.slot_rows);
+  const MergeTask& task = schedule.tasks.at(first.slot / plan.share_slots);
+  ASSERT_EQ(std::tuple(task.slot, task.count, task.rows.q_start, task.rows.first, task.rows.count),
+            std::tuple(first.slot, slot - first.slot, rows.q_start, rows.first, rows.count));
+}
+
+void check(const PagedPlan& plan) {
+  const Schedule schedule(plan);
+  std::map<std::tuple<int, int, int>, std::vector<Piece>> tiles;
+  for (const auto& pieces : schedule.pieces) {
+    for (const Piece& piece : pieces) {
+      tiles[{piece.index, piece.kv_head, piece.rows.first}].push_back(piece);
+    }
+  }
+  std::int64_t rows = 0;
+  int cut = 0;
+  for (const auto& [place, pieces] : tiles) {
+    ASSERT_NO_FATAL_FAILURE(check_tile(plan, schedule, pieces));
+    rows += pieces[0].rows.count;
+    cut += pieces[0].slot >= 0 && pieces[0].kv_head == 0;
+  }
+  ASSERT_EQ(rows, plan.all_rows());
+
+  int free_slot = 0;
+  for (const MergeTask& task : schedule.tasks) {
+    if (task.count == 0) continue;
+    ASSERT_GE(task.slot, free_slot);
+    free_slot = task.slot + task.count;
+    --cut;
+  }
+  ASSERT_EQ(cut, 0);
+  ASSERT_LE(free_slot, plan.shares * plan.share_slots);
+}
+
+TEST(PagedSchedule, GivesEveryRowAllItsKeysOnce) {
+  std::mt19937 random(1);
+  const auto pick = [&](std::initializer_list<int> values) {
+    return values.begin()[random() % values.size()];
+  };
+  const auto below = [&](std::initializer_list<int> limits) {
+    return static_cast<int>(random() % pick(limits));
+  };
+  for (int trial = 0; trial < 400; ++trial) {
+    Batch batch(pick({1, 4, 7, 130}), pick({1, 2, 8, 40}));
+    for (int count = pick({1, 2, 9, 70}); count > 0; --count) {
+      batch.add(pick({1, 1, 1, below({6, 40, 300})}), below({3, 700, 9000, 1 << 17}));
+    }
+    batch.params.problem.q_rows += pick({0, 0, 5});
+    batch.params.batch_invariant = trial % 2 == 0;
+    if (trial % 3 == 0) batch.params.problem.window_left = below({5000});
+    ASSERT_NO_FATAL_FAILURE(check({batch.params, kKeyShift, pick({7, 132})})) << "trial " << trial;
+  }
+}
+
+TEST(PagedSchedule, BalancesTheBytesOfMixedLengths) {
+  Batch batch(4, 8);
+  int blocks = 0;
+  for (int length = 100; length < 33000; length += length / 5) {
+    batch.add(1, length);
+    blocks += ceil_div(length, 1 << kKeyShift);
+  }
+  const PagedPlan plan(batch.params, kKeyShift, 132);
+  for (const auto& pieces : Schedule(plan).pieces) {
+    int own = 0;
+    for (const Piece& piece : pieces) own += piece.blocks.size();
+    EXPECT_LE(own, ceil_div(blocks, 16));
+  }
+}
+
+TEST(Split, CoversEveryPositionWithFewSplits) {
+  int key = 0;
+  for (int index = 0; key < kMaxExtent; ++index) {
+    ASSERT_EQ(Split(key).index(), index);
+    key = Split(key).end();
+    ASSERT_EQ(Split(key - 1).index(), index);
+    ASSERT_EQ(key % 512, 0);
+  }
+  EXPECT_EQ(Split((1 << 17) - 1).index(), 79);
+}
+
+}  // namespace
+}  // namespace fulmen::kernels::cuda
