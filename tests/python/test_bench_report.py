@@ -1,5 +1,7 @@
 """Statistics, tables, JSON and the chart, from rows with made-up times."""
 
+import json
+
 import pytest
 
 from fulmen.bench import tables
@@ -62,6 +64,18 @@ def test_json_round_trip(report, tmp_path):
     report.save(path)
     assert Report.load(path) == report
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_row_that_names_no_benchmark_is_attention(report, tmp_path):
+    path = tmp_path / "run.json"
+    report.save(path)
+    data = json.loads(path.read_text())
+    for each in data["rows"]:
+        del each["benchmark"]
+        for result in each["results"].values():
+            del result["bytes_read"]
+    path.write_text(json.dumps(data))
+    assert Report.load(path) == report
 
 
 def test_the_chart_copes_with_missing_results(report, tmp_path):

@@ -1,5 +1,6 @@
 """The `fulmen` command: what it prints, what it saves, and how it turns down bad flags."""
 
+import os
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -23,14 +24,14 @@ def status_of(argv):
         return stop.code
 
 
-def run_without_torch(*argv):
+def run_without_torch(*argv, stdout=subprocess.PIPE):
     script = (
         "import runpy, sys; sys.modules['torch'] = None; "
         "runpy.run_module('fulmen', run_name='__main__')"
     )
     setup = f"import sys; sys.path[:] = {sys.path!r}; "
     command = [sys.executable, "-c", setup + script, *map(str, argv)]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
+    return subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, text=True, check=False)
 
 
 def test_info_works_without_torch():
@@ -40,6 +41,14 @@ def test_info_works_without_torch():
     assert "backend cpu" in result.stdout
 
 
+def test_a_reader_that_has_gone_ends_the_command_quietly():
+    reading, writing = os.pipe()
+    os.close(reading)
+    result = run_without_torch("info", stdout=writing)
+    os.close(writing)
+    assert (result.returncode, result.stderr) == (141, "")
+
+
 def test_info_says_why_a_device_has_no_backend(monkeypatch, capsys):
     old = SimpleNamespace(device="cuda:1", description="Old GPU", backend=None, problem="too old")
     monkeypatch.setattr(fulmen, "devices", lambda: [old])
@@ -47,8 +56,9 @@ def test_info_says_why_a_device_has_no_backend(monkeypatch, capsys):
     assert "cuda:1: Old GPU\n  no backend: too old" in capsys.readouterr().out
 
 
-def test_bench_without_torch_says_what_to_install():
-    result = run_without_torch("bench", "attention")
+@pytest.mark.parametrize("name", ["attention", "decode", "gemm"])
+def test_bench_without_torch_says_what_to_install(name):
+    result = run_without_torch("bench", name)
     assert result.returncode == 2
     assert "pip install torch" in result.stderr
 

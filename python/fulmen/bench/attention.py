@@ -1,21 +1,20 @@
 """Measures one case: sets each contender up, checks its result, then times them in turns."""
 
 import functools
-import itertools
 import time
-import warnings
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from fulmen.bench import timing
-from fulmen.bench.check import Reference, WrongResultError
-from fulmen.bench.contenders import CONTENDERS, Contender, refusal
+from fulmen.bench.cases import Case
+from fulmen.bench.check import Reference
+from fulmen.bench.contenders import CONTENDERS, Contender
+from fulmen.bench.entries import Entry, fastest, set_up, time_entries
 from fulmen.bench.inputs import Inputs, copies_needed, make_inputs
-from fulmen.bench.records import DENSE, HOST_SUITE, Result, Row, is_peer
+from fulmen.bench.records import DENSE, HOST_SUITE, Result, Row
 from fulmen.bench.shapes import Shape
-from fulmen.bench.suites import Case
 
 # A peer that compiles is not compiled again for shapes like one where it failed, or was under
 # this share of the best peer.
@@ -27,12 +26,6 @@ class _Problem(NamedTuple):
     shape: Shape
     inputs: list[Inputs]
     reference: Reference
-
-
-class _Entry(NamedTuple):
-    result: Result
-    # None if there is nothing to time.
-    entrant: timing.Entrant | None = None
 
 
 class AttentionBenchmark:
@@ -48,7 +41,7 @@ class AttentionBenchmark:
         self._layouts: dict[tuple[str, Hashable], str] = {}
         self._outrun: dict[tuple[str, Hashable], str] = {}
 
-    def measure(self, case: Case) -> Row:
+    def measure(self, case: Case[Shape]) -> Row:
         if self._thorough:
             self._layouts.clear()
             self._outrun.clear()
@@ -56,7 +49,7 @@ class AttentionBenchmark:
         with torch.autograd.set_multithreading_enabled(False):
             return self._measure(case)
 
-    def _measure(self, case: Case) -> Row:
+    def _measure(self, case: Case[Shape]) -> Row:
         clock = timing.clock_for(case.device, host_only=case.suite == HOST_SUITE)
         problem = _make_problem(case, case.shape)
         entries = {}
@@ -66,7 +59,7 @@ class AttentionBenchmark:
             entries[name] = self._enter(name, case, own, clock)
             entries[name].result.setup_seconds = time.perf_counter() - start
 
-        _time(list(entries.values()), clock, self._rounds)
+        time_entries(list(entries.values()), clock, self._rounds)
         results = {name: entry.result for name, entry in entries.items()}
         row = Row(case.suite, case.device, case.backward, case.shape, results)
         for name, result in results.items():
@@ -76,56 +69,42 @@ class AttentionBenchmark:
                 self._outrun.setdefault((name, _family(case)), f"{outcome} at {case.shape}")
         return row
 
-    def _enter(self, name: str, case: Case, problem: _Problem, clock: timing.Clock) -> _Entry:
+    def _enter(self, name: str, case: Case[Shape], problem: _Problem, clock: timing.Clock) -> Entry:
         """Sets a contender up in its fastest layout."""
         key = (name, _family(case))
         if key in self._outrun:
-            return _Entry(Result("skipped", self._outrun[key]))
+            return Entry(Result("skipped", self._outrun[key]))
         layouts = [self._layouts[key]] if key in self._layouts else CONTENDERS[name].layouts
         entries = [_set_up(name, layout, case, problem) for layout in layouts]
-        if len(entries) == 1:
-            return entries[0]
-        _time(entries, clock, LAYOUT_ROUNDS)
-        working = [entry for entry in entries if entry.result.status == "ok"]
-        if not working:
-            return _Entry(entries[0].result)
-        best = min(working, key=lambda entry: entry.result.seconds)
-        self._layouts[key] = best.result.layout
+        best = fastest(entries, clock, LAYOUT_ROUNDS)
+        if len(entries) > 1 and best.entrant:
+            self._layouts[key] = best.result.layout
         return best
 
 
-def _family(case: Case) -> Hashable:
+def _family(case: Case[Shape]) -> Hashable:
     """Shapes that differ only in size, and are all short or all long."""
     shape = case.shape
     kernel = (case.backward, shape.dtype, shape.head_dim, shape.causal, shape.grouped)
     return (case.suite, *kernel, shape.length > 2048)
 
 
-def _make_problem(case: Case, shape: Shape) -> _Problem:
+def _make_problem(case: Case[Shape], shape: Shape) -> _Problem:
     copies = 1 if case.suite == HOST_SUITE else copies_needed(shape, case.device)
     inputs = make_inputs(shape, case.device, backward=case.backward, copies=copies)
     return _Problem(shape, inputs, Reference(shape, inputs[0]))
 
 
-def _set_up(name: str, layout: str, case: Case, problem: _Problem) -> _Entry:
-    """Whatever goes wrong becomes the result's status, and leaves nothing to time."""
+def _set_up(name: str, layout: str, case: Case[Shape], problem: _Problem) -> Entry:
     result = Result(flops=problem.shape.flops(case.backward), layout=layout)
-    with warnings.catch_warnings(record=True) as warned:
-        warnings.simplefilter("always")
-        try:
-            call, result.error = _checked_call(CONTENDERS[name], layout, case.device, problem)
-            if case.device != "cpu":
-                result.peak_bytes = timing.peak_gpu_bytes(call)
-            cautions = (str(w.message) for w in warned if issubclass(w.category, UserWarning))
-            result.note = _first_line(next(cautions, ""))
-            return _Entry(result, timing.Entrant(call, result.flops, peer=is_peer(name)))
-        except WrongResultError as error:
-            result.status, result.note = "wrong", str(error)
-        except Exception as error:
-            reason = refusal(error, warned)
-            result.status = "refused" if reason else "failed"
-            result.note = _first_line(reason) if reason else _describe(error)
-    return _Entry(result)
+
+    def prepare() -> tuple[timing.Call, int]:
+        call, result.error = _checked_call(CONTENDERS[name], layout, case.device, problem)
+        if case.device != "cpu":
+            result.peak_bytes = timing.peak_gpu_bytes(call)
+        return call, 1
+
+    return set_up(name, result, prepare)
 
 
 def _checked_call(
@@ -150,10 +129,7 @@ def _checked_call(
             sampled_dout = _laid_out_like(out, contender.swap_axes(reference.dout))
             results = [out, *_backward(out, leaves, sampled_dout)]
     error = reference.verify([contender.swap_axes(x) for x in results])
-    if len(calls) == 1:
-        return calls[0], error
-    rotation = itertools.cycle(calls)
-    return lambda: next(rotation)(), error
+    return timing.rotating(calls), error
 
 
 def _laid_out_like(out: torch.Tensor, dout: torch.Tensor) -> torch.Tensor:
@@ -166,23 +142,3 @@ def _backward(
 ) -> Sequence[torch.Tensor]:
     """Every kernel of the backward pass and nothing else: no forward pass, no adding to .grad."""
     return torch.autograd.grad(out, leaves, dout, retain_graph=True)
-
-
-def _time(entries: Sequence[_Entry], clock: timing.Clock, rounds: int) -> None:
-    """Times the entries afresh, and writes what was found to their results."""
-    entered = [(result, entrant) for result, entrant in entries if entrant is not None]
-    for _, entrant in entered:
-        entrant.samples = []
-    timing.take_turns([entrant for _, entrant in entered], clock, rounds)
-    for result, entrant in entered:
-        result.samples = entrant.samples
-        if entrant.failure is not None:
-            result.status, result.note = "failed", _describe(entrant.failure)
-
-
-def _describe(error: Exception) -> str:
-    return f"{type(error).__name__}: {_first_line(str(error))}"
-
-
-def _first_line(text: str) -> str:
-    return text.strip().partition("\n")[0]

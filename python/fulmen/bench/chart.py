@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from fulmen.bench import tables
-from fulmen.bench.records import DENSE, DETERMINISTIC, FULMEN, Report, Row
+from fulmen.bench.records import DEFAULT, DENSE, DETERMINISTIC, FULMEN, READ, AnyShape, Report, Row
 from fulmen.bench.shapes import Shape
 
 SHAPES_PER_PANEL = 6
@@ -24,6 +24,11 @@ COLOURS = {
     "efficient": "#b0b0b0",
     "flex": "#009e73",
     "sdpa": "#4d4d4d",
+    DEFAULT: "#bf812d",
+    READ: "#cc79a7",
+    "cublas": "#0072b2",
+    "fast-accum": "#56b4e9",
+    "torch": "#4d4d4d",
 }
 _LEGEND = {
     **tables.LABELS,
@@ -33,6 +38,9 @@ _LEGEND = {
     "efficient": "memory-efficient SDPA",
     "flex": "FlexAttention",
     "sdpa": "torch SDPA",
+    DEFAULT: "Fulmen, not batch-invariant",
+    READ: "read-only kernel",
+    "fast-accum": "cuBLAS, fast accumulation",
 }
 
 
@@ -49,19 +57,22 @@ def _kind(shape: Shape) -> str:
 
 def _panels(section: str, rows: Sequence[Row]) -> list[_Panel]:
     """A panel for each kind of shape if each has a run of lengths; else rows as they come."""
-    kinds: dict[str, list[Row]] = {}
+    kinds: dict[str, list[tuple[Row, str]]] = {}
     for row in rows:
-        kinds.setdefault(_kind(row.shape), []).append(row)
-    if all(len(group) >= 3 for group in kinds.values()):
+        if isinstance(row.shape, Shape):
+            kinds.setdefault(_kind(row.shape), []).append((row, f"S={row.shape.length_label}"))
+    if kinds and all(len(group) >= 3 for group in kinds.values()):
         return [
-            _Panel(f"{section}: {kind}", group, [f"S={row.shape.length_label}" for row in group])
+            _Panel(f"{section}: {kind}", [row for row, _ in group], [label for _, label in group])
             for kind, group in kinds.items()
         ]
     chunks = [rows[i : i + SHAPES_PER_PANEL] for i in range(0, len(rows), SHAPES_PER_PANEL)]
     return [_Panel(section, chunk, [_full_label(row.shape) for row in chunk]) for chunk in chunks]
 
 
-def _full_label(shape: Shape) -> str:
+def _full_label(shape: AnyShape) -> str:
+    if not isinstance(shape, Shape):
+        return textwrap.fill(str(shape), 12)
     return f"S={shape.length_label}\n{textwrap.fill(_kind(shape), 11)}"
 
 
@@ -106,7 +117,7 @@ def save_chart(report: Report, path: Path) -> None:
     shown = [name for name in COLOURS if any(name in row.results for row in report.rows)]
     figure.legend(
         handles=[Patch(color=COLOURS[name], label=_LEGEND[name]) for name in shown],
-        title="Attention, with Fulmen's speed over the best peer's above each shape",
+        title="Above each shape: Fulmen's speed over the best peer's",
         loc="outside upper center",
         ncols=min(len(shown), 3 * columns),
         frameon=False,

@@ -20,7 +20,7 @@ TOLERANCE = {"bf16": 3e-2, "fp16": 4e-3, "fp32": 1e-4}
 
 
 class WrongResultError(Exception):
-    """A contender's result is not attention, so its speed means nothing."""
+    """A contender's result is wrong, so its speed means nothing."""
 
 
 class _Expected(NamedTuple):
@@ -50,8 +50,7 @@ class Reference:
         shape, inputs = self._shape, self._inputs
         start, length = offsets(shape)[sequence], shape.lengths[sequence]
         group = shape.heads // shape.kv_heads
-        rows = {(length - 1) * (i + 1) // SAMPLED_ROWS for i in range(SAMPLED_ROWS)}
-        positions = torch.tensor(sorted(rows), device=inputs.q.device)
+        positions = torch.tensor(spaced_rows(length), device=inputs.q.device)
         queries = (start + positions, slice(kv_head * group, (kv_head + 1) * group))
         keys = (slice(start, start + length), slice(kv_head, kv_head + 1))
 
@@ -80,19 +79,39 @@ class Reference:
         worst = 0.0
         for (name, samples), result in zip(self._expected.items(), results, strict=True):
             flat = _flat(result.detach())
-            if not flat.isfinite().all():
-                raise WrongResultError(f"{name} holds NaN or infinity")
+            require_finite(name, flat)
             for where, values in samples:
-                # With a single key, dq and dk are exactly zero.
-                size = _rms(values) or 1.0
-                error = _rms(flat[where].double() - values) / size
-                if error > tolerance:
-                    raise WrongResultError(
-                        f"{name} has a relative error of {error:.1e}; {tolerance:.0e} is allowed"
-                    )
-                worst = max(worst, error)
+                worst = max(worst, checked_error(name, flat[where], values, tolerance))
         return worst
 
 
-def _rms(x: torch.Tensor) -> float:
-    return math.sqrt(x.square().mean())
+def spaced_rows(length: int) -> list[int]:
+    """Up to SAMPLED_ROWS rows, the last among them."""
+    return sorted({(length - 1) * (i + 1) // SAMPLED_ROWS for i in range(SAMPLED_ROWS)})
+
+
+def require_finite(name: str, result: torch.Tensor) -> None:
+    if not result.isfinite().all():
+        raise WrongResultError(f"{name} holds NaN or infinity")
+
+
+def checked_error(
+    name: str,
+    result: torch.Tensor,
+    expected: torch.Tensor,
+    tolerance: float,
+    *,
+    by_row: bool = False,
+) -> float:
+    """Returns ‖error‖ / ‖expected‖, or raises. With `by_row`, every row counts as the worst one."""
+    if result.shape != expected.shape:
+        raise WrongResultError(f"{name} is {list(result.shape)}; expected {list(expected.shape)}")
+    squares = (result.double() - expected).square_()
+    mean_square = squares.mean(-1).max() if by_row else squares.mean()
+    # With a single key, dq and dk are exactly zero.
+    error = math.sqrt(mean_square) / (math.sqrt(expected.square().mean()) or 1.0)
+    if not error <= tolerance:
+        raise WrongResultError(
+            f"{name} has a relative error of {error:.1e}; {tolerance:.0e} is allowed"
+        )
+    return error

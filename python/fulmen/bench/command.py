@@ -1,20 +1,23 @@
-"""`fulmen bench`: its flags, the cases they select, and the loop that prints and saves rows."""
+"""`fulmen bench`: its flags, and the cases that they select."""
 
 import argparse
+import functools
 import importlib.util
-import itertools
-import sys
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from fulmen.bench import suites, tables
+from fulmen.bench import runner, suites, tables
+from fulmen.bench.cases import Case, Catalogue
+from fulmen.bench.decode.suites import DECODE
+from fulmen.bench.gemm.suites import GEMM
 from fulmen.bench.records import HOST_SUITE, Report
 from fulmen.bench.shapes import SHAPE_EXAMPLE, Shape, parse_shape
-from fulmen.bench.suites import Case
+from fulmen.bench.worker import Worker
 
 CHART_SUFFIXES = (".png", ".svg", ".pdf")
 
+_DEVICE_HELP = "default: the GPU, if it can be used"
 _SUITE_HELP = """\
 suites:
   grid      bf16, S from 512 to 16k, D of 64, 128 and 256, causal and not, and
@@ -63,15 +66,30 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     )
     attention.set_defaults(run=_run_attention)
     _add_attention_flags(attention)
+    _add_benchmark(commands.add_parser("decode", help=DECODE.about), DECODE)
+    _add_benchmark(commands.add_parser("gemm", help=GEMM.about), GEMM)
 
     report = commands.add_parser("report", help="print or chart a saved run; needs no GPU or torch")
     report.set_defaults(run=_run_report)
     report.add_argument("json", type=Path, help="a file written by --json")
     report.add_argument("--markdown", action="store_true", help="print Markdown tables")
     report.add_argument("--chart", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf")
-    report.add_argument(
-        "--suite", type=_names(*suites.SUITES), metavar="LIST", help="only these suites"
-    )
+    known = dict.fromkeys([*suites.SUITES, *DECODE.suites, *GEMM.suites])
+    report.add_argument("--suite", type=_names(*known), metavar="LIST", help="only these suites")
+
+
+def _add_benchmark(parser: argparse.ArgumentParser, catalogue: Catalogue[Any]) -> None:
+    listed = [f"  {name:13}{suite.about}" for name, suite in catalogue.suites.items()]
+    parser.description = "By default every suite for the device. Lists are separated by commas."
+    parser.epilog = "\n".join(["suites:", *listed, f"  {'all':13}every suite that can be run"])
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.set_defaults(run=functools.partial(_run_catalogue, catalogue))
+    add = parser.add_argument
+    add("--suite", type=_names(*catalogue.suites, "all"), metavar="LIST", help="see below")
+    add("--shape", action="append", default=[], help=f"like {catalogue.example}; may be repeated")
+    add("--device", choices=("cuda", "cpu"), help=_DEVICE_HELP)
+    add("--rounds", type=_positive, default=3, metavar="N", help="bursts for each (default: 3)")
+    _add_output_flags(parser)
 
 
 def _add_attention_flags(parser: argparse.ArgumentParser) -> None:
@@ -83,7 +101,7 @@ def _add_attention_flags(parser: argparse.ArgumentParser) -> None:
     add("--causal", action=argparse.BooleanOptionalAction, help="only causal shapes, or none")
     add("--backward", action="store_true", help="time the backward pass alone")
     add("--forward", action="store_true", help="time the forward pass; with --backward, both")
-    add("--device", choices=("cuda", "cpu"), help="default: the GPU, if it can be used")
+    add("--device", choices=("cuda", "cpu"), help=_DEVICE_HELP)
 
     add = parser.add_argument_group("how to run it").add_argument
     add(
@@ -103,12 +121,16 @@ def _add_attention_flags(parser: argparse.ArgumentParser) -> None:
         "neighbouring lengths",
     )
 
+    _add_output_flags(parser)
+
+
+def _add_output_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("output").add_argument
     add("--json", type=Path, metavar="FILE", help="save the run, after every shape")
     add("--chart", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf (needs matplotlib)")
 
 
-def select_cases(args: argparse.Namespace, device: str, threads: int) -> list[Case]:
+def select_cases(args: argparse.Namespace, device: str, threads: int) -> list[Case[Shape]]:
     """The cases that the flags ask for, a suite and a pass at a time."""
     chosen = [backward for backward in (False, True) if (args.forward, args.backward)[backward]]
     cases = [
@@ -164,55 +186,49 @@ def _check_outputs(json: Path | None, chart: Path | None) -> None:
         _require("matplotlib", "--chart")
 
 
+def _choose_device(wanted: str | None, worker: Worker) -> str:
+    problem = None if wanted == "cpu" else worker.call(runner.gpu_problem)
+    if problem and wanted == "cuda":
+        raise UsageError(f"--device cuda: {problem}")
+    if problem:
+        print(f"Using the CPU: {problem}.", flush=True)
+    return wanted or ("cpu" if problem else "cuda")
+
+
 def _run_attention(args: argparse.Namespace) -> int:
     _check_outputs(args.json, args.chart)
     _require("torch", "`fulmen bench attention`")
     import torch
 
-    from fulmen.bench import machine
-
-    problem = None if args.device == "cpu" else machine.gpu_problem()
-    if problem and args.device == "cuda":
-        raise UsageError(f"--device cuda: {problem}")
-    if problem:
-        print(f"Using the CPU: {problem}.", flush=True)
-    device = args.device or ("cpu" if problem else "cuda")
-    cases = select_cases(args, device, torch.get_num_threads())
-
-    report = Report(machine.environment({case.device for case in cases}))
-    report.environment["rounds"] = str(args.rounds)
-    print(tables.environment_line(report), flush=True)
-    complete = _measure(cases, report, args)
-    if args.chart and report.rows:
-        _draw(report, args.chart)
-    return 0 if complete and all(row.fulmen_ran() for row in report.rows) else 1
-
-
-def _measure(cases: Sequence[Case], report: Report, args: argparse.Namespace) -> bool:
-    """Adds rows to the report, showing and saving each. Returns whether every case got one."""
     from fulmen.bench.attention import AttentionBenchmark
 
+    here = Worker(isolated=False)
+    cases = select_cases(args, _choose_device(args.device, here), torch.get_num_threads())
+    report = runner.begin_report(cases, args.rounds, here)
     benchmark = AttentionBenchmark(args.rounds, thorough=args.thorough)
-    for _, section in itertools.groupby(cases, lambda case: (case.suite, case.backward)):
-        start, first = time.perf_counter(), len(report.rows)
-        for case in section:
-            try:
-                row = benchmark.measure(case)
-            except RuntimeError as error:  # Out of memory, or a kernel has left the GPU unusable.
-                print(
-                    f"fulmen: error: can't make inputs for {case.shape}: {error}", file=sys.stderr
-                )
-                return False
-            if len(report.rows) == first:
-                print(tables.text_heading(row))
-            report.rows.append(row)
-            print(tables.text_row(row), flush=True)
-            if args.json:
-                report.save(args.json)
-        rows = report.rows[first:]
-        cost = f"{tables.setup_times(rows)}; {time.perf_counter() - start:.1f} s in all"
-        print(*tables.summary(rows), cost, sep="\n", flush=True)
-    return True
+    complete = runner.add_rows(report, cases, benchmark.measure, args.json)
+    return _finish(report, args.chart, complete)
+
+
+def _run_catalogue(catalogue: Catalogue[Any], args: argparse.Namespace) -> int:
+    _check_outputs(args.json, args.chart)
+    _require("torch", "`fulmen bench`")
+    with Worker(isolated=args.device != "cpu") as worker:
+        device = _choose_device(args.device, worker)
+        try:
+            cases = catalogue.select(args.suite, args.shape, device)
+        except ValueError as error:
+            raise UsageError(error) from error
+        report = runner.begin_report(cases, args.rounds, worker)
+        supervisor = runner.Supervisor(worker, args.rounds)
+        complete = runner.add_rows(report, cases, supervisor.measure, args.json)
+    return _finish(report, args.chart, complete)
+
+
+def _finish(report: Report, chart: Path | None, complete: bool) -> int:
+    if chart and report.rows:
+        _draw(report, chart)
+    return 0 if complete and all(row.fulmen_ran() for row in report.rows) else 1
 
 
 def _run_report(args: argparse.Namespace) -> int:

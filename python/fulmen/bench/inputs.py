@@ -1,6 +1,7 @@
 """Random inputs for a shape."""
 
 import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -29,9 +30,19 @@ def offsets(shape: Shape) -> list[int]:
     return [0, *itertools.accumulate(shape.lengths)]
 
 
+def copies_for(flops: float, input_bytes: int) -> int:
+    """How many copies of its inputs a call rotates through."""
+    memory_bound = flops < MEMORY_BOUND_FLOPS_PER_BYTE * input_bytes
+    return timing.rotation_count(input_bytes) if memory_bound else 1
+
+
 def copies_needed(shape: Shape, device: str) -> int:
-    memory_bound = shape.flops() < MEMORY_BOUND_FLOPS_PER_BYTE * shape.input_bytes()
-    return timing.rotation_count(shape.input_bytes()) if memory_bound and device != "cpu" else 1
+    return 1 if device == "cpu" else copies_for(shape.flops(), shape.input_bytes())
+
+
+def clones(tensors: Sequence[torch.Tensor], copies: int) -> list[Sequence[torch.Tensor]]:
+    """The same values and strides at that many places in memory."""
+    return [tensors, *([x.clone() for x in tensors] for _ in range(copies - 1))]
 
 
 def make_inputs(shape: Shape, device: str, *, backward: bool, copies: int = 1) -> list[Inputs]:

@@ -19,6 +19,19 @@ def gpu_problem() -> str | None:
     return f"Fulmen does not see {name}; its backends are {', '.join(fulmen.built_backends())}"
 
 
+def gpu_is_sound() -> bool:
+    """Whether this process can still use the GPU.
+
+    A kernel's fault makes every later call fail, and a broken capture every later random number.
+    """
+    try:
+        torch.rand(1, device="cuda").item()
+        torch.cuda.empty_cache()
+    except RuntimeError:
+        return False
+    return True
+
+
 def _full_name(device: str) -> str:
     return "cpu" if device == "cpu" else f"cuda:{torch.cuda.current_device()}"
 

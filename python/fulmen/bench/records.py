@@ -9,22 +9,40 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from fulmen.bench.decode.shapes import DecodeShape
+from fulmen.bench.gemm.shapes import GemmShape
 from fulmen.bench.shapes import Shape
 
 FORMAT = 1
 
 FULMEN = "fulmen"
 DETERMINISTIC = "deterministic"
-# Fulmen on a dense batch: the peer of Fulmen on a packed one.
+# Fulmen on a dense batch: the peer of Fulmen on a packed or a paged one.
 DENSE = "dense"
+# Fulmen without batch_invariant: the peer of Fulmen with it.
+DEFAULT = "default"
+# A kernel that only reads memory.
+READ = "read"
 # This suite's results are read as times, not as rates.
 HOST_SUITE = "host"
 
 Status = Literal["ok", "refused", "skipped", "wrong", "failed"]
+AnyShape = Shape | DecodeShape | GemmShape
+
+_SHAPES: dict[str, type[AnyShape]] = {"attention": Shape, "decode": DecodeShape, "gemm": GemmShape}
 
 
 def is_peer(name: str) -> bool:
     return name not in (FULMEN, DETERMINISTIC)
+
+
+def first_line(text: str) -> str:
+    return text.strip().partition("\n")[0]
+
+
+def describe(error: Exception) -> str:
+    """An error as a result's note."""
+    return f"{type(error).__name__}: {first_line(str(error))}"
 
 
 @dataclass
@@ -43,6 +61,17 @@ class Result:
     error: float | None = None
     layout: str = ""
     setup_seconds: float = 0.0
+    # The keys and values, or the weights, of a call that is bound by memory.
+    bytes_read: int = 0
+
+    @property
+    def work(self) -> float:
+        """What contenders are compared by: arithmetic if it is counted, and otherwise bytes."""
+        return self.flops or self.bytes_read
+
+    @property
+    def rate(self) -> float:
+        return self.work / self.seconds
 
     @property
     def seconds(self) -> float:
@@ -60,18 +89,24 @@ class Row:
     suite: str
     device: str
     backward: bool
-    shape: Shape
+    shape: AnyShape
     results: dict[str, Result]
 
     @property
+    def benchmark(self) -> str:
+        return next(name for name, kind in _SHAPES.items() if isinstance(self.shape, kind))
+
+    @property
     def section(self) -> str:
+        if not isinstance(self.shape, Shape):
+            return f"{self.benchmark}, {self.suite}"
         return f"{self.suite}, {'backward' if self.backward else 'forward'}"
 
     def timed(self) -> dict[str, Result]:
         return {name: result for name, result in self.results.items() if result.status == "ok"}
 
     def best_peer(self) -> str | None:
-        rates = {name: result.tflops for name, result in self.timed().items() if is_peer(name)}
+        rates = {name: result.rate for name, result in self.timed().items() if is_peer(name)}
         return max(rates, key=rates.__getitem__, default=None)
 
     def share(self, name: str, of: str | None) -> float | None:
@@ -79,7 +114,7 @@ class Row:
         timed = self.timed()
         if of is None or name not in timed or of not in timed:
             return None
-        return timed[name].tflops / timed[of].tflops
+        return timed[name].rate / timed[of].rate
 
     def ratio(self) -> float | None:
         """Fulmen's rate over the best peer's."""
@@ -90,7 +125,8 @@ class Row:
 
     def fulmen_ran(self) -> bool:
         """Whether every contender that is Fulmen gave a right result and was timed."""
-        return {FULMEN, DETERMINISTIC, DENSE}.intersection(self.results) <= set(self.timed())
+        ours = {FULMEN, DETERMINISTIC, DENSE, DEFAULT}
+        return ours.intersection(self.results) <= set(self.timed())
 
 
 @dataclass(frozen=True)
@@ -99,11 +135,11 @@ class Summary:
 
     mean: float
     worst: float
-    worst_shape: Shape
+    worst_shape: AnyShape
     count: int
 
 
-def summarize(ratios: Iterable[tuple[Shape, float | None]]) -> Summary | None:
+def summarize(ratios: Iterable[tuple[AnyShape, float | None]]) -> Summary | None:
     """Leaves out the shapes that have no ratio; None if that is all of them."""
     known = [(shape, ratio) for shape, ratio in ratios if ratio is not None]
     if not known:
@@ -128,7 +164,9 @@ class Report:
 
     def save(self, path: Path) -> None:
         """Replaces the file in one step, so that a killed run leaves a whole one."""
-        rows = [{**asdict(row), "ratio": row.ratio()} for row in self.rows]
+        rows = [
+            {"benchmark": row.benchmark, **asdict(row), "ratio": row.ratio()} for row in self.rows
+        ]
         # One line for each row keeps the file short and its diffs readable.
         body = ",\n".join(json.dumps(row, allow_nan=False) for row in rows)
         head = f'"format": {FORMAT},\n"environment": {json.dumps(self.environment)}'
@@ -149,6 +187,10 @@ class Report:
 
 
 def _read_row(data: dict[str, Any]) -> Row:
-    shape = Shape(**{**data["shape"], "lengths": tuple(data["shape"]["lengths"])})
+    fields: dict[str, Any] = {
+        name: tuple(value) if isinstance(value, list) else value
+        for name, value in data["shape"].items()
+    }
+    shape = _SHAPES[data.get("benchmark", "attention")](**fields)
     results = {name: Result(**result) for name, result in data["results"].items()}
     return Row(data["suite"], data["device"], data["backward"], shape, results)

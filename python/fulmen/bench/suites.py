@@ -1,9 +1,8 @@
-"""The named sets of shapes, and who runs on each."""
+"""The named sets of attention shapes, and who runs on each."""
 
-import random
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from fulmen.bench.cases import Case, spread_lengths
 from fulmen.bench.records import DENSE, DETERMINISTIC, FULMEN, HOST_SUITE
 from fulmen.bench.shapes import Shape
 
@@ -16,17 +15,6 @@ SUITES = (*GPU_SUITES, HOST_SUITE, "cpu")
 GRID_TOKENS = 16384
 GRID_WIDTH = 2048
 GRID_LENGTHS = (512, 1024, 2048, 4096, 8192, 16384)
-
-
-@dataclass(frozen=True)
-class Case:
-    """One row to measure."""
-
-    suite: str
-    shape: Shape
-    backward: bool
-    device: str
-    contenders: tuple[str, ...]
 
 
 def _grid_sized(head_dim: int, length: int, causal: bool, dtype: str = "bf16") -> Shape:
@@ -64,10 +52,9 @@ def off_grid() -> list[Shape]:
 
 def packed() -> list[Shape]:
     """24 sequences in no order, with lengths spread geometrically from 64 to 8,192."""
-    lengths = [round(64 * 128 ** (i / 23)) for i in range(24)]
-    random.Random(0).shuffle(lengths)
+    lengths = spread_lengths(24, 64, 8192)
     return [
-        Shape(tuple(lengths), GRID_WIDTH // head_dim, GRID_WIDTH // head_dim, head_dim, causal)
+        Shape(lengths, GRID_WIDTH // head_dim, GRID_WIDTH // head_dim, head_dim, causal)
         for head_dim in (64, 128)
         for causal in (False, True)
     ]
@@ -109,7 +96,7 @@ def make_case(
     device: str,
     gpu_peers: Sequence[str] = GPU_PEERS,
     deterministic: bool = True,
-) -> Case:
+) -> Case[Shape]:
     """Chooses the device and the contenders for a shape of a suite."""
     if suite == "cpu":
         device = "cpu"

@@ -3,17 +3,21 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from fulmen.bench.gemm.shapes import GemmShape
 from fulmen.bench.records import (
+    DEFAULT,
     DENSE,
     DETERMINISTIC,
     FULMEN,
     HOST_SUITE,
+    READ,
     Report,
     Result,
     Row,
     is_peer,
     summarize,
 )
+from fulmen.bench.shapes import Shape
 
 LABELS = {
     FULMEN: "Fulmen",
@@ -24,13 +28,21 @@ LABELS = {
     "efficient": "mem-eff",
     "flex": "Flex",
     "sdpa": "SDPA",
+    DEFAULT: "default",
+    READ: "read",
+    "cublas": "cuBLAS",
+    "fast-accum": "fast acc",
+    "torch": "torch",
 }
-_NARROW = {"D": 3, "causal": 6, "B": 3, "H": 5, "dtype": 5, "ratio": 6}
+_WIDTHS = {"D": 3, "B": 3, "causal": 6, "ratio": 6, "S": 9}
+_WIDTHS |= dict.fromkeys(("H", "Sq", "M", "N", "K", "dtype", "cache"), 5)
 
 
 def unit(row: Row) -> str:
     if row.suite == HOST_SUITE:
         return "µs a call"
+    if not isinstance(row.shape, Shape) and row.shape.memory_bound:
+        return "GB/s" if row.device == "cpu" else "TB/s"
     return "GFLOP/s" if row.device == "cpu" else "TFLOP/s"
 
 
@@ -40,6 +52,8 @@ def value(row: Row, result: Result) -> float:
         "µs a call": result.seconds * 1e6,
         "GFLOP/s": result.tflops * 1e3,
         "TFLOP/s": result.tflops,
+        "GB/s": result.bytes_read / result.seconds / 1e9,
+        "TB/s": result.bytes_read / result.seconds / 1e12,
     }
     return figures[unit(row)]
 
@@ -59,15 +73,7 @@ def _mebibytes(result: Result | None) -> str:
 
 def cells(row: Row, *, memory: bool) -> dict[str, str]:
     """The row's text under each column's heading."""
-    shape, ratio = row.shape, row.ratio()
-    text = {
-        "D": str(shape.head_dim),
-        "causal": "yes" if shape.causal else "no",
-        "S": shape.length_label,
-        "B": str(shape.batch),
-        "H": shape.heads_label,
-        "dtype": shape.dtype,
-    }
+    text, ratio = row.shape.columns(), row.ratio()
     for name, result in row.results.items():
         if name != DETERMINISTIC:
             text[LABELS[name]] = _figure(row, result)
@@ -76,6 +82,9 @@ def cells(row: Row, *, memory: bool) -> dict[str, str]:
         share, status = row.deterministic_share(), row.results[DETERMINISTIC].status
         absent = "-" if status == "ok" else status
         text[LABELS[DETERMINISTIC]] = absent if share is None else f"{share:.0%}"
+    if not isinstance(row.shape, Shape):
+        ours = row.timed().get(FULMEN)
+        text["µs"] = f"{ours.seconds * 1e6:.1f}" if ours else "-"
     if memory:
         text["MiB"] = _mebibytes(row.results[FULMEN])
         text["peer MiB"] = _mebibytes(row.results.get(row.best_peer() or ""))
@@ -83,16 +92,33 @@ def cells(row: Row, *, memory: bool) -> dict[str, str]:
 
 
 def _shows_memory(first: Row) -> bool:
-    return first.device != "cpu" and first.suite != HOST_SUITE
+    return isinstance(first.shape, Shape) and first.device != "cpu" and first.suite != HOST_SUITE
+
+
+def _yardstick(first: Row) -> str:
+    """Whose speed a section's ratios are taken over."""
+    shape = first.shape
+    if DENSE in first.results and isinstance(shape, Shape):
+        return f"its own dense speed at S={shape.dense_equivalent().length}"
+    if isinstance(shape, GemmShape) and shape.weights:
+        return f"the best peer's with {shape.dtype} weights"
+    phrases = {
+        DENSE: "its own on an unpaged cache",
+        DEFAULT: "its own without batch_invariant",
+        READ: "that of a kernel that only reads",
+    }
+    others = "the best peer's" + (" on an unpaged cache" if first.benchmark == "decode" else "")
+    return next((phrases[name] for name in first.results if name in phrases), others)
 
 
 def caption(first: Row) -> str:
     """What the columns of a section mean."""
-    if DENSE in first.results:
-        peer = f"its own dense speed at S={first.shape.dense_equivalent().length}"
-    else:
-        peer = "the best peer's"
-    text = f"Figures are {unit(first)}; ratio is Fulmen's speed over {peer}."
+    figures = unit(first)
+    if figures.endswith("B/s"):
+        figures += " of weights" if first.benchmark == "gemm" else " of keys and values"
+    text = f"Figures are {figures}; ratio is Fulmen's speed over {_yardstick(first)}."
+    if not isinstance(first.shape, Shape):
+        text += " µs is Fulmen's time."
     if DETERMINISTIC in first.results:
         text += " determ. is deterministic=True as a share of the default's speed."
     if _shows_memory(first):
@@ -102,7 +128,7 @@ def caption(first: Row) -> str:
 
 def _aligned(headings: Sequence[str], texts: Sequence[str]) -> str:
     pairs = zip(headings, texts, strict=True)
-    return " ".join(text.rjust(_NARROW.get(heading, 8)) for heading, text in pairs)
+    return " ".join(text.rjust(_WIDTHS.get(heading, 8)) for heading, text in pairs)
 
 
 def text_heading(first: Row) -> str:
@@ -113,12 +139,16 @@ def text_heading(first: Row) -> str:
 def text_row(row: Row) -> str:
     """One line, and one more for each contender that failed, was wrong or gave a warning."""
     text = cells(row, memory=_shows_memory(row))
-    faults = (
-        f"      {name} {result.status}: {result.note}"
+    faults = (f"      {fault}" for fault in _faults(row))
+    return "\n".join([_aligned(list(text), list(text.values())), *faults])
+
+
+def _faults(row: Row) -> list[str]:
+    return [
+        f"{name} {result.status}: {result.note}"
         for name, result in row.results.items()
         if result.note and result.status not in ("refused", "skipped")
-    )
-    return "\n".join([_aligned(list(text), list(text.values())), *faults])
+    ]
 
 
 def summary(rows: Sequence[Row]) -> list[str]:
@@ -130,12 +160,14 @@ def summary(rows: Sequence[Row]) -> list[str]:
             f"worst {overall.worst:.2f}x at {overall.worst_shape}"
         )
     means = [
-        f"D={head_dim} {part.mean:.2f}x"
-        for head_dim in sorted({row.shape.head_dim for row in rows})
-        if (part := summarize((r.shape, r.ratio()) for r in rows if r.shape.head_dim == head_dim))
+        f"{group} {part.mean:.2f}x"
+        for group in sorted({row.shape.group for row in rows}, key=lambda name: (len(name), name))
+        if (part := summarize((r.shape, r.ratio()) for r in rows if r.shape.group == group))
     ]
     if len(means) > 1:
-        lines.append(f"By head dim: {', '.join(means)}")
+        lines.append(
+            f"By {'type' if rows[0].benchmark == 'gemm' else 'head dim'}: {', '.join(means)}"
+        )
     if shares := summarize((row.shape, row.deterministic_share()) for row in rows):
         lines.append(
             f"Deterministic: mean {shares.mean:.0%} of the default's speed; "
@@ -182,4 +214,5 @@ def markdown(report: Report) -> str:
         lines += ["", f"### {section}", "", caption(rows[0]), ""]
         lines += [f"| {' | '.join(row)} |" for row in body]
         lines += ["", *(f"- {line}" for line in summary(rows))]
+        lines += [f"- At {row.shape}, {fault}" for row in rows for fault in _faults(row)]
     return "\n".join(lines)

@@ -4,6 +4,7 @@ A GPU at its power limit slows down within a second of unbroken work, and each c
 the heat of the one before. Short bursts with a rest before each keep both out of the result.
 """
 
+import itertools
 import random
 import statistics
 import time
@@ -135,6 +136,14 @@ def take_turns(
 def rotation_count(input_bytes: int) -> int:
     """How many copies of its inputs a memory-bound call needs; a burst reaches MAX_CALLS."""
     return min(MAX_CALLS, ROTATION_BYTES // input_bytes + 1)
+
+
+def rotating(calls: Sequence[Call]) -> Call:
+    """A call that makes the next of these each time."""
+    if len(calls) == 1:
+        return calls[0]
+    rotation = itertools.cycle(calls)
+    return lambda: next(rotation)()
 
 
 def peak_gpu_bytes(call: Call) -> int:

@@ -1,0 +1,1 @@
+"""`fulmen bench decode`: attention over a paged cache."""

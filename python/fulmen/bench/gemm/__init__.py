@@ -1,0 +1,1 @@
+"""`fulmen bench gemm`: matrix products."""

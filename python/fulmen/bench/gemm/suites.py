@@ -1,0 +1,77 @@
+"""The named sets of products, and what each is compared with."""
+
+from fulmen.bench.cases import Catalogue, Suite
+from fulmen.bench.gemm.shapes import SHAPE_EXAMPLE, GemmShape, parse_shape
+from fulmen.bench.suites import default_dtype
+
+CUBLAS = ("cublas",)
+# cuBLAS can leave FP8 sums in the tensor cores' short accumulators, which is faster.
+FP8_PEERS = ("cublas", "fast-accum")
+TORCH = ("torch",)
+
+_LARGE = (
+    (1024, 1024, 512),
+    (2048, 2048, 2048),
+    (4096, 4096, 4096),
+    (8192, 8192, 8192),
+    (4096, 28672, 4096),
+    (4096, 4096, 14336),
+)
+# N and K of Llama-3 8B's output, gate and up, and down projections.
+_WEIGHTS = ((4096, 4096), (28672, 4096), (4096, 14336))
+_QUANTIZED = ((1, 4096, 4096), (1, 4096, 14336), (16, 28672, 4096), (64, 28672, 4096))
+_CPU_LARGE = ((1024, 1024, 512), (2048, 2048, 2048), (512, 3072, 768))
+_CPU_WEIGHTS = ((3072, 768), (4096, 4096), (50257, 768))
+
+
+def _large(*dtypes: str) -> list[GemmShape]:
+    return [GemmShape(*sizes, dtype) for dtype in dtypes for sizes in _LARGE]
+
+
+def _parse(text: str, device: str) -> tuple[GemmShape, str, tuple[str, ...]]:
+    shape = parse_shape(text, default_dtype(device))
+    kind = "few-rows" if shape.memory_bound else "large"
+    if shape.weights or shape.swiglu or shape.dtype == "fp8":
+        kind += " quantized" if shape.weights else " swiglu" if shape.swiglu else " fp8"
+    return shape, kind, TORCH if device == "cpu" else FP8_PEERS if shape.dtype == "fp8" else CUBLAS
+
+
+GEMM = Catalogue(
+    "time matrix products beside cuBLAS",
+    {
+        "large": Suite("bf16 and fp16", _large("bf16", "fp16"), CUBLAS),
+        "few-rows": Suite(
+            "bf16 with M of 1, 16 and 64",
+            [GemmShape(m, *sizes) for sizes in _WEIGHTS for m in (1, 16, 64)],
+            CUBLAS,
+        ),
+        "fp8": Suite("e4m3 to bf16, with a scale for each tensor", _large("fp8"), FP8_PEERS),
+        "int8": Suite("int8 to int32", _large("int8"), CUBLAS),
+        "tf32": Suite("fp32 with TF32 allowed", _large("tf32"), CUBLAS),
+        "swiglu": Suite(
+            "bf16 with SwiGLU, against cuBLAS and torch's elementwise kernels",
+            [GemmShape(*sizes, swiglu=True) for sizes in _LARGE[2:5]],
+            CUBLAS,
+        ),
+        "quantized": Suite(
+            "few rows times fp8 and int8 weights, against cuBLAS with bf16 weights",
+            [GemmShape(*sizes, weights=kind) for kind in ("fp8", "int8") for sizes in _QUANTIZED],
+            CUBLAS,
+        ),
+        "cpu": Suite(
+            "fp32 on the CPU, against torch",
+            [GemmShape(*sizes, "fp32") for sizes in _CPU_LARGE],
+            TORCH,
+            "cpu",
+        ),
+        "cpu-one-row": Suite(
+            "the same with M = 1",
+            [GemmShape(1, *sizes, "fp32") for sizes in _CPU_WEIGHTS],
+            TORCH,
+            "cpu",
+        ),
+    },
+    f"{SHAPE_EXAMPLE}, or with fp16, fp32, tf32, fp8 or int8; add swiglu, fp8-weights or "
+    "int8-weights",
+    _parse,
+)
