@@ -5,12 +5,12 @@
 
 namespace fulmen {
 
-/// kFloat8E4M3 has no infinity and reaches 448. Only a paged cache holds it.
-enum class DType : std::uint8_t { kFloat16, kBFloat16, kFloat32, kInt32, kFloat8E4M3 };
+/// kFloat8E4M3 has no infinity and reaches 448.
+enum class DType : std::uint8_t { kFloat16, kBFloat16, kFloat32, kInt32, kFloat8E4M3, kInt8 };
 
 /// Bytes in one element.
 constexpr int size_of(DType dtype) {
-  if (dtype == DType::kFloat8E4M3) return 1;
+  if (dtype == DType::kFloat8E4M3 || dtype == DType::kInt8) return 1;
   return dtype == DType::kFloat16 || dtype == DType::kBFloat16 ? 2 : 4;
 }
 

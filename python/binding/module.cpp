@@ -8,6 +8,7 @@
 #include "call.h"
 #include "fulmen/attention.h"
 #include "fulmen/backend.h"
+#include "gemm.h"
 #include "paged.h"
 #include "torch_bridge.h"
 
@@ -148,6 +149,7 @@ void define_module(nb::module_& module) {
   module.def("merge_attention_backward", &run_merge_attention_backward, "dout"_a, "dlse"_a.none(),
              "inputs"_a, "outputs"_a);
   define_paged_functions(module);
+  define_gemm_functions(module);
 }
 
 }  // namespace

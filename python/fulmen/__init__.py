@@ -1,4 +1,4 @@
-"""Exact attention for PyTorch, on Hopper GPUs and on the CPU."""
+"""Exact attention and matrix products for PyTorch, on Hopper GPUs and on the CPU."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -10,28 +10,38 @@ __version__: str = _core.version()
 
 __all__ = [
     "DeviceInfo",
+    "QuantizedWeight",
     "__version__",
     "append_kv",
     "attention",
     "attention_backward",
     "built_backends",
     "devices",
+    "gemm",
+    "linear",
     "merge_attention",
     "paged_attention",
+    "quantize",
 ]
+
+_NEED_TORCH = {
+    **dict.fromkeys(("attention", "attention_backward", "merge_attention"), "fulmen._attention"),
+    **dict.fromkeys(("QuantizedWeight", "gemm", "linear", "quantize"), "fulmen._gemm"),
+    **dict.fromkeys(("append_kv", "paged_attention"), "fulmen._paged"),
+}
 
 if TYPE_CHECKING:
     from fulmen._attention import attention, attention_backward, merge_attention
+    from fulmen._gemm import QuantizedWeight, gemm, linear, quantize
     from fulmen._paged import append_kv, paged_attention
 else:
 
     def __getattr__(name: str) -> object:
         """Loads the functions that need torch when they are first asked for."""
-        if name not in __all__:
+        if name not in _NEED_TORCH:
             raise AttributeError(f"module 'fulmen' has no attribute {name!r}")
-        paged = name in ("append_kv", "paged_attention")
         try:
-            module = importlib.import_module("fulmen._paged" if paged else "fulmen._attention")
+            module = importlib.import_module(_NEED_TORCH[name])
         except ModuleNotFoundError as error:
             if error.name != "torch":
                 raise

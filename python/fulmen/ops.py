@@ -4,6 +4,7 @@ Importing this module registers them, which is all that loading an exported prog
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -13,7 +14,8 @@ from torch._ops import OpOverload
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
-from fulmen import _launch
+from fulmen import _gemm_gradients, _gemm_launch, _launch
+from fulmen._gemm_options import GEMM_OPTIONS_SCHEMA, LINEAR_OPTIONS_SCHEMA
 from fulmen._options import OPTIONS_SCHEMA, TENSOR_OPTIONS, Option
 from fulmen._paged_options import APPEND_OPTIONS_SCHEMA, PAGED_OPTIONS_SCHEMA
 
@@ -81,6 +83,27 @@ append_kv = _define(
     kernel=_launch.append_kv,
     fake=lambda *_: None,
 )
+gemm = _define(
+    "gemm",
+    f"Tensor a, Tensor b, ScalarType? out_dtype, {GEMM_OPTIONS_SCHEMA}",
+    outputs=1,
+    kernel=_gemm_launch.gemm,
+    fake=_gemm_launch.new_gemm_result,
+)
+linear = _define(
+    "linear",
+    f"Tensor x, Tensor weight, ScalarType? out_dtype, {LINEAR_OPTIONS_SCHEMA}",
+    outputs=1,
+    kernel=_gemm_launch.linear,
+    fake=_gemm_launch.new_linear_result,
+)
+quantize = _define(
+    "quantize",
+    "Tensor weight, str format",
+    outputs=2,
+    kernel=_gemm_launch.quantize,
+    fake=_gemm_launch.new_quantized,
+)
 
 
 def _below_autograd(operator: OpOverload, *arguments: object) -> Any:
@@ -141,6 +164,66 @@ class MergeAttention(_SingleLevelFunction):
         if dout is None:
             dout = torch.zeros_like(partials[0])
         return merge_attention_backward(dout, dlse, *partials)
+
+
+class Gemm(_SingleLevelFunction):
+    """Differentiates the factors that are not in 8 bits, the bias and c."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        _refuse_quantized_gradients(gemm, arguments)
+        a, b, _, bias, _, a_scales, b_scales, *ctx.scalars = arguments
+        ctx.save_for_backward(a, b, bias, a_scales, b_scales)
+        return _inside_function(gemm, *arguments)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        a, b, bias, a_scales, b_scales = ctx.saved_tensors
+        product = _gemm_gradients.Product(a, b, bias, None, a_scales, b_scales, *ctx.scalars)
+        return _product_gradients(ctx, product, dout)
+
+
+class Linear(_SingleLevelFunction):
+    """Differentiates x, a weight that is not quantised, the bias and the residual."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        _refuse_quantized_gradients(linear, arguments)
+        x, weight, _, bias, _, scales, *ctx.scalars = arguments
+        ctx.save_for_backward(x, weight, bias, scales)
+        return _inside_function(linear, *arguments)
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, bias, scales = ctx.saved_tensors
+        product = _gemm_gradients.Product(
+            x, weight.mT, bias, None, None, scales, None, None, 1.0, 1.0, *ctx.scalars
+        )
+        dx, dweight, *others = _product_gradients(ctx, product, dout)
+        return dx, None if dweight is None else dweight.mT, *others
+
+
+def _product_gradients(
+    ctx: Any, product: _gemm_gradients.Product, dout: Tensor
+) -> tuple[Tensor | None, ...]:
+    """One for each argument of gemm or linear, which start alike."""
+    needs_a, needs_b, _, needs_bias, needs_c, *rest = ctx.needs_input_grad
+    with torch._C._DisableAutocast():
+        da, db, dbias, dc = _gemm_gradients.gradients(
+            product, dout, (needs_a, needs_b, needs_bias, needs_c)
+        )
+    return da, db, None, dbias, dc, *[None] * len(rest)
+
+
+def _refuse_quantized_gradients(operator: OpOverload, arguments: tuple[object, ...]) -> None:
+    for place, argument in enumerate(arguments):
+        if isinstance(argument, Tensor) and argument.requires_grad:
+            name = operator._schema.arguments[place].name.replace("_scales", "_scale")
+            if argument.itemsize == 1 or name.endswith("_scale"):
+                raise NotImplementedError(
+                    f"fulmen.{operator._opname} has no gradient for 8-bit factors and their "
+                    f"scales, but {name} requires one. Detach it"
+                )
 
 
 class FirstDerivative(_SingleLevelFunction):
@@ -205,25 +288,28 @@ def _has_tangent(argument: object) -> bool:
     return isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None
 
 
-def _register_autocast(operator: OpOverload, device_type: str) -> None:
+def _register_autocast(operator: OpOverload, device_type: str, inputs: int) -> None:
     # torch.library.register_autocast would fix one dtype, and would cast the LSE as well.
     def cast(tensor: Tensor) -> Tensor:
-        eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+        eligible = tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
         return tensor.to(torch.get_autocast_dtype(device_type)) if eligible else tensor
 
-    def kernel(q: Tensor, k: Tensor, v: Tensor, *others: object) -> Any:
+    def kernel(*arguments: Any) -> Any:
         with torch._C._DisableAutocast():
-            return operator(cast(q), cast(k), cast(v), *others)
+            return operator(*map(cast, arguments[:inputs]), *arguments[inputs:])
 
     _LIBRARY.impl(operator, kernel, f"Autocast{device_type.upper()}")
 
 
 _register_autograd(attention, Attention)
 _register_autograd(merge_attention, MergeAttention)
+_register_autograd(gemm, Gemm)
+_register_autograd(linear, Linear)
+_LIBRARY.impl(quantize, partial(_below_autograd, quantize), "Autograd")
 for _operator in (attention_backward, merge_attention_backward):
     _register_autograd(_operator, FirstDerivative, _operator)
 for _operator in (paged_attention, append_kv):
     _refuse_autograd(_operator)
-for _operator in (attention, attention_backward):
-    _register_autocast(_operator, "cpu")
-    _register_autocast(_operator, "cuda")
+for _operator, _inputs in ((attention, 3), (attention_backward, 3), (gemm, 2), (linear, 2)):
+    _register_autocast(_operator, "cpu", _inputs)
+    _register_autocast(_operator, "cuda", _inputs)

@@ -14,6 +14,8 @@ const char* name_of(DType dtype) {
       return "int32";
     case DType::kFloat8E4M3:
       return "float8_e4m3fn";
+    case DType::kInt8:
+      return "int8";
   }
   return "unknown";
 }

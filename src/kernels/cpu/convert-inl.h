@@ -136,6 +136,23 @@ struct Float8Format {
   }
 };
 
+/// Whatever is too large becomes 127 or -127.
+struct Int8Format {
+  using Stored = std::int8_t;
+  using Tag = hn::Rebind<Stored, FloatTag>;
+  static HWY_INLINE Floats read(const Stored* from) {
+    return hn::ConvertTo(FloatTag(), hn::PromoteTo(IntTag(), hn::LoadU(Tag(), from)));
+  }
+  static HWY_INLINE void write(Floats value, Stored* to) {
+    const Floats number = hn::IfThenZeroElse(hn::IsNaN(value), value);
+    const Floats limited = hn::Min(hn::Max(number, splat(-127.0F)), splat(127.0F));
+    // Floats near 1.5 * 2^23 are whole numbers, so the addition does the rounding.
+    const Floats shift = splat(0x1.8p23F);
+    const Ints whole = hn::Sub(bits_of(hn::Add(limited, shift)), bits_of(shift));
+    hn::StoreU(hn::DemoteTo(Tag(), whole), Tag(), to);
+  }
+};
+
 /// How many leading elements can be moved as whole vectors. The others move one at a time.
 HWY_INLINE int vector_part(const Elements& elements) {
   return elements.stride == 1 ? elements.size / kLanes * kLanes : 0;
@@ -190,6 +207,8 @@ inline void load_elements(const Elements& from, float* to) {
     load_as<BFloat16Format>(from, to);
   } else if (from.dtype == DType::kFloat16) {
     load_as<Float16Format>(from, to);
+  } else if (from.dtype == DType::kInt8) {
+    load_as<Int8Format>(from, to);
   } else {
     load_as<Float8Format>(from, to);
   }
@@ -202,6 +221,8 @@ inline void load_rows(const ElementRows& from, Tile to) {
     load_rows_as<BFloat16Format>(from, to);
   } else if (from.first.dtype == DType::kFloat16) {
     load_rows_as<Float16Format>(from, to);
+  } else if (from.first.dtype == DType::kInt8) {
+    load_rows_as<Int8Format>(from, to);
   } else {
     load_rows_as<Float8Format>(from, to);
   }
@@ -214,6 +235,8 @@ inline void store_elements(const float* from, float factor, const Elements& to) 
     store_as<BFloat16Format>(from, splat(factor), to);
   } else if (to.dtype == DType::kFloat16) {
     store_as<Float16Format>(from, splat(factor), to);
+  } else if (to.dtype == DType::kInt8) {
+    store_as<Int8Format>(from, splat(factor), to);
   } else {
     store_as<Float8Format>(from, splat(factor), to);
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/attention.h"
+#include "kernels/gemm.h"
 #include "kernels/paged_attention.h"
 
 namespace fulmen::kernels::cpu {
@@ -13,6 +14,8 @@ void paged_attention(const PagedAttentionParams& params, int threads);
 void append_kv(const AppendParams& params, int threads);
 void merge(const MergeParams& params, int threads);
 void merge_backward(const MergeBackwardParams& params, int threads);
+void gemm(const GemmParams& params, int threads);
+void quantize(const QuantizeParams& params, int threads);
 
 /// The vector instructions in use, such as "AVX2".
 const char* instruction_set();

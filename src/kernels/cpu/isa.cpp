@@ -21,9 +21,11 @@
 #include <hwy/highway.h>
 
 #include "kernels/cpu/convert-inl.h"
+#include "kernels/cpu/epilogue-inl.h"
 #include "kernels/cpu/matmul-inl.h"
 #include "kernels/cpu/scattered-inl.h"
 #include "kernels/cpu/softmax-inl.h"
+#include "kernels/cpu/streamed-inl.h"
 #include "kernels/cpu/vector-inl.h"
 
 namespace fulmen::kernels::cpu::HWY_NAMESPACE {
@@ -40,6 +42,10 @@ constexpr Isa kIsa{
     .multiply = multiply,
     .dot_scattered = dot_scattered,
     .add_scattered = add_scattered,
+    .dot_streamed = stream<true>,
+    .add_streamed = stream<false>,
+    .multiply_add = multiply_add,
+    .activate = activate,
     .softmax_step = softmax_step,
     .softmax_backward = softmax_backward,
 };

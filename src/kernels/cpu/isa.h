@@ -11,6 +11,7 @@
 #include <string_view>
 
 #include "fulmen/dtype.h"
+#include "kernels/gemm.h"
 #include "kernels/sequence.h"
 
 namespace fulmen::kernels::cpu {
@@ -20,7 +21,7 @@ inline constexpr int kMaxLanes = 16;
 inline constexpr int kCacheLine = 64;
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-/// A vector in the caller's memory: any float dtype, stride and alignment.
+/// A vector in the caller's memory: any float or 8-bit dtype, stride and alignment.
 struct Elements {
   void* data = nullptr;
   std::int64_t stride = 1;
@@ -88,6 +89,14 @@ struct ScatteredProduct {
   int size = 0;
 };
 
+/// A product of `a` with the vectors `b`, whose elements have a stride of 1.
+struct StreamedProduct {
+  Tile a;
+  ElementRows b;
+  Tile c;
+  int rows = 0;
+};
+
 /// The products q·k of some query rows with a run of keys.
 struct ScoreTile {
   Tile values;  ///< [rows, keys]
@@ -123,7 +132,7 @@ struct Isa {
   /// Converts to fp32, and pads with zeros.
   void (*load)(const Elements& from, float* to);
   void (*load_rows)(const ElementRows& from, Tile to);
-  /// Writes factor * from, rounded to nearest even. e4m3 saturates.
+  /// Writes factor * from, rounded to nearest even. 8-bit dtypes saturate.
   void (*store)(const float* from, float factor, const Elements& to);
   /// Adds to fp32 elements.
   void (*add)(const float* from, const Elements& to);
@@ -136,6 +145,16 @@ struct Isa {
   void (*dot_scattered)(const ScatteredProduct& product);
   /// c += a b. Each sum goes on from c, so calls on a c of 0 give the bits of one `multiply`.
   void (*add_scattered)(const ScatteredProduct& product);
+  /// c += a bᵀ, with `b.count` rounded up to 4. The rows of `a` are padded with zeros.
+  void (*dot_streamed)(const StreamedProduct& product);
+  /// c += a b, with the sums of `add_scattered`.
+  void (*add_streamed)(const StreamedProduct& product);
+
+  /// to = factor * x * scales + addend. Either of `scales` and `addend` may be null.
+  void (*multiply_add)(float factor, const float* x, const float* scales, const float* addend,
+                       int size, float* to);
+  /// Applies an activation other than kNone in place. Only kSwiglu reads `up`.
+  void (*activate)(Activation activation, float* x, const float* up, int size);
 
   /// Turns the tile into exp(score - max), and moves `running` to the new max. The caller then adds
   /// the tile's product with v to `running.out`.

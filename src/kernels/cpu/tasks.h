@@ -1,4 +1,4 @@
-// How attention is cut into tasks for threads.
+// How work is cut into tasks for threads.
 #pragma once
 
 #include <algorithm>

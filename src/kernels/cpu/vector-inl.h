@@ -65,6 +65,38 @@ inline float dot(const float* a, const float* b, int size) {
 
 #if HWY_TARGET == HWY_SCALAR
 
+HWY_INLINE void store_four_sums(const Floats* sums, float* to) {
+  for (int i = 0; i < 4; ++i) to[i] = sum_of(sums[i]);
+}
+
+#else
+
+template <typename Tag>
+HWY_INLINE void store_sum_of_blocks(Tag tag, hn::Vec<Tag> blocks, float* to) {
+  if constexpr (hn::MaxLanes(Tag()) == 4) {
+    hn::StoreU(blocks, tag, to);
+  } else {
+    const hn::Half<Tag> half;
+    store_sum_of_blocks(half, hn::Add(hn::LowerHalf(half, blocks), hn::UpperHalf(half, blocks)),
+                        to);
+  }
+}
+
+HWY_INLINE Floats add_interleaved(Floats a, Floats b) {
+  return hn::Add(hn::InterleaveLower(FloatTag(), a, b), hn::InterleaveUpper(FloatTag(), a, b));
+}
+
+/// Sums the lanes of four vectors at once, each in the same order.
+HWY_INLINE void store_four_sums(const Floats* sums, float* to) {
+  const Floats blocks =
+      add_interleaved(add_interleaved(sums[0], sums[2]), add_interleaved(sums[1], sums[3]));
+  store_sum_of_blocks(FloatTag(), blocks, to);
+}
+
+#endif
+
+#if HWY_TARGET == HWY_SCALAR
+
 inline void transpose(Tile from, int columns, Tile to) {
   for (int j = 0; j < columns; ++j) *to.row(j) = from.data[j];
 }

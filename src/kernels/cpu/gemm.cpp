@@ -1,0 +1,245 @@
+// Matrix products. A task owns a block of the result: it walks K a block at a time, adds each
+// block's product to fp32 sums, and then runs the epilogue on them. No sum is shared by two tasks,
+// so the bits don't depend on the threads.
+//
+// int8 products are fp32 too. Each block of K is short enough to be exact, and is added as int32.
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/gemm_plan.h"
+#include "kernels/cpu/isa.h"
+#include "kernels/cpu/matrix.h"
+#include "kernels/cpu/tasks.h"
+
+namespace fulmen::kernels::cpu {
+namespace {
+
+void fill_with_zeros(Tile tile, int rows) { std::fill_n(tile.data, rows * tile.stride, 0.0F); }
+
+class Task {
+ public:
+  Task(const Isa& isa, const GemmParams& params, const GemmPlan& plan, int batch, Range rows,
+       Range columns)
+      : isa_(isa),
+        params_(params),
+        plan_(plan),
+        batch_(batch),
+        rows_(rows),
+        columns_(columns),
+        halves_(params.activation == Activation::kSwiglu ? 2 : 1),
+        exact_(params.out.dtype == DType::kInt32),
+        scales_blocks_(params.a_scale.varies_with_depth() || params.b_scale.varies_with_depth()),
+        a_in_columns_(plan.way == GemmWay::kPacked && lies_in_columns(params.a)) {
+    const int depth = lesser(plan.depth, params.k);
+    a_ = a_in_columns_ ? scratch_.tile(depth, rows.size()) : scratch_.tile(rows.size(), depth);
+    for (int half = 0; half < halves_; ++half) {
+      sums_[half] = scratch_.tile(rows.size(), columns.size());
+      fill_with_zeros(sums_[half], rows.size());
+    }
+    vectors_ = scratch_.tile(kVectorCount, columns.size());
+    fill_with_zeros(vectors_, kVectorCount);
+    if (plan.way == GemmWay::kPacked) {
+      panel_ = scratch_.tile(round_up(depth, 4), kPanelColumns);
+      strip_ = scratch_.tile(isa.lanes, round_up(depth, 4));
+    }
+    if (keeps_blocks_apart()) block_ = scratch_.tile(rows.size(), columns.size());
+    if (exact_) {
+      const std::int64_t count = std::int64_t{rows.size()} * columns.size();
+      totals_ = scratch_.array<std::uint32_t>(count);
+      std::fill_n(totals_, count, 0);
+    }
+  }
+
+  void run() {
+    for (int first = 0; first < params_.k; first += plan_.depth) {
+      const Range terms{first, lesser(first + plan_.depth, params_.k)};
+      load_a(terms);
+      for (int half = 0; half < halves_; ++half) add_block(half, terms);
+    }
+    if (exact_) {
+      write_integers();
+    } else {
+      for (int half = 0; half < halves_; ++half) scale_and_add_bias(half);
+      for (int i = 0; i < rows_.size(); ++i) finish_row(i);
+    }
+  }
+
+ private:
+  /// The rows of `vectors_`.
+  enum Vector : std::uint8_t { kColumnScales, kBias, kAddend, kVectorCount };
+
+  /// kStreamedSums goes on from what its tile holds, and must start from 0 as kPacked does.
+  [[nodiscard]] bool keeps_blocks_apart() const {
+    return exact_ || scales_blocks_ || plan_.way == GemmWay::kStreamedSums;
+  }
+
+  /// The rows of b behind this task's columns. SwiGLU has two halves.
+  [[nodiscard]] Range b_rows(int half) const {
+    const int offset = half * params_.out_columns();
+    return {columns_.begin + offset, columns_.end + offset};
+  }
+
+  void load_a(Range terms) {
+    isa_.load_rows(a_in_columns_ ? rows_at(transposed(params_.a), batch_, terms, rows_, params_.k)
+                                 : rows_at(params_.a, batch_, rows_, terms, params_.m),
+                   a_);
+  }
+
+  void add_block(int half, Range terms) {
+    if (!keeps_blocks_apart()) {
+      add_product(b_rows(half), terms, sums_[half]);
+      return;
+    }
+    fill_with_zeros(block_, rows_.size());
+    add_product(b_rows(half), terms, block_);
+    const int scale_block = terms.begin / kScaleBlock;
+    const float* scales = scales_blocks_ ? column_scales(half, scale_block) : nullptr;
+    for (int i = 0; i < rows_.size(); ++i) {
+      if (exact_) {
+        add_integers(i);
+      } else {
+        float* sums = sums_[half].row(i);
+        const float factor = scales_blocks_ ? row_scale(i, scale_block) : 1;
+        isa_.multiply_add(factor, block_.row(i), scales, sums, columns_.size(), sums);
+      }
+    }
+  }
+
+  void add_product(Range b_rows, Range terms, Tile to) {
+    const int rows = rows_.size();
+    if (plan_.way == GemmWay::kStreamedDots) {
+      isa_.dot_streamed({a_, rows_at(params_.b, batch_, b_rows, terms, params_.n), to, rows});
+    } else if (plan_.way == GemmWay::kStreamedSums) {
+      const ElementRows b = rows_at(transposed(params_.b), batch_, terms, b_rows, params_.k);
+      isa_.add_streamed({a_, b, to, rows});
+    } else {
+      for (int first = b_rows.begin; first < b_rows.end; first += kPanelColumns) {
+        const Range panel{first, lesser(first + kPanelColumns, b_rows.end)};
+        load_panel(panel, terms);
+        isa_.multiply({.a = a_,
+                       .b = panel_,
+                       .c = to.from(0, first - b_rows.begin),
+                       .rows = rows,
+                       .columns = panel.size(),
+                       .depth = terms.size(),
+                       .transpose_a = a_in_columns_,
+                       .accumulate = true});
+      }
+    }
+  }
+
+  /// Leaves [terms, b_rows] in `panel_`.
+  void load_panel(Range b_rows, Range terms) {
+    if (params_.b.column_stride != 1) {
+      isa_.load_rows(rows_at(transposed(params_.b), batch_, terms, b_rows, params_.k), panel_);
+      return;
+    }
+    for (int first = b_rows.begin; first < b_rows.end; first += isa_.lanes) {
+      const Range strip{first, lesser(first + isa_.lanes, b_rows.end)};
+      fill_with_zeros(strip_.from(strip.size()), isa_.lanes - strip.size());
+      isa_.load_rows(rows_at(params_.b, batch_, strip, terms, params_.n), strip_);
+      isa_.transpose(strip_, terms.size(), panel_.from(0, first - b_rows.begin));
+    }
+  }
+
+  [[nodiscard]] float row_scale(int i, int scale_block) const {
+    return params_.a_scale.at(batch_, rows_.begin + i, scale_block);
+  }
+
+  /// Null when all are 1.
+  const float* column_scales(int half, int scale_block) {
+    const FactorScale& scale = params_.b_scale;
+    if (scale.values == nullptr && scale.value == 1) return nullptr;
+    float* scales = vectors_.row(kColumnScales);
+    const int first = b_rows(half).begin;
+    for (int j = 0; j < columns_.size(); ++j) scales[j] = scale.at(batch_, first + j, scale_block);
+    return scales;
+  }
+
+  void scale_and_add_bias(int half) {
+    const bool unscaled = !scales_blocks_;
+    const float* scales = unscaled ? column_scales(half, 0) : nullptr;
+    float* bias = params_.bias.data == nullptr ? nullptr : vectors_.row(kBias);
+    if (bias != nullptr) isa_.load(elements_at(params_.bias, 0, 0, b_rows(half)), bias);
+    for (int i = 0; i < rows_.size(); ++i) {
+      const float factor = params_.alpha * (unscaled ? row_scale(i, 0) : 1);
+      if (factor == 1 && scales == nullptr && bias == nullptr) continue;
+      float* sums = sums_[half].row(i);
+      isa_.multiply_add(factor, sums, scales, bias, columns_.size(), sums);
+    }
+  }
+
+  void finish_row(int i) {
+    const int size = columns_.size();
+    float* values = sums_[0].row(i);
+    if (params_.activation != Activation::kNone) {
+      isa_.activate(params_.activation, values, sums_[halves_ - 1].row(i), size);
+    }
+    if (params_.c.data != nullptr) {
+      float* addend = vectors_.row(kAddend);
+      isa_.load(elements_at(params_.c, batch_, rows_.begin + i, columns_), addend);
+      isa_.multiply_add(params_.beta, addend, nullptr, values, size, values);
+    }
+    isa_.store(values, 1, elements_at(params_.out, batch_, rows_.begin + i, columns_));
+  }
+
+  /// Unsigned, so that a sum that leaves int32 wraps.
+  void add_integers(int i) {
+    const int size = columns_.size();
+    const float* block = block_.row(i);
+    std::uint32_t* totals = totals_ + i * size;
+    for (int j = 0; j < size; ++j) {
+      totals[j] += static_cast<std::uint32_t>(static_cast<std::int32_t>(block[j]));
+    }
+  }
+
+  void write_integers() const {
+    for (int i = 0; i < rows_.size(); ++i) {
+      const Elements out = elements_at(params_.out, batch_, rows_.begin + i, columns_);
+      auto* data = static_cast<std::uint32_t*>(out.data);
+      for (int j = 0; j < out.size; ++j) data[j * out.stride] = totals_[i * out.size + j];
+    }
+  }
+
+  const Isa& isa_;
+  const GemmParams& params_;
+  const GemmPlan& plan_;
+  int batch_;
+  Range rows_;
+  Range columns_;
+  int halves_;
+  bool exact_;
+  bool scales_blocks_;
+  bool a_in_columns_;
+  Scratch scratch_;
+  Tile a_;                           ///< [rows, depth], or its transpose if `a_in_columns_`.
+  std::array<Tile, 2> sums_;         ///< [rows, columns] for each half.
+  Tile vectors_;                     ///< [kVectorCount, columns]
+  Tile panel_;                       ///< [depth, kPanelColumns]
+  Tile strip_;                       ///< [lanes, depth]: rows of b on their way into the panel.
+  Tile block_;                       ///< [rows, columns]: the product of one block of K.
+  std::uint32_t* totals_ = nullptr;  ///< [rows, columns]
+};
+
+}  // namespace
+
+void gemm(const GemmParams& params, int threads) {
+  const Isa& isa = current_isa();
+  const GemmPlan plan = plan_gemm(params, threads);
+  const int columns = params.out_columns();
+  const std::int64_t row_blocks = ceil_div(params.m, plan.rows);
+  const std::int64_t blocks = row_blocks * ceil_div(columns, plan.columns);
+  parallel_for(params.batch * blocks, plan.threads, [&](std::int64_t task) {
+    [[maybe_unused]] const FlushDenormals mode;
+    // Neighbouring tasks share their part of b.
+    const int row = static_cast<int>(task % row_blocks) * plan.rows;
+    const int column = static_cast<int>(task % blocks / row_blocks) * plan.columns;
+    Task(isa, params, plan, static_cast<int>(task / blocks),
+         {row, lesser(row + plan.rows, params.m)}, {column, lesser(column + plan.columns, columns)})
+        .run();
+  });
+}
+
+}  // namespace fulmen::kernels::cpu

@@ -1,0 +1,66 @@
+#include "kernels/cpu/gemm_plan.h"
+
+#include "kernels/cpu/tasks.h"
+
+namespace fulmen::kernels::cpu {
+namespace {
+
+/// Above these rows, converting b once costs less than converting it for every few rows.
+constexpr int kMostRowsForDots = 24;
+constexpr int kMostRowsForSums = 6;
+
+/// A block of fp32 sums of int8 products is exact up to 1024 terms.
+constexpr int kDotDepth = 1024;
+/// A panel of this depth stays in the L1 cache.
+constexpr int kPackedDepth = 256;
+
+/// The rows that the kernels keep in registers divide this.
+constexpr int kRowMultiple = 6;
+
+GemmWay way_for(const GemmParams& params) {
+  if (params.b.column_stride == 1) {
+    const bool streams = params.m <= kMostRowsForDots || params.batch_invariant;
+    return streams ? GemmWay::kStreamedDots : GemmWay::kPacked;
+  }
+  const bool streams = params.b.row_stride == 1 && params.m <= kMostRowsForSums;
+  return streams ? GemmWay::kStreamedSums : GemmWay::kPacked;
+}
+
+/// The largest task that suits the caches.
+GemmPlan largest_task(GemmWay way) {
+  if (way == GemmWay::kStreamedDots) return {way, 48, 256, kDotDepth};
+  if (way == GemmWay::kStreamedSums) return {way, kMostRowsForSums, 4096, kPackedDepth};
+  return {way, 384, 768, kPackedDepth};
+}
+
+}  // namespace
+
+GemmPlan plan_gemm(const GemmParams& params, int threads) {
+  GemmPlan plan = largest_task(way_for(params));
+  if (params.a_scale.varies_with_depth() || params.b_scale.varies_with_depth()) {
+    plan.depth = kScaleBlock;
+  }
+  constexpr double kRowsPerLoad = 8;  // Reading an element of b takes as long as so many rows do.
+  const double cost = (params.m + kRowsPerLoad) * (params.k + kCostPerElement) * params.n;
+  plan.threads = useful_threads(cost * params.batch, threads);
+
+  // Cut further until the threads get equal shares, or so many that a spare one doesn't matter.
+  const int columns = params.out_columns();
+  int row_parts = ceil_div(params.m, plan.rows);
+  int column_parts = ceil_div(columns, plan.columns);
+  while (true) {
+    plan.rows = round_up(ceil_div(params.m, row_parts), kRowMultiple);
+    plan.columns = round_up(ceil_div(columns, column_parts), kMaxLanes);
+    const double tasks = static_cast<double>(params.batch) * row_parts * column_parts;
+    if (tasks >= 8.0 * plan.threads || static_cast<int>(tasks) % plan.threads == 0) break;
+    if (plan.rows > plan.columns) {
+      ++row_parts;
+    } else {
+      ++column_parts;
+    }
+  }
+  plan.rows = lesser(plan.rows, params.m);
+  return plan;
+}
+
+}  // namespace fulmen::kernels::cpu

@@ -1,0 +1,31 @@
+// How a matrix product is cut into tasks, and which way a task multiplies.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/gemm.h"
+
+namespace fulmen::kernels::cpu {
+
+/// kPacked and kStreamedSums add each sum's terms in the same order. kStreamedDots has its own.
+enum class GemmWay : std::uint8_t {
+  kPacked,        ///< Blocks of b are converted to fp32 panels first.
+  kStreamedDots,  ///< b is read in place along K.
+  kStreamedSums,  ///< b is read in place along N.
+};
+
+/// The columns of b that kPacked converts at a time.
+inline constexpr int kPanelColumns = 64;
+
+/// A task owns `rows` x `columns` of one matrix of the result, and sums `depth` terms at a time.
+struct GemmPlan {
+  GemmWay way = GemmWay::kPacked;
+  int rows = 0;
+  int columns = 0;
+  int depth = 0;  ///< Depends on nothing but the order of the sums and the kind of scales.
+  int threads = 1;
+};
+
+GemmPlan plan_gemm(const GemmParams& params, int threads);
+
+}  // namespace fulmen::kernels::cpu

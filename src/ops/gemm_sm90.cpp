@@ -1,0 +1,103 @@
+#include "ops/gemm_sm90.h"
+
+#include <atomic>
+
+#include "core/text.h"
+#include "core/warning.h"
+#include "kernels/cuda/common/matrix.h"
+#include "kernels/cuda/sm90/gemm.h"
+#include "ops/gpu_call.h"
+
+namespace fulmen::ops {
+
+using kernels::Matrix;
+
+FactorCopy plan_factor_copy(const Matrix& source, int batch, int rows, int depth) {
+  constexpr int kRowAlignment = 16;
+  const int element = size_of(source.dtype);
+  const std::int64_t row_stride = kernels::round_up(depth, kRowAlignment / element);
+  const std::int64_t matrix_size = rows * row_stride;
+  const bool shared = source.batch_stride == 0;
+  const int copies = shared ? 1 : batch;
+  const auto bytes = static_cast<std::size_t>(copies * matrix_size * element);
+  return {{nullptr, shared ? 0 : matrix_size, row_stride, 1, source.dtype},
+          copies,
+          kernels::round_up(bytes, kWorkspaceAlignment)};
+}
+
+#ifdef FULMEN_HAS_SM90
+
+namespace {
+
+namespace sm90 = kernels::sm90;
+using kernels::GemmParams;
+
+void warn_once(std::atomic<bool>& warned, const Checks& check, const char* name,
+               const char* consequence) {
+  if (warned.exchange(true)) return;
+  warn(concat(check.operation(), ": ", name, consequence,
+              ", because the tensor cores read a factor in place only when one of its axes has "
+              "stride 1 (K, for 8-bit and float32 factors), and its address and other strides are "
+              "multiples of 16 bytes. This warning is given once."));
+}
+
+/// A factor that is copied to workspace, or nothing.
+class StagedFactor {
+ public:
+  /// Gives `factor`, which is part of `params`, the layout of its copy if it needs one.
+  void plan(const Checks& check, const char* name, const GemmParams& params, Matrix& factor,
+            int rows) {
+    if (sm90::gemm_addressable(params, factor, rows)) return;
+    static std::atomic<bool> warned{false};
+    warn_once(warned, check, name, " is copied to padded workspace on every call");
+    source_ = factor;
+    rows_ = rows;
+    copy_ = plan_factor_copy(factor, params.batch, rows, params.k);
+    factor = copy_.layout;
+  }
+
+  [[nodiscard]] std::size_t bytes() const { return copy_.bytes; }
+
+  void copy(Matrix& factor, int depth, std::byte* memory, const GpuCall& call) const {
+    if (bytes() == 0) return;
+    factor.data = memory;
+    kernels::cuda::copy_matrix(source_, factor, copy_.batch, rows_, depth, call.launch());
+  }
+
+ private:
+  Matrix source_;
+  int rows_ = 0;
+  FactorCopy copy_;
+};
+
+}  // namespace
+
+void run_on_sm90(const Checks& check, GemmParams params, RightFactor right,
+                 const Context& context) {
+  GpuCall call(check, context);
+  StagedFactor a;
+  StagedFactor b;
+  if (sm90::gemm_wants_tensor_cores(params)) {
+    if (right == RightFactor::kMayBeCopied) {
+      a.plan(check, "a", params, params.a, params.m);
+      b.plan(check, "b", params, params.b, params.n);
+    } else if (sm90::gemm_addressable(params, params.b, params.n)) {
+      a.plan(check, "x", params, params.a, params.m);
+    } else {
+      static std::atomic<bool> warned{false};
+      warn_once(warned, check, "weight", " is read by a much slower general kernel");
+    }
+  }
+
+  const std::size_t staged = a.bytes() + b.bytes();
+  const std::size_t kernel_bytes = sm90::gemm_workspace(params, call.launch());
+  std::byte* workspace = call.workspace(staged + kernel_bytes);
+  a.copy(params.a, params.k, workspace, call);
+  b.copy(params.b, params.k, workspace + a.bytes(), call);
+  params.workspace = kernel_bytes == 0 ? nullptr : workspace + staged;
+  sm90::gemm(params, call.launch());
+}
+
+#endif
+
+}  // namespace fulmen::ops
