@@ -5,12 +5,14 @@ from dataclasses import replace
 
 import pytest
 import torch
+from bench_runs import needs_gpu, statuses
 
-from fulmen.bench import attention, machine, timing
+from fulmen.bench import attention, timing
 from fulmen.bench.attention import AttentionBenchmark
+from fulmen.bench.cases import Case
 from fulmen.bench.contenders import CONTENDERS, Contender
 from fulmen.bench.shapes import Shape
-from fulmen.bench.suites import Case, make_case
+from fulmen.bench.suites import make_case
 
 SHAPE = Shape((50, 50), heads=4, kv_heads=2, head_dim=16, causal=True, dtype="fp32")
 both_passes = pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
@@ -37,10 +39,6 @@ def add_peer(monkeypatch, name, wrap, **traits):
     monkeypatch.setitem(CONTENDERS, name, Contender(bind, **traits))
 
 
-def statuses(row):
-    return {name: result.status for name, result in row.results.items()}
-
-
 @both_passes
 @pytest.mark.parametrize("dtype", ["fp32", "bf16", "fp16"])
 @pytest.mark.parametrize("lengths", [(50, 50), (1,)])
@@ -60,7 +58,7 @@ def test_a_packed_batch_and_its_dense_peer_each_count_their_own_work(backward):
     assert row.results["dense"].flops == shape.dense_equivalent().flops(backward)
 
 
-@pytest.mark.skipif(machine.gpu_problem() is not None, reason="needs a GPU that Fulmen can use")
+@needs_gpu
 @both_passes
 def test_a_gpu_case_is_timed_beside_torch(backward):
     shape = Shape((256, 256), heads=4, kv_heads=2, head_dim=64, causal=True)

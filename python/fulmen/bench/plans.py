@@ -31,9 +31,12 @@ def measure(plans: Mapping[str, Plan], device: str, rounds: int) -> dict[str, Re
     """Checks each contender and finds its best layout, then times them all in turns."""
     clock = timing.clock_for(device)
     entries = {}
+    # Slower layouts are kept too: dropping a graph can free the cuBLAS workspace that others use.
+    tried: dict[str, list[Entry]] = {}
     for name, plan in plans.items():
         start = time.perf_counter()
-        best = fastest([_enter(name, plan, layout, device) for layout in plan.layouts], clock, 1)
+        tried[name] = [_enter(name, plan, layout, device) for layout in plan.layouts]
+        best = fastest(tried[name], clock, 1)
         if best.entrant:
             plan.layouts = [best.result.layout]
         best.result.setup_seconds = time.perf_counter() - start
