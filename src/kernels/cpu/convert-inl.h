@@ -112,13 +112,18 @@ struct Float8Format {
   /// Moved into an fp16's place, the bits stand for 1/256 of their value, subnormals too. The
   /// exponent's top bit then holds a copy of the sign, and should be set only for NaN: the one
   /// magnitude that carries into that bit when 1 is added.
-  static HWY_INLINE Floats read(const Stored* from) {
-    const hn::Rebind<std::int16_t, FloatTag> tag;
+  template <typename Tag>
+  static HWY_INLINE auto read_moved(Tag tag, const Stored* from) {
     const auto moved =
-        hn::ShiftLeft<7>(hn::PromoteTo(tag, hn::LoadU(hn::Rebind<Stored, FloatTag>(), from)));
+        hn::ShiftLeft<7>(hn::PromoteTo(tag, hn::LoadU(hn::Rebind<Stored, Tag>(), from)));
     const auto flip = hn::And(hn::Add(moved, hn::Set(tag, 0x80)), hn::Set(tag, 0x4000));
-    return hn::Mul(Float16Format::widen(hn::BitCast(HalfBitsTag(), hn::Xor(moved, flip))),
-                   splat(256.0F));
+    return hn::BitCast(hn::RebindToUnsigned<Tag>(), hn::Xor(moved, flip));
+  }
+  static HWY_INLINE Floats widen(HalfBits moved) {
+    return hn::Mul(Float16Format::widen(moved), splat(256.0F));
+  }
+  static HWY_INLINE Floats read(const Stored* from) {
+    return widen(read_moved(hn::Rebind<std::int16_t, FloatTag>(), from));
   }
 
   static HWY_INLINE void write(Floats value, Stored* to) {
@@ -152,6 +157,21 @@ struct Int8Format {
     hn::StoreU(hn::DemoteTo(Tag(), whole), Tag(), to);
   }
 };
+
+/// Two neighbouring vectors. e4m3 takes its 16-bit steps on both at once.
+template <typename Format>
+HWY_INLINE void read_pair(const typename Format::Stored* from, Vectors<2>& pair) {
+#if HWY_TARGET != HWY_SCALAR
+  if constexpr (std::is_same_v<Format, Float8Format>) {
+    const auto moved = Format::read_moved(hn::Repartition<std::int16_t, FloatTag>(), from);
+    pair[0] = Format::widen(hn::LowerHalf(HalfBitsTag(), moved));
+    pair[1] = Format::widen(hn::UpperHalf(HalfBitsTag(), moved));
+    return;
+  }
+#endif
+  pair[0] = Format::read(from);
+  pair[1] = Format::read(from + kLanes);
+}
 
 /// How many leading elements can be moved as whole vectors. The others move one at a time.
 HWY_INLINE int vector_part(const Elements& elements) {

@@ -113,7 +113,7 @@ class Task {
       isa_.dot_streamed({a_, rows_at(params_.b, batch_, b_rows, terms, params_.n), to, rows});
     } else if (plan_.way == GemmWay::kStreamedSums) {
       const ElementRows b = rows_at(transposed(params_.b), batch_, terms, b_rows, params_.k);
-      isa_.add_streamed({a_, b, to, rows});
+      isa_.add_streamed({a_, b, to, rows, params_.batch_invariant});
     } else {
       for (int first = b_rows.begin; first < b_rows.end; first += kPanelColumns) {
         const Range panel{first, lesser(first + kPanelColumns, b_rows.end)};

@@ -9,8 +9,10 @@ namespace {
 constexpr int kMostRowsForDots = 24;
 constexpr int kMostRowsForSums = 6;
 
-/// A block of fp32 sums of int8 products is exact up to 1024 terms.
-constexpr int kDotDepth = 1024;
+/// fp32 sums of int8 products are exact up to this many terms.
+constexpr int kExactDepth = 1024;
+/// So many elements of a stay in the L2 cache.
+constexpr int kCachedElements = 1 << 16;
 /// A panel of this depth stays in the L1 cache.
 constexpr int kPackedDepth = 256;
 
@@ -27,16 +29,20 @@ GemmWay way_for(const GemmParams& params) {
 }
 
 /// The largest task that suits the caches.
-GemmPlan largest_task(GemmWay way) {
-  if (way == GemmWay::kStreamedDots) return {way, 48, 256, kDotDepth};
-  if (way == GemmWay::kStreamedSums) return {way, kMostRowsForSums, 4096, kPackedDepth};
+GemmPlan largest_task(GemmWay way, int m) {
+  if (way == GemmWay::kStreamedDots) {
+    const int rows = lesser(m, 48);
+    return {way, rows, 512, kCachedElements / rows / kDotTerms * kDotTerms};
+  }
+  if (way == GemmWay::kStreamedSums) return {way, kMostRowsForSums, m == 1 ? 16384 : 4096, kPackedDepth};
   return {way, 384, 768, kPackedDepth};
 }
 
 }  // namespace
 
 GemmPlan plan_gemm(const GemmParams& params, int threads) {
-  GemmPlan plan = largest_task(way_for(params));
+  GemmPlan plan = largest_task(way_for(params), params.m);
+  if (params.a.dtype == DType::kInt8) plan.depth = lesser(plan.depth, kExactDepth);
   if (params.a_scale.varies_with_depth() || params.b_scale.varies_with_depth()) {
     plan.depth = kScaleBlock;
   }

@@ -22,7 +22,7 @@ struct GemmPlan {
   GemmWay way = GemmWay::kPacked;
   int rows = 0;
   int columns = 0;
-  int depth = 0;  ///< Depends on nothing but the order of the sums and the kind of scales.
+  int depth = 0;
   int threads = 1;
 };
 

@@ -95,7 +95,12 @@ struct StreamedProduct {
   ElementRows b;
   Tile c;
   int rows = 0;
+  bool in_order = true;  ///< Whether `add_streamed` must add the vectors in order, which is slower.
 };
+
+/// `dot_streamed` sums this many terms at a time, and adds each piece to c. Calls that cut the terms
+/// at multiples of it give the same bits as one call.
+inline constexpr int kDotTerms = 1024;
 
 /// The products q·k of some query rows with a run of keys.
 struct ScoreTile {
@@ -145,9 +150,9 @@ struct Isa {
   void (*dot_scattered)(const ScatteredProduct& product);
   /// c += a b. Each sum goes on from c, so calls on a c of 0 give the bits of one `multiply`.
   void (*add_scattered)(const ScatteredProduct& product);
-  /// c += a bᵀ, with `b.count` rounded up to 4. The rows of `a` are padded with zeros.
+  /// c += a bᵀ. The rows of `a` are padded with zeros.
   void (*dot_streamed)(const StreamedProduct& product);
-  /// c += a b, with the sums of `add_scattered`.
+  /// c += a b. In order, it has the sums of `add_scattered`.
   void (*add_streamed)(const StreamedProduct& product);
 
   /// to = factor * x * scales + addend. Either of `scales` and `addend` may be null.

@@ -25,63 +25,66 @@ inline constexpr int kStreamedRows = 3 * kRegisters / 16;
 inline constexpr int kDotsPerPass = 4;
 inline constexpr int kTermsPerPass = 8;
 
+/// The vectors `first`, `first + spacing` and so on of b, from one element to another.
+struct Pass {
+  int first = 0;
+  int spacing = 1;
+  int count = 0;
+  Range elements;
+  std::int64_t ahead = 0;  ///< The distance in memory to what the next pass reads.
+};
+
 /// The end of a vector of b, which may be the end of its memory.
 template <typename Format>
-HWY_INLINE Floats read_part(const typename Format::Stored* from, int count) {
+HWY_NOINLINE Floats read_part(const typename Format::Stored* from, int count) {
   std::array<typename Format::Stored, kLanes> lanes{};
-  std::memcpy(lanes.data(), from, count * sizeof(lanes[0]));
+  std::memcpy(lanes.data(), from, lesser(count, kLanes) * sizeof(lanes[0]));
   return Format::read(lanes.data());
 }
 
-/// How far the next pass's vectors lie from those of the pass at `first`; 0 if they don't exist.
-HWY_INLINE std::int64_t next_pass(const ElementRows& b, int first, int per_pass) {
-  return first + 2 * per_pass <= b.available ? per_pass * b.step : 0;
-}
-
-template <int kRows>
-HWY_INLINE void add_products(Tile a, std::int64_t term, Floats b, int column,
-                             Vectors<kDotsPerPass>* sums) {
-#pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) {
-    sums[i][column] = hn::MulAdd(load(a.row(i) + term), b, sums[i][column]);
-  }
-}
-
-/// Adds the dot products of kRows rows of a with the vectors of b from `first` on.
+/// Adds the dot products of kRows rows of a with the pass's vectors.
 template <typename Format, int kRows>
-HWY_NOINLINE void dot_pass(Tile a, const ElementRows& b, int first, Tile c) {
+HWY_NOINLINE void dot_pass(Tile a, const ElementRows& b, const Pass& pass, Tile c) {
   using Stored = typename Format::Stored;
-  constexpr int kLine = kCacheLine / sizeof(Stored);
   const Stored* vectors[kDotsPerPass];
   Vectors<kDotsPerPass> sums[kRows];
+  const std::int64_t end = pass.elements.end;
+  const std::int64_t whole = end / kLanes * kLanes;
 #pragma GCC unroll 4
   for (int j = 0; j < kDotsPerPass; ++j) {
-    vectors[j] = static_cast<const Stored*>(b.first.data) + lesser(first + j, b.count - 1) * b.step;
+    const int vector = pass.first + lesser(j, pass.count - 1) * pass.spacing;
+    vectors[j] = static_cast<const Stored*>(b.first.data) + vector * b.step;
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) sums[i][j] = splat(0.0F);
   }
 
-  const std::int64_t ahead = next_pass(b, first, kDotsPerPass);
-  const std::int64_t size = b.first.size;
-  std::int64_t term = 0;
-  while (term + kLine <= size) {
-#pragma GCC unroll 4
-    for (const Stored* vector : vectors) __builtin_prefetch(vector + ahead + term);
-#pragma GCC unroll 2
-    for (int step = 0; step < kLine / kLanes; ++step, term += kLanes) {
+  const std::int64_t ahead = pass.ahead;
+  std::int64_t term = pass.elements.begin;
+  if constexpr (kRows == 1) {
+    for (; term + 2 * kLanes <= whole; term += 2 * kLanes) {
 #pragma GCC unroll 4
       for (int j = 0; j < kDotsPerPass; ++j) {
-        add_products<kRows>(a, term, Format::read(vectors[j] + term), j, sums);
+        Vectors<2> pair;
+        read_pair<Format>(vectors[j] + term, pair);
+        sums[0][j] = hn::MulAdd(load(a.data + term), pair[0], sums[0][j]);
+        sums[0][j] = hn::MulAdd(load(a.data + term + kLanes), pair[1], sums[0][j]);
       }
     }
   }
-  for (; term < size; term += kLanes) {
-    const int count = static_cast<int>(size - term);
+#pragma GCC unroll 1
+  for (; term < whole; term += kLanes) {
+    Vectors<kRows> terms;
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) terms[i] = load(a.row(i) + term);
 #pragma GCC unroll 4
     for (int j = 0; j < kDotsPerPass; ++j) {
-      const Stored* from = vectors[j] + term;
-      add_products<kRows>(
-          a, term, count >= kLanes ? Format::read(from) : read_part<Format>(from, count), j, sums);
+      const Floats column = Format::read(vectors[j] + term);
+#pragma GCC unroll 8
+      for (int i = 0; i < kRows; ++i) sums[i][j] = hn::MulAdd(terms[i], column, sums[i][j]);
+    }
+    if (kRows > 1) {
+#pragma GCC unroll 4
+      for (const Stored* vector : vectors) __builtin_prefetch(vector + ahead + term, 0, 2);
     }
   }
 
@@ -89,76 +92,100 @@ HWY_NOINLINE void dot_pass(Tile a, const ElementRows& b, int first, Tile c) {
   for (int i = 0; i < kRows; ++i) {
     float dots[kDotsPerPass];
     store_four_sums(sums[i], dots);
-    for (int j = 0; j < kDotsPerPass; ++j) c.row(i)[first + j] += dots[j];
+    for (int j = 0; j < pass.count; ++j) c.row(i)[pass.first + j * pass.spacing] += dots[j];
+  }
+  for (int j = 0; whole < end && j < pass.count; ++j) {
+    const int vector = pass.first + j * pass.spacing;
+    const Stored* from = static_cast<const Stored*>(b.first.data) + vector * b.step + whole;
+    const Floats rest = read_part<Format>(from, static_cast<int>(end - whole));
+    for (int i = 0; i < kRows; ++i) c.row(i)[vector] += sum_of(hn::Mul(load(a.row(i) + whole), rest));
   }
 }
 
-/// Adds `terms` vectors of b from `data` on, each times its element of a, to kVectors of c.
-template <typename Format, int kRows, int kVectors, bool kPartial = false>
-HWY_INLINE void add_terms(Tile a, const typename Format::Stored* data, std::int64_t step, int terms,
-                          std::int64_t ahead, Tile c, int count = 0) {
-  constexpr int kLine = kCacheLine / sizeof(*data);
+/// Adds the pass's vectors, each times its element of a, to kVectors of c from `column` on.
+template <typename Format, int kRows, int kVectors>
+HWY_INLINE void add_terms(Tile a, const ElementRows& b, const Pass& pass, int column, Tile c) {
+  using Stored = typename Format::Stored;
+  constexpr int kLine = kCacheLine / sizeof(Stored);
+  const Stored* data = static_cast<const Stored*>(b.first.data) + pass.first * b.step + column;
   Vectors<kVectors> sums[kRows];
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 8
-    for (int j = 0; j < kVectors; ++j) sums[i][j] = load(c.row(i) + j * kLanes);
+    for (int j = 0; j < kVectors; ++j) sums[i][j] = load(c.row(i) + column + j * kLanes);
   }
-  for (int term = 0; term < terms; ++term, data += step) {
+  for (int term = 0; term < pass.count; ++term, data += pass.spacing * b.step) {
+    const float* factors = a.data + pass.first + term * pass.spacing;
+    Vectors<2> pair;
 #pragma GCC unroll 8
     for (int j = 0; j < kVectors; ++j) {
-      if (j * kLanes % kLine == 0) __builtin_prefetch(data + ahead + j * kLanes, 0, 2);
-      const Floats b = kPartial ? read_part<Format>(data, count) : Format::read(data + j * kLanes);
+      if (kRows > 1 && j * kLanes % kLine == 0) __builtin_prefetch(data + pass.ahead + j * kLanes, 0, 2);
+      if constexpr (kVectors == 1) {
+        pair[0] = read_part<Format>(data, pass.elements.end - column);
+      } else if constexpr (kRows > 1) {
+        pair[j % 2] = Format::read(data + j * kLanes);
+      } else if (j % 2 == 0) {
+        read_pair<Format>(data + j * kLanes, pair);
+      }
 #pragma GCC unroll 8
-      for (int i = 0; i < kRows; ++i) sums[i][j] = hn::MulAdd(splat(a.row(i)[term]), b, sums[i][j]);
+      for (int i = 0; i < kRows; ++i) {
+        sums[i][j] = hn::MulAdd(splat(factors[i * a.stride]), pair[j % 2], sums[i][j]);
+      }
     }
   }
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
 #pragma GCC unroll 8
-    for (int j = 0; j < kVectors; ++j) store(sums[i][j], c.row(i) + j * kLanes);
+    for (int j = 0; j < kVectors; ++j) store(sums[i][j], c.row(i) + column + j * kLanes);
   }
 }
 
-/// Adds the terms from `first` on to kRows rows of c.
 template <typename Format, int kRows>
-HWY_NOINLINE void sum_pass(Tile a, const ElementRows& b, int first, Tile c) {
+HWY_NOINLINE void sum_pass(Tile a, ElementRows b, Pass pass, Tile c) {
   constexpr int kVectors = kRows == 1 ? 8 : 4;
-  const auto* data = static_cast<const typename Format::Stored*>(b.first.data) + first * b.step;
-  const std::int64_t step = b.step;
-  const std::int64_t ahead = next_pass(b, first, kTermsPerPass);
-  const int terms = lesser(kTermsPerPass, b.count - first);
-  const int size = b.first.size;
-  a.data += first;
-  int j = 0;
-  for (; j + kVectors * kLanes <= size; j += kVectors * kLanes) {
-    add_terms<Format, kRows, kVectors>(a, data + j, step, terms, ahead, c.from(0, j));
+  const int size = pass.elements.end;
+  int column = 0;
+  for (; column + kVectors * kLanes <= size; column += kVectors * kLanes) {
+    add_terms<Format, kRows, kVectors>(a, b, pass, column, c);
   }
-  for (; j + kLanes <= size; j += kLanes) {
-    add_terms<Format, kRows, 1>(a, data + j, step, terms, ahead, c.from(0, j));
+  for (; column + 2 * kLanes <= size; column += 2 * kLanes) {
+    add_terms<Format, kRows, 2>(a, b, pass, column, c);
   }
-  if (j < size) {
-    add_terms<Format, kRows, 1, true>(a, data + j, step, terms, ahead, c.from(0, j), size - j);
-  }
+  for (; column < size; column += kLanes) add_terms<Format, kRows, 1>(a, b, pass, column, c);
 }
 
 /// One pass for the rows from `row` on: groups of kRows, then a smaller one.
 template <typename Format, bool kDots, int kRows = kStreamedRows>
-HWY_INLINE void stream_pass(const StreamedProduct& product, int first, int row = 0) {
+HWY_INLINE void stream_pass(const StreamedProduct& product, const Pass& pass, int row = 0) {
   for (; row + kRows <= product.rows; row += kRows) {
     if constexpr (kDots) {
-      dot_pass<Format, kRows>(product.a.from(row), product.b, first, product.c.from(row));
+      dot_pass<Format, kRows>(product.a.from(row), product.b, pass, product.c.from(row));
     } else {
-      sum_pass<Format, kRows>(product.a.from(row), product.b, first, product.c.from(row));
+      sum_pass<Format, kRows>(product.a.from(row), product.b, pass, product.c.from(row));
     }
   }
-  if constexpr (kRows > 1) stream_pass<Format, kDots, kRows - 1>(product, first, row);
+  if constexpr (kRows > 1) stream_pass<Format, kDots, kRows - 1>(product, pass, row);
 }
 
 template <typename Format, bool kDots>
 void stream_as(const StreamedProduct& product) {
-  for (int first = 0; first < product.b.count; first += kDots ? kDotsPerPass : kTermsPerPass) {
-    stream_pass<Format, kDots>(product, first);
+  constexpr int kPerPass = kDots ? kDotsPerPass : kTermsPerPass;
+  const ElementRows& b = product.b;
+  const int size = b.first.size;
+  const int piece = kDots ? kDotTerms : size;
+  const int passes = ceil_div(b.count, kPerPass);
+  const bool spread = kDots || !product.in_order;
+  for (int i = 0; i < passes; ++i) {
+    Pass pass;
+    pass.first = spread ? i : i * kPerPass;
+    pass.spacing = spread ? passes : 1;
+    pass.count = lesser(kPerPass, ceil_div(b.count - pass.first, pass.spacing));
+    const std::int64_t next = i + 1 == passes ? 0 : (spread ? 1 : kPerPass) * b.step;
+    for (int begin = 0; begin < size; begin += piece) {
+      pass.elements = {begin, lesser(begin + piece, size)};
+      pass.ahead = pass.elements.end < size ? piece : next - begin;
+      stream_pass<Format, kDots>(product, pass);
+    }
   }
 }
 
