@@ -20,7 +20,11 @@ from torch.nn import Parameter
 from fulmen._options import Option
 
 
-def can_skip_dispatcher(tensors: tuple[Tensor, ...], index_lists: tuple[Option, ...] = ()) -> bool:
+def can_skip_dispatcher(
+    tensors: tuple[Tensor, ...],
+    index_lists: tuple[Option, ...] = (),
+    optional: tuple[Option, ...] = (),
+) -> bool:
     """Whether these are ordinary tensors that need no gradient, and nothing is watching."""
     if (
         is_dynamo_compiling()
@@ -37,6 +41,13 @@ def can_skip_dispatcher(tensors: tuple[Tensor, ...], index_lists: tuple[Option, 
         if type(tensor) is not Tensor and type(tensor) is not Parameter:
             return False
         if (tensor.requires_grad and is_grad_enabled()) or tensor.is_neg():
+            return False
+    for other in optional:
+        if other is not None and (
+            (type(other) is not Tensor and type(other) is not Parameter)
+            or (other.requires_grad and is_grad_enabled())
+            or other.is_neg()
+        ):
             return False
     for index_list in index_lists:
         if index_list is not None and type(index_list) is not Tensor:

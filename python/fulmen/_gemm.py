@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fulmen import _gemm_launch, ops
 from fulmen._eager import can_skip_dispatcher
-from fulmen._gemm_options import flatten_factors, flatten_shared_options
+from fulmen._gemm_options import check_shared_options, flatten_factors
 from fulmen._options import Option, refuse, require_tensors
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -80,15 +80,12 @@ def gemm(
         A contiguous [..., M, N], or [..., M, N / 2] with SwiGLU. It is differentiable in the bias,
         c and the factors that are not in 8 bits.
     """
-    options = (
-        bias,
-        c,
-        *flatten_factors(a_scale, b_scale, alpha, beta),
-        *flatten_shared_options("gemm", activation, allow_tf32, batch_invariant, backend),
-    )
+    check_shared_options("gemm", activation, allow_tf32, batch_invariant, backend)
+    factors = flatten_factors(a_scale, b_scale, alpha, beta)
+    options = (bias, c, *factors, activation, allow_tf32, batch_invariant, backend)
     if out_dtype is not None and out_dtype not in (*_FLOATS, torch.int32):
         _refuse_out_dtype("gemm", out_dtype, ", or torch.int32 for int8 factors")
-    if _is_plain(a, b, options[:4]) and a.dim() <= 3 and b.dim() <= 3:
+    if can_skip_dispatcher((a, b), optional=options[:4]) and a.ndim <= 3 and b.ndim <= 3:
         return _gemm_launch.gemm(a, b, out_dtype, *options)
     require_tensors("gemm", a=a, b=b, **_given(bias=bias, c=c))
     if min(a.dim(), b.dim()) >= 2 and max(a.dim(), b.dim()) > 3:
@@ -128,15 +125,11 @@ def linear(
         quantised weight.
     """
     values, scales = weight if isinstance(weight, QuantizedWeight) else (weight, None)
-    options = (
-        bias,
-        residual,
-        scales,
-        *flatten_shared_options("linear", activation, allow_tf32, batch_invariant, backend),
-    )
+    check_shared_options("linear", activation, allow_tf32, batch_invariant, backend)
+    options = (bias, residual, scales, activation, allow_tf32, batch_invariant, backend)
     if out_dtype is not None and out_dtype not in _FLOATS:
         _refuse_out_dtype("linear", out_dtype)
-    if _is_plain(x, values, options[:3]) and 2 <= x.dim() <= 3:
+    if can_skip_dispatcher((x, values), optional=options[:3]) and 2 <= x.ndim <= 3:
         return _gemm_launch.linear(x, values, out_dtype, *options)
     optional = _given(bias=bias, residual=residual, weight_scale=scales)
     require_tensors("linear", x=x, weight=values, **optional)
@@ -156,16 +149,6 @@ def quantize(weight: Tensor, format: str) -> QuantizedWeight:
     if not isinstance(format, str):
         refuse("quantize", "format", "a str", format)
     return QuantizedWeight(*ops.quantize(weight, format))
-
-
-def _is_plain(a: Tensor, b: Tensor, optional: tuple[Option, ...]) -> bool:
-    tensors = [a, b]
-    for tensor in optional:
-        if tensor is not None:
-            if not isinstance(tensor, Tensor):
-                return False
-            tensors.append(tensor)
-    return can_skip_dispatcher(tuple(tensors))
 
 
 def _given(**arguments: object) -> dict[str, object]:

@@ -15,33 +15,27 @@ FORMATS = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
 """The dtype that each quantised format is stored in."""
 
 
-def new_result(
-    a: Tensor, rows: tuple[int, ...], columns: int, dtype: torch.dtype | None, activation: Option
-) -> Tensor:
-    """[*rows, columns] on a's device, or half the columns for SwiGLU."""
-    return a.new_empty((*rows, columns // 2 if activation == "swiglu" else columns), dtype=dtype)
-
-
 def new_gemm_result(
-    a: Tensor, b: Tensor, out_dtype: torch.dtype | None, *options: Option
+    a: Tensor, b: Tensor, out_dtype: torch.dtype | None, options: tuple[Option, ...]
 ) -> Tensor:
     """[M, N], or [B, M, N] if either factor has a batch."""
     if out_dtype is None and a.itemsize == 1:
         exact = a.dtype == torch.int8 and all(scale is None for scale in options[2:6])
         out_dtype = torch.int32 if exact else torch.bfloat16
-    *rows, _ = a.shape or (1,)
-    shape = b.shape or (1,)
-    if len(shape) == 3 and (len(rows) == 1 or (len(rows) == 2 and rows[0] == 1)):
-        rows = [shape[0], rows[-1]]
-    return new_result(a, tuple(rows), shape[-1], out_dtype, options[ACTIVATION])
+    size, right = [*a.shape] or [1], b.shape or (1,)
+    size[-1] = right[-1] // 2 if options[ACTIVATION] == "swiglu" else right[-1]
+    if len(right) == 3 and (len(size) == 2 or size[0] == 1):
+        size = [right[0], *size[-2:]]
+    return a.new_empty(size=size, dtype=out_dtype)
 
 
 def new_linear_result(
-    x: Tensor, weight: Tensor, out_dtype: torch.dtype | None, *options: Option
+    x: Tensor, weight: Tensor, out_dtype: torch.dtype | None, options: tuple[Option, ...]
 ) -> Tensor:
     """x's shape, with N in the place of K."""
-    *rows, _ = x.shape or (1,)
-    return new_result(x, tuple(rows), (weight.shape or (1,))[0], out_dtype, options[ACTIVATION])
+    size, columns = [*x.shape] or [1], (weight.shape or (1,))[0]
+    size[-1] = columns // 2 if options[ACTIVATION] == "swiglu" else columns
+    return x.new_empty(size=size, dtype=out_dtype)
 
 
 def new_quantized(weight: Tensor, format: str) -> tuple[Tensor, Tensor]:
@@ -54,14 +48,14 @@ def new_quantized(weight: Tensor, format: str) -> tuple[Tensor, Tensor]:
 
 def gemm(a: Tensor, b: Tensor, out_dtype: torch.dtype | None, *options: Option) -> Tensor:
     """The options are those of GEMM_OPTIONS_SCHEMA."""
-    out = new_gemm_result(a, b, out_dtype, *options)
+    out = new_gemm_result(a, b, out_dtype, options)
     _core.gemm(a, b, out, *options)
     return out
 
 
 def linear(x: Tensor, weight: Tensor, out_dtype: torch.dtype | None, *options: Option) -> Tensor:
     """The options are those of LINEAR_OPTIONS_SCHEMA."""
-    out = new_linear_result(x, weight, out_dtype, *options)
+    out = new_linear_result(x, weight, out_dtype, options)
     _core.linear(x, weight, out, *options)
     return out
 

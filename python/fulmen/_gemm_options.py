@@ -22,14 +22,14 @@ ACTIVATION = -4
 """Where both tuples hold the activation."""
 
 
-def flatten_shared_options(
+def check_shared_options(
     operation: str,
     activation: object,
     allow_tf32: object,
     batch_invariant: object,
     backend: object,
-) -> tuple[Option, ...]:
-    """The end of either tuple. Raises TypeError for an option of the wrong type."""
+) -> None:
+    """Raises TypeError if one of the options that end both tuples has the wrong type."""
     if activation is not None and not isinstance(activation, str):
         refuse(operation, "activation", "a str or None", activation)
     if not isinstance(allow_tf32, bool):
@@ -38,7 +38,6 @@ def flatten_shared_options(
         refuse(operation, "batch_invariant", "a bool", batch_invariant)
     if backend is not None and not isinstance(backend, str):
         refuse(operation, "backend", "a str or None", backend)
-    return activation, allow_tf32, batch_invariant, backend
 
 
 def flatten_factors(

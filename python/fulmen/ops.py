@@ -88,14 +88,14 @@ gemm = _define(
     f"Tensor a, Tensor b, ScalarType? out_dtype, {GEMM_OPTIONS_SCHEMA}",
     outputs=1,
     kernel=_gemm_launch.gemm,
-    fake=_gemm_launch.new_gemm_result,
+    fake=lambda a, b, dtype, *options: _gemm_launch.new_gemm_result(a, b, dtype, options),
 )
 linear = _define(
     "linear",
     f"Tensor x, Tensor weight, ScalarType? out_dtype, {LINEAR_OPTIONS_SCHEMA}",
     outputs=1,
     kernel=_gemm_launch.linear,
-    fake=_gemm_launch.new_linear_result,
+    fake=lambda x, w, dtype, *options: _gemm_launch.new_linear_result(x, w, dtype, options),
 )
 quantize = _define(
     "quantize",

@@ -30,20 +30,17 @@ class Task {
         columns_(columns),
         halves_(params.activation == Activation::kSwiglu ? 2 : 1),
         exact_(params.out.dtype == DType::kInt32),
-        scales_blocks_(params.a_scale.varies_with_depth() || params.b_scale.varies_with_depth()),
-        a_in_columns_(plan.way == GemmWay::kPacked && lies_in_columns(params.a)) {
+        scales_blocks_(params.a_scale.varies_with_depth() || params.b_scale.varies_with_depth()) {
     const int depth = lesser(plan.depth, params.k);
-    a_ = a_in_columns_ ? scratch_.tile(depth, rows.size()) : scratch_.tile(rows.size(), depth);
+    a_ = scratch_.tile(round_up(rows.size(), 4), depth);
+    strip_ = scratch_.tile(isa.lanes, greater(rows.size(), lesser(depth, kPackedDepth)));
     for (int half = 0; half < halves_; ++half) {
       sums_[half] = scratch_.tile(rows.size(), columns.size());
       fill_with_zeros(sums_[half], rows.size());
     }
     vectors_ = scratch_.tile(kVectorCount, columns.size());
     fill_with_zeros(vectors_, kVectorCount);
-    if (plan.way == GemmWay::kPacked) {
-      panel_ = scratch_.tile(round_up(depth, 4), kPanelColumns);
-      strip_ = scratch_.tile(isa.lanes, round_up(depth, 4));
-    }
+    if (plan.way == GemmWay::kPacked) panel_ = scratch_.tile(round_up(depth, 4), kPanelColumns);
     if (keeps_blocks_apart()) block_ = scratch_.tile(rows.size(), columns.size());
     if (exact_) {
       const std::int64_t count = std::int64_t{rows.size()} * columns.size();
@@ -55,7 +52,7 @@ class Task {
   void run() {
     for (int first = 0; first < params_.k; first += plan_.depth) {
       const Range terms{first, lesser(first + plan_.depth, params_.k)};
-      load_a(terms);
+      load(params_.a, rows_, terms, a_);
       for (int half = 0; half < halves_; ++half) add_block(half, terms);
     }
     if (exact_) {
@@ -81,10 +78,19 @@ class Task {
     return {columns_.begin + offset, columns_.end + offset};
   }
 
-  void load_a(Range terms) {
-    isa_.load_rows(a_in_columns_ ? rows_at(transposed(params_.a), batch_, terms, rows_, params_.k)
-                                 : rows_at(params_.a, batch_, rows_, terms, params_.m),
-                   a_);
+  /// Converts a block of a factor, whose rows get zeros up to a whole vector.
+  void load(const Matrix& matrix, Range rows, Range columns, Tile to) {
+    if (!lies_in_columns(matrix)) {
+      isa_.load_rows(rows_at(matrix, batch_, rows, columns), to);
+      return;
+    }
+    for (int first = columns.begin; first < columns.end; first += isa_.lanes) {
+      ElementRows strip = rows_at(transposed(matrix), batch_, {first, columns.end}, rows);
+      strip.count = lesser(strip.count, isa_.lanes);
+      fill_with_zeros(strip_.from(strip.count), isa_.lanes - strip.count);
+      isa_.load_rows(strip, strip_);
+      isa_.transpose(strip_, rows.size(), to.from(0, first - columns.begin));
+    }
   }
 
   void add_block(int half, Range terms) {
@@ -110,37 +116,22 @@ class Task {
   void add_product(Range b_rows, Range terms, Tile to) {
     const int rows = rows_.size();
     if (plan_.way == GemmWay::kStreamedDots) {
-      isa_.dot_streamed({a_, rows_at(params_.b, batch_, b_rows, terms, params_.n), to, rows});
+      isa_.dot_streamed({a_, rows_at(params_.b, batch_, b_rows, terms), to, rows});
     } else if (plan_.way == GemmWay::kStreamedSums) {
-      const ElementRows b = rows_at(transposed(params_.b), batch_, terms, b_rows, params_.k);
+      const ElementRows b = rows_at(transposed(params_.b), batch_, terms, b_rows);
       isa_.add_streamed({a_, b, to, rows, params_.batch_invariant});
     } else {
       for (int first = b_rows.begin; first < b_rows.end; first += kPanelColumns) {
         const Range panel{first, lesser(first + kPanelColumns, b_rows.end)};
-        load_panel(panel, terms);
+        load(transposed(params_.b), terms, panel, panel_);
         isa_.multiply({.a = a_,
                        .b = panel_,
                        .c = to.from(0, first - b_rows.begin),
                        .rows = rows,
                        .columns = panel.size(),
                        .depth = terms.size(),
-                       .transpose_a = a_in_columns_,
                        .accumulate = true});
       }
-    }
-  }
-
-  /// Leaves [terms, b_rows] in `panel_`.
-  void load_panel(Range b_rows, Range terms) {
-    if (params_.b.column_stride != 1) {
-      isa_.load_rows(rows_at(transposed(params_.b), batch_, terms, b_rows, params_.k), panel_);
-      return;
-    }
-    for (int first = b_rows.begin; first < b_rows.end; first += isa_.lanes) {
-      const Range strip{first, lesser(first + isa_.lanes, b_rows.end)};
-      fill_with_zeros(strip_.from(strip.size()), isa_.lanes - strip.size());
-      isa_.load_rows(rows_at(params_.b, batch_, strip, terms, params_.n), strip_);
-      isa_.transpose(strip_, terms.size(), panel_.from(0, first - b_rows.begin));
     }
   }
 
@@ -212,13 +203,12 @@ class Task {
   int halves_;
   bool exact_;
   bool scales_blocks_;
-  bool a_in_columns_;
   Scratch scratch_;
-  Tile a_;                           ///< [rows, depth], or its transpose if `a_in_columns_`.
+  Tile a_;                           ///< [rows, depth]
   std::array<Tile, 2> sums_;         ///< [rows, columns] for each half.
   Tile vectors_;                     ///< [kVectorCount, columns]
   Tile panel_;                       ///< [depth, kPanelColumns]
-  Tile strip_;                       ///< [lanes, depth]: rows of b on their way into the panel.
+  Tile strip_;                       ///< Columns on their way to be transposed.
   Tile block_;                       ///< [rows, columns]: the product of one block of K.
   std::uint32_t* totals_ = nullptr;  ///< [rows, columns]
 };

@@ -6,15 +6,13 @@ namespace fulmen::kernels::cpu {
 namespace {
 
 /// Above these rows, converting b once costs less than converting it for every few rows.
-constexpr int kMostRowsForDots = 24;
-constexpr int kMostRowsForSums = 6;
+constexpr int kMostRowsForDots = 36;
+constexpr int kMostRowsForSums = 18;
 
 /// fp32 sums of int8 products are exact up to this many terms.
 constexpr int kExactDepth = 1024;
 /// So many elements of a stay in the L2 cache.
 constexpr int kCachedElements = 1 << 16;
-/// A panel of this depth stays in the L1 cache.
-constexpr int kPackedDepth = 256;
 
 /// The rows that the kernels keep in registers divide this.
 constexpr int kRowMultiple = 6;
@@ -34,7 +32,8 @@ GemmPlan largest_task(GemmWay way, int m) {
     const int rows = lesser(m, 48);
     return {way, rows, 512, kCachedElements / rows / kDotTerms * kDotTerms};
   }
-  if (way == GemmWay::kStreamedSums) return {way, kMostRowsForSums, m == 1 ? 16384 : 4096, kPackedDepth};
+  if (way == GemmWay::kStreamedSums)
+    return {way, kMostRowsForSums, greater(4096, 16384 / m), kPackedDepth};
   return {way, 384, 768, kPackedDepth};
 }
 

@@ -7,14 +7,16 @@
 
 namespace fulmen::kernels::cpu {
 
-/// kPacked and kStreamedSums add each sum's terms in the same order. kStreamedDots has its own.
+/// With `batch_invariant`, kStreamedSums adds each sum's terms in the order of kPacked.
+/// kStreamedDots has an order of its own, so it then takes any number of rows.
 enum class GemmWay : std::uint8_t {
   kPacked,        ///< Blocks of b are converted to fp32 panels first.
   kStreamedDots,  ///< b is read in place along K.
   kStreamedSums,  ///< b is read in place along N.
 };
 
-/// The columns of b that kPacked converts at a time.
+/// The block of b that kPacked converts at a time. A few vectors' width of it stay in the L1 cache.
+inline constexpr int kPackedDepth = 256;
 inline constexpr int kPanelColumns = 64;
 
 /// A task owns `rows` x `columns` of one matrix of the result, and sums `depth` terms at a time.

@@ -98,8 +98,8 @@ struct StreamedProduct {
   bool in_order = true;  ///< Whether `add_streamed` must add the vectors in order, which is slower.
 };
 
-/// `dot_streamed` sums this many terms at a time, and adds each piece to c. Calls that cut the terms
-/// at multiples of it give the same bits as one call.
+/// `dot_streamed` sums this many terms at a time, and adds each piece to c. Calls that cut the
+/// terms at multiples of it give the same bits as one call.
 inline constexpr int kDotTerms = 1024;
 
 /// The products q·k of some query rows with a run of keys.

@@ -16,11 +16,10 @@ inline Elements elements_at(const Matrix& matrix, int batch, int row, Range colu
           matrix.dtype};
 }
 
-/// Part of one matrix of a batch, which has `all_rows` rows.
-inline ElementRows rows_at(const Matrix& matrix, int batch, Range rows, Range columns,
-                           int all_rows) {
+/// Part of one matrix of a batch.
+inline ElementRows rows_at(const Matrix& matrix, int batch, Range rows, Range columns) {
   return {elements_at(matrix, batch, rows.begin, columns), matrix.row_stride, rows.size(),
-          all_rows - rows.begin};
+          rows.size()};
 }
 
 inline Matrix transposed(Matrix matrix) {

@@ -1,7 +1,8 @@
 // Products of a few fp32 rows with a matrix that is read where it lies, in its own dtype.
 //
-// Memory bounds them, so each line that is read asks for the line that a later pass reads in its
-// place. The order of each sum is fixed: its bits don't depend on the call's other rows or columns.
+// Memory bounds them. A pass reads several vectors of b side by side, and takes them far apart, so
+// that the next pass goes on where each ended: the processor prefetches a few long streams better
+// than one, and better than software does. A sum's bits don't depend on the other rows or columns.
 #if defined(FULMEN_CPU_STREAMED_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FULMEN_CPU_STREAMED_INL_H
 #undef FULMEN_CPU_STREAMED_INL_H
@@ -25,13 +26,12 @@ inline constexpr int kStreamedRows = 3 * kRegisters / 16;
 inline constexpr int kDotsPerPass = 4;
 inline constexpr int kTermsPerPass = 8;
 
-/// The vectors `first`, `first + spacing` and so on of b, from one element to another.
+/// The vectors `first`, `first + spacing` and so on of b, `count` in all, and a part of each.
 struct Pass {
   int first = 0;
   int spacing = 1;
   int count = 0;
   Range elements;
-  std::int64_t ahead = 0;  ///< The distance in memory to what the next pass reads.
 };
 
 /// The end of a vector of b, which may be the end of its memory.
@@ -58,7 +58,6 @@ HWY_NOINLINE void dot_pass(Tile a, const ElementRows& b, const Pass& pass, Tile 
     for (int i = 0; i < kRows; ++i) sums[i][j] = splat(0.0F);
   }
 
-  const std::int64_t ahead = pass.ahead;
   std::int64_t term = pass.elements.begin;
   if constexpr (kRows == 1) {
     for (; term + 2 * kLanes <= whole; term += 2 * kLanes) {
@@ -82,10 +81,6 @@ HWY_NOINLINE void dot_pass(Tile a, const ElementRows& b, const Pass& pass, Tile 
 #pragma GCC unroll 8
       for (int i = 0; i < kRows; ++i) sums[i][j] = hn::MulAdd(terms[i], column, sums[i][j]);
     }
-    if (kRows > 1) {
-#pragma GCC unroll 4
-      for (const Stored* vector : vectors) __builtin_prefetch(vector + ahead + term, 0, 2);
-    }
   }
 
 #pragma GCC unroll 8
@@ -98,7 +93,8 @@ HWY_NOINLINE void dot_pass(Tile a, const ElementRows& b, const Pass& pass, Tile 
     const int vector = pass.first + j * pass.spacing;
     const Stored* from = static_cast<const Stored*>(b.first.data) + vector * b.step + whole;
     const Floats rest = read_part<Format>(from, static_cast<int>(end - whole));
-    for (int i = 0; i < kRows; ++i) c.row(i)[vector] += sum_of(hn::Mul(load(a.row(i) + whole), rest));
+    for (int i = 0; i < kRows; ++i)
+      c.row(i)[vector] += sum_of(hn::Mul(load(a.row(i) + whole), rest));
   }
 }
 
@@ -106,7 +102,6 @@ HWY_NOINLINE void dot_pass(Tile a, const ElementRows& b, const Pass& pass, Tile 
 template <typename Format, int kRows, int kVectors>
 HWY_INLINE void add_terms(Tile a, const ElementRows& b, const Pass& pass, int column, Tile c) {
   using Stored = typename Format::Stored;
-  constexpr int kLine = kCacheLine / sizeof(Stored);
   const Stored* data = static_cast<const Stored*>(b.first.data) + pass.first * b.step + column;
   Vectors<kVectors> sums[kRows];
 #pragma GCC unroll 8
@@ -119,7 +114,6 @@ HWY_INLINE void add_terms(Tile a, const ElementRows& b, const Pass& pass, int co
     Vectors<2> pair;
 #pragma GCC unroll 8
     for (int j = 0; j < kVectors; ++j) {
-      if (kRows > 1 && j * kLanes % kLine == 0) __builtin_prefetch(data + pass.ahead + j * kLanes, 0, 2);
       if constexpr (kVectors == 1) {
         pair[0] = read_part<Format>(data, pass.elements.end - column);
       } else if constexpr (kRows > 1) {
@@ -180,10 +174,8 @@ void stream_as(const StreamedProduct& product) {
     pass.first = spread ? i : i * kPerPass;
     pass.spacing = spread ? passes : 1;
     pass.count = lesser(kPerPass, ceil_div(b.count - pass.first, pass.spacing));
-    const std::int64_t next = i + 1 == passes ? 0 : (spread ? 1 : kPerPass) * b.step;
     for (int begin = 0; begin < size; begin += piece) {
       pass.elements = {begin, lesser(begin + piece, size)};
-      pass.ahead = pass.elements.end < size ? piece : next - begin;
       stream_pass<Format, kDots>(product, pass);
     }
   }
