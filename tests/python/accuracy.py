@@ -37,6 +37,8 @@ def errors(actual, exact):
 def describe(name, actual, expected, wrong, worst):
     """Says where a tensor is wrong: the worst element, and the span of all along each axis."""
     axes = ("batch", "head", "row") if "lse" in name else ("batch", "row", "head", "dim")
+    if "product" in name:
+        axes = ("outer batch", "batch", "row", "column")
     axes = axes[-actual.dim() :]
     index = []
     for size in reversed(actual.shape):

@@ -12,7 +12,7 @@ import torch
 from target import Target
 
 import fulmen
-from fulmen import _core, _launch
+from fulmen import _core, _gemm_launch, _launch
 
 HALVES = (torch.float16, torch.bfloat16)
 DTYPES = {Target("cpu", "cpu"): (*HALVES, torch.float32), Target("sm90", "cuda"): HALVES}
@@ -25,6 +25,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "heavy: takes gigabytes of memory or many seconds")
     config.addinivalue_line("markers", "paged: needs a backend's paged kernels")
     config.addinivalue_line("filterwarnings", "ignore:.*is copied to padded workspace")
+    config.addinivalue_line("filterwarnings", "ignore:.*is read by a much slower general kernel")
 
 
 def pytest_generate_tests(metafunc):
@@ -74,6 +75,8 @@ def poison(monkeypatch):
             for output in outputs_of(arguments):
                 if output is not None and output.is_floating_point():
                     output.fill_(math.nan)
+                elif output is not None and output.dtype in (torch.int8, torch.int32):
+                    output.fill_(torch.iinfo(output.dtype).min)
             with poisoned_allocations():
                 function(*arguments)
 
@@ -85,6 +88,9 @@ def poison(monkeypatch):
     wrap("merge_attention_backward", lambda arguments: arguments[-1])
     wrap("paged_attention", lambda arguments: arguments[2:4])
     wrap("append_kv", lambda arguments: arguments[4:5])
+    wrap("gemm", lambda arguments: arguments[2:3])
+    wrap("linear", lambda arguments: arguments[2:3])
+    wrap("quantize", lambda arguments: arguments[1:])
 
 
 @pytest.fixture(scope="session")
@@ -151,6 +157,8 @@ def fences(monkeypatch):
     with monkeypatch.context() as patch:
         for name in ("new_like", "new_lse", "new_output", "new_workspace"):
             patch.setattr(_launch, name, fenced(getattr(_launch, name)))
+        for name in ("new_gemm_result", "new_linear_result"):
+            patch.setattr(_gemm_launch, name, fenced(getattr(_gemm_launch, name)))
         _launch.connect_torch(exchange_api=False)
         yield check
     _launch.connect_torch()
