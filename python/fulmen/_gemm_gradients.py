@@ -75,8 +75,8 @@ def _silu_slope(x: Tensor) -> Tensor:
 
 def _multiply(product: Product, left: Tensor, right: Tensor, dtype: torch.dtype) -> Tensor:
     """alpha * left @ right, on the product's backend."""
-    unscaled = dict.fromkeys(("bias", "c", "a_scales", "b_scales", "a_scale", "b_scale"))
-    return product._replace(a=left, b=right, beta=0.0, activation=None, **unscaled).run(dtype)
+    bare = product._replace(a=left, b=right, bias=None, c=None, beta=0.0, activation=None)
+    return bare._replace(b_scales=None, b_scale=None).run(dtype)
 
 
 def _gradient_of_a(product: Product, dout: Tensor) -> Tensor:

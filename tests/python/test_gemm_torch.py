@@ -2,7 +2,14 @@
 
 import pytest
 import torch
-from accuracy import assert_equal, assert_rounded, assert_within, errors, largest_finite, rounding_step
+from accuracy import (
+    assert_equal,
+    assert_rounded,
+    assert_within,
+    errors,
+    largest_finite,
+    rounding_step,
+)
 from cases import each
 from products import ACTIVATIONS, FLOATS, SCALES, Product, reference
 

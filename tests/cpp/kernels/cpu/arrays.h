@@ -113,6 +113,7 @@ class Array {
 
   double get(int i) {
     if (dtype() == DType::kFloat32) return *static_cast<float*>(address(i));
+    if (dtype() == DType::kInt8) return *static_cast<std::int8_t*>(address(i));
     if (dtype() == DType::kFloat8E4M3) return decode_e4m3(*static_cast<std::uint8_t*>(address(i)));
     return decode(*static_cast<std::uint16_t*>(address(i)), dtype());
   }
