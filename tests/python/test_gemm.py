@@ -82,6 +82,14 @@ def test_every_number_of_few_rows(target, kind, b_layout):
         assert_equal(f"product of {m} rows", out, expected[-m:])
 
 
+@main_kinds
+@pytest.mark.parametrize("m", [1, 4])
+def test_few_rows_of_a_weight_stored_as_k_by_n(target, kind, m):
+    product = Product(m, 776, 3080, kind, b_layout="across_k", out_dtype=wide(kind))
+    product.check_exact(target)
+    product.but(out_dtype=torch.float32).scaled("row_blocks", "blocks").check_exact(target)
+
+
 @pytest.mark.gpu
 @main_kinds
 @pytest.mark.parametrize(("n", "k"), [(4096, 4096), (264, 8200), (14344, 1040)])

@@ -1,11 +1,14 @@
 // Matrix products. A task owns a block of the result: it walks K a block at a time, adds each
-// block's product to fp32 sums, and then runs the epilogue on them. No sum is shared by two tasks,
-// so the bits don't depend on the threads.
+// block's product to fp32 sums, and then runs the epilogue on them. Blocks are always added in
+// rising order, so the bits don't depend on the threads.
 //
 // int8 products are fp32 too. Each block of K is short enough to be exact, and is added as int32.
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <optional>
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/gemm_plan.h"
@@ -18,6 +21,34 @@ namespace {
 
 void fill_with_zeros(Tile tile, int rows) { std::fill_n(tile.data, rows * tile.stride, 0.0F); }
 
+int halves_of(const GemmParams& params) { return params.activation == Activation::kSwiglu ? 2 : 1; }
+
+/// The products of all blocks of K, for a plan that splits the depth.
+class BlockProducts {
+ public:
+  BlockProducts(const GemmParams& params, int blocks)
+      : rows_(params.m),
+        halves_(halves_of(params)),
+        stride_(round_up(params.out_columns(), kMaxLanes)) {
+    std::size_t size = sizeof(float) * blocks * halves_ * rows_ * stride_ + kCacheLine;
+    memory_ = std::make_unique_for_overwrite<std::byte[]>(size);
+    void* start = memory_.get();
+    data_ = static_cast<float*>(std::align(kCacheLine, 0, start, size));
+  }
+
+  /// [m, out_columns]
+  [[nodiscard]] Tile at(std::int64_t block, int half) const {
+    return {data_ + (block * halves_ + half) * rows_ * stride_, stride_};
+  }
+
+ private:
+  int rows_;
+  int halves_;
+  std::int64_t stride_;
+  std::unique_ptr<std::byte[]> memory_;
+  float* data_;
+};
+
 class Task {
  public:
   Task(const Isa& isa, const GemmParams& params, const GemmPlan& plan, int batch, Range rows,
@@ -28,7 +59,7 @@ class Task {
         batch_(batch),
         rows_(rows),
         columns_(columns),
-        halves_(params.activation == Activation::kSwiglu ? 2 : 1),
+        halves_(halves_of(params)),
         exact_(params.out.dtype == DType::kInt32),
         scales_blocks_(params.a_scale.varies_with_depth() || params.b_scale.varies_with_depth()) {
     const int depth = lesser(plan.depth, params.k);
@@ -49,11 +80,28 @@ class Task {
     }
   }
 
-  void run() {
-    for (int first = 0; first < params_.k; first += plan_.depth) {
-      const Range terms{first, lesser(first + plan_.depth, params_.k)};
-      load(params_.a, rows_, terms, a_);
-      for (int half = 0; half < halves_; ++half) add_block(half, terms);
+  /// Writes the product of one block of K, for a later task to add.
+  void multiply_block(int block, const BlockProducts& products) {
+    load(params_.a, rows_, terms_of(block), a_);
+    for (int half = 0; half < halves_; ++half) {
+      set_to_product(half, block, products.at(block, half).from(rows_.begin, columns_.begin));
+    }
+  }
+
+  /// Multiplies the blocks of K itself, unless `products` has them.
+  void run(const BlockProducts* products) {
+    for (int block = 0; block < ceil_div(params_.k, plan_.depth); ++block) {
+      if (products == nullptr) load(params_.a, rows_, terms_of(block), a_);
+      for (int half = 0; half < halves_; ++half) {
+        if (products != nullptr) {
+          add_block(half, block, products->at(block, half).from(rows_.begin, columns_.begin));
+        } else if (keeps_blocks_apart()) {
+          set_to_product(half, block, block_);
+          add_block(half, block, block_);
+        } else {
+          add_product(b_rows(half), terms_of(block), sums_[half]);
+        }
+      }
     }
     if (exact_) {
       write_integers();
@@ -70,6 +118,10 @@ class Task {
   /// kStreamedSums goes on from what its tile holds, and must start from 0 as kPacked does.
   [[nodiscard]] bool keeps_blocks_apart() const {
     return exact_ || scales_blocks_ || plan_.way == GemmWay::kStreamedSums;
+  }
+
+  [[nodiscard]] Range terms_of(int block) const {
+    return {block * plan_.depth, lesser((block + 1) * plan_.depth, params_.k)};
   }
 
   /// The rows of b behind this task's columns. SwiGLU has two halves.
@@ -93,22 +145,22 @@ class Task {
     }
   }
 
-  void add_block(int half, Range terms) {
-    if (!keeps_blocks_apart()) {
-      add_product(b_rows(half), terms, sums_[half]);
-      return;
-    }
-    fill_with_zeros(block_, rows_.size());
-    add_product(b_rows(half), terms, block_);
-    const int scale_block = terms.begin / kScaleBlock;
-    const float* scales = scales_blocks_ ? column_scales(half, scale_block) : nullptr;
+  void set_to_product(int half, int block, Tile to) {
+    const int padded = round_up(columns_.size(), kMaxLanes);
+    for (int i = 0; i < rows_.size(); ++i) std::fill_n(to.row(i), padded, 0.0F);
+    add_product(b_rows(half), terms_of(block), to);
+  }
+
+  /// With `scales_blocks_`, the blocks of K are those of the scales.
+  void add_block(int half, int block, Tile product) {
+    const float* scales = scales_blocks_ ? column_scales(half, block) : nullptr;
     for (int i = 0; i < rows_.size(); ++i) {
       if (exact_) {
-        add_integers(i);
+        add_integers(i, product.row(i));
       } else {
         float* sums = sums_[half].row(i);
-        const float factor = scales_blocks_ ? row_scale(i, scale_block) : 1;
-        isa_.multiply_add(factor, block_.row(i), scales, sums, columns_.size(), sums);
+        const float factor = scales_blocks_ ? row_scale(i, block) : 1;
+        isa_.multiply_add(factor, product.row(i), scales, sums, columns_.size(), sums);
       }
     }
   }
@@ -177,9 +229,8 @@ class Task {
   }
 
   /// Unsigned, so that a sum that leaves int32 wraps.
-  void add_integers(int i) {
+  void add_integers(int i, const float* block) {
     const int size = columns_.size();
-    const float* block = block_.row(i);
     std::uint32_t* totals = totals_ + i * size;
     for (int j = 0; j < size; ++j) {
       totals[j] += static_cast<std::uint32_t>(static_cast<std::int32_t>(block[j]));
@@ -203,6 +254,7 @@ class Task {
   int halves_;
   bool exact_;
   bool scales_blocks_;
+  FlushDenormals mode_;
   Scratch scratch_;
   Tile a_;                           ///< [rows, depth]
   std::array<Tile, 2> sums_;         ///< [rows, columns] for each half.
@@ -220,16 +272,28 @@ void gemm(const GemmParams& params, int threads) {
   const GemmPlan plan = plan_gemm(params, threads);
   const int columns = params.out_columns();
   const std::int64_t row_blocks = ceil_div(params.m, plan.rows);
-  const std::int64_t blocks = row_blocks * ceil_div(columns, plan.columns);
-  parallel_for(params.batch * blocks, plan.threads, [&](std::int64_t task) {
-    [[maybe_unused]] const FlushDenormals mode;
-    // Neighbouring tasks share their part of b.
-    const int row = static_cast<int>(task % row_blocks) * plan.rows;
-    const int column = static_cast<int>(task % blocks / row_blocks) * plan.columns;
-    Task(isa, params, plan, static_cast<int>(task / blocks),
-         {row, lesser(row + plan.rows, params.m)}, {column, lesser(column + plan.columns, columns)})
-        .run();
-  });
+  const std::int64_t tasks = row_blocks * ceil_div(columns, plan.columns);
+  // Neighbouring tasks share their part of b.
+  const auto task_at = [&](std::int64_t index) {
+    const int row = static_cast<int>(index % row_blocks) * plan.rows;
+    const int column = static_cast<int>(index % tasks / row_blocks) * plan.columns;
+    return Task(isa, params, plan, static_cast<int>(index / tasks),
+                {row, lesser(row + plan.rows, params.m)},
+                {column, lesser(column + plan.columns, columns)});
+  };
+
+  std::optional<BlockProducts> products;
+  int last_threads = plan.threads;
+  if (plan.splits_depth) {
+    const int blocks = ceil_div(params.k, plan.depth);
+    products.emplace(params, blocks);
+    parallel_for(blocks * tasks, plan.threads, [&](std::int64_t index) {
+      task_at(index % tasks).multiply_block(static_cast<int>(index / tasks), *products);
+    });
+    last_threads = useful_threads(kCostPerElement * blocks * params.m * params.n, threads);
+  }
+  parallel_for(params.batch * tasks, last_threads,
+               [&](std::int64_t index) { task_at(index).run(products ? &*products : nullptr); });
 }
 
 }  // namespace fulmen::kernels::cpu

@@ -37,6 +37,15 @@ GemmPlan largest_task(GemmWay way, int m) {
   return {way, 384, 768, kPackedDepth};
 }
 
+/// Threads that share out the columns of a [K, N] matrix would each read short pieces of its rows,
+/// at half the speed of memory.
+bool should_split_depth(const GemmParams& params, const GemmPlan& plan) {
+  constexpr int kMostRows = 4;
+  constexpr int kLongPiece = 4096;
+  return plan.way == GemmWay::kStreamedSums && plan.threads > 1 && params.batch == 1 &&
+         params.m <= kMostRows && params.k > plan.depth && params.n / plan.threads < kLongPiece;
+}
+
 }  // namespace
 
 GemmPlan plan_gemm(const GemmParams& params, int threads) {
@@ -49,6 +58,9 @@ GemmPlan plan_gemm(const GemmParams& params, int threads) {
   const double cost = (params.m + kRowsPerLoad) * (params.k + kCostPerElement) * params.n;
   plan.threads = useful_threads(cost * params.batch, threads);
 
+  plan.splits_depth = should_split_depth(params, plan);
+  const int depth_parts = plan.splits_depth ? ceil_div(params.k, plan.depth) : 1;
+
   // Cut further until the threads get equal shares, or so many that a spare one doesn't matter.
   const int columns = params.out_columns();
   int row_parts = ceil_div(params.m, plan.rows);
@@ -56,7 +68,7 @@ GemmPlan plan_gemm(const GemmParams& params, int threads) {
   while (true) {
     plan.rows = round_up(ceil_div(params.m, row_parts), kRowMultiple);
     plan.columns = round_up(ceil_div(columns, column_parts), kMaxLanes);
-    const double tasks = static_cast<double>(params.batch) * row_parts * column_parts;
+    const double tasks = static_cast<double>(params.batch) * row_parts * column_parts * depth_parts;
     if (tasks >= 8.0 * plan.threads || static_cast<int>(tasks) % plan.threads == 0) break;
     if (plan.rows > plan.columns) {
       ++row_parts;

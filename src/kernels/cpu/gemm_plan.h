@@ -26,6 +26,8 @@ struct GemmPlan {
   int columns = 0;
   int depth = 0;
   int threads = 1;
+  /// Whether the blocks of K are multiplied first, by tasks of their own. The bits stay the same.
+  bool splits_depth = false;
 };
 
 GemmPlan plan_gemm(const GemmParams& params, int threads);

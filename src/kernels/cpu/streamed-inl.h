@@ -22,9 +22,9 @@ namespace fulmen::kernels::cpu::HWY_NAMESPACE {
 
 /// 3 x 4 sums fit 16 registers and 6 x 4 fit 32, beside a vector of each row of a and one of b.
 inline constexpr int kStreamedRows = 3 * kRegisters / 16;
-/// The vectors of b that one pass reads side by side, for dot products and for sums.
-inline constexpr int kDotsPerPass = 4;
-inline constexpr int kTermsPerPass = 8;
+/// The vectors of b that one pass reads side by side. Sums for several rows take twice as many, so
+/// that they load and store c less often.
+inline constexpr int kStreams = 4;
 
 /// The vectors `first`, `first + spacing` and so on of b, `count` in all, and a part of each.
 struct Pass {
@@ -46,12 +46,12 @@ HWY_NOINLINE Floats read_part(const typename Format::Stored* from, int count) {
 template <typename Format, int kRows>
 HWY_NOINLINE void dot_pass(Tile a, const ElementRows& b, const Pass& pass, Tile c) {
   using Stored = typename Format::Stored;
-  const Stored* vectors[kDotsPerPass];
-  Vectors<kDotsPerPass> sums[kRows];
+  const Stored* vectors[kStreams];
+  Vectors<kStreams> sums[kRows];
   const std::int64_t end = pass.elements.end;
   const std::int64_t whole = end / kLanes * kLanes;
 #pragma GCC unroll 4
-  for (int j = 0; j < kDotsPerPass; ++j) {
+  for (int j = 0; j < kStreams; ++j) {
     const int vector = pass.first + lesser(j, pass.count - 1) * pass.spacing;
     vectors[j] = static_cast<const Stored*>(b.first.data) + vector * b.step;
 #pragma GCC unroll 8
@@ -62,7 +62,7 @@ HWY_NOINLINE void dot_pass(Tile a, const ElementRows& b, const Pass& pass, Tile 
   if constexpr (kRows == 1) {
     for (; term + 2 * kLanes <= whole; term += 2 * kLanes) {
 #pragma GCC unroll 4
-      for (int j = 0; j < kDotsPerPass; ++j) {
+      for (int j = 0; j < kStreams; ++j) {
         Vectors<2> pair;
         read_pair<Format>(vectors[j] + term, pair);
         sums[0][j] = hn::MulAdd(load(a.data + term), pair[0], sums[0][j]);
@@ -76,7 +76,7 @@ HWY_NOINLINE void dot_pass(Tile a, const ElementRows& b, const Pass& pass, Tile 
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) terms[i] = load(a.row(i) + term);
 #pragma GCC unroll 4
-    for (int j = 0; j < kDotsPerPass; ++j) {
+    for (int j = 0; j < kStreams; ++j) {
       const Floats column = Format::read(vectors[j] + term);
 #pragma GCC unroll 8
       for (int i = 0; i < kRows; ++i) sums[i][j] = hn::MulAdd(terms[i], column, sums[i][j]);
@@ -85,7 +85,7 @@ HWY_NOINLINE void dot_pass(Tile a, const ElementRows& b, const Pass& pass, Tile 
 
 #pragma GCC unroll 8
   for (int i = 0; i < kRows; ++i) {
-    float dots[kDotsPerPass];
+    float dots[kStreams];
     store_four_sums(sums[i], dots);
     for (int j = 0; j < pass.count; ++j) c.row(i)[pass.first + j * pass.spacing] += dots[j];
   }
@@ -163,17 +163,17 @@ HWY_INLINE void stream_pass(const StreamedProduct& product, const Pass& pass, in
 
 template <typename Format, bool kDots>
 void stream_as(const StreamedProduct& product) {
-  constexpr int kPerPass = kDots ? kDotsPerPass : kTermsPerPass;
+  const int streams = kDots || product.rows == 1 ? kStreams : 2 * kStreams;
   const ElementRows& b = product.b;
   const int size = b.first.size;
   const int piece = kDots ? kDotTerms : size;
-  const int passes = ceil_div(b.count, kPerPass);
+  const int passes = ceil_div(b.count, streams);
   const bool spread = kDots || !product.in_order;
   for (int i = 0; i < passes; ++i) {
     Pass pass;
-    pass.first = spread ? i : i * kPerPass;
+    pass.first = spread ? i : i * streams;
     pass.spacing = spread ? passes : 1;
-    pass.count = lesser(kPerPass, ceil_div(b.count - pass.first, pass.spacing));
+    pass.count = lesser(streams, ceil_div(b.count - pass.first, pass.spacing));
     for (int begin = 0; begin < size; begin += piece) {
       pass.elements = {begin, lesser(begin + piece, size)};
       stream_pass<Format, kDots>(product, pass);

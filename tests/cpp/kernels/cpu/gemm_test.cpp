@@ -198,6 +198,23 @@ TEST_P(CpuGemm, BitsIgnoreTheThreadsAndWhenInvariantTheOtherRows) {
   }
 }
 
+TEST_P(CpuGemm, SplittingTheDepthKeepsTheBits) {
+  Grid a(3, 1500), b(410, 1500, DType::kBFloat16, true), alone(3, 205), shared(3, 205);
+  a.array.randomize(random_);
+  b.array.randomize(random_);
+  GemmParams params = product(a, b, alone);
+  params.activation = Activation::kSwiglu;
+  ASSERT_FALSE(plan_gemm(params, 1).splits_depth);
+  gemm(params, 1);
+  params.out = shared.view();
+  for (const int threads : {2, 3}) {
+    ASSERT_TRUE(plan_gemm(params, threads).splits_depth);
+    shared.array.fill(kNaN);
+    gemm(params, threads);
+    EXPECT_EQ(shared.array.values(), alone.array.values());
+  }
+}
+
 TEST_P(CpuGemm, QuantizeRoundsTiesToEven) {
   const std::vector<double> row{254, -254, 1, 3, 5, -1, -3, 2.2, 0, 253, 7};
   Grid source(2, 11, DType::kFloat32), target(2, 11, DType::kInt8);
@@ -220,7 +237,8 @@ TEST(CpuGemmPlan, FewRowsReadTheWeightInPlaceOnEveryThread) {
     const GemmPlan plan = plan_gemm(params, 8);
     EXPECT_EQ(plan.way, way);
     EXPECT_EQ(plan.threads, 8);
-    EXPECT_EQ(ceil_div(params.n, plan.columns) % 8, 0);
+    const int depth_parts = plan.splits_depth ? params.k / plan.depth : 1;
+    EXPECT_EQ(ceil_div(params.n, plan.columns) * depth_parts % 8, 0);
     std::swap(params.b.row_stride, params.b.column_stride);
   }
   params.m = 512;
