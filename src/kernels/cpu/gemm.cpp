@@ -1,11 +1,14 @@
 // Matrix products. A task owns a block of the result: it walks K a block at a time, adds each
-// block's product to fp32 sums, and then runs the epilogue on them. No sum is shared by two tasks,
-// so the bits don't depend on the threads.
+// block's product to fp32 sums, and then runs the epilogue on them. Blocks are always added in
+// rising order, so the bits don't depend on the threads.
 //
 // int8 products are fp32 too. Each block of K is short enough to be exact, and is added as int32.
 #include <algorithm>
 #include <array>
+#include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <optional>
 
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/gemm_plan.h"
@@ -18,6 +21,34 @@ namespace {
 
 void fill_with_zeros(Tile tile, int rows) { std::fill_n(tile.data, rows * tile.stride, 0.0F); }
 
+int halves_of(const GemmParams& params) { return params.activation == Activation::kSwiglu ? 2 : 1; }
+
+/// The products of all blocks of K, for a plan that splits the depth.
+class BlockProducts {
+ public:
+  BlockProducts(const GemmParams& params, int blocks)
+      : rows_(params.m),
+        halves_(halves_of(params)),
+        stride_(round_up(params.out_columns(), kMaxLanes)) {
+    std::size_t size = sizeof(float) * blocks * halves_ * rows_ * stride_ + kCacheLine;
+    memory_ = std::make_unique_for_overwrite<std::byte[]>(size);
+    void* start = memory_.get();
+    data_ = static_cast<float*>(std::align(kCacheLine, 0, start, size));
+  }
+
+  /// [m, out_columns]
+  [[nodiscard]] Tile at(std::int64_t block, int half) const {
+    return {data_ + (block * halves_ + half) * rows_ * stride_, stride_};
+  }
+
+ private:
+  int rows_;
+  int halves_;
+  std::int64_t stride_;
+  std::unique_ptr<std::byte[]> memory_;
+  float* data_;
+};
+
 class Task {
  public:
   Task(const Isa& isa, const GemmParams& params, const GemmPlan& plan, int batch, Range rows,
@@ -28,22 +59,19 @@ class Task {
         batch_(batch),
         rows_(rows),
         columns_(columns),
-        halves_(params.activation == Activation::kSwiglu ? 2 : 1),
+        halves_(halves_of(params)),
         exact_(params.out.dtype == DType::kInt32),
-        scales_blocks_(params.a_scale.varies_with_depth() || params.b_scale.varies_with_depth()),
-        a_in_columns_(plan.way == GemmWay::kPacked && lies_in_columns(params.a)) {
+        scales_blocks_(params.a_scale.varies_with_depth() || params.b_scale.varies_with_depth()) {
     const int depth = lesser(plan.depth, params.k);
-    a_ = a_in_columns_ ? scratch_.tile(depth, rows.size()) : scratch_.tile(rows.size(), depth);
+    a_ = scratch_.tile(round_up(rows.size(), 4), depth);
+    strip_ = scratch_.tile(isa.lanes, greater(rows.size(), lesser(depth, kPackedDepth)));
     for (int half = 0; half < halves_; ++half) {
       sums_[half] = scratch_.tile(rows.size(), columns.size());
       fill_with_zeros(sums_[half], rows.size());
     }
     vectors_ = scratch_.tile(kVectorCount, columns.size());
     fill_with_zeros(vectors_, kVectorCount);
-    if (plan.way == GemmWay::kPacked) {
-      panel_ = scratch_.tile(round_up(depth, 4), kPanelColumns);
-      strip_ = scratch_.tile(isa.lanes, round_up(depth, 4));
-    }
+    if (plan.way == GemmWay::kPacked) panel_ = scratch_.tile(round_up(depth, 4), kPanelColumns);
     if (keeps_blocks_apart()) block_ = scratch_.tile(rows.size(), columns.size());
     if (exact_) {
       const std::int64_t count = std::int64_t{rows.size()} * columns.size();
@@ -52,11 +80,28 @@ class Task {
     }
   }
 
-  void run() {
-    for (int first = 0; first < params_.k; first += plan_.depth) {
-      const Range terms{first, lesser(first + plan_.depth, params_.k)};
-      load_a(terms);
-      for (int half = 0; half < halves_; ++half) add_block(half, terms);
+  /// Writes the product of one block of K, for a later task to add.
+  void multiply_block(int block, const BlockProducts& products) {
+    load(params_.a, rows_, terms_of(block), a_);
+    for (int half = 0; half < halves_; ++half) {
+      set_to_product(half, block, products.at(block, half).from(rows_.begin, columns_.begin));
+    }
+  }
+
+  /// Multiplies the blocks of K itself, unless `products` has them.
+  void run(const BlockProducts* products) {
+    for (int block = 0; block < ceil_div(params_.k, plan_.depth); ++block) {
+      if (products == nullptr) load(params_.a, rows_, terms_of(block), a_);
+      for (int half = 0; half < halves_; ++half) {
+        if (products != nullptr) {
+          add_block(half, block, products->at(block, half).from(rows_.begin, columns_.begin));
+        } else if (keeps_blocks_apart()) {
+          set_to_product(half, block, block_);
+          add_block(half, block, block_);
+        } else {
+          add_product(b_rows(half), terms_of(block), sums_[half]);
+        }
+      }
     }
     if (exact_) {
       write_integers();
@@ -75,34 +120,47 @@ class Task {
     return exact_ || scales_blocks_ || plan_.way == GemmWay::kStreamedSums;
   }
 
+  [[nodiscard]] Range terms_of(int block) const {
+    return {block * plan_.depth, lesser((block + 1) * plan_.depth, params_.k)};
+  }
+
   /// The rows of b behind this task's columns. SwiGLU has two halves.
   [[nodiscard]] Range b_rows(int half) const {
     const int offset = half * params_.out_columns();
     return {columns_.begin + offset, columns_.end + offset};
   }
 
-  void load_a(Range terms) {
-    isa_.load_rows(a_in_columns_ ? rows_at(transposed(params_.a), batch_, terms, rows_, params_.k)
-                                 : rows_at(params_.a, batch_, rows_, terms, params_.m),
-                   a_);
-  }
-
-  void add_block(int half, Range terms) {
-    if (!keeps_blocks_apart()) {
-      add_product(b_rows(half), terms, sums_[half]);
+  /// Converts a block of a factor, whose rows get zeros up to a whole vector.
+  void load(const Matrix& matrix, Range rows, Range columns, Tile to) {
+    if (!lies_in_columns(matrix)) {
+      isa_.load_rows(rows_at(matrix, batch_, rows, columns), to);
       return;
     }
-    fill_with_zeros(block_, rows_.size());
-    add_product(b_rows(half), terms, block_);
-    const int scale_block = terms.begin / kScaleBlock;
-    const float* scales = scales_blocks_ ? column_scales(half, scale_block) : nullptr;
+    for (int first = columns.begin; first < columns.end; first += isa_.lanes) {
+      ElementRows strip = rows_at(transposed(matrix), batch_, {first, columns.end}, rows);
+      strip.count = lesser(strip.count, isa_.lanes);
+      fill_with_zeros(strip_.from(strip.count), isa_.lanes - strip.count);
+      isa_.load_rows(strip, strip_);
+      isa_.transpose(strip_, rows.size(), to.from(0, first - columns.begin));
+    }
+  }
+
+  void set_to_product(int half, int block, Tile to) {
+    const int padded = round_up(columns_.size(), kMaxLanes);
+    for (int i = 0; i < rows_.size(); ++i) std::fill_n(to.row(i), padded, 0.0F);
+    add_product(b_rows(half), terms_of(block), to);
+  }
+
+  /// With `scales_blocks_`, the blocks of K are those of the scales.
+  void add_block(int half, int block, Tile product) {
+    const float* scales = scales_blocks_ ? column_scales(half, block) : nullptr;
     for (int i = 0; i < rows_.size(); ++i) {
       if (exact_) {
-        add_integers(i);
+        add_integers(i, product.row(i));
       } else {
         float* sums = sums_[half].row(i);
-        const float factor = scales_blocks_ ? row_scale(i, scale_block) : 1;
-        isa_.multiply_add(factor, block_.row(i), scales, sums, columns_.size(), sums);
+        const float factor = scales_blocks_ ? row_scale(i, block) : 1;
+        isa_.multiply_add(factor, product.row(i), scales, sums, columns_.size(), sums);
       }
     }
   }
@@ -110,37 +168,22 @@ class Task {
   void add_product(Range b_rows, Range terms, Tile to) {
     const int rows = rows_.size();
     if (plan_.way == GemmWay::kStreamedDots) {
-      isa_.dot_streamed({a_, rows_at(params_.b, batch_, b_rows, terms, params_.n), to, rows});
+      isa_.dot_streamed({a_, rows_at(params_.b, batch_, b_rows, terms), to, rows});
     } else if (plan_.way == GemmWay::kStreamedSums) {
-      const ElementRows b = rows_at(transposed(params_.b), batch_, terms, b_rows, params_.k);
-      isa_.add_streamed({a_, b, to, rows});
+      const ElementRows b = rows_at(transposed(params_.b), batch_, terms, b_rows);
+      isa_.add_streamed({a_, b, to, rows, params_.batch_invariant});
     } else {
       for (int first = b_rows.begin; first < b_rows.end; first += kPanelColumns) {
         const Range panel{first, lesser(first + kPanelColumns, b_rows.end)};
-        load_panel(panel, terms);
+        load(transposed(params_.b), terms, panel, panel_);
         isa_.multiply({.a = a_,
                        .b = panel_,
                        .c = to.from(0, first - b_rows.begin),
                        .rows = rows,
                        .columns = panel.size(),
                        .depth = terms.size(),
-                       .transpose_a = a_in_columns_,
                        .accumulate = true});
       }
-    }
-  }
-
-  /// Leaves [terms, b_rows] in `panel_`.
-  void load_panel(Range b_rows, Range terms) {
-    if (params_.b.column_stride != 1) {
-      isa_.load_rows(rows_at(transposed(params_.b), batch_, terms, b_rows, params_.k), panel_);
-      return;
-    }
-    for (int first = b_rows.begin; first < b_rows.end; first += isa_.lanes) {
-      const Range strip{first, lesser(first + isa_.lanes, b_rows.end)};
-      fill_with_zeros(strip_.from(strip.size()), isa_.lanes - strip.size());
-      isa_.load_rows(rows_at(params_.b, batch_, strip, terms, params_.n), strip_);
-      isa_.transpose(strip_, terms.size(), panel_.from(0, first - b_rows.begin));
     }
   }
 
@@ -186,9 +229,8 @@ class Task {
   }
 
   /// Unsigned, so that a sum that leaves int32 wraps.
-  void add_integers(int i) {
+  void add_integers(int i, const float* block) {
     const int size = columns_.size();
-    const float* block = block_.row(i);
     std::uint32_t* totals = totals_ + i * size;
     for (int j = 0; j < size; ++j) {
       totals[j] += static_cast<std::uint32_t>(static_cast<std::int32_t>(block[j]));
@@ -212,13 +254,13 @@ class Task {
   int halves_;
   bool exact_;
   bool scales_blocks_;
-  bool a_in_columns_;
+  FlushDenormals mode_;
   Scratch scratch_;
-  Tile a_;                           ///< [rows, depth], or its transpose if `a_in_columns_`.
+  Tile a_;                           ///< [rows, depth]
   std::array<Tile, 2> sums_;         ///< [rows, columns] for each half.
   Tile vectors_;                     ///< [kVectorCount, columns]
   Tile panel_;                       ///< [depth, kPanelColumns]
-  Tile strip_;                       ///< [lanes, depth]: rows of b on their way into the panel.
+  Tile strip_;                       ///< Columns on their way to be transposed.
   Tile block_;                       ///< [rows, columns]: the product of one block of K.
   std::uint32_t* totals_ = nullptr;  ///< [rows, columns]
 };
@@ -230,16 +272,28 @@ void gemm(const GemmParams& params, int threads) {
   const GemmPlan plan = plan_gemm(params, threads);
   const int columns = params.out_columns();
   const std::int64_t row_blocks = ceil_div(params.m, plan.rows);
-  const std::int64_t blocks = row_blocks * ceil_div(columns, plan.columns);
-  parallel_for(params.batch * blocks, plan.threads, [&](std::int64_t task) {
-    [[maybe_unused]] const FlushDenormals mode;
-    // Neighbouring tasks share their part of b.
-    const int row = static_cast<int>(task % row_blocks) * plan.rows;
-    const int column = static_cast<int>(task % blocks / row_blocks) * plan.columns;
-    Task(isa, params, plan, static_cast<int>(task / blocks),
-         {row, lesser(row + plan.rows, params.m)}, {column, lesser(column + plan.columns, columns)})
-        .run();
-  });
+  const std::int64_t tasks = row_blocks * ceil_div(columns, plan.columns);
+  // Neighbouring tasks share their part of b.
+  const auto task_at = [&](std::int64_t index) {
+    const int row = static_cast<int>(index % row_blocks) * plan.rows;
+    const int column = static_cast<int>(index % tasks / row_blocks) * plan.columns;
+    return Task(isa, params, plan, static_cast<int>(index / tasks),
+                {row, lesser(row + plan.rows, params.m)},
+                {column, lesser(column + plan.columns, columns)});
+  };
+
+  std::optional<BlockProducts> products;
+  int last_threads = plan.threads;
+  if (plan.splits_depth) {
+    const int blocks = ceil_div(params.k, plan.depth);
+    products.emplace(params, blocks);
+    parallel_for(blocks * tasks, plan.threads, [&](std::int64_t index) {
+      task_at(index % tasks).multiply_block(static_cast<int>(index / tasks), *products);
+    });
+    last_threads = useful_threads(kCostPerElement * blocks * params.m * params.n, threads);
+  }
+  parallel_for(params.batch * tasks, last_threads,
+               [&](std::int64_t index) { task_at(index).run(products ? &*products : nullptr); });
 }
 
 }  // namespace fulmen::kernels::cpu
