@@ -20,7 +20,7 @@ if(FULMEN_HAS_CUDA)
 endif()
 
 if(FULMEN_HAS_SM90)
-  fulmen_generate_attention_sources(sm90 sm90_kernels)
+  fulmen_generate_kernel_sources(sm90 sm90_kernels)
   fulmen_add_layer(
     sm90
     GLOB kernels/cuda/sm90/*.cpp kernels/cuda/sm90/*.cu

@@ -78,7 +78,6 @@ struct GemmParams {
   bool allow_tf32 = false;
   /// A row's bits depend on nothing but that row, the other operands, n and k.
   bool batch_invariant = false;
-  void* workspace = nullptr;
 
   [[nodiscard]] FULMEN_HOST_DEVICE int out_columns() const {
     return activation == Activation::kSwiglu ? n / 2 : n;

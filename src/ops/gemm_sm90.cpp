@@ -89,12 +89,9 @@ void run_on_sm90(const Checks& check, GemmParams params, RightFactor right,
     }
   }
 
-  const std::size_t staged = a.bytes() + b.bytes();
-  const std::size_t kernel_bytes = sm90::gemm_workspace(params, call.launch());
-  std::byte* workspace = call.workspace(staged + kernel_bytes);
+  std::byte* workspace = call.workspace(a.bytes() + b.bytes());
   a.copy(params.a, params.k, workspace, call);
   b.copy(params.b, params.k, workspace + a.bytes(), call);
-  params.workspace = kernel_bytes == 0 ? nullptr : workspace + staged;
   sm90::gemm(params, call.launch());
 }
 

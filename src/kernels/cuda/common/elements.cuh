@@ -18,6 +18,13 @@ FULMEN_DEVICE float load_float(const void* data, DType dtype, std::int64_t index
                                   : __uint_as_float(std::uint32_t{bits} << 16);
 }
 
+/// From those, e4m3 or int8.
+FULMEN_DEVICE float load_number(const void* data, DType dtype, std::int64_t index) {
+  if (dtype == DType::kInt8) return static_cast<const std::int8_t*>(data)[index];
+  if (dtype != DType::kFloat8E4M3) return load_float(data, dtype, index);
+  return static_cast<float>(static_cast<const __nv_fp8_e4m3*>(data)[index]);
+}
+
 /// To fp32, fp16 or bf16.
 FULMEN_DEVICE void store_float(void* data, DType dtype, std::int64_t index, float value) {
   if (dtype == DType::kFloat32) {
@@ -49,6 +56,27 @@ FULMEN_DEVICE uint2 widen_fp8(std::uint32_t bytes) {
     return __byte_perm(__float_as_uint(floats.x), __float_as_uint(floats.y), 0x7632);
   };
   return {to_bf16(pairs.x), to_bf16(pairs.y)};
+}
+
+/// The same for int8. Each byte, made positive, becomes the last bits of a large number, from which
+/// the rest is then subtracted; that is faster than the conversion unit.
+template <typename T>
+FULMEN_DEVICE uint2 widen_int8(std::uint32_t bytes) {
+  const std::uint32_t raised = bytes ^ 0x80808080U;
+  if constexpr (std::is_same_v<T, __half>) {
+    const auto pair = [&](std::uint32_t selector) {
+      std::uint32_t halves = __byte_perm(raised, 0x64, selector);
+      asm("sub.f16x2 %0, %0, %1;" : "+r"(halves) : "r"(0x64806480U));
+      return halves;
+    };
+    return {pair(0x4140), pair(0x4342)};
+  } else {
+    const auto one = [&](int i) {
+      return __float_as_uint(__uint_as_float(__byte_perm(raised, 0x4b000000, 0x7650 + i)) -
+                             8388736.0F);
+    };
+    return {__byte_perm(one(0), one(1), 0x7632), __byte_perm(one(2), one(3), 0x7632)};
+  }
 }
 
 }  // namespace fulmen::kernels::cuda

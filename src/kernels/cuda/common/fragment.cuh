@@ -9,18 +9,18 @@
 
 namespace fulmen::kernels::cuda {
 
-/// 16 x kColumns in fp32.
-template <int kColumns>
+/// 16 x kColumns in fp32, or in int32 for products of integers.
+template <int kColumns, typename Value = float>
 struct Accumulator {
   static constexpr int kSize = kColumns / 2;
-  float values[kSize];
+  Value values[kSize];
 
-  FULMEN_DEVICE float& operator[](int i) { return values[i]; }
-  FULMEN_DEVICE float operator[](int i) const { return values[i]; }
+  FULMEN_DEVICE Value& operator[](int i) { return values[i]; }
+  FULMEN_DEVICE Value operator[](int i) const { return values[i]; }
 
   FULMEN_DEVICE void clear() {
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) values[i] = 0.0F;
+    for (int i = 0; i < kSize; ++i) values[i] = 0;
   }
 
   FULMEN_DEVICE void scale_rows(const float (&factors)[2]) {

@@ -37,6 +37,12 @@ FULMEN_DEVICE void publish_barriers(bool clustered) {
   }
 }
 
+/// Waits for all threads of the cluster, and shows them each other's shared memory.
+FULMEN_DEVICE void sync_cluster() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+}
+
 /// Orders this thread's writes to shared memory before later reads by wgmma or TMA.
 FULMEN_DEVICE void fence_shared_for_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

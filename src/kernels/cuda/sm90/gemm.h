@@ -1,8 +1,6 @@
 // Matrix products on Hopper.
 #pragma once
 
-#include <cstddef>
-
 #include "kernels/cuda/launch.h"
 #include "kernels/gemm.h"
 
@@ -15,10 +13,7 @@ bool gemm_addressable(const GemmParams& params, const Matrix& factor, int rows);
 /// False for fp32 without TF32, and when k is 0.
 bool gemm_wants_tensor_cores(const GemmParams& params);
 
-std::size_t gemm_workspace(const GemmParams& params, const cuda::Launch& launch);
-
-/// Takes any strides, with a slow general kernel when a factor isn't addressable. The workspace is
-/// aligned to 256 bytes and may hold anything.
+/// Takes any strides, with a slow general kernel when a factor isn't addressable.
 void gemm(const GemmParams& params, const cuda::Launch& launch);
 
 }  // namespace fulmen::kernels::sm90

@@ -58,8 +58,9 @@ class KeyTiles {
   [[nodiscard]] FULMEN_HOST_DEVICE KeyTile dense(cuda::Work work) const {
     if (!work.exists()) return {};
     const int index = work.head / result_heads();
+    // The parts of a split tile must agree on their direction.
     return at(sequence_at(problem_, index), index,
-              {work.head % result_heads(), work.tile, work.leads});
+              {work.head % result_heads(), work.tile, work.leads && splits_ == 1});
   }
 
   /// Item `item` of a plan's slots x result_heads.

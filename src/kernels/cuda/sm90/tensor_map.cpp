@@ -11,8 +11,6 @@ namespace fulmen::kernels::sm90 {
 namespace {
 
 constexpr int kElementBytes = 2;
-constexpr int kAlignment = 16;
-constexpr std::int64_t kStrideLimit = std::int64_t{1} << 36;  // Times kMapRows, it wraps to 0.
 
 CUtensorMapSwizzle swizzle_for(int row_bytes) {
   if (row_bytes == 128) return CU_TENSOR_MAP_SWIZZLE_128B;
@@ -21,23 +19,17 @@ CUtensorMapSwizzle swizzle_for(int row_bytes) {
 
 CUtensorMapDataType type_for(int element_bytes) {
   if (element_bytes == 1) return CU_TENSOR_MAP_DATA_TYPE_UINT8;
-  return element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
-}
-
-/// The stride of an axis of size 1 can be anything in a view, and is never used.
-std::int64_t stride_bytes(std::int64_t stride, int size) {
-  return size > 1 ? stride * kElementBytes : kAlignment;
+  return element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
 }
 
 }  // namespace
 
 bool addressable(const HeadTensor& tensor, const HeadShape& shape) {
   const auto fits = [](std::int64_t stride, int size) {
-    const std::int64_t bytes = stride_bytes(stride, size);
-    return bytes >= 0 && bytes < kStrideLimit && bytes % kAlignment == 0;
+    return stride_fits(stride_bytes(stride, size));
   };
   return size_of(tensor.dtype) == kElementBytes &&
-         reinterpret_cast<std::uintptr_t>(tensor.data) % kAlignment == 0 &&
+         reinterpret_cast<std::uintptr_t>(tensor.data) % kMapAlignment == 0 &&
          (tensor.dim_stride == 1 || shape.head_dim == 1) &&
          fits(tensor.batch_stride, shape.batch) && fits(tensor.row_stride, shape.rows) &&
          fits(tensor.head_stride, shape.heads);
@@ -45,9 +37,9 @@ bool addressable(const HeadTensor& tensor, const HeadShape& shape) {
 
 bool has_whole_chunks(const HeadTensor& tensor, const HeadShape& shape) {
   const auto whole = [&](std::int64_t elements) {
-    return elements * size_of(tensor.dtype) % kAlignment == 0;
+    return elements * size_of(tensor.dtype) % kMapAlignment == 0;
   };
-  return reinterpret_cast<std::uintptr_t>(tensor.data) % kAlignment == 0 &&
+  return reinterpret_cast<std::uintptr_t>(tensor.data) % kMapAlignment == 0 &&
          tensor.dim_stride == 1 && whole(shape.head_dim) &&
          (shape.batch <= 1 || whole(tensor.batch_stride)) &&
          (shape.rows <= 1 || whole(tensor.row_stride)) &&
@@ -55,7 +47,7 @@ bool has_whole_chunks(const HeadTensor& tensor, const HeadShape& shape) {
 }
 
 CUtensorMap encode_map(const void* data, int element_bytes, std::span<const std::int64_t> extents,
-                       std::span<const std::int64_t> byte_strides, Box box) {
+                       std::span<const std::int64_t> byte_strides, Box box, bool reads_on) {
   std::array<cuuint64_t, 5> sizes{};
   std::array<cuuint64_t, 4> strides{};
   std::ranges::copy(extents, sizes.begin());
@@ -67,11 +59,13 @@ CUtensorMap encode_map(const void* data, int element_bytes, std::span<const std:
   static const auto encode =
       cuda::driver_function<decltype(&cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   CUtensorMap map;
-  cuda::check_driver(encode(&map, type_for(element_bytes), extents.size(), const_cast<void*>(data),
-                            sizes.data(), strides.data(), sides.data(), steps.data(),
-                            CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(box.columns * element_bytes),
-                            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-                     "describing a tensor to TMA");
+  cuda::check_driver(
+      encode(&map, type_for(element_bytes), extents.size(), const_cast<void*>(data), sizes.data(),
+             strides.data(), sides.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+             swizzle_for(box.columns * element_bytes),
+             reads_on ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+      "describing a tensor to TMA");
   return map;
 }
 

@@ -21,6 +21,18 @@
 namespace fulmen::kernels::sm90 {
 
 inline constexpr int kMapRows = 1 << 30;
+inline constexpr int kMapAlignment = 16;
+/// Times kMapRows, this wraps round to 0.
+inline constexpr std::int64_t kStrideLimit = std::int64_t{1} << 36;
+
+/// The stride of an axis of size 1 can be anything in a view, and is never used.
+inline std::int64_t stride_bytes(std::int64_t stride, int size, int element_bytes = 2) {
+  return size > 1 ? stride * element_bytes : kMapAlignment;
+}
+
+inline bool stride_fits(std::int64_t bytes) {
+  return bytes >= 0 && bytes < kStrideLimit && bytes % kMapAlignment == 0;
+}
 
 /// What one TMA instruction moves: a panel's columns (tile_layout.h) by some rows.
 struct Box {
@@ -29,9 +41,10 @@ struct Box {
 };
 
 /// Describes any tensor of up to five axes, innermost first. The first has unit stride, and with
-/// the second makes up the box.
+/// the second makes up the box. Elements of 4 bytes are rounded to TF32. With `reads_on`, a load
+/// also brings the next 128 bytes of each row to L2.
 CUtensorMap encode_map(const void* data, int element_bytes, std::span<const std::int64_t> extents,
-                       std::span<const std::int64_t> byte_strides, Box box);
+                       std::span<const std::int64_t> byte_strides, Box box, bool reads_on = false);
 
 CUtensorMap make_tensor_map(const HeadTensor& tensor, const HeadShape& shape, bool packed, Box box);
 

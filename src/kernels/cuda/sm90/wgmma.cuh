@@ -27,7 +27,7 @@ class Factor {
     asm volatile("" : "+r"(low_));
   }
 
-  /// The descriptor of the 16 terms from 16 * step on.
+  /// The descriptor of one instruction's terms: 16 of 16 bits, or as many bytes of another type.
   FULMEN_DEVICE std::uint64_t descriptor(int step) const {
     const int bytes = kTurned ? Tile::plain_offset(16 * step, 0) : Tile::plain_offset(0, 16 * step);
     return std::uint64_t{Tile::kDescriptorHigh} << 32 | (low_ + bytes / 16);
@@ -53,6 +53,12 @@ template <int kColumns>
 FULMEN_DEVICE void hold(Accumulator<kColumns>& tile) {
 #pragma unroll
   for (int i = 0; i < tile.kSize; ++i) asm volatile("" : "+f"(tile[i])::"memory");
+}
+
+template <int kColumns>
+FULMEN_DEVICE void hold(Accumulator<kColumns, int>& tile) {
+#pragma unroll
+  for (int i = 0; i < tile.kSize; ++i) asm volatile("" : "+r"(tile[i])::"memory");
 }
 
 template <typename T, int kColumns>
@@ -95,8 +101,8 @@ FULMEN_DEVICE void multiply(Accumulator<kColumns>& result, const Operand<T, kDep
 }
 
 /// result (+)= left right, with both in shared memory.
-template <int kColumns, typename Tile, bool kTurned, typename Right>
-FULMEN_DEVICE void multiply(Accumulator<kColumns>& result, const Factor<Tile, kTurned>& left,
+template <int kColumns, typename Value, typename Tile, bool kTurned, typename Right>
+FULMEN_DEVICE void multiply(Accumulator<kColumns, Value>& result, const Factor<Tile, kTurned>& left,
                             const Right& right, Sum sum) {
   static_assert(Factor<Tile, kTurned>::kDepth == Right::kDepth);
 #pragma unroll

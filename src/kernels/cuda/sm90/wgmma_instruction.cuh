@@ -1,8 +1,11 @@
-// The wgmma instruction, m64 x kN x k16 with fp32 sums, for every width that is a multiple of 16.
+// The wgmma instruction, 64 rows by kN columns by 32 bytes of terms, for every width that is a
+// multiple of 16.
 //
 // Inline PTX must spell out each accumulator register, so the lists are built by macros, each from
 // the one before. Kernels use wgmma.cuh instead.
 #pragma once
+
+#include <cuda_fp8.h>
 
 #include <cstdint>
 #include <type_traits>
@@ -12,14 +15,33 @@
 namespace fulmen::kernels::sm90 {
 
 template <typename T>
+using SumOf = std::conditional_t<std::is_integral_v<T>, int, float>;
+
+template <typename T>
 struct WgmmaTypes;
 template <>
 struct WgmmaTypes<__half> {
-  static constexpr char kName[] = "f16.f16";
+  static constexpr char kName[] = "k16.f32.f16.f16";
 };
 template <>
 struct WgmmaTypes<__nv_bfloat16> {
-  static constexpr char kName[] = "bf16.bf16";
+  static constexpr char kName[] = "k16.f32.bf16.bf16";
+};
+template <>
+struct WgmmaTypes<__nv_fp8_e4m3> {
+  static constexpr char kName[] = "k32.f32.e4m3.e4m3";
+};
+template <>
+struct WgmmaTypes<float> {
+  static constexpr char kName[] = "k8.f32.tf32.tf32";
+};
+
+/// The operands that say whether a and b are turned, which only 16-bit types have.
+template <typename T, bool kTurnA, bool kTurnB>
+struct WgmmaTurns {
+  static_assert(sizeof(T) == 2 || !(kTurnA || kTurnB));
+  static constexpr char text(char character) { return sizeof(T) == 2 ? character : ' '; }
+  static constexpr char kText[] = {text(','), text('0' + kTurnA), text(','), text('0' + kTurnB), 0};
 };
 
 /// d = a b, plus d if `add`. A descriptor stands for an operand in shared memory.
@@ -27,8 +49,8 @@ template <int kN>
 struct Wgmma;
 
 // clang-format off
-#define FULMEN_BIND(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-                       "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define FULMEN_BIND(C, i) C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3]), \
+                          C(d[i + 4]), C(d[i + 5]), C(d[i + 6]), C(d[i + 7])
 #define FULMEN_NAMES_16 "%0,%1,%2,%3,%4,%5,%6,%7"
 #define FULMEN_NAMES_32 FULMEN_NAMES_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define FULMEN_NAMES_48 FULMEN_NAMES_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
@@ -45,43 +67,50 @@ struct Wgmma;
 #define FULMEN_NAMES_224 FULMEN_NAMES_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
 #define FULMEN_NAMES_240 FULMEN_NAMES_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
 #define FULMEN_NAMES_256 FULMEN_NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
-#define FULMEN_BIND_16 FULMEN_BIND(0)
-#define FULMEN_BIND_32 FULMEN_BIND_16, FULMEN_BIND(8)
-#define FULMEN_BIND_48 FULMEN_BIND_32, FULMEN_BIND(16)
-#define FULMEN_BIND_64 FULMEN_BIND_48, FULMEN_BIND(24)
-#define FULMEN_BIND_80 FULMEN_BIND_64, FULMEN_BIND(32)
-#define FULMEN_BIND_96 FULMEN_BIND_80, FULMEN_BIND(40)
-#define FULMEN_BIND_112 FULMEN_BIND_96, FULMEN_BIND(48)
-#define FULMEN_BIND_128 FULMEN_BIND_112, FULMEN_BIND(56)
-#define FULMEN_BIND_144 FULMEN_BIND_128, FULMEN_BIND(64)
-#define FULMEN_BIND_160 FULMEN_BIND_144, FULMEN_BIND(72)
-#define FULMEN_BIND_176 FULMEN_BIND_160, FULMEN_BIND(80)
-#define FULMEN_BIND_192 FULMEN_BIND_176, FULMEN_BIND(88)
-#define FULMEN_BIND_208 FULMEN_BIND_192, FULMEN_BIND(96)
-#define FULMEN_BIND_224 FULMEN_BIND_208, FULMEN_BIND(104)
-#define FULMEN_BIND_240 FULMEN_BIND_224, FULMEN_BIND(112)
-#define FULMEN_BIND_256 FULMEN_BIND_240, FULMEN_BIND(120)
+#define FULMEN_BIND_16(C) FULMEN_BIND(C, 0)
+#define FULMEN_BIND_32(C) FULMEN_BIND_16(C), FULMEN_BIND(C, 8)
+#define FULMEN_BIND_48(C) FULMEN_BIND_32(C), FULMEN_BIND(C, 16)
+#define FULMEN_BIND_64(C) FULMEN_BIND_48(C), FULMEN_BIND(C, 24)
+#define FULMEN_BIND_80(C) FULMEN_BIND_64(C), FULMEN_BIND(C, 32)
+#define FULMEN_BIND_96(C) FULMEN_BIND_80(C), FULMEN_BIND(C, 40)
+#define FULMEN_BIND_112(C) FULMEN_BIND_96(C), FULMEN_BIND(C, 48)
+#define FULMEN_BIND_128(C) FULMEN_BIND_112(C), FULMEN_BIND(C, 56)
+#define FULMEN_BIND_144(C) FULMEN_BIND_128(C), FULMEN_BIND(C, 64)
+#define FULMEN_BIND_160(C) FULMEN_BIND_144(C), FULMEN_BIND(C, 72)
+#define FULMEN_BIND_176(C) FULMEN_BIND_160(C), FULMEN_BIND(C, 80)
+#define FULMEN_BIND_192(C) FULMEN_BIND_176(C), FULMEN_BIND(C, 88)
+#define FULMEN_BIND_208(C) FULMEN_BIND_192(C), FULMEN_BIND(C, 96)
+#define FULMEN_BIND_224(C) FULMEN_BIND_208(C), FULMEN_BIND(C, 104)
+#define FULMEN_BIND_240(C) FULMEN_BIND_224(C), FULMEN_BIND(C, 112)
+#define FULMEN_BIND_256(C) FULMEN_BIND_240(C), FULMEN_BIND(C, 120)
 
 // The eight numbers are those of the asm operands that follow the accumulators.
-#define FULMEN_WGMMA(N, TYPES, ADD, B, TURN_B, A0, A1, A2, A3)                                     \
+#define FULMEN_WGMMA(N, TYPES, ADD, B, TURNS, A0, A1, A2, A3)                                      \
   template <>                                                                                      \
   struct Wgmma<N> {                                                                                \
     template <typename T, bool kTurnA, bool kTurnB>                                                \
     static FULMEN_DEVICE void run(float (&d)[N / 2], std::uint64_t a, std::uint64_t b, bool add) { \
       asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ADD ", 0;"                                  \
-                   "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.%" #TYPES " {" FULMEN_NAMES_##N \
-                   "}, %" #A0 ", %" #B ", p, 1, 1, %" #A1 ", %" #TURN_B "; }"                      \
-                   : FULMEN_BIND_##N                                                               \
-                   : "C"(WgmmaTypes<T>::kName), "r"(int{add}), "l"(b), "n"(int{kTurnB}), "l"(a),   \
-                     "n"(int{kTurnA}));                                                            \
+                   "wgmma.mma_async.sync.aligned.m64n" #N "%" #TYPES " {" FULMEN_NAMES_##N         \
+                   "}, %" #A0 ", %" #B ", p, 1, 1 %" #TURNS "; }"                                  \
+                   : FULMEN_BIND_##N("+f")                                                         \
+                   : "C"(WgmmaTypes<T>::kName), "r"(int{add}), "l"(b),                             \
+                     "C"(WgmmaTurns<T, kTurnA, kTurnB>::kText), "l"(a));                           \
+    }                                                                                              \
+    template <typename T, bool kTurnA, bool kTurnB>                                                \
+    static FULMEN_DEVICE void run(int (&d)[N / 2], std::uint64_t a, std::uint64_t b, bool add) {   \
+      asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ADD ", 0;"                                  \
+                   "wgmma.mma_async.sync.aligned.m64n" #N "k32.s32.s8.s8 {" FULMEN_NAMES_##N       \
+                   "}, %" #TYPES ", %" #B ", p; }"                                                 \
+                   : FULMEN_BIND_##N("+r") : "l"(a), "r"(int{add}), "l"(b));                       \
     }                                                                                              \
     template <typename T, bool kTurnB>                                                             \
     static FULMEN_DEVICE void run(float (&d)[N / 2], const std::uint32_t* a, std::uint64_t b,      \
                                   bool add) {                                                      \
       asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ADD ", 0;"                                  \
-                   "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.%" #TYPES " {" FULMEN_NAMES_##N \
-                   "}, {%" #A0 ",%" #A1 ",%" #A2 ",%" #A3 "}, %" #B ", p, 1, 1, %" #TURN_B "; }"   \
-                   : FULMEN_BIND_##N                                                               \
+                   "wgmma.mma_async.sync.aligned.m64n" #N "%" #TYPES " {" FULMEN_NAMES_##N         \
+                   "}, {%" #A0 ",%" #A1 ",%" #A2 ",%" #A3 "}, %" #B ", p, 1, 1, %" #TURNS "; }"    \
+                   : FULMEN_BIND_##N("+f")                                                         \
                    : "C"(WgmmaTypes<T>::kName), "r"(int{add}), "l"(b), "n"(int{kTurnB}),           \
                      "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                  \
     }                                                                                              \

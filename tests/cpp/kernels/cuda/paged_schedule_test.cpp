@@ -41,8 +41,7 @@ struct Schedule {
   std::vector<MergeTask> tasks;
   std::vector<std::vector<Piece>> pieces;
 
-  explicit Schedule(const PagedPlan& plan)
-      : tasks(plan.shares, {.count = -1}), pieces(plan.workers) {
+  explicit Schedule(const PagedPlan& plan) : tasks(plan.shares, {{}, 0, -1}), pieces(plan.workers) {
     std::vector<PieceScheduler> schedulers(plan.workers);
     PagedWork total{};
     for (int run = 0; run < PieceScheduler::kRuns; ++run) {
