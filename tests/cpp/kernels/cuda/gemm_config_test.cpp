@@ -1,0 +1,78 @@
+#include "kernels/cuda/sm90/gemm_config.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <set>
+#include <vector>
+
+namespace fulmen::kernels::sm90 {
+namespace {
+
+constexpr int kMultiprocessors = 132;
+
+GemmParams product(int m, int n, int k) {
+  GemmParams params;
+  params.m = m;
+  params.n = n;
+  params.k = k;
+  params.a.dtype = params.b.dtype = DType::kBFloat16;
+  return params;
+}
+
+TEST(TileOrder, VisitsEveryTileOnce) {
+  for (const int m : {1, 257, 2048, 2049, 7000}) {
+    for (const int n : {1, 256, 1300}) {
+      GemmParams params = product(m, n, 64);
+      params.batch = 3;
+      const TileOrder order(params, 256, 256);
+      const int down = ceil_div(m, 256);
+      const int across = ceil_div(n, 256);
+      std::vector<int> counts(3 * down * across);
+      for (int index = 0; index < order.count(); ++index) {
+        const TileOrder::Place place = order.at(index);
+        ASSERT_TRUE(place.row < down && place.column >= 0 && place.column < across);
+        ++counts.at((place.batch * down + place.row) * across + place.column);
+      }
+      EXPECT_THAT(counts, ::testing::Each(1)) << m << " x " << n;
+    }
+  }
+}
+
+TEST(TileOrder, KeepsTheTilesThatRunTogetherNearASquare) {
+  const TileOrder order(product(16384, 16384, 64), 256, 256);
+  std::set<int> rows, columns;
+  for (int index = 0; index < kMultiprocessors / 2; ++index) {
+    rows.insert(order.at(index).row);
+    columns.insert(order.at(index).column);
+  }
+  EXPECT_LE(rows.size() + columns.size(), 17);
+}
+
+TEST(GemmConfig, PutsEachGateInATileWithWhatItMultiplies) {
+  GemmParams params = product(1, 1000, 64);
+  params.activation = Activation::kSwiglu;
+  EXPECT_EQ(column_tiles(params, 256), 4);
+  for (const int slab : {0, 1}) {
+    EXPECT_EQ(slab_row(params, 3, slab, 4), 384 + 64 * slab);
+    EXPECT_EQ(slab_row(params, 3, slab + 2, 4), 500 + 384 + 64 * slab);
+  }
+}
+
+TEST(GemmConfig, TakesSmallerTilesOnlyToFillTheGpu) {
+  EXPECT_EQ(best_tile(product(8192, 8192, 8192), kMultiprocessors), 0);
+  EXPECT_EQ(best_tile(product(512, 4096, 4096), kMultiprocessors), 1);
+  EXPECT_EQ(best_tile(product(256, 4096, 4096), kMultiprocessors), 2);
+}
+
+TEST(GemmConfig, SplitsTheSumOnlyWhereItIsLongAndMayChangeBits) {
+  GemmParams params = product(1, 4096, 4096);
+  EXPECT_GT(depth_splits(params, 32, kMultiprocessors), 2);
+  EXPECT_EQ(depth_splits(params, 1, kMultiprocessors), kLargestCluster);
+  EXPECT_EQ(depth_splits(product(1, 4096, 64), 32, kMultiprocessors), 1);
+  params.batch_invariant = true;
+  EXPECT_EQ(depth_splits(params, 32, kMultiprocessors), 1);
+}
+
+}  // namespace
+}  // namespace fulmen::kernels::sm90
