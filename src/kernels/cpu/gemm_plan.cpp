@@ -11,7 +11,7 @@ constexpr int kMostRowsForSums = 18;
 
 /// fp32 sums of int8 products are exact up to this many terms.
 constexpr int kExactDepth = 1024;
-/// So many elements of a stay in the L2 cache.
+/// So many floats stay in the L2 cache.
 constexpr int kCachedElements = 1 << 16;
 
 /// The rows that the kernels keep in registers divide this.
@@ -62,6 +62,8 @@ GemmPlan plan_gemm(const GemmParams& params, int threads) {
   const int depth_parts = plan.splits_depth ? ceil_div(params.k, plan.depth) : 1;
 
   // Cut further until the threads get equal shares, or so many that a spare one doesn't matter.
+  // Whole rows of a split depth are worth more than equal shares.
+  const double enough = (plan.splits_depth ? 1.0 : 8.0) * plan.threads;
   const int columns = params.out_columns();
   int row_parts = ceil_div(params.m, plan.rows);
   int column_parts = ceil_div(columns, plan.columns);
@@ -69,7 +71,7 @@ GemmPlan plan_gemm(const GemmParams& params, int threads) {
     plan.rows = round_up(ceil_div(params.m, row_parts), kRowMultiple);
     plan.columns = round_up(ceil_div(columns, column_parts), kMaxLanes);
     const double tasks = static_cast<double>(params.batch) * row_parts * column_parts * depth_parts;
-    if (tasks >= 8.0 * plan.threads || static_cast<int>(tasks) % plan.threads == 0) break;
+    if (tasks >= enough || static_cast<int>(tasks) % plan.threads == 0) break;
     if (plan.rows > plan.columns) {
       ++row_parts;
     } else {

@@ -22,8 +22,8 @@ namespace fulmen::kernels::cpu::HWY_NAMESPACE {
 
 /// 3 x 4 sums fit 16 registers and 6 x 4 fit 32, beside a vector of each row of a and one of b.
 inline constexpr int kStreamedRows = 3 * kRegisters / 16;
-/// The vectors of b that one pass reads side by side. Sums for several rows take twice as many, so
-/// that they load and store c less often.
+/// The vectors of b that one pass reads side by side. Sums take twice as many when c is large, so
+/// that they load and store it less often.
 inline constexpr int kStreams = 4;
 
 /// The vectors `first`, `first + spacing` and so on of b, `count` in all, and a part of each.
@@ -163,8 +163,11 @@ HWY_INLINE void stream_pass(const StreamedProduct& product, const Pass& pass, in
 
 template <typename Format, bool kDots>
 void stream_as(const StreamedProduct& product) {
-  const int streams = kDots || product.rows == 1 ? kStreams : 2 * kStreams;
+  constexpr int kShortRow = 4096;
   const ElementRows& b = product.b;
+  // By the step and not the size, which depends on the threads, as the order of a sum must not.
+  const bool small_c = product.rows == 1 && b.step <= kShortRow;
+  const int streams = kDots || small_c ? kStreams : 2 * kStreams;
   const int size = b.first.size;
   const int piece = kDots ? kDotTerms : size;
   const int passes = ceil_div(b.count, streams);
