@@ -52,6 +52,11 @@ struct PagedAttentionParams {
   void* workspace = nullptr;
 };
 
+inline HeadShape pool_shape(const PagedAttentionParams& params) {
+  return {params.cache.table.pages, params.cache.table.page_size, params.problem.kv_heads,
+          params.problem.head_dim};
+}
+
 /// The tables of a rotary embedding, with positions on the row axis. Absent when `pairs` is 0.
 struct Rotary {
   HeadTensor cos, sin;

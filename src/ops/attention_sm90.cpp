@@ -66,8 +66,7 @@ void run_on_sm90(const Checks& check, kernels::PagedAttentionParams params,
                  const Context& context) {
   GpuCall call(check, context);
   const kernels::PagePools& cache = params.cache;
-  const HeadShape pool{cache.table.pages, cache.table.page_size, params.problem.kv_heads,
-                       params.problem.head_dim};
+  const HeadShape pool = kernels::pool_shape(params);
   if (pool.batch > 0 &&
       !(sm90::has_whole_chunks(cache.k, pool) && sm90::has_whole_chunks(cache.v, pool))) {
     static std::atomic<bool> warned{false};

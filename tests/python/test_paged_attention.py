@@ -116,6 +116,23 @@ def test_long_sequences(target, lengths, options, fp8, invariant):
     check(target, case, batch_invariant=invariant, **options)
 
 
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize(("new", "heads", "kv_heads"), [(1, 8, 2), (1, 8, 1), (3, 2, 1), (1, 3, 3)])
+@each_cache_dtype
+def test_batches_of_decode_steps_alone(target, dtype, dim, new, heads, kv_heads, fp8):
+    shape = {"dim": dim, "heads": heads, "kv_heads": kv_heads, "fp8": fp8}
+    check(target, PagedCase(new, (2500, 0, 2, 257, 64), page_size=16, **shape), dtype)
+    check(
+        target, PagedCase(new, (700, 9), page_size=5, **shape), dtype, window=(300, 0), scale=-0.1
+    )
+
+
+@pytest.mark.parametrize("size", [2.0**-40, 2.0**40])
+def test_bfloat16_queries_outside_the_range_of_float16(target, size):
+    q, cache, options = PagedCase(1, (300, 70), dim=128, fp8=True).for_attention(target)
+    check_attention(target, q * size, cache, scale=0.1 / size, **options)
+
+
 def test_hundreds_of_short_sequences(target):
     check(target, PagedCase(cases.SHORT, tuple(3 * new + 1 for new in cases.SHORT), page_size=4))
 

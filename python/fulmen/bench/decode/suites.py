@@ -49,7 +49,14 @@ _PREFILL = [
 ]
 _INVARIANT = [
     replace(shape, batch_invariant=True)
-    for shape in (_SHORT, _shape(1, 128 * K), _shape(16, 4 * K), _shape(256, K), _MIXED[1], _PREFILL[2])
+    for shape in (
+        _SHORT,
+        _shape(1, 128 * K),
+        _shape(16, 4 * K),
+        _shape(256, K),
+        _MIXED[1],
+        _PREFILL[2],
+    )
 ]
 _CPU_EVEN = [
     replace(shape, dtype=dtype)

@@ -18,6 +18,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/common/schedule.h"
+#include "kernels/divisor.h"
 #include "kernels/pages.h"
 
 namespace fulmen::kernels::cuda {
@@ -66,7 +67,7 @@ struct Piece {
   bool read_once = false;
 };
 
-/// A tile that starts in a share and is cut. Each head of it has `count` partial results.
+/// A tile that is cut. Each head of it has `count` partial results; 0 means no task.
 struct MergeTask {
   TileRows rows;
   int slot = 0;
@@ -96,25 +97,30 @@ struct PagedPlan {
   PageTable table;
   int key_shift;  ///< log2 of the keys in a block.
   bool invariant;
-  int group;
+  Divisor page_size, kv_heads, group;
   int workers;
-  int shares;
+  Divisor shares;
   int slot_rows;    ///< The most rows of a shared tile.
   int share_slots;  ///< Slots for partial results, for each share.
   /// With too few tiles to fill the GPU, chunks over a long prefix are shared too.
   bool shares_chunks;
+  /// Whether there is a MergeTask for each sequence, as they are fewer, or one for each share.
+  bool tasks_by_sequence;
 
-  PagedPlan(const PagedAttentionParams& params, int block_shift, int multiprocessors)
+  PagedPlan(const PagedAttentionParams& params, int block_shift, int worker_count)
       : problem(params.problem),
         table(params.cache.table),
         key_shift(block_shift),
         invariant(params.batch_invariant),
+        page_size(table.page_size),
+        kv_heads(problem.kv_heads),
         group(problem.heads / problem.kv_heads),
-        workers(multiprocessors),
+        workers(worker_count),
         shares(greater(workers / problem.kv_heads, 1)),
-        slot_rows(lesser(most_rows(), invariant ? greater(lesser(group, 128), 16) : 128)),
+        slot_rows(lesser(most_rows(), invariant ? greater(lesser<int>(group, 128), 16) : 128)),
         share_slots(invariant ? Split(greater(table.capacity - 1, 0)).index() + 1 : 2),
-        shares_chunks(!invariant && all_rows() < std::int64_t{2} * workers * kPagedTileRows) {}
+        shares_chunks(!invariant && all_rows() < std::int64_t{2} * workers * kPagedTileRows),
+        tasks_by_sequence(!problem.packed() && !may_have_whole_tiles() && problem.batch < shares) {}
 
   [[nodiscard]] int most_rows() const { return problem.q_rows * group; }
   [[nodiscard]] std::int64_t all_rows() const {
@@ -123,6 +129,16 @@ struct PagedPlan {
   [[nodiscard]] bool may_have_whole_tiles() const { return most_rows() > slot_rows; }
   [[nodiscard]] bool may_cut_tiles() const {
     return shares > 1 && (problem.packed() || shares_chunks || !may_have_whole_tiles());
+  }
+
+  [[nodiscard]] int task_count() const { return tasks_by_sequence ? problem.batch : shares; }
+  [[nodiscard]] int slot_count() const {
+    return share_slots * (invariant ? lesser<int>(shares, sequence_count(problem)) : shares);
+  }
+
+  /// The table's entry for a key below the capacity.
+  [[nodiscard]] FULMEN_HOST_DEVICE const std::int32_t* entry_of(int sequence, int key) const {
+    return table.entries + sequence * table.sequence_stride + key / page_size * table.entry_stride;
   }
 
   /// Queries that see nothing still get a block, so that their zeros are written.
@@ -169,15 +185,14 @@ class PieceScheduler {
   FULMEN_HOST_DEVICE void set_total(int run, PagedWork total) { totals_[run] = total; }
 
   FULMEN_HOST_DEVICE void start(const PagedPlan& plan, int worker) {
-    share_size_ = greater(ceil_div(totals_[kRuns - 1].shared_blocks, plan.shares), 1);
+    share_size_ = greater((totals_[kRuns - 1].shared_blocks + plan.shares - 1) / plan.shares, 1);
     item_ = worker - plan.workers;
     position_ = end_ = 0;
     sharing_ = true;
   }
 
-  /// `tasks` has room for each share. take() gives 0, 1, 2, ... over all workers.
-  template <typename Take>
-  FULMEN_HOST_DEVICE Piece next(const PagedPlan& plan, MergeTask* tasks, const Take& take) {
+  /// Gives the worker's next piece of a shared tile, while there is one.
+  FULMEN_HOST_DEVICE Piece next_in_share(const PagedPlan& plan, MergeTask* tasks) {
     while (sharing_) {
       if (position_ == end_) {
         open_share(plan, tasks);
@@ -185,11 +200,17 @@ class PieceScheduler {
         return piece;
       }
     }
-    const int tiles =
-        lesser(totals_[kRuns - 1].whole_tiles, kMostPagedWork / plan.problem.kv_heads);
+    return {};
+  }
+
+  /// The same, and then whole tiles. take() gives 0, 1, 2, ... over all workers.
+  template <typename Take>
+  FULMEN_HOST_DEVICE Piece next(const PagedPlan& plan, MergeTask* tasks, const Take& take) {
+    if (const Piece piece = next_in_share(plan, tasks); !piece.blocks.empty()) return piece;
+    const int tiles = lesser(totals_[kRuns - 1].whole_tiles, kMostPagedWork / plan.kv_heads);
     if (tiles == 0) return {};
     const int item = take();
-    return item < tiles * plan.problem.kv_heads ? whole_tile(plan, item) : Piece{};
+    return item < tiles * plan.kv_heads ? whole_tile(plan, item) : Piece{};
   }
 
  private:
@@ -204,17 +225,19 @@ class PieceScheduler {
   FULMEN_HOST_DEVICE void open_share(const PagedPlan& plan, MergeTask* tasks) {
     item_ += plan.workers;
     index_ = start_ = 0;
-    const int share = item_ / plan.problem.kv_heads;
+    found_.work = {};
+    const int share = item_ / plan.kv_heads;
     sharing_ = share < plan.shares;
     if (!sharing_) return;
     const int total = totals_[kRuns - 1].shared_blocks;
     position_ = lesser(share * share_size_, total);
     end_ = lesser(position_ + share_size_, total);
-    if (item_ % plan.problem.kv_heads == 0) tasks[share].count = 0;
+    if (!plan.tasks_by_sequence && item_ % plan.kv_heads == 0) tasks[share].count = 0;
   }
 
   /// Moves on to the sequence that holds a shared block, or a whole tile.
-  FULMEN_HOST_DEVICE PagedSequence seek(const PagedPlan& plan, int position) {
+  FULMEN_HOST_DEVICE const PagedSequence& seek(const PagedPlan& plan, int position) {
+    if (position < start_ + count_of(found_.work)) return found_;
     int run = 0;
     for (int step = kRuns / 2; step > 0; step /= 2) {
       if (count_of(totals_[run + step - 1]) <= position) run += step;
@@ -224,43 +247,48 @@ class PieceScheduler {
       start_ = count_of(totals_[run - 1]);
     }
     for (;; ++index_) {
-      const PagedSequence found = plan.at(index_);
-      if (position < start_ + count_of(found.work)) return found;
-      start_ += count_of(found.work);
+      found_ = plan.at(index_);
+      if (position < start_ + count_of(found_.work)) return found_;
+      start_ += count_of(found_.work);
     }
   }
 
-  FULMEN_HOST_DEVICE Piece piece_of(const PagedPlan& plan, const Sequence& sequence, int tile,
-                                    int kv_head) const {
+  FULMEN_HOST_DEVICE Piece piece_of(const PagedPlan& plan, int tile, int kv_head) const {
+    const Sequence& sequence = found_.sequence;
     const int first = tile * kPagedTileRows;
     const int count = lesser(sequence.q_len * plan.group - first, int{kPagedTileRows});
     Piece piece;
     piece.sequence = sequence;
     piece.rows = {sequence.batch, sequence.q_start, first, count};
     piece.index = index_;
+    piece.keys = found_.keys;
     piece.kv_head = kv_head;
     piece.read_once = count == sequence.q_len * plan.group;
     return piece;
   }
 
   FULMEN_HOST_DEVICE Piece next_shared(const PagedPlan& plan, MergeTask* tasks) {
-    const PagedSequence found = seek(plan, position_);
+    const PagedSequence& found = seek(plan, position_);
     const Range all = found.blocks;
-    const int tile = (position_ - start_) / all.size();
+    const int tile = position_ - start_ < all.size() ? 0 : (position_ - start_) / all.size();
     const int tile_start = start_ + tile * all.size();
     const int tile_end = lesser(tile_start + all.size(), int{kMostPagedWork});
     const int stop = lesser(tile_end, end_);
-    Piece piece = piece_of(plan, found.sequence, tile, item_ % plan.problem.kv_heads);
-    piece.keys = found.keys;
+    Piece piece = piece_of(plan, tile, item_ % plan.kv_heads);
     piece.blocks = {all.begin + position_ - tile_start, all.begin + stop - tile_start};
     const bool first = position_ == tile_start;
     position_ = stop;
-    if (first && stop == tile_end) return piece;
+    if (first && stop == tile_end) {
+      if (plan.tasks_by_sequence && piece.kv_head == 0) tasks[index_].count = 0;
+      return piece;
+    }
 
     const int first_share = tile_start / share_size_;
-    MergeTask task{piece.rows, first_share * plan.share_slots,
+    // In the invariant mode a shared sequence has one tile, so both numbers rise from tile to tile.
+    const int place = plan.invariant ? lesser(first_share, index_) : first_share;
+    MergeTask task{piece.rows, place * plan.share_slots,
                    (tile_end - 1) / share_size_ - first_share + 1};
-    piece.slot = task.slot + item_ / plan.problem.kv_heads - first_share;
+    piece.slot = task.slot + item_ / plan.kv_heads - first_share;
     if (plan.invariant) {
       const auto aligned = [&](int block) {
         return lesser(plan.split_of(block - 1).end() >> plan.key_shift, all.end);
@@ -270,24 +298,24 @@ class PieceScheduler {
       task.count = plan.split_of(all.end - 1).index() - first_split + 1;
       piece.slot = task.slot + plan.split_of(piece.blocks.begin).index() - first_split;
     }
-    if (first && piece.kv_head == 0) tasks[first_share] = task;
+    if (first && piece.kv_head == 0) tasks[plan.tasks_by_sequence ? index_ : first_share] = task;
     return piece;
   }
 
   FULMEN_HOST_DEVICE Piece whole_tile(const PagedPlan& plan, int item) {
-    const int kv_heads = plan.problem.kv_heads;
-    const PagedSequence found = seek(plan, item / kv_heads);
+    const Divisor kv_heads = plan.kv_heads;
+    const PagedSequence& found = seek(plan, item / kv_heads);
     const Work work = planned_work(item - start_ * kv_heads, found.work.whole_tiles, kv_heads,
                                    section_kv_heads(plan.problem, found.keys.size()));
-    Piece piece = piece_of(plan, found.sequence, work.tile, work.head);
+    Piece piece = piece_of(plan, work.tile, work.head);
     const int last_row = piece.rows.first + piece.rows.count - 1;
-    piece.keys =
-        found.sequence.keys_seen_by_any({piece.rows.first / plan.group, last_row / plan.group + 1});
-    piece.blocks = plan.blocks_of(piece.keys);
+    piece.blocks = plan.blocks_of(found.sequence.keys_seen_by_any(
+        {piece.rows.first / plan.group, last_row / plan.group + 1}));
     return piece;
   }
 
-  // No initialisers: this lives in shared memory.
+  // This lives in shared memory, and is never constructed.
+  PagedSequence found_;  ///< Sequence index_.
   PagedWork totals_[kRuns];
   int share_size_;
   int item_;            ///< share x kv_heads + head.

@@ -30,7 +30,7 @@ struct ScoreScale {
 
 /// A row's weights over some keys. With its unnormalised output, that is a partial result. Every
 /// rounding here is spelled out, because two kernels must fold these to the same bits.
-struct RowWeights {
+struct alignas(8) RowWeights {
   float reference = -kInfinity;
   float sum = 0.0F;
 

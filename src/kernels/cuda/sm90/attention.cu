@@ -114,9 +114,9 @@ std::size_t paged_attention_workspace(const PagedAttentionParams& params,
   std::size_t bytes = 0;
   with_kernel<FULMEN_HEAD_DIMS>(
       params.q.dtype, params.problem.head_dim, [&]<typename, int kHeadDim>() {
-        constexpr PagedConfig kConfig = paged_config(kHeadDim);
-        const cuda::PagedPlan plan(params, kConfig.key_shift, launch.multiprocessors);
-        bytes = PagedWorkspace(plan, kConfig, size_of(params.cache.k.dtype) == 1).bytes;
+        bytes = PagedWorkspace(paged_plan(params, kHeadDim, launch.multiprocessors),
+                               paged_config(kHeadDim), size_of(params.cache.k.dtype) == 1)
+                    .bytes;
       });
   return bytes;
 }

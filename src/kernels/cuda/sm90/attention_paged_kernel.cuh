@@ -1,4 +1,4 @@
-// Attention over a paged cache on Hopper: decode and prefill in one kernel, and so in one
+// The mixed kernel for a paged cache: decode and prefill in one kernel, and so in one
 // arithmetic.
 //
 // Algorithm. A block stays on its multiprocessor and works through pieces (paged_schedule.h). Two
@@ -15,6 +15,7 @@
 #pragma once
 
 #include "kernels/cuda/sm90/attention_launch.h"
+#include "kernels/cuda/sm90/decode_kernel.cuh"
 #include "kernels/cuda/sm90/launch.cuh"
 #include "kernels/cuda/sm90/paged_consumer.cuh"
 #include "kernels/cuda/sm90/paged_ends.h"
@@ -41,23 +42,19 @@ __global__ void __launch_bounds__(block_threads(2), 1)
     give_registers<producer_registers(2) + 2 * (consumer_registers(2) - kRegisters)>();
     PagedLoader<T, kHeadDim>(arguments, shared, warp).run();
   } else {
+    prefetch_first_keys(arguments.call, static_cast<int>(threadIdx.x) - kWarpgroup, 2 * kWarpgroup);
     take_registers<kRegisters>();
     PagedConsumer<T, kHeadDim>(arguments, shared, warp - 4).run();
   }
 }
 
 template <typename T, int kHeadDim>
-void launch_paged(const PagedAttentionParams& params, const cuda::Launch& launch) {
+void launch_mixed(const PagedAttentionParams& params, const PagedCall& call,
+                  const PagedWorkspace& workspace, const cuda::Launch& launch) {
   using Shared = PagedShared<T, kHeadDim>;
   static_assert(sizeof(Shared) <= kSharedMemoryLimit);
-  const AttentionProblem& problem = params.problem;
   const PagePools& cache = params.cache;
-  const cuda::PagedPlan plan(params, Shared::kConfig.key_shift, launch.multiprocessors);
-  const PagedWorkspace workspace(plan, Shared::kConfig, size_of(cache.k.dtype) == 1);
-  char* memory = static_cast<char*>(params.workspace);
-
-  const HeadShape pool{cache.table.pages, cache.table.page_size, problem.kv_heads,
-                       problem.head_dim};
+  const HeadShape pool = pool_shape(params);
   // With a single page for each sequence, no box can cross a page's end whatever its size.
   const bool by_tma = cache.table.capacity >= Shared::kConfig.keys() &&
                       (pool.rows % kPageBoxRows == 0 || cache.table.capacity == pool.rows) &&
@@ -66,31 +63,28 @@ void launch_paged(const PagedAttentionParams& params, const cuda::Launch& launch
     return by_tma ? make_tensor_map(tensor, pool, false, {kPageBoxRows, panel_columns(kHeadDim)})
                   : CUtensorMap{};
   };
-  PartialResults partials = workspace.layout;
-  partials.data = reinterpret_cast<float*>(memory + workspace.partials);
-  const PagedArguments arguments{
-      .k_map = map_of(cache.k),
-      .v_map = map_of(cache.v),
-      .plan = plan,
-      .q = {params.q, query_shape(problem)},
-      .k = {cache.k, pool},
-      .v = {cache.v, pool},
-      .results = {.out = {params.out, problem.head_dim},
-                  .lse = params.lse,
-                  .scale = problem.scale,
-                  .k_scale = cache.k_scale,
-                  .v_scale = cache.v_scale,
-                  .partials = partials,
-                  .tasks = reinterpret_cast<cuda::MergeTask*>(memory + PagedWorkspace::kTasks)},
-      .counter = reinterpret_cast<int*>(memory),
-      .folds =
-          workspace.global_folds ? reinterpret_cast<float4*>(memory + workspace.folds) : nullptr,
-      .by_tma = by_tma};
-
-  if (plan.may_have_whole_tiles()) clear_counter(arguments.counter, launch);
+  auto* folds = reinterpret_cast<float4*>(static_cast<char*>(params.workspace) + workspace.folds);
+  const PagedArguments arguments{map_of(cache.k), map_of(cache.v), call,
+                                 workspace.global_folds ? folds : nullptr, by_tma};
+  if (call.plan.may_have_whole_tiles()) clear_counter(call.counter, launch);
   launch_kernel<paged_attention_kernel<T, kHeadDim>>(
-      arguments, {plan.workers, block_threads(2), sizeof(Shared)}, launch, "paged_attention");
-  if (plan.may_cut_tiles()) merge_partials(arguments.results, plan, launch);
+      arguments, {call.plan.workers, block_threads(2), sizeof(Shared)}, launch, "paged_attention");
+}
+
+template <typename T, int kHeadDim>
+void launch_paged(const PagedAttentionParams& params, const cuda::Launch& launch) {
+  const bool fp8 = size_of(params.cache.k.dtype) == 1;
+  const cuda::PagedPlan plan = paged_plan(params, kHeadDim, launch.multiprocessors);
+  const PagedWorkspace workspace(plan, paged_config(kHeadDim), fp8);
+  const PagedCall call(params, plan, workspace);
+  if (!takes_decode_kernel(params)) {
+    launch_mixed<T, kHeadDim>(params, call, workspace, launch);
+  } else if (fp8) {
+    launch_decode<T, kHeadDim, true>(call, launch);
+  } else {
+    launch_decode<T, kHeadDim, false>(call, launch);
+  }
+  if (plan.may_cut_tiles()) merge_partials(call, launch);
 }
 
 }  // namespace fulmen::kernels::sm90

@@ -27,20 +27,37 @@ FULMEN_DEVICE int cluster_rank() {
   return rank;
 }
 
+/// Waits for all threads of the cluster. It orders no memory, which would mean waiting for stores.
+FULMEN_DEVICE void meet_cluster() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
+                   : "memory");
+}
+
 /// Makes freshly initialised barriers usable by all threads of the block, or of its cluster.
 FULMEN_DEVICE void publish_barriers(bool clustered) {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   __syncthreads();
-  if (clustered) {
-    asm volatile("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;" ::
-                     : "memory");
-  }
+  if (clustered) meet_cluster();
 }
 
 /// Waits for all threads of the cluster, and shows them each other's shared memory.
 FULMEN_DEVICE void sync_cluster() {
-  __syncwarp();
-  asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  meet_cluster();
+  asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
+}
+
+/// Reads 16 bytes at this address's twin in block `rank` of the cluster, or gives zeros.
+FULMEN_DEVICE uint4 load_from_block(const void* own, int rank, bool condition) {
+  uint4 words{};
+  asm volatile(
+      "{ .reg .pred p; .reg .b32 twin; setp.ne.b32 p, %6, 0; mapa.shared::cluster.u32 twin, %4, %5;"
+      "  @p ld.shared::cluster.v4.b32 {%0, %1, %2, %3}, [twin]; }"
+      : "+r"(words.x), "+r"(words.y), "+r"(words.z), "+r"(words.w)
+      : "r"(shared_address(own)), "r"(rank), "r"(int{condition})
+      : "memory");
+  return words;
 }
 
 /// Orders this thread's writes to shared memory before later reads by wgmma or TMA.
@@ -133,11 +150,12 @@ class Barrier {
   /// Waits until the phase of this parity has ended.
   FULMEN_DEVICE void wait(int parity) {
 #ifdef FULMEN_DEBUG_BARRIERS
-    // Each try gives up after at most a millisecond, so a deadlock traps within seconds.
+    // Traps after ten seconds, which even a kernel under the sanitizer doesn't wait.
     asm volatile(
-        "{ .reg .pred p; .reg .b32 tries; mov.b32 tries, 0;\n"
-        "RETRY: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1, 1000000;\n"
-        "  @p bra DONE; nanosleep.u32 1000; add.s32 tries, tries, 1; setp.lt.s32 p, tries, 4000;\n"
+        "{ .reg .pred p; .reg .b64 now, limit; mov.b64 now, %%globaltimer;\n"
+        "  add.s64 limit, now, 10000000000;\n"
+        "RETRY: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @p bra DONE;\n"
+        "  nanosleep.u32 1000; mov.b64 now, %%globaltimer; setp.lt.s64 p, now, limit;\n"
         "  @p bra RETRY; trap;\n"
         "DONE: }" ::"r"(address()),
         "r"(parity)

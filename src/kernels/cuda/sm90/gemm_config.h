@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/divisor.h"
 #include "kernels/gemm.h"
 
 namespace fulmen::kernels::sm90 {
@@ -43,6 +44,13 @@ inline int column_tiles(const GemmParams& params, int columns) {
                   params.activation == Activation::kSwiglu ? columns / 2 : columns);
 }
 
+/// Whether the columns of `out` or `c` can be moved `run` at a time.
+inline bool lies_in_runs(const GemmParams& params, const Matrix& matrix, int run) {
+  return matrix.column_stride == 1 &&
+         reinterpret_cast<std::uintptr_t>(matrix.data) % (run * size_of(matrix.dtype)) == 0 &&
+         (matrix.batch_stride | matrix.row_stride | params.out_columns()) % run == 0;
+}
+
 /// Tiles go across bands of 2,048 rows, so that those running together share most of their factors.
 class TileOrder {
  public:
@@ -51,35 +59,37 @@ class TileOrder {
   };
 
   TileOrder(const GemmParams& params, int rows, int columns)
-      : down_(ceil_div(params.m, rows)),
-        across_(column_tiles(params, columns)),
-        band_(lesser(2048 / rows, down_)),
-        count_(params.batch * down_ * across_) {}
+      : TileOrder(params.batch, ceil_div(params.m, rows), column_tiles(params, columns),
+                  2048 / rows) {}
 
   [[nodiscard]] FULMEN_HOST_DEVICE int count() const { return count_; }
 
   [[nodiscard]] FULMEN_HOST_DEVICE Place at(int index) const {
-    const int inside = index % (down_ * across_);
-    const int band = inside / (band_ * across_);
-    const int rest = inside % (band_ * across_);
-    const int height = lesser(band_, down_ - band * band_);
+    const int band = index % matrix_ / band_;
+    const int rest = index % matrix_ % band_;
+    const Divisor height = band == last_band_ ? last_height_ : height_;
     // Every second band runs backwards, to start with the columns that L2 still has.
     const int column = band % 2 == 0 ? rest / height : across_ - 1 - rest / height;
-    return {index / (down_ * across_), band * band_ + rest % height, column};
+    return {index / matrix_, band * height_ + rest % height, column};
   }
 
  private:
-  int down_, across_, band_, count_;
+  TileOrder(int batch, int down, int across, int height)
+      : count_(batch * down * across),
+        across_(across),
+        last_band_((down - 1) / height),
+        height_(height),
+        last_height_(down - last_band_ * height),
+        matrix_(down * across),
+        band_(lesser(height, down) * across) {}
+
+  int count_, across_, last_band_;
+  Divisor height_, last_height_;
+  Divisor matrix_, band_;  ///< In tiles.
 };
 
 inline int depth_slabs(const GemmParams& params) {
   return ceil_div(params.k, kSlabBytes / size_of(params.b.dtype));
-}
-
-/// Two blocks, one above the other, share their loads of b, unless that leaves much undone.
-inline int cluster_for(const GemmParams& params, GemmTile tile) {
-  const int down = ceil_div(params.m, tile.rows());
-  return down % 2 == 0 || down > 32 ? 2 : 1;
 }
 
 /// The index in kGemmTiles of the tile that finishes first.
@@ -88,9 +98,8 @@ inline int best_tile(const GemmParams& params, int multiprocessors) {
   int best = 0;
   std::int64_t least = INT64_MAX;
   for (int index = 0; const GemmTile& tile : kGemmTiles) {
-    const int cluster = cluster_for(params, tile);
-    const int rounds = ceil_div(TileOrder(params, tile.rows() * cluster, tile.columns).count(),
-                                multiprocessors / cluster);
+    const int rounds =
+        ceil_div(TileOrder(params, tile.rows(), tile.columns).count(), multiprocessors);
     const std::int64_t cost =
         std::int64_t{rounds} * (depth_slabs(params) + kStoringSlabs) * tile.cycles;
     if (cost < least) {
@@ -107,12 +116,11 @@ inline constexpr int kStreamedRows = 2 * kSlabRows;
 inline constexpr int kFewRows = 128;
 inline constexpr int kLargestCluster = 8;
 
-/// Into how many parts that kernel cuts the sum: enough for about a block on each multiprocessor.
-inline int depth_splits(const GemmParams& params, int tiles, int multiprocessors) {
+/// Into how many parts that kernel cuts the sum, to make up to `blocks` blocks.
+inline int depth_splits(const GemmParams& params, int tiles, int blocks) {
   constexpr int kLeastSlabs = 2;
   if (params.batch_invariant) return 1;
-  return clamped(lesser(multiprocessors * 5 / 4 / tiles, depth_slabs(params) / kLeastSlabs), 1,
-                 kLargestCluster);
+  return clamped(lesser(blocks / tiles, depth_slabs(params) / kLeastSlabs), 1, kLargestCluster);
 }
 
 }  // namespace fulmen::kernels::sm90

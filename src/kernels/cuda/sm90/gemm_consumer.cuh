@@ -17,9 +17,8 @@ class TiledConsumer {
   FULMEN_DEVICE void run() {
     Cursor terms(shared_.terms_pipeline);
     int stored = 0;
-    for (int index = arguments_.first_tile(); index < arguments_.order.count();
-         index += arguments_.tile_step()) {
-      const TileOrder::Place place = arguments_.place(index);
+    for (int index = block_index(); index < arguments_.order.count(); index += block_count()) {
+      const TileOrder::Place place = arguments_.order.at(index);
       sum_tile(place);
       if (arguments_.has_terms) terms.wait_full();
       TileStore<T, kTile>(arguments_, shared_, warp_, place).run(sums_, stored);
@@ -69,10 +68,10 @@ class TiledConsumer {
                slab == 0 ? Sum::kReplace : Sum::kAdd);
       commit_products();
       wait_products<1>();
-      if (slab > 0) running.release_to_cluster(arguments_.cluster);
+      if (slab > 0) running.release();
     }
     wait_products<0>(sums_);
-    running.release_to_cluster(arguments_.cluster);
+    running.release();
   }
 
   FULMEN_DEVICE void issue_part(Part& part, const Ring& ring, int column, Sum sum) {
@@ -85,20 +84,25 @@ class TiledConsumer {
     static_assert(kFp8Span == 2);
 #pragma unroll 1
     for (int slab = 0; slab < arguments_.slabs; slab += kFp8Span) {
-      ring_.wait_full();
-      ring_.next().wait_full();
+      Ring second = ring_.next();
 #pragma unroll
       for (int column = 0; column < kTile.columns; column += kPartColumns) {
+        const bool last = column + kPartColumns == kTile.columns;
         Part part;
+        if (column == 0) ring_.wait_full();
         begin_products(part);
         issue_part(part, ring_, column, Sum::kReplace);
-        issue_part(part, ring_.next(), column, Sum::kAdd);
         commit_products();
-        wait_products<0>(part);
-        if (column + kPartColumns == kTile.columns) {
-          ring_.release_to_cluster(arguments_.cluster);
-          ring_.release_to_cluster(arguments_.cluster);
+        if (column == 0) second.wait_full();
+        begin_products();
+        issue_part(part, second, column, Sum::kAdd);
+        commit_products();
+        if (last) {
+          wait_products<1>();
+          ring_.release();
         }
+        wait_products<0>(part);
+        if (last) ring_.release();
         promote(sums_, column, part);
         hold(sums_);
       }
@@ -125,7 +129,7 @@ class TiledConsumer {
         issue_part(part, ring_, column, Sum::kReplace);
         commit_products();
         wait_products<0>(part);
-        if (column + kPartColumns == kTile.columns) ring_.release_to_cluster(arguments_.cluster);
+        if (column + kPartColumns == kTile.columns) ring_.release();
 #pragma unroll
         for (int first = 0; first < kPartColumns; first += kSlabRows) {
           const int start = start_of(column + first);

@@ -36,7 +36,7 @@ FactorMap::FactorMap(const GemmParams& params, const Matrix& factor, int rows, i
   const std::array strides{turned ? stride_bytes(factor.column_stride, params.k, size)
                                   : stride_bytes(factor.row_stride, rows, size),
                            stride_bytes(factor.batch_stride, batch, size)};
-  map = encode_map(factor.data, size, extents, strides, {box_rows, kSlabBytes / size}, !turned);
+  map = encode_map(factor.data, size, extents, strides, {box_rows, kSlabBytes / size});
 }
 
 }  // namespace fulmen::kernels::sm90

@@ -5,26 +5,18 @@
 
 namespace fulmen::kernels::sm90 {
 
+FULMEN_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
+FULMEN_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
+
 struct TiledArguments {
   FactorMap a, b;
   CUtensorMap out_map;
   GemmParams params;
-  TileOrder order;  ///< Of the clusters' tiles.
-  int cluster;
-  int slabs;       ///< Along the sum.
-  bool has_terms;  ///< Whether there is a bias or a scale for the epilogue.
+  TileOrder order;  ///< Blocks take its tiles in turn.
+  int slabs;        ///< Along the sum.
+  bool has_terms;   ///< Whether there is a bias or a scale for the epilogue.
   bool out_by_tma;
   bool out_in_pairs, c_in_pairs;
-
-  /// A block's tiles are first_tile(), and then each tile_step() further.
-  FULMEN_DEVICE int first_tile() const { return static_cast<int>(blockIdx.x) >> (cluster - 1); }
-  FULMEN_DEVICE int tile_step() const { return static_cast<int>(gridDim.x) >> (cluster - 1); }
-
-  FULMEN_DEVICE TileOrder::Place place(int index) const {
-    TileOrder::Place place = order.at(index);
-    place.row = place.row * cluster + (static_cast<int>(blockIdx.x) & (cluster - 1));
-    return place;
-  }
 };
 
 template <typename T, GemmTile kTile>
@@ -48,8 +40,8 @@ struct TiledShared {
   Pipeline<kStages> pipeline;
   Pipeline<1> terms_pipeline;
 
-  FULMEN_DEVICE void init_barriers(int cluster) {
-    pipeline.init(1, kWarps * cluster);
+  FULMEN_DEVICE void init_barriers() {
+    pipeline.init(1, arrivals_of(kWarps));
     terms_pipeline.init(arrivals_of(2), arrivals_of(kWarps));
   }
 };

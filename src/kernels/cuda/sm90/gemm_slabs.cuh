@@ -37,17 +37,6 @@ FULMEN_DEVICE void load_slab(std::uint32_t target, const FactorMap& factor, Slab
       : "memory");
 }
 
-/// Loads a slab into both blocks of a cluster.
-FULMEN_DEVICE void load_slab_twice(std::uint32_t target, const FactorMap& factor, SlabPlace place,
-                                   Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),
-      "l"(&factor.map), "r"(place.inner), "r"(place.outer), "r"(place.batch),
-      "r"(barrier.address()), "h"(std::uint16_t{0b11})
-      : "memory");
-}
-
 /// Brings a slab to L2. That is safe while the kernel before may still write it, as every write
 /// goes through L2 too.
 FULMEN_DEVICE void prefetch_slab(const FactorMap& factor, SlabPlace place) {

@@ -13,7 +13,7 @@
 #pragma once
 
 #include "kernels/cuda/sm90/gemm_launch.h"
-#include "kernels/cuda/sm90/gemm_streamed_sums.cuh"
+#include "kernels/cuda/sm90/gemm_streamed_store.cuh"
 #include "kernels/cuda/sm90/launch.cuh"
 
 namespace fulmen::kernels::sm90 {
@@ -29,7 +29,7 @@ FULMEN_DEVICE void stream_factors(const StreamedArguments& arguments, Shared& sh
   };
   prefetch_map(arguments.a.map);
   for (int depth = work.slabs.begin;
-       depth < lesser(work.slabs.begin + Shared::kStages, work.slabs.end); ++depth) {
+       depth < lesser(work.slabs.begin + arguments.early_slabs, work.slabs.end); ++depth) {
     prefetch_slab(arguments.b, weights_at(0, depth));
     prefetch_slab(arguments.b, weights_at(1, depth));
   }
@@ -41,6 +41,8 @@ FULMEN_DEVICE void stream_factors(const StreamedArguments& arguments, Shared& sh
   for (int depth = work.slabs.begin; depth < work.slabs.end; ++depth, ring.advance()) {
     auto& stage = shared.stages[ring.stage()];
     ring.wait_empty();
+    // Any sooner, and what the next kernel asks L2 for would be gone again before it starts.
+    if (depth + 1 == work.slabs.end) cudaTriggerProgrammaticLaunchCompletion();
     ring.full().arrive_expecting(sizeof stage);
 #pragma unroll
     for (int slab = 0; slab < 2; ++slab) {
@@ -57,45 +59,6 @@ FULMEN_DEVICE void stream_factors(const StreamedArguments& arguments, Shared& sh
   }
 }
 
-/// Adds up the cluster's sums for this block's share of the tile, and finishes them.
-template <typename Shared>
-FULMEN_DEVICE void finish_share(const StreamedArguments& arguments, Shared& shared,
-                                const StreamedWork& work) {
-  using Value = typename Shared::Value;
-  struct alignas(16) Four {
-    Value values[4];
-  };
-  const auto add_up = [&](const Value* own) {
-    Four parts[kLargestCluster];
-#pragma unroll
-    for (int rank = 0; rank < kLargestCluster; ++rank) {
-      if (rank < arguments.splits) {
-        parts[rank] = *static_cast<const Four*>(__cluster_map_shared_rank(own, rank));
-      }
-    }
-#pragma unroll
-    for (int i = 4; i < 4 * kLargestCluster; ++i) {
-      if (i / 4 < arguments.splits) parts[0].values[i % 4] += parts[i / 4].values[i % 4];
-    }
-    return parts[0];
-  };
-
-  const GemmParams& params = arguments.params;
-  const bool gates = params.activation == Activation::kSwiglu;
-  const int width = gates ? kSlabRows : kStreamedRows;
-  const int row = work.tile.row * Shared::kTokens;
-  const int count = lesser(params.m - row, int{Shared::kTokens}) * width;
-  for (int i = 4 * (work.split * kStreamedThreads + static_cast<int>(threadIdx.x)); i < count;
-       i += 4 * arguments.splits * kStreamedThreads) {
-    const int token = gates ? i / kSlabRows : i / kStreamedRows;
-    const int column = i - token * width;
-    const Four sums = add_up(&shared.sums[token][column]);
-    const Four ups = gates ? add_up(&shared.sums[token][kSlabRows + column]) : sums;
-    cuda::finish_elements(params, work.tile.batch, row + token, work.tile.column * width + column,
-                          sums.values, ups.values);
-  }
-}
-
 template <typename T, int kTokens, bool kWidens>
 __global__ void __launch_bounds__(kStreamedThreads,
                                   StreamedShared<T, kTokens, kWidens>::kNeighbours)
@@ -104,17 +67,22 @@ __global__ void __launch_bounds__(kStreamedThreads,
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
   if (warp == 0 && elect_one()) shared.pipeline.init(1, arrivals_of(8));
   publish_barriers(false);
-  cudaTriggerProgrammaticLaunchCompletion();
 
   const StreamedWork work(arguments);
   if (warp == 8) {
     if (elect_one()) stream_factors(arguments, shared, work);
-  } else {
-    StreamedSums<T, kTokens, kWidens>(arguments, shared, work, warp).run();
+    if (arguments.splits > 1) {
+      meet_cluster();
+      meet_cluster();
+    }
+    return;
   }
-  sync_cluster();
-  finish_share(arguments, shared, work);
-  if (arguments.splits > 1) sync_cluster();
+  cudaGridDependencySynchronize();
+  StreamedStore store(arguments, shared, work, warp);
+  StreamedSums<T, kTokens, kWidens>(arguments, shared, work, warp).run();
+  arguments.splits > 1 ? sync_cluster() : named_sync(1, 2 * kWarpgroup);
+  store.run();
+  if (arguments.splits > 1) meet_cluster();
 }
 
 template <typename T, int kTokens, bool kWidens>
@@ -122,17 +90,24 @@ void launch_streamed_as(const GemmParams& params, const cuda::Launch& launch) {
   using Shared = StreamedShared<T, kTokens, kWidens>;
   static_assert(Shared::kNeighbours * (sizeof(Shared) + 1024) <= kSharedMemoryLimit + 1024);
   const TileOrder order(params, kTokens, kStreamedRows);
-  const StreamedArguments arguments{
-      .a = {params, params.a, params.m, kTokens},
-      .b = {params, params.b, params.n, kSlabRows},
-      .params = params,
-      .order = order,
-      .slabs = depth_slabs(params),
-      .splits = depth_splits(params, order.count(), launch.multiprocessors)};
+  // Clusters can't fill every multiprocessor. Widening takes more warps than memory does.
+  const int eighths = kWidens && Shared::kNeighbours > 1 ? 10 : 7;
+  const int splits = depth_splits(params, order.count(), launch.multiprocessors * eighths / 8);
+  const int slabs = depth_slabs(params);
+  const StreamedArguments arguments{.a = {params, params.a, params.m, kTokens},
+                                    .b = {params, params.b, params.n, kSlabRows},
+                                    .params = params,
+                                    .order = order,
+                                    .slabs = slabs,
+                                    .splits = Divisor(splits),
+                                    .early_slabs = splits > 1 && slabs / splits >= 32 ? 12 : 6,
+                                    .out_in_fours = lies_in_runs(params, params.out, 4)};
+  // Blocks that share a multiprocessor end far apart, and the last few can't keep memory busy.
+  // Where long blocks are too many for one each, taking turns is faster.
+  const bool alone = !kWidens && slabs >= 32 && order.count() > launch.multiprocessors;
+  const int bytes = greater<int>(sizeof(Shared), alone ? kSharedMemoryLimit / 2 + 4096 : 0);
   launch_kernel<streamed_gemm_kernel<T, kTokens, kWidens>>(
-      arguments,
-      {order.count() * arguments.splits, kStreamedThreads, sizeof(Shared), arguments.splits},
-      launch, "gemm");
+      arguments, {order.count() * splits, kStreamedThreads, bytes, splits}, launch, "gemm");
 }
 
 template <typename T, bool kWidens>

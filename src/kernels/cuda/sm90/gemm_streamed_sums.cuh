@@ -13,7 +13,9 @@ struct StreamedArguments {
   GemmParams params;
   TileOrder order;
   int slabs;  ///< Along the sum.
-  int splits;
+  Divisor splits;
+  int early_slabs;  ///< How many of b a block asks L2 for while the kernel before still runs.
+  bool out_in_fours;
 };
 
 struct StreamedWork {

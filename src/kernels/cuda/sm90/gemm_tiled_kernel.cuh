@@ -8,8 +8,7 @@
 // Shared memory (gemm_layout.cuh). A ring of stages, each a slab deep; two buffers of results for
 // each warp; one tile's bias and scales.
 //
-// Barriers. The ring and the terms are Pipelines. In a cluster of two, each block loads half of b's
-// slabs for both, and `empty` counts the warps of both.
+// Barriers. The ring and the terms are Pipelines.
 #pragma once
 
 #include "kernels/cuda/sm90/gemm_consumer.cuh"
@@ -23,11 +22,11 @@ namespace fulmen::kernels::sm90 {
 template <typename T, GemmTile kTile>
 FULMEN_DEVICE void load_factors(const TiledArguments& arguments, TiledShared<T, kTile>& shared) {
   using Shared = TiledShared<T, kTile>;
+  TileOrder::Place tile = arguments.order.at(block_index());
   cudaGridDependencySynchronize();
   Cursor ring(shared.pipeline);
-  for (int index = arguments.first_tile(); index < arguments.order.count();
-       index += arguments.tile_step()) {
-    const TileOrder::Place tile = arguments.place(index);
+  for (int index = block_index(); index < arguments.order.count();
+       index += block_count(), tile = arguments.order.at(index)) {
 #pragma unroll 1
     for (int depth = 0; depth < arguments.slabs; ++depth, ring.advance()) {
       auto& stage = shared.stages[ring.stage()];
@@ -46,15 +45,10 @@ FULMEN_DEVICE void load_factors(const TiledArguments& arguments, TiledShared<T, 
         const SlabPlace place(arguments.b, tile.batch,
                               slab_row(arguments.params, tile.column, slab, Shared::kRightSlabs),
                               term);
-        if (arguments.cluster == 1) {
-          load_slab(target, arguments.b, place, ring.full(), Reuse::kNormal);
-        } else if (slab % 2 == cluster_rank()) {
-          load_slab_twice(target, arguments.b, place, ring.full());
-        }
+        load_slab(target, arguments.b, place, ring.full(), Reuse::kNormal);
       }
     }
   }
-  if (arguments.cluster > 1) ring.drain();
 }
 
 /// The whole job of two warps.
@@ -64,9 +58,9 @@ FULMEN_DEVICE void load_terms(const TiledArguments& arguments, TiledShared<T, kT
   const int thread = static_cast<int>(threadIdx.x) % kSlabRows;
   cudaGridDependencySynchronize();
   Cursor terms(shared.terms_pipeline);
-  for (int index = arguments.first_tile(); index < arguments.order.count();
-       index += arguments.tile_step(), terms.advance()) {
-    const TileOrder::Place tile = arguments.place(index);
+  for (int index = block_index(); index < arguments.order.count();
+       index += block_count(), terms.advance()) {
+    const TileOrder::Place tile = arguments.order.at(index);
     terms.wait_empty();
 #pragma unroll
     for (int own = thread; own < kTile.rows(); own += kSlabRows) {
@@ -90,13 +84,13 @@ __global__ void __launch_bounds__(block_threads(kGemmTiles[kIndex].groups), 1)
   constexpr GemmTile kTile = kGemmTiles[kIndex];
   auto& shared = dynamic_shared<TiledShared<T, kTile>>();
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
-  if (warp == 0 && elect_one()) shared.init_barriers(arguments.cluster);
+  if (warp == 0 && elect_one()) shared.init_barriers();
   if (warp == 1 && elect_one()) {
     prefetch_map(arguments.a.map);
     prefetch_map(arguments.b.map);
     prefetch_map(arguments.out_map);
   }
-  publish_barriers(arguments.cluster > 1);
+  publish_barriers(false);
   cudaTriggerProgrammaticLaunchCompletion();
 
   if (warp < 4) {
@@ -110,19 +104,11 @@ __global__ void __launch_bounds__(block_threads(kGemmTiles[kIndex].groups), 1)
   }
 }
 
-/// Whether the columns of a result can be moved two at a time.
-inline bool lies_in_pairs(const GemmParams& params, const Matrix& matrix) {
-  return matrix.column_stride == 1 &&
-         reinterpret_cast<std::uintptr_t>(matrix.data) % (2 * size_of(matrix.dtype)) == 0 &&
-         (matrix.batch_stride | matrix.row_stride | params.out_columns()) % 2 == 0;
-}
-
 template <typename T, int kIndex, bool kPromoted>
 void launch_tiled_as(const GemmParams& params, const cuda::Launch& launch) {
   constexpr GemmTile kTile = kGemmTiles[kIndex];
   using Shared = TiledShared<T, kTile>;
   static_assert(sizeof(Shared) <= kSharedMemoryLimit);
-  const int cluster = cluster_for(params, kTile);
   const HeadTensor out{params.out.data,          params.out.batch_stride, params.out.row_stride, 0,
                        params.out.column_stride, params.out.dtype};
   const HeadShape shape{params.batch, params.m, 1, params.out_columns()};
@@ -136,17 +122,18 @@ void launch_tiled_as(const GemmParams& params, const cuda::Launch& launch) {
       .b = {params, params.b, params.n, kSlabRows},
       .out_map = out_by_tma ? make_tensor_map(out, shape, false, {16, kSlabRows}) : a.map,
       .params = params,
-      .order = {params, kTile.rows() * cluster, kTile.columns},
-      .cluster = cluster,
+      .order = {params, kTile.rows(), kTile.columns},
       .slabs = round_up(depth_slabs(params), span),
       .has_terms = params.alpha != 1.0F || params.bias.data != nullptr || is_set(params.a_scale) ||
                    is_set(params.b_scale),
       .out_by_tma = out_by_tma,
-      .out_in_pairs = lies_in_pairs(params, params.out),
-      .c_in_pairs = lies_in_pairs(params, params.c)};
-  const int blocks = lesser(arguments.order.count(), launch.multiprocessors / cluster) * cluster;
+      .out_in_pairs = lies_in_runs(params, params.out, 2),
+      .c_in_pairs = lies_in_runs(params, params.c, 2)};
+  // Blocks that would only wait in the last round still draw power, and with it clock speed.
+  const int rounds = ceil_div(arguments.order.count(), launch.multiprocessors);
+  const int blocks = ceil_div(arguments.order.count(), rounds);
   launch_kernel<tiled_gemm_kernel<T, kIndex, kPromoted>>(
-      arguments, {blocks, block_threads(kTile.groups), sizeof(Shared), cluster}, launch, "gemm");
+      arguments, {blocks, block_threads(kTile.groups), sizeof(Shared)}, launch, "gemm");
 }
 
 template <typename T>

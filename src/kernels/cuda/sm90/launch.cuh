@@ -29,7 +29,7 @@ struct Grid {
 
 /// The kernel may start while the one before it on the stream is still running, which hides the
 /// launch and its set-up. It must call cudaGridDependencySynchronize before it touches global
-/// memory. `grid.shared_bytes` must be the same in every launch of a kernel.
+/// memory. It has no static shared memory.
 template <auto kKernel, typename Arguments>
 void launch_kernel(const Arguments& arguments, Grid grid, const cuda::Launch& launch,
                    const char* what) {
@@ -37,7 +37,7 @@ void launch_kernel(const Arguments& arguments, Grid grid, const cuda::Launch& la
   const std::uint64_t device = launch.device < 64 ? std::uint64_t{1} << launch.device : 0;
   if ((prepared_devices.load(std::memory_order_acquire) & device) == 0) {
     cuda::check(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                     grid.shared_bytes),
+                                     kSharedMemoryLimit),
                 what);
     prepared_devices.fetch_or(device, std::memory_order_release);
   }

@@ -13,6 +13,7 @@ class PagedConsumer {
 
   FULMEN_DEVICE PagedConsumer(const PagedArguments& arguments, Shared& shared, int warp)
       : arguments_(arguments),
+        call_(arguments.call),
         shared_(shared),
         warp_(warp),
         pieces_(shared.queue.pipeline),
@@ -62,7 +63,6 @@ class PagedConsumer {
   static constexpr int kStages = Shared::kConfig.stages;
 
   FULMEN_DEVICE const cuda::Piece& piece() const { return shared_.queue.at(pieces_); }
-  FULMEN_DEVICE int group_size() const { return arguments_.plan.group; }
   FULMEN_DEVICE int own_row(int half) const {
     return warp_ * 16 + cuda::fragment_row(cuda::lane_index(), half);
   }
@@ -70,7 +70,7 @@ class PagedConsumer {
   /// Rows past the tile's end act as its last, so that they never need the slow softmax by
   /// themselves.
   FULMEN_DEVICE int token_of(int row) const {
-    return (piece().rows.first + lesser(row, piece().rows.count - 1)) / group_size();
+    return (piece().rows.first + lesser(row, piece().rows.count - 1)) / call_.plan.group;
   }
 
   /// Starts the copy of the warp's rows. The warpgroup must be done with the last piece's.
@@ -78,9 +78,9 @@ class PagedConsumer {
     const cuda::Piece& next = shared_.queue.wait(reader);
     if (cuda::uniform(next.rows.count) <= warp_ / 4 * 64) return;
     const int row = warp_ * 16 + cuda::lane_index() % 16;
-    const TokenHead place = TokenHead::of(next.rows, row, next.kv_head, group_size());
-    const char* start = arguments_.q.at(next.rows.batch, place.token, place.head);
-    gather_into<16>(shared_.q, warp_ * 16, arguments_.q, row < next.rows.count ? start : nullptr);
+    const TokenHead place = call_.place_of(next.rows, row, next.kv_head);
+    const char* start = call_.q.at(next.rows.batch, place.token, place.head);
+    gather_into<16>(shared_.q, warp_ * 16, call_.q, row < next.rows.count ? start : nullptr);
     commit_chunks();
   }
 
@@ -96,13 +96,13 @@ class PagedConsumer {
     seen_by_any_ = {cuda::uniform(any.begin),
                     cuda::uniform(row < piece().rows.count ? any.end : 0)};
     seen_by_all_ = {cuda::uniform(all.begin), cuda::uniform(all.end)};
-    scale_ = arguments_.results.score_scale(piece().kv_head);
+    scale_ = call_.score_scale(piece().kv_head);
     splits_done_ = 0;
     return true;
   }
 
   FULMEN_DEVICE int end_of_split() const {
-    return arguments_.plan.invariant ? lesser(cuda::Split(key_).end(), end_) : end_;
+    return call_.plan.invariant ? lesser(cuda::Split(key_).end(), end_) : end_;
   }
 
   /// Whether any of the warpgroup's rows sees any key of the block.
@@ -192,7 +192,7 @@ class PagedConsumer {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const bool exists = own_row(half) < piece().rows.count;
-      float* target = arguments_.results.partials.at(slot, piece().kv_head, own_row(half));
+      float* target = call_.partials.at(slot, piece().kv_head, own_row(half));
       cuda::store_wide(output_, half, target, exists ? kHeadDim : 0);
       cuda::store_if(exists && cuda::lane_index() % 4 == 0, target + kHeadDim, rows[half].reference,
                      rows[half].sum);
@@ -235,22 +235,22 @@ class PagedConsumer {
   }
 
   FULMEN_DEVICE void store_final(const cuda::RowWeights (&rows)[2]) {
-    const PagedResults& results = arguments_.results;
     const cuda::TileRows& tile = piece().rows;
-    const float value_scale = results.v_scale[piece().kv_head];
+    const float value_scale = call_.v_scale[piece().kv_head];
     output_.scale_rows({rows[0].normaliser(value_scale), rows[1].normaliser(value_scale)});
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const TokenHead place = TokenHead::of(tile, own_row(half), piece().kv_head, group_size());
+      const TokenHead place = call_.place_of(tile, own_row(half), piece().kv_head);
       const bool exists = own_row(half) < tile.count;
-      cuda::store_row<T>(output_, half, results.out, {tile.batch, place.token, place.head, exists});
-      if (results.lse.data != nullptr && exists && cuda::lane_index() % 4 == 0) {
-        results.lse.at(tile.batch, place.token, place.head) = rows[half].lse(scale_);
+      cuda::store_row<T>(output_, half, call_.out, {tile.batch, place.token, place.head, exists});
+      if (call_.lse.data != nullptr && exists && cuda::lane_index() % 4 == 0) {
+        call_.lse.at(tile.batch, place.token, place.head) = rows[half].lse(scale_);
       }
     }
   }
 
   const PagedArguments& arguments_;
+  const PagedCall& call_;
   Shared& shared_;
   int warp_;  ///< Among the consumers.
 

@@ -1,13 +1,15 @@
 #include "kernels/cuda/sm90/paged_ends.h"
 
-#include "kernels/cuda/common/elements.cuh"
 #include "kernels/cuda/sm90/launch.cuh"
-#include "kernels/cuda/sm90/paged_layout.cuh"
+#include "kernels/cuda/sm90/paged_call.cuh"
 
 namespace fulmen::kernels::sm90 {
 namespace {
 
-constexpr int kThreads = 128;
+using cuda::kWholeWarp;
+using cuda::RowWeights;
+
+constexpr int kWarps = 4;
 constexpr const char* kWhat = "paged_attention";
 
 __global__ void clear_kernel(int* counter) {
@@ -17,71 +19,90 @@ __global__ void clear_kernel(int* counter) {
 }
 
 struct MergeArguments {
-  PagedResults results;
-  int group;
-  int parts;  ///< Blocks for each tile.
+  PagedCall call;
+  Divisor tiles;  ///< Tasks times heads; the grid has one or more blocks for each.
+  Divisor runs;   ///< Of a warp's columns, in a row.
 };
 
-/// Four columns of one row.
-FULMEN_DEVICE void merge_columns(const MergeArguments& arguments, const cuda::MergeTask& task,
-                                 int kv_head, int row, int column) {
-  constexpr int kInFlight = 16;
-  const PagedResults& results = arguments.results;
-  const cuda::ScoreScale scale = results.score_scale(kv_head);
-  const float value_scale = results.v_scale[kv_head];
-  cuda::RowWeights total;
-  float sums[4] = {};
-  for (int first = 0; first < task.count; first += kInFlight) {
-    float4 outputs[kInFlight];
-    float2 weights[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const float* partial =
-          results.partials.at(task.slot + lesser(first + i, task.count - 1), kv_head, row);
-      outputs[i] = *reinterpret_cast<const float4*>(partial + column);
-      weights[i] = *reinterpret_cast<const float2*>(partial + results.partials.columns);
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      // Folding in nothing changes no bit.
-      const bool exists = first + i < task.count;
-      const auto blend =
-          total.fold({exists ? weights[i].x : -cuda::kInfinity, weights[i].y}, scale);
-      const float later[] = {outputs[i].x, outputs[i].y, outputs[i].z, outputs[i].w};
-#pragma unroll
-      for (int j = 0; j < 4; ++j) sums[j] = blend(sums[j], exists ? later[j] : 0.0F);
-    }
-  }
+template <int kWidth>
+struct alignas(4 * kWidth) Floats {
+  float values[kWidth];
+};
 
-  const TokenHead place = TokenHead::of(task.rows, row, kv_head, arguments.group);
-  const HeadTensor& out = results.out.tensor;
-  const std::int64_t start = out.offset(task.rows.batch, place.token, place.head);
+/// A warp merges 32 x kWidth columns of a row. It gives RowWeights::fold's bits, but lane i works
+/// out the factors of partial result i, all at the same time.
+template <int kWidth>
+FULMEN_DEVICE void merge_run(const PagedCall& call, const cuda::MergeTask& task, int kv_head,
+                             int row, int column) {
+  constexpr int kBatch = 32 / kWidth;
+  const int lane = cuda::lane_index();
+  const cuda::ScoreScale scale = call.score_scale(kv_head);
+  const std::int64_t stride = call.partials.slot_floats();
+  const float* partial = call.partials.at(task.slot, kv_head, row);
+  RowWeights total;
+  Floats<kWidth> sums{};
+  for (int left = task.count; left > 0; left -= kBatch, partial += kBatch * stride) {
+    RowWeights own;
+    if (lane < lesser(left, kBatch)) {
+      own = *reinterpret_cast<const RowWeights*>(partial + lane * stride + call.partials.columns);
+    }
+    Floats<kWidth> outputs[kBatch] = {};
+    const float* source = partial + lesser(column, call.partials.columns - kWidth);
 #pragma unroll
-  for (int j = 0; j < 4; ++j) {
-    if (column + j >= results.out.head_dim) break;
-    cuda::store_float(out.data, out.dtype, start + (column + j) * out.dim_stride,
-                      __fmul_rn(sums[j], total.normaliser(value_scale)));
+    for (int i = 0; i < kBatch; ++i, source += stride) {
+      if (i < left) outputs[i] = *reinterpret_cast<const Floats<kWidth>*>(source);
+    }
+
+    float top = fmaxf(own.reference, total.reference);
+#pragma unroll
+    for (int distance = 1; distance < kBatch; distance *= 2) {
+      top = fmaxf(top, __shfl_up_sync(kWholeWarp, top, distance));
+    }
+    const float below = __shfl_up_sync(kWholeWarp, top, 1);
+    const float earlier = scale.factor(lane == 0 ? total.reference : below, top);
+    const float later = scale.factor(own.reference, top);
+    total.reference = __shfl_sync(kWholeWarp, top, kBatch - 1);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (i % 4 == 0 && i >= left) break;  // Folding in nothing changes no bit.
+      const RowWeights::Blend blend{__shfl_sync(kWholeWarp, earlier, i),
+                                    __shfl_sync(kWholeWarp, later, i)};
+      total.sum = blend(total.sum, __shfl_sync(kWholeWarp, own.sum, i));
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) sums.values[j] = blend(sums.values[j], outputs[i].values[j]);
+    }
   }
-  if (results.lse.data != nullptr && column == 0) {
-    results.lse.at(task.rows.batch, place.token, place.head) = total.lse(scale);
-  }
+  call.finish(task.rows, row, kv_head, column, sums.values, total);
 }
 
-__global__ void __launch_bounds__(kThreads)
+template <int kWidth>
+__global__ void __launch_bounds__(32 * kWarps)
     merge_kernel(const __grid_constant__ MergeArguments arguments) {
-  const int kv_heads = arguments.results.partials.kv_heads;
-  const int quads = ceil_div(arguments.results.out.head_dim, 4);
-  const int tiles = static_cast<int>(gridDim.x) / arguments.parts;
-  const int tile = static_cast<int>(blockIdx.x) % tiles;
-  const int first = static_cast<int>(blockIdx.x / tiles * kThreads + threadIdx.x);
+  const PagedCall& call = arguments.call;
+  const int tile = static_cast<int>(blockIdx.x) % arguments.tiles;
+  const int first = static_cast<int>(blockIdx.x) / arguments.tiles * kWarps +
+                    cuda::uniform(static_cast<int>(threadIdx.x / 32));
+  const int step = static_cast<int>(gridDim.x) / arguments.tiles * kWarps;
   cudaTriggerProgrammaticLaunchCompletion();
   cudaGridDependencySynchronize();
 
-  const cuda::MergeTask task = arguments.results.tasks[tile / kv_heads];
+  const cuda::MergeTask task = call.tasks[tile / call.plan.kv_heads];
   if (task.count == 0) return;
-  for (int i = first; i < task.rows.count * quads; i += arguments.parts * kThreads) {
-    merge_columns(arguments, task, tile % kv_heads, i / quads, i % quads * 4);
+  for (int run = first; run < task.rows.count * arguments.runs; run += step) {
+    merge_run<kWidth>(call, task, tile % call.plan.kv_heads, run / arguments.runs,
+                      (run % arguments.runs * 32 + cuda::lane_index()) * kWidth);
   }
+}
+
+template <int kWidth>
+void launch_merge(const PagedCall& call, const cuda::Launch& launch) {
+  const cuda::PagedPlan& plan = call.plan;
+  const Divisor tiles(plan.task_count() * plan.kv_heads);
+  const Divisor runs(ceil_div(plan.problem.head_dim, 32 * kWidth));
+  const int most_parts = ceil_div(4 * launch.multiprocessors, int{tiles});
+  const int parts = lesser(ceil_div(plan.slot_rows * runs, kWarps), most_parts);
+  launch_kernel<merge_kernel<kWidth>>(MergeArguments{call, tiles, runs},
+                                      {tiles * parts, 32 * kWarps}, launch, kWhat);
 }
 
 }  // namespace
@@ -90,14 +111,12 @@ void clear_counter(int* counter, const cuda::Launch& launch) {
   launch_kernel<clear_kernel>(counter, {1, 1}, launch, kWhat);
 }
 
-void merge_partials(const PagedResults& results, const cuda::PagedPlan& plan,
-                    const cuda::Launch& launch) {
-  constexpr int kMostParts = 4;
-  const int quads = plan.slot_rows * ceil_div(plan.problem.head_dim, 4);
-  const int parts = lesser(ceil_div(quads, kThreads), kMostParts);
-  launch_kernel<merge_kernel>(MergeArguments{results, plan.group, parts},
-                              {plan.shares * plan.problem.kv_heads * parts, kThreads}, launch,
-                              kWhat);
+void merge_partials(const PagedCall& call, const cuda::Launch& launch) {
+  // A few sequences have many partial results each, and narrow lanes have more of those in flight.
+  if (call.plan.slot_rows <= 16 && call.plan.shares > 8 * call.plan.problem.batch) {
+    return launch_merge<1>(call, launch);
+  }
+  launch_merge<4>(call, launch);
 }
 
 }  // namespace fulmen::kernels::sm90

@@ -1,11 +1,7 @@
 // What the paged kernel's warps share: its arguments and its shared memory.
 #pragma once
 
-#include "kernels/cuda/common/elements.cuh"
-#include "kernels/cuda/common/row_softmax.cuh"
-#include "kernels/cuda/common/store_rows.cuh"
-#include "kernels/cuda/sm90/gather.cuh"
-#include "kernels/cuda/sm90/paged_workspace.h"
+#include "kernels/cuda/sm90/paged_call.cuh"
 #include "kernels/cuda/sm90/shared_tile.cuh"
 #include "kernels/cuda/sm90/tensor_map.h"
 #include "kernels/cuda/sm90/tile_queue.cuh"
@@ -17,36 +13,9 @@ inline constexpr int kPageBoxRows = 16;
 
 using PieceQueue = TileQueue<cuda::Piece>;
 
-/// What both the kernel and the merge need to finish a row.
-struct PagedResults {
-  cuda::RowSink out;
-  RowTensor lse;
-  float scale;
-  HeadScale k_scale, v_scale;
-  PartialResults partials;
-  cuda::MergeTask* tasks;
-
-  FULMEN_DEVICE cuda::ScoreScale score_scale(int kv_head) const {
-    return cuda::ScoreScale::of(__fmul_rn(scale, k_scale[kv_head]));
-  }
-};
-
-/// A row of a tile, in q's shape.
-struct TokenHead {
-  int token, head;
-
-  FULMEN_DEVICE static TokenHead of(const cuda::TileRows& rows, int row, int kv_head, int group) {
-    return {rows.q_start + (rows.first + row) / group,
-            kv_head * group + (rows.first + row) % group};
-  }
-};
-
 struct PagedArguments {
   CUtensorMap k_map, v_map;
-  cuda::PagedPlan plan;
-  RowSource q, k, v;
-  PagedResults results;
-  int* counter;
+  PagedCall call;
   float4* folds;  ///< Where shared memory has no room for them.
   bool by_tma;
 };

@@ -12,11 +12,11 @@ class PagedLoader {
   using Shared = PagedShared<T, kHeadDim>;
 
   FULMEN_DEVICE PagedLoader(const PagedArguments& arguments, Shared& shared, int warp)
-      : arguments_(arguments), shared_(shared), warp_(warp) {}
+      : arguments_(arguments), call_(arguments.call), shared_(shared), warp_(warp) {}
 
   FULMEN_DEVICE void run() {
     cudaGridDependencySynchronize();
-    if (warp_ == 0) start_scheduler();
+    if (warp_ == 0) start_scheduler(shared_.scheduler, call_.plan);
     for (int step = 0;; ++step) {
       if (threadIdx.x == 0) shared_.queue.push(step, next_piece());
       __syncwarp();
@@ -43,35 +43,21 @@ class PagedLoader {
   static constexpr int kRawStages = Shared::kConfig.raw_stages;
   static constexpr int kRawChunks = kHeadDim / 16;
 
-  FULMEN_DEVICE bool is_fp8() const { return arguments_.k.element_bytes == 1; }
+  FULMEN_DEVICE bool is_fp8() const { return call_.k.element_bytes == 1; }
 
   /// Blocks of keys and of values take turns.
   FULMEN_DEVICE auto cursor_at(int turn) const {
     return Cursor(shared_.pipelines[turn & 1], turn >> 1);
   }
 
-  FULMEN_DEVICE void start_scheduler() {
-    const int lane = cuda::lane_index();
-    cuda::PagedWork total = cuda::PieceScheduler::work_of_run(arguments_.plan, lane);
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const cuda::PagedWork before{__shfl_up_sync(cuda::kWholeWarp, total.shared_blocks, distance),
-                                   __shfl_up_sync(cuda::kWholeWarp, total.whole_tiles, distance)};
-      if (lane >= distance) total = total.plus(before);
-    }
-    shared_.scheduler.set_total(lane, total);
-    __syncwarp();
-    if (lane == 0) shared_.scheduler.start(arguments_.plan, static_cast<int>(blockIdx.x));
-  }
-
   FULMEN_DEVICE cuda::Piece next_piece() {
-    return shared_.scheduler.next(arguments_.plan, arguments_.results.tasks,
-                                  [&] { return atomicAdd(arguments_.counter, 1); });
+    return shared_.scheduler.next(call_.plan, call_.tasks,
+                                  [&] { return atomicAdd(call_.counter, 1); });
   }
 
   template <bool kFp8>
   FULMEN_DEVICE void load_piece(const cuda::Piece& piece) {
-    const PageTable& table = arguments_.plan.table;
+    const PageTable& table = call_.plan.table;
     const Range keys{cuda::uniform(piece.keys.begin), cuda::uniform(piece.keys.end)};
     const int end = cuda::uniform(piece.blocks.end) * kKeys;
     const int head = cuda::uniform(piece.kv_head);
@@ -80,18 +66,18 @@ class PagedLoader {
     const auto readable = [&](int key) { return key >= keys.begin && key < keys.end; };
     // The entry is only fetched here; it is first looked at a block later, when it has come.
     const auto fetch_entry = [&](int key) {
-      return readable(key) ? page_entry(table, piece.index, key) : 0;
+      return readable(key) ? *call_.plan.entry_of(piece.index, key) : 0;
     };
 
     int first = cuda::uniform(piece.blocks.begin) * kKeys;
     for (int entry = fetch_entry(first + own_row); first < end; first += kKeys) {
       const int key = first + own_row;
-      const MapPlace place{key % table.page_size, head, clamped(entry, 0, table.pages - 1)};
+      const MapPlace place{key % call_.plan.page_size, head, clamped(entry, 0, table.pages - 1)};
       entry = fetch_entry(key + kKeys);
       const bool whole = first >= keys.begin && first + kKeys <= keys.end;
 #pragma unroll
       for (int half = 0; half < 2; ++half, ++turn_) {
-        const RowSource& pool = half == 0 ? arguments_.k : arguments_.v;
+        const RowSource& pool = half == 0 ? call_.k : call_.v;
         if (!kFp8 && whole && arguments_.by_tma) {
           load_boxes(half == 0 ? arguments_.k_map : arguments_.v_map, place, own_row, reuse);
           continue;
@@ -176,6 +162,7 @@ class PagedLoader {
   }
 
   const PagedArguments& arguments_;
+  const PagedCall& call_;
   Shared& shared_;
   int warp_;
   int turn_ = 0;  ///< The blocks loaded so far, keys and values each counted.

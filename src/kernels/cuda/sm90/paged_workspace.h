@@ -1,10 +1,13 @@
-// The builds of the paged kernel, and its scratch memory.
+// The builds of the paged kernels, which one a call gets, and its scratch memory.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
 #include "kernels/cuda/common/paged_schedule.h"
+#include "kernels/cuda/sm90/sm90.h"
+#include "kernels/cuda/sm90/tensor_map.h"
 
 namespace fulmen::kernels::sm90 {
 
@@ -33,6 +36,55 @@ constexpr PagedConfig paged_config(int head_dim) {
   return {head_dim, 6, 2, head_dim == 192 ? 6 : 2};
 }
 
+inline constexpr int kDecodeRows = 8;
+inline constexpr int kDecodeWarps = 4;
+
+/// On a multiprocessor.
+inline constexpr int kDecodeBlocks = 2;
+
+struct DecodeConfig {
+  int head_dim = 0;
+  bool fp8 = false;
+
+  [[nodiscard]] constexpr int row_bytes() const { return fp8 ? head_dim : 2 * head_dim; }
+  /// The mixed kernel is as fast for long 16-bit rows. It is slower for short ones, and its loaders
+  /// can't widen FP8 at the speed of memory.
+  [[nodiscard]] constexpr bool exists() const {
+    return head_dim == 64 || (fp8 && (head_dim == 128 || head_dim == 256));
+  }
+  /// A warp has 8 KB of keys and values in flight.
+  [[nodiscard]] constexpr int step_keys() const { return 4096 / row_bytes(); }
+  /// A block of keys is a step for each warp.
+  [[nodiscard]] constexpr int key_shift() const {
+    return std::countr_zero(static_cast<unsigned>(kDecodeWarps * step_keys()));
+  }
+};
+
+/// That kernel finds a slot in both pools by one 32-bit count of 16-byte chunks.
+inline bool takes_decode_kernel(const PagedAttentionParams& params) {
+  const AttentionProblem& problem = params.problem;
+  const HeadTensor& k = params.cache.k;
+  const HeadTensor& v = params.cache.v;
+  const HeadShape pool = pool_shape(params);
+  const std::int64_t last_slot = (pool.batch - 1) * k.batch_stride + (pool.rows - 1) * k.row_stride;
+  return !params.batch_invariant &&
+         DecodeConfig{problem.head_dim, size_of(k.dtype) == 1}.exists() &&
+         std::int64_t{problem.q_rows} * problem.heads <= kDecodeRows * problem.kv_heads &&
+         has_whole_chunks(params.q, query_shape(problem)) && has_whole_chunks(k, pool) &&
+         has_whole_chunks(v, pool) && k.batch_stride == v.batch_stride &&
+         k.row_stride == v.row_stride && k.batch_stride >= 0 && k.row_stride >= 0 &&
+         last_slot * size_of(k.dtype) < std::int64_t{16} << 32;
+}
+
+/// `head_dim` is the build's.
+inline cuda::PagedPlan paged_plan(const PagedAttentionParams& params, int head_dim,
+                                  int multiprocessors) {
+  if (!takes_decode_kernel(params))
+    return {params, paged_config(head_dim).key_shift, multiprocessors};
+  const DecodeConfig config{head_dim, size_of(params.cache.k.dtype) == 1};
+  return {params, config.key_shift(), kDecodeBlocks * multiprocessors};
+}
+
 /// [slot, kv_head, row]: the unnormalised output in fp32, followed by its RowWeights.
 struct PartialResults {
   float* data = nullptr;
@@ -58,7 +110,7 @@ struct PagedWorkspace {
   PagedWorkspace(const cuda::PagedPlan& plan, PagedConfig config, bool fp8)
       : layout{nullptr, plan.problem.kv_heads, plan.slot_rows, config.head_dim},
         global_folds(plan.invariant && (fp8 || !config.folds_fit())),
-        partials(kTasks + round_up<std::size_t>(plan.shares * sizeof(cuda::MergeTask), 256)),
+        partials(kTasks + round_up<std::size_t>(plan.task_count() * sizeof(cuda::MergeTask), 256)),
         folds(partials + round_up<std::size_t>(partial_bytes(plan), 256)),
         bytes(folds + (global_folds
                            ? sizeof(float) * plan.workers * cuda::kPagedTileRows * config.head_dim
@@ -67,7 +119,7 @@ struct PagedWorkspace {
  private:
   [[nodiscard]] std::size_t partial_bytes(const cuda::PagedPlan& plan) const {
     if (!plan.may_cut_tiles()) return 0;
-    return sizeof(float) * plan.shares * plan.share_slots * layout.slot_floats();
+    return sizeof(float) * plan.slot_count() * layout.slot_floats();
   }
 };
 

@@ -47,7 +47,7 @@ bool has_whole_chunks(const HeadTensor& tensor, const HeadShape& shape) {
 }
 
 CUtensorMap encode_map(const void* data, int element_bytes, std::span<const std::int64_t> extents,
-                       std::span<const std::int64_t> byte_strides, Box box, bool reads_on) {
+                       std::span<const std::int64_t> byte_strides, Box box) {
   std::array<cuuint64_t, 5> sizes{};
   std::array<cuuint64_t, 4> strides{};
   std::ranges::copy(extents, sizes.begin());
@@ -59,13 +59,11 @@ CUtensorMap encode_map(const void* data, int element_bytes, std::span<const std:
   static const auto encode =
       cuda::driver_function<decltype(&cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   CUtensorMap map;
-  cuda::check_driver(
-      encode(&map, type_for(element_bytes), extents.size(), const_cast<void*>(data), sizes.data(),
-             strides.data(), sides.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-             swizzle_for(box.columns * element_bytes),
-             reads_on ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
-      "describing a tensor to TMA");
+  cuda::check_driver(encode(&map, type_for(element_bytes), extents.size(), const_cast<void*>(data),
+                            sizes.data(), strides.data(), sides.data(), steps.data(),
+                            CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle_for(box.columns * element_bytes),
+                            CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+                     "describing a tensor to TMA");
   return map;
 }
 

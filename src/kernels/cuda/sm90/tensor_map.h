@@ -41,10 +41,9 @@ struct Box {
 };
 
 /// Describes any tensor of up to five axes, innermost first. The first has unit stride, and with
-/// the second makes up the box. Elements of 4 bytes are rounded to TF32. With `reads_on`, a load
-/// also brings the next 128 bytes of each row to L2.
+/// the second makes up the box. Elements of 4 bytes are rounded to TF32.
 CUtensorMap encode_map(const void* data, int element_bytes, std::span<const std::int64_t> extents,
-                       std::span<const std::int64_t> byte_strides, Box box, bool reads_on = false);
+                       std::span<const std::int64_t> byte_strides, Box box);
 
 CUtensorMap make_tensor_map(const HeadTensor& tensor, const HeadShape& shape, bool packed, Box box);
 

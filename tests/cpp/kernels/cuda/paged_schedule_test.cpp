@@ -41,7 +41,8 @@ struct Schedule {
   std::vector<MergeTask> tasks;
   std::vector<std::vector<Piece>> pieces;
 
-  explicit Schedule(const PagedPlan& plan) : tasks(plan.shares, {{}, 0, -1}), pieces(plan.workers) {
+  explicit Schedule(const PagedPlan& plan)
+      : tasks(plan.task_count(), {{}, 0, -1}), pieces(plan.workers) {
     std::vector<PieceScheduler> schedulers(plan.workers);
     PagedWork total{};
     for (int run = 0; run < PieceScheduler::kRuns; ++run) {
@@ -94,7 +95,11 @@ void check_tile(const PagedPlan& plan, const Schedule& schedule, std::vector<Pie
   }
   ASSERT_TRUE(plan.may_cut_tiles());
   ASSERT_LE(rows.count, plan.slot_rows);
-  const MergeTask& task = schedule.tasks.at(first.slot / plan.share_slots);
+  const auto found = std::ranges::find_if(schedule.tasks, [&](const MergeTask& task) {
+    return task.count > 0 && task.slot == first.slot;
+  });
+  ASSERT_NE(found, schedule.tasks.end());
+  const MergeTask& task = *found;
   ASSERT_EQ(std::tuple(task.slot, task.count, task.rows.q_start, task.rows.first, task.rows.count),
             std::tuple(first.slot, slot - first.slot, rows.q_start, rows.first, rows.count));
 }
@@ -124,7 +129,7 @@ void check(const PagedPlan& plan) {
     --cut;
   }
   ASSERT_EQ(cut, 0);
-  ASSERT_LE(free_slot, plan.shares * plan.share_slots);
+  ASSERT_LE(free_slot, plan.slot_count());
 }
 
 TEST(PagedSchedule, GivesEveryRowAllItsKeysOnce) {
@@ -141,9 +146,14 @@ TEST(PagedSchedule, GivesEveryRowAllItsKeysOnce) {
       batch.add(pick({1, 1, 1, below({6, 40, 300})}), below({3, 700, 9000, 1 << 17}));
     }
     batch.params.problem.q_rows += pick({0, 0, 5});
+    if (trial % 5 == 0) {
+      batch.params.problem.cu_seqlens_q = {};
+      batch.params.problem.q_rows = pick({1, 1, 3, 200});
+    }
     batch.params.batch_invariant = trial % 2 == 0;
     if (trial % 3 == 0) batch.params.problem.window_left = below({5000});
-    ASSERT_NO_FATAL_FAILURE(check({batch.params, kKeyShift, pick({7, 132})})) << "trial " << trial;
+    ASSERT_NO_FATAL_FAILURE(check({batch.params, kKeyShift, pick({7, 132, 396})}))
+        << "trial " << trial;
   }
 }
 

@@ -1,0 +1,85 @@
+// Attention over a paged cache when every sequence has only a few rows for each key/value head.
+//
+// Algorithm. Small blocks work through pieces (paged_schedule.h). Each of a block's warps takes
+// every fourth step of a piece by itself (decode_warp.cuh), and the block then folds their results.
+// Loads wait in registers. While one block folds or plans, its neighbours keep memory busy.
+//
+// Shared memory. The warps' results, the piece, and the scheduler's state.
+//
+// Barriers. The block's, once when the piece is known and once when the results are written.
+#pragma once
+
+#include "kernels/cuda/sm90/decode_warp.cuh"
+#include "kernels/cuda/sm90/launch.cuh"
+
+namespace fulmen::kernels::sm90 {
+
+template <int kHeadDim>
+struct DecodeShared {
+  alignas(16) float results[kDecodeWarps][kDecodeRows][kHeadDim + 4];
+  cuda::Piece pieces[2];
+  cuda::PieceScheduler scheduler;
+};
+
+template <int kHeadDim>
+FULMEN_DEVICE void fold_warps(const PagedCall& call, const DecodeShared<kHeadDim>& shared,
+                              const cuda::Piece& piece) {
+  const cuda::ScoreScale scale = call.score_scale(piece.kv_head);
+  for (int i = static_cast<int>(threadIdx.x); i < piece.rows.count * (kHeadDim / 4);
+       i += 32 * kDecodeWarps) {
+    const int row = i / (kHeadDim / 4);
+    const int column = i % (kHeadDim / 4) * 4;
+    cuda::RowWeights total;
+    float4 sums{};
+#pragma unroll
+    for (int warp = 0; warp < kDecodeWarps; ++warp) {
+      const float* result = shared.results[warp][row];
+      const float4 later = *reinterpret_cast<const float4*>(result + column);
+      const auto blend = total.fold({result[kHeadDim], result[kHeadDim + 1]}, scale);
+      sums = {blend(sums.x, later.x), blend(sums.y, later.y), blend(sums.z, later.z),
+              blend(sums.w, later.w)};
+    }
+    if (piece.slot < 0) {
+      call.finish(piece.rows, row, piece.kv_head, column, {sums.x, sums.y, sums.z, sums.w}, total);
+      continue;
+    }
+    float* partial = call.partials.at(piece.slot, piece.kv_head, row);
+    *reinterpret_cast<float4*>(partial + column) = sums;
+    if (column == 0) *reinterpret_cast<cuda::RowWeights*>(partial + kHeadDim) = total;
+  }
+}
+
+template <typename T, int kHeadDim, bool kFp8>
+__global__ void __launch_bounds__(32 * kDecodeWarps, kDecodeBlocks)
+    decode_kernel(const __grid_constant__ PagedCall call) {
+  auto& shared = dynamic_shared<DecodeShared<kHeadDim>>();
+  const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
+  cudaTriggerProgrammaticLaunchCompletion();
+  if (warp > 0)
+    prefetch_first_keys(call, static_cast<int>(threadIdx.x) - 32, 32 * (kDecodeWarps - 1));
+  cudaGridDependencySynchronize();
+  if (warp == 0) start_scheduler(shared.scheduler, call.plan);
+
+  for (int step = 0;; step ^= 1) {
+    cuda::Piece& piece = shared.pieces[step];
+    if (threadIdx.x == 0) piece = shared.scheduler.next_in_share(call.plan, call.tasks);
+    __syncthreads();
+    if (piece.blocks.empty()) return;
+    DecodeWarp<T, kHeadDim, kFp8> own(call, piece);
+    own.run(piece, warp);
+    own.write(shared.results[warp]);
+    __syncthreads();
+    fold_warps(call, shared, piece);
+  }
+}
+
+template <typename T, int kHeadDim, bool kFp8>
+void launch_decode(const PagedCall& call, const cuda::Launch& launch) {
+  if constexpr (DecodeConfig{kHeadDim, kFp8}.exists()) {
+    launch_kernel<decode_kernel<T, kHeadDim, kFp8>>(
+        call, {call.plan.workers, 32 * kDecodeWarps, sizeof(DecodeShared<kHeadDim>)}, launch,
+        "paged_attention");
+  }
+}
+
+}  // namespace fulmen::kernels::sm90

@@ -1,0 +1,296 @@
+// One warp's attention of up to 8 rows over its steps of a piece, with no shared memory.
+//
+// Keys and values are used once, so they go from global memory straight into mma.sync's operands.
+// A product doesn't care in which order its terms, rows or columns come, so every lane simply loads
+// runs of 16 bytes, and q and the output are ordered to match. With g = lane / 4 and t = lane % 4:
+//
+//   S = Q K^T       lane has quarter t of every 64 bytes of key g; gets row g at keys 2t, 2t + 1
+//   O^T += V^T P^T  lane has eighth g of every 128 bytes of those keys; gets rows 2t, 2t + 1
+//
+// An FP8 cache is widened to fp16, for which there is an instruction. bf16 queries follow it there,
+// scaled by a power of two.
+#pragma once
+
+#include "kernels/cuda/sm90/paged_call.cuh"
+#include "kernels/cuda/sm90/tma.cuh"
+
+namespace fulmen::kernels::sm90 {
+
+template <typename T>
+struct MmaTypes {
+  static constexpr char kName[] = "k16.row.col.f32.f16.f16";
+};
+template <>
+struct MmaTypes<__nv_bfloat16> {
+  static constexpr char kName[] = "k16.row.col.f32.bf16.bf16";
+};
+
+/// A 16 x 8 result, plus 16 x 16 times 16 x 8.
+template <typename T>
+FULMEN_DEVICE void multiply_add(float (&sums)[4], uint4 left, uint2 right) {
+  asm("mma.sync.aligned.m16n8%10.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
+      "%3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(left.x), "r"(left.y), "r"(left.z), "r"(left.w), "r"(right.x), "r"(right.y),
+        "C"(MmaTypes<T>::kName));
+}
+
+/// Loads 2 or 4 words that nothing will read again.
+template <int kWords>
+FULMEN_DEVICE void stream_words(std::uint32_t* words, const char* source) {
+  constexpr auto kPolicy = static_cast<std::uint64_t>(Reuse::kNone);
+  if constexpr (kWords == 4) {
+    asm volatile(
+        "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+        : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+        : "l"(source), "l"(kPolicy));
+  } else {
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v2.b32 {%0, %1}, [%2], %3;"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "l"(source), "l"(kPolicy));
+  }
+}
+
+template <typename T, int kHeadDim, bool kFp8>
+class DecodeWarp {
+ public:
+  static constexpr DecodeConfig kConfig{kHeadDim, kFp8};
+  /// A row's partial result, as in PartialResults.
+  using Row = float[kHeadDim + 4];
+
+  FULMEN_DEVICE DecodeWarp(const PagedCall& call, const cuda::Piece& piece)
+      : call_(call),
+        sequence_(piece.index),
+        readable_(piece.keys),
+        scale_(call.score_scale(piece.kv_head)),
+        k_start_(call.k.at(0, 0, piece.kv_head) + cuda::lane_index() % 4 * 16),
+        v_start_(call.v.at(0, 0, piece.kv_head) + cuda::lane_index() / 4 * 4 * kValueRun) {}
+
+  /// Each step's keys are asked for as soon as the last step's are used, and so are its values.
+  FULMEN_DEVICE void run(const cuda::Piece& piece, int warp) {
+    constexpr int kStride = 1 << kConfig.key_shift();
+    int first = piece.blocks.begin * kStride + warp * kKeys;
+    const int end = readable_.empty() ? 0 : lesser(piece.blocks.end * kStride, readable_.end);
+    if (first >= end) return;
+    fetch_entries(first);
+    locate(first, first + kStride);
+    load_keys();
+    load_values();
+    load_queries(piece);
+#pragma unroll 1
+    for (; first < end; first += kStride) {
+      const bool more = first + kStride < end;
+      float scores[4 * kTiles];
+      multiply_keys(scores, first);
+      locate(first + kStride, first + 2 * kStride);
+      if (more) load_keys();
+      weigh(scores);
+      multiply_values(scores);
+      if (more) load_values();
+    }
+  }
+
+  FULMEN_DEVICE void write(Row (&rows)[kDecodeRows]) const {
+    constexpr int kPairs = kFp8 ? 2 * kValueRun : kValueRun;
+    const int lane = cuda::lane_index();
+#pragma unroll
+    for (int i = 0; i < kHeadDim / 16; ++i) {
+      const int dim = 2 * ((i / kPairs * 8 + lane / 4) * kPairs + i % kPairs);
+      *reinterpret_cast<float2*>(&rows[lane % 4 * 2][dim]) = {output_[i][0], output_[i][2]};
+      *reinterpret_cast<float2*>(&rows[lane % 4 * 2 + 1][dim]) = {output_[i][1], output_[i][3]};
+    }
+    const float2 weights{reference_, cuda::quad_sum(sum_)};
+    if (lane % 4 == 0) *reinterpret_cast<float2*>(&rows[lane / 4][kHeadDim]) = weights;
+  }
+
+ private:
+  using Half = std::conditional_t<kFp8, __half, T>;
+  static constexpr int kRowBytes = kConfig.row_bytes();
+  static constexpr int kKeys = kConfig.step_keys();
+  static constexpr int kTiles = kKeys / 16;
+  static constexpr int kOwnKeys = ceil_div(kKeys, 32);
+  static constexpr int kValueRun = lesser(kRowBytes / 32, 4);  ///< In words.
+
+  /// A key that must not be read stands for the nearest that may, and is then masked.
+  FULMEN_DEVICE int own_key(int first, int i) const {
+    return clamped(first + 32 * i + cuda::lane_index() % kKeys, readable_.begin, readable_.end - 1);
+  }
+
+  FULMEN_DEVICE void fetch_entries(int first) {
+#pragma unroll
+    for (int i = 0; i < kOwnKeys; ++i)
+      entries_[i] = *call_.plan.entry_of(sequence_, own_key(first, i));
+  }
+
+  /// Finds one step's rows from its entries, and fetches the next step's.
+  FULMEN_DEVICE void locate(int first, int next) {
+    const HeadTensor& pool = call_.k.tensor;
+    constexpr int kChunk = kFp8 ? 16 : 8;
+#pragma unroll
+    for (int i = 0; i < kOwnKeys; ++i) {
+      const std::uint32_t page = clamped(entries_[i], 0, call_.plan.table.pages - 1);
+      const std::uint32_t slot = own_key(first, i) % call_.plan.page_size;
+      chunks_[i] = page * static_cast<std::uint32_t>(std::uint64_t(pool.batch_stride) / kChunk) +
+                   slot * static_cast<std::uint32_t>(std::uint64_t(pool.row_stride) / kChunk);
+    }
+    fetch_entries(next);
+  }
+
+  /// The compiler must know `known`; `own` is below 8.
+  FULMEN_DEVICE const char* row_of(const char* start, int known, int own) const {
+    return start +
+           std::uint64_t{__shfl_sync(cuda::kWholeWarp, chunks_[known / 32], known % 32 + own)} * 16;
+  }
+
+  FULMEN_DEVICE void load_keys() {
+#pragma unroll
+    for (int i = 0; i < kKeys / 8; ++i) {
+      const char* row = row_of(k_start_, 8 * i, cuda::lane_index() / 4);
+#pragma unroll
+      for (int run = 0; run < kRowBytes / 64; ++run)
+        stream_words<4>(&keys_[i][4 * run], row + 64 * run);
+    }
+  }
+
+  FULMEN_DEVICE void load_values() {
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i) {
+      const char* row = row_of(v_start_, i / 2 * 8, cuda::lane_index() % 4 * 2 + i % 2);
+#pragma unroll
+      for (int word = 0; word < kRowBytes / 32; word += kValueRun) {
+        stream_words<kValueRun>(&values_[i][word], row + 32 * word);
+      }
+    }
+  }
+
+  /// Rows past the tile's end repeat its last.
+  FULMEN_DEVICE void load_queries(const cuda::Piece& piece) {
+    constexpr int kRun = kFp8 ? 2 : 1;
+    const int lane = cuda::lane_index();
+    const TokenHead place =
+        call_.place_of(piece.rows, lesser(lane / 4, piece.rows.count - 1), piece.kv_head);
+    const auto* row =
+        reinterpret_cast<const uint4*>(call_.q.at(piece.rows.batch, place.token, place.head));
+#pragma unroll
+    for (int i = 0; i < kHeadDim / 32; ++i) {
+      const uint4 words = row[(i / kRun * 4 + lane % 4) * kRun + i % kRun];
+      queries_[2 * i] = make_uint2(words.x, words.y);
+      queries_[2 * i + 1] = make_uint2(words.z, words.w);
+    }
+    const int token = place.token - piece.rows.q_start;
+    seen_ = piece.sequence.keys_seen_by_any({token, token + 1});
+    unscale_ = scale_.sign;
+    if constexpr (!std::is_same_v<T, Half>) narrow_queries();
+  }
+
+  /// Takes each row's largest element to 2^14 or just above.
+  FULMEN_DEVICE void narrow_queries() {
+    std::uint32_t largest = 0;
+#pragma unroll
+    for (int i = 0; i < kHeadDim / 16; ++i) {
+      largest = __vmaxu2(largest, __vmaxu2(queries_[i].x & 0x7fff7fff, queries_[i].y & 0x7fff7fff));
+    }
+    const float2 both = cuda::unpack_pair<T>(largest);
+    const int exponent = greater(__float_as_int(cuda::quad_max(fmaxf(both.x, both.y))) >> 23, 15);
+    const float factor = __int_as_float((268 - exponent) << 23);
+    unscale_ *= __int_as_float((exponent - 14) << 23);
+    const auto narrow = [&](std::uint32_t pair) {
+      const float2 floats = cuda::unpack_pair<T>(pair);
+      return cuda::pack_pair<Half>(floats.x * factor, floats.y * factor);
+    };
+#pragma unroll
+    for (int i = 0; i < kHeadDim / 16; ++i)
+      queries_[i] = {narrow(queries_[i].x), narrow(queries_[i].y)};
+  }
+
+  /// Gives raw products times the scale's sign, and -inf for hidden keys.
+  FULMEN_DEVICE void multiply_keys(float (&scores)[4 * kTiles], int first) const {
+    const int offset = first + cuda::lane_index() % 4 * 2 - seen_.begin;
+#pragma unroll
+    for (int i = 0; i < kKeys / 8; ++i) {
+      float sums[4] = {};
+#pragma unroll
+      for (int step = 0; step < kHeadDim / 16; ++step) {
+        const uint4 left{queries_[step].x, 0, queries_[step].y, 0};
+        if constexpr (kFp8) {
+          multiply_add<Half>(sums, left, cuda::widen_fp8<Half>(keys_[i][step]));
+        } else {
+          multiply_add<Half>(sums, left, {keys_[i][2 * step], keys_[i][2 * step + 1]});
+        }
+      }
+#pragma unroll
+      for (int j = 0; j < 2; ++j) {
+        const bool seen =
+            static_cast<unsigned>(offset + 8 * i + j) < static_cast<unsigned>(seen_.size());
+        scores[2 * i + j] = seen ? __fmul_rn(sums[j], unscale_) : -cuda::kInfinity;
+      }
+    }
+  }
+
+  FULMEN_DEVICE void weigh(float (&scores)[4 * kTiles]) {
+    float top = reference_;
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i) top = fmaxf(top, scores[i]);
+    if (cuda::any_lane(top != reference_)) {
+      top = cuda::quad_max(top);
+      const float factor = scale_.factor(reference_, top);
+      const int source = cuda::lane_index() % 4 * 8;
+      const float factors[] = {__shfl_sync(cuda::kWholeWarp, factor, source),
+                               __shfl_sync(cuda::kWholeWarp, factor, source + 4)};
+#pragma unroll
+      for (int i = 0; i < kHeadDim / 4; ++i) output_[i / 4][i % 4] *= factors[i % 2];
+      sum_ *= factor;
+      reference_ = top;
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; ++i) {
+      scores[i] = scale_.factor(scores[i], reference_);
+      sum_ += scores[i];
+    }
+  }
+
+  FULMEN_DEVICE void multiply_values(const float (&weights)[4 * kTiles]) {
+#pragma unroll
+    for (int i = 0; i < 4 * kTiles; i += 4) {
+      const uint2 right{cuda::pack_pair<Half>(weights[i], weights[i + 1]),
+                        cuda::pack_pair<Half>(weights[i + 2], weights[i + 3])};
+#pragma unroll
+      for (int pair = 0; pair < kHeadDim / 16; ++pair) {
+        const uint2 near = paired(values_[i], values_[i + 1], pair);
+        const uint2 far = paired(values_[i + 2], values_[i + 3], pair);
+        multiply_add<Half>(output_[pair], {near.x, near.y, far.x, far.y}, right);
+      }
+    }
+  }
+
+  /// The lane's dim 2 * pair of two keys, and then its next dim of both.
+  static FULMEN_DEVICE uint2 paired(const std::uint32_t* one, const std::uint32_t* other,
+                                    int pair) {
+    if constexpr (kFp8) {
+      return cuda::widen_fp8<Half>(
+          __byte_perm(one[pair / 2], other[pair / 2], pair % 2 == 0 ? 0x5140 : 0x7362));
+    } else {
+      return {__byte_perm(one[pair], other[pair], 0x5410),
+              __byte_perm(one[pair], other[pair], 0x7632)};
+    }
+  }
+
+  const PagedCall& call_;
+  int sequence_;
+  Range readable_, seen_;
+  cuda::ScoreScale scale_;
+  float unscale_;
+  const char* k_start_;
+  const char* v_start_;
+
+  int entries_[kOwnKeys];
+  std::uint32_t chunks_[kOwnKeys];  ///< Where the lane's own keys lie in a pool, in 16 bytes.
+  uint2 queries_[kHeadDim / 16];
+  std::uint32_t keys_[kKeys / 8][kRowBytes / 16];
+  std::uint32_t values_[4 * kTiles][kRowBytes / 32];
+  float output_[kHeadDim / 16][4] = {};
+  float reference_ = -cuda::kInfinity;
+  float sum_ = 0.0F;  ///< This lane's share.
+};
+
+}  // namespace fulmen::kernels::sm90
