@@ -1,12 +1,24 @@
 # Third-party C++ libraries: the system's copy if there is one, and otherwise a pinned release.
 
 include(FetchContent)
-include(FulmenHighway)
+include(FulmenHeaders)
 
 set(THREADS_PREFER_PTHREAD_FLAG ON)
 find_package(Threads REQUIRED)
 
-fulmen_find_highway()
+fulmen_find_headers(
+  FULMEN_HIGHWAY_INCLUDE_DIR
+  HEADER hwy/highway.h
+  RELEASE https://github.com/google/highway/archive/refs/tags/1.0.3.tar.gz
+          566fc77315878473d9a6bd815f7de78c73734acdcb745c3dde8579560ac5440e
+  PACKAGE libhwy-dev)
+
+fulmen_find_headers(
+  FULMEN_JSON_INCLUDE_DIR
+  HEADER nlohmann/json.hpp
+  RELEASE https://github.com/nlohmann/json/releases/download/v3.11.2/json.tar.xz
+          8c4b26bf4b422252e13f332bc5e388ec0ab5c3443d24399acb675e68278d341f
+  PACKAGE nlohmann-json3-dev)
 
 # Defines GTest::gtest_main and GTest::gmock.
 function(fulmen_find_googletest)

@@ -1,4 +1,5 @@
-# One library for each layer. Dependencies point one way: ops -> kernels -> core.
+# One library for each layer. Dependencies point one way:
+# engine -> models -> ops -> kernels -> core, and models -> checkpoint -> core.
 
 fulmen_add_layer(core GLOB core/*.cpp DEPENDS Threads::Threads)
 target_compile_features(fulmen_core PUBLIC cxx_std_20)
@@ -31,7 +32,11 @@ if(FULMEN_HAS_SM90)
   target_compile_definitions(fulmen_ops PUBLIC "$<BUILD_INTERFACE:FULMEN_HAS_SM90=1>")
 endif()
 
+fulmen_add_layer(checkpoint GLOB checkpoint/*.cpp DEPENDS fulmen_core)
+target_include_directories(fulmen_checkpoint SYSTEM PRIVATE "${FULMEN_JSON_INCLUDE_DIR}")
+
+
 # What programs link.
 add_library(fulmen INTERFACE)
 add_library(fulmen::fulmen ALIAS fulmen)
-target_link_libraries(fulmen INTERFACE fulmen_ops)
+target_link_libraries(fulmen INTERFACE fulmen_checkpoint fulmen_ops)

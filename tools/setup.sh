@@ -81,7 +81,7 @@ need_build_tools() {
   has "${CXX:-c++}" || want_system_packages g++
   has "${CXX:-c++}" || die "needs a C++20 compiler, such as GCC 12"
   need_python_group build
-  want_system_packages libhwy-dev
+  want_system_packages libhwy-dev nlohmann-json3-dev
 }
 
 # Each release of clang-format lays code out differently, so the version is fixed.

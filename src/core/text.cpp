@@ -1,5 +1,8 @@
 #include "core/text.h"
 
+#include <array>
+#include <cstdio>
+
 namespace fulmen {
 
 std::string text_of(Extents extents) {
@@ -10,6 +13,12 @@ std::string text_of(Extents extents) {
 
 std::string text_of(Device device) {
   return device.type == Device::Type::kCpu ? "cpu" : concat("cuda:", device.index);
+}
+
+std::string text_of(double number) {
+  std::array<char, 32> digits{};
+  std::snprintf(digits.data(), digits.size(), "%g", number);
+  return digits.data();
 }
 
 }  // namespace fulmen

@@ -12,6 +12,7 @@
 #include <string>
 #include <vector>
 
+#include "core/views.h"
 #include "fulmen/error.h"
 #include "fulmen/tensor.h"
 
@@ -42,13 +43,6 @@ struct Floats {
 
 inline TensorView view_of(std::vector<std::int32_t>& values) {
   return TensorView::contiguous(values.data(), DType::kInt32, {std::ssize(values)});
-}
-
-/// `count` indices of `axis`, from `first` on.
-inline TensorView slice(TensorView view, int axis, std::int64_t first, std::int64_t count) {
-  view.data = static_cast<char*>(view.data) + first * view.strides[axis] * size_of(view.dtype);
-  view.shape[axis] = count;
-  return view;
 }
 
 /// Matches a callable that throws an Error of this kind, with `text` in its message.

@@ -1,0 +1,160 @@
+#include "checkpoint/json.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "checkpoint/mapped_file.h"
+
+namespace fulmen::checkpoint {
+namespace {
+
+using Node = nlohmann::json;
+
+const Node& node_of(const std::shared_ptr<const void>& node) {
+  return *static_cast<const Node*>(node.get());
+}
+
+/// Short and in ASCII, whatever the file holds.
+std::string excerpt(std::string text) {
+  constexpr std::size_t kLongest = 200;
+  if (text.size() > kLongest) text = text.substr(0, kLongest) + "...";
+  std::ranges::replace_if(
+      text, [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
+  return text;
+}
+
+std::optional<std::int64_t> whole_number(const Node& node) {
+  if (node.is_number_float()) {
+    const auto value = node.get<double>();
+    if (value != std::floor(value) || std::abs(value) > 0x1p53) return std::nullopt;
+  } else if (node.is_number_unsigned()) {
+    if (!std::in_range<std::int64_t>(node.get<std::uint64_t>())) return std::nullopt;
+  } else if (!node.is_number_integer()) {
+    return std::nullopt;
+  }
+  return node.get<std::int64_t>();
+}
+
+}  // namespace
+
+Json Json::parse(std::string_view text, std::string file) {
+  std::shared_ptr<const Node> root;
+  try {
+    root = std::make_shared<const Node>(Node::parse(text));
+  } catch (const Node::exception& error) {
+    if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
+      refuse(file, " is in UTF-16; expected UTF-8");
+    }
+    const std::string_view reason = error.what();  // Starts with the library's code in brackets.
+    refuse(file, " is not valid JSON: ", excerpt(std::string(reason.substr(reason.find(' ') + 1))));
+  }
+  Json json(std::move(root), std::move(file), "");
+  json.require_object();
+  return json;
+}
+
+Json Json::read(const std::filesystem::path& path) {
+  return parse(MappedFile(path).bytes(), path.string());
+}
+
+std::optional<Json> Json::find(std::string_view key) const {
+  require_object();
+  const auto member = node_of(node_).find(key);
+  if (member == node_of(node_).end() || member->is_null()) return std::nullopt;
+  return child(&*member, path_to(key));
+}
+
+Json Json::at(std::string_view key) const {
+  std::optional<Json> member = find(key);
+  if (!member) refuse(file_, ": ", path_to(key), " is missing");
+  return *std::move(member);
+}
+
+bool Json::has_null(std::string_view key) const {
+  return !find(key) && node_of(node_).contains(key);
+}
+
+std::vector<std::pair<std::string, Json>> Json::members() const {
+  require_object();
+  std::vector<std::pair<std::string, Json>> members;
+  for (const auto& [key, value] : node_of(node_).get_ref<const Node::object_t&>()) {
+    members.emplace_back(key, child(&value, path_to(key)));
+  }
+  return members;
+}
+
+bool Json::is_list() const { return node_of(node_).is_array(); }
+
+std::vector<Json> Json::items() const {
+  if (!is_list()) reject("a list");
+  std::vector<Json> items;
+  for (const Node& item : node_of(node_)) {
+    items.push_back(child(&item, concat(path_, "[", items.size(), "]")));
+  }
+  return items;
+}
+
+std::int64_t Json::integer(std::int64_t least, std::int64_t most) const {
+  const std::optional<std::int64_t> value = whole_number(node_of(node_));
+  if (!value || *value < least || *value > most) reject("an integer from ", least, " to ", most);
+  return *value;
+}
+
+double Json::number() const {
+  const Node& node = node_of(node_);
+  if (!node.is_number() || std::abs(node.get<double>()) > std::numeric_limits<float>::max()) {
+    reject("a number that float32 holds");
+  }
+  return node.get<double>();
+}
+
+double Json::positive() const {
+  const double value = number();
+  if (value < std::numeric_limits<float>::min()) reject("a positive number");
+  return value;
+}
+
+bool Json::boolean() const {
+  if (!node_of(node_).is_boolean()) reject("true or false");
+  return node_of(node_).get<bool>();
+}
+
+std::string Json::text() const {
+  if (!node_of(node_).is_string()) reject("a string");
+  return node_of(node_).get<std::string>();
+}
+
+double Json::positive_or(std::string_view key, double fallback) const {
+  const std::optional<Json> member = find(key);
+  return member ? member->positive() : fallback;
+}
+
+bool Json::boolean_or(std::string_view key, bool fallback) const {
+  const std::optional<Json> member = find(key);
+  return member ? member->boolean() : fallback;
+}
+
+Json Json::child(const void* node, std::string path) const {
+  return {std::shared_ptr<const void>(node_, node), file_, std::move(path)};
+}
+
+std::string Json::path_to(std::string_view key) const {
+  return concat(path_, path_.empty() ? "" : ".", excerpt(std::string(key)));
+}
+
+std::string Json::description() const {
+  const Node& node = node_of(node_);
+  // Printing a container recurses, and a file may nest deeper than the stack allows.
+  const std::string value = node.is_object()  ? "an object"
+                            : node.is_array() ? concat("a list of ", node.size())
+                                              : excerpt(node.dump());
+  return concat(file_, ": ", path_.empty() ? "the content" : path_, " is ", value);
+}
+
+void Json::require_object() const {
+  if (!node_of(node_).is_object()) reject("an object");
+}
+
+}  // namespace fulmen::checkpoint
