@@ -35,8 +35,9 @@ endif()
 fulmen_add_layer(checkpoint GLOB checkpoint/*.cpp DEPENDS fulmen_core)
 target_include_directories(fulmen_checkpoint SYSTEM PRIVATE "${FULMEN_JSON_INCLUDE_DIR}")
 
+fulmen_add_layer(engine GLOB engine/*.cpp DEPENDS fulmen_checkpoint fulmen_ops)
 
 # What programs link.
 add_library(fulmen INTERFACE)
 add_library(fulmen::fulmen ALIAS fulmen)
-target_link_libraries(fulmen INTERFACE fulmen_checkpoint fulmen_ops)
+target_link_libraries(fulmen INTERFACE fulmen_engine)
