@@ -4,7 +4,9 @@
 
 #include "kernels/attention.h"
 #include "kernels/gemm.h"
+#include "kernels/layers.h"
 #include "kernels/paged_attention.h"
+#include "kernels/sampling.h"
 
 namespace fulmen::kernels::cpu {
 
@@ -16,6 +18,10 @@ void merge(const MergeParams& params, int threads);
 void merge_backward(const MergeBackwardParams& params, int threads);
 void gemm(const GemmParams& params, int threads);
 void quantize(const QuantizeParams& params, int threads);
+void embedding(const EmbeddingParams& params, int threads);
+void norm(const NormParams& params, int threads);
+void copy(const CopyParams& params, int threads);
+void sample(const SamplingParams& params, int threads);
 
 /// The vector instructions in use, such as "AVX2".
 const char* instruction_set();

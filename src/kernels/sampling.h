@@ -1,0 +1,108 @@
+// The contract of the kernels that choose tokens from logits.
+//
+// A row's logits go through these steps, in the order of transformers:
+//   bias, repetition penalty, frequency and presence penalties, temperature, top-k, top-p, min-p.
+// Each filter keeps every token that ties with one it keeps. The draw is the first token, in order
+// of id, at which the sum of the kept probabilities passes a uniform number.
+//
+// A row's result depends on that row alone, and kernels keep no state between calls.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/portable.h"
+
+namespace fulmen::kernels {
+
+/// The token of a row whose logits hold NaN or +inf, or leave nothing to choose.
+inline constexpr std::int32_t kNoToken = -1;
+
+/// What one token's past and bias do to its logit.
+struct TokenAdjustment {
+  std::int32_t token = 0;
+  std::int32_t in_prompt = 0;
+  std::int32_t times_generated = 0;
+  float bias = 0;
+};
+
+/// How one row is sampled. Only 32-bit members, so that rows travel in an int32 tensor.
+struct SamplingRow {
+  /// A token to score, with no draw; or kNoToken.
+  std::int32_t given = kNoToken;
+  /// How many of the likeliest tokens to list. Below 0, not even the token's own log-probability is
+  /// computed. Log-probabilities are those of the logits as they came.
+  std::int32_t top_logprobs = -1;
+
+  float temperature = 0;   ///< 0 takes the largest logit, and among equals the lowest id.
+  std::int32_t top_k = 0;  ///< 0 or less keeps all.
+  float top_p = 1;
+  float min_p = 0;
+
+  float repetition_penalty = 1;
+  float frequency_penalty = 0;
+  float presence_penalty = 0;
+  /// A run of the adjustments, in which no token comes twice.
+  std::int32_t first_adjustment = 0;
+  std::int32_t adjustments = 0;
+
+  /// These four name the random number.
+  std::uint32_t seed_low = 0;
+  std::uint32_t seed_high = 0;
+  std::uint32_t stream = 0;
+  std::uint32_t draw = 0;
+};
+
+/// Everything is contiguous, and there is at least one row and one token. Kernels ignore tokens and
+/// adjustments that are out of bounds.
+struct SamplingParams {
+  int rows = 0;
+  int vocabulary = 0;
+  float* logits = nullptr;  ///< [rows, vocabulary]. Overwritten.
+  const SamplingRow* settings = nullptr;
+  const TokenAdjustment* adjustments = nullptr;
+  int adjustment_count = 0;
+
+  std::int32_t* tokens = nullptr;  ///< [rows]
+  float* logprobs = nullptr;       ///< [rows]
+  /// [rows, top_width], likeliest first. Only as many as a row asks for are written.
+  std::int32_t* top_tokens = nullptr;
+  float* top_logprobs = nullptr;
+  int top_width = 0;  ///< At most `vocabulary`.
+};
+
+FULMEN_HOST_DEVICE float adjusted_logit(float logit, const TokenAdjustment& token,
+                                        const SamplingRow& row) {
+  logit += token.bias;
+  if (token.in_prompt != 0 || token.times_generated > 0) {
+    logit = logit > 0 ? logit / row.repetition_penalty : logit * row.repetition_penalty;
+  }
+  if (token.times_generated == 0) return logit;
+  return logit - row.frequency_penalty * static_cast<float>(token.times_generated) -
+         row.presence_penalty;
+}
+
+struct PhiloxWords {
+  std::uint32_t x, y, z, w;
+};
+
+/// Philox 4x32 with 10 rounds, from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3".
+FULMEN_HOST_DEVICE PhiloxWords philox(PhiloxWords counter, std::uint32_t key_low,
+                                      std::uint32_t key_high) {
+  for (int round = 0; round < 10; ++round) {
+    const std::uint64_t a = std::uint64_t{0xD2511F53} * counter.x;
+    const std::uint64_t b = std::uint64_t{0xCD9E8D57} * counter.z;
+    counter = {
+        static_cast<std::uint32_t>(b >> 32) ^ counter.y ^ key_low, static_cast<std::uint32_t>(b),
+        static_cast<std::uint32_t>(a >> 32) ^ counter.w ^ key_high, static_cast<std::uint32_t>(a)};
+    key_low += 0x9E3779B9;
+    key_high += 0xBB67AE85;
+  }
+  return counter;
+}
+
+/// In [0, 1).
+FULMEN_HOST_DEVICE double uniform_number(const SamplingRow& row) {
+  return philox({row.draw, row.stream, 0, 0}, row.seed_low, row.seed_high).x * 0x1p-32;
+}
+
+}  // namespace fulmen::kernels

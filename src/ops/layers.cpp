@@ -1,0 +1,87 @@
+#include "ops/layers.h"
+
+#include "kernels/cpu/cpu.h"
+#include "ops/attention_problem.h"
+#include "ops/environment.h"
+#include "ops/gemm_problem.h"
+#include "ops/memory.h"
+
+namespace fulmen::ops {
+namespace {
+
+kernels::Lookup lookup_of(const Checks& check, Argument table, Argument ids,
+                          const TensorView& out) {
+  check.input(table);
+  check.floating(table);
+  check.rank(table, 2, "[N, C]");
+  check.shape(table, {table.view.shape[0], out.shape[1]}, "the columns of out");
+  const kernels::IndexList list = index_list(check, ids, "[T]");
+  check.shape(ids, {out.shape[0]}, "one for each row of out");
+  return {matrix_of(table.view), static_cast<int>(table.view.shape[0]), list};
+}
+
+void check_ids(const Checks& check, const char* name, const kernels::Lookup& lookup, int count) {
+  for (int i = 0; i < count; ++i) {
+    if (lookup.ids[i] >= 0 && lookup.ids[i] < lookup.table_rows) continue;
+    check.bad_value(name, "[", i, "] is ", lookup.ids[i], "; expected 0 to ",
+                    lookup.table_rows - 1);
+  }
+}
+
+kernels::Matrix floats_like(const Checks& check, Argument tensor, Argument like) {
+  check.input(tensor);
+  check.floating(tensor);
+  check.same_shape(tensor, like);
+  return matrix_of(tensor.view);
+}
+
+}  // namespace
+
+void embedding(const Lookup& tokens, const std::optional<Lookup>& positions, const TensorView& out,
+               const Context& context) {
+  const Checks check("embedding", {"out", out});
+  check.output({"out", out});
+  check.floating({"out", out});
+  check.rank({"out", out}, 2, "[T, C]");
+  const kernels::EmbeddingParams params{
+      .rows = static_cast<int>(out.shape[0]),
+      .columns = static_cast<int>(out.shape[1]),
+      .tokens = lookup_of(check, {"token table", tokens.table}, {"tokens", tokens.ids}, out),
+      .positions = positions ? lookup_of(check, {"position table", positions->table},
+                                         {"positions", positions->ids}, out)
+                             : kernels::Lookup{},
+      .out = matrix_of(out)};
+  require_host(check);
+  check_ids(check, "tokens", params.tokens, params.rows);
+  if (positions) check_ids(check, "positions", params.positions, params.rows);
+  if (!is_empty(out)) kernels::cpu::embedding(params, cpu_threads(check, context));
+}
+
+void add_and_norm(const TensorView& x, const std::optional<TensorView>& addend, const Norm& norm,
+                  const TensorView& out, const Context& context) {
+  const Argument rows{"x", x};
+  const Argument weight{"weight", norm.weight};
+  const Checks check("add_and_norm", rows);
+  check.output(rows);
+  check.floating(rows);
+  if (x.rank != 3) check.rank(rows, 2, "[T, C] (or [T, H, C])");
+  check.input(weight);
+  check.floating(weight);
+  check.shape(weight, {x.shape[x.rank - 1]}, "the last axis of x");
+  check.output({"out", out});
+  const kernels::NormParams params{
+      .batch = x.rank == 3 ? static_cast<int>(x.shape[0]) : 1,
+      .rows = static_cast<int>(x.shape[x.rank - 2]),
+      .columns = static_cast<int>(x.shape[x.rank - 1]),
+      .x = matrix_of(x),
+      .addend = addend ? floats_like(check, {"addend", *addend}, rows) : kernels::Matrix{},
+      .weight = matrix_of(norm.weight),
+      .bias = norm.bias ? floats_like(check, {"bias", *norm.bias}, weight) : kernels::Matrix{},
+      .centered = norm.centered,
+      .epsilon = norm.epsilon,
+      .out = floats_like(check, {"out", out}, rows)};
+  require_host(check);
+  if (!is_empty(x)) kernels::cpu::norm(params, cpu_threads(check, context));
+}
+
+}  // namespace fulmen::ops

@@ -1,0 +1,27 @@
+// Chooses tokens from logits. kernels/sampling.h says how.
+#pragma once
+
+#include <cstdint>
+
+#include "fulmen/tensor.h"
+#include "kernels/sampling.h"
+
+namespace fulmen::ops {
+
+/// The columns of an int32 tensor that holds one T in each row.
+template <typename T>
+inline constexpr std::int64_t kWordsIn = sizeof(T) / sizeof(std::int32_t);
+
+struct Samples {
+  TensorView tokens;        ///< int32 [R]
+  TensorView logprobs;      ///< fp32 [R]
+  TensorView top_tokens;    ///< int32 [R, K], with K at most V.
+  TensorView top_logprobs;  ///< fp32 [R, K]
+};
+
+/// `logits` is fp32 [R, V] and is overwritten. `settings` holds R of kernels::SamplingRow, and
+/// `adjustments` any number of kernels::TokenAdjustment. Every tensor is contiguous.
+void sample(const TensorView& logits, const TensorView& settings, const TensorView& adjustments,
+            const Samples& samples, const Context& context);
+
+}  // namespace fulmen::ops
