@@ -35,7 +35,8 @@ endif()
 fulmen_add_layer(checkpoint GLOB checkpoint/*.cpp DEPENDS fulmen_core)
 target_include_directories(fulmen_checkpoint SYSTEM PRIVATE "${FULMEN_JSON_INCLUDE_DIR}")
 
-fulmen_add_layer(engine GLOB engine/*.cpp DEPENDS fulmen_checkpoint fulmen_ops)
+fulmen_add_layer(models GLOB models/*.cpp DEPENDS fulmen_checkpoint fulmen_ops)
+fulmen_add_layer(engine GLOB engine/*.cpp DEPENDS fulmen_models)
 
 # What programs link.
 add_library(fulmen INTERFACE)

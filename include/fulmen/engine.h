@@ -1,0 +1,175 @@
+// Generates tokens from a language model, for many requests at once.
+//
+// The engine knows token ids and no text. A program adds requests and calls `step` until there is
+// no work left. Options have the names that vLLM gives them.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "fulmen/error.h"
+#include "fulmen/tensor.h"
+
+namespace fulmen {
+
+struct EngineOptions {
+  /// By default, the best device that can run the model.
+  std::optional<Device> device;
+  /// fp32, fp16 or bf16. By default the checkpoint's.
+  std::optional<DType> dtype;
+  /// The model's dtype, which is the default, or e4m3.
+  std::optional<DType> kv_cache_dtype;
+  /// Makes up random weights, so that config.json is the only file needed.
+  bool dummy_weights = false;
+
+  /// The most tokens in a prompt and its completion together. By default the model's context.
+  std::optional<int> max_model_len;
+  /// The most sequences, and the most tokens, in one step. Longer prompts go in chunks.
+  int max_num_seqs = 256;
+  int max_num_batched_tokens = 2048;
+
+  /// Tokens in a page of the key/value cache.
+  int block_size = 16;
+  /// The cache's size, in bytes or in pages. By default it follows from the free memory.
+  std::optional<std::int64_t> kv_cache_memory_bytes;
+  std::optional<int> num_gpu_blocks_override;
+  bool enable_prefix_caching = true;
+
+  /// A request's results don't depend on the batch, the chunking, cache hits or preemption.
+  bool reproducible = false;
+  /// Gives seeds to the requests that have none, in order of arrival. By default it is random.
+  std::optional<std::uint64_t> seed;
+  /// The largest `logprobs` that a request may ask for; -1 for the whole vocabulary.
+  int max_logprobs = 20;
+
+  /// CPU threads; 0 means one for each core.
+  int threads = 0;
+  /// Told how many bytes of the weights have been loaded.
+  std::function<void(std::int64_t done, std::int64_t total)> progress;
+};
+
+/// Options that are left empty follow the checkpoint's generation_config.json.
+struct SamplingParams {
+  /// How many completions to make.
+  int n = 1;
+  /// By default, what the context and the cache have room for. The context always ends a request.
+  std::optional<int> max_tokens;
+  /// No token that would stop the request is chosen before this many are made.
+  int min_tokens = 0;
+
+  /// 0 is greedy.
+  std::optional<float> temperature;
+  /// 0 and -1 keep all tokens.
+  std::optional<int> top_k;
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<std::uint64_t> seed;
+
+  /// Divides the positive logits, and multiplies the negative ones, of the tokens in the prompt or
+  /// the completion.
+  std::optional<float> repetition_penalty;
+  /// Taken off a token's logit: for each time, and once, that the completion has it.
+  float frequency_penalty = 0;
+  float presence_penalty = 0;
+  /// Added to logits. -inf bans a token.
+  std::map<std::int32_t, float> logit_bias;
+
+  std::vector<std::int32_t> stop_token_ids;
+  bool ignore_eos = false;
+
+  /// Asks for each token's log-probability, and for those of this many of the likeliest tokens.
+  /// They are the model's own, before any option above.
+  std::optional<int> logprobs;
+  std::optional<int> prompt_logprobs;
+};
+
+struct TokenLogprobs {
+  std::int32_t token = 0;
+  float logprob = 0;
+  /// The likeliest first.
+  std::vector<std::pair<std::int32_t, float>> top;
+};
+
+enum class FinishReason : std::uint8_t {
+  kStop,    ///< An end token or a stop token, which is the last of the completion.
+  kLength,  ///< max_tokens, or the end of the context.
+  kError,   ///< No token could be chosen: the logits were not finite, or all were banned.
+};
+
+using RequestId = std::uint64_t;
+
+/// What one step did for one completion.
+struct Update {
+  RequestId request = 0;
+  int index = 0;  ///< Among the request's n.
+  std::optional<std::int32_t> token;
+  std::optional<TokenLogprobs> logprobs;
+  /// In a completion's first update: one for each token of the prompt but its first.
+  std::vector<TokenLogprobs> prompt_logprobs;
+  int cached_tokens = 0;  ///< Of the prompt, found in the prefix cache.
+  std::optional<FinishReason> finish_reason;
+};
+
+/// What the options came to.
+struct EngineInfo {
+  std::string model_type;
+  Device device;
+  DType dtype = DType::kFloat32;
+  int vocab_size = 0;
+  int max_model_len = 0;
+  int pages = 0;
+  std::int64_t page_bytes = 0;
+  std::int64_t weight_bytes = 0;
+  std::vector<std::int32_t> eos_token_ids;
+};
+
+struct EngineStats {
+  int running = 0;  ///< Completions.
+  int waiting = 0;
+  int pages_in_use = 0;  ///< Not those that only the prefix cache keeps.
+  /// Totals since the start.
+  std::int64_t steps = 0;
+  std::int64_t preemptions = 0;
+  std::int64_t prompt_tokens = 0;
+  std::int64_t cached_tokens = 0;
+  std::int64_t generated_tokens = 0;
+};
+
+/// Any thread may call any method. Only `step` waits for a step that is running.
+class Engine {
+ public:
+  /// `folder` holds config.json and safetensors weights, which must not change while this lives.
+  explicit Engine(const std::filesystem::path& folder, const EngineOptions& options = {});
+  ~Engine();
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+
+  /// Queues a request. Throws, and changes nothing, if it is malformed or could never fit.
+  RequestId add(std::span<const std::int32_t> prompt, const SamplingParams& params = {});
+
+  /// Drops a request, or one of its completions: no later step reports on it. Its pages are freed
+  /// at once, or when a running step ends. Does nothing if it has finished.
+  void cancel(RequestId request, std::optional<int> index = std::nullopt);
+
+  /// Runs the model once. There are no updates if it only worked on prompts, or had no work. If it
+  /// throws, every later `step` and `add` throws the same.
+  std::vector<Update> step();
+
+  [[nodiscard]] bool has_work() const;
+  [[nodiscard]] EngineStats stats() const;
+  [[nodiscard]] const EngineInfo& info() const;
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace fulmen

@@ -1,0 +1,168 @@
+#include "engine/setup.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/warning.h"
+#include "engine/checks.h"
+#include "fulmen/backend.h"
+#include "kernels/portable.h"
+#include "models/families.h"
+
+namespace fulmen::engine {
+namespace {
+
+using checkpoint::Json;
+using checkpoint::Safetensors;
+using models::kLargestSize;
+
+/// Fewer rows would make the log-probabilities of a prompt slow.
+constexpr int kLeastLogitRows = 32;
+
+void check_options(const EngineOptions& options) {
+  checked("max_model_len", options.max_model_len.value_or(1), 1, kLargestSize);
+  checked("max_num_seqs", options.max_num_seqs, 1, 1 << 16);
+  checked("max_num_batched_tokens", options.max_num_batched_tokens, 1, kLargestSize);
+  checked("block_size", options.block_size, 1, 1 << 12);
+  checked("num_gpu_blocks_override", options.num_gpu_blocks_override.value_or(1), 1, kLargestSize);
+  checked("max_logprobs", options.max_logprobs, -1, kLargestSize);
+  checked("threads", options.threads, 0, 1 << 12);
+  if (options.kv_cache_memory_bytes && options.num_gpu_blocks_override) {
+    refuse("kv_cache_memory_bytes came with num_gpu_blocks_override; expected at most one");
+  }
+}
+
+Device choose_device(std::optional<Device> asked) {
+  constexpr const char* kReason = "the engine has no GPU kernels yet";
+  if (asked && asked->type != Device::Type::kCpu) {
+    throw Error(Error::Kind::kDevice, concat("can't run on ", *asked, ": ", kReason,
+                                             R"(; expected the device "cpu" or "auto")"));
+  }
+  if (!asked && devices().size() > 1) warn(concat("running on the CPU: ", kReason));
+  return Device::cpu();
+}
+
+bool is_model_dtype(DType dtype) {
+  return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
+}
+
+/// The one that config.json names, or else that of the largest tensor.
+DType checkpoint_dtype(const Json& config, const std::optional<Safetensors>& files) {
+  if (const auto named = config.find(config.find("dtype") ? "dtype" : "torch_dtype")) {
+    for (const DType dtype : {DType::kFloat32, DType::kFloat16, DType::kBFloat16}) {
+      if (named->text() == name_of(dtype)) return dtype;
+    }
+    named->reject(R"("float32", "float16" or "bfloat16")");
+  }
+  DType dtype = DType::kFloat32;
+  if (!files) return dtype;
+  std::size_t largest = 0;
+  for (const auto& entry : files->tensors()) {
+    const DType stored = entry.second.dtype.value_or(DType::kInt32);
+    if (!is_model_dtype(stored) || entry.second.bytes.size() <= largest) continue;
+    largest = entry.second.bytes.size();
+    dtype = stored;
+  }
+  return dtype;
+}
+
+/// A quarter of the free memory; or more, up to nine tenths, if one full context needs it. Never
+/// more than all the sequences of a step could fill.
+std::int64_t usual_pages(const Setup& setup, const EngineOptions& options) {
+  const EngineInfo& info = setup.info;
+  // Mapped weights count as free memory, since the system could drop them.
+  const std::int64_t room = ops::free_memory(info.device) - setup.weights->mapped_bytes();
+  const std::int64_t all = room / info.page_bytes;
+  const std::int64_t one_context = kernels::ceil_div(info.max_model_len, options.block_size);
+  const std::int64_t share = std::max(all / 4, std::min(one_context, all * 9 / 10));
+  if (share < 1) {
+    throw Error(Error::Kind::kDevice,
+                concat("the weights leave no memory on ", info.device,
+                       " for the key/value cache; set kv_cache_memory_bytes to run all the same"));
+  }
+  return std::min(share, one_context * options.max_num_seqs);
+}
+
+int cache_pages(const Setup& setup, const EngineOptions& options) {
+  if (options.num_gpu_blocks_override) return *options.num_gpu_blocks_override;
+  const std::int64_t page_bytes = setup.info.page_bytes;
+  const std::optional<std::int64_t> bytes = options.kv_cache_memory_bytes;
+  if (bytes && *bytes < page_bytes) {
+    refuse("kv_cache_memory_bytes is ", *bytes, "; expected at least one page, ", page_bytes);
+  }
+  const std::int64_t pages = bytes ? *bytes / page_bytes : usual_pages(setup, options);
+  return static_cast<int>(std::min<std::int64_t>(pages, kLargestSize));
+}
+
+void load_model(const std::filesystem::path& folder, const EngineOptions& options, Setup& setup) {
+  EngineInfo& info = setup.info;
+  info.device = choose_device(options.device);
+  const Json config = Json::read(folder / "config.json");
+  const models::Loader load = models::loader_for(config);
+  info.model_type = config.at("model_type").text();
+  setup.defaults = checkpoint::read_generation_config(folder, config);
+
+  std::optional<Safetensors> files;
+  if (!options.dummy_weights) files.emplace(folder);
+  info.dtype = options.dtype ? *options.dtype : checkpoint_dtype(config, files);
+  if (!is_model_dtype(info.dtype)) {
+    refuse("dtype is ", info.dtype, "; expected float32, float16 or bfloat16");
+  }
+  setup.weights = std::make_unique<models::Weights>(
+      std::move(files),
+      models::Weights::Options{info.dtype, info.device, setup.context, options.progress});
+  setup.model = load(config, *setup.weights);
+  setup.weights->finish();
+
+  info.weight_bytes = setup.weights->bytes();
+  info.vocab_size = setup.model.shape.vocabulary;
+  std::erase_if(setup.defaults.eos_tokens, [&](int token) { return token >= info.vocab_size; });
+  info.eos_token_ids = setup.defaults.eos_tokens;
+}
+
+}  // namespace
+
+Setup set_up(const std::filesystem::path& folder, const EngineOptions& options) {
+  check_options(options);
+  Setup setup;
+  setup.context.threads = options.threads;
+  load_model(folder, options, setup);
+
+  EngineInfo& info = setup.info;
+  const models::ModelShape& shape = setup.model.shape;
+  info.max_model_len = options.max_model_len.value_or(shape.context);
+  if (info.max_model_len > shape.context) {
+    refuse("max_model_len is ", info.max_model_len, "; expected at most ", shape.context,
+           ", the model's context");
+  }
+  const DType cache_dtype = options.kv_cache_dtype.value_or(info.dtype);
+  if (cache_dtype != info.dtype && cache_dtype != DType::kFloat8E4M3) {
+    refuse("kv_cache_dtype is ", cache_dtype, "; expected ", info.dtype, " or ",
+           DType::kFloat8E4M3);
+  }
+  info.page_bytes = options.block_size * models::cache_bytes_per_token(shape, cache_dtype);
+  info.pages = cache_pages(setup, options);
+
+  const std::int64_t cache_tokens = std::int64_t{info.pages} * options.block_size;
+  const int most_logprobs = options.max_logprobs < 0 ? shape.vocabulary : options.max_logprobs;
+  setup.limits = {.vocabulary = shape.vocabulary,
+                  .context = info.max_model_len,
+                  .cache_tokens = cache_tokens,
+                  .max_logprobs = std::min(most_logprobs, shape.vocabulary)};
+  setup.scheduler = {.pages = info.pages,
+                     .page_size = options.block_size,
+                     .max_sequences = options.max_num_seqs,
+                     .max_tokens = options.max_num_batched_tokens,
+                     .prefix_caching = options.enable_prefix_caching};
+  setup.decoder = {
+      .max_tokens = options.max_num_batched_tokens,
+      .max_logit_rows = std::max(options.max_num_seqs, kLeastLogitRows),
+      .positions = static_cast<int>(std::min<std::int64_t>(info.max_model_len, cache_tokens)),
+      .pages = info.pages,
+      .page_size = options.block_size,
+      .cache_dtype = cache_dtype,
+      .batch_invariant = options.reproducible};
+  return setup;
+}
+
+}  // namespace fulmen::engine

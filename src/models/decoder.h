@@ -1,0 +1,67 @@
+// The forward pass, with its activations and its key/value cache.
+//
+// A pass only queues operations on buffers made beforehand. It allocates no tensor and reads none
+// on the host, so its launches depend on nothing but the shapes in the Batch.
+#pragma once
+
+#include <cstdint>
+
+#include "fulmen/tensor.h"
+#include "models/model.h"
+#include "ops/memory.h"
+
+namespace fulmen::models {
+
+/// T new tokens of B sequences: int32, on the model's device.
+struct Batch {
+  TensorView tokens;      ///< [T]
+  TensorView positions;   ///< [T]
+  TensorView cu_seqlens;  ///< [B + 1]
+  TensorView lengths;     ///< [B], with the new tokens.
+  TensorView page_table;  ///< [B, pages]
+};
+
+struct DecoderOptions {
+  int max_tokens = 0;      ///< In a batch.
+  int max_logit_rows = 0;  ///< In one call of `logits`.
+  int positions = 0;       ///< In a sequence.
+  int pages = 0;
+  int page_size = 0;
+  DType cache_dtype = DType::kFloat32;
+  bool batch_invariant = false;
+};
+
+/// The bytes of cache that one token takes.
+std::int64_t cache_bytes_per_token(const ModelShape& shape, DType dtype);
+
+class Decoder {
+ public:
+  /// `model` must outlive it.
+  Decoder(const Model& model, const DecoderOptions& options, Context context);
+
+  /// Adds the batch to the cache, and keeps each token's final state.
+  void forward(const Batch& batch) const;
+  /// fp32 [R, vocabulary], for the tokens of the last batch that `rows`, int32 [R], numbers.
+  [[nodiscard]] TensorView logits(const TensorView& rows) const;
+
+ private:
+  void project(const TensorView& x, const Linear& layer, const TensorView& out,
+               LinearOptions options = {}) const;
+  void attend(int layer, const Batch& batch, const TensorView& x, const TensorView& out) const;
+
+  const Model& model_;
+  Context context_;
+  bool batch_invariant_;
+  ops::Tensor rope_;    ///< [2, positions, pairs]
+  ops::Tensor cache_;   ///< [layers, 2, pages, page_size, Hk, D]
+  ops::Tensor stream_;  ///< [T, hidden]. The residual stream is fp32 whatever the model's dtype.
+  ops::Tensor normed_;  ///< [T, hidden]
+  ops::Tensor update_;  ///< [T, hidden]: what the next norm adds to the stream.
+  ops::Tensor qkv_;     ///< [T, (H + 2 Hk) D]
+  ops::Tensor mixed_;   ///< [T, H D]
+  ops::Tensor inner_;   ///< [T, intermediate]
+  ops::Tensor chosen_;  ///< [R, hidden]
+  ops::Tensor logits_;  ///< [R, vocabulary]
+};
+
+}  // namespace fulmen::models
