@@ -55,10 +55,10 @@ class Call {
     issue_warnings();
   }
 
- private:
   /// Warnings wait until the operation has returned, because a filter can make one an exception.
   static void issue_warnings();
 
+ private:
   const char* operation_;
 };
 

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "call.h"
+#include "engine.h"
 #include "fulmen/attention.h"
 #include "fulmen/backend.h"
 #include "gemm.h"
@@ -150,6 +151,7 @@ void define_module(nb::module_& module) {
              "inputs"_a, "outputs"_a);
   define_paged_functions(module);
   define_gemm_functions(module);
+  define_engine(module);
 }
 
 }  // namespace

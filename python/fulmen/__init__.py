@@ -1,16 +1,20 @@
-"""Exact attention and matrix products for PyTorch, on Hopper GPUs and on the CPU."""
+"""Exact attention and matrix products for PyTorch, and an LLM engine built from them."""
 
 import importlib
 from typing import TYPE_CHECKING
 
 from fulmen import _core
 from fulmen._devices import DeviceInfo, built_backends, devices
+from fulmen.llm import LLM, Completion, SamplingParams
 
 __version__: str = _core.version()
 
 __all__ = [
+    "LLM",
+    "Completion",
     "DeviceInfo",
     "QuantizedWeight",
+    "SamplingParams",
     "__version__",
     "append_kv",
     "attention",

@@ -7,13 +7,18 @@ from collections.abc import Sequence
 
 import fulmen
 from fulmen.bench import command as bench
+from fulmen.llm import command as llm
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one subcommand and returns the exit status."""
-    parser = argparse.ArgumentParser(prog="fulmen", description="Exact attention kernels.")
+    parser = argparse.ArgumentParser(
+        prog="fulmen", description="Exact attention kernels, and an LLM engine."
+    )
     parser.add_argument("--version", action="version", version=f"fulmen {fulmen.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    llm.add_generate(commands.add_parser("generate", help="continue a text with a language model"))
+    llm.add_chat(commands.add_parser("chat", help="talk to a language model"))
     info = commands.add_parser("info", help="show the backends built and the one each device uses")
     info.set_defaults(run=_info)
     bench.add_commands(commands.add_parser("bench", help="measure Fulmen beside its peers"))

@@ -1,15 +1,20 @@
-"""`python -m fulmen.demo`: attention from PyTorch, with its error and speed beside torch's."""
+"""`python -m fulmen.demo`: attention from PyTorch beside torch's, and then text from GPT-2."""
+
+import shlex
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import fulmen
+from fulmen import cli
 from fulmen.bench import machine, timing
 from fulmen.bench.inputs import DTYPES
 from fulmen.bench.shapes import Shape
+from fulmen.llm.hub import Source
 
 GPU_SHAPE = Shape(lengths=(4096,) * 4, heads=16, kv_heads=16, head_dim=128, causal=True)
 CPU_SHAPE = Shape(lengths=(1024,), heads=8, kv_heads=8, head_dim=64, causal=True, dtype="fp32")
+MODEL = "openai-community/gpt2"
 
 
 def compare(shape: Shape, device: str) -> None:
@@ -55,5 +60,18 @@ def main() -> None:
     compare(shape, device)
 
 
+def tell_a_story() -> int:
+    """Runs `fulmen generate`, unless the model can't be downloaded."""
+    command = ["generate", MODEL, "Once upon a time", "--max-tokens", "80", "--top-k", "40"]
+    print(f"\n$ fulmen {shlex.join(command)}", flush=True)
+    try:
+        Source(MODEL).model_folder(with_weights=True)
+    except OSError as error:
+        print(f"Skipped: {error}")
+        return 0
+    return cli.main(command)
+
+
 if __name__ == "__main__":
     main()
+    raise SystemExit(tell_a_story())

@@ -1,0 +1,185 @@
+// Options come as dicts with the C++ members' names, and results go back as tuples.
+#include "engine.h"
+
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <array>
+#include <memory>
+#include <type_traits>
+
+#include "call.h"
+#include "core/text.h"
+#include "fulmen/engine.h"
+#include "models/families.h"
+
+namespace fulmen::python {
+namespace {
+
+template <typename T>
+constexpr const char* expectation() {
+  if constexpr (std::is_same_v<T, bool>) return "True or False";
+  if constexpr (std::is_same_v<T, int>) return "an integer that fits in 32 bits";
+  if constexpr (std::is_integral_v<T>) return "an integer that fits in 64 bits";
+  if constexpr (std::is_floating_point_v<T>) return "a number";
+  if constexpr (std::is_same_v<T, std::vector<std::int32_t>>) return "a list of token ids";
+  return "a dict from token ids to numbers";
+}
+
+template <typename T>
+void read(const char* name, nb::handle value, T& to) {
+  if (nb::try_cast(value, to)) return;
+  constexpr int kLongest = 80;
+  const nb::str shown(nb::repr(value)[nb::slice(kLongest)]);
+  throw Error(nb::isinstance<nb::int_>(value) && std::is_arithmetic_v<T> ? Error::Kind::kValue
+                                                                         : Error::Kind::kType,
+              concat(name, " is ", shown.c_str(), "; expected ", expectation<T>()));
+}
+
+template <typename T>
+void read(const char* name, nb::handle value, std::optional<T>& to) {
+  if (!value.is_none()) read(name, value, to.emplace());
+}
+
+std::optional<DType> dtype_named(nb::handle name) {
+  for (const DType dtype :
+       {DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat8E4M3}) {
+    if (name.equal(nb::str(name_of(dtype)))) return dtype;
+  }
+  return std::nullopt;
+}
+
+EngineOptions engine_options(const nb::dict& given) {
+  EngineOptions options;
+  const auto set = [&given](const char* name, auto& to) { read(name, given[name], to); };
+  if (const nb::object gpu = given["gpu"]; !gpu.is_none()) {
+    options.device = Device::cuda(nb::cast<int>(gpu));
+  } else if (nb::cast<bool>(given["on_cpu"])) {
+    options.device = Device::cpu();
+  }
+  options.dtype = dtype_named(given["dtype"]);
+  options.kv_cache_dtype = dtype_named(given["kv_cache_dtype"]);
+  set("dummy_weights", options.dummy_weights);
+  set("max_model_len", options.max_model_len);
+  set("max_num_seqs", options.max_num_seqs);
+  set("max_num_batched_tokens", options.max_num_batched_tokens);
+  set("block_size", options.block_size);
+  set("kv_cache_memory_bytes", options.kv_cache_memory_bytes);
+  set("num_gpu_blocks_override", options.num_gpu_blocks_override);
+  set("enable_prefix_caching", options.enable_prefix_caching);
+  set("reproducible", options.reproducible);
+  set("seed", options.seed);
+  set("max_logprobs", options.max_logprobs);
+  set("threads", options.threads);
+  return options;
+}
+
+SamplingParams sampling_params(const nb::dict& given) {
+  SamplingParams params;
+  const auto set = [&given](const char* name, auto& to) { read(name, given[name], to); };
+  set("n", params.n);
+  set("max_tokens", params.max_tokens);
+  set("min_tokens", params.min_tokens);
+  set("temperature", params.temperature);
+  set("top_k", params.top_k);
+  set("top_p", params.top_p);
+  set("min_p", params.min_p);
+  set("seed", params.seed);
+  set("repetition_penalty", params.repetition_penalty);
+  set("frequency_penalty", params.frequency_penalty);
+  set("presence_penalty", params.presence_penalty);
+  set("logit_bias", params.logit_bias);
+  set("stop_token_ids", params.stop_token_ids);
+  set("ignore_eos", params.ignore_eos);
+  set("logprobs", params.logprobs);
+  set("prompt_logprobs", params.prompt_logprobs);
+  return params;
+}
+
+/// `progress` is called with the GIL, and may raise to end the load.
+Engine* open_engine(const nb::bytes& folder, const nb::dict& given, nb::handle progress) {
+  EngineOptions options = engine_options(given);
+  options.progress = [progress](std::int64_t done, std::int64_t total) {
+    const nb::gil_scoped_acquire gil;
+    progress(done, total);
+  };
+  const std::string path(folder.c_str(), folder.size());
+  std::unique_ptr<Engine> engine;
+  {
+    const nb::gil_scoped_release no_gil;
+    engine = std::make_unique<Engine>(path, options);
+  }
+  Call::issue_warnings();
+  return engine.release();
+}
+
+void check_family(const nb::bytes& folder) {
+  const std::filesystem::path path = std::string(folder.c_str(), folder.size());
+  models::loader_for(checkpoint::Json::read(path / "config.json"));
+}
+
+RequestId add(Engine& engine, nb::handle prompt, const nb::dict& params) {
+  std::vector<std::int32_t> tokens;
+  read("prompt", prompt, tokens);
+  return engine.add(tokens, sampling_params(params));
+}
+
+nb::tuple tuple_of(const TokenLogprobs& entry) {
+  return nb::make_tuple(entry.token, entry.logprob, entry.top);
+}
+
+nb::tuple tuple_of(const Update& update) {
+  constexpr std::array kReasons{"stop", "length", "error"};
+  nb::list prompt_logprobs;
+  for (const TokenLogprobs& entry : update.prompt_logprobs) prompt_logprobs.append(tuple_of(entry));
+  return nb::make_tuple(update.request, update.index, update.token,
+                        update.logprobs ? nb::object(tuple_of(*update.logprobs)) : nb::none(),
+                        prompt_logprobs, update.cached_tokens,
+                        update.finish_reason
+                            ? nb::cast(kReasons[static_cast<int>(*update.finish_reason)])
+                            : nb::none());
+}
+
+nb::list step(Engine& engine) {
+  std::vector<Update> updates;
+  {
+    const nb::gil_scoped_release no_gil;
+    updates = engine.step();
+  }
+  nb::list tuples;
+  for (const Update& update : updates) tuples.append(tuple_of(update));
+  return tuples;
+}
+
+nb::tuple info(const Engine& engine) {
+  const EngineInfo& info = engine.info();
+  return nb::make_tuple(info.model_type, text_of(info.device), name_of(info.dtype), info.vocab_size,
+                        info.max_model_len, info.pages, info.page_bytes, info.weight_bytes,
+                        info.eos_token_ids);
+}
+
+nb::tuple stats(const Engine& engine) {
+  const EngineStats now = engine.stats();
+  return nb::make_tuple(now.running, now.waiting, now.pages_in_use, now.steps, now.preemptions,
+                        now.prompt_tokens, now.cached_tokens, now.generated_tokens);
+}
+
+}  // namespace
+
+void define_engine(nb::module_& module) {
+  using namespace nb::literals;
+  nb::class_<Engine>(module, "Engine")
+      .def("add", &add, "prompt"_a.none(), "params"_a)
+      .def("cancel", &Engine::cancel, "request"_a, "index"_a.none() = nb::none())
+      .def("step", &step)
+      .def("info", &info)
+      .def("stats", &stats);
+  module.def("check_family", &check_family, "folder"_a);
+  module.def("open_engine", &open_engine, "folder"_a, "options"_a, "progress"_a,
+             nb::rv_policy::take_ownership);
+}
+
+}  // namespace fulmen::python

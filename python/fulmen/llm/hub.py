@@ -1,0 +1,78 @@
+"""Finds a model's files: in a folder, or on the Hugging Face hub."""
+
+import glob
+import os
+from pathlib import Path
+
+from fulmen import _core
+from fulmen.llm.files import read_settings
+
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_CONFIG_FILES = ("config.json", "generation_config.json", _INDEX)
+_TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+)
+
+
+class Source:
+    """A folder, or a repository of which only the files that are needed get downloaded."""
+
+    def __init__(
+        self,
+        name: str | os.PathLike[str],
+        revision: str | None = None,
+        download_dir: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self._name = os.fspath(name)
+        self._revision = revision
+        self._download_dir = None if download_dir is None else os.fspath(download_dir)
+        path = Path(os.path.expanduser(name))
+        self._folder = path if self._name and path.is_dir() else None
+        if path.is_file():
+            raise NotADirectoryError(f"{path} is a file; expected the folder with config.json")
+        is_path = not isinstance(name, str) or name.startswith((".", "/", "~"))
+        if self._folder is None and is_path:
+            raise FileNotFoundError(f"there is no folder {path}")
+
+    def tokenizer_folder(self) -> Path:
+        return self._folder or self._download(*_TOKENIZER_FILES, "config.json")
+
+    def model_folder(self, *, with_weights: bool) -> Path:
+        if self._folder:
+            return self._folder
+        folder = self._download(*_CONFIG_FILES)
+        if not with_weights:
+            return folder
+        _core.check_family(os.fsencode(folder))  # Before gigabytes are fetched.
+        shards = read_settings(folder / _INDEX).get("weight_map")
+        names = set(map(str, shards.values())) if isinstance(shards, dict) else {_SINGLE}
+        folder = self._download(*_CONFIG_FILES, *map(glob.escape, sorted(names)))
+        if not (folder / _SINGLE).is_file() and not (folder / _INDEX).is_file():
+            raise ValueError(
+                f"found no safetensors weights for {self._name}. Pickled weights can run code when "
+                "read; if you trust them, convert them with transformers: AutoModelForCausalLM"
+                f".from_pretrained({self._name!r}).save_pretrained(FOLDER), and save the tokenizer "
+                "there too"
+            )
+        return folder
+
+    def _download(self, *names: str) -> Path:
+        import huggingface_hub
+
+        try:
+            folder = huggingface_hub.snapshot_download(
+                self._name,
+                revision=self._revision,
+                cache_dir=self._download_dir,
+                allow_patterns=list(names),
+            )
+        except (OSError, ValueError) as error:
+            message = f"{self._name!r} is not a folder, and the hub didn't give it: {error}"
+            raise OSError(message) from error
+        return Path(folder)

@@ -1,0 +1,223 @@
+"""`fulmen.LLM`."""
+
+import functools
+import numbers
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from fulmen import _core
+from fulmen.llm.dispatch import Dispatcher, Request, Stream
+from fulmen.llm.hub import Source
+from fulmen.llm.params import SamplingParams, unsigned_seed
+from fulmen.llm.results import Completion
+from fulmen.llm.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from fulmen.llm.chat import ChatTemplate
+
+Prompt = str | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
+
+_DTYPES = {
+    "auto": None,
+    **dict.fromkeys(("float32", "fp32", "float"), "float32"),
+    **dict.fromkeys(("float16", "fp16", "half"), "float16"),
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+}
+_CACHE_DTYPES = _DTYPES | dict.fromkeys(("fp8", "fp8_e4m3", "float8_e4m3fn"), "float8_e4m3fn")
+_LOAD_FORMATS = {"auto": "safetensors", "safetensors": "safetensors", "dummy": "dummy"}
+
+
+class EngineInfo(NamedTuple):
+    """What the options came to."""
+
+    model_type: str
+    device: str
+    dtype: str
+    vocab_size: int
+    max_model_len: int
+    pages: int
+    page_bytes: int
+    weight_bytes: int
+    eos_token_ids: list[int]
+
+
+class EngineStats(NamedTuple):
+    """The first three are the present state, and the rest are totals."""
+
+    running: int
+    waiting: int
+    pages_in_use: int
+    steps: int
+    preemptions: int
+    prompt_tokens: int
+    cached_tokens: int
+    generated_tokens: int
+
+
+def _choice(option: str, value: object, choices: Mapping[str, str | None]) -> str | None:
+    name = str(value).removeprefix("torch.")
+    if name not in choices:
+        raise ValueError(f"{option} is {value!r}; expected one of {', '.join(choices)}")
+    return choices[name]
+
+
+def _device_options(device: object) -> dict[str, object]:
+    match = re.fullmatch(r"auto|cpu|(cuda)(?::(\d{1,4}))?", str(device))
+    if not match:
+        raise ValueError(f'device is {device!r}; expected "auto", "cpu", "cuda" or "cuda:N"')
+    return {"on_cpu": match[0] == "cpu", "gpu": int(match[2] or 0) if match[1] else None}
+
+
+def _show_progress(done: int, total: int) -> None:
+    if sys.stderr is not None and sys.stderr.isatty():
+        line = f"Loading weights: {done / 1e6:,.0f} of {total / 1e6:,.0f} MB"
+        print(f"\r\x1b[K{line if done < total else ''}", end="", file=sys.stderr, flush=True)
+
+
+class LLM:
+    """A language model, from a folder or a hub name. Threads and streams may share it, and their
+    requests are batched together. docs/engine.md describes the options."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        device: str = "auto",
+        dtype: str = "auto",
+        revision: str | None = None,
+        download_dir: str | os.PathLike[str] | None = None,
+        load_format: str = "auto",
+        tokenizer: str | os.PathLike[str] | None = None,
+        skip_tokenizer_init: bool = False,
+        chat_template: str | None = None,
+        max_model_len: int | None = None,
+        max_num_seqs: int = 256,
+        max_num_batched_tokens: int = 2048,
+        block_size: int = 16,
+        kv_cache_dtype: str = "auto",
+        kv_cache_memory_bytes: int | None = None,
+        num_gpu_blocks_override: int | None = None,
+        enable_prefix_caching: bool = True,
+        reproducible: bool = False,
+        seed: int | None = None,
+        max_logprobs: int = 20,
+        threads: int = 0,
+    ) -> None:
+        dummy_weights = _choice("load_format", load_format, _LOAD_FORMATS) == "dummy"
+        options = _device_options(device) | {
+            "dtype": _choice("dtype", dtype, _DTYPES),
+            "kv_cache_dtype": _choice("kv_cache_dtype", kv_cache_dtype, _CACHE_DTYPES),
+            "dummy_weights": dummy_weights,
+            "max_model_len": max_model_len,
+            "max_num_seqs": max_num_seqs,
+            "max_num_batched_tokens": max_num_batched_tokens,
+            "block_size": block_size,
+            "kv_cache_memory_bytes": kv_cache_memory_bytes,
+            "num_gpu_blocks_override": num_gpu_blocks_override,
+            "enable_prefix_caching": enable_prefix_caching,
+            "reproducible": reproducible,
+            "seed": unsigned_seed(seed),
+            "max_logprobs": max_logprobs,
+            "threads": threads,
+        }
+        source = Source(model, revision, download_dir)
+        folder = source.model_folder(with_weights=not dummy_weights)
+        if tokenizer is not None:
+            source = Source(tokenizer, download_dir=download_dir)
+        self._text_folder = folder if skip_tokenizer_init else source.tokenizer_folder()
+        self._chat_source = chat_template
+        self.tokenizer = Tokenizer(None if skip_tokenizer_init else self._text_folder)
+        engine = _core.open_engine(os.fsencode(folder), options, _show_progress)
+        self.info = EngineInfo(*engine.info())
+        self._dispatcher = Dispatcher(engine, self.tokenizer)
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+    ) -> list[Completion]:
+        """n completions for each prompt, in order. A prompt is a string or a list of token ids.
+        `params` is for all of them, or a list with one for each. If one is refused, none runs."""
+        if not isinstance(prompts, Sequence) and not hasattr(prompts, "__array__"):
+            raise TypeError(f"prompts is a {type(prompts).__name__}; expected a string or a list")
+        batch: Sequence[Any] = prompts
+        if isinstance(batch, str | bytes) or (len(batch) and isinstance(batch[0], numbers.Number)):
+            batch = [prompts]
+        each = params if isinstance(params, Sequence) else [params] * len(batch)
+        if len(each) != len(batch):
+            raise ValueError(f"params has {len(each)} entries; expected one for each prompt")
+
+        requests: list[Request] = []
+        try:
+            for prompt, options in zip(batch, each, strict=True):
+                try:
+                    requests.append(self._submit(prompt, options, streamed=False))
+                except (TypeError, ValueError) as error:
+                    place = f"prompts[{len(requests)}]: " if len(batch) > 1 else ""
+                    raise type(error)(f"{place}{error}") from None
+            for request in requests:
+                self._dispatcher.wait(request)
+        finally:
+            for request in requests:
+                self._dispatcher.cancel(request)
+        return [writer.completion for request in requests for writer in request.writers]
+
+    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
+        """Queues a request, and yields a delta for each token. Closing it cancels the request."""
+        return Stream(self._dispatcher, self._submit(prompt, params, streamed=True))
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        params: SamplingParams | Sequence[SamplingParams] | None = None,
+        **options: Any,
+    ) -> list[Completion]:
+        """As `generate`, for a conversation or a list of them. `options` are `chat_prompt`'s."""
+        is_batch = isinstance(messages, list | tuple) and any(
+            isinstance(item, list | tuple) for item in messages
+        )
+        batch: Sequence[Any] = messages if is_batch else [messages]
+        return self.generate([self.chat_prompt(each, **options) for each in batch], params)
+
+    def chat_prompt(
+        self,
+        messages: Conversation,
+        *,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[int]:
+        """A conversation's token ids. The template alone decides which special tokens they have."""
+        variables = {"add_generation_prompt": add_generation_prompt, "tools": tools}
+        text = self._chat_template.render(messages, **{**variables, **(chat_template_kwargs or {})})
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+    def stats(self) -> EngineStats:
+        return EngineStats(*self._dispatcher.engine.stats())
+
+    def close(self) -> None:
+        """Frees the weights and the cache. Requests that are still open fail."""
+        self._dispatcher.close()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    @functools.cached_property
+    def _chat_template(self) -> "ChatTemplate":
+        from fulmen.llm.chat import ChatTemplate
+
+        return ChatTemplate(self._text_folder, self._chat_source)
+
+    def _submit(self, prompt: Prompt, params: SamplingParams | None, *, streamed: bool) -> Request:
+        params = SamplingParams() if params is None else params
+        if not isinstance(params, SamplingParams):
+            raise TypeError(f"params is a {type(params).__name__}; expected a SamplingParams")
+        ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
+        return self._dispatcher.submit(ids, params, streamed=streamed)

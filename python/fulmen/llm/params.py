@@ -1,0 +1,65 @@
+"""A request's options. The engine checks most of them, when the request is made."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to complete a prompt. Sampling options left as None follow generation_config.json."""
+
+    n: int = 1
+    """How many completions to make."""
+    max_tokens: int | None = None
+    """By default, what the context and the cache have room for."""
+    min_tokens: int = 0
+    """Nothing stops a completion before it has this many tokens."""
+
+    temperature: float | None = None
+    """0 is greedy."""
+    top_k: int | None = None
+    """0 and -1 keep all tokens."""
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+
+    repetition_penalty: float | None = None
+    """Counts the tokens of the prompt too; the next two count only the completion's."""
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    """Added to logits. -inf bans a token."""
+
+    stop: str | Sequence[str] | None = None
+    """The text ends before the first of these to appear."""
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+
+    logprobs: int | None = None
+    """Asks for each token's log-probability, and for those of this many of the likeliest."""
+    prompt_logprobs: int | None = None
+
+    def stop_strings(self) -> list[str]:
+        """`stop` as a checked list."""
+        stop = [] if self.stop is None else [self.stop] if isinstance(self.stop, str) else self.stop
+        if not isinstance(stop, Sequence) or not all(isinstance(text, str) for text in stop):
+            raise TypeError(f"stop is {self.stop!r}; expected a string or a list of strings")
+        if "" in stop:
+            raise ValueError("stop has an empty string; expected at least one character in each")
+        return list(stop)
+
+    def for_engine(self) -> dict[str, object]:
+        """The options as fulmen._core takes them."""
+        bias = {} if self.logit_bias is None else self.logit_bias
+        return vars(self) | {
+            "seed": unsigned_seed(self.seed),
+            "logit_bias": dict(bias) if isinstance(bias, Mapping) else bias,
+            "stop_token_ids": () if self.stop_token_ids is None else self.stop_token_ids,
+        }
+
+
+def unsigned_seed(seed: int | None) -> int | None:
+    """Any integer is a seed, and its low 64 bits count."""
+    return seed % 2**64 if isinstance(seed, int) else seed

@@ -1,0 +1,75 @@
+"""Turns tokens into text as they come, and never gives out text that it would have to take back."""
+
+from collections.abc import Callable, Sequence
+
+# What decoders give for the bytes of a character that is not yet whole.
+_REPLACEMENT = "\ufffd"
+_MOST_CONTEXT = 8
+
+
+class Detokenizer:
+    """Decodes each token after a few earlier ones, since its text can depend on them: a leading
+    space is dropped at the start of a text, and a character's bytes can span tokens."""
+
+    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
+        self._decode = decode
+        self._context = self._clean_end(prompt)
+        self._pending: list[int] = []
+        self._given = len(decode(self._context))
+
+    def _clean_end(self, tokens: Sequence[int]) -> list[int]:
+        for count in range(1, min(len(tokens), _MOST_CONTEXT) + 1):
+            text = self._decode(tokens[-count:])
+            if text and _REPLACEMENT not in text:
+                return list(tokens[-count:])
+        return []
+
+    def push(self, token: int) -> str:
+        """The whole characters that the token completes."""
+        self._pending.append(token)
+        text = self._decode(self._context + self._pending)
+        new = text.rstrip(_REPLACEMENT)[self._given :]
+        self._given += len(new)
+        if new and self._given == len(text):
+            self._context, self._pending = self._pending, []
+            self._given = len(self._decode(self._context))
+        return new
+
+    def flush(self) -> str:
+        """What is left at the end: replacement characters, if any."""
+        return self._decode(self._context + self._pending)[self._given :]
+
+
+class StopScanner:
+    """Holds text back while it could be the start of a stop string."""
+
+    def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
+        self._stops = stops
+        self._keep_stop = keep_stop
+        self._held = ""
+
+    def push(self, new: str, may_stop: bool) -> tuple[str, str | None]:
+        """The text that is now certain, and the stop string that ended it, if one did."""
+        text = self._held + new
+        if may_stop and (match := self._first_match(text)):
+            end, start, stop = match
+            self._held = ""
+            return text[: end if self._keep_stop else start], stop
+        longest = max(map(len, self._stops), default=0)
+        starts = range(max(len(text) - longest, 0), len(text))
+        unsure = (i for i in starts if any(stop.startswith(text[i:]) for stop in self._stops))
+        certain = next(unsure, len(text))
+        self._held = text[certain:]
+        return text[:certain], None
+
+    def flush(self) -> str:
+        return self._held
+
+    def _first_match(self, text: str) -> tuple[int, int, str] | None:
+        """The one that ends first in the new text, so that token boundaries don't matter."""
+        matches = []
+        for stop in self._stops:
+            start = text.find(stop, max(len(self._held) - len(stop) + 1, 0))
+            if start >= 0:
+                matches.append((start + len(stop), start, stop))
+        return min(matches, default=None)

@@ -1,0 +1,88 @@
+"""`fulmen generate` and `fulmen chat`, in processes with neither torch nor transformers."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from checkpoints import greedy, random_model, save, save_reciter
+
+from fulmen import LLM, demo
+
+TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}"
+
+
+def fulmen(*argv, stdin="", encoding="utf-8"):
+    script = (
+        f"import runpy, sys; sys.path[:] = {sys.path!r}; "
+        "sys.modules.update(torch=None, transformers=None, numpy=None); "
+        "runpy.run_module('fulmen', run_name='__main__')"
+    )
+    return subprocess.run(
+        [sys.executable, "-c", script, *map(str, argv)],
+        input=stdin.encode(),
+        capture_output=True,
+        env=os.environ | {"PYTHONIOENCODING": encoding},
+        check=False,
+    )
+
+
+@pytest.fixture(scope="module")
+def reciter(tmp_path_factory):
+    return save_reciter(tmp_path_factory.mktemp("reciter"), "?, the café was shut.")
+
+
+def test_generate_prints_the_prompt_and_its_completion(reciter):
+    result = fulmen("generate", reciter, "I", "--temperature", "0")
+    assert (result.returncode, result.stdout.decode()) == (0, "I, the café was shut.\n")
+    assert b" on cpu: " in result.stderr
+    assert b"tokens/s" in result.stderr
+
+
+def test_generate_reads_stdin_stops_and_survives_an_ascii_terminal(reciter):
+    result = fulmen("generate", reciter, "-", "--stop", " was", stdin="I", encoding="ascii")
+    assert (result.returncode, result.stdout) == (0, b"I, the caf?\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["generate", "I", "--device", "cuda"], b"no GPU kernels yet"),
+        (["generate", "I", "--top-p", "2"], b"top_p is 2"),
+        (["generate", "I", "--tokenizer", "./nowhere"], b"there is no folder"),
+        (["chat"], b"has no chat template"),
+    ],
+)
+def test_errors_come_without_a_traceback(reciter, flags, message):
+    result = fulmen(flags[0], reciter, *flags[1:])
+    assert (result.returncode, result.stdout) == (2, b"")
+    assert result.stderr.splitlines()[-1].startswith(b"fulmen: error: ")
+    assert message in result.stderr
+
+
+def test_chat_remembers_clears_and_outlives_a_message_that_is_too_long(tmp_path):
+    folder = save(random_model("llama"), tmp_path)
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
+    llm = LLM(folder, reproducible=True)
+
+    def reply(text):
+        return llm.generate([list(text.encode())], greedy(6))[0].text
+
+    first = reply("s:Hi;u:one;")
+    expected = [first, reply(f"s:Hi;u:one;a:{first};u:two;"), reply("s:Hi;u:three;")]
+    flags = ["--system-prompt=Hi", "--temperature=0", "--max-tokens=6", "--reproducible"]
+    lines = ["one", "", "x" * 200, "two", "/clear", "three", "/exit", "four"]
+    result = fulmen("chat", folder, *flags, "--ignore-eos", stdin="\n".join(lines))
+    assert result.stdout.decode() == "".join(f"{text}\n" for text in expected)
+    assert b"the model's context is 128" in result.stderr
+    assert result.returncode == 1
+
+
+def test_the_demo_ends_with_a_story_if_it_can_get_the_model(tmp_path, monkeypatch, capsys):
+    folder = save_reciter(tmp_path / "model", "Once upon a time, the end.")
+    monkeypatch.setattr(demo, "MODEL", str(folder))
+    assert demo.tell_a_story() == 0
+    assert capsys.readouterr().out.endswith("\nOnce upon a time, the end.\n")
+    monkeypatch.setattr(demo, "MODEL", str(tmp_path / "nowhere"))
+    assert demo.tell_a_story() == 0
+    assert "Skipped: there is no folder" in capsys.readouterr().out

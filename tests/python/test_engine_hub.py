@@ -1,0 +1,115 @@
+"""Models by their names on the hub. The real ones are skipped if they can't be downloaded."""
+
+import shutil
+
+import huggingface_hub
+import pytest
+import torch
+from checkpoints import edit_json, greedy, random_model, save
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from fulmen import LLM
+from fulmen.llm.hub import Source
+
+GPT2 = "openai-community/gpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STEPS = 100
+
+
+def folder_of(name):
+    try:
+        return Source(name).model_folder(with_weights=True)
+    except OSError as error:
+        pytest.skip(str(error))
+
+
+@torch.no_grad()
+def check_greedy(folder, completion):
+    """Each token is transformers' choice after those before it, so the whole run is too."""
+    assert len(completion.token_ids) == STEPS
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    logits = model(torch.tensor([completion.prompt_token_ids + completion.token_ids[:-1]])).logits
+    assert logits[0, -STEPS:].argmax(-1).tolist() == completion.token_ids
+
+
+@pytest.mark.heavy
+def test_gpt2_gives_transformers_greedy_tokens():
+    folder = folder_of(GPT2)
+    prompt = "Once upon a time"
+    with LLM(GPT2) as llm:
+        (completion,) = llm.generate(prompt, greedy(STEPS))
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    assert completion.prompt_token_ids == tokenizer.encode(prompt)
+    assert completion.text == tokenizer.decode(completion.token_ids)
+    check_greedy(folder, completion)
+
+
+@pytest.mark.heavy
+def test_smollm2_chats_with_transformers_greedy_tokens():
+    folder = folder_of(SMOLLM2)
+    messages = [{"role": "user", "content": "Tell me a long story about a café 🦊."}]
+    with LLM(SMOLLM2, dtype="float32") as llm:
+        (completion,) = llm.chat(messages, greedy(STEPS))
+    expected = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        messages, add_generation_prompt=True
+    )
+    assert completion.prompt_token_ids == expected["input_ids"]
+    check_greedy(folder, completion)
+
+
+def test_offline_a_revision_comes_from_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository = tmp_path / "models--someone--tiny"
+    (repository / "refs").mkdir(parents=True)
+    for branch, commit, family in (("main", "a" * 40, "llama"), ("old", "b" * 40, "gpt2")):
+        (repository / "refs" / branch).write_text(commit)
+        save(random_model(family), repository / "snapshots" / commit)
+
+    assert LLM("someone/tiny", download_dir=tmp_path).info.model_type == "llama"
+    assert LLM("someone/tiny", download_dir=tmp_path, revision="old").info.model_type == "gpt2"
+    for name in ("someone/else", "not a name"):
+        with pytest.raises(OSError, match=f"'{name}' is not a folder, and the hub didn't give it"):
+            LLM(name, download_dir=tmp_path)
+
+
+@pytest.fixture
+def mock_hub(tmp_path, monkeypatch):
+    """A repository of shards and clutter, and the folder that downloads from it fill."""
+    remote = save(random_model("llama"), tmp_path / "remote", max_shard_size="100KB")
+    for clutter in ("pytorch_model.bin", "consolidated.safetensors"):
+        (remote / clutter).touch()
+    local = tmp_path / "local"
+    local.mkdir()
+
+    def download(_name, *, allow_patterns, **_options):
+        for pattern in allow_patterns:
+            for path in remote.glob(pattern):
+                shutil.copy(path, local)
+        return str(local)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    return remote, local
+
+
+def test_only_the_files_that_are_needed_are_downloaded(mock_hub):
+    remote, local = mock_hub
+    LLM("someone/tiny", load_format="dummy")
+    assert not list(local.glob("*.safetensors"))
+    LLM("someone/tiny")
+    left = {path.name for path in remote.iterdir()} - {path.name for path in local.iterdir()}
+    assert left == {"pytorch_model.bin", "consolidated.safetensors"}
+
+
+def test_an_unknown_family_is_refused_before_its_weights_are_downloaded(mock_hub):
+    remote, local = mock_hub
+    edit_json(remote / "config.json", model_type="mamba")
+    with pytest.raises(ValueError, match='model_type is "mamba"'):
+        LLM("someone/tiny")
+    assert not list(local.glob("*.safetensors"))
+
+
+def test_a_repository_of_pickles_is_refused_with_the_way_to_convert_it(mock_hub):
+    for path in mock_hub[0].glob("model*"):
+        path.unlink()
+    with pytest.raises(ValueError, match=r"no safetensors weights.*save_pretrained"):
+        LLM("someone/tiny")

@@ -1,0 +1,153 @@
+"""Every family against transformers, through the log-probabilities of the whole vocabulary."""
+
+import pytest
+import torch
+from checkpoints import VOCABULARY, edit_json, greedy, random_model, random_prompt, save
+from transformers import AutoModelForCausalLM
+
+from fulmen import LLM
+
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 6}
+MODELS = {
+    "gpt2": ("gpt2", {}),
+    "gpt2-unusual": (
+        "gpt2",
+        {
+            "activation_function": "gelu",
+            "n_inner": 50,
+            "scale_attn_weights": False,
+            "scale_attn_by_inverse_layer_idx": True,
+            "tie_word_embeddings": False,
+            "layer_norm_epsilon": 0.1,
+        },
+    ),
+    "llama2": ("llama", {"num_key_value_heads": 4}),
+    "llama3": ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}}),
+    "smollm2": ("llama", {"tie_word_embeddings": True, "rms_norm_eps": 0.1}),
+    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 20}),
+    "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
+    "mistral": ("mistral", {"sliding_window": 9}),
+    "mistral-unwindowed": ("mistral", {"sliding_window": None}),
+    "qwen2": ("qwen2", WINDOWS | {"max_window_layers": 1}),
+    "qwen2-yarn": ("qwen2", {"rope_parameters": YARN}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "qwen3-unusual": (
+        "qwen3",
+        WINDOWS
+        | {
+            "head_dim": 32,
+            "attention_bias": True,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": YARN
+            | {"truncate": False, "beta_fast": 3, "mscale": 2.0, "mscale_all_dim": 0.5},
+        },
+    ),
+    "codegen": ("codegen", {"rotary_dim": 8, "n_head": 4}),
+    "codegen-wide": ("codegen", {"n_embd": 1024, "n_layer": 1, "n_inner": 64, "rotary_dim": 64}),
+}
+PROMPT = random_prompt(45)
+
+
+def all_logprobs(folder, **options):
+    """The tokens, and a row for each but the first: from chunks of the prompt, then decodes."""
+    options = {"max_num_batched_tokens": 19, "block_size": 4, "max_logprobs": -1} | options
+    with LLM(folder, **options) as llm:
+        params = greedy(12, logprobs=VOCABULARY, prompt_logprobs=VOCABULARY)
+        (completion,) = llm.generate([PROMPT], params)
+    entries = completion.prompt_logprobs[1:] + completion.logprobs
+    tokens = PROMPT + completion.token_ids
+    assert [(e.token_id, e.logprob) for e in entries] == [
+        (token, e.top[token]) for token, e in zip(tokens[1:], entries, strict=True)
+    ]
+    rows = [[entry.top[token] for token in range(VOCABULARY)] for entry in entries]
+    return tokens, torch.tensor(rows, dtype=torch.float64)
+
+
+@torch.no_grad()
+def reference_logits(folder, dtype, tokens):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    return model(torch.tensor([tokens[:-1]])).logits[0].double()
+
+
+def check_against_transformers(folder, dtype):
+    """The accuracy rule: twice transformers' own error in this dtype, and one rounding step."""
+    tokens, ours = all_logprobs(folder)
+    exact = reference_logits(folder, torch.float64, tokens)
+    theirs = reference_logits(folder, dtype, tokens)
+    step = (2e-5 if dtype == torch.float32 else torch.finfo(dtype).eps) * exact.abs().max()
+    their_error = (theirs.log_softmax(-1) - exact.log_softmax(-1)).abs().max()
+    assert (ours - exact.log_softmax(-1)).abs().max() <= 2 * their_error + step
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_float32_logits_match_transformers(name, tmp_path):
+    family, settings = MODELS[name]
+    check_against_transformers(save(random_model(family, **settings), tmp_path), torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["gpt2", "llama3", "mistral", "qwen2", "qwen3", "codegen"])
+def test_16_bit_logits_match_transformers(name, dtype, tmp_path):
+    family, settings = MODELS[name]
+    check_against_transformers(save(random_model(family, **settings).to(dtype), tmp_path), dtype)
+
+
+def test_a_long_prompt_with_prefix_hits_matches_transformers(tmp_path):
+    rope = LLAMA3 | {"rope_theta": 500000.0, "original_max_position_embeddings": 512}
+    model = random_model("llama", max_position_embeddings=4096, rope_parameters=rope)
+    prompt = random_prompt(3000)
+    with LLM(save(model, tmp_path), max_num_batched_tokens=700, max_logprobs=-1) as llm:
+        llm.generate([prompt[:1700]], greedy(1))
+        (completion,) = llm.generate([prompt], greedy(1, logprobs=VOCABULARY))
+    assert completion.cached_tokens == 1696
+    ours = torch.tensor([completion.logprobs[0].top[token] for token in range(VOCABULARY)])
+    exact = reference_logits(tmp_path, torch.float64, [*prompt, 0])[-1]
+    assert (ours - exact.log_softmax(-1)).abs().max() <= 2e-5 * exact.abs().max()
+
+
+@pytest.mark.parametrize("scaling", [LLAMA3, YARN, {"rope_type": "linear", "factor": 2}, {}])
+def test_every_spelling_of_rope_gives_the_same_model(scaling, tmp_path):
+    theta = {"rope_theta": 777.0}
+    folder = save(random_model("llama", rope_parameters=scaling | theta), tmp_path)
+    tokens, expected = all_logprobs(folder)
+    old = {"type" if key == "rope_type" else key: value for key, value in scaling.items()}
+    for spelling in (
+        theta | {"rope_scaling": scaling or None},
+        theta | {"rope_scaling": old},
+        theta | {"rope_scaling": old | scaling},
+        theta | {"rope_parameters": scaling},
+        {"rope_scaling": None, "rope_parameters": old | theta},
+        {"rope_scaling": scaling, "rope_parameters": theta},
+    ):
+        keys = ["rope_parameters", "rope_scaling", "rope_theta"]
+        edit_json(folder / "config.json", without=keys, **spelling)
+        assert torch.equal(all_logprobs(folder)[1], expected), spelling
+    edit_json(folder / "config.json", rope_parameters=None)
+    assert not torch.equal(
+        all_logprobs(folder)[1][: len(tokens) // 2], expected[: len(tokens) // 2]
+    )
+
+
+def test_scaling_lengthens_the_context(tmp_path):
+    folder = save(random_model("qwen2"), tmp_path)
+    edit_json(folder / "config.json", rope_scaling={"type": "yarn", "factor": 4})
+    with LLM(folder) as llm:
+        assert llm.info.max_model_len == 512
+        assert len(llm.generate([random_prompt(500)], greedy(99))[0].token_ids) == 12
+
+
+def test_an_fp8_cache_is_smaller_and_close(tmp_path):
+    folder = save(random_model("llama"), tmp_path)
+    assert LLM(folder, kv_cache_dtype="fp8").info.page_bytes * 4 == LLM(folder).info.page_bytes
+    rows = len(PROMPT) - 1
+    exact = all_logprobs(folder)[1][:rows]
+    error = all_logprobs(folder, kv_cache_dtype="fp8")[1][:rows] - exact
+    assert 0 < error.norm() / exact.norm() < 0.04
