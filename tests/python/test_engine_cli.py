@@ -8,6 +8,7 @@ import pytest
 from checkpoints import greedy, random_model, save, save_reciter
 
 from fulmen import LLM, demo
+from fulmen.cli import main
 
 TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }};{% endfor %}"
 
@@ -86,3 +87,27 @@ def test_the_demo_ends_with_a_story_if_it_can_get_the_model(tmp_path, monkeypatc
     monkeypatch.setattr(demo, "MODEL", str(tmp_path / "nowhere"))
     assert demo.tell_a_story() == 0
     assert "Skipped: there is no folder" in capsys.readouterr().out
+
+
+SHORT_BENCH = ["--batch", "2", "--input-len", "5", "--output-len", "6", "--rounds", "2"]
+
+
+@pytest.mark.parametrize("load_format", ["auto", "dummy"])
+def test_the_benchmark_times_both_contenders(tmp_path, capsys, load_format):
+    folder = save(random_model("llama"), tmp_path)
+    assert main(["bench", "engine", str(folder), "--load-format", load_format, *SHORT_BENCH]) == 0
+    printed = capsys.readouterr()
+    rows = [line.split() for line in printed.out.splitlines()]
+    assert [row[0] for row in rows if len(row) == 4 and float(row[1]) > 0] == [
+        "fulmen",
+        "transformers",
+    ]
+    assert ("for 2 of 2 prompts" in printed.out) == (load_format == "auto")
+    assert ("random weights" in printed.err) == (load_format == "dummy")
+
+
+def test_the_benchmark_runs_alone_without_transformers_and_keeps_to_the_context(reciter):
+    result = fulmen("bench", "engine", reciter, *SHORT_BENCH)
+    assert result.returncode == 0, result.stderr
+    assert b"Timing Fulmen alone" in result.stdout
+    assert b"exceed the context" in fulmen("bench", "engine", reciter, "--input-len", "99").stderr

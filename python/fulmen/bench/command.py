@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fulmen.bench import runner, suites, tables
+from fulmen.bench import engine, runner, suites, tables
 from fulmen.bench.cases import Case, Catalogue
 from fulmen.bench.decode.suites import DECODE
 from fulmen.bench.gemm.suites import GEMM
@@ -68,6 +68,9 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     _add_attention_flags(attention)
     _add_benchmark(commands.add_parser("decode", help=DECODE.about), DECODE)
     _add_benchmark(commands.add_parser("gemm", help=GEMM.about), GEMM)
+    engine.add_flags(
+        commands.add_parser("engine", help="time the engine beside transformers"), _positive
+    )
 
     report = commands.add_parser("report", help="print or chart a saved run; needs no GPU or torch")
     report.set_defaults(run=_run_report)

@@ -4,7 +4,7 @@ import functools
 import threading
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from fulmen import _core
 from fulmen.llm.params import SamplingParams
@@ -99,7 +99,7 @@ class Dispatcher:
         self._open: dict[int, Request] = {}
         # Its lock is reentrant, as the garbage collector may close a stream at any point.
         self._changed = threading.Condition(threading.RLock())
-        self._is_stepping = False
+        self._stepper: int | None = None  # The thread that is running a step.
 
     @property
     def engine(self) -> _core.Engine:
@@ -123,17 +123,8 @@ class Dispatcher:
 
     def wait(self, request: Request) -> None:
         """Returns when the request has a delta or has ended."""
-        while self._claim_step(lambda: bool(request.deltas) or request.id not in self._open):
-            try:
-                self._route(self.engine.step())
-            except BaseException as error:
-                # The step's tokens may be lost, and no request may go on with a gap.
-                self._fail_all(f"a step of the engine ended with {error!r}")
-                raise
-            finally:
-                with self._changed:
-                    self._is_stepping = False
-                    self._changed.notify_all()
+        while not self._is_ready(request):
+            self._step_for(request)
         if request.failure and not request.deltas:
             raise RuntimeError(request.failure)
 
@@ -148,13 +139,33 @@ class Dispatcher:
             self._fail_all("this LLM is closed")
             self._engine = None
 
-    def _claim_step(self, is_done: Callable[[], bool]) -> bool:
+    def _is_ready(self, request: Request) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: is_done() or not self._is_stepping)
-            if is_done():
-                return False
-            self._is_stepping = True
-            return True
+            return bool(request.deltas) or request.id not in self._open
+
+    def _step_for(self, request: Request) -> None:
+        """Runs one step, unless another thread's steps serve the request first."""
+        thread = threading.get_ident()
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: self._stepper is None or self._is_ready(request))
+                if self._is_ready(request):
+                    return
+                self._stepper = thread
+            updates = self.engine.step()
+            self._route(updates)
+        except BaseException as error:
+            if self._stepper == thread:  # Its tokens may be lost, and none may go on with a gap.
+                self._fail_all(f"a step of the engine ended with {error!r}")
+            raise
+        finally:
+            with self._changed:
+                if self._stepper == thread:
+                    self._stepper = None
+                    self._changed.notify_all()
+        if any(update[-1] == "error" for update in updates):
+            message = "a completion ended early: its logits were not finite, or all were banned"
+            warnings.warn(message, RuntimeWarning, stacklevel=4)
 
     def _route(self, updates: "list[_core.Update]") -> None:
         with self._changed:
@@ -170,9 +181,6 @@ class Dispatcher:
                 request.unfinished -= 1
                 if request.unfinished == 0:
                     self._open.pop(request_id, None)
-        if any(update[-1] == "error" for update in updates):
-            message = "a completion ended early: its logits were not finite, or all were banned"
-            warnings.warn(message, RuntimeWarning, stacklevel=4)
 
     def _fail_all(self, reason: str) -> None:
         with self._changed:
