@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from checkpoints import greedy, random_model, save, save_reciter
+from transformers import AutoModelForCausalLM
 
 from fulmen import LLM, demo
 from fulmen.cli import main
@@ -102,8 +103,16 @@ def test_the_benchmark_times_both_contenders(tmp_path, capsys, load_format):
         "fulmen",
         "transformers",
     ]
-    assert ("for 2 of 2 prompts" in printed.out) == (load_format == "auto")
+    assert ("Checked" in printed.out) == (load_format == "auto")
     assert ("random weights" in printed.err) == (load_format == "dummy")
+
+
+def test_the_benchmark_does_not_time_a_model_that_disagrees(tmp_path, capsys, monkeypatch):
+    folder = save(random_model("llama"), tmp_path)
+    other = random_model("qwen2")
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: other)
+    assert main(["bench", "engine", str(folder), *SHORT_BENCH]) == 2
+    assert "error: log-probabilities differ" in capsys.readouterr().err
 
 
 def test_the_benchmark_runs_alone_without_transformers_and_keeps_to_the_context(reciter):

@@ -6,15 +6,23 @@ import random
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from fulmen.llm import LLM, SamplingParams
 from fulmen.llm.command import add_engine_flags, open_llm, reporting_errors
 from fulmen.llm.hub import Source
 
 Prompts = list[list[int]]
-# Gives each prompt's greedy tokens, this many of them.
-Generate = Callable[[Prompts, int], Prompts]
+
+# Rounding to bf16 moves a log-probability by about 0.1, and a wrong model by several.
+LARGEST_DIFFERENCE = 0.5
+
+
+class Contender(NamedTuple):
+    generate: Callable[[Prompts, int], Prompts]
+    """Each prompt's greedy tokens, this many of them."""
+    score: Callable[[list[int]], list[float]]
+    """The log-probability of each token but the first."""
 
 
 def add_flags(parser: argparse.ArgumentParser, positive: Callable[[str], int]) -> None:
@@ -32,17 +40,21 @@ def add_flags(parser: argparse.ArgumentParser, positive: Callable[[str], int]) -
     add("--no-peer", action="store_true", help="don't time transformers")
 
 
-def _fulmen(llm: LLM) -> Generate:
+def _fulmen(llm: LLM) -> Contender:
     def generate(prompts: Prompts, count: int) -> Prompts:
         params = SamplingParams(
             temperature=0, repetition_penalty=1, max_tokens=count, ignore_eos=True
         )
         return [completion.token_ids for completion in llm.generate(prompts, params)]
 
-    return generate
+    def score(tokens: list[int]) -> list[float]:
+        (scored,) = llm.generate([tokens], SamplingParams(max_tokens=0, prompt_logprobs=0))
+        return [entry.logprob for entry in scored.prompt_logprobs or () if entry]
+
+    return Contender(generate, score)
 
 
-def _transformers(args: argparse.Namespace, llm: LLM) -> Generate:
+def _transformers(args: argparse.Namespace, llm: LLM) -> Contender:
     import torch
     import transformers
 
@@ -73,7 +85,22 @@ def _transformers(args: argparse.Namespace, llm: LLM) -> Generate:
         )[:, ids.shape[1] :].tolist()
         return tokens
 
-    return generate
+    def score(tokens: list[int]) -> list[float]:
+        ids = torch.tensor(tokens, device=llm.info.device)
+        with torch.no_grad():
+            logprobs = model(ids[None, :-1]).logits[0].float().log_softmax(-1)
+        chosen: list[float] = logprobs.gather(1, ids[1:, None])[:, 0].tolist()
+        return chosen
+
+    return Contender(generate, score)
+
+
+def _check(ours: list[float], theirs: list[float]) -> None:
+    difference = statistics.fmean(abs(a - b) for a, b in zip(ours, theirs, strict=True))
+    finding = f"log-probabilities differ from transformers' by {difference:.1e} on average"
+    if not difference <= LARGEST_DIFFERENCE:
+        raise RuntimeError(finding)
+    print(f"Checked: {finding}.")
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -88,6 +115,10 @@ def _run(args: argparse.Namespace) -> int:
                 contenders["transformers"] = _transformers(args, llm)
             else:
                 print("Timing Fulmen alone: its peer needs pip install torch transformers.")
+        if len(contenders) > 1 and args.load_format != "dummy":
+            count = min(32, llm.info.max_model_len)
+            tokens = random.Random(1).choices(range(llm.info.vocab_size), k=count)
+            _check(*(contender.score(tokens) for contender in contenders.values()))
         rates = _take_turns(contenders, args, llm.info.vocab_size)
 
     print(f"batch {args.batch}, {args.input_len} tokens in and {args.output_len} out")
@@ -103,7 +134,7 @@ def _run(args: argparse.Namespace) -> int:
 
 
 def _take_turns(
-    contenders: dict[str, Generate], args: argparse.Namespace, vocabulary: int
+    contenders: dict[str, Contender], args: argparse.Namespace, vocabulary: int
 ) -> dict[str, list[float]]:
     """Every round has new prompts, so that the prefix cache serves none of them."""
     rng = random.Random(0)
@@ -111,12 +142,8 @@ def _take_turns(
     def new_prompts() -> Prompts:
         return [rng.choices(range(vocabulary), k=args.input_len) for _ in range(args.batch)]
 
-    prompts = new_prompts()
-    count = min(4, args.output_len)
-    ours, *others = [generate(prompts, count) for generate in contenders.values()]
-    if others and args.load_format != "dummy":
-        same = sum(a == b for a, b in zip(ours, others[0], strict=True))
-        print(f"The first {count} tokens equal transformers' for {same} of {args.batch} prompts.")
+    for contender in contenders.values():
+        contender.generate(new_prompts(), min(4, args.output_len))
 
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(args.rounds):
@@ -124,6 +151,6 @@ def _take_turns(
         for name in rng.sample(list(contenders), len(contenders)):
             time.sleep(0.05)  # Lets the last contender's threads stop spinning.
             start = time.perf_counter()
-            made = sum(map(len, contenders[name](prompts, args.output_len)))
+            made = sum(map(len, contenders[name].generate(prompts, args.output_len)))
             rates[name].append(made / (time.perf_counter() - start))
     return rates
