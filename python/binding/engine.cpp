@@ -11,6 +11,10 @@
 #include <memory>
 #include <type_traits>
 
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
 #include "call.h"
 #include "core/text.h"
 #include "fulmen/engine.h"
@@ -111,6 +115,9 @@ Engine* open_engine(const nb::bytes& folder, const nb::dict& given, nb::handle p
   {
     const nb::gil_scoped_release no_gil;
     engine = std::make_unique<Engine>(path, options);
+#ifdef __GLIBC__
+    malloc_trim(0);  // Parsing a tokenizer leaves tens of megabytes that are free but resident.
+#endif
   }
   Call::issue_warnings();
   return engine.release();

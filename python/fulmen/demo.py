@@ -65,7 +65,7 @@ def tell_a_story() -> int:
     command = ["generate", MODEL, "Once upon a time", "--max-tokens", "80", "--top-k", "40"]
     print(f"\n$ fulmen {shlex.join(command)}", flush=True)
     try:
-        Source(MODEL).model_folder(with_weights=True)
+        Source(MODEL).folder(with_weights=True)
     except OSError as error:
         print(f"Skipped: {error}")
         return 0

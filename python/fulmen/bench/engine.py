@@ -61,9 +61,7 @@ def _transformers(args: argparse.Namespace, llm: LLM) -> Contender:
     if args.threads:
         torch.set_num_threads(args.threads)
     dummy = args.load_format == "dummy"
-    folder = Source(args.model, args.revision, args.download_dir).model_folder(
-        with_weights=not dummy
-    )
+    folder = Source(args.model, args.revision, args.download_dir).folder(with_weights=not dummy)
     family: Any = transformers.AutoModelForCausalLM
     dtype = getattr(torch, llm.info.dtype)
     if dummy:

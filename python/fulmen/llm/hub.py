@@ -2,15 +2,19 @@
 
 import glob
 import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from fulmen import _core
 from fulmen.llm.files import read_settings
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
-_CONFIG_FILES = ("config.json", "generation_config.json", _INDEX)
-_TOKENIZER_FILES = (
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    _INDEX,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -40,19 +44,18 @@ class Source:
         if self._folder is None and is_path:
             raise FileNotFoundError(f"there is no folder {path}")
 
-    def tokenizer_folder(self) -> Path:
-        return self._folder or self._download(*_TOKENIZER_FILES, "config.json")
-
-    def model_folder(self, *, with_weights: bool) -> Path:
+    def folder(self, *, with_weights: bool) -> Path:
+        """Where the configs and the tokenizer lie, and if asked for, the weights."""
         if self._folder:
             return self._folder
-        folder = self._download(*_CONFIG_FILES)
+        folder = self._download(_SMALL_FILES, show_progress=False)
         if not with_weights:
             return folder
         _core.check_family(os.fsencode(folder))  # Before gigabytes are fetched.
         shards = read_settings(folder / _INDEX).get("weight_map")
-        names = set(map(str, shards.values())) if isinstance(shards, dict) else {_SINGLE}
-        folder = self._download(*_CONFIG_FILES, *map(glob.escape, sorted(names)))
+        names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else [_SINGLE]
+        if not all((folder / name).is_file() for name in names):
+            folder = self._download([*_SMALL_FILES, *map(glob.escape, names)], show_progress=True)
         if not (folder / _SINGLE).is_file() and not (folder / _INDEX).is_file():
             raise ValueError(
                 f"found no safetensors weights for {self._name}. Pickled weights can run code when "
@@ -62,8 +65,13 @@ class Source:
             )
         return folder
 
-    def _download(self, *names: str) -> Path:
+    def _download(self, names: Sequence[str], *, show_progress: bool) -> Path:
         import huggingface_hub
+        from huggingface_hub.utils.tqdm import tqdm
+
+        class Hidden(tqdm):
+            def __init__(self, *args: Any, **options: Any) -> None:
+                super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
         try:
             folder = huggingface_hub.snapshot_download(
@@ -71,6 +79,7 @@ class Source:
                 revision=self._revision,
                 cache_dir=self._download_dir,
                 allow_patterns=list(names),
+                tqdm_class=None if show_progress else Hidden,
             )
         except (OSError, ValueError) as error:
             message = f"{self._name!r} is not a folder, and the hub didn't give it: {error}"

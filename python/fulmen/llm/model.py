@@ -124,11 +124,10 @@ class LLM:
             "max_logprobs": max_logprobs,
             "threads": threads,
         }
-        source = Source(model, revision, download_dir)
-        folder = source.model_folder(with_weights=not dummy_weights)
+        folder = Source(model, revision, download_dir).folder(with_weights=not dummy_weights)
+        self._text_folder = folder
         if tokenizer is not None:
-            source = Source(tokenizer, download_dir=download_dir)
-        self._text_folder = folder if skip_tokenizer_init else source.tokenizer_folder()
+            self._text_folder = Source(tokenizer, None, download_dir).folder(with_weights=False)
         self._chat_source = chat_template
         self.tokenizer = Tokenizer(None if skip_tokenizer_init else self._text_folder)
         engine = _core.open_engine(os.fsencode(folder), options, _show_progress)
