@@ -2,12 +2,12 @@
 // Only page numbers are kept here.
 #pragma once
 
-#include <compare>
 #include <cstdint>
 #include <list>
 #include <map>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace fulmen::engine {
@@ -47,11 +47,8 @@ class PagePool {
   PrefixId publish(int page, PrefixId before, Tokens tokens);
 
  private:
-  struct Key {
-    PrefixId before;
-    std::vector<std::int32_t> tokens;
-    friend std::strong_ordering operator<=>(const Key&, const Key&) = default;
-  };
+  /// The prefix before a page, and the page's own tokens.
+  using Key = std::pair<PrefixId, std::vector<std::int32_t>>;
   using Index = std::map<Key, Match>;
 
   struct Page {
