@@ -18,7 +18,7 @@ STEPS = 100
 
 def folder_of(name):
     try:
-        return Source(name).model_folder(with_weights=True)
+        return Source(name).folder(with_weights=True)
     except OSError as error:
         pytest.skip(str(error))
 
