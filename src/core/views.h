@@ -31,7 +31,7 @@ inline TensorView select(TensorView view, std::int64_t index) {
 }
 
 /// Turns [M, N] into [N, M].
-inline TensorView transposed(TensorView view) {
+inline TensorView swap_axes(TensorView view) {
   std::swap(view.shape[0], view.shape[1]);
   std::swap(view.strides[0], view.strides[1]);
   return view;

@@ -26,7 +26,7 @@ Staged::Staged(DType dtype, std::int64_t rows, std::int64_t columns, Device devi
 
 TensorView Staged::matrix(std::int64_t rows) const { return first_rows(device_.view(), rows); }
 
-TensorView Staged::vector(std::int64_t rows) const { return select(transposed(matrix(rows)), 0); }
+TensorView Staged::vector(std::int64_t rows) const { return select(swap_axes(matrix(rows)), 0); }
 
 void Staged::upload(std::int64_t rows, std::int64_t columns, const Context& context) const {
   ops::copy(corner(host_, rows, columns), corner(device_, rows, columns), context);

@@ -24,7 +24,7 @@ Model load_gpt2(const Json& config, Weights& weights) {
     return layer_norm(weights, name, hidden, epsilon);
   };
   const auto conv = [&](const std::string& name, int inputs, int outputs) {
-    return Linear{transposed(weights.get({name + ".weight", {inputs, outputs}})),
+    return Linear{swap_axes(weights.get({name + ".weight", {inputs, outputs}})),
                   weights.get({name + ".bias", {outputs}})};
   };
 

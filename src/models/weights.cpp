@@ -73,7 +73,7 @@ TensorView Weights::join(const std::vector<WeightPart>& parts) {
   bytes_ += rows * columns * size_of(dtype());
   if (options_.progress && read_bytes_ < stored_bytes_)
     options_.progress(read_bytes_, stored_bytes_);
-  return lead.shape.size() == 2 ? whole : select(transposed(whole), 0);
+  return lead.shape.size() == 2 ? whole : select(swap_axes(whole), 0);
 }
 
 void Weights::finish() const {

@@ -91,7 +91,7 @@ TEST(Copy, ConvertsAndFollowsStrides) {
   ops::copy(turned.view(), to.view, {});
   EXPECT_THAT(to.values, Each(0));
   ops::copy(from.view, half.view(), {});
-  ops::copy(transposed(half.view()), turned.view(), {});
+  ops::copy(swap_axes(half.view()), turned.view(), {});
   ops::copy(turned.view(), to.view, {});
   EXPECT_THAT(to.values, ElementsAre(1, 3, 2, 1));
 }
