@@ -23,7 +23,7 @@ namespace fulmen {
 struct EngineOptions {
   /// By default, the best device that can run the model.
   std::optional<Device> device;
-  /// fp32, fp16 or bf16. By default the checkpoint's.
+  /// fp32, fp16 or bf16. By default the checkpoint's, except that a GPU runs fp32 weights in bf16.
   std::optional<DType> dtype;
   /// The model's dtype, which is the default, or e4m3.
   std::optional<DType> kv_cache_dtype;
@@ -41,7 +41,14 @@ struct EngineOptions {
   /// The cache's size, in bytes or in pages. By default it follows from the free memory.
   std::optional<std::int64_t> kv_cache_memory_bytes;
   std::optional<int> num_gpu_blocks_override;
+  /// The share of a GPU's memory that the weights, the activations and that cache may take.
+  float gpu_memory_utilization = 0.9F;
   bool enable_prefix_caching = true;
+
+  /// Queues a step before the last one's tokens are known. By default on a GPU, and not on the CPU.
+  std::optional<bool> async_scheduling;
+  /// Captures no CUDA graphs.
+  bool enforce_eager = false;
 
   /// A request's results don't depend on the batch, the chunking, cache hits or preemption.
   bool reproducible = false;
@@ -81,6 +88,9 @@ struct SamplingParams {
   float presence_penalty = 0;
   /// Added to logits. -inf bans a token.
   std::map<std::int32_t, float> logit_bias;
+  /// Unless empty, token t may be chosen only if bit t % 32 of word t / 32 is set. There is a word
+  /// for every 32 tokens of the vocabulary. Engine::allow changes it from token to token.
+  std::vector<std::uint32_t> allowed_tokens;
 
   std::vector<std::int32_t> stop_token_ids;
   bool ignore_eos = false;
@@ -159,8 +169,12 @@ class Engine {
   /// at once, or when a running step ends. Does nothing if it has finished.
   void cancel(RequestId request, std::optional<int> index = std::nullopt);
 
-  /// Runs the model once. There are no updates if it only worked on prompts, or had no work. If it
-  /// throws, every later `step` and `add` throws the same.
+  /// Replaces a completion's `allowed_tokens`, which its request must have had, from the next
+  /// `step` on. Does nothing if it has finished.
+  void allow(RequestId request, int index, std::span<const std::uint32_t> allowed_tokens);
+
+  /// Reports on one run of the model. There are no updates if it only worked on prompts, or had no
+  /// work. If it throws, every later `step` and `add` throws the same.
   std::vector<Update> step();
 
   [[nodiscard]] bool has_work() const;

@@ -7,6 +7,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
 #include <array>
 #include <memory>
 #include <type_traits>
@@ -73,12 +74,25 @@ EngineOptions engine_options(const nb::dict& given) {
   set("block_size", options.block_size);
   set("kv_cache_memory_bytes", options.kv_cache_memory_bytes);
   set("num_gpu_blocks_override", options.num_gpu_blocks_override);
+  set("gpu_memory_utilization", options.gpu_memory_utilization);
+  set("async_scheduling", options.async_scheduling);
+  set("enforce_eager", options.enforce_eager);
   set("enable_prefix_caching", options.enable_prefix_caching);
   set("reproducible", options.reproducible);
   set("seed", options.seed);
   set("max_logprobs", options.max_logprobs);
   set("threads", options.threads);
   return options;
+}
+
+std::vector<std::uint32_t> words_of(nb::handle mask) {
+  nb::bytes bytes;
+  if (!nb::try_cast(mask, bytes) || bytes.size() % sizeof(std::uint32_t) != 0) {
+    throw Error(Error::Kind::kType, "allowed_tokens is no bytes of whole 32-bit words");
+  }
+  std::vector<std::uint32_t> words(bytes.size() / sizeof(std::uint32_t));
+  std::copy_n(bytes.c_str(), bytes.size(), reinterpret_cast<char*>(words.data()));
+  return words;
 }
 
 SamplingParams sampling_params(const nb::dict& given) {
@@ -96,6 +110,9 @@ SamplingParams sampling_params(const nb::dict& given) {
   set("frequency_penalty", params.frequency_penalty);
   set("presence_penalty", params.presence_penalty);
   set("logit_bias", params.logit_bias);
+  if (const nb::object mask = given.attr("get")("allowed_tokens"); !mask.is_none()) {
+    params.allowed_tokens = words_of(mask);
+  }
   set("stop_token_ids", params.stop_token_ids);
   set("ignore_eos", params.ignore_eos);
   set("logprobs", params.logprobs);
@@ -134,6 +151,10 @@ RequestId add(Engine& engine, nb::handle prompt, const nb::dict& params) {
   return engine.add(tokens, sampling_params(params));
 }
 
+void allow(Engine& engine, RequestId request, int index, nb::handle mask) {
+  engine.allow(request, index, words_of(mask));
+}
+
 nb::tuple tuple_of(const TokenLogprobs& entry) {
   return nb::make_tuple(entry.token, entry.logprob, entry.top);
 }
@@ -156,6 +177,7 @@ nb::list step(Engine& engine) {
     const nb::gil_scoped_release no_gil;
     updates = engine.step();
   }
+  Call::issue_warnings();
   nb::list tuples;
   for (const Update& update : updates) tuples.append(tuple_of(update));
   return tuples;
@@ -181,6 +203,7 @@ void define_engine(nb::module_& module) {
   nb::class_<Engine>(module, "Engine")
       .def("add", &add, "prompt"_a.none(), "params"_a)
       .def("cancel", &Engine::cancel, "request"_a, "index"_a.none() = nb::none())
+      .def("allow", &allow, "request"_a, "index"_a, "allowed_tokens"_a)
       .def("step", &step)
       .def("info", &info)
       .def("stats", &stats);

@@ -37,6 +37,16 @@ inline TensorView swap_axes(TensorView view) {
   return view;
 }
 
+/// Turns [N, ...] into [N, 1, ...].
+inline TensorView one_by_one(TensorView view) {
+  std::shift_right(view.shape.begin() + 1, view.shape.end(), 1);
+  std::shift_right(view.strides.begin() + 1, view.strides.end(), 1);
+  view.shape[1] = 1;
+  view.strides[1] = view.strides[0];
+  ++view.rank;
+  return view;
+}
+
 /// Turns [..., n * size] into [..., n, size].
 inline TensorView split_last(TensorView view, std::int64_t size) {
   const int last = view.rank++ - 1;

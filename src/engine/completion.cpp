@@ -7,7 +7,7 @@
 namespace fulmen::engine {
 
 Completion::Completion(std::shared_ptr<const Request> request, int index, Tokens prompt)
-    : request_(std::move(request)), index_(index) {
+    : request_(std::move(request)), index_(index), mask_(request_->first_mask) {
   tokens.assign(prompt.begin(), prompt.end());
   first_wanted = request_->prompt_logprobs >= 0 ? 0 : request_->prompt_length - 1;
   if (request_->sampling.repetition_penalty != 1) {
@@ -16,12 +16,10 @@ Completion::Completion(std::shared_ptr<const Request> request, int index, Tokens
   set_biases();
 }
 
-int Completion::wanted_in(const Chunk& chunk) const {
-  return std::max(chunk.end - first_wanted, 0);
-}
-
-void Completion::ask(const Chunk& chunk, int offset, std::vector<Query>& queries) const {
-  for (int position = first_wanted; position < chunk.end; ++position) {
+kernels::Range Completion::ask(const Chunk& chunk, int offset, std::vector<Query>& queries) {
+  const kernels::Range asked{first_wanted, chunk.end};
+  first_wanted = std::max(first_wanted, chunk.end);
+  for (int position = asked.begin; position < asked.end; ++position) {
     Query& query = queries.emplace_back();
     query.token = offset + position - chunk.begin;
     if (position + 1 < request_->prompt_length) {
@@ -32,14 +30,26 @@ void Completion::ask(const Chunk& chunk, int offset, std::vector<Query>& queries
       query.settings.stream = index_;
       query.settings.draw = generated();
       query.adjustments = adjustments_;
+      query.mask = mask_;
     }
   }
+  return asked;
 }
 
-std::optional<Update> Completion::record(std::span<TokenLogprobs> answers) {
+bool Completion::goes_on_after(kernels::Range asked) const {
+  return !asked.empty() && asked.end >= request_->prompt_length &&
+         generated() + 1 < request_->max_tokens;
+}
+
+bool Completion::needs_token_to_go_on() const {
+  return has_penalties() || mask_ != nullptr || generated() + 1 == request_->min_tokens;
+}
+
+std::optional<Update> Completion::record(int first, std::span<TokenLogprobs> answers) {
+  int place = first;  // Of the token that an answer is about.
   for (TokenLogprobs& answer : answers) {
     const bool failed = answer.token == kernels::kNoToken;
-    if (++first_wanted < request_->prompt_length && !failed) {
+    if (++place < request_->prompt_length && !failed) {
       prompt_logprobs_.push_back(std::move(answer));
       continue;
     }
@@ -53,6 +63,7 @@ std::optional<Update> Completion::record(std::span<TokenLogprobs> answers) {
       return update;
     }
     update.token = answer.token;
+    tokens.resize(place);  // Drops its stand-in.
     update.finish_reason = append(answer.token);
     if (request_->sampling.top_logprobs >= 0) update.logprobs = std::move(answer);
     return update;

@@ -8,6 +8,7 @@
 #include <optional>
 #include <span>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "engine/request.h"
@@ -21,16 +22,28 @@ class Completion : public Sequence {
   Completion(std::shared_ptr<const Request> request, int index, Tokens prompt);
 
   [[nodiscard]] const Request& request() const { return *request_; }
+  [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] int generated() const {
     return static_cast<int>(tokens.size()) - request_->prompt_length;
   }
 
-  /// How many of the chunk's last tokens are asked for their logits.
-  [[nodiscard]] int wanted_in(const Chunk& chunk) const;
-  /// Appends those queries. `offset` tokens of the step come before the chunk.
-  void ask(const Chunk& chunk, int offset, std::vector<Query>& queries) const;
-  /// Takes their answers. There is no update until the whole prompt has been computed.
-  std::optional<Update> record(std::span<TokenLogprobs> answers);
+  /// For the tokens that later steps choose.
+  void allow(Mask mask) { mask_ = std::move(mask); }
+
+  /// Appends the chunk's queries, and gives their positions. `offset` tokens of the step come
+  /// before the chunk.
+  kernels::Range ask(const Chunk& chunk, int offset, std::vector<Query>& queries);
+
+  /// Whether these positions end in the choice of a token that is not known to be the last.
+  [[nodiscard]] bool goes_on_after(kernels::Range asked) const;
+  /// Whether the next token's query can be made only when this one is known.
+  [[nodiscard]] bool needs_token_to_go_on() const;
+  /// Appends a stand-in for the token that the running step's query `row` chooses.
+  void expect(int row) { tokens.push_back(-1 - row); }
+
+  /// Takes the answers for the positions from `first` on. There is no update until the whole prompt
+  /// has been computed.
+  std::optional<Update> record(int first, std::span<TokenLogprobs> answers);
 
  private:
   [[nodiscard]] bool has_penalties() const;
@@ -41,6 +54,7 @@ class Completion : public Sequence {
 
   std::shared_ptr<const Request> request_;
   int index_;
+  Mask mask_;
   std::vector<TokenLogprobs> prompt_logprobs_;
   std::vector<kernels::TokenAdjustment> adjustments_;
   std::unordered_map<std::int32_t, std::size_t> adjustment_places_;

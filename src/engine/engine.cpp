@@ -1,6 +1,11 @@
-// The step loop: schedule, run, record. The lock is not held while the model runs.
+// The step loop: schedule, launch, collect, record. The lock is not held while the model runs.
+//
+// To run ahead, a step is launched before the one before it is collected. Its sequences then end in
+// stand-ins for the tokens that are still being chosen, which the device replaces by itself. A
+// sequence that turns out to have stopped has cost one token too many.
 #include "fulmen/engine.h"
 
+#include <deque>
 #include <exception>
 #include <limits>
 #include <mutex>
@@ -21,8 +26,7 @@ class Engine::State {
  public:
   State(const std::filesystem::path& folder, const EngineOptions& options)
       : setup_(engine::set_up(folder, options)),
-        runner_(setup_.model, setup_.decoder, options.max_num_seqs, setup_.limits.max_logprobs,
-                setup_.context),
+        runner_(setup_.model, setup_.decoder, *setup_.queue, !options.enforce_eager),
         scheduler_(setup_.scheduler),
         seeds_(options.seed ? *options.seed : std::random_device()()) {}
 
@@ -49,7 +53,18 @@ class Engine::State {
          entry != completions_.end() && entry->first <= last; ++entry) {
       ended_.insert(entry->first);
     }
-    if (!is_running_) drop_ended();
+    if (!is_launching_) drop_ended();
+  }
+
+  void allow(RequestId request, int index, std::span<const std::uint32_t> words) {
+    engine::Mask mask = engine::check_mask(words, setup_.limits);
+    const std::lock_guard lock(mutex_);
+    const auto entry = completions_.find({request, index});
+    if (entry == completions_.end()) return;
+    if (entry->second.request().first_mask == nullptr || mask == nullptr) {
+      refuse("allowed_tokens is empty, or was when the request was added; expected a mask in both");
+    }
+    entry->second.allow(std::move(mask));
   }
 
   std::vector<Update> step() {
@@ -57,14 +72,13 @@ class Engine::State {
     std::unique_lock lock(mutex_);
     if (failure_) std::rethrow_exception(failure_);
     try {
-      const std::vector<Chunk> chunks = scheduler_.schedule();
-      if (chunks.empty()) return {};
-      is_running_ = true;
+      if (launched_.empty()) launch(lock);
+      if (launched_.empty()) return {};
+      if (setup_.runs_ahead && expect_tokens(launched_.front())) launch(lock);
       lock.unlock();
-      std::vector<TokenLogprobs> answers = runner_.run(chunks, queries_of(chunks));
+      std::vector<TokenLogprobs> answers = runner_.collect();
       lock.lock();
-      is_running_ = false;
-      return record(chunks, answers);
+      return record(answers);
     } catch (...) {
       // The scheduler now counts on pages that were never filled.
       if (!lock.owns_lock()) lock.lock();
@@ -88,37 +102,72 @@ class Engine::State {
  private:
   using Key = std::pair<RequestId, int>;
 
-  static Completion& owner_of(const Chunk& chunk) {
-    return static_cast<Completion&>(*chunk.sequence);
+  /// What a step asks for one completion, which may be gone when the answers come.
+  struct Asked {
+    Key key;
+    kernels::Range positions;
+  };
+  using Step = std::vector<Asked>;
+
+  Completion* find(const Key& key) {
+    const auto entry = completions_.find(key);
+    return entry != completions_.end() ? &entry->second : nullptr;
   }
 
-  static std::vector<engine::Query> queries_of(const std::vector<Chunk>& chunks) {
+  void launch(std::unique_lock<std::mutex>& lock) {
+    const std::vector<Chunk> chunks = scheduler_.schedule();
+    if (chunks.empty()) return;
+    Step& step = launched_.emplace_back();
     std::vector<engine::Query> queries;
     int offset = 0;
     for (const Chunk& chunk : chunks) {
-      owner_of(chunk).ask(chunk, offset, queries);
+      auto& completion = static_cast<Completion&>(*chunk.sequence);
+      step.push_back(
+          {{completion.request().id, completion.index()}, completion.ask(chunk, offset, queries)});
       offset += chunk.end - chunk.begin;
     }
-    return queries;
+    is_launching_ = true;
+    lock.unlock();
+    runner_.launch(chunks, queries);
+    lock.lock();
+    is_launching_ = false;
+    drop_ended();
   }
 
-  std::vector<Update> record(const std::vector<Chunk>& chunks, std::span<TokenLogprobs> answers) {
+  /// Gives stand-ins to all the sequences that go on after this step, or else to none.
+  bool expect_tokens(const Step& step) {
+    std::vector<std::pair<Completion*, int>> going_on;
+    int rows = 0;
+    for (const auto& [key, positions] : step) {
+      rows += positions.size();
+      Completion* completion = find(key);
+      if (completion == nullptr || !completion->goes_on_after(positions)) continue;
+      if (completion->needs_token_to_go_on()) return false;
+      going_on.emplace_back(completion, rows - 1);
+    }
+    if (rows > runner_.forwarded_rows()) return false;
+    for (const auto& [completion, row] : going_on) completion->expect(row);
+    return true;
+  }
+
+  std::vector<Update> record(std::span<TokenLogprobs> answers) {
     std::vector<Update> updates;
-    for (const Chunk& chunk : chunks) {
-      Completion& completion = owner_of(chunk);
-      const bool is_first = completion.generated() == 0;
-      const int count = completion.wanted_in(chunk);
-      std::optional<Update> update = completion.record(answers.first(count));
-      answers = answers.subspan(count);
-      if (!update || ended_.contains({update->request, update->index})) continue;
-      if (is_first) {
-        totals_.prompt_tokens += completion.request().prompt_length;
+    for (const auto& [key, positions] : launched_.front()) {
+      const std::span<TokenLogprobs> own = answers.first(positions.size());
+      answers = answers.subspan(own.size());
+      Completion* completion = find(key);
+      if (completion == nullptr) continue;
+      std::optional<Update> update = completion->record(positions.begin, own);
+      if (!update) continue;
+      if (positions.end <= completion->request().prompt_length) {
+        totals_.prompt_tokens += completion->request().prompt_length;
         totals_.cached_tokens += update->cached_tokens;
       }
       if (update->token) ++totals_.generated_tokens;
-      if (update->finish_reason) ended_.emplace(update->request, update->index);
+      if (update->finish_reason) ended_.insert(key);
       updates.push_back(*std::move(update));
     }
+    launched_.pop_front();
     drop_ended();
     ++totals_.steps;
     return updates;
@@ -136,12 +185,13 @@ class Engine::State {
 
   std::mutex step_mutex_;
   engine::Runner runner_;
+  std::deque<Step> launched_;  ///< And not yet collected.
 
   std::mutex mutex_;  ///< Guards all below.
   engine::Scheduler scheduler_;
   std::map<Key, Completion> completions_;
-  std::set<Key> ended_;  ///< Finished or cancelled, but perhaps part of the running step.
-  bool is_running_ = false;
+  std::set<Key> ended_;  ///< Finished or cancelled, but perhaps still being read by a launch.
+  bool is_launching_ = false;
   std::exception_ptr failure_;
   RequestId last_id_ = 0;
   std::mt19937_64 seeds_;
@@ -158,6 +208,10 @@ RequestId Engine::add(std::span<const std::int32_t> prompt, const SamplingParams
 }
 
 void Engine::cancel(RequestId request, std::optional<int> index) { state_->cancel(request, index); }
+
+void Engine::allow(RequestId request, int index, std::span<const std::uint32_t> allowed_tokens) {
+  state_->allow(request, index, allowed_tokens);
+}
 
 std::vector<Update> Engine::step() { return state_->step(); }
 

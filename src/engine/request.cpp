@@ -65,6 +65,16 @@ void set_lengths(const SamplingParams& params, const RequestLimits& limits, Requ
 
 }  // namespace
 
+Mask check_mask(std::span<const std::uint32_t> words, const RequestLimits& limits) {
+  if (words.empty()) return nullptr;
+  const int expected = kernels::mask_words(limits.vocabulary);
+  if (std::ssize(words) != expected) {
+    refuse("allowed_tokens has ", words.size(), " words of 32 bits; expected ", expected,
+           ", for the model's ", limits.vocabulary, " tokens");
+  }
+  return std::make_shared<std::vector<std::uint32_t>>(words.begin(), words.end());
+}
+
 Request check_request(Tokens prompt, const SamplingParams& params,
                       const checkpoint::GenerationConfig& defaults, const RequestLimits& limits) {
   checked("n", params.n, 1, kMostCompletions);
@@ -83,6 +93,7 @@ Request check_request(Tokens prompt, const SamplingParams& params,
     }
   }
   request.logit_bias = params.logit_bias;
+  request.first_mask = check_mask(params.allowed_tokens, limits);
 
   std::vector<std::int32_t>& stops = request.stop_tokens = params.stop_token_ids;
   for (const std::int32_t token : stops) check_token("stop_token_ids", token, limits);

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
+#include <span>
 #include <vector>
 
 #include "checkpoint/generation_config.h"
@@ -19,6 +21,12 @@ struct RequestLimits {
   int max_logprobs = 0;
 };
 
+/// A bit for each token that may be chosen. Null allows all.
+using Mask = std::shared_ptr<const std::vector<std::uint32_t>>;
+
+/// Throws unless it is empty or has the vocabulary's size.
+Mask check_mask(std::span<const std::uint32_t> words, const RequestLimits& limits);
+
 struct Request {
   RequestId id = 0;
   int prompt_length = 0;
@@ -27,6 +35,7 @@ struct Request {
   int prompt_logprobs = -1;  ///< As SamplingRow::top_logprobs.
   kernels::SamplingRow sampling;
   std::map<std::int32_t, float> logit_bias;
+  Mask first_mask;
   std::vector<std::int32_t> stop_tokens;  ///< Sorted, with the model's end tokens.
 
   /// The last token that is generated never enters the cache.

@@ -1,142 +1,190 @@
 #include "engine/runner.h"
 
 #include <algorithm>
+#include <bit>
 #include <numeric>
+#include <utility>
 
 #include "core/views.h"
-#include "ops/sampling.h"
+#include "ops/copy.h"
 
 namespace fulmen::engine {
 namespace {
 
-using kernels::SamplingRow;
-using kernels::TokenAdjustment;
-using ops::kWordsIn;
-
 constexpr DType kInt = DType::kInt32;
 
-TensorView corner(const ops::Tensor& tensor, std::int64_t rows, std::int64_t columns) {
-  return slice(first_rows(tensor.view(), rows), 1, 0, columns);
+/// A page table has room for at least this many tokens.
+constexpr int kLeastTableTokens = 256;
+
+template <typename T = std::int32_t>
+T* row_of(const TensorView& host, std::int64_t row = 0) {
+  return static_cast<T*>(slice(host, 0, row, 1).data);
+}
+
+int rounded_up(std::size_t count) {
+  return count == 0 ? 0 : static_cast<int>(std::bit_ceil(count));
+}
+
+void write_batch(std::span<const Chunk> chunks, const StepInputs& to) {
+  int tokens = 0;
+  int sequences = 0;
+  *row_of(to.cu_seqlens) = 0;
+  for (const auto& [sequence, begin, end] : chunks) {
+    std::copy_n(sequence->tokens.data() + begin, end - begin, row_of(to.tokens, tokens));
+    std::iota(row_of(to.positions, tokens), row_of(to.positions, tokens + end - begin), begin);
+    std::copy_n(sequence->pages.data(),
+                std::min(std::ssize(sequence->pages), to.page_table.shape[1]),
+                row_of(to.page_table, sequences));
+    *row_of(to.lengths, sequences) = end;
+    tokens += end - begin;
+    *row_of(to.cu_seqlens, ++sequences) = tokens;
+  }
+}
+
+void write_queries(std::span<const Query> queries, const StepInputs& to) {
+  int row = 0;
+  int adjustments = 0;
+  int masks = 0;
+  for (const Query& query : queries) {
+    *row_of(to.query_tokens, row) = query.token;
+    auto& settings = *row_of<kernels::SamplingRow>(to.rules.settings, row++) = query.settings;
+    settings.first_adjustment = adjustments;
+    settings.adjustments = static_cast<int>(query.adjustments.size());
+    std::ranges::copy(query.adjustments,
+                      row_of<kernels::TokenAdjustment>(to.rules.adjustments, adjustments));
+    adjustments += settings.adjustments;
+    if (query.mask == nullptr) continue;
+    settings.mask = masks++;
+    std::ranges::copy(*query.mask, row_of<std::uint32_t>(to.rules.masks, settings.mask));
+  }
 }
 
 }  // namespace
 
-Staged::Staged(DType dtype, std::int64_t rows, std::int64_t columns, Device device)
-    : host_(dtype, {rows, columns}, Device::cpu()), device_(dtype, {rows, columns}, device) {}
-
-TensorView Staged::matrix(std::int64_t rows) const { return first_rows(device_.view(), rows); }
-
-TensorView Staged::vector(std::int64_t rows) const { return select(swap_axes(matrix(rows)), 0); }
-
-void Staged::upload(std::int64_t rows, std::int64_t columns, const Context& context) const {
-  ops::copy(corner(host_, rows, columns), corner(device_, rows, columns), context);
-}
-
-void Staged::download(std::int64_t rows, std::int64_t columns, const Context& context) const {
-  ops::copy(corner(device_, rows, columns), corner(host_, rows, columns), context);
-}
-
-Runner::Runner(const models::Model& model, const models::DecoderOptions& options, int max_sequences,
-               int max_logprobs, const Context& context)
+Runner::Runner(const models::Model& model, const models::DecoderOptions& options, ops::Queue& queue,
+               bool uses_graphs)
     : device_(model.token_table.device),
-      context_(context),
-      decoder_(model, options, context),
-      tokens_(kInt, options.max_tokens, 1, device_),
-      positions_(kInt, options.max_tokens, 1, device_),
-      cu_seqlens_(kInt, max_sequences + 1, 1, device_),
-      lengths_(kInt, max_sequences, 1, device_),
-      page_table_(kInt, max_sequences, kernels::ceil_div(options.positions, options.page_size),
-                  device_),
-      query_tokens_(kInt, options.max_logit_rows, 1, device_),
-      settings_(kInt, options.max_logit_rows, kWordsIn<SamplingRow>, device_),
-      adjustments_(kInt, options.positions, kWordsIn<TokenAdjustment>, device_),
-      sampled_(kInt, options.max_logit_rows, 1, device_),
-      logprobs_(DType::kFloat32, options.max_logit_rows, 1, device_),
-      top_tokens_(kInt, options.max_logit_rows, max_logprobs, device_),
-      top_logprobs_(DType::kFloat32, options.max_logit_rows, max_logprobs, device_) {}
+      vocabulary_(model.shape.vocabulary),
+      options_(options),
+      queue_(queue),
+      uses_graphs_(uses_graphs),
+      decoder_(model, options, queue.context()),
+      sampled_(kInt, {options.max_logit_rows}, device_) {}
 
-std::vector<TokenLogprobs> Runner::run(std::span<const Chunk> chunks,
-                                       std::span<const Query> queries) {
-  decoder_.forward(stage_batch(chunks));
-  std::vector<TokenLogprobs> results;
-  results.reserve(queries.size());
+void Runner::launch(std::span<const Chunk> chunks, std::span<const Query> queries) {
+  const auto mark = static_cast<int>(launched_++ % ops::Queue::kMarks);
   // Only the log-probabilities of prompts take more than one round.
-  while (!queries.empty()) {
-    const std::size_t count = std::min<std::size_t>(queries.size(), settings_.rows());
-    answer(queries.first(count), results);
+  for (bool is_first = true;; is_first = false) {
+    const std::size_t count = std::min<std::size_t>(queries.size(), options_.max_logit_rows);
+    queue_round(mark, chunks, queries.first(count), is_first);
     queries = queries.subspan(count);
+    if (queries.empty()) return;
+    read_round(mark);
   }
-  return results;
 }
 
-models::Batch Runner::stage_batch(std::span<const Chunk> chunks) {
-  int tokens = 0;
-  int sequences = 0;
-  std::int64_t most_pages = 0;
-  for (const auto& [sequence, begin, end] : chunks) {
-    std::copy_n(sequence->tokens.data() + begin, end - begin, tokens_.host(tokens));
-    std::iota(positions_.host(tokens), positions_.host(tokens + end - begin), begin);
-    std::ranges::copy(sequence->pages, page_table_.host(sequences));
-    most_pages = std::max<std::int64_t>(most_pages, std::ssize(sequence->pages));
-    *lengths_.host(sequences) = end;
-    tokens += end - begin;
-    *cu_seqlens_.host(++sequences) = tokens;
-  }
-  tokens_.upload(tokens, 1, context_);
-  positions_.upload(tokens, 1, context_);
-  cu_seqlens_.upload(sequences + 1, 1, context_);
-  lengths_.upload(sequences, 1, context_);
-  page_table_.upload(sequences, most_pages, context_);
-  return {.tokens = tokens_.vector(tokens),
-          .positions = positions_.vector(tokens),
-          .cu_seqlens = cu_seqlens_.vector(sequences + 1),
-          .lengths = lengths_.vector(sequences),
-          .page_table = page_table_.matrix(sequences)};
+std::vector<TokenLogprobs> Runner::collect() {
+  const auto mark = static_cast<int>(collected_++ % ops::Queue::kMarks);
+  read_round(mark);
+  return std::exchange(slots_[mark].results, {});
 }
 
-void Runner::stage_queries(std::span<const Query> queries) {
-  std::int64_t needed = 0;
-  for (const Query& query : queries) needed += std::ssize(query.adjustments);
-  if (needed > adjustments_.rows()) {
-    adjustments_ = Staged(kInt, 2 * needed, adjustments_.columns(), device_);
+StepShape Runner::shape_of(std::span<const Chunk> chunks, std::span<const Query> queries) const {
+  StepShape shape{.sequences = static_cast<int>(chunks.size()),
+                  .rows = static_cast<int>(queries.size())};
+  int longest = kLeastTableTokens;
+  for (const Chunk& chunk : chunks) {
+    shape.tokens += chunk.end - chunk.begin;
+    longest = std::max(longest, chunk.end);
   }
+  shape.table_width =
+      kernels::ceil_div(std::min(rounded_up(longest), options_.positions), options_.page_size);
 
-  int row = 0;
-  int adjustments = 0;
+  std::size_t adjustments = 0;
+  std::size_t masks = 0;
   for (const Query& query : queries) {
-    *query_tokens_.host(row) = query.token;
-    SamplingRow& settings = *settings_.host<SamplingRow>(row++) = query.settings;
-    settings.first_adjustment = adjustments;
-    settings.adjustments = static_cast<int>(query.adjustments.size());
-    std::ranges::copy(query.adjustments, adjustments_.host<TokenAdjustment>(adjustments));
-    adjustments += settings.adjustments;
+    shape.top_width = std::max(shape.top_width, query.settings.top_logprobs);
+    adjustments += query.adjustments.size();
+    masks += query.mask != nullptr ? 1 : 0;
   }
-  query_tokens_.upload(row, 1, context_);
-  settings_.upload(row, settings_.columns(), context_);
-  adjustments_.upload(adjustments, adjustments_.columns(), context_);
+  shape.adjustments = rounded_up(adjustments);
+  shape.masks = rounded_up(masks);
+  return shape;
 }
 
-void Runner::answer(std::span<const Query> queries, std::vector<TokenLogprobs>& results) {
-  const std::int64_t rows = std::ssize(queries);
-  stage_queries(queries);
-  ops::sample(decoder_.logits(query_tokens_.vector(rows)), settings_.matrix(rows),
-              adjustments_.matrix(adjustments_.rows()),
-              {sampled_.vector(rows), logprobs_.vector(rows), top_tokens_.matrix(rows),
-               top_logprobs_.matrix(rows)},
-              context_);
+/// A tensor that has to grow loses what it held.
+void Runner::reserve(ops::Tensor& tensor, std::int64_t words, bool on_host) {
+  if (words <= tensor.view().shape[0]) return;
+  queue_.drain();
+  const std::int64_t size = std::max<std::int64_t>(2 * words, 1 << 16);
+  tensor = on_host ? ops::Tensor::staging_for(device_, kInt, {size})
+                   : ops::Tensor(kInt, {size}, device_);
+}
 
-  int widest = 0;
-  for (const Query& query : queries) widest = std::max(widest, query.settings.top_logprobs);
-  sampled_.download(rows, 1, context_);
-  logprobs_.download(rows, 1, context_);
-  top_tokens_.download(rows, widest, context_);
-  top_logprobs_.download(rows, widest, context_);
-  for (std::int64_t row = 0; row < rows; ++row) {
-    TokenLogprobs& result = results.emplace_back();
-    result.token = *sampled_.host(row);
-    result.logprob = *logprobs_.host<float>(row);
-    for (int i = 0; i < queries[row].settings.top_logprobs; ++i) {
-      result.top.emplace_back(top_tokens_.host(row)[i], top_logprobs_.host<float>(row)[i]);
+void Runner::queue_round(int mark, std::span<const Chunk> chunks, std::span<const Query> queries,
+                         bool is_first) {
+  Slot& slot = slots_[mark];
+  const StepShape& shape = slot.shape = shape_of(chunks, queries);
+  const std::int64_t input_words = StepInputs(shape, vocabulary_).words.taken();
+  const std::int64_t score_words = StepScores(shape).words.taken();
+  reserve(slot.inputs, input_words, true);
+  reserve(slot.sampled, shape.rows, true);
+  reserve(slot.scores, score_words, true);
+  reserve(inputs_, input_words, false);
+  reserve(scores_, score_words, false);
+  const auto move = [this](const ops::Tensor& from, const ops::Tensor& to, std::int64_t words) {
+    if (words == 0) return;
+    ops::copy(first_rows(from.view(), words), first_rows(to.view(), words), queue_.context());
+  };
+
+  const StepInputs staged(shape, vocabulary_, slot.inputs.view());
+  write_batch(chunks, staged);
+  write_queries(queries, staged);
+  move(slot.inputs, inputs_, input_words);
+
+  // Steps with a prompt in them seldom recur, and are long enough to hide their launches.
+  if (uses_graphs_ && is_first && shape.tokens == shape.sequences) {
+    queue_.repeat({shape.tokens, shape.rows, shape.top_width, shape.table_width, shape.adjustments,
+                   shape.masks, inputs_.view().shape[0], scores_.view().shape[0]},
+                  [&] { compute(shape, true); });
+  } else {
+    compute(shape, is_first);
+  }
+
+  slot.top_counts.clear();
+  for (const Query& query : queries) slot.top_counts.push_back(query.settings.top_logprobs);
+  move(sampled_, slot.sampled, shape.rows);
+  if (std::ranges::any_of(slot.top_counts, [](int count) { return count >= 0; })) {
+    move(scores_, slot.scores, score_words);
+  }
+  queue_.set_mark(mark);
+}
+
+void Runner::compute(const StepShape& shape, bool is_first) const {
+  const StepInputs in(shape, vocabulary_, inputs_.view());
+  const models::Batch batch{in.tokens,     sampled_.view(), in.positions,
+                            in.cu_seqlens, in.lengths,      in.page_table};
+  if (is_first) decoder_.forward(batch);
+  if (shape.rows == 0) return;
+  const StepScores out(shape, scores_.view());
+  ops::sample(
+      decoder_.logits(batch, in.query_tokens), in.rules,
+      {first_rows(sampled_.view(), shape.rows), out.logprobs, out.top_tokens, out.top_logprobs},
+      queue_.context());
+}
+
+void Runner::read_round(int mark) {
+  queue_.wait_for(mark);
+  Slot& slot = slots_[mark];
+  const StepScores scores(slot.shape, slot.scores.view());
+  for (int row = 0; row < slot.shape.rows; ++row) {
+    TokenLogprobs& result = slot.results.emplace_back();
+    result.token = *row_of(slot.sampled.view(), row);
+    if (slot.top_counts[row] < 0) continue;
+    result.logprob = *row_of<float>(scores.logprobs, row);
+    for (int i = 0; i < slot.top_counts[row]; ++i) {
+      result.top.emplace_back(row_of(scores.top_tokens, row)[i],
+                              row_of<float>(scores.top_logprobs, row)[i]);
     }
   }
 }

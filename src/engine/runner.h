@@ -1,16 +1,20 @@
-// Runs one step: lays its inputs out in tensors, moves them to the model's device, runs the model
-// and the sampler, and brings the results back. Nothing else crosses between host and device.
+// Runs steps: lays their inputs out, moves them to the model's device, queues the model and the
+// sampler, and brings the results back. Nothing else crosses between host and device.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 #include <vector>
 
+#include "engine/request.h"
 #include "engine/scheduler.h"
+#include "engine/step_layout.h"
 #include "fulmen/engine.h"
 #include "kernels/sampling.h"
 #include "models/decoder.h"
 #include "ops/memory.h"
+#include "ops/queue.h"
 
 namespace fulmen::engine {
 
@@ -19,51 +23,53 @@ struct Query {
   int token = 0;  ///< Counted through the step's chunks.
   kernels::SamplingRow settings;
   std::span<const kernels::TokenAdjustment> adjustments;
-};
-
-/// A matrix on the device, and its twin on the host.
-class Staged {
- public:
-  Staged(DType dtype, std::int64_t rows, std::int64_t columns, Device device);
-
-  [[nodiscard]] std::int64_t rows() const { return host_.view().shape[0]; }
-  [[nodiscard]] std::int64_t columns() const { return host_.view().shape[1]; }
-  template <typename T = std::int32_t>
-  [[nodiscard]] T* host(std::int64_t row = 0) const {
-    return static_cast<T*>(
-        static_cast<void*>(static_cast<std::int32_t*>(host_.view().data) + row * columns()));
-  }
-  /// The first rows, on the device.
-  [[nodiscard]] TensorView matrix(std::int64_t rows) const;
-  [[nodiscard]] TensorView vector(std::int64_t rows) const;
-
-  void upload(std::int64_t rows, std::int64_t columns, const Context& context) const;
-  void download(std::int64_t rows, std::int64_t columns, const Context& context) const;
-
- private:
-  ops::Tensor host_;
-  ops::Tensor device_;
+  Mask mask;
 };
 
 class Runner {
  public:
-  Runner(const models::Model& model, const models::DecoderOptions& options, int max_sequences,
-         int max_logprobs, const Context& context);
+  Runner(const models::Model& model, const models::DecoderOptions& options, ops::Queue& queue,
+         bool uses_graphs);
+  ~Runner() { queue_.drain(); }
+  Runner(const Runner&) = delete;
+  Runner& operator=(const Runner&) = delete;
 
-  /// One result for each query. Its token is kNoToken if there was none to choose.
-  std::vector<TokenLogprobs> run(std::span<const Chunk> chunks, std::span<const Query> queries);
+  /// Queues a step, and is done with its arguments. One earlier step may be uncollected. The token
+  /// -1 - r stands for the one that its query r chooses, if it has at most forwarded_rows().
+  void launch(std::span<const Chunk> chunks, std::span<const Query> queries);
+  [[nodiscard]] int forwarded_rows() const { return options_.max_logit_rows; }
+
+  /// Waits for the oldest step, and gives a result for each of its queries. The token is kNoToken
+  /// if there was none to choose.
+  std::vector<TokenLogprobs> collect();
 
  private:
-  models::Batch stage_batch(std::span<const Chunk> chunks);
-  void stage_queries(std::span<const Query> queries);
-  void answer(std::span<const Query> queries, std::vector<TokenLogprobs>& results);
+  /// The host's side of a step.
+  struct Slot {
+    ops::Tensor inputs, sampled, scores;
+    StepShape shape;
+    std::vector<int> top_counts;  ///< For each row of the last round, its top_logprobs.
+    std::vector<TokenLogprobs> results;
+  };
+
+  [[nodiscard]] StepShape shape_of(std::span<const Chunk> chunks,
+                                   std::span<const Query> queries) const;
+  void reserve(ops::Tensor& tensor, std::int64_t words, bool on_host);
+  void queue_round(int mark, std::span<const Chunk> chunks, std::span<const Query> queries,
+                   bool is_first);
+  void compute(const StepShape& shape, bool is_first) const;
+  void read_round(int mark);
 
   Device device_;
-  Context context_;
+  int vocabulary_;
+  models::DecoderOptions options_;
+  ops::Queue& queue_;
+  bool uses_graphs_;
   models::Decoder decoder_;
-  Staged tokens_, positions_, cu_seqlens_, lengths_, page_table_;
-  Staged query_tokens_, settings_, adjustments_;
-  Staged sampled_, logprobs_, top_tokens_, top_logprobs_;
+  ops::Tensor inputs_, sampled_, scores_;
+  std::array<Slot, ops::Queue::kMarks> slots_;
+  std::int64_t launched_ = 0;
+  std::int64_t collected_ = 0;
 };
 
 }  // namespace fulmen::engine

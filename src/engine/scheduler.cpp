@@ -34,6 +34,7 @@ std::vector<Chunk> Scheduler::schedule() {
   // A prompt that outlasts the budget is the last to be admitted, so it delays no one's decode.
   for (int i = 0; i < running() && budget > 0; ++i) {
     Sequence& sequence = *running_[i];
+    if (sequence.computed == std::ssize(sequence.tokens)) continue;
     if (make_room(sequence)) step.push_back(advance(sequence, budget));
   }
   while (budget > 0 && running() < options_.max_sequences && !waiting_.empty() &&
@@ -55,7 +56,10 @@ Tokens Scheduler::page_tokens(const Sequence& sequence, int page) const {
 
 std::vector<PagePool::Match> Scheduler::cached_prefix(const Sequence& sequence) const {
   std::vector<PagePool::Match> matches;
-  for (int page = 0; page < sequence.first_wanted / options_.page_size; ++page) {
+  // No logits are wanted of a sequence whose last step is running, but no chunk may be empty.
+  const int reusable =
+      std::min(sequence.first_wanted, static_cast<int>(sequence.tokens.size()) - 1);
+  for (int page = 0; page < reusable / options_.page_size; ++page) {
     const PrefixId before = matches.empty() ? kEmptyPrefix : matches.back().prefix;
     const std::optional<PagePool::Match> match = pool_.find(before, page_tokens(sequence, page));
     if (!match) break;
@@ -75,6 +79,7 @@ bool Scheduler::admit(Sequence& sequence) {
     pool_.share(match.page);
     sequence.pages.push_back(match.page);
     sequence.prefix = match.prefix;
+    ++sequence.published;
     sequence.computed += options_.page_size;
   }
   if (sequence.reused < 0) sequence.reused = sequence.computed;
@@ -105,7 +110,7 @@ void Scheduler::preempt_youngest() {
 /// Last page first, so that a prefix is evicted from its end.
 void Scheduler::release_pages(Sequence& sequence) {
   for (; !sequence.pages.empty(); sequence.pages.pop_back()) pool_.release(sequence.pages.back());
-  sequence.computed = 0;
+  sequence.computed = sequence.published = 0;
   sequence.prefix = kEmptyPrefix;
 }
 
@@ -115,8 +120,8 @@ Chunk Scheduler::advance(Sequence& sequence, int& budget) {
   budget -= count;
   sequence.computed += count;
   if (options_.prefix_caching) {
-    const int full_pages = sequence.computed / options_.page_size;
-    for (int i = begin / options_.page_size; i < full_pages; ++i) {
+    const int known = sequence.computed - (sequence.tokens[sequence.computed - 1] < 0 ? 1 : 0);
+    for (int& i = sequence.published; i < known / options_.page_size; ++i) {
       sequence.prefix = pool_.publish(sequence.pages[i], sequence.prefix, page_tokens(sequence, i));
     }
   }

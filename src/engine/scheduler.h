@@ -14,7 +14,8 @@
 namespace fulmen::engine {
 
 struct Sequence {
-  /// The owner sets these two, and advances them after each step.
+  /// The owner sets these two, and advances them after each step. The last token may be negative,
+  /// which stands for one that is still being chosen.
   std::vector<std::int32_t> tokens;
   /// The first position whose logits are still wanted. Only pages before it are reused.
   int first_wanted = 0;
@@ -22,7 +23,8 @@ struct Sequence {
   /// The scheduler sets the rest.
   std::vector<std::int32_t> pages;
   int computed = 0;                ///< Tokens in the cache, with those of the step last scheduled.
-  PrefixId prefix = kEmptyPrefix;  ///< Stands for the full pages among them.
+  int published = 0;               ///< The first pages, which the prefix cache has been told of.
+  PrefixId prefix = kEmptyPrefix;  ///< Stands for those.
   int reused = -1;                 ///< Tokens found in the cache when it was first admitted.
 };
 
@@ -56,7 +58,8 @@ class Scheduler {
   void remove(Sequence& sequence);
 
   /// The next step, which must then be run: later steps count on the pages that it fills. A chunk
-  /// may read pages that an earlier chunk of the same step fills. Empty only if nothing is queued.
+  /// may read pages that an earlier chunk of the same step fills. Empty only if no sequence has a
+  /// token left to compute.
   std::vector<Chunk> schedule();
 
   [[nodiscard]] const PagePool& pool() const { return pool_; }

@@ -1,6 +1,7 @@
 #include "engine/setup.h"
 
 #include <algorithm>
+#include <string>
 #include <utility>
 
 #include "core/warning.h"
@@ -8,6 +9,8 @@
 #include "fulmen/backend.h"
 #include "kernels/portable.h"
 #include "models/families.h"
+#include "ops/backend_choice.h"
+#include "ops/environment.h"
 
 namespace fulmen::engine {
 namespace {
@@ -26,19 +29,26 @@ void check_options(const EngineOptions& options) {
   checked("block_size", options.block_size, 1, 1 << 12);
   checked("num_gpu_blocks_override", options.num_gpu_blocks_override.value_or(1), 1, kLargestSize);
   checked("max_logprobs", options.max_logprobs, -1, kLargestSize);
+  checked("gpu_memory_utilization", options.gpu_memory_utilization, 0.0F, 1.0F);
   checked("threads", options.threads, 0, 1 << 12);
   if (options.kv_cache_memory_bytes && options.num_gpu_blocks_override) {
     refuse("kv_cache_memory_bytes came with num_gpu_blocks_override; expected at most one");
   }
 }
 
-Device choose_device(std::optional<Device> asked) {
-  constexpr const char* kReason = "the engine has no GPU kernels yet";
-  if (asked && asked->type != Device::Type::kCpu) {
-    throw Error(Error::Kind::kDevice, concat("can't run on ", *asked, ": ", kReason,
-                                             R"(; expected the device "cpu" or "auto")"));
-  }
-  if (!asked && devices().size() > 1) warn(concat("running on the CPU: ", kReason));
+/// Why the model can't run on a GPU, or nothing.
+std::string problem_with(Device gpu, const EngineOptions& options) {
+  const char* input = options.dtype == DType::kFloat32 ? "the model" : nullptr;
+  return ops::choose_backend({gpu, Backend::kAuto, ops::backend_variable(), input}).problem;
+}
+
+Device choose_device(const EngineOptions& options) {
+  const Device device = options.device.value_or(Device::cuda());
+  if (device.type == Device::Type::kCpu) return Device::cpu();
+  const std::string problem = problem_with(device, options);
+  if (problem.empty()) return device;
+  if (options.device) throw Error(Error::Kind::kDevice, problem);
+  if (devices().size() > 1) warn(concat("running on the CPU: ", problem));
   return Device::cpu();
 }
 
@@ -66,21 +76,39 @@ DType checkpoint_dtype(const Json& config, const std::optional<Safetensors>& fil
   return dtype;
 }
 
-/// A quarter of the free memory; or more, up to nine tenths, if one full context needs it. Never
-/// more than all the sequences of a step could fill.
+/// A quarter of the free memory; or more, up to nine tenths, if one full context needs it.
+std::int64_t usual_cpu_pages(const Setup& setup, std::int64_t one_context) {
+  // Mapped weights count as free memory, since the system could drop them.
+  const std::int64_t room = ops::free_memory(Device::cpu()) - setup.weights->mapped_bytes();
+  const std::int64_t all = room / setup.info.page_bytes;
+  return std::max(all / 4, std::min(one_context, all * 9 / 10));
+}
+
+/// What the weights and activations leave of the engine's share, as far as that is free.
+std::int64_t usual_gpu_pages(const Setup& setup, const EngineOptions& options) {
+  constexpr std::int64_t kWorkspaceAndGraphs = std::int64_t{1} << 30;
+  const EngineInfo& info = setup.info;
+  const auto share = static_cast<std::int64_t>(static_cast<double>(ops::gpu_memory(info.device)) *
+                                               options.gpu_memory_utilization);
+  const std::int64_t room =
+      std::min(share - info.weight_bytes, ops::free_memory(info.device) - kWorkspaceAndGraphs);
+  return (room - models::activation_bytes(setup.model, setup.decoder)) / info.page_bytes;
+}
+
+/// Never more than all the sequences of a step could fill.
 std::int64_t usual_pages(const Setup& setup, const EngineOptions& options) {
   const EngineInfo& info = setup.info;
-  // Mapped weights count as free memory, since the system could drop them.
-  const std::int64_t room = ops::free_memory(info.device) - setup.weights->mapped_bytes();
-  const std::int64_t all = room / info.page_bytes;
+  const bool on_cpu = info.device == Device::cpu();
   const std::int64_t one_context = kernels::ceil_div(info.max_model_len, options.block_size);
-  const std::int64_t share = std::max(all / 4, std::min(one_context, all * 9 / 10));
-  if (share < 1) {
+  const std::int64_t pages =
+      on_cpu ? usual_cpu_pages(setup, one_context) : usual_gpu_pages(setup, options);
+  if (pages < 1) {
     throw Error(Error::Kind::kDevice,
-                concat("the weights leave no memory on ", info.device,
-                       " for the key/value cache; set kv_cache_memory_bytes to run all the same"));
+                concat("the weights leave no memory on ", info.device, " for the key/value cache; ",
+                       on_cpu ? "" : "raise gpu_memory_utilization, or ",
+                       "set kv_cache_memory_bytes to run all the same"));
   }
-  return std::min(share, one_context * options.max_num_seqs);
+  return std::min(pages, one_context * options.max_num_seqs);
 }
 
 int cache_pages(const Setup& setup, const EngineOptions& options) {
@@ -96,7 +124,7 @@ int cache_pages(const Setup& setup, const EngineOptions& options) {
 
 void load_model(const std::filesystem::path& folder, const EngineOptions& options, Setup& setup) {
   EngineInfo& info = setup.info;
-  info.device = choose_device(options.device);
+  info.device = choose_device(options);
   const Json config = Json::read(folder / "config.json");
   const models::Loader load = models::loader_for(config);
   info.model_type = config.at("model_type").text();
@@ -108,10 +136,13 @@ void load_model(const std::filesystem::path& folder, const EngineOptions& option
   if (!is_model_dtype(info.dtype)) {
     refuse("dtype is ", info.dtype, "; expected float32, float16 or bfloat16");
   }
+  if (info.device != Device::cpu() && info.dtype == DType::kFloat32) info.dtype = DType::kBFloat16;
+  setup.queue = ops::open_queue(info.device, options.threads);
   setup.weights = std::make_unique<models::Weights>(
       std::move(files),
-      models::Weights::Options{info.dtype, info.device, setup.context, options.progress});
+      models::Weights::Options{info.dtype, info.device, setup.queue->context(), options.progress});
   setup.model = load(config, *setup.weights);
+  setup.queue->drain();
   setup.weights->finish();
 
   info.weight_bytes = setup.weights->bytes();
@@ -125,7 +156,6 @@ void load_model(const std::filesystem::path& folder, const EngineOptions& option
 Setup set_up(const std::filesystem::path& folder, const EngineOptions& options) {
   check_options(options);
   Setup setup;
-  setup.context.threads = options.threads;
   load_model(folder, options, setup);
 
   EngineInfo& info = setup.info;
@@ -141,9 +171,17 @@ Setup set_up(const std::filesystem::path& folder, const EngineOptions& options) 
            DType::kFloat8E4M3);
   }
   info.page_bytes = options.block_size * models::cache_bytes_per_token(shape, cache_dtype);
-  info.pages = cache_pages(setup, options);
+  setup.decoder = {.max_tokens = options.max_num_batched_tokens,
+                   .max_logit_rows = std::max(options.max_num_seqs, kLeastLogitRows),
+                   .positions = info.max_model_len,
+                   .page_size = options.block_size,
+                   .cache_dtype = cache_dtype,
+                   .batch_invariant = options.reproducible};
+  info.pages = setup.decoder.pages = cache_pages(setup, options);
 
   const std::int64_t cache_tokens = std::int64_t{info.pages} * options.block_size;
+  setup.decoder.positions =
+      static_cast<int>(std::min<std::int64_t>(info.max_model_len, cache_tokens));
   const int most_logprobs = options.max_logprobs < 0 ? shape.vocabulary : options.max_logprobs;
   setup.limits = {.vocabulary = shape.vocabulary,
                   .context = info.max_model_len,
@@ -154,14 +192,7 @@ Setup set_up(const std::filesystem::path& folder, const EngineOptions& options) 
                      .max_sequences = options.max_num_seqs,
                      .max_tokens = options.max_num_batched_tokens,
                      .prefix_caching = options.enable_prefix_caching};
-  setup.decoder = {
-      .max_tokens = options.max_num_batched_tokens,
-      .max_logit_rows = std::max(options.max_num_seqs, kLeastLogitRows),
-      .positions = static_cast<int>(std::min<std::int64_t>(info.max_model_len, cache_tokens)),
-      .pages = info.pages,
-      .page_size = options.block_size,
-      .cache_dtype = cache_dtype,
-      .batch_invariant = options.reproducible};
+  setup.runs_ahead = options.async_scheduling.value_or(info.device != Device::cpu());
   return setup;
 }
 

@@ -11,18 +11,20 @@
 #include "models/decoder.h"
 #include "models/model.h"
 #include "models/weights.h"
+#include "ops/queue.h"
 
 namespace fulmen::engine {
 
 struct Setup {
   std::unique_ptr<models::Weights> weights;
+  std::unique_ptr<ops::Queue> queue;  ///< After the weights, so that it ends before them.
   models::Model model;
   checkpoint::GenerationConfig defaults;
-  Context context;
   models::DecoderOptions decoder;
   SchedulerOptions scheduler;
   RequestLimits limits;
   EngineInfo info;
+  bool runs_ahead = false;
 };
 
 Setup set_up(const std::filesystem::path& folder, const EngineOptions& options);

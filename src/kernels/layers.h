@@ -14,10 +14,17 @@ struct Lookup {
   Matrix table;
   int table_rows = 0;
   IndexList ids;
+  /// If there are any, the id -1 - j stands for forwarded[j].
+  IndexList forwarded;
+  int forwarded_count = 0;
 
-  /// In bounds, whatever `ids` holds.
+  /// In bounds, whatever the lists hold.
   [[nodiscard]] FULMEN_HOST_DEVICE int row(int i) const {
-    return clamped(ids[i], 0, table_rows - 1);
+    const int id = ids[i];
+    return clamped(is_forwarded(id) ? forwarded[-1 - id] : id, 0, table_rows - 1);
+  }
+  [[nodiscard]] FULMEN_HOST_DEVICE bool is_forwarded(int id) const {
+    return id < 0 && id >= -forwarded_count;
   }
 };
 

@@ -1,9 +1,9 @@
 // The contract of the kernels that choose tokens from logits.
 //
 // A row's logits go through these steps, in the order of transformers:
-//   bias, repetition penalty, frequency and presence penalties, temperature, top-k, top-p, min-p.
-// Each filter keeps every token that ties with one it keeps. The draw is the first token, in order
-// of id, at which the sum of the kept probabilities passes a uniform number.
+// mask, bias, repetition penalty, frequency and presence penalties, temperature, top-k, top-p,
+// min-p. Each filter keeps every token that ties with one it keeps. The draw is the first token, in
+// order of id, at which the sum of the kept probabilities passes a uniform number.
 //
 // A row's result depends on that row alone, and kernels keep no state between calls.
 #pragma once
@@ -11,6 +11,7 @@
 #include <cstdint>
 
 #include "kernels/portable.h"
+#include "kernels/sequence.h"
 
 namespace fulmen::kernels {
 
@@ -44,6 +45,8 @@ struct SamplingRow {
   /// A run of the adjustments, in which no token comes twice.
   std::int32_t first_adjustment = 0;
   std::int32_t adjustments = 0;
+  /// Which of the masks says what tokens may be chosen. Below 0, all may.
+  std::int32_t mask = -1;
 
   /// These four name the random number.
   std::uint32_t seed_low = 0;
@@ -52,8 +55,8 @@ struct SamplingRow {
   std::uint32_t draw = 0;
 };
 
-/// Everything is contiguous, and there is at least one row and one token. Kernels ignore tokens and
-/// adjustments that are out of bounds.
+/// Everything is contiguous, and there is at least one row and one token. Kernels ignore tokens,
+/// adjustments and masks that are out of bounds.
 struct SamplingParams {
   int rows = 0;
   int vocabulary = 0;
@@ -61,6 +64,8 @@ struct SamplingParams {
   const SamplingRow* settings = nullptr;
   const TokenAdjustment* adjustments = nullptr;
   int adjustment_count = 0;
+  const std::uint32_t* masks = nullptr;  ///< [mask_count, mask_words(vocabulary)]
+  int mask_count = 0;
 
   std::int32_t* tokens = nullptr;  ///< [rows]
   float* logprobs = nullptr;       ///< [rows]
@@ -69,6 +74,24 @@ struct SamplingParams {
   float* top_logprobs = nullptr;
   int top_width = 0;  ///< At most `vocabulary`.
 };
+
+FULMEN_HOST_DEVICE int mask_words(int vocabulary) { return ceil_div(vocabulary, 32); }
+
+FULMEN_HOST_DEVICE bool is_allowed(const std::uint32_t* mask, int token) {
+  return (mask[token / 32] >> token % 32 & 1) != 0;
+}
+
+/// Null if the row has none.
+FULMEN_HOST_DEVICE const std::uint32_t* mask_of(const SamplingParams& params,
+                                                const SamplingRow& row) {
+  if (row.mask < 0 || row.mask >= params.mask_count) return nullptr;
+  return params.masks + std::int64_t{row.mask} * mask_words(params.vocabulary);
+}
+
+FULMEN_HOST_DEVICE Range adjustment_run(const SamplingParams& params, const SamplingRow& row) {
+  const int first = clamped(row.first_adjustment, 0, params.adjustment_count);
+  return {first, first + clamped(row.adjustments, 0, params.adjustment_count - first)};
+}
 
 FULMEN_HOST_DEVICE float adjusted_logit(float logit, const TokenAdjustment& token,
                                         const SamplingRow& row) {

@@ -13,6 +13,16 @@ std::int64_t cache_bytes_per_token(const ModelShape& shape, DType dtype) {
   return std::int64_t{2} * shape.layers * shape.kv_heads * shape.head_dim * size_of(dtype);
 }
 
+std::int64_t activation_bytes(const Model& model, const DecoderOptions& options) {
+  const ModelShape& shape = model.shape;
+  const std::int64_t size = size_of(model.token_table.dtype);
+  const std::int64_t heads = std::int64_t{2} * (shape.heads + shape.kv_heads) * shape.head_dim;
+  const std::int64_t token = (4 + 2 * size) * shape.hidden + size * (heads + shape.intermediate);
+  const std::int64_t row = size * shape.hidden + std::int64_t{4} * shape.vocabulary;
+  const std::int64_t position = model.rope ? 8 * std::ssize(model.rope->frequencies) : 0;
+  return token * options.max_tokens + row * options.max_logit_rows + position * options.positions;
+}
+
 Decoder::Decoder(const Model& model, const DecoderOptions& options, Context context)
     : model_(model), context_(std::move(context)), batch_invariant_(options.batch_invariant) {
   const ModelShape& shape = model.shape;
@@ -42,7 +52,7 @@ void Decoder::forward(const Batch& batch) const {
 
   std::optional<ops::Lookup> positions;
   if (model_.position_table) positions = {*model_.position_table, batch.positions};
-  ops::embedding({model_.token_table, batch.tokens}, positions, stream, context_);
+  ops::embedding({model_.token_table, batch.tokens, batch.forwarded}, positions, stream, context_);
 
   for (int layer = 0; layer < model_.shape.layers; ++layer) {
     const Block& block = model_.blocks[layer];
@@ -64,10 +74,11 @@ void Decoder::forward(const Batch& batch) const {
   ops::add_and_norm(stream, update, model_.final_norm, x, context_);
 }
 
-TensorView Decoder::logits(const TensorView& rows) const {
-  const TensorView chosen = first_rows(chosen_.view(), rows.shape[0]);
+TensorView Decoder::logits(const Batch& batch, const TensorView& rows) const {
+  const bool takes_all = rows.shape[0] == batch.tokens.shape[0];
+  const TensorView chosen = first_rows((takes_all ? normed_ : chosen_).view(), rows.shape[0]);
   const TensorView logits = first_rows(logits_.view(), rows.shape[0]);
-  ops::embedding({normed_.view(), rows}, std::nullopt, chosen, context_);
+  if (!takes_all) ops::embedding({normed_.view(), rows}, std::nullopt, chosen, context_);
   project(chosen, model_.head, logits);
   return logits;
 }
@@ -96,22 +107,25 @@ void Decoder::attend(int layer, const Batch& batch, const TensorView& x,
   if (attention.q_norm) ops::add_and_norm(q, std::nullopt, *attention.q_norm, q, context_);
   if (attention.k_norm) ops::add_and_norm(k, std::nullopt, *attention.k_norm, k, context_);
 
+  const bool is_packed = batch.lengths.shape[0] != x.shape[0];
+  const auto batched = [&](const TensorView& view) { return is_packed ? view : one_by_one(view); };
   AppendOptions append;
-  append.cu_seqlens = batch.cu_seqlens;
+  if (is_packed) append.cu_seqlens = batch.cu_seqlens;
   if (model_.rope) {
     append.cos = select(rope_.view(), 0);
     append.sin = select(rope_.view(), 1);
     append.interleaved = model_.rope->interleaved;
-    append.q = append.q_out = q;
+    append.q = append.q_out = batched(q);
   }
-  append_kv(k, v, cache, append, context_);
+  append_kv(batched(k), batched(v), cache, append, context_);
 
   PagedAttentionOptions options;
   options.scale = attention.scale;
   if (attention.window) options.window.left = *attention.window - 1;
-  options.cu_seqlens_q = batch.cu_seqlens;
+  options.cu_seqlens_q = append.cu_seqlens;
   options.batch_invariant = batch_invariant_;
-  paged_attention(q, cache, split_last(mixed, shape.head_dim), std::nullopt, options, context_);
+  paged_attention(batched(q), cache, batched(split_last(mixed, shape.head_dim)), std::nullopt,
+                  options, context_);
   project(mixed, attention.out, out);
 }
 

@@ -14,9 +14,11 @@ namespace fulmen::models {
 
 /// T new tokens of B sequences: int32, on the model's device.
 struct Batch {
-  TensorView tokens;      ///< [T]
-  TensorView positions;   ///< [T]
-  TensorView cu_seqlens;  ///< [B + 1]
+  TensorView tokens;     ///< [T]
+  TensorView forwarded;  ///< [F]. The token -1 - j stands for the j-th of these.
+  TensorView positions;  ///< [T]
+  /// [B + 1]. It is not read if each sequence has one token, which spares attention some planning.
+  TensorView cu_seqlens;
   TensorView lengths;     ///< [B], with the new tokens.
   TensorView page_table;  ///< [B, pages]
 };
@@ -34,6 +36,9 @@ struct DecoderOptions {
 /// The bytes of cache that one token takes.
 std::int64_t cache_bytes_per_token(const ModelShape& shape, DType dtype);
 
+/// The bytes that a Decoder takes beside its cache.
+std::int64_t activation_bytes(const Model& model, const DecoderOptions& options);
+
 class Decoder {
  public:
   /// `model` must outlive it.
@@ -41,8 +46,9 @@ class Decoder {
 
   /// Adds the batch to the cache, and keeps each token's final state.
   void forward(const Batch& batch) const;
-  /// fp32 [R, vocabulary], for the tokens of the last batch that `rows`, int32 [R], numbers.
-  [[nodiscard]] TensorView logits(const TensorView& rows) const;
+  /// fp32 [R, vocabulary], for the tokens of the last batch that `rows`, int32 [R], numbers in
+  /// rising order.
+  [[nodiscard]] TensorView logits(const Batch& batch, const TensorView& rows) const;
 
  private:
   void project(const TensorView& x, const Linear& layer, const TensorView& out,

@@ -8,6 +8,7 @@
 
 #include "core/views.h"
 #include "models/model.h"
+#include "ops/copy.h"
 
 namespace fulmen::models {
 namespace {

@@ -9,6 +9,7 @@
 #include "core/text.h"
 #include "core/views.h"
 #include "core/warning.h"
+#include "ops/copy.h"
 
 namespace fulmen::models {
 namespace {
@@ -157,7 +158,11 @@ void Weights::randomize(const TensorView& to, float mean) {
   std::normal_distribution<float> normal(mean, 0.02F);
   std::vector<float> numbers(rows + columns);
   for (float& number : numbers) number = normal(generator);
-  TensorView windows = TensorView::contiguous(numbers.data(), DType::kFloat32, {rows, columns});
+  const TensorView run =
+      noise_.emplace_back(ops::Tensor(dtype(), {rows + columns}, device())).view();
+  ops::copy(TensorView::contiguous(numbers.data(), DType::kFloat32, {rows + columns}), run,
+            options_.context);
+  TensorView windows = TensorView::contiguous(run.data, dtype(), {rows, columns}, device());
   windows.strides[0] = 1;
   ops::copy(windows, to, options_.context);
 }

@@ -68,6 +68,7 @@ class Weights {
   std::optional<checkpoint::Safetensors> files_;
   Options options_;
   std::vector<ops::Tensor> copies_;
+  std::vector<ops::Tensor> noise_;  ///< What random weights are copied from, perhaps still.
   std::set<std::string> used_;
   std::int64_t bytes_ = 0;
   std::int64_t mapped_bytes_ = 0;

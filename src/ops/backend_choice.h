@@ -38,4 +38,9 @@ BackendChoice choose_backend(const BackendRequest& request);
 /// As choose_backend, but throws when nothing can run.
 Backend require_backend(const Checks& check, const BackendRequest& request);
 
+/// For an operation that has one kernel for all GPUs. Throws if nothing can run on its device.
+inline bool runs_on_gpu(const Checks& check) {
+  return require_backend(check, {check.device(), Backend::kAuto, {}}) != Backend::kCpu;
+}
+
 }  // namespace fulmen::ops

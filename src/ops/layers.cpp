@@ -1,28 +1,37 @@
 #include "ops/layers.h"
 
 #include "kernels/cpu/cpu.h"
+#include "kernels/cuda/common/layers.h"
 #include "ops/attention_problem.h"
+#include "ops/backend_choice.h"
 #include "ops/environment.h"
 #include "ops/gemm_problem.h"
-#include "ops/memory.h"
+#include "ops/gpu_call.h"
 
 namespace fulmen::ops {
 namespace {
 
-kernels::Lookup lookup_of(const Checks& check, Argument table, Argument ids,
-                          const TensorView& out) {
+kernels::Lookup lookup_of(const Checks& check, const char* table_name, const char* ids_name,
+                          const Lookup& given, const TensorView& out) {
+  const Argument table{table_name, given.table};
+  const Argument ids{ids_name, given.ids};
   check.input(table);
   check.floating(table);
   check.rank(table, 2, "[N, C]");
   check.shape(table, {table.view.shape[0], out.shape[1]}, "the columns of out");
   const kernels::IndexList list = index_list(check, ids, "[T]");
   check.shape(ids, {out.shape[0]}, "one for each row of out");
-  return {matrix_of(table.view), static_cast<int>(table.view.shape[0]), list};
+  kernels::Lookup lookup{matrix_of(table.view), static_cast<int>(table.view.shape[0]), list, {}, 0};
+  if (given.forwarded) {
+    lookup.forwarded = index_list(check, {"forwarded", *given.forwarded}, "[F]");
+    lookup.forwarded_count = static_cast<int>(given.forwarded->shape[0]);
+  }
+  return lookup;
 }
 
 void check_ids(const Checks& check, const char* name, const kernels::Lookup& lookup, int count) {
   for (int i = 0; i < count; ++i) {
-    if (lookup.ids[i] >= 0 && lookup.ids[i] < lookup.table_rows) continue;
+    if (lookup.ids[i] == lookup.row(i) || lookup.is_forwarded(lookup.ids[i])) continue;
     check.bad_value(name, "[", i, "] is ", lookup.ids[i], "; expected 0 to ",
                     lookup.table_rows - 1);
   }
@@ -46,15 +55,18 @@ void embedding(const Lookup& tokens, const std::optional<Lookup>& positions, con
   const kernels::EmbeddingParams params{
       .rows = static_cast<int>(out.shape[0]),
       .columns = static_cast<int>(out.shape[1]),
-      .tokens = lookup_of(check, {"token table", tokens.table}, {"tokens", tokens.ids}, out),
-      .positions = positions ? lookup_of(check, {"position table", positions->table},
-                                         {"positions", positions->ids}, out)
+      .tokens = lookup_of(check, "token table", "tokens", tokens, out),
+      .positions = positions ? lookup_of(check, "position table", "positions", *positions, out)
                              : kernels::Lookup{},
       .out = matrix_of(out)};
-  require_host(check);
-  check_ids(check, "tokens", params.tokens, params.rows);
-  if (positions) check_ids(check, "positions", params.positions, params.rows);
-  if (!is_empty(out)) kernels::cpu::embedding(params, cpu_threads(check, context));
+  if (is_empty(out)) return;
+  if (!runs_on_gpu(check)) {
+    check_ids(check, "tokens", params.tokens, params.rows);
+    if (positions) check_ids(check, "positions", params.positions, params.rows);
+    kernels::cpu::embedding(params, cpu_threads(check, context));
+  } else if constexpr (kBuild.cuda) {
+    kernels::cuda::embedding(params, GpuCall(check, context).launch());
+  }
 }
 
 void add_and_norm(const TensorView& x, const std::optional<TensorView>& addend, const Norm& norm,
@@ -80,8 +92,12 @@ void add_and_norm(const TensorView& x, const std::optional<TensorView>& addend, 
       .centered = norm.centered,
       .epsilon = norm.epsilon,
       .out = floats_like(check, {"out", out}, rows)};
-  require_host(check);
-  if (!is_empty(x)) kernels::cpu::norm(params, cpu_threads(check, context));
+  if (is_empty(x)) return;
+  if (!runs_on_gpu(check)) {
+    kernels::cpu::norm(params, cpu_threads(check, context));
+  } else if constexpr (kBuild.cuda) {
+    kernels::cuda::norm(params, GpuCall(check, context).launch());
+  }
 }
 
 }  // namespace fulmen::ops

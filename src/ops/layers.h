@@ -11,6 +11,8 @@ namespace fulmen::ops {
 struct Lookup {
   TensorView table;
   TensorView ids;
+  /// int32 [F]: numbers that only the device knows yet. The id -1 - j stands for the j-th.
+  std::optional<TensorView> forwarded = std::nullopt;
 };
 
 /// Writes the rows of `tokens`, plus those of `positions`, to `out`, which is [T, C].
@@ -26,7 +28,7 @@ struct Norm {
 };
 
 /// Adds `addend` to `x` in place, and writes the norm of each row to `out`. All three are [T, C] or
-/// [T, H, C], and `out` may be `x`.
+/// [T, H, C], and `out` may be `x`. No queued work may still be writing `norm`'s tensors.
 void add_and_norm(const TensorView& x, const std::optional<TensorView>& addend, const Norm& norm,
                   const TensorView& out, const Context& context);
 

@@ -8,12 +8,14 @@
 #include <optional>
 #include <string>
 
-#include "kernels/cpu/cpu.h"
-#include "ops/environment.h"
-#include "ops/gemm_problem.h"
+#include "kernels/cuda/memory.h"
+#include "ops/backend_choice.h"
+#include "ops/gpu_call.h"
 
 namespace fulmen::ops {
 namespace {
+
+namespace cuda = kernels::cuda;
 
 /// The number that follows the word `label` in a file, or with no label the one that starts it.
 std::optional<std::int64_t> number_in(const std::string& path, std::string_view label = {}) {
@@ -33,28 +35,7 @@ std::optional<std::int64_t> room_in_group(const std::string& folder, const char*
   return *limit - number_in(folder + "memory.stat", used_label).value_or(0);
 }
 
-}  // namespace
-
-Tensor::Tensor(DType dtype, std::initializer_list<std::int64_t> shape, Device device, Use use)
-    : view_(TensorView::contiguous(nullptr, dtype, shape, device)) {
-  const Checks check("allocate", {"the tensor", view_});
-  require_host(check);
-  if (is_empty(view_)) return;
-  std::size_t bytes = size_of(dtype);
-  const bool overflows = __builtin_mul_overflow(bytes, view_.shape[0] * view_.strides[0], &bytes);
-  constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  view_.data = overflows ? MAP_FAILED : mmap(nullptr, bytes, PROT_READ | PROT_WRITE, kFlags, -1, 0);
-  if (view_.data == MAP_FAILED) {
-    check.fail(Error::Kind::kDevice, device, " has no memory for ", Extents(shape), " in ", dtype);
-  }
-  memory_ = {view_.data, Unmap{bytes}};
-  madvise(view_.data, bytes, use == Use::kWholly ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
-}
-
-void Tensor::Unmap::operator()(void* data) const { munmap(data, bytes); }
-
-std::int64_t free_memory(Device device) {
-  require_host(Checks("free_memory", {"the device", TensorView{.device = device}}));
+std::int64_t free_host_memory() {
   const std::optional<std::int64_t> kibibytes = number_in("/proc/meminfo", "MemAvailable:");
   std::int64_t bytes =
       kibibytes ? *kibibytes * 1024 : sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);
@@ -66,30 +47,75 @@ std::int64_t free_memory(Device device) {
   return std::max<std::int64_t>(bytes, 0);
 }
 
-void copy(const TensorView& from, const TensorView& to, const Context& context) {
-  const Argument source{"from", from};
-  const Argument target{"to", to};
-  const Checks check("copy", target);
-  check.input(source);
-  check.output(target);
-  if (from.rank != 1) check.rank(source, 2, "[M, N] (or [N])");
-  check.same_shape(target, source);
-  if (from.dtype != to.dtype) {
-    check.floating(source);
-    check.floating(target);
-  }
-  require_host(check);
-  if (is_empty(from)) return;
-  kernels::cpu::copy({.rows = from.rank == 2 ? static_cast<int>(from.shape[0]) : 1,
-                      .columns = static_cast<int>(from.shape[from.rank - 1]),
-                      .from = matrix_of(from),
-                      .to = matrix_of(to)},
-                     cpu_threads(check, context));
+void* map_zeros(std::size_t bytes, Tensor::Use use) {
+  constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, kFlags, -1, 0);
+  if (data == MAP_FAILED) return nullptr;
+  madvise(data, bytes, use == Tensor::Use::kWholly ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+  return data;
 }
 
-void require_host(const Checks& check) {
-  if (check.device().type == Device::Type::kCpu) return;
-  check.fail(Error::Kind::kDevice, "can't run on ", check.device(), "; expected the CPU");
+Checks checks_on(Device device, const char* operation) {
+  return {operation, {"the device", TensorView{.device = device}}};
 }
+
+cuda::MemoryInfo gpu_memory_info(Device device) {
+  if (runs_on_gpu(checks_on(device, "free_memory"))) {
+    if constexpr (kBuild.cuda) {
+      const cuda::CurrentDevice current(device.index);
+      return cuda::memory_info();
+    }
+  }
+  return {0, 0};
+}
+
+}  // namespace
+
+Tensor::Tensor(DType dtype, std::initializer_list<std::int64_t> shape, Device device, Use use)
+    : view_(TensorView::contiguous(nullptr, dtype, shape, device)) {
+  allocate(device, false, use);
+}
+
+Tensor Tensor::staging_for(Device device, DType dtype, std::initializer_list<std::int64_t> shape) {
+  Tensor tensor;
+  tensor.view_ = TensorView::contiguous(nullptr, dtype, shape);
+  tensor.allocate(device, true, Use::kPartly);
+  return tensor;
+}
+
+void Tensor::allocate(Device owner, bool is_pinned, Use use) {
+  const Checks check = checks_on(owner, "allocate");
+  const bool on_gpu = runs_on_gpu(check);
+  if (is_empty(view_)) return;
+  std::size_t bytes = size_of(view_.dtype);
+  if (__builtin_mul_overflow(bytes, view_.shape[0] * view_.strides[0], &bytes)) {
+    view_.data = nullptr;
+  } else if (!on_gpu) {
+    view_.data = map_zeros(bytes, use);
+  } else if constexpr (kBuild.cuda) {
+    const cuda::CurrentDevice current(owner.index);
+    view_.data = is_pinned ? cuda::allocate_pinned(bytes) : cuda::allocate_on_device(bytes);
+  }
+  if (view_.data == nullptr) {
+    check.fail(Error::Kind::kDevice, view_.device, " has no memory for ", shape_of(view_), " in ",
+               view_.dtype);
+  }
+  memory_ = {view_.data, Release{owner, is_pinned, bytes}};
+}
+
+void Tensor::Release::operator()(void* data) const noexcept {
+  if (owner == Device::cpu()) {
+    munmap(data, bytes);
+  } else if constexpr (kBuild.cuda) {
+    cuda::clean_up_on(owner.index,
+                      [&] { is_pinned ? cuda::free_pinned(data) : cuda::free_on_device(data); });
+  }
+}
+
+std::int64_t free_memory(Device device) {
+  return device == Device::cpu() ? free_host_memory() : gpu_memory_info(device).free;
+}
+
+std::int64_t gpu_memory(Device device) { return gpu_memory_info(device).total; }
 
 }  // namespace fulmen::ops

@@ -1,4 +1,4 @@
-// The memory that the engine owns, and copies into and out of it.
+// The memory that the engine owns.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +7,6 @@
 #include <memory>
 
 #include "fulmen/tensor.h"
-#include "ops/checks.h"
 
 namespace fulmen::ops {
 
@@ -22,25 +21,29 @@ class Tensor {
   Tensor(DType dtype, std::initializer_list<std::int64_t> shape, Device device,
          Use use = Use::kPartly);
 
+  /// On the host, where `device` can copy to and from it while the host goes on.
+  static Tensor staging_for(Device device, DType dtype, std::initializer_list<std::int64_t> shape);
+
   [[nodiscard]] const TensorView& view() const { return view_; }
 
  private:
-  struct Unmap {
+  struct Release {
+    Device owner;
+    bool is_pinned;
     std::size_t bytes;
-    void operator()(void* data) const;
+    void operator()(void* data) const noexcept;
   };
 
-  std::unique_ptr<void, Unmap> memory_;
+  void allocate(Device owner, bool is_pinned, Use use);
+
+  std::unique_ptr<void, Release> memory_;
   TensorView view_;
 };
 
 /// The bytes that this process could still take on the device, within its container's limit.
 std::int64_t free_memory(Device device);
 
-/// Copies [N] or [M, N] to the same shape, and converts between float dtypes.
-void copy(const TensorView& from, const TensorView& to, const Context& context);
-
-/// For operations that have only a CPU kernel.
-void require_host(const Checks& check);
+/// All of a GPU's memory.
+std::int64_t gpu_memory(Device device);
 
 }  // namespace fulmen::ops

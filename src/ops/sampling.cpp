@@ -3,8 +3,10 @@
 #include <type_traits>
 
 #include "kernels/cpu/cpu.h"
+#include "kernels/cuda/common/layers.h"
+#include "ops/backend_choice.h"
 #include "ops/environment.h"
-#include "ops/memory.h"
+#include "ops/gpu_call.h"
 
 namespace fulmen::ops {
 namespace {
@@ -29,8 +31,9 @@ T* dense_data(const Checks& check, Argument tensor, std::initializer_list<std::i
 
 }  // namespace
 
-void sample(const TensorView& logits, const TensorView& settings, const TensorView& adjustments,
-            const Samples& samples, const Context& context) {
+void sample(const TensorView& logits, const SamplingRules& rules, const Samples& samples,
+            const Context& context) {
+  const auto& [settings, adjustments, masks] = rules;
   const Checks check("sample", {"logits", logits});
   const auto rows = static_cast<int>(logits.shape[0]);
   const auto vocabulary = static_cast<int>(logits.shape[1]);
@@ -45,6 +48,10 @@ void sample(const TensorView& logits, const TensorView& settings, const TensorVi
       .adjustments = dense_data<TokenAdjustment>(check, {"adjustments", adjustments},
                                                  {count, kWordsIn<TokenAdjustment>}, "whole rows"),
       .adjustment_count = count,
+      .masks = dense_data<std::uint32_t>(check, {"masks", masks},
+                                         {masks.shape[0], kernels::mask_words(vocabulary)},
+                                         "a bit for each token"),
+      .mask_count = static_cast<int>(masks.shape[0]),
       .tokens = dense_data<std::int32_t>(check, {"tokens", samples.tokens}, {rows}, "[R]"),
       .logprobs = dense_data<float>(check, {"logprobs", samples.logprobs}, {rows}, "[R]"),
       .top_tokens = dense_data<std::int32_t>(check, {"top_tokens", samples.top_tokens},
@@ -56,8 +63,14 @@ void sample(const TensorView& logits, const TensorView& settings, const TensorVi
     check.bad_value("logits has ", vocabulary, " columns; expected at least 1, and at least the ",
                     width, " of top_tokens");
   }
-  require_host(check);
-  if (rows > 0) kernels::cpu::sample(params, cpu_threads(check, context));
+  if (rows == 0) return;
+  if (!runs_on_gpu(check)) {
+    kernels::cpu::sample(params, cpu_threads(check, context));
+  } else if constexpr (kBuild.cuda) {
+    GpuCall call(check, context);
+    kernels::cuda::sample(params, call.workspace(kernels::cuda::sampling_workspace(params)),
+                          call.launch());
+  }
 }
 
 }  // namespace fulmen::ops

@@ -19,9 +19,15 @@ struct Samples {
   TensorView top_logprobs;  ///< fp32 [R, K]
 };
 
-/// `logits` is fp32 [R, V] and is overwritten. `settings` holds R of kernels::SamplingRow, and
-/// `adjustments` any number of kernels::TokenAdjustment. Every tensor is contiguous.
-void sample(const TensorView& logits, const TensorView& settings, const TensorView& adjustments,
-            const Samples& samples, const Context& context);
+/// All int32.
+struct SamplingRules {
+  TensorView settings;     ///< R of kernels::SamplingRow.
+  TensorView adjustments;  ///< Any number of kernels::TokenAdjustment.
+  TensorView masks;        ///< Any number of rows with a bit for each token.
+};
+
+/// `logits` is fp32 [R, V] and is overwritten. Every tensor is contiguous.
+void sample(const TensorView& logits, const SamplingRules& rules, const Samples& samples,
+            const Context& context);
 
 }  // namespace fulmen::ops

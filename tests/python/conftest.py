@@ -124,6 +124,18 @@ def target(request, poison):
             torch.cuda.empty_cache()
 
 
+@pytest.fixture(autouse=True)
+def llms_on_the_cpu(monkeypatch):
+    """Most of the engine's tests expect fp32, so a GPU must be asked for."""
+    monkeypatch.setitem(fulmen.LLM.__init__.__kwdefaults__, "device", "cpu")
+
+
+@pytest.fixture
+def llms_on_target(target, monkeypatch, llms_on_the_cpu):
+    monkeypatch.setitem(fulmen.LLM.__init__.__kwdefaults__, "device", target.device)
+    return target
+
+
 @pytest.fixture
 def without_exchange_api():
     """Makes the binding work as it does under a torch that has no DLPack C interface."""

@@ -116,6 +116,7 @@ class PagedCase:
     fp8: bool = False
     scales: str | None = None  # By default "each_head" for FP8, and otherwise "none".
     spare: tuple[int, int] = (0, 0)
+    room: int = 0  # Positions that each row of the table has beyond what is needed.
 
     def but(self, **changes):
         return replace(self, **changes)
@@ -142,7 +143,9 @@ class PagedCase:
             )
             for scale in scales.values()
         )
-        return Cache.holding(target, k, v, self.lengths, self.page_size), scales
+        cache = Cache.holding(target, k, v, self.lengths, self.page_size)
+        table = torch.nn.functional.pad(cache.page_table, (0, self.room // self.page_size))
+        return cache._replace(page_table=table), scales
 
     def for_attention(self, target, dtype=torch.bfloat16):
         """q, the cache and paged_attention's options."""

@@ -149,7 +149,7 @@ def test_a_bad_setting_is_named(folder, changes, message):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"device": "cuda"}, RuntimeError, "cuda:0: the engine has no GPU kernels yet"),
+        ({"device": "cuda:99"}, RuntimeError, "can't run on cuda:99"),
         ({"device": "tpu"}, ValueError, "device is 'tpu'"),
         ({"dtype": "int4"}, ValueError, "dtype is 'int4'; expected one of auto"),
         ({"kv_cache_dtype": "float16"}, ValueError, "kv_cache_dtype is float16"),

@@ -37,7 +37,7 @@ def reciter(tmp_path_factory):
 def test_generate_prints_the_prompt_and_its_completion(reciter):
     result = fulmen("generate", reciter, "I", "--temperature", "0")
     assert (result.returncode, result.stdout.decode()) == (0, "I, the café was shut.\n")
-    assert b" on cpu: " in result.stderr
+    assert b" on cpu: " in result.stderr or b" on cuda:0: " in result.stderr
     assert b"tokens/s" in result.stderr
 
 
@@ -49,7 +49,7 @@ def test_generate_reads_stdin_stops_and_survives_an_ascii_terminal(reciter):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["generate", "I", "--device", "cuda"], b"no GPU kernels yet"),
+        (["generate", "I", "--device", "cuda:99"], b"can't run on cuda:99"),
         (["generate", "I", "--top-p", "2"], b"top_p is 2"),
         (["generate", "I", "--tokenizer", "./nowhere"], b"there is no folder"),
         (["chat"], b"has no chat template"),
@@ -72,7 +72,13 @@ def test_chat_remembers_clears_and_outlives_a_message_that_is_too_long(tmp_path)
 
     first = reply("s:Hi;u:one;")
     expected = [first, reply(f"s:Hi;u:one;a:{first};u:two;"), reply("s:Hi;u:three;")]
-    flags = ["--system-prompt=Hi", "--temperature=0", "--max-tokens=6", "--reproducible"]
+    flags = [
+        "--device=cpu",
+        "--system-prompt=Hi",
+        "--temperature=0",
+        "--max-tokens=6",
+        "--reproducible",
+    ]
     lines = ["one", "", "x" * 200, "two", "/clear", "three", "/exit", "four"]
     result = fulmen("chat", folder, *flags, "--ignore-eos", stdin="\n".join(lines))
     assert result.stdout.decode() == "".join(f"{text}\n" for text in expected)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from checkpoints import VOCABULARY, edit_json, greedy, random_model, random_prompt, save
-from transformers import AutoModelForCausalLM
+from transformers import AttentionInterface, AutoModelForCausalLM
 
 from fulmen import LLM
 
@@ -50,6 +50,8 @@ MODELS = {
             | {"truncate": False, "beta_fast": 3, "mscale": 2.0, "mscale_all_dim": 0.5},
         },
     ),
+    "llama-d64": ("llama", {"hidden_size": 256, "intermediate_size": 512}),
+    "qwen3-d128": ("qwen3", {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128}),
     "codegen": ("codegen", {"rotary_dim": 8, "n_head": 4}),
     "codegen-wide": ("codegen", {"n_embd": 1024, "n_layer": 1, "n_inner": 64, "rotary_dim": 64}),
 }
@@ -77,25 +79,21 @@ def reference_logits(folder, dtype, tokens):
     return model(torch.tensor([tokens[:-1]])).logits[0].double()
 
 
-def check_against_transformers(folder, dtype):
+def check_accuracy(ours, theirs, exact, dtype):
     """The accuracy rule: twice transformers' own error in this dtype, and one rounding step."""
-    tokens, ours = all_logprobs(folder)
-    exact = reference_logits(folder, torch.float64, tokens)
-    theirs = reference_logits(folder, dtype, tokens)
     step = (2e-5 if dtype == torch.float32 else torch.finfo(dtype).eps) * exact.abs().max()
     their_error = (theirs.log_softmax(-1) - exact.log_softmax(-1)).abs().max()
     assert (ours - exact.log_softmax(-1)).abs().max() <= 2 * their_error + step
 
 
+def check_against_transformers(folder, dtype):
+    tokens, ours = all_logprobs(folder)
+    exact = reference_logits(folder, torch.float64, tokens)
+    check_accuracy(ours, reference_logits(folder, dtype, tokens), exact, dtype)
+
+
 @pytest.mark.parametrize("name", MODELS)
-def test_float32_logits_match_transformers(name, tmp_path):
-    family, settings = MODELS[name]
-    check_against_transformers(save(random_model(family, **settings), tmp_path), torch.float32)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("name", ["gpt2", "llama3", "mistral", "qwen2", "qwen3", "codegen"])
-def test_16_bit_logits_match_transformers(name, dtype, tmp_path):
+def test_logits_match_transformers(llms_on_target, dtype, name, tmp_path):
     family, settings = MODELS[name]
     check_against_transformers(save(random_model(family, **settings).to(dtype), tmp_path), dtype)
 
@@ -111,6 +109,46 @@ def test_a_long_prompt_with_prefix_hits_matches_transformers(tmp_path):
     ours = torch.tensor([completion.logprobs[0].top[token] for token in range(VOCABULARY)])
     exact = reference_logits(tmp_path, torch.float64, [*prompt, 0])[-1]
     assert (ours - exact.log_softmax(-1)).abs().max() <= 2e-5 * exact.abs().max()
+
+
+def causal_attention(_module, q, k, v, _mask, scaling, **_options):
+    """With repeated heads, torch needs no score matrix in any dtype."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scaling)
+    return out.transpose(1, 2), None
+
+
+def test_two_llama_3_layers_match_transformers_over_a_long_context(llms_on_target, tmp_path):
+    """At full width and 32k tokens on the GPU, and a sixteenth of both on the CPU."""
+    device, shrink = llms_on_target.device, 1 if llms_on_target.on_gpu else 16
+    length, shared = 32768 // shrink, 20000 // shrink // 16 * 16
+    AttentionInterface.register("causal", causal_attention)
+    with torch.device(device):
+        model = random_model(
+            "llama",
+            hidden_size=4096 // shrink,
+            intermediate_size=14336 // shrink,
+            num_attention_heads=32,
+            num_key_value_heads=8,
+            max_position_embeddings=131072,
+            rope_parameters=LLAMA3 | {"rope_theta": 5e5, "original_max_position_embeddings": 8192},
+        )
+    save(model.bfloat16(), tmp_path)
+    prompt = random_prompt(length)
+    with LLM(tmp_path, max_logprobs=-1, kv_cache_memory_bytes=1 << 29) as llm:
+        llm.generate([prompt[: shared + 5]], greedy(1))
+        (completion,) = llm.generate([prompt], greedy(8, logprobs=VOCABULARY))
+    assert completion.cached_tokens == shared
+    ours = torch.tensor([[e.top[t] for t in range(VOCABULARY)] for e in completion.logprobs])
+
+    @torch.no_grad()
+    def logits(dtype):
+        options = {"dtype": dtype, "attn_implementation": "causal"}
+        model = AutoModelForCausalLM.from_pretrained(tmp_path, **options).to(device)
+        tokens = torch.tensor([prompt + completion.token_ids[:-1]], device=device)
+        return model(tokens, logits_to_keep=8, use_cache=False).logits[0].float().cpu()
+
+    check_accuracy(ours, logits(torch.bfloat16), logits(torch.float32), torch.bfloat16)
 
 
 @pytest.mark.parametrize("scaling", [LLAMA3, YARN, {"rope_type": "linear", "factor": 2}, {}])
@@ -144,9 +182,11 @@ def test_scaling_lengthens_the_context(tmp_path):
         assert len(llm.generate([random_prompt(500)], greedy(99))[0].token_ids) == 12
 
 
-def test_an_fp8_cache_is_smaller_and_close(tmp_path):
-    folder = save(random_model("llama"), tmp_path)
-    assert LLM(folder, kv_cache_dtype="fp8").info.page_bytes * 4 == LLM(folder).info.page_bytes
+@pytest.mark.parametrize("name", ["llama2", "llama-d64"])
+def test_an_fp8_cache_is_smaller_and_close(llms_on_target, name, tmp_path):
+    family, settings = MODELS[name]
+    folder = save(random_model(family, **settings).half(), tmp_path)
+    assert LLM(folder, kv_cache_dtype="fp8").info.page_bytes * 2 == LLM(folder).info.page_bytes
     rows = len(PROMPT) - 1
     exact = all_logprobs(folder)[1][:rows]
     error = all_logprobs(folder, kv_cache_dtype="fp8")[1][:rows] - exact

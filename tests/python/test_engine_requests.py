@@ -27,7 +27,7 @@ def folder(model, tmp_path_factory):
 
 
 @pytest.fixture
-def llm(folder):
+def llm(folder, llms_on_target):
     with LLM(folder, reproducible=True, block_size=4) as llm:
         yield llm
         assert llm.stats()[:3] == (0, 0, 0)
@@ -37,21 +37,30 @@ def seeded(seed, max_tokens=30, **options):
     return SamplingParams(seed=seed, max_tokens=max_tokens, ignore_eos=True, **options)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("penalties", [{}, PENALTIES], ids=["plain", "penalties"])
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_reproducible_mode_gives_the_same_bits_under_every_schedule(family, dtype, tmp_path):
-    wide = {"n_embd": 320} if family == "gpt2" else {"intermediate_size": 1100}
+def test_reproducible_mode_gives_the_same_bits_under_every_schedule(
+    llms_on_target, dtype, family, penalties, tmp_path
+):
+    wide = {"n_embd": 320} if family == "gpt2" else {"hidden_size": 256, "intermediate_size": 1104}
     folder = save(random_model(family, **wide), tmp_path)
     params = [
-        seeded(i, n=1 + i % 2, logprobs=2, prompt_logprobs=None if i % 3 else 1, **PENALTIES)
+        seeded(i, n=1 + i % 2, logprobs=2, prompt_logprobs=None if i % 3 else 1, **penalties)
         for i in range(len(PROMPTS))
     ]
 
     def run(**options):
+        options = {"async_scheduling": True} | options
         with LLM(folder, dtype=dtype, reproducible=True, **options) as llm:
             return llm.generate(PROMPTS, params), llm.stats()
 
-    alone, stats = run(max_num_seqs=1, enable_prefix_caching=False, threads=1)
+    alone, stats = run(
+        max_num_seqs=1,
+        enable_prefix_caching=False,
+        threads=1,
+        async_scheduling=False,
+        enforce_eager=True,
+    )
     assert stats.cached_tokens == 0
     batched, stats = run(block_size=8)
     assert batched == alone
@@ -65,6 +74,46 @@ def test_reproducible_mode_gives_the_same_bits_under_every_schedule(family, dtyp
         assert crowded == alone
         assert stats.preemptions > 0
         assert (stats.generated_tokens, stats.pages_in_use) == (9 * 30, 0)
+
+
+def test_running_ahead_changes_no_completion_however_it_ends(llms_on_target, folder):
+    stops = list(range(0, 256, 12))
+    params = [
+        seeded(i, 1 + 3 * i % 20, min_tokens=min(i % 4, 3 * i % 20), stop_token_ids=stops)
+        for i in range(48)
+    ]
+
+    def run(ahead):
+        options = {"block_size": 2, "num_gpu_blocks_override": 90, "max_num_batched_tokens": 24}
+        with LLM(folder, reproducible=True, async_scheduling=ahead, **options) as llm:
+            first = llm.generate(PROMPTS * 8, params)
+            # These are served from the pages that the completions left.
+            later = llm.generate([c.prompt_token_ids + c.token_ids for c in first[::-1]], seeded(1))
+            assert llm.stats()[:3] == (0, 0, 0)
+            return first + later
+
+    expected = run(False)
+    assert {c.finish_reason for c in expected} == {"stop", "length"}
+    assert run(True) == expected
+
+
+@pytest.mark.gpu
+def test_a_gpu_is_the_default_and_takes_only_16_bit_models(target, folder):
+    assert LLM(folder, device="auto").info[1:3] == ("cuda:0", "bfloat16")
+    with pytest.warns(UserWarning, match="running on the CPU: the model has dtype float32"):
+        assert LLM(folder, device="auto", dtype="float32").info.device == "cpu"
+    with pytest.raises(RuntimeError, match="float32, which is not supported on the GPU"):
+        LLM(folder, device="cuda", dtype="float32")
+    with pytest.raises(RuntimeError, match="raise gpu_memory_utilization"):
+        LLM(folder, device="cuda", gpu_memory_utilization=0)
+
+
+@pytest.mark.gpu
+def test_graphs_give_the_bits_of_eager_steps(llms_on_target, tmp_path):
+    model = random_model("llama", hidden_size=256, max_position_embeddings=1024)
+    params = [seeded(i, 100 * (i + 1), logprobs=2) for i in range(len(PROMPTS))]
+    eager = LLM(save(model, tmp_path), enforce_eager=True).generate(PROMPTS, params)
+    assert LLM(tmp_path).generate(PROMPTS, params) == eager
 
 
 def test_a_batch_of_unequal_prompts_gives_transformers_tokens(model, folder):
@@ -115,7 +164,7 @@ def test_n_completions_come_in_order_and_differ(llm):
     assert len({tuple(c.token_ids) for c in completions}) == 6
 
 
-def test_draws_follow_transformers_distribution(model, llm):
+def test_draws_follow_transformers_distribution(model, folder):
     scores = model(torch.tensor([PROMPTS[0]])).logits[:, -1].detach()
     for warper in (
         transformers.TemperatureLogitsWarper(1.5),
@@ -126,13 +175,13 @@ def test_draws_follow_transformers_distribution(model, llm):
         scores = warper(None, scores)
     draws = 4000
     params = seeded(3, 1, n=draws, temperature=1.5, top_k=40, top_p=0.85, min_p=0.04)
-    counts = Counter(c.token_ids[0] for c in llm.generate([PROMPTS[0]], params))
+    counts = Counter(c.token_ids[0] for c in LLM(folder).generate([PROMPTS[0]], params))
     assert len(counts) > 5
     for token, p in enumerate(scores.softmax(-1)[0].tolist()):
         assert abs(counts[token] - draws * p) <= 4.5 * math.sqrt(draws * p * (1 - p))
 
 
-def test_penalties_and_biases_follow_their_formulas(folder):
+def test_penalties_and_biases_follow_their_formulas(llms_on_target, folder):
     bias = {3: 4.0, 5: 3.5, 9: -math.inf}
     params = greedy(
         60, logprobs=VOCABULARY, logit_bias=bias, frequency_penalty=0.3, presence_penalty=-1
@@ -247,7 +296,8 @@ def test_prompts_may_be_flat_or_arrays_or_absent(llm):
         llm.generate("Hello", {"max_tokens": 1})
 
 
-def test_closing_or_dropping_a_stream_cancels_its_request(llm):
+def test_closing_or_dropping_a_stream_cancels_its_request(folder):
+    llm = LLM(folder, block_size=4)
     closed, dropped = llm.stream(SHARED, greedy(50)), llm.stream([1], greedy(50))
     next(closed)
     queued = llm.stream([2], greedy(50))

@@ -119,12 +119,23 @@ def test_long_sequences(target, lengths, options, fp8, invariant):
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize(("new", "heads", "kv_heads"), [(1, 8, 2), (1, 8, 1), (3, 2, 1), (1, 3, 3)])
 @each_cache_dtype
-def test_batches_of_decode_steps_alone(target, dtype, dim, new, heads, kv_heads, fp8):
-    shape = {"dim": dim, "heads": heads, "kv_heads": kv_heads, "fp8": fp8}
+@each("room", {"snug_table": 0, "wide_table": 2**18})
+def test_batches_of_decode_steps_alone(target, dtype, dim, new, heads, kv_heads, fp8, room):
+    """On the GPU, the table's width decides between kernels."""
+    shape = {"dim": dim, "heads": heads, "kv_heads": kv_heads, "fp8": fp8, "room": room}
     check(target, PagedCase(new, (2500, 0, 2, 257, 64), page_size=16, **shape), dtype)
-    check(
-        target, PagedCase(new, (700, 9), page_size=5, **shape), dtype, window=(300, 0), scale=-0.1
-    )
+    lengths = (700, 9, *(0,) * 300) if room else (700, 9)
+    check(target, PagedCase(new, lengths, page_size=5, **shape), dtype, window=(300, 0), scale=-0.1)
+
+
+@pytest.mark.parametrize("length", [1, 64, 100, 300, 600, 1100, 8192])
+def test_one_decode_step_alone(target, length):
+    check(target, PagedCase(1, (length,), heads=32, kv_heads=8, dim=128))
+
+
+@pytest.mark.parametrize("spare", [(0, 0), (1, 0), (0, 1)])
+def test_a_few_packed_decode_steps(target, spare):
+    check(target, PagedCase((1, 0, 2), (900, 40, 130), spare=spare))
 
 
 @pytest.mark.parametrize("size", [2.0**-40, 2.0**40])

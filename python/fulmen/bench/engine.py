@@ -16,6 +16,8 @@ Prompts = list[list[int]]
 
 # Rounding to bf16 moves a log-probability by about 0.1, and a wrong model by several.
 LARGEST_DIFFERENCE = 0.5
+# Requests, and tokens for each, that run before the clock starts.
+WARM_UP = 4
 
 
 class Contender(NamedTuple):
@@ -65,7 +67,8 @@ def _transformers(args: argparse.Namespace, llm: LLM) -> Contender:
     family: Any = transformers.AutoModelForCausalLM
     dtype = getattr(torch, llm.info.dtype)
     if dummy:
-        model = family.from_config(transformers.AutoConfig.from_pretrained(folder), dtype=dtype)
+        with torch.device(llm.info.device):
+            model = family.from_config(transformers.AutoConfig.from_pretrained(folder), dtype=dtype)
     else:
         model = family.from_pretrained(folder, dtype=dtype)
     model = model.to(llm.info.device).eval()
@@ -102,12 +105,18 @@ def _check(ours: list[float], theirs: list[float]) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    with open_llm(args) as llm:
+    start = time.perf_counter()
+    # A cache for more sequences than the batch would only take the peer's memory.
+    with open_llm(args, max_num_seqs=args.batch) as llm:
+        loaded = time.perf_counter()
         if args.input_len + args.output_len > llm.info.max_model_len:
             raise ValueError(
                 f"--input-len and --output-len exceed the context, {llm.info.max_model_len} tokens"
             )
         contenders = {"fulmen": _fulmen(llm)}
+        contenders["fulmen"].generate([[0] * args.input_len], 1)
+        waited = time.perf_counter() - loaded
+        print(f"Loaded in {loaded - start:.2f} s; the first token took {waited:.3f} s more.")
         if not args.no_peer:
             if all(map(importlib.util.find_spec, ("torch", "transformers"))):
                 contenders["transformers"] = _transformers(args, llm)
@@ -141,7 +150,7 @@ def _take_turns(
         return [rng.choices(range(vocabulary), k=args.input_len) for _ in range(args.batch)]
 
     for contender in contenders.values():
-        contender.generate(new_prompts(), min(4, args.output_len))
+        contender.generate(new_prompts()[:WARM_UP], min(WARM_UP, args.output_len))
 
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(args.rounds):

@@ -86,9 +86,13 @@ int draw(Row logits, int best, const SamplingRow& settings, float* spare) {
 }
 
 int choose(const SamplingParams& params, const SamplingRow& settings, Row logits, float* spare) {
-  const int first = clamped(settings.first_adjustment, 0, params.adjustment_count);
-  const int count = clamped(settings.adjustments, 0, params.adjustment_count - first);
-  for (const TokenAdjustment& entry : std::span(params.adjustments + first, count)) {
+  if (const std::uint32_t* mask = mask_of(params, settings)) {
+    for (int token = 0; token < params.vocabulary; ++token) {
+      if (!is_allowed(mask, token)) logits[token] = -kInfinity;
+    }
+  }
+  const Range run = adjustment_run(params, settings);
+  for (const TokenAdjustment& entry : std::span(params.adjustments + run.begin, run.size())) {
     if (entry.token < 0 || entry.token >= params.vocabulary) continue;
     logits[entry.token] = adjusted_logit(logits[entry.token], entry, settings);
   }

@@ -16,4 +16,15 @@ class CurrentDevice {
   bool switched_ = false;
 };
 
+/// For destructors. If the device can't even be made current, what it held is gone anyway.
+template <typename Work>
+void clean_up_on(int device, const Work& work) noexcept {
+  try {
+    const CurrentDevice current(device);
+    work();
+  } catch (...) {
+    return;
+  }
+}
+
 }  // namespace fulmen::kernels::cuda

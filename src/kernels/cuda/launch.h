@@ -13,4 +13,10 @@ struct Launch {
 /// Throws a device Error that names `what` unless `status`, a cudaError_t, is cudaSuccess.
 void check(int status, const char* what);
 
+/// For a call whose failure can't be reported, or needn't be. A fault shows again in the next call.
+void ignore(int status) noexcept;
+
+/// Lifts a kernel's default limits on the current device, and says whether it may start early.
+bool prepare_kernel(const void* kernel, const Launch& launch, const char* what);
+
 }  // namespace fulmen::kernels::cuda

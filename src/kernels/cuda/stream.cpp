@@ -19,8 +19,7 @@ void* allocate(std::size_t bytes, const Launch& launch) {
 }
 
 void release(void* memory, const Launch& launch) noexcept {
-  // This fails only on a broken stream or context, which the next call on it reports.
-  if (cudaFreeAsync(memory, stream_of(launch)) != cudaSuccess) cudaGetLastError();
+  ignore(cudaFreeAsync(memory, stream_of(launch)));
 }
 
 bool is_capturing(const Launch& launch) {

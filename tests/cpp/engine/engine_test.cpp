@@ -27,9 +27,12 @@ const std::array<std::string, 4> kConfigs{
     R"({"model_type": "codegen", "n_embd": 32, "n_head": 4, "n_layer": 1, "n_positions": 32,
         "rotary_dim": 4, "vocab_size": 50})"};
 
-std::unique_ptr<Engine> dummy_engine(const Folder& folder, const std::string& config) {
+std::unique_ptr<Engine> dummy_engine(const Folder& folder, const std::string& config,
+                                     bool runs_ahead = false) {
   folder.write("config.json", config);
   EngineOptions options;
+  options.device = Device::cpu();
+  options.async_scheduling = runs_ahead;
   options.dummy_weights = true;
   options.block_size = 4;
   options.num_gpu_blocks_override = 8;
@@ -83,8 +86,33 @@ TEST(Engine, ACancelledRequestFreesItsPagesAndIsHeardOfNoMore) {
   EXPECT_TRUE(engine->step().empty());
 }
 
+TEST(Engine, MasksSteerEachTokenWhileOthersRunAhead) {
+  const auto engine = dummy_engine(Folder(), kConfigs[0], true);
+  const auto only = [](int token) {
+    std::vector<std::uint32_t> words(2);
+    words[token / 32] = 1U << token % 32;
+    return words;
+  };
+  SamplingParams steered = seeded(4);
+  steered.allowed_tokens = only(30);
+  const RequestId free = engine->add(Tokens{1}, seeded(9));
+  engine->step();
+  const RequestId id = engine->add(Tokens{1, 2, 3}, steered);
+  EXPECT_THROW(engine->allow(free, 0, only(1)), Error);
+  EXPECT_THROW(engine->allow(id, 0, std::vector<std::uint32_t>(3)), Error);
+  Tokens tokens;
+  while (engine->has_work()) {
+    for (const Update& update : engine->step()) {
+      if (update.request != id) continue;
+      tokens.push_back(update.token.value_or(0));
+      engine->allow(id, 0, only(tokens.back() + 1));
+    }
+  }
+  EXPECT_EQ(tokens, (Tokens{30, 31, 32, 33}));
+}
+
 TEST(Engine, RequestsComeAndGoWhileAnotherThreadSteps) {
-  const auto engine = dummy_engine(Folder(), kConfigs[0]);
+  const auto engine = dummy_engine(Folder(), kConfigs[0], true);
   const Tokens prompt{1, 2, 3, 4, 5, 6};
   const RequestId alone = engine->add(prompt, seeded(20));
   const Tokens expected = finish(*engine)[alone];

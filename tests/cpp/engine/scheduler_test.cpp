@@ -82,6 +82,35 @@ TEST(Scheduler, TheYoungestIsPreemptedAndComesBackFirst) {
   EXPECT_THAT(scheduler.schedule(), ElementsAre(is_chunk(b, 0, 5)));
 }
 
+TEST(Scheduler, APageThatEndsInAStandInIsSharedOnlyOnceItsTokenIsKnown) {
+  Scheduler scheduler({.pages = 9, .page_size = 4, .max_sequences = 4, .max_tokens = 64});
+  std::vector sequences{counting(0, 3), counting(0, 5)};
+  Sequence& first = sequences[0];
+  scheduler.add(first);
+  scheduler.schedule();
+  append(first, -1);
+  EXPECT_THAT(scheduler.schedule(), ElementsAre(is_chunk(first, 3, 4)));
+  EXPECT_EQ(first.published, 0);
+  EXPECT_THAT(scheduler.schedule(), ElementsAre());
+  first.tokens.back() = 3;
+  append(first, -1);
+  scheduler.add(sequences[1]);
+  EXPECT_THAT(scheduler.schedule(),
+              ElementsAre(is_chunk(first, 4, 5), is_chunk(sequences[1], 4, 5)));
+}
+
+TEST(Scheduler, ASequenceThatIsPreemptedDuringItsLastStepGetsNoEmptyChunk) {
+  Scheduler scheduler({.pages = 2, .page_size = 4, .max_sequences = 2, .max_tokens = 64});
+  Sequence older = counting(0, 4);
+  Sequence twin = counting(0, 4);
+  scheduler.add(older);
+  scheduler.add(twin);
+  scheduler.schedule();
+  append(older, -1);
+  twin.first_wanted = 4;
+  EXPECT_THAT(scheduler.schedule(), ElementsAre(is_chunk(older, 4, 5)));
+}
+
 TEST(Scheduler, WhatCanNeverFitIsRefused) {
   Scheduler scheduler({.pages = 2, .page_size = 4, .max_sequences = 2, .max_tokens = 64});
   Sequence sequence = counting(0, 9);

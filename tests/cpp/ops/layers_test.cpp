@@ -1,6 +1,7 @@
 #include "ops/layers.h"
 
 #include "cpp/ops/host_tensor.h"
+#include "ops/copy.h"
 #include "ops/memory.h"
 
 namespace fulmen::ops_test {

@@ -27,7 +27,7 @@ struct Sampled {
   Floats top_logprobs;
 
   Sampled(const std::vector<float>& logits, std::vector<SamplingRow> rows,
-          std::vector<TokenAdjustment> adjustments = {})
+          std::vector<TokenAdjustment> adjustments = {}, std::vector<std::int32_t> masks = {})
       : tokens(rows.size(), -7),
         top_tokens(rows.size() * kWidth, -7),
         logprobs({std::ssize(rows)}),
@@ -37,7 +37,7 @@ struct Sampled {
       std::ranges::copy(logits, &all.values[i * logits.size()]);
       rows[i].adjustments = static_cast<int>(adjustments.size());
     }
-    ops::sample(all.view, words_of(rows), words_of(adjustments),
+    ops::sample(all.view, {words_of(rows), words_of(adjustments), words_of(masks)},
                 {view_of(tokens), logprobs.view, split_last(view_of(top_tokens), kWidth),
                  top_logprobs.view},
                 {});
@@ -109,6 +109,12 @@ TEST(Sample, PenaltiesAndBiasesMoveLogits) {
   EXPECT_EQ(kernels::adjusted_logit(8, {.bias = 2}, row), 10);
   EXPECT_EQ(token_of({3, 4}, row, {{.token = 1, .in_prompt = 1}}), 0);
   EXPECT_EQ(token_of({3, 4}, row, {{.token = 2, .bias = 9}, {.token = -1, .bias = 9}}), 1);
+}
+
+TEST(Sample, AMaskLeavesOnlyItsTokensWhateverTheirBias) {
+  const Sampled sampled({1, 4, 2, 3}, {{.mask = 0}, {.mask = 1}, {.mask = 2}, {}},
+                        {{.token = 1, .bias = 9}}, {0b0101, 0b1100, 0b10000});
+  EXPECT_THAT(sampled.tokens, ElementsAre(2, 3, kNoToken, 1));
 }
 
 TEST(Sample, LogprobsAreThoseOfTheUnchangedLogits) {

@@ -6,6 +6,7 @@
 
 #include "kernels/cuda/common/copy_chunks.cuh"
 #include "kernels/cuda/common/elements.cuh"
+#include "kernels/cuda/common/launch.cuh"
 #include "kernels/pages.h"
 
 namespace fulmen::kernels::cuda {
@@ -119,9 +120,8 @@ FULMEN_DEVICE void append_part(const AppendParams& params, int batch, int row, i
 
 __global__ void __launch_bounds__(chunks::kThreads)
     append_kernel(const __grid_constant__ AppendParams params) {
-#if __CUDA_ARCH__ >= 900
-  cudaTriggerProgrammaticLaunchCompletion();
-#endif
+  let_next_kernel_start();
+  wait_for_earlier_kernel();
   const std::int64_t each = threads_of_token(params);
   const std::int64_t all = each * params.shape.batch * params.shape.rows;
   for (std::int64_t i = std::int64_t{blockIdx.x} * chunks::kThreads + threadIdx.x; i < all;
@@ -138,9 +138,9 @@ __global__ void __launch_bounds__(chunks::kThreads)
 }  // namespace
 
 void append_kv(const AppendParams& params, const Launch& launch) {
-  chunks::launch_threads(append_kernel, params,
-                         threads_of_token(params) * params.shape.batch * params.shape.rows, launch,
-                         "append_kv");
+  const std::int64_t threads = threads_of_token(params) * params.shape.batch * params.shape.rows;
+  launch_kernel<append_kernel>(params, {chunks::blocks_for(threads), chunks::kThreads}, launch,
+                               "append_kv");
 }
 
 }  // namespace fulmen::kernels::cuda

@@ -75,13 +75,18 @@ __device__ __forceinline__ void for_each(const HeadShape& shape, Visit visit) {
   }
 }
 
-/// Launches a kernel that goes through `threads` items, in steps of its grid.
+/// The blocks of a kernel that goes through `threads` items, in steps of its grid.
+inline int blocks_for(std::int64_t threads) {
+  constexpr std::int64_t kMaxBlocks = 1 << 20;
+  return static_cast<int>(lesser(ceil_div<std::int64_t>(threads, kThreads), kMaxBlocks));
+}
+
+/// Launches such a kernel, to start when the one before has ended.
 template <typename Params>
 void launch_threads(void (*kernel)(Params), const Params& params, std::int64_t threads,
                     const Launch& launch, const char* what) {
-  constexpr std::int64_t kMaxBlocks = 1 << 20;
   cudaLaunchConfig_t config{};
-  config.gridDim.x = lesser(ceil_div<std::int64_t>(threads, kThreads), kMaxBlocks);
+  config.gridDim.x = blocks_for(threads);
   config.gridDim.y = config.gridDim.z = 1;
   config.blockDim = dim3(kThreads);
   config.stream = static_cast<cudaStream_t>(launch.stream);

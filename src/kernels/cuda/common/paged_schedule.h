@@ -163,6 +163,23 @@ struct PagedPlan {
     const auto all = lesser<std::int64_t>(std::int64_t{tiles} * blocks.size(), kMostPagedWork);
     return {sequence, keys, blocks, {static_cast<int>(all), 0}};
   }
+
+  /// With no schedule: one of so many equal parts of the keys of a sequence that has a single tile.
+  [[nodiscard]] FULMEN_HOST_DEVICE Piece part_of(int index, int kv_head, int part,
+                                                 Divisor parts) const {
+    Piece piece;
+    const Sequence& sequence = piece.sequence = paged_sequence_at(problem, table, index);
+    piece.rows = {sequence.batch, sequence.q_start, 0, sequence.q_len * group};
+    piece.index = index;
+    piece.kv_head = kv_head;
+    piece.keys = sequence.keys_seen_by_any({0, sequence.q_len});
+    piece.blocks = share_of(blocks_of(piece.keys), part, parts);
+    return piece;
+  }
+
+  static FULMEN_HOST_DEVICE Range share_of(Range all, int part, Divisor parts) {
+    return {all.begin + all.size() * part / parts, all.begin + all.size() * (part + 1) / parts};
+  }
 };
 
 /// One worker's way through its pieces. Every worker first adds up all the sequences for itself,

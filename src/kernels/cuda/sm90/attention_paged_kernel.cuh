@@ -20,6 +20,7 @@
 #include "kernels/cuda/sm90/paged_consumer.cuh"
 #include "kernels/cuda/sm90/paged_ends.h"
 #include "kernels/cuda/sm90/paged_loader.cuh"
+#include "kernels/cuda/sm90/short_decode_kernel.cuh"
 #include "kernels/cuda/sm90/sm90.h"
 
 namespace fulmen::kernels::sm90 {
@@ -77,7 +78,10 @@ void launch_paged(const PagedAttentionParams& params, const cuda::Launch& launch
   const cuda::PagedPlan plan = paged_plan(params, kHeadDim, launch.multiprocessors);
   const PagedWorkspace workspace(plan, paged_config(kHeadDim), fp8);
   const PagedCall call(params, plan, workspace);
-  if (!takes_decode_kernel(params)) {
+  if (const int cluster = short_cluster(params, launch.multiprocessors); cluster > 0) {
+    fp8 ? launch_short<T, kHeadDim, true>(call, cluster, launch)
+        : launch_short<T, kHeadDim, false>(call, cluster, launch);
+  } else if (!takes_decode_kernel(params)) {
     launch_mixed<T, kHeadDim>(params, call, workspace, launch);
   } else if (fp8) {
     launch_decode<T, kHeadDim, true>(call, launch);

@@ -11,6 +11,7 @@
 
 #include "kernels/cuda/sm90/decode_warp.cuh"
 #include "kernels/cuda/sm90/launch.cuh"
+#include "kernels/cuda/sm90/paged_prefetch.cuh"
 
 namespace fulmen::kernels::sm90 {
 
@@ -22,23 +23,14 @@ struct DecodeShared {
 };
 
 template <int kHeadDim>
-FULMEN_DEVICE void fold_warps(const PagedCall& call, const DecodeShared<kHeadDim>& shared,
-                              const cuda::Piece& piece) {
+FULMEN_DEVICE void close_piece(const PagedCall& call, const DecodeShared<kHeadDim>& shared,
+                               const cuda::Piece& piece) {
   const cuda::ScoreScale scale = call.score_scale(piece.kv_head);
   for (int i = static_cast<int>(threadIdx.x); i < piece.rows.count * (kHeadDim / 4);
        i += 32 * kDecodeWarps) {
     const int row = i / (kHeadDim / 4);
     const int column = i % (kHeadDim / 4) * 4;
-    cuda::RowWeights total;
-    float4 sums{};
-#pragma unroll
-    for (int warp = 0; warp < kDecodeWarps; ++warp) {
-      const float* result = shared.results[warp][row];
-      const float4 later = *reinterpret_cast<const float4*>(result + column);
-      const auto blend = total.fold({result[kHeadDim], result[kHeadDim + 1]}, scale);
-      sums = {blend(sums.x, later.x), blend(sums.y, later.y), blend(sums.z, later.z),
-              blend(sums.w, later.w)};
-    }
+    const auto [sums, total] = fold_warps(shared.results, kDecodeWarps, row, column, scale);
     if (piece.slot < 0) {
       call.finish(piece.rows, row, piece.kv_head, column, {sums.x, sums.y, sums.z, sums.w}, total);
       continue;
@@ -69,13 +61,13 @@ __global__ void __launch_bounds__(32 * kDecodeWarps, kDecodeBlocks)
     own.run(piece, warp);
     own.write(shared.results[warp]);
     __syncthreads();
-    fold_warps(call, shared, piece);
+    close_piece(call, shared, piece);
   }
 }
 
 template <typename T, int kHeadDim, bool kFp8>
 void launch_decode(const PagedCall& call, const cuda::Launch& launch) {
-  if constexpr (DecodeConfig{kHeadDim, kFp8}.exists()) {
+  if constexpr (DecodeConfig{kHeadDim, kFp8}.beats_mixed()) {
     launch_kernel<decode_kernel<T, kHeadDim, kFp8>>(
         call, {call.plan.workers, 32 * kDecodeWarps, sizeof(DecodeShared<kHeadDim>)}, launch,
         "paged_attention");

@@ -293,4 +293,26 @@ class DecodeWarp {
   float sum_ = 0.0F;  ///< This lane's share.
 };
 
+/// Four columns of a row's partial result.
+struct RowPart {
+  float4 sums{};
+  cuda::RowWeights weights;
+};
+
+/// Folds what `count` warps wrote.
+template <int kRowFloats>
+FULMEN_DEVICE RowPart fold_warps(const float (*results)[kDecodeRows][kRowFloats], int count,
+                                 int row, int column, cuda::ScoreScale scale) {
+  RowPart part;
+#pragma unroll 4
+  for (int warp = 0; warp < count; ++warp) {
+    const float* result = results[warp][row];
+    const float4 later = *reinterpret_cast<const float4*>(result + column);
+    const auto blend = part.weights.fold({result[kRowFloats - 4], result[kRowFloats - 3]}, scale);
+    part.sums = {blend(part.sums.x, later.x), blend(part.sums.y, later.y),
+                 blend(part.sums.z, later.z), blend(part.sums.w, later.w)};
+  }
+  return part;
+}
+
 }  // namespace fulmen::kernels::sm90

@@ -95,41 +95,4 @@ FULMEN_DEVICE void start_scheduler(cuda::PieceScheduler& scheduler, const cuda::
   if (lane == 0) scheduler.start(plan, static_cast<int>(blockIdx.x));
 }
 
-/// Asks L2 for the keys and values that the block will start with if all sequences are about as
-/// long. That keeps memory busy while the kernel before ends and this one plans. The lengths and
-/// pages may still be changing, so they are read past L1, and serve for nothing but this guess.
-FULMEN_DEVICE void prefetch_first_keys(const PagedCall& call, int thread, int threads) {
-  const cuda::PagedPlan& plan = call.plan;
-  const PageTable& table = plan.table;
-  const int batch = plan.problem.batch;
-  const int share = static_cast<int>(blockIdx.x) / plan.kv_heads;
-  if (thread >= call.early_keys || share >= plan.shares || batch == 0) return;
-  const auto keys_of = [&](int sequence) {
-    const int length =
-        clamped(__ldcg(table.lengths.data + sequence * table.lengths.stride), 0, table.capacity);
-    return Range{static_cast<int>(greater<std::int64_t>(length - 1 - plan.problem.window_left, 0)),
-                 length};
-  };
-  const Range blocks = plan.blocks_of(keys_of(0));
-  const int share_size = (batch * blocks.size() + plan.shares - 1) / plan.shares;
-  const int sequence = share * share_size / blocks.size();
-  if (sequence >= batch) return;
-  const int first = (blocks.begin + share * share_size - sequence * blocks.size())
-                    << plan.key_shift;
-  const int count = lesser(call.early_keys, lesser(share_size, blocks.size()) << plan.key_shift);
-  const Range keys = keys_of(sequence);
-  for (int key = first + thread; key < lesser(first + count, table.capacity); key += threads) {
-    const int entry = __ldcg(plan.entry_of(sequence, key));
-    if (key < keys.begin || key >= keys.end) continue;
-    const auto prefetch = [&](const RowSource& pool) {
-      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
-                       pool.at(clamped(entry, 0, table.pages - 1), key % plan.page_size,
-                               static_cast<int>(blockIdx.x) % plan.kv_heads)),
-                   "r"(pool.row_bytes));
-    };
-    prefetch(call.k);
-    prefetch(call.v);
-  }
-}
-
 }  // namespace fulmen::kernels::sm90

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 
 #include "kernels/cuda/common/paged_schedule.h"
 #include "kernels/cuda/sm90/sm90.h"
@@ -47,11 +48,13 @@ struct DecodeConfig {
   bool fp8 = false;
 
   [[nodiscard]] constexpr int row_bytes() const { return fp8 ? head_dim : 2 * head_dim; }
-  /// The mixed kernel is as fast for long 16-bit rows. It is slower for short ones, and its loaders
-  /// can't widen FP8 at the speed of memory.
+  /// Whether a warp's registers hold a step.
   [[nodiscard]] constexpr bool exists() const {
-    return head_dim == 64 || (fp8 && (head_dim == 128 || head_dim == 256));
+    return head_dim == 64 || head_dim == 128 || (fp8 && head_dim == 256);
   }
+  /// Over long caches the mixed kernel is as fast for long 16-bit rows. It is slower for short
+  /// ones, and its loaders can't widen FP8 at the speed of memory.
+  [[nodiscard]] constexpr bool beats_mixed() const { return exists() && (fp8 || head_dim == 64); }
   /// A warp has 8 KB of keys and values in flight.
   [[nodiscard]] constexpr int step_keys() const { return 4096 / row_bytes(); }
   /// A block of keys is a step for each warp.
@@ -60,15 +63,18 @@ struct DecodeConfig {
   }
 };
 
-/// That kernel finds a slot in both pools by one 32-bit count of 16-byte chunks.
-inline bool takes_decode_kernel(const PagedAttentionParams& params) {
+inline DecodeConfig decode_config(const PagedAttentionParams& params) {
+  return {params.problem.head_dim, size_of(params.cache.k.dtype) == 1};
+}
+
+/// Those warps find a slot in both pools by one 32-bit count of 16-byte chunks.
+inline bool suits_decode_warps(const PagedAttentionParams& params) {
   const AttentionProblem& problem = params.problem;
   const HeadTensor& k = params.cache.k;
   const HeadTensor& v = params.cache.v;
   const HeadShape pool = pool_shape(params);
   const std::int64_t last_slot = (pool.batch - 1) * k.batch_stride + (pool.rows - 1) * k.row_stride;
-  return !params.batch_invariant &&
-         DecodeConfig{problem.head_dim, size_of(k.dtype) == 1}.exists() &&
+  return !params.batch_invariant && decode_config(params).exists() &&
          std::int64_t{problem.q_rows} * problem.heads <= kDecodeRows * problem.kv_heads &&
          has_whole_chunks(params.q, query_shape(problem)) && has_whole_chunks(k, pool) &&
          has_whole_chunks(v, pool) && k.batch_stride == v.batch_stride &&
@@ -76,13 +82,44 @@ inline bool takes_decode_kernel(const PagedAttentionParams& params) {
          last_slot * size_of(k.dtype) < std::int64_t{16} << 32;
 }
 
-/// `head_dim` is the build's.
+inline int KNOB(const char* name, int fallback) {
+  const char* value = getenv(name);
+  return value ? atoi(value) : fallback;
+}
+
+/// The blocks in each cluster of the short kernel, or 0 if the call is not for it. That kernel
+/// doesn't balance sequences, so it must be quick even for one that fills its row of the table.
+inline int short_cluster(const PagedAttentionParams& params, int multiprocessors) {
+  const int kLargestCluster = KNOB("K_CLUSTER", 16);
+  const int kMostSteps = KNOB("K_STEPS", 16);
+  const int groups = KNOB("K_GROUPS", 1);
+  if (!suits_decode_warps(params)) return 0;
+  const AttentionProblem& problem = params.problem;
+  const std::int64_t clusters = std::int64_t{sequence_count(problem)} * problem.kv_heads;
+  const auto room = static_cast<int>(KNOB("K_ROOM", 2) * multiprocessors / clusters / groups);
+  if (room == 0) return 0;
+  const auto keys = static_cast<int>(
+      lesser<std::int64_t>(params.cache.table.capacity, problem.window_left + problem.q_rows));
+  const int steps = greater(ceil_div(keys, 1 << decode_config(params).key_shift()), 1);
+  const auto blocks = static_cast<int>(std::bit_floor(
+      static_cast<unsigned>(lesser(lesser(room, ceil_div(steps, groups)), kLargestCluster))));
+  return steps <= kMostSteps * blocks * groups ? blocks : 0;
+}
+
+inline bool takes_decode_kernel(const PagedAttentionParams& params) {
+  return decode_config(params).beats_mixed() && suits_decode_warps(params);
+}
+
+/// `head_dim` is the build's. The short kernel needs no schedule, and its plan has one worker.
 inline cuda::PagedPlan paged_plan(const PagedAttentionParams& params, int head_dim,
                                   int multiprocessors) {
-  if (!takes_decode_kernel(params))
-    return {params, paged_config(head_dim).key_shift, multiprocessors};
-  const DecodeConfig config{head_dim, size_of(params.cache.k.dtype) == 1};
-  return {params, config.key_shift(), kDecodeBlocks * multiprocessors};
+  if (short_cluster(params, multiprocessors) > 0) {
+    return {params, decode_config(params).key_shift(), 1};
+  }
+  if (takes_decode_kernel(params)) {
+    return {params, decode_config(params).key_shift(), kDecodeBlocks * multiprocessors};
+  }
+  return {params, paged_config(head_dim).key_shift, multiprocessors};
 }
 
 /// [slot, kv_head, row]: the unnormalised output in fp32, followed by its RowWeights.

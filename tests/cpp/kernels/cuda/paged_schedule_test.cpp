@@ -183,5 +183,25 @@ TEST(Split, CoversEveryPositionWithFewSplits) {
   EXPECT_EQ(Split((1 << 17) - 1).index(), 79);
 }
 
+TEST(PagedPlan, EqualPartsJoinUpToASequencesBlocks) {
+  Batch batch(4, 2);
+  for (const int length : {0, 1, 128, 129, 5000}) batch.add(1, length);
+  batch.params.problem.window_left = 2000;
+  const PagedPlan plan(batch.params, kKeyShift, 1);
+  for (int index = 0; index < sequence_count(plan.problem); ++index) {
+    for (const int parts : {1, 2, 16}) {
+      const Range all = plan.at(index).blocks;
+      int next = all.begin;
+      for (int part = 0; part < parts; ++part) {
+        const Range blocks = plan.part_of(index, 1, part, Divisor(parts)).blocks;
+        EXPECT_EQ(blocks.begin, next);
+        EXPECT_LE(blocks.size(), ceil_div(all.size(), parts));
+        next = blocks.end;
+      }
+      EXPECT_EQ(next, all.end);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace fulmen::kernels::cuda

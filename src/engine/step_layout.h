@@ -1,0 +1,74 @@
+// Where a step's inputs and scores lie in one run of 32-bit words, so that each moves in one copy.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+
+#include "core/views.h"
+#include "fulmen/tensor.h"
+#include "ops/sampling.h"
+
+namespace fulmen::engine {
+
+/// All that a step's operations depend on.
+struct StepShape {
+  int tokens = 0;
+  int sequences = 0;
+  int rows = 0;  ///< Of logits.
+  int top_width = 0;
+  /// These three are rounded up, so that a shape lasts for many steps.
+  int table_width = 0;
+  int adjustments = 0;
+  int masks = 0;
+};
+
+/// Cuts contiguous tensors off the front of an int32 vector. With no data, it only counts.
+class Carver {
+ public:
+  explicit Carver(const TensorView& words) : words_(words) {}
+
+  TensorView take(std::initializer_list<std::int64_t> shape, DType dtype = DType::kInt32) {
+    void* data = words_.data != nullptr ? slice(words_, 0, taken_, 0).data : nullptr;
+    const TensorView view = TensorView::contiguous(data, dtype, shape, words_.device);
+    taken_ += view.shape[0] * view.strides[0];
+    return view;
+  }
+
+  [[nodiscard]] std::int64_t taken() const { return taken_; }
+
+ private:
+  TensorView words_;
+  std::int64_t taken_ = 0;
+};
+
+struct StepInputs {
+  Carver words;
+  TensorView tokens, positions, cu_seqlens, lengths, page_table;
+  TensorView query_tokens;
+  ops::SamplingRules rules;
+
+  StepInputs(const StepShape& shape, int vocabulary, const TensorView& memory = {})
+      : words(memory),
+        tokens(words.take({shape.tokens})),
+        positions(words.take({shape.tokens})),
+        cu_seqlens(words.take({shape.sequences + 1})),
+        lengths(words.take({shape.sequences})),
+        page_table(words.take({shape.sequences, shape.table_width})),
+        query_tokens(words.take({shape.rows})),
+        rules{words.take({shape.rows, ops::kWordsIn<kernels::SamplingRow>}),
+              words.take({shape.adjustments, ops::kWordsIn<kernels::TokenAdjustment>}),
+              words.take({shape.masks, kernels::mask_words(vocabulary)})} {}
+};
+
+struct StepScores {
+  Carver words;
+  TensorView logprobs, top_tokens, top_logprobs;
+
+  explicit StepScores(const StepShape& shape, const TensorView& memory = {})
+      : words(memory),
+        logprobs(words.take({shape.rows}, DType::kFloat32)),
+        top_tokens(words.take({shape.rows, shape.top_width})),
+        top_logprobs(words.take({shape.rows, shape.top_width}, DType::kFloat32)) {}
+};
+
+}  // namespace fulmen::engine

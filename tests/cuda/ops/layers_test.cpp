@@ -1,0 +1,120 @@
+// The engine's small kernels, copies and queue on the GPU, against the CPU's.
+#include "ops/layers.h"
+
+#include "cuda/ops/on_gpu.h"
+#include "ops/queue.h"
+
+namespace fulmen::ops_test {
+namespace {
+
+using Layers = OnGpu;
+
+constexpr std::array kFloatTypes{DType::kFloat32, DType::kFloat16, DType::kBFloat16};
+
+/// Within one rounding step of the dtype.
+void expect_close(const TensorView& gpu, const TensorView& cpu) {
+  const float step = gpu.dtype == DType::kBFloat16  ? 0x1p-7F
+                     : gpu.dtype == DType::kFloat16 ? 0x1p-10F
+                                                    : 0;
+  const std::vector<float> ours = floats_of(gpu);
+  const std::vector<float> expected = floats_of(cpu);
+  for (std::size_t i = 0; i < ours.size(); ++i) {
+    ASSERT_NEAR(ours[i], expected[i], 1e-4F + step * std::abs(expected[i])) << "element " << i;
+  }
+}
+
+TEST_F(Layers, NormsMatchTheCpuAtEveryWidth) {
+  for (const int width : {1, 37, 128, 768, 4096, 9001}) {
+    for (const DType dtype : kFloatTypes) {
+      SCOPED_TRACE(testing::Message() << width << " " << name_of(dtype));
+      const Twin x(Floats({5, width}, 1).view, DType::kFloat32);
+      const Twin addend(Floats({5, width}, 2).view, dtype);
+      const Twin weight(Floats({width}, 3).view, dtype);
+      const Twin bias(Floats({width}, 4).view, dtype);
+      const Twin out(Floats({5, width}).view, dtype);
+      for (const bool centered : {false, true}) {
+        for (const int side : {kCpu, kGpu}) {
+          const auto shift = centered ? std::optional(bias[side]) : std::nullopt;
+          ops::add_and_norm(x[side], addend[side], {weight[side], shift, 0.25F, centered},
+                            out[side], {});
+        }
+        EXPECT_EQ(floats_of(x[kGpu]), floats_of(x[kCpu]));
+        expect_close(out[kGpu], out[kCpu]);
+      }
+    }
+  }
+}
+
+TEST_F(Layers, ANormWorksInPlaceOnSomeHeads) {
+  const Twin x(Floats({7, 3 * 24}, 1).view, DType::kBFloat16);
+  const Twin weight(Floats({24}, 2).view, DType::kBFloat16);
+  for (const int side : {kCpu, kGpu}) {
+    const TensorView heads = slice(split_last(x[side], 24), 1, 1, 2);
+    ops::add_and_norm(heads, std::nullopt, {weight[side], std::nullopt, 0.5F, false}, heads, {});
+  }
+  expect_close(x[kGpu], x[kCpu]);
+}
+
+TEST_F(Layers, EmbeddingsMatchTheCpuAndFollowForwardedIds) {
+  std::vector<std::int32_t> ids{4, -2, 0, -1};
+  std::vector<std::int32_t> earlier{3, 1};
+  std::vector<std::int32_t> places{0, 1, 1, 2};
+  const Twin tokens(view_of(ids));
+  const Twin forwarded(view_of(earlier));
+  const Twin positions(view_of(places));
+  for (const int width : {5, 768, 4100}) {
+    for (const DType dtype : kFloatTypes) {
+      const Twin words(Floats({5, width}, 1).view, dtype);
+      const Twin table(Floats({3, width}, 2).view, dtype);
+      const Twin out(Floats({4, width}).view, DType::kFloat32);
+      for (const int side : {kCpu, kGpu}) {
+        ops::embedding({words[side], tokens[side], forwarded[side]},
+                       {{table[side], positions[side]}}, out[side], {});
+      }
+      EXPECT_EQ(floats_of(out[kGpu]), floats_of(out[kCpu]));
+    }
+  }
+}
+
+TEST_F(Layers, CopiesFollowStridesAndNewMemoryIsZero) {
+  Floats from({2, 2});
+  std::iota(from.values.begin(), from.values.end(), 1.0F);
+  const ops::Tensor wide(DType::kFloat16, {2, 3}, Device::cuda());
+  const ops::Tensor turned(DType::kFloat16, {3, 2}, Device::cuda());
+  ops::copy(swap_axes(from.view), slice(wide.view(), 1, 1, 2), {});
+  ops::copy(swap_axes(wide.view()), turned.view(), {});
+  EXPECT_THAT(floats_of(turned.view()), testing::ElementsAre(0, 0, 1, 2, 3, 4));
+}
+
+TEST_F(Layers, TooLargeATensorIsAnErrorThatLeavesTheGpuUsable) {
+  EXPECT_THAT(
+      [] {
+        ops::Tensor(DType::kFloat32, {1 << 20, 1 << 20}, Device::cuda());
+      },
+      fails_with(Error::Kind::kDevice, "cuda:0 has no memory for"));
+  EXPECT_GT(ops::free_memory(Device::cuda()), 0);
+}
+
+TEST_F(Layers, AQueueReplaysWorkThatRecurs) {
+  const auto queue = ops::open_queue(Device::cuda(), 0);
+  Floats ones({1, 8});
+  std::ranges::fill(ones.values, 1.0F);
+  const Twin x(ones.view);
+  const Twin addend(ones.view);
+  const Twin out(ones.view);
+  int calls = 0;
+  const auto work = [&] {
+    ++calls;
+    const ops::Norm norm{select(addend[kGpu], 0), std::nullopt, 1, false};
+    ops::add_and_norm(x[kGpu], addend[kGpu], norm, out[kGpu], queue->context());
+    ops::add_and_norm(x[kGpu], addend[kGpu], norm, out[kGpu], queue->context());
+  };
+  for (const int key : {1, 1, 1, 2, 1, 1}) queue->repeat({key}, work);
+  queue->set_mark(0);
+  queue->wait_for(0);
+  EXPECT_EQ(calls, 3);
+  EXPECT_THAT(floats_of(x[kGpu]), testing::Each(13));
+}
+
+}  // namespace
+}  // namespace fulmen::ops_test
