@@ -100,6 +100,18 @@ def test_few_rows_of_large_weights(target, kind, n, k):
     Product(9, n, k, kind, activation="swiglu", bias=torch.bfloat16).scaled().check(target)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["bf16", "fp16"])
+@both_weights
+@pytest.mark.parametrize(("n", "k"), [(4096, 4096), (264, 8200), (17424, 2056)])
+def test_the_rows_of_a_large_decode_batch(target, kind, b_layout, n, k):
+    for m in (129, 160, 161, 208, 209, 256, 257):
+        product = Product(m, n, k, kind, b_layout=b_layout, out_dtype=torch.bfloat16)
+        product.check_exact(target)
+    product.but(m=200, bias=torch.float32, c=torch.bfloat16, beta=1.0).check_exact(target)
+    product.but(m=200, activation="swiglu", bias=torch.bfloat16).check(target)
+
+
 @main_kinds
 @both_weights
 @pytest.mark.parametrize("a_layout", ["along_k", "across_k"])

@@ -128,14 +128,15 @@ def test_batches_of_decode_steps_alone(target, dtype, dim, new, heads, kv_heads,
     check(target, PagedCase(new, lengths, page_size=5, **shape), dtype, window=(300, 0), scale=-0.1)
 
 
-@pytest.mark.parametrize("length", [1, 64, 100, 300, 600, 1100, 8192])
+@pytest.mark.parametrize("length", [1, 64, 100, 300, 600, 1100, 2000, 8192])
 def test_one_decode_step_alone(target, length):
     check(target, PagedCase(1, (length,), heads=32, kv_heads=8, dim=128))
 
 
 @pytest.mark.parametrize("spare", [(0, 0), (1, 0), (0, 1)])
-def test_a_few_packed_decode_steps(target, spare):
-    check(target, PagedCase((1, 0, 2), (900, 40, 130), spare=spare))
+@pytest.mark.parametrize("length", [900, 3000])
+def test_a_few_packed_decode_steps(target, spare, length):
+    check(target, PagedCase((1, 0, 2), (length, 40, 130), spare=spare))
 
 
 @pytest.mark.parametrize("size", [2.0**-40, 2.0**40])

@@ -30,9 +30,7 @@ bool prepare_kernel(const void* kernel, const Launch& launch, const char* what) 
                              limit - static_cast<int>(attributes.sharedSizeBytes)),
         what);
   // Code for an older GPU has no instruction that waits for the kernel before, whatever runs it.
-  if (attributes.ptxVersion < 90) return false;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1), what);
-  return true;
+  return attributes.ptxVersion >= 90;
 }
 
 }  // namespace fulmen::kernels::cuda

@@ -16,7 +16,7 @@ void check(int status, const char* what);
 /// For a call whose failure can't be reported, or needn't be. A fault shows again in the next call.
 void ignore(int status) noexcept;
 
-/// Lifts a kernel's default limits on the current device, and says whether it may start early.
+/// Lets a kernel have all of the device's shared memory, and says whether it may start early.
 bool prepare_kernel(const void* kernel, const Launch& launch, const char* what);
 
 }  // namespace fulmen::kernels::cuda

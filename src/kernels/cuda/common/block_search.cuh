@@ -138,7 +138,7 @@ class BlockSearch {
   /// Loads come in batches, as one block has only its own to hide their latency.
   template <typename Visit>
   FULMEN_DEVICE void for_each_in(int first, int end, int step, const Visit& visit) const {
-    constexpr int kBatch = 8;
+    constexpr int kBatch = 16;
 #pragma unroll 1
     for (; first < end; first += kBatch * step) {
       float values[kBatch];

@@ -78,10 +78,11 @@ void launch_paged(const PagedAttentionParams& params, const cuda::Launch& launch
   const cuda::PagedPlan plan = paged_plan(params, kHeadDim, launch.multiprocessors);
   const PagedWorkspace workspace(plan, paged_config(kHeadDim), fp8);
   const PagedCall call(params, plan, workspace);
-  if (const int cluster = short_cluster(params, launch.multiprocessors); cluster > 0) {
-    fp8 ? launch_short<T, kHeadDim, true>(call, cluster, launch)
-        : launch_short<T, kHeadDim, false>(call, cluster, launch);
-  } else if (!takes_decode_kernel(params)) {
+  if (const ShortCut cut = short_cut(params, launch.multiprocessors); cut.parts > 0) {
+    return fp8 ? launch_short<T, kHeadDim, true>(call, cut, launch)
+               : launch_short<T, kHeadDim, false>(call, cut, launch);
+  }
+  if (!takes_decode_kernel(params)) {
     launch_mixed<T, kHeadDim>(params, call, workspace, launch);
   } else if (fp8) {
     launch_decode<T, kHeadDim, true>(call, launch);

@@ -30,14 +30,12 @@ FULMEN_DEVICE void close_piece(const PagedCall& call, const DecodeShared<kHeadDi
        i += 32 * kDecodeWarps) {
     const int row = i / (kHeadDim / 4);
     const int column = i % (kHeadDim / 4) * 4;
-    const auto [sums, total] = fold_warps(shared.results, kDecodeWarps, row, column, scale);
+    const RowPart part = fold_warps(shared.results, row, column, scale);
     if (piece.slot < 0) {
-      call.finish(piece.rows, row, piece.kv_head, column, {sums.x, sums.y, sums.z, sums.w}, total);
-      continue;
+      call.finish(piece.rows, row, piece.kv_head, column, part);
+    } else {
+      part.write(call.partials.at(piece.slot, piece.kv_head, row), column, kHeadDim);
     }
-    float* partial = call.partials.at(piece.slot, piece.kv_head, row);
-    *reinterpret_cast<float4*>(partial + column) = sums;
-    if (column == 0) *reinterpret_cast<cuda::RowWeights*>(partial + kHeadDim) = total;
   }
 }
 

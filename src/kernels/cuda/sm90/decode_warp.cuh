@@ -293,19 +293,13 @@ class DecodeWarp {
   float sum_ = 0.0F;  ///< This lane's share.
 };
 
-/// Four columns of a row's partial result.
-struct RowPart {
-  float4 sums{};
-  cuda::RowWeights weights;
-};
-
-/// Folds what `count` warps wrote.
+/// Folds what a block's warps wrote.
 template <int kRowFloats>
-FULMEN_DEVICE RowPart fold_warps(const float (*results)[kDecodeRows][kRowFloats], int count,
+FULMEN_DEVICE RowPart fold_warps(const float (&results)[kDecodeWarps][kDecodeRows][kRowFloats],
                                  int row, int column, cuda::ScoreScale scale) {
   RowPart part;
-#pragma unroll 4
-  for (int warp = 0; warp < count; ++warp) {
+#pragma unroll
+  for (int warp = 0; warp < kDecodeWarps; ++warp) {
     const float* result = results[warp][row];
     const float4 later = *reinterpret_cast<const float4*>(result + column);
     const auto blend = part.weights.fold({result[kRowFloats - 4], result[kRowFloats - 3]}, scale);

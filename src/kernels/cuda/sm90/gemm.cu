@@ -26,8 +26,9 @@ void gemm(const GemmParams& params, const cuda::Launch& launch) {
     return cuda::general_gemm(params, launch);
   }
   const bool scaled_integers = params.a.dtype == DType::kInt8 && cuda::scales_by_depth(params);
+  const bool few_rows = params.m <= kFewRows || streams_more_rows(params, launch.multiprocessors);
   const bool streamed = params.a.dtype != params.b.dtype ||
-                        (params.m <= kFewRows && left == FactorLayout::kPlain && !scaled_integers);
+                        (few_rows && left == FactorLayout::kPlain && !scaled_integers);
   const auto run = [&]<typename T>(T) {
     streamed ? launch_streamed<T>(params, launch) : launch_tiled<T>(params, launch);
   };

@@ -5,6 +5,7 @@
 
 #include "kernels/divisor.h"
 #include "kernels/gemm.h"
+#include "kernels/knob.h"
 
 namespace fulmen::kernels::sm90 {
 
@@ -115,6 +116,17 @@ inline int best_tile(const GemmParams& params, int multiprocessors) {
 inline constexpr int kStreamedRows = 2 * kSlabRows;
 inline constexpr int kFewRows = 128;
 inline constexpr int kLargestCluster = 8;
+
+/// With 16-bit factors and a long sum it takes up to twice as many. Tiles small enough to fill the
+/// GPU would then wait for L2, where this kernel cuts the sum instead.
+inline bool streams_more_rows(const GemmParams& params, int multiprocessors) {
+  if (size_of(params.b.dtype) != 2 || params.m > 2 * kFewRows || params.batch > 1 ||
+      depth_slabs(params) < KNOB("K_DEPTH", 32)) {
+    return false;
+  }
+  const bool fills_gpu = 2 * column_tiles(params, kStreamedRows) > multiprocessors;
+  return fills_gpu ? KNOB("K_WIDE", 1) != 0 : !params.batch_invariant && KNOB("K_NARROW", 1) != 0;
+}
 
 /// Into how many parts that kernel cuts the sum, to make up to `blocks` blocks.
 inline int depth_splits(const GemmParams& params, int tiles, int blocks) {

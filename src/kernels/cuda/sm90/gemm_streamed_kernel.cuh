@@ -91,7 +91,7 @@ void launch_streamed_as(const GemmParams& params, const cuda::Launch& launch) {
   static_assert(Shared::kNeighbours * (sizeof(Shared) + 1024) <= kSharedMemoryLimit + 1024);
   const TileOrder order(params, kTokens, kStreamedRows);
   // Clusters can't fill every multiprocessor. Widening takes more warps than memory does.
-  const int eighths = kWidens && Shared::kNeighbours > 1 ? 10 : 7;
+  const int eighths = kWidens && Shared::kNeighbours > 1 ? 10 : KNOB("K_EIGHTHS", 7);
   const int splits = depth_splits(params, order.count(), launch.multiprocessors * eighths / 8);
   const int slabs = depth_slabs(params);
   const StreamedArguments arguments{.a = {params, params.a, params.m, kTokens},
@@ -114,6 +114,11 @@ template <typename T, bool kWidens>
 void launch_streamed_with(const GemmParams& params, const cuda::Launch& launch) {
   if (params.m <= 16) return launch_streamed_as<T, 16, kWidens>(params, launch);
   if (params.m <= 64) return launch_streamed_as<T, 64, kWidens>(params, launch);
+  if constexpr (sizeof(T) == 2 && !kWidens) {
+    if (params.m > 208) return launch_streamed_as<T, 2 * kFewRows, false>(params, launch);
+    if (params.m > 160) return launch_streamed_as<T, 208, false>(params, launch);
+    if (params.m > kFewRows) return launch_streamed_as<T, 160, false>(params, launch);
+  }
   launch_streamed_as<T, kFewRows, kWidens>(params, launch);
 }
 

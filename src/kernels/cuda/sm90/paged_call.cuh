@@ -14,6 +14,34 @@ struct TokenHead {
   int token, head;
 };
 
+/// Four columns of a row's partial result.
+struct RowPart {
+  float4 sums{};
+  cuda::RowWeights weights;
+
+  /// To a row that is laid out as in PartialResults.
+  FULMEN_DEVICE void write(float* row, int column, int columns) const {
+    *reinterpret_cast<float4*>(row + column) = sums;
+    if (column == 0) *reinterpret_cast<cuda::RowWeights*>(row + columns) = weights;
+  }
+
+  /// Folds the parts of `team` neighbouring lanes, a power of two. The whole warp calls it.
+  FULMEN_DEVICE RowPart over_team(int team, cuda::ScoreScale scale) const {
+    float top = weights.reference;
+    for (int distance = 1; distance < team; distance *= 2) {
+      top = fmaxf(top, __shfl_xor_sync(cuda::kWholeWarp, top, distance));
+    }
+    const float factor = scale.factor(weights.reference, top);
+    float x[] = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor,
+                 weights.sum * factor};
+    for (int distance = 1; distance < team; distance *= 2) {
+#pragma unroll
+      for (float& term : x) term += __shfl_xor_sync(cuda::kWholeWarp, term, distance);
+    }
+    return {{x[0], x[1], x[2], x[3]}, {top, x[4]}};
+  }
+};
+
 struct PagedCall {
   cuda::PagedPlan plan;
   RowSource q, k, v;
@@ -23,7 +51,8 @@ struct PagedCall {
   PartialResults partials;
   cuda::MergeTask* tasks;
   int* counter;
-  int early_keys;  ///< How many prefetch_first_keys asks for.
+  int early_keys;  ///< How many a block asks L2 for.
+  int lines = KNOB("K_GLINE", 0);
 
   PagedCall(const PagedAttentionParams& params, const cuda::PagedPlan& paged_plan,
             const PagedWorkspace& workspace)
@@ -77,6 +106,12 @@ struct PagedCall {
     if (lse.data != nullptr && column == 0) {
       lse.at(rows.batch, place.token, place.head) = weights.lse(score_scale(kv_head));
     }
+  }
+
+  FULMEN_DEVICE void finish(const cuda::TileRows& rows, int row, int kv_head, int column,
+                            const RowPart& part) const {
+    finish(rows, row, kv_head, column, {part.sums.x, part.sums.y, part.sums.z, part.sums.w},
+           part.weights);
   }
 };
 

@@ -1,5 +1,7 @@
 #include "kernels/cuda/sm90/paged_ends.h"
 
+#include <bit>
+
 #include "kernels/cuda/sm90/launch.cuh"
 #include "kernels/cuda/sm90/paged_call.cuh"
 
@@ -105,7 +107,51 @@ void launch_merge(const PagedCall& call, const cuda::Launch& launch) {
                                       {tiles * parts, 32 * kWarps}, launch, kWhat);
 }
 
+struct PartsArguments {
+  PagedCall call;
+  int parts;
+  Divisor team;    ///< The lanes that share four columns, one for each part.
+  Divisor quads;   ///< Of columns, in a row.
+  Divisor blocks;  ///< For each sequence and key/value head.
+};
+
+/// Every address follows from the thread's number, so all it waits for is one load.
+__global__ void __launch_bounds__(32 * kWarps)
+    merge_parts_kernel(const __grid_constant__ PartsArguments arguments) {
+  const PagedCall& call = arguments.call;
+  const int head = static_cast<int>(blockIdx.x) / arguments.blocks;
+  const int sequence = head / call.plan.kv_heads;
+  const int kv_head = head % call.plan.kv_heads;
+  const int thread =
+      static_cast<int>(blockIdx.x) % arguments.blocks * 32 * kWarps + static_cast<int>(threadIdx.x);
+  const int part = thread % arguments.team;
+  const int row = thread / arguments.team / arguments.quads;
+  const int column = thread / arguments.team % arguments.quads * 4;
+  const float* partial = call.partials.at(sequence * arguments.parts + part, kv_head, row);
+  cudaTriggerProgrammaticLaunchCompletion();
+  cudaGridDependencySynchronize();
+
+  const cuda::TileRows rows = call.plan.part_of(sequence, kv_head, 0, arguments.team).rows;
+  RowPart own;
+  if (row < rows.count && part < arguments.parts) {
+    own = {*reinterpret_cast<const float4*>(partial + column),
+           *reinterpret_cast<const RowWeights*>(partial + call.partials.columns)};
+  }
+  const RowPart all = own.over_team(arguments.team, call.score_scale(kv_head));
+  if (row < rows.count && part == 0) call.finish(rows, row, kv_head, column, all);
+}
+
 }  // namespace
+
+void merge_parts(const PagedCall& call, int parts, const cuda::Launch& launch) {
+  const cuda::PagedPlan& plan = call.plan;
+  const Divisor team(static_cast<int>(std::bit_ceil(static_cast<unsigned>(parts))));
+  const Divisor quads(call.partials.columns / 4);
+  const Divisor blocks(ceil_div(plan.slot_rows * quads * team, 32 * kWarps));
+  launch_kernel<merge_parts_kernel>(
+      PartsArguments{call, parts, team, quads, blocks},
+      {sequence_count(plan.problem) * plan.kv_heads * blocks, 32 * kWarps}, launch, kWhat);
+}
 
 void clear_counter(int* counter, const cuda::Launch& launch) {
   launch_kernel<clear_kernel>(counter, {1, 1}, launch, kWhat);

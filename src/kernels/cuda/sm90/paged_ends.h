@@ -12,4 +12,7 @@ void clear_counter(int* counter, const cuda::Launch& launch);
 /// Finishes the tiles that were cut, folding their partial results in the order of their keys.
 void merge_partials(const PagedCall& call, const cuda::Launch& launch);
 
+/// Finishes a short kernel's rows, each of which has so many partial results, 32 at most.
+void merge_parts(const PagedCall& call, int parts, const cuda::Launch& launch);
+
 }  // namespace fulmen::kernels::sm90

@@ -4,11 +4,11 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
-#include <cstdlib>
 
 #include "kernels/cuda/common/paged_schedule.h"
 #include "kernels/cuda/sm90/sm90.h"
 #include "kernels/cuda/sm90/tensor_map.h"
+#include "kernels/knob.h"
 
 namespace fulmen::kernels::sm90 {
 
@@ -82,39 +82,53 @@ inline bool suits_decode_warps(const PagedAttentionParams& params) {
          last_slot * size_of(k.dtype) < std::int64_t{16} << 32;
 }
 
-inline int KNOB(const char* name, int fallback) {
-  const char* value = getenv(name);
-  return value ? atoi(value) : fallback;
+/// How the short kernel cuts the keys of each sequence and key/value head.
+struct ShortCut {
+  int parts = 0;  ///< 0 if the call is not for that kernel.
+  /// Whether the parts' blocks are a cluster, and then a power of two. Otherwise a second kernel
+  /// folds their results.
+  bool clustered = false;
+};
+
+/// The short kernel doesn't balance sequences, so it must be quick even for one that fills its row
+/// of the table. A cluster saves about 2 us, but its blocks share one group of multiprocessors,
+/// which reads only a fifth as fast as the whole GPU.
+inline ShortCut short_cut(int steps, std::int64_t heads, int multiprocessors) {
+  const int kMostSteps = KNOB("K_STEPS", 16);
+  const int kLargestCluster = 8;
+  const int kMostClusteredSteps = KNOB("K_CSTEPS", 2);
+  const int kMostParts = KNOB("K_PARTS", 32);
+  const auto room = static_cast<int>(kDecodeBlocks * multiprocessors / heads);
+  const int parts = lesser(lesser(room, steps), kMostParts);
+  if (steps > kMostSteps * parts) return {};
+  const auto cluster =
+      static_cast<int>(std::bit_floor(static_cast<unsigned>(lesser(parts, kLargestCluster))));
+  const bool few = steps <= kMostClusteredSteps * cluster && heads * cluster <= multiprocessors;
+  if (parts == 1 || few) return {cluster, true};
+  // As few parts as take the same number of steps.
+  return {ceil_div(steps, ceil_div(steps, parts)), false};
 }
 
-/// The blocks in each cluster of the short kernel, or 0 if the call is not for it. That kernel
-/// doesn't balance sequences, so it must be quick even for one that fills its row of the table.
-inline int short_cluster(const PagedAttentionParams& params, int multiprocessors) {
-  const int kLargestCluster = KNOB("K_CLUSTER", 16);
-  const int kMostSteps = KNOB("K_STEPS", 16);
-  const int groups = KNOB("K_GROUPS", 1);
-  if (!suits_decode_warps(params)) return 0;
+inline ShortCut short_cut(const PagedAttentionParams& params, int multiprocessors) {
+  if (!suits_decode_warps(params)) return {};
   const AttentionProblem& problem = params.problem;
-  const std::int64_t clusters = std::int64_t{sequence_count(problem)} * problem.kv_heads;
-  const auto room = static_cast<int>(KNOB("K_ROOM", 2) * multiprocessors / clusters / groups);
-  if (room == 0) return 0;
   const auto keys = static_cast<int>(
       lesser<std::int64_t>(params.cache.table.capacity, problem.window_left + problem.q_rows));
-  const int steps = greater(ceil_div(keys, 1 << decode_config(params).key_shift()), 1);
-  const auto blocks = static_cast<int>(std::bit_floor(
-      static_cast<unsigned>(lesser(lesser(room, ceil_div(steps, groups)), kLargestCluster))));
-  return steps <= kMostSteps * blocks * groups ? blocks : 0;
+  return short_cut(greater(ceil_div(keys, 1 << decode_config(params).key_shift()), 1),
+                   std::int64_t{sequence_count(problem)} * problem.kv_heads, multiprocessors);
 }
 
 inline bool takes_decode_kernel(const PagedAttentionParams& params) {
   return decode_config(params).beats_mixed() && suits_decode_warps(params);
 }
 
-/// `head_dim` is the build's. The short kernel needs no schedule, and its plan has one worker.
+/// `head_dim` is the build's. The short kernel has no schedule, and a worker for each partial
+/// result.
 inline cuda::PagedPlan paged_plan(const PagedAttentionParams& params, int head_dim,
                                   int multiprocessors) {
-  if (short_cluster(params, multiprocessors) > 0) {
-    return {params, decode_config(params).key_shift(), 1};
+  if (const ShortCut cut = short_cut(params, multiprocessors); cut.parts > 0) {
+    const int blocks = sequence_count(params.problem) * params.problem.kv_heads * cut.parts;
+    return {params, decode_config(params).key_shift(), cut.clustered ? 1 : blocks};
   }
   if (takes_decode_kernel(params)) {
     return {params, decode_config(params).key_shift(), kDecodeBlocks * multiprocessors};
