@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import fulmen
 from fulmen.bench import command as bench
 from fulmen.llm import command as llm
+from fulmen.server import command as server
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,6 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     llm.add_generate(commands.add_parser("generate", help="continue a text with a language model"))
     llm.add_chat(commands.add_parser("chat", help="talk to a language model"))
+    server.add_serve(commands.add_parser("serve", help="serve a model to OpenAI's clients"))
     info = commands.add_parser("info", help="show the backends built and the one each device uses")
     info.set_defaults(run=_info)
     bench.add_commands(commands.add_parser("bench", help="measure Fulmen beside its peers"))

@@ -5,4 +5,5 @@ Who runs it:    runner, worker
 How it is run:  timing, graphs, entries, plans, check, bandwidth, machine (these need torch);
                 attention, inputs and contenders; decode/ and gemm/
 What came out:  records, tables, chart
+The server:     serve, traffic
 """

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fulmen.bench import engine, runner, suites, tables
+from fulmen.bench import engine, runner, serve, suites, tables
 from fulmen.bench.cases import Case, Catalogue
 from fulmen.bench.decode.suites import DECODE
 from fulmen.bench.gemm.suites import GEMM
@@ -71,6 +71,7 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     engine.add_flags(
         commands.add_parser("engine", help="time the engine beside transformers"), _positive
     )
+    serve.add_flags(commands.add_parser("serve", help="put a running server under load"), _positive)
 
     report = commands.add_parser("report", help="print or chart a saved run; needs no GPU or torch")
     report.set_defaults(run=_run_report)

@@ -117,7 +117,20 @@ class ChatTemplate:
         self._tokens = _special_tokens(read_settings(folder / "special_tokens_map.json"))
         self._tokens |= _special_tokens(settings)
 
-    def render(self, messages: Sequence[Message], **variables: object) -> str:
+    @property
+    def sources(self) -> list[str]:
+        return [source for source in self._sources.values() if isinstance(source, str)]
+
+    def compile(self) -> None:
+        """Does now what the first `render` would, and so finds errors of syntax."""
+        for name in ("default", "tool_use"):
+            if isinstance(source := self._sources.get(name), str):
+                try:
+                    self._compiled[name] = _compile(source)
+                except (TemplateError, RecursionError) as error:
+                    raise ValueError(f"the chat template is not valid: {error}") from error
+
+    def render(self, messages: Sequence[Message], /, **variables: object) -> str:
         name = "tool_use" if variables.get("tools") and "tool_use" in self._sources else "default"
         if not isinstance(source := self._sources.get(name), str):
             raise ValueError("this model has no chat template; give one as chat_template")

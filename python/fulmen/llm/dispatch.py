@@ -1,101 +1,44 @@
 """Steps the engine on behalf of whoever waits, and routes its updates to their requests."""
 
-import functools
 import threading
 import warnings
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from fulmen import _core
+from fulmen.llm.grammar import grammar_of
+from fulmen.llm.guides import Grammar, Guides
 from fulmen.llm.params import SamplingParams
-from fulmen.llm.results import Completion, Delta, TokenLogprobs
-from fulmen.llm.text import Detokenizer, StopScanner
+from fulmen.llm.results import Delta
 from fulmen.llm.tokenizer import Tokenizer
+from fulmen.llm.writer import Writer
 
-RawLogprobs = tuple[int, float, list[tuple[int, float]]]
-
-
-def _logprobs_of(raw: RawLogprobs) -> TokenLogprobs:
-    token, logprob, top = raw
-    return TokenLogprobs(token, logprob, dict(top))
-
-
-class _Writer:
-    """Builds one completion from the engine's updates."""
-
-    def __init__(
-        self, index: int, prompt: list[int], params: SamplingParams, tokenizer: Tokenizer
-    ) -> None:
-        self.completion = Completion(
-            index=index,
-            prompt_token_ids=prompt,
-            logprobs=None if params.logprobs is None else [],
-            prompt_logprobs=None if params.prompt_logprobs is None else [None],
-        )
-        self._params = params
-        decode = functools.partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
-        self._detokenizer = Detokenizer(decode, prompt)
-        self._scanner = StopScanner(params.stop_strings(), params.include_stop_str_in_output)
-
-    def write(
-        self,
-        token: int | None,
-        logprobs: RawLogprobs | None,
-        prompt_logprobs: list[RawLogprobs],
-        cached_tokens: int,
-        finish_reason: str | None,
-    ) -> Delta:
-        completion = self.completion
-        token_ids = [] if token is None else [token]
-        new_logprobs = [] if logprobs is None else [_logprobs_of(logprobs)]
-        completion.token_ids += token_ids
-        completion.cached_tokens = cached_tokens
-        completion.finish_reason = finish_reason
-        if completion.logprobs is not None:
-            completion.logprobs += new_logprobs
-        if completion.prompt_logprobs is not None:
-            completion.prompt_logprobs += map(_logprobs_of, prompt_logprobs)
-
-        delta = Delta(self._text_of(token))
-        completion.text += delta
-        delta.token_ids = token_ids
-        delta.logprobs = None if completion.logprobs is None else new_logprobs
-        delta.finish_reason = completion.finish_reason
-        delta.completion = completion
-        return delta
-
-    def _text_of(self, token: int | None) -> str:
-        """Ends the completion if a stop string appears."""
-        completion = self.completion
-        if completion.finish_reason == "stop":
-            completion.stop_reason = token
-            token = token if self._params.include_stop_str_in_output else None
-        new = "" if token is None else self._detokenizer.push(token)
-        if completion.finish_reason:
-            new += self._detokenizer.flush()
-        text, stop = self._scanner.push(new, len(completion.token_ids) > self._params.min_tokens)
-        if stop is not None:
-            completion.finish_reason, completion.stop_reason = "stop", stop
-        return text + self._scanner.flush() if completion.finish_reason else text
+Listener = Callable[[Delta], None]
 
 
 class Request:
     """A prompt's completions, and the deltas that its stream has not yet taken."""
 
-    def __init__(self, request_id: int, writers: list[_Writer], streamed: bool) -> None:
+    def __init__(
+        self, request_id: int, writers: list[Writer], streamed: bool, listener: Listener | None
+    ) -> None:
         self.id = request_id
         self.writers = writers
         self.unfinished = len(writers)
         self.deltas: deque[Delta] = deque(maxlen=None if streamed else 0)
+        self.deliver = listener or self.deltas.append
         self.failure: str | None = None
 
 
 class Dispatcher:
-    """Lets streams and threads share one engine. It has no thread of its own."""
+    """Lets streams and threads share one engine. It has no thread of its own: either callers
+    `wait`, or one of them calls `step` and sees that its updates reach `route` in order."""
 
     def __init__(self, engine: _core.Engine, tokenizer: Tokenizer) -> None:
         self._engine: _core.Engine | None = engine
         self._tokenizer = tokenizer
+        _, _, _, vocab_size, _, _, _, _, eos_token_ids, *_ = engine.info()
+        self.guides = Guides(tokenizer, vocab_size, eos_token_ids)
         self._open: dict[int, Request] = {}
         # Its lock is reentrant, as the garbage collector may close a stream at any point.
         self._changed = threading.Condition(threading.RLock())
@@ -107,19 +50,54 @@ class Dispatcher:
             raise RuntimeError("this LLM is closed")
         return engine
 
-    def submit(self, prompt: Sequence[int], params: SamplingParams, *, streamed: bool) -> Request:
+    def submit(
+        self,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        *,
+        streamed: bool,
+        listener: Listener | None = None,
+        grammar: Grammar | None = None,
+    ) -> Request:
+        """`listener` gets the deltas in the stream's place. `grammar` was compiled beforehand."""
         if params.stop_strings():
             self._tokenizer.require("stop strings")
+        if grammar is None and params.structured_outputs is not None:
+            grammar = self.guides.compile(grammar_of(params.structured_outputs))
         with self._changed:
-            request_id = self.engine.add(prompt, params.for_engine())
+            request_id = self.guides.add(self.engine, prompt, params, grammar)
             try:
                 ids = list(map(int, prompt))
-                writers = [_Writer(i, ids, params, self._tokenizer) for i in range(params.n)]
-                request = self._open[request_id] = Request(request_id, writers, streamed)
+                writers = [Writer(i, ids, params, self._tokenizer) for i in range(params.n)]
+                request = self._open[request_id] = Request(request_id, writers, streamed, listener)
             except BaseException:
-                self.engine.cancel(request_id)
+                self._drop(request_id)
                 raise
             return request
+
+    def step(self) -> "list[_core.Update]":
+        engine = self.engine
+        updates = engine.step()
+        self.guides.advance(engine, updates)
+        return updates
+
+    def route(self, updates: "list[_core.Update]") -> None:
+        with self._changed:
+            for update in updates:
+                request_id, index = update[:2]
+                if (request := self._open.get(request_id)) is None:
+                    continue
+                writer = request.writers[index]
+                if writer.completion.finish_reason:  # A later step ran before its stop was seen.
+                    continue
+                delta = writer.write(*update[2:])
+                request.deliver(delta)
+                if delta.finish_reason is None:
+                    continue
+                self.engine.cancel(request_id, index)  # It doesn't know of stop strings.
+                request.unfinished -= 1
+                if request.unfinished == 0:
+                    self._drop(request_id)
 
     def wait(self, request: Request) -> None:
         """Returns when the request has a delta or has ended."""
@@ -130,8 +108,8 @@ class Dispatcher:
 
     def cancel(self, request: Request) -> None:
         with self._changed:
-            if self._open.pop(request.id, None):
-                self.engine.cancel(request.id)
+            if request.id in self._open:
+                self._drop(request.id)
                 self._changed.notify_all()
 
     def close(self) -> None:
@@ -152,8 +130,8 @@ class Dispatcher:
                 if self._is_ready(request):
                     return
                 self._stepper = thread
-            updates = self.engine.step()
-            self._route(updates)
+            updates = self.step()
+            self.route(updates)
         except BaseException as error:
             if self._stepper == thread:  # Its tokens may be lost, and none may go on with a gap.
                 self._fail_all(f"a step of the engine ended with {error!r}")
@@ -167,20 +145,10 @@ class Dispatcher:
             message = "a completion ended early: its logits were not finite, or all were banned"
             warnings.warn(message, RuntimeWarning, stacklevel=4)
 
-    def _route(self, updates: "list[_core.Update]") -> None:
-        with self._changed:
-            for update in updates:
-                request_id, index = update[:2]
-                if (request := self._open.get(request_id)) is None:
-                    continue
-                delta = request.writers[index].write(*update[2:])
-                request.deltas.append(delta)
-                if delta.finish_reason is None:
-                    continue
-                self.engine.cancel(request_id, index)  # It doesn't know of stop strings.
-                request.unfinished -= 1
-                if request.unfinished == 0:
-                    self._open.pop(request_id, None)
+    def _drop(self, request_id: int) -> None:
+        self._open.pop(request_id, None)
+        self.guides.forget(request_id)
+        self.engine.cancel(request_id)
 
     def _fail_all(self, reason: str) -> None:
         with self._changed:

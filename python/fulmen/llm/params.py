@@ -29,6 +29,9 @@ class SamplingParams:
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
     """Added to logits. -inf bans a token."""
+    structured_outputs: Mapping[str, object] | None = None
+    """What the text must match: one of {"json": schema}, {"regex": pattern}, {"choice": strings}
+    and {"grammar": Lark source}."""
 
     stop: str | Sequence[str] | None = None
     """The text ends before the first of these to appear."""
@@ -55,6 +58,7 @@ class SamplingParams:
         bias = {} if self.logit_bias is None else self.logit_bias
         return vars(self) | {
             "seed": unsigned_seed(self.seed),
+            "allowed_tokens": None,
             "logit_bias": dict(bias) if isinstance(bias, Mapping) else bias,
             "stop_token_ids": () if self.stop_token_ids is None else self.stop_token_ids,
         }

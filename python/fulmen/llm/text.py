@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 # What decoders give for the bytes of a character that is not yet whole.
 _REPLACEMENT = "\ufffd"
 _MOST_CONTEXT = 8
+_MOST_PENDING = 32
+_LONGEST_PART = 3  # Bytes of a character that is not whole.
 
 
 class Detokenizer:
@@ -33,7 +35,17 @@ class Detokenizer:
         if new and self._given == len(text):
             self._context, self._pending = self._pending, []
             self._given = len(self._decode(self._context))
+        elif len(self._pending) > _MOST_PENDING:
+            new += self._shorten(text[self._given :])
         return new
+
+    def _shorten(self, held: str) -> str:
+        """Gives up on the start of a run of invalid bytes or hidden tokens, which would otherwise
+        be decoded again for every token."""
+        certain, unsure = held[:-_LONGEST_PART], held[-_LONGEST_PART:]
+        self._pending = self._pending[-_MOST_CONTEXT:]
+        self._given = max(len(self._decode(self._context + self._pending)) - len(unsure), 0)
+        return certain
 
     def flush(self) -> str:
         """What is left at the end: replacement characters, if any."""
@@ -50,6 +62,8 @@ class StopScanner:
 
     def push(self, new: str, may_stop: bool) -> tuple[str, str | None]:
         """The text that is now certain, and the stop string that ended it, if one did."""
+        if not self._stops:
+            return new, None
         text = self._held + new
         if may_stop and (match := self._first_match(text)):
             end, start, stop = match

@@ -1,0 +1,123 @@
+"""Sends `fulmen bench serve`'s requests. It notes when each event came, and parses only the last
+ones, so that one process can keep up with a GPU."""
+
+import asyncio
+import json
+import random
+import time
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import aiohttp
+
+_USUAL_VOCABULARY = 30_000  # For servers that don't say. Few models have fewer tokens.
+_SILENCE_SECONDS = 600
+_FAILURES = (aiohttp.ClientError, asyncio.TimeoutError, ValueError, LookupError, TypeError)
+
+
+class Load(NamedTuple):
+    num_prompts: int
+    input_len: int
+    output_len: int
+    request_rate: float
+    max_concurrency: int | None
+    seed: int | None
+
+
+@dataclass
+class Outcome:
+    sent: float
+    times: list[float] = field(default_factory=list)
+    """When each chunk with a choice came."""
+    input_tokens: int = 0
+    output_tokens: int = 0
+    error: str | None = None
+
+
+async def _check_status(response: aiohttp.ClientResponse) -> None:
+    if response.status != 200:
+        raise ValueError(f"status {response.status}: {(await response.text())[:400]}")
+
+
+async def _read_events(response: aiohttp.ClientResponse, outcome: Outcome) -> None:
+    rest, last = b"", [b"", b""]
+    async for data in response.content.iter_any():
+        *events, rest = (rest + data).split(b"\n\n")
+        outcome.times += [time.perf_counter()] * len(events)
+        last = (last + events)[-2:]
+    if last[1] != b"data: [DONE]":
+        raise ValueError("the stream ended early")
+    del outcome.times[-2:]
+    ending = json.loads(last[0].removeprefix(b"data: "))
+    if "error" in ending:
+        raise ValueError(ending["error"]["message"])
+    outcome.input_tokens = ending["usage"]["prompt_tokens"]
+    outcome.output_tokens = ending["usage"]["completion_tokens"]
+
+
+async def _complete(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> Outcome:
+    outcome = Outcome(time.perf_counter())
+    try:
+        async with session.post(f"{url}/v1/completions", json=body) as response:
+            await _check_status(response)
+            await _read_events(response, outcome)
+        if outcome.output_tokens != body["max_tokens"] or not outcome.times:
+            raise ValueError(f"{outcome.output_tokens} tokens came, of {body['max_tokens']}")
+    except _FAILURES as error:
+        outcome.error = str(error) or type(error).__name__
+    return outcome
+
+
+async def _find_model(session: aiohttp.ClientSession, url: str, name: str | None) -> dict[str, Any]:
+    try:
+        async with session.get(f"{url}/v1/models") as response:
+            await _check_status(response)
+            cards = {card["id"]: card for card in (await response.json())["data"]}
+    except _FAILURES as error:
+        raise RuntimeError(f"{url} didn't list its models: {error}") from None
+    if (name := name or next(iter(cards), "")) not in cards:
+        raise ValueError(f"--model is {name!r}; the server has {', '.join(cards)}")
+    return dict(cards[name])
+
+
+async def send(
+    url: str, api_key: str | None, model: str | None, load: Load
+) -> tuple[list[Outcome], float]:
+    """Each request's outcome, and the seconds from the first one's start to the last one's end."""
+    rng = random.Random(load.seed)
+    async with aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_SECONDS),
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+    ) as session:
+        card = await _find_model(session, url, model)
+        tokens = range(card.get("vocab_size", _USUAL_VOCABULARY))
+        options = {
+            "model": card["id"],
+            "max_tokens": load.output_len,
+            "temperature": 0,
+            "repetition_penalty": 1,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        }
+        trial, *bodies = [
+            options | {"prompt": rng.choices(tokens, k=load.input_len)}
+            for _ in range(load.num_prompts + 1)
+        ]
+        if error := (await _complete(session, url, trial)).error:
+            raise RuntimeError(f"a trial request failed: {error}")
+
+        slots = asyncio.Semaphore(load.max_concurrency or load.num_prompts)
+
+        async def in_turn(body: dict[str, Any]) -> Outcome:
+            async with slots:
+                return await _complete(session, url, body)
+
+        tasks = []
+        start = due = time.perf_counter()
+        for body in bodies:
+            await asyncio.sleep(max(due - time.perf_counter(), 0))
+            tasks.append(asyncio.create_task(in_turn(body)))
+            due += rng.expovariate(load.request_rate)
+        return await asyncio.gather(*tasks), time.perf_counter() - start

@@ -1,0 +1,9 @@
+"""`fulmen serve`: OpenAI's completion and chat interfaces over HTTP.
+
+The process:   command, settings, lifecycle, served
+HTTP:          app, errors, responses, metrics
+Requests in:   body, fields, options, completions, chat, messages, prompts, tools, grammars,
+               tokens
+The engine:    pump, job
+Answers out:   choices, logprobs, reply
+"""

@@ -1,0 +1,159 @@
+"""Writes one entry of a response's `choices`: for each delta, or for a whole completion."""
+
+from typing import Any, NamedTuple
+
+from fulmen.llm import Completion, Delta, SamplingParams, TokenLogprobs
+from fulmen.server import logprobs
+from fulmen.server.reply import CallPart, ReplyReader
+
+Json = dict[str, Any]
+
+
+class Extras(NamedTuple):
+    """What a request asks for beyond OpenAI's fields."""
+
+    token_ids: bool
+    tokens_as_ids: bool
+    prompt_logprobs: bool
+
+
+def as_one_delta(completion: Completion) -> Delta:
+    """An answer that isn't streamed goes through the same code as one that is."""
+    delta = Delta(completion.text)
+    delta.token_ids, delta.logprobs = completion.token_ids, completion.logprobs
+    delta.finish_reason, delta.completion = completion.finish_reason, completion
+    return delta
+
+
+class Choice:
+    def __init__(
+        self, index: int, spelling: logprobs.Spelling, params: SamplingParams, extras: Extras
+    ) -> None:
+        self._index = index
+        self._spelling = spelling
+        self._params = params
+        self._extras = extras
+        self._name = logprobs.name_by_id if extras.tokens_as_ids else spelling.text_of
+        self._is_first = True
+
+    def chunk(self, delta: Delta) -> Json | None:
+        """None if there is nothing to say yet."""
+        raise NotImplementedError
+
+    def whole(self, completion: Completion) -> Json:
+        raise NotImplementedError
+
+    def _entry(self, delta: Delta, key: str, value: object, scores: object) -> Json:
+        reason = delta.finish_reason
+        entry = {"index": self._index, key: value, "logprobs": scores, "finish_reason": reason}
+        if reason:
+            entry["stop_reason"] = delta.completion.stop_reason
+        if self._extras.token_ids:
+            entry["token_ids"] = delta.token_ids
+        if self._is_first:
+            self._is_first = False
+            completion = delta.completion
+            if self._extras.token_ids:
+                entry["prompt_token_ids"] = completion.prompt_token_ids
+            if self._extras.prompt_logprobs:
+                entries = completion.prompt_logprobs or ()
+                entry["prompt_logprobs"] = logprobs.prompt_logprobs(entries, self._name)
+        return entry
+
+
+class TextChoice(Choice):
+    """`echoed` is the prompt as it came, if the answer is to begin with it."""
+
+    def __init__(
+        self,
+        index: int,
+        spelling: logprobs.Spelling,
+        params: SamplingParams,
+        extras: Extras,
+        echoed: str | list[int] | None,
+    ) -> None:
+        super().__init__(index, spelling, params, extras)
+        self._echoed = echoed
+        self._scores: logprobs.TextLogprobs | None = None
+
+    def chunk(self, delta: Delta) -> Json:
+        text: str = delta
+        echoed = self._echoed if self._is_first else None
+        if isinstance(echoed, list):
+            skip = self._params.skip_special_tokens
+            echoed = self._spelling.tokenizer.decode(echoed, skip_special_tokens=skip)
+        if echoed:
+            text = echoed + text
+        scores = None if delta.logprobs is None else self._logprobs(delta, delta.logprobs)
+        return self._entry(delta, "text", text, scores)
+
+    def whole(self, completion: Completion) -> Json:
+        return self.chunk(as_one_delta(completion))
+
+    def _logprobs(self, delta: Delta, new: list[TokenLogprobs]) -> Json:
+        tokens = delta.token_ids
+        entries: list[TokenLogprobs | None] = [*new]
+        if self._scores is None:
+            before = delta.completion.prompt_token_ids
+            if self._echoed is not None:
+                tokens, before = before + tokens, []
+                entries[:0] = delta.completion.prompt_logprobs or ()
+            tokenizer, skip = self._spelling.tokenizer, self._params.skip_special_tokens
+            self._scores = logprobs.TextLogprobs(tokenizer, self._name, before, skip)
+        return self._scores.lists(tokens, entries)
+
+
+def _call_json(part: CallPart) -> Json:
+    if part.name is None:
+        return {"function": {"arguments": part.arguments}}
+    function = {"name": part.name, "arguments": part.arguments}
+    return {"id": part.id, "type": "function", "function": function}
+
+
+class ChatChoice(Choice):
+    def __init__(
+        self,
+        index: int,
+        spelling: logprobs.Spelling,
+        params: SamplingParams,
+        extras: Extras,
+        reader: ReplyReader,
+    ) -> None:
+        super().__init__(index, spelling, params, extras)
+        self._reader = reader
+
+    def chunk(self, delta: Delta) -> Json | None:
+        message = self._message(delta, numbered=True)
+        if message or delta.finish_reason or delta.logprobs or self._extras.token_ids:
+            return self._finished(delta, "delta", message)
+        return None
+
+    def whole(self, completion: Completion) -> Json:
+        delta = as_one_delta(completion)
+        message = self._message(delta, numbered=False)
+        is_empty = "tool_calls" not in message and "reasoning" not in message
+        message.setdefault("content", "" if is_empty else None)
+        return self._finished(delta, "message", message)
+
+    def _message(self, delta: Delta, *, numbered: bool) -> Json:
+        parts = self._reader.push(delta, is_last=delta.finish_reason is not None)
+        message: Json = {"role": "assistant"} if self._is_first else {}
+        if parts.content:
+            message["content"] = parts.content
+        if parts.reasoning:  # Clients know it under either name.
+            message["reasoning"] = message["reasoning_content"] = parts.reasoning
+        if parts.calls:
+            message["tool_calls"] = [
+                ({"index": part.index} if numbered else {}) | _call_json(part)
+                for part in parts.calls
+            ]
+        return message
+
+    def _finished(self, delta: Delta, key: str, message: Json) -> Json:
+        scores = None
+        if delta.logprobs is not None:
+            scores = logprobs.chat_logprobs(delta.logprobs, self._spelling, self._name)
+        entry = self._entry(delta, key, message, scores)
+        if delta.finish_reason == "stop" and self._reader.call_count:
+            entry["finish_reason"] = "tool_calls"
+        return entry

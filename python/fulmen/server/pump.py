@@ -1,0 +1,113 @@
+"""Steps the engine on a thread of its own, and hands each step's updates to the event loop.
+
+That thread only steps and fills grammar masks. Text, stop strings and HTTP are the loop's work,
+which it does while the next step runs.
+"""
+
+import asyncio
+import contextlib
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from fulmen import _core
+from fulmen.server.errors import ApiError, blaming
+from fulmen.server.job import Job
+from fulmen.server.metrics import Metrics
+from fulmen.server.options import Order
+from fulmen.server.served import Served
+
+
+class Pump:
+    """`on_fault` is called on the loop if the engine can't go on."""
+
+    def __init__(
+        self,
+        served: Served,
+        metrics: Metrics,
+        loop: asyncio.AbstractEventLoop,
+        on_fault: Callable[[BaseException], None],
+    ) -> None:
+        self._llm = served.llm
+        self._dispatcher = served.dispatcher
+        self._metrics = metrics
+        self._on_fault = on_fault
+        self._loop = loop
+        self._jobs: set[Job] = set()
+        self._refusal: ApiError | None = None
+
+        self._batches: deque[list[_core.Update]] = deque()
+        self._changed = threading.Event()
+        self._step_began: float | None = None
+
+    def run(self) -> None:
+        """The engine's thread. It returns after `stop`, or a fault."""
+        try:
+            while True:
+                self._changed.clear()
+                if self._refusal is not None:
+                    return
+                self._step_began = time.monotonic()
+                updates = self._dispatcher.step()
+                self._step_began = None
+                if updates:
+                    self._batches.append(updates)
+                    self._loop.call_soon_threadsafe(self._route)
+                elif not any(self._llm.stats()[:2]):  # None running, and none waiting.
+                    self._changed.wait()
+        except Exception as error:
+            self._loop.call_soon_threadsafe(self._on_fault, error)
+
+    def seconds_in_step(self) -> float:
+        began = self._step_began
+        return 0 if began is None else time.monotonic() - began
+
+    def stop(self, error: ApiError) -> None:
+        """Fails the open jobs, and those to come."""
+        self._refusal = self._refusal or error
+        self._changed.set()
+        for job in self._jobs:
+            if job.unfinished:
+                job.fail(error)
+
+    @contextlib.contextmanager
+    def job_for(self, order: Order, arrival: float) -> Iterator[Job]:
+        """Leaving it cancels whatever has not finished. If one prompt is refused, none runs."""
+        if self._refusal is not None:
+            raise self._refusal
+        n = order.params.n
+        job = Job(len(order.prompts) * n, order.delivery.stream, arrival, self._metrics)
+        try:
+            for i, prompt in enumerate(order.prompts):
+                names = order.field_names
+                if len(order.prompts) > 1:
+                    names = names | {"prompt": f"prompt[{i}]"}
+                with blaming(names["prompt"], names):
+                    request = self._dispatcher.submit(
+                        prompt,
+                        order.params,
+                        streamed=False,
+                        listener=functools.partial(job.receive, i * n),
+                        grammar=order.grammar,
+                    )
+                job.requests.append(request)
+            self._jobs.add(job)
+            self._changed.set()
+            yield job
+        finally:
+            if job in self._jobs and job.unfinished:
+                self._metrics.finished.labels("abort").inc(job.unfinished)
+                self._changed.set()
+            self._jobs.discard(job)
+            while job.requests:  # They refer back to the job.
+                self._dispatcher.cancel(job.requests.pop())
+
+    def _route(self) -> None:
+        """If the loop has fallen behind, each client gets several steps' tokens in one write."""
+        try:
+            for _ in range(len(self._batches)):
+                self._dispatcher.route(self._batches.popleft())
+        except Exception as error:  # Tokens are lost, and no request may go on with a gap.
+            self._on_fault(error)

@@ -1,0 +1,72 @@
+"""The loaded model, and what requests need to know about it."""
+
+import logging
+import time
+
+from fulmen.llm import LLM
+from fulmen.llm.guides import Grammar
+from fulmen.server.errors import ApiError, blaming, shown
+from fulmen.server.fields import Fields
+from fulmen.server.logprobs import Spelling
+from fulmen.server.prompts import Prompter
+from fulmen.server.reply import THINK_CLOSING
+from fulmen.server.settings import Settings
+from fulmen.server.tools import CALL_FORMATS, detect_format
+
+log = logging.getLogger("fulmen.server")
+
+
+class Served:
+    """Does the slow parts of setting up at once, so that no request waits for them."""
+
+    def __init__(self, llm: LLM, settings: Settings) -> None:
+        self.llm = llm
+        self.settings = settings
+        self.tokenizer = llm.tokenizer
+        self.dispatcher = llm._dispatcher
+        self.created = int(time.time())
+
+        self._vocabulary = None
+        if self.tokenizer.exists:
+            try:
+                self._vocabulary = self.dispatcher.guides.vocabulary
+            except ValueError as error:
+                log.warning("Structured output is off, as it can't read the tokenizer: %s", error)
+        self.spelling = Spelling(self.tokenizer, self._vocabulary)
+
+        template = llm._chat_template
+        template.compile()
+        self.prompter = Prompter(template, self.tokenizer)
+        source = "".join(template.sources)
+        self.call_format = CALL_FORMATS.get(settings.tool_call_parser, detect_format(source))
+        parser = settings.reasoning_parser
+        self.reasons = THINK_CLOSING in source if parser == "auto" else parser != "none"
+
+    def check_name(self, name: str) -> str:
+        names = self.settings.served_model_name
+        if name not in names:
+            message = f"model is {shown(name)}; this server has {', '.join(names)}"
+            raise ApiError(message, "model", status=404, code="model_not_found")
+        return name
+
+    def read_name(self, fields: Fields) -> str:
+        return self.check_name(fields.get("model", str) or self.settings.served_model_name[0])
+
+    def check_length(self, prompt: list[int], param: str) -> None:
+        """The engine would refuse it too, but only after the event loop had copied it."""
+        context = self.llm.info.max_model_len
+        if len(prompt) > context:
+            message = f"{param} has {len(prompt)} tokens; the model's context is {context}"
+            raise ApiError(message, param, code="context_length_exceeded")
+
+    def special_token(self, text: str) -> int | None:
+        token = self.tokenizer.token_id(text)
+        if token is None or self._vocabulary is None:
+            return None
+        return token if self._vocabulary.is_special_token(token) else None
+
+    def compile(self, source: str, param: str) -> Grammar:
+        if self._vocabulary is None:
+            raise ApiError(f"{param} needs a tokenizer that llguidance can read", param)
+        with blaming(param):
+            return self.dispatcher.guides.compile(source, param)

@@ -1,0 +1,43 @@
+"""/tokenize and /detokenize, with vLLM's fields."""
+
+from fulmen.server.chat import read_template_variables
+from fulmen.server.errors import ApiError, blaming
+from fulmen.server.fields import Fields, token_ids
+from fulmen.server.messages import read_messages
+from fulmen.server.served import Served
+
+
+def tokenize(fields: Fields, served: Served) -> dict[str, object]:
+    """A conversation gets the very tokens that a chat request would."""
+    served.read_name(fields)
+    with_texts = fields.flag("return_token_strs")
+    if fields.raw("messages") is None:
+        text, special = fields.need("prompt", str), fields.flag("add_special_tokens", default=True)
+        fields.refuse_others()
+        with blaming("prompt"):
+            tokens = served.tokenizer.encode(text, add_special_tokens=special)
+    else:
+        messages, variables = read_messages(fields), read_template_variables(fields)
+        fields.only_defaults({"add_special_tokens": False, "prompt": None})
+        fields.refuse_others()
+        with blaming("messages"):
+            tokens = served.prompter.encode(served.prompter.render(messages, variables))
+    return {
+        "count": len(tokens),
+        "max_model_len": served.llm.info.max_model_len,
+        "tokens": tokens,
+        "token_strs": [served.spelling.text_of(token) for token in tokens] if with_texts else None,
+    }
+
+
+def detokenize(fields: Fields, served: Served) -> dict[str, object]:
+    served.read_name(fields)
+    tokens = token_ids(fields.raw("tokens"), "tokens")
+    fields.refuse_others()
+    size = served.llm.info.vocab_size
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < size:
+            raise ApiError(f"tokens has the token {token}; expected 0 to {size - 1}", "tokens")
+    with blaming("tokens"):
+        served.tokenizer.require("requests to /detokenize")
+    return {"prompt": served.tokenizer.decode(tokens, skip_special_tokens=False)}
