@@ -102,7 +102,7 @@ def test_qwen_s_calls(qwen):
     assert ask(qwen, "calls", tools=TOOLS, parallel_tool_calls=False)[2] == calls[:1]
     unread = ("Ask.", f"Wait.\n{CALL}\n{OTHER_CALL}", [], "stop")
     assert ask(qwen, "calls", tools=TOOLS, tool_choice="none") == unread
-    assert ask(qwen, "calls", tools=TOOLS, max_tokens=49)[2:] == ([("f", '{"a')], "length")
+    assert ask(qwen, "calls", tools=TOOLS, max_tokens=48)[2:] == ([("f", '{"a')], "length")
 
 
 def test_llama_s_calls(llama):

@@ -56,6 +56,11 @@ class Guides:
 
         return LLExecutor(min(os.cpu_count() or 1, _MOST_THREADS))
 
+    def special_token(self, text: str) -> int | None:
+        """The token of that spelling, if a grammar must name it by its id and not by its text."""
+        token = self._tokenizer.token_id(text)
+        return token if token is not None and self.vocabulary.is_special_token(token) else None
+
     def compile(self, source: str, name: str = "structured_outputs") -> Grammar:
         """`source` is Lark, and `name` is what errors call it. Other threads run meanwhile."""
         from llguidance import LLMatcher, LLParserLimits

@@ -57,7 +57,8 @@ def _reasoning_after(prompt: str) -> Reasoning:
 def read_chat(fields: Fields, served: Served) -> Order:
     model = served.read_name(fields)
     messages = read_messages(fields)
-    options = read_sampling(fields, served.settings.max_n) | {"logprobs": _logprob_count(fields)}
+    options = read_sampling(fields, served.settings.max_n)
+    options["logprobs"] = _logprob_count(fields)
     names = SAME_NAMES | {"prompt": "messages", "logprobs": "top_logprobs"}
     if (limit := fields.get("max_completion_tokens", int)) is not None:
         options["max_tokens"], names["max_tokens"] = limit, "max_completion_tokens"

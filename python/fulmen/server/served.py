@@ -60,10 +60,7 @@ class Served:
             raise ApiError(message, param, code="context_length_exceeded")
 
     def special_token(self, text: str) -> int | None:
-        token = self.tokenizer.token_id(text)
-        if token is None or self._vocabulary is None:
-            return None
-        return token if self._vocabulary.is_special_token(token) else None
+        return None if self._vocabulary is None else self.dispatcher.guides.special_token(text)
 
     def compile(self, source: str, param: str) -> Grammar:
         if self._vocabulary is None:

@@ -1,0 +1,137 @@
+"""Good, malformed and abandoned requests at once, in a pool that forces preemption.
+
+FULMEN_SOAK_REQUESTS=10000 makes it the long run.
+"""
+
+import os
+import random
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import openai
+import pytest
+from checkpoints import BOS
+from servers import Server, eventually, save_chat_model
+
+from fulmen import LLM, SamplingParams
+
+REQUESTS = int(os.environ.get("FULMEN_SOAK_REQUESTS", 500))
+ROUNDS = 5
+CLIENTS = 24
+MOST_GROWTH = 4 * 2**20
+
+FAULTS = [
+    {"temperature": -1},
+    {"logit_bias": {"9999": 1}},
+    {"max_tokens": "many"},
+    {"n": 0},
+    {"stop": [""]},
+    {"max_tokens": 400},  # The pool is too small for it.
+    {"structured_outputs": {"regex": "["}},
+]
+
+
+class Case(NamedTuple):
+    fate: str
+    prompt: object
+    """A string, token ids, or a message."""
+    options: dict
+    stream: bool
+
+
+def new_case(rng):
+    text = rng.choice(["", "A prefix that many prompts have in common. "]) + str(rng.random())
+    prompt = rng.choice([text, [BOS, *text.encode()], {"role": "user", "content": text}])
+    options = {
+        "seed": rng.getrandbits(40),
+        "max_tokens": rng.randint(1, 40),
+        "n": rng.randint(1, 2),
+    }
+    options |= rng.choice(
+        [
+            {"temperature": 0},
+            {"top_k": 20, "top_p": 0.9},
+            {"repetition_penalty": 1.3, "frequency_penalty": 0.5},
+            {"stop": ["ab", "é"], "logit_bias": {97: 4, 98: 4}},
+            {"prompt_logprobs": 1},
+            {"structured_outputs": {"regex": f"[a-z]{{3,{rng.randint(3, 30)}}}"}},
+        ]
+    )
+    fate = rng.choices(["good", "malformed", "dropped"], [8, 1, 1])[0]
+    if fate == "malformed":
+        options |= rng.choice(FAULTS)
+    elif fate == "dropped":
+        options = {"max_tokens": 150, "n": 2, "ignore_eos": True}
+    return Case(fate, prompt, options, rng.random() < 0.5)
+
+
+def ask(server, case, stream):
+    extra = case.options | {"return_token_ids": True}
+    if isinstance(case.prompt, dict):
+        return server.chat([case.prompt], stream=stream, extra_body=extra)
+    return server.complete(case.prompt, stream=stream, extra_body=extra)
+
+
+def outcome_of(server, case):
+    """For a good request, each choice's text, tokens and finish reason."""
+    if case.fate == "malformed":
+        with pytest.raises(openai.BadRequestError):
+            ask(server, case, case.stream)
+        return None
+    if case.fate == "dropped":
+        if case.stream:
+            with ask(server, case, stream=True) as stream:
+                next(stream)
+        else:
+            with server.open_socket("/v1/completions", {"prompt": "a"} | case.options):
+                server.send("GET", "/health")  # By now it has been read.
+        return None
+    answer = ask(server, case, case.stream)
+    found = [("", [], None)] * case.options["n"]
+    for response in answer if case.stream else [answer]:
+        for choice in response.choices:
+            if isinstance(case.prompt, dict):
+                new = (choice.delta if case.stream else choice.message).content or ""
+            else:
+                new = choice.text
+            text, tokens, ended = found[choice.index]
+            assert ended is None
+            found[choice.index] = text + new, tokens + choice.token_ids, choice.finish_reason
+    return found
+
+
+def expected_of(llm, case):
+    if case.fate != "good":
+        return None
+    prompt = llm.chat_prompt([case.prompt]) if isinstance(case.prompt, dict) else case.prompt
+    completions = llm.generate([prompt], SamplingParams(**case.options))
+    return [(each.text, each.token_ids, each.finish_reason) for each in completions]
+
+
+def test_every_good_request_is_answered_and_nothing_leaks(tmp_path):
+    folder = save_chat_model(tmp_path)
+    llm = LLM(folder, device="cpu", reproducible=True, enable_prefix_caching=False, threads=1)
+    rng = random.Random(0)
+    memory = []
+    flags = ["--reproducible", "--num-gpu-blocks-override=16", "--max-num-batched-tokens=48"]
+    with Server(folder, *flags) as server, ThreadPoolExecutor(CLIENTS) as clients:
+        for _ in range(ROUNDS):
+            cases = [new_case(rng) for _ in range(REQUESTS // ROUNDS)]
+            outcomes = list(clients.map(lambda case: outcome_of(server, case), cases))
+            for case, outcome in zip(cases, outcomes, strict=True):
+                assert outcome == expected_of(llm, case), case
+            eventually(server.is_idle)
+            memory.append(server.metric("process_resident_memory_bytes"))
+
+        counts = {
+            "preemptions": server.metric("num_preemptions_total"),
+            "cached tokens": server.metric("prefix_cache_hits_total"),
+            "aborted completions": server.metric("completions_total", finish_reason="abort"),
+            "refusals": server.metric("http_responses_total", status="400"),
+        }
+        print(counts, "resident MiB:", [round(size / 2**20, 1) for size in memory])
+        assert all(counts.values()), counts
+        assert memory[-1] - memory[1] < MOST_GROWTH
+        # Every page is free again: one request can take them all.
+        usage = server.complete([1] * 200, max_tokens=57, extra_body={"ignore_eos": True}).usage
+        assert usage.total_tokens == 16 * 16 + 1

@@ -1,0 +1,208 @@
+"""Grammars: a random model has to write what they ask for, offline and through the server."""
+
+import json
+import re
+
+import jsonschema
+import pydantic
+import pytest
+from checkpoints import EOS, byte_tokenizer
+from servers import HELLO, MODEL, TAGS, TEMPLATE, Server, eventually, save_chat_model
+from tokenizers import Tokenizer
+
+from fulmen import LLM, SamplingParams
+from fulmen.llm.guides import Guides
+from fulmen.llm.tokenizer import Tokenizer as FulmenTokenizer
+from fulmen.server.grammars import reply_grammar
+from fulmen.server.reply import Reasoning
+from fulmen.server.tools import HERMES, LLAMA, Tool, ToolUse
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "maxLength": 5},
+        "days": {"type": "array", "items": {"$ref": "#/$defs/day"}, "maxItems": 3},
+        "unit": {"enum": ["°C", "°F"]},
+    },
+    "$defs": {"day": {"type": "integer", "minimum": 1, "maximum": 31}},
+    "required": ["city", "days", "unit"],
+    "additionalProperties": False,
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": SCHEMA, "strict": True}},
+    {"type": "function", "function": {"name": "time"}},
+]
+THINK, END_THINK, TOOL_CALL, _ = range(EOS + 1, EOS + 5)
+
+
+def save_tokenizer(folder, tags):
+    tokenizer = Tokenizer.from_str(byte_tokenizer().to_str())
+    tokenizer.add_tokens(tags)
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = save_chat_model(tmp_path_factory.mktemp("model"), context=1024)
+    save_tokenizer(folder, TAGS)
+    (folder / "chat_template.jinja").write_text(TEMPLATE + "{# </think> <tool_call> #}{{ ending }}")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    return LLM(folder, device="cpu", reproducible=True, threads=1)
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with Server(folder, "--reproducible") as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("wanted", "is_right"),
+    [
+        (
+            {"json": SCHEMA},
+            lambda t: jsonschema.Draft202012Validator(SCHEMA).is_valid(json.loads(t)),
+        ),
+        ({"json": '{"type": "boolean"}'}, lambda text: text in ("true", "false")),
+        ({"regex": r"\d{2}/[é-ü]\n"}, lambda text: re.fullmatch(r"[0-9]{2}/[é-ü]\n", text)),
+        ({"choice": ['a "b"', "🦊", "a"]}, lambda text: text in ('a "b"', "🦊", "a")),
+        ({"grammar": 'start: "(" start ")" | "x"'}, lambda text: text.strip("()") == "x"),
+    ],
+    ids=["schema", "schema text", "regex", "choice", "grammar"],
+)
+def test_each_kind_of_grammar_holds_offline_and_served(llm, server, wanted, is_right):
+    options = {"n": 12, "seed": 1, "max_tokens": 300}
+    free = SamplingParams(seed=1, max_tokens=20)
+    *completions, beside = llm.generate(
+        ["a", "a"], [SamplingParams(structured_outputs=wanted, **options), free]
+    )
+    assert all(c.finish_reason == "stop" and is_right(c.text) for c in completions), completions
+    assert len({completion.text for completion in completions}) > 1
+    assert [beside] == llm.generate("a", free)
+    served = server.complete("a", extra_body={"structured_outputs": wanted}, **options)
+    assert [choice.text for choice in served.choices] == [c.text for c in completions]
+
+
+def test_a_grammar_holds_through_preemption(folder, llm):
+    params = SamplingParams(structured_outputs={"regex": "[a-f]{40}"}, n=6, seed=2, max_tokens=41)
+    tight = LLM(folder, device="cpu", reproducible=True, num_gpu_blocks_override=5, threads=1)
+    assert tight.generate("a", params) == llm.generate("a", params)
+    assert tight.stats().preemptions > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"structured_outputs": "json"}, TypeError, "not a mapping"),
+        ({"structured_outputs": {"json": {"const": {1}}}}, ValueError, "json is not valid JSON"),
+        ({"structured_outputs": {"json": False}}, TypeError, "expected a JSON schema"),
+        ({"structured_outputs": {"choice": ["\ud800"]}}, ValueError, "lone surrogate"),
+        ({"structured_outputs": {"regex": "a"}, "min_tokens": 2}, ValueError, "min_tokens can't"),
+    ],
+)
+def test_bad_structured_outputs_are_refused_offline(llm, options, error, message):
+    with pytest.raises(error, match=message):
+        llm.generate("a", SamplingParams(**options))
+    assert llm.stats().waiting == 0
+
+
+def test_the_client_parses_its_own_model(server):
+    class Pet(pydantic.BaseModel):
+        name: str = pydantic.Field(max_length=4)
+        is_cat: bool
+
+    options = {"messages": HELLO, "n": 4, "seed": 1, "logit_bias": {THINK: -100}}
+    parsed = server.client.chat.completions.parse(model=MODEL, response_format=Pet, **options)
+    assert [type(choice.message.parsed) for choice in parsed.choices] == [Pet] * 4
+
+
+def test_json_object_gives_an_object(server):
+    bias = {THINK: -100, ord('"'): 5, ord("}"): 5}
+    answer = server.chat(response_format={"type": "json_object"}, n=6, seed=1, logit_bias=bias)
+    assert [type(json.loads(choice.message.content)) for choice in answer.choices] == [dict] * 6
+
+
+@pytest.mark.parametrize("ending", ["", "<think>"])
+def test_the_schema_begins_after_the_reasoning(server, ending):
+    answer = server.chat(
+        response_format={"type": "json_schema", "json_schema": {"name": "w", "schema": SCHEMA}},
+        logit_bias={THINK: 100, END_THINK: 3},
+        extra_body={"chat_template_kwargs": {"ending": ending}},
+        n=6,
+        seed=1,
+    )
+    assert any(getattr(choice.message, "reasoning", None) for choice in answer.choices)
+    for choice in answer.choices:
+        jsonschema.validate(json.loads(choice.message.content), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("options", "names", "several"),
+    [
+        ({"tool_choice": "required"}, {"weather", "time"}, True),
+        ({"tool_choice": "required", "parallel_tool_calls": False}, {"weather", "time"}, False),
+        ({"tool_choice": {"type": "function", "function": {"name": "time"}}}, {"time"}, False),
+        ({"logit_bias": {TOOL_CALL: 100, EOS: 50}}, {"weather", "time"}, False),
+    ],
+    ids=["required", "one", "named", "strict"],
+)
+def test_forced_and_strict_calls_follow_their_schemas(server, options, names, several):
+    options = {"tools": TOOLS, "n": 16, "seed": 1, "logit_bias": {THINK: -100, EOS: 1}} | options
+    choices = server.chat(**options).choices
+    assert {choice.finish_reason for choice in choices} == {"tool_calls"}
+    assert any(len(choice.message.tool_calls) > 1 for choice in choices) == several
+    calls = [call.function for choice in choices for call in choice.message.tool_calls]
+    assert {call.name for call in calls} == names
+    for call in calls:
+        schema = SCHEMA if call.name == "weather" else {"const": {}}
+        jsonschema.validate(json.loads(call.arguments), schema)
+
+    streamed = {}
+    for chunk in server.chat(stream=True, **options):
+        for part in chunk.choices[0].delta.tool_calls or ():
+            key = chunk.choices[0].index, part.index
+            streamed[key] = streamed.get(key, "") + part.function.arguments
+    assert [streamed[key] for key in sorted(streamed)] == [call.arguments for call in calls]
+    eventually(server.is_idle)
+
+
+CALL = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+BARE = '{"name": "f", "parameters": {}}'
+WRONG = CALL.replace("{}", '{"a": 1}')
+
+
+@pytest.mark.parametrize("tags", [[*TAGS, "<|python_tag|>"], []], ids=["tokens", "text"])
+@pytest.mark.parametrize(
+    ("answer", "call_format", "required", "reasoning", "good", "bad"),
+    [
+        ('"1"', None, False, "POSSIBLE", ["1", "<think></think>1", "<think>a</think>\n\n1"], ["a"]),
+        ('"1"', None, False, "BEGUN", ["1 < 2</think>1"], ["1", "a</think>b</think>1"]),
+        ('"1"', HERMES, False, "NONE", ["1", CALL], ["a", "1" + CALL]),
+        (None, HERMES, True, "NONE", [CALL, f"{CALL}\n{CALL}"], ["a" + CALL, WRONG, ""]),
+        (None, HERMES, False, "NONE", ["a <b", CALL, "a\n" + CALL], [WRONG, "a" + WRONG]),
+        (None, HERMES, False, "POSSIBLE", ["a", "<think>a</think>\n" + CALL], ["a" + WRONG]),
+        (None, LLAMA, True, "NONE", [BARE], ["a", BARE + BARE, BARE.replace('"f"', '"g"')]),
+        (None, LLAMA, False, "NONE", [BARE, " a {b}"], [' {"name": "f", "parameters": 1}']),
+    ],
+)
+def test_a_reply_s_grammar_whether_or_not_its_tags_are_tokens(
+    tmp_path, tags, answer, call_format, required, reasoning, good, bad
+):
+    save_tokenizer(tmp_path, tags)
+    tokenizer = FulmenTokenizer(tmp_path)
+    tool = Tool("f", {"type": "object", "additionalProperties": False}, strict=True)
+    use = call_format and ToolUse([tool], call_format, required, parallel=True)
+    guides = Guides(tokenizer, 300, [EOS])
+    source = reply_grammar(answer, use, Reasoning[reasoning], guides.special_token)
+    grammar = guides.compile(source)
+
+    def accepts(text):
+        matcher = grammar.matcher.deep_copy()
+        tokens = tokenizer.encode(text, add_special_tokens=False)
+        return matcher.consume_tokens(tokens) and matcher.is_accepting()
+
+    assert [text for text in good + bad if accepts(text)] == good
