@@ -48,6 +48,7 @@ def test_health_succeeds_only_once_the_model_is_ready(folder, tmp_path):
         assert server.complete().usage.completion_tokens
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(30) == 0
+        assert server.log.endswith("Serving tiny\nShutting down; open requests: 0\n")
 
 
 def test_sigterm_ends_a_load(folder, tmp_path):

@@ -79,7 +79,7 @@ def ask(server, reply, ending="", extra=None, **options):
 
 @pytest.mark.parametrize(
     ("stop", "text"),
-    [(None, REPLIES["split"]), ("END", "naïve 🦊 你好, "), (["🦊 你", "e!"], "naïve ")],
+    [(None, REPLIES["split"]), ("na", ""), ("END", "naïve 🦊 你好, "), (["🦊 你", "e!"], "naïve ")],
 )
 def test_characters_come_whole_and_stop_strings_not_at_all(qwen, stop, text):
     assert ask(qwen, "split", stop=stop) == (None, text, [], "stop")

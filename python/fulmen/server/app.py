@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
-import functools
 import hmac
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from aiohttp import web
@@ -33,13 +32,16 @@ Reader = Callable[[Fields, Served], T]
 # A small request is read on the event loop, which is quicker than going to a worker and back.
 _SMALL_BODY = 4096
 _GRAMMAR_FIELDS = ("response_format", "structured_outputs", "tools")
-_WORKERS = 4
 _CLIENT_GONE = 499  # As nginx logs it.
 _ERROR_HEADERS = {401: ("WWW-Authenticate", "Bearer"), 429: ("Retry-After", "1")}
 
 
 def _bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")
+
+
+async def _run(work: Callable[[], T], *, is_slow: bool) -> T:
+    return await asyncio.to_thread(work) if is_slow else work()
 
 
 def _error_response(error: ApiError) -> web.Response:
@@ -60,23 +62,19 @@ class Api:
         """Why requests get a 503. `served` and `pump` are set before this is cleared."""
         self.open_requests = 0
         self.metrics.open_requests.set_function(lambda: self.open_requests)
-        self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="fulmen-worker")
 
     def application(self) -> web.Application:
         @web.middleware
         async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
             return await self._guard(request, handler)
 
-        def post(path: str, handler: Callable[..., object], read: Reader[object]) -> web.RouteDef:
-            return web.post(path, functools.partial(handler, read))  # type: ignore[arg-type]
-
         app = web.Application(middlewares=[guard], client_max_size=self.settings.max_body_bytes)
         app.add_routes(
             [
-                post("/v1/completions", self._generate, read_completion),
-                post("/v1/chat/completions", self._generate, read_chat),
-                post("/tokenize", self._convert, tokens.tokenize),
-                post("/detokenize", self._convert, tokens.detokenize),
+                web.post("/v1/completions", partial(self._generate, read_completion)),
+                web.post("/v1/chat/completions", partial(self._generate, read_chat)),
+                web.post("/tokenize", partial(self._convert, tokens.tokenize)),
+                web.post("/detokenize", partial(self._convert, tokens.detokenize)),
                 web.get("/v1/models", self._models),
                 web.get("/v1/models/{name:.+}", self._model),
                 web.get("/health", self._health),
@@ -148,17 +146,12 @@ class Api:
         finally:
             self.open_requests -= 1
 
-    async def _run(self, work: Callable[[], T], *, is_slow: bool) -> T:
-        if is_slow:
-            return await asyncio.get_running_loop().run_in_executor(self._workers, work)
-        return work()
-
     async def _read(self, request: web.Request, read: Reader[T]) -> T:
         body = await read_body(request, self.settings)
         is_large = len(body) > _SMALL_BODY
-        values = await self._run(lambda: parse_object(body), is_slow=is_large)
+        values = await _run(lambda: parse_object(body), is_slow=is_large)
         is_slow = is_large or any(values.get(name) for name in _GRAMMAR_FIELDS)
-        return await self._run(lambda: read(Fields(values), self.served), is_slow=is_slow)
+        return await _run(lambda: read(Fields(values), self.served), is_slow=is_slow)
 
     async def _generate(self, read: Reader[Order], request: web.Request) -> web.StreamResponse:
         """When its client goes, aiohttp cancels it, and leaving the job frees the pages."""
@@ -171,7 +164,7 @@ class Api:
                 await job.take()
                 completions = job.completions
             is_slow = order.params.logprobs is not None or order.params.prompt_logprobs is not None
-            return await self._run(lambda: whole_response(order, completions), is_slow=is_slow)
+            return await _run(lambda: whole_response(order, completions), is_slow=is_slow)
 
     async def _convert(self, read: Reader[object], request: web.Request) -> web.Response:
         with self._admitted():

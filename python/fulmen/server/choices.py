@@ -121,6 +121,7 @@ class ChatChoice(Choice):
     ) -> None:
         super().__init__(index, spelling, params, extras)
         self._reader = reader
+        self._is_empty = True
 
     def chunk(self, delta: Delta) -> Json | None:
         message = self._message(delta, numbered=True)
@@ -131,14 +132,14 @@ class ChatChoice(Choice):
     def whole(self, completion: Completion) -> Json:
         delta = as_one_delta(completion)
         message = self._message(delta, numbered=False)
-        is_empty = "tool_calls" not in message and "reasoning" not in message
-        message.setdefault("content", "" if is_empty else None)
+        message.setdefault("content", None)
         return self._finished(delta, "message", message)
 
     def _message(self, delta: Delta, *, numbered: bool) -> Json:
         parts = self._reader.push(delta, is_last=delta.finish_reason is not None)
         message: Json = {"role": "assistant"} if self._is_first else {}
-        if parts.content:
+        self._is_empty &= not (parts.content or parts.reasoning or parts.calls)
+        if parts.content or (self._is_empty and delta.finish_reason):
             message["content"] = parts.content
         if parts.reasoning:  # Clients know it under either name.
             message["reasoning"] = message["reasoning_content"] = parts.reasoning

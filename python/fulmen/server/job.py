@@ -8,6 +8,8 @@ from fulmen.llm.dispatch import Request
 from fulmen.server.errors import ApiError
 from fulmen.server.metrics import Metrics
 
+_MOST_AT_ONCE = 256
+
 
 class Job:
     """Collects deltas until its handler comes for them, so that a slow client delays no one."""
@@ -55,13 +57,16 @@ class Job:
         self._wake()
 
     async def take(self) -> list[tuple[int, Delta]]:
-        """The deltas so far, each with its choice's number. There are none once it has ended."""
-        if not self._deltas and self.unfinished and not self._failure:
+        """The next deltas, each with its choice's number. There are none once it has ended."""
+        if self._deltas:
+            await asyncio.sleep(0)  # A client that is catching up takes turns with the others.
+        elif self.unfinished and not self._failure:
             self._waiter = asyncio.get_running_loop().create_future()
             await self._waiter
         if self._failure and not self._deltas:
             raise self._failure
-        deltas, self._deltas = self._deltas, []
+        deltas = self._deltas[:_MOST_AT_ONCE]
+        del self._deltas[:_MOST_AT_ONCE]
         return deltas
 
     def _wake(self) -> None:

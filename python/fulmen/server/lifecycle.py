@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -18,7 +19,7 @@ from aiohttp.http import HttpProcessingError
 from fulmen.llm import LLM
 from fulmen.server.app import Api
 from fulmen.server.errors import ApiError
-from fulmen.server.pump import Pump
+from fulmen.server.pump import Pump, post
 from fulmen.server.served import Served, log
 from fulmen.server.settings import Settings
 
@@ -27,6 +28,7 @@ _SWITCH_SECONDS = 0.0002
 _WATCH_SECONDS = 0.25
 _FLUSH_SECONDS = 2
 _BACKLOG = 4096
+_WORKERS = 4  # For long prompts, grammars and large answers. They share the GIL with the loop.
 
 
 class _Stalls:
@@ -60,10 +62,11 @@ class _Server:
         self._signals = 0
         self._fault: BaseException | None = None
         self._ending = asyncio.Event()
-        self.engine_thread: threading.Thread | None = None
+        self._engine_thread: threading.Thread | None = None
 
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
+        loop.set_default_executor(ThreadPoolExecutor(_WORKERS, "fulmen-worker"))
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, self._on_signal)
         runner = web.AppRunner(
@@ -78,10 +81,10 @@ class _Server:
             await web.TCPSite(runner, settings.host, settings.port, backlog=_BACKLOG).start()
             host, port = runner.addresses[0][:2]
             log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-            self.engine_thread = threading.Thread(
+            self._engine_thread = threading.Thread(
                 target=self._run_engine, args=[loop], name="fulmen-engine", daemon=True
             )
-            self.engine_thread.start()
+            self._engine_thread.start()
             assert runner.server is not None
             watch = asyncio.create_task(self._watch(runner.server))
             await self._ending.wait()
@@ -93,18 +96,28 @@ class _Server:
             raise self._fault
         return 0 if self._fault is None else 1
 
+    def close(self) -> bool:
+        """Frees the model, unless its thread is still busy with it."""
+        if self._pump is None or self._engine_thread is None:
+            return False
+        self._engine_thread.join(_FLUSH_SECONDS)
+        if self._engine_thread.is_alive():
+            return False
+        self._api.served.llm.close()
+        return True
+
     def _run_engine(self, loop: asyncio.AbstractEventLoop) -> None:
         """The thread that loads the model is the one that steps it."""
         try:
             served = Served(self._load(), self._settings)
         except Exception as error:
-            loop.call_soon_threadsafe(self._on_fault, error)
+            post(loop, self._on_fault, error)
             return
         gc.collect()
         gc.freeze()  # Full collections then skip the libraries' objects, and pause far less.
         self._api.metrics.watch(served.llm)
         pump = Pump(served, self._api.metrics, loop, self._on_fault)
-        loop.call_soon_threadsafe(self._open, served, pump)
+        post(loop, self._open, served, pump)
         pump.run()
 
     def _open(self, served: Served, pump: Pump) -> None:
@@ -178,9 +191,7 @@ def serve(settings: Settings, load: Callable[[], LLM]) -> int:
     _set_up_process()
     server = _Server(settings, load)
     status = asyncio.run(server.run())
-    assert server.engine_thread is not None
-    server.engine_thread.join(_FLUSH_SECONDS)
-    if status != 0 or server.engine_thread.is_alive():
+    if status != 0 or not server.close():
         # A load or a step is still under way, or freeing memory would wait for a broken GPU.
         sys.stderr.flush()
         os._exit(status)

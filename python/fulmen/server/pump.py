@@ -7,9 +7,9 @@ which it does while the next step runs.
 import asyncio
 import contextlib
 import functools
+import queue
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 
 from fulmen import _core
@@ -18,6 +18,15 @@ from fulmen.server.job import Job
 from fulmen.server.metrics import Metrics
 from fulmen.server.options import Order
 from fulmen.server.served import Served
+
+# The engine waits for the loop once it is this far ahead, which bounds the loop's pauses.
+_MOST_STEPS_AHEAD = 32
+
+
+def post(loop: asyncio.AbstractEventLoop, callback: Callable[..., None], *given: object) -> None:
+    """Calls back on the loop, unless it has closed: a load or a step can outlast a shutdown."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback, *given)
 
 
 class Pump:
@@ -38,7 +47,7 @@ class Pump:
         self._jobs: set[Job] = set()
         self._refusal: ApiError | None = None
 
-        self._batches: deque[list[_core.Update]] = deque()
+        self._batches: queue.Queue[list[_core.Update]] = queue.Queue(_MOST_STEPS_AHEAD)
         self._changed = threading.Event()
         self._step_began: float | None = None
 
@@ -53,12 +62,12 @@ class Pump:
                 updates = self._dispatcher.step()
                 self._step_began = None
                 if updates:
-                    self._batches.append(updates)
-                    self._loop.call_soon_threadsafe(self._route)
+                    self._batches.put(updates)
+                    post(self._loop, self._route)
                 elif not any(self._llm.stats()[:2]):  # None running, and none waiting.
                     self._changed.wait()
         except Exception as error:
-            self._loop.call_soon_threadsafe(self._on_fault, error)
+            post(self._loop, self._on_fault, error)
 
     def seconds_in_step(self) -> float:
         began = self._step_began
@@ -107,7 +116,7 @@ class Pump:
     def _route(self) -> None:
         """If the loop has fallen behind, each client gets several steps' tokens in one write."""
         try:
-            for _ in range(len(self._batches)):
-                self._dispatcher.route(self._batches.popleft())
+            for _ in range(self._batches.qsize()):
+                self._dispatcher.route(self._batches.get_nowait())
         except Exception as error:  # Tokens are lost, and no request may go on with a gap.
             self._on_fault(error)

@@ -1,5 +1,6 @@
 """Sends a job's results: as one JSON object, or as server-sent events."""
 
+import asyncio
 import json
 import secrets
 import time
@@ -7,7 +8,7 @@ from collections.abc import Sequence
 
 from aiohttp import web
 
-from fulmen.llm import Completion
+from fulmen.llm import Completion, Delta
 from fulmen.server.choices import Json
 from fulmen.server.errors import ApiError
 from fulmen.server.job import Job
@@ -58,30 +59,46 @@ def whole_response(order: Order, completions: Sequence[Completion]) -> web.Respo
     return web.Response(body=text.encode(), content_type="application/json")
 
 
+class _Events:
+    """Writes one stream's events. All that they have in common is encoded once."""
+
+    def __init__(self, order: Order, completions: Sequence[Completion]) -> None:
+        self._order = order
+        self._completions = completions
+        self._choices = [order.new_choice(i) for i in range(len(completions))]
+        self._head = f'data: {_encode(_envelope(order))[:-1]},"choices":['
+        self._tail = '],"usage":null}\n\n' if order.delivery.include_usage else "]}\n\n"
+        self._generated = 0
+
+    def of(self, deltas: list[tuple[int, Delta]]) -> str:
+        events = ""
+        for index, delta in deltas:
+            self._generated += len(delta.token_ids)
+            if (chunk := self._choices[index].chunk(delta)) is not None:
+                tail = self._usage_tail() if self._order.delivery.continuous_usage else self._tail
+                events += f"{self._head}{_encode(chunk)}{tail}"
+        return events
+
+    def usage(self) -> str:
+        return self._head + self._usage_tail() if self._order.delivery.include_usage else ""
+
+    def _usage_tail(self) -> str:
+        usage = _usage(self._order, self._completions, self._generated)
+        return f'],"usage":{_encode(usage)}}}\n\n'
+
+
 async def stream_response(request: web.Request, order: Order, job: Job) -> web.StreamResponse:
     """A failure after the headers is an event with an `error`, which OpenAI's clients raise."""
     response = web.StreamResponse(headers=_EVENT_HEADERS)
     await response.prepare(request)
-    delivery, completions = order.delivery, job.completions
-    choices = [order.new_choice(i) for i in range(len(completions))]
-    head = f'data: {_encode(_envelope(order))[:-1]},"choices":['
-    tail = '],"usage":null}\n\n' if delivery.include_usage else "]}\n\n"
-    generated = 0
-
-    def usage_tail() -> str:
-        return f'],"usage":{_encode(_usage(order, completions, generated))}}}\n\n'
-
+    events = _Events(order, job.completions)
+    is_slow = order.params.prompt_logprobs is not None  # One delta then spells a whole prompt.
     try:
         while deltas := await job.take():
-            events = ""
-            for index, delta in deltas:
-                generated += len(delta.token_ids)
-                if (chunk := choices[index].chunk(delta)) is not None:
-                    end = usage_tail() if delivery.continuous_usage else tail
-                    events += f"{head}{_encode(chunk)}{end}"
-            if events:
-                await response.write(events.encode())
-        last = head + usage_tail() if delivery.include_usage else ""
+            text = await asyncio.to_thread(events.of, deltas) if is_slow else events.of(deltas)
+            if text:
+                await response.write(text.encode())
+        last = events.usage()
     except ApiError as error:
         last = f"data: {_encode(error.body())}\n\n"
     await response.write_eof(f"{last}data: [DONE]\n\n".encode())
