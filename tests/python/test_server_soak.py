@@ -114,6 +114,7 @@ def test_every_good_request_is_answered_and_nothing_leaks(tmp_path):
     rng = random.Random(0)
     memory = []
     flags = ["--reproducible", "--num-gpu-blocks-override=16", "--max-num-batched-tokens=48"]
+    flags.append("--async-scheduling")  # As on a GPU.
     with Server(folder, *flags) as server, ThreadPoolExecutor(CLIENTS) as clients:
         for _ in range(ROUNDS):
             cases = [new_case(rng) for _ in range(REQUESTS // ROUNDS)]

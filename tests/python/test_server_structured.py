@@ -75,7 +75,7 @@ def server(folder):
     ids=["schema", "schema text", "regex", "choice", "grammar"],
 )
 def test_each_kind_of_grammar_holds_offline_and_served(llm, server, wanted, is_right):
-    options = {"n": 12, "seed": 1, "max_tokens": 300}
+    options = {"n": 12, "seed": 1, "max_tokens": 300, "temperature": 5}
     free = SamplingParams(seed=1, max_tokens=20)
     *completions, beside = llm.generate(
         ["a", "a"], [SamplingParams(structured_outputs=wanted, **options), free]
@@ -151,7 +151,8 @@ def test_the_schema_begins_after_the_reasoning(server, ending):
     ids=["required", "one", "named", "strict"],
 )
 def test_forced_and_strict_calls_follow_their_schemas(server, options, names, several):
-    options = {"tools": TOOLS, "n": 16, "seed": 1, "logit_bias": {THINK: -100, EOS: 1}} | options
+    options = {"tools": TOOLS, "n": 16, "seed": 1, "logit_bias": {THINK: -100, EOS: 3}} | options
+    options["temperature"] = 3  # So that it takes every branch.
     choices = server.chat(**options).choices
     assert {choice.finish_reason for choice in choices} == {"tool_calls"}
     assert any(len(choice.message.tool_calls) > 1 for choice in choices) == several

@@ -27,6 +27,7 @@ _ENGINE_FLAGS: dict[str, dict[str, Any]] = {
     "block_size": {"type": int, "help": "tokens in a page of the cache"},
     "kv_cache_dtype": {"help": "auto or fp8"},
     "kv_cache_memory_bytes": {"type": int, "help": "default: from the free memory"},
+    "num_gpu_blocks_override": {"type": int, "help": "the cache's size in pages"},
     "gpu_memory_utilization": {"type": float, "help": "the engine's share; default: 0.9"},
     "enable_prefix_caching": {**_SWITCH, "help": "default: on"},
     "async_scheduling": {**_SWITCH, "help": "queue a step while one runs; default: on a GPU"},

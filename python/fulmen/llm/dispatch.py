@@ -34,11 +34,10 @@ class Dispatcher:
     """Lets streams and threads share one engine. It has no thread of its own: either callers
     `wait`, or one of them calls `step` and sees that its updates reach `route` in order."""
 
-    def __init__(self, engine: _core.Engine, tokenizer: Tokenizer) -> None:
+    def __init__(self, engine: _core.Engine, tokenizer: Tokenizer, guides: Guides) -> None:
         self._engine: _core.Engine | None = engine
         self._tokenizer = tokenizer
-        _, _, _, vocab_size, _, _, _, _, eos_token_ids, *_ = engine.info()
-        self.guides = Guides(tokenizer, vocab_size, eos_token_ids)
+        self.guides = guides
         self._open: dict[int, Request] = {}
         # Its lock is reentrant, as the garbage collector may close a stream at any point.
         self._changed = threading.Condition(threading.RLock())

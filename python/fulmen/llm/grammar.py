@@ -45,7 +45,7 @@ def rule_of(structured_outputs: object) -> str:
         return f"%lark {{\n{value}\n}}"
     from llguidance import regex_to_lark
 
-    return f"/{regex_to_lark(value)}/"
+    return f"/{regex_to_lark(value, use_ascii='d')}/"  # Else \d is any script's digit.
 
 
 def grammar_of(structured_outputs: object) -> str:

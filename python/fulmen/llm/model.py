@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fulmen import _core
 from fulmen.llm.dispatch import Dispatcher, Request, Stream
+from fulmen.llm.guides import Guides
 from fulmen.llm.hub import Source
 from fulmen.llm.params import SamplingParams, unsigned_seed
 from fulmen.llm.results import Completion
@@ -138,7 +139,8 @@ class LLM:
         self.tokenizer = Tokenizer(None if skip_tokenizer_init else self._text_folder)
         engine = _core.open_engine(os.fsencode(folder), options, _show_progress)
         self.info = EngineInfo(*engine.info())
-        self._dispatcher = Dispatcher(engine, self.tokenizer)
+        guides = Guides(self.tokenizer, self.info.vocab_size, self.info.eos_token_ids)
+        self.dispatcher = Dispatcher(engine, self.tokenizer, guides)
 
     def generate(
         self,
@@ -165,15 +167,15 @@ class LLM:
                     place = f"prompts[{len(requests)}]: " if len(batch) > 1 else ""
                     raise type(error)(f"{place}{error}") from None
             for request in requests:
-                self._dispatcher.wait(request)
+                self.dispatcher.wait(request)
         finally:
             for request in requests:
-                self._dispatcher.cancel(request)
+                self.dispatcher.cancel(request)
         return [writer.completion for request in requests for writer in request.writers]
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
         """Queues a request, and yields a delta for each token. Closing it cancels the request."""
-        return Stream(self._dispatcher, self._submit(prompt, params, streamed=True))
+        return Stream(self.dispatcher, self._submit(prompt, params, streamed=True))
 
     def chat(
         self,
@@ -198,15 +200,15 @@ class LLM:
     ) -> list[int]:
         """A conversation's token ids. The template alone decides which special tokens they have."""
         variables = {"add_generation_prompt": add_generation_prompt, "tools": tools}
-        text = self._chat_template.render(messages, **{**variables, **(chat_template_kwargs or {})})
+        text = self.chat_template.render(messages, **{**variables, **(chat_template_kwargs or {})})
         return self.tokenizer.encode(text, add_special_tokens=False)
 
     def stats(self) -> EngineStats:
-        return EngineStats(*self._dispatcher.engine.stats())
+        return EngineStats(*self.dispatcher.engine.stats())
 
     def close(self) -> None:
         """Frees the weights and the cache. Requests that are still open fail."""
-        self._dispatcher.close()
+        self.dispatcher.close()
 
     def __enter__(self) -> "LLM":
         return self
@@ -215,7 +217,7 @@ class LLM:
         self.close()
 
     @functools.cached_property
-    def _chat_template(self) -> "ChatTemplate":
+    def chat_template(self) -> "ChatTemplate":
         from fulmen.llm.chat import ChatTemplate
 
         return ChatTemplate(self._text_folder, self._chat_source)
@@ -225,4 +227,4 @@ class LLM:
         if not isinstance(params, SamplingParams):
             raise TypeError(f"params is a {type(params).__name__}; expected a SamplingParams")
         ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-        return self._dispatcher.submit(ids, params, streamed=streamed)
+        return self.dispatcher.submit(ids, params, streamed=streamed)

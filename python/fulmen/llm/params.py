@@ -58,7 +58,6 @@ class SamplingParams:
         bias = {} if self.logit_bias is None else self.logit_bias
         return vars(self) | {
             "seed": unsigned_seed(self.seed),
-            "allowed_tokens": None,
             "logit_bias": dict(bias) if isinstance(bias, Mapping) else bias,
             "stop_token_ids": () if self.stop_token_ids is None else self.stop_token_ids,
         }

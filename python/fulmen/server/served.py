@@ -23,7 +23,7 @@ class Served:
         self.llm = llm
         self.settings = settings
         self.tokenizer = llm.tokenizer
-        self.dispatcher = llm._dispatcher
+        self.dispatcher = llm.dispatcher
         self.created = int(time.time())
 
         self._vocabulary = None
@@ -34,7 +34,7 @@ class Served:
                 log.warning("Structured output is off, as it can't read the tokenizer: %s", error)
         self.spelling = Spelling(self.tokenizer, self._vocabulary)
 
-        template = llm._chat_template
+        template = llm.chat_template
         template.compile()
         self.prompter = Prompter(template, self.tokenizer)
         source = "".join(template.sources)
