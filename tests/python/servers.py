@@ -21,7 +21,7 @@ from tokenizers import Tokenizer
 MODEL = "tiny"
 HELLO = [{"role": "user", "content": "Hello"}]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-TEMPLATE = """{{ bos_token }}{% if tools %}{{ tools | tojson }}{% endif %}
+TEMPLATE = """{{ bos_token }}{% if tools and not hide %}{{ tools | tojson }}{% endif %}
 {% for m in messages %}[{{ m.role }}]{{ m.reasoning_content }}{{ m.content }}
 {%- if 'tool_calls' in m %}{{ m.tool_calls[0].function.arguments | tojson }}{% endif %}
 {{- eos_token }}{% endfor %}

@@ -171,6 +171,39 @@ def test_forced_and_strict_calls_follow_their_schemas(server, options, names, se
     eventually(server.is_idle)
 
 
+def chain_of(length):
+    links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(length)}
+    return {"$defs": links | {f"d{length}": {"type": "null"}}, "$ref": "#/$defs/d0"}
+
+
+@pytest.mark.parametrize(
+    ("wanted", "message"),
+    [
+        ({"json": chain_of(6000)}, "is too complex"),
+        ({"regex": "a?" * 50_000}, "is too complex"),
+        ({"choice": ["a" * 2**18]}, "expected at most 262144"),
+    ],
+    ids=["deep", "slow", "long"],
+)
+def test_a_grammar_that_would_crash_or_stall_the_server_is_refused(server, wanted, message):
+    status, answer = server.post("/v1/completions", {"prompt": "a", "structured_outputs": wanted})
+    assert (status, answer["error"]["param"]) == (400, "structured_outputs")
+    assert message in answer["error"]["message"]
+
+
+def test_large_grammars_that_are_sound_are_served(server):
+    wanted = {"structured_outputs": {"json": chain_of(150)}}
+    assert server.complete(extra_body=wanted).choices[0].text == "null"
+    function = TOOLS[0]["function"]
+    tools = [TOOLS[0] | {"function": function | {"name": f"f{i}"}} for i in range(128)]
+    options = {"tool_choice": "required", "parallel_tool_calls": False, "logit_bias": {THINK: -100}}
+    body = {"messages": HELLO, "tools": tools, "chat_template_kwargs": {"hide": True}, "seed": 1}
+    (choice,) = server.post("/v1/chat/completions", body | options)[1]["choices"]
+    jsonschema.validate(
+        json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]), SCHEMA
+    )
+
+
 CALL = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
 BARE = '{"name": "f", "parameters": {}}'
 WRONG = CALL.replace("{}", '{"a": 1}')

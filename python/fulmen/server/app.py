@@ -5,6 +5,7 @@ import contextlib
 import hmac
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
@@ -32,6 +33,7 @@ Reader = Callable[[Fields, Served], T]
 # A small request is read on the event loop, which is quicker than going to a worker and back.
 _SMALL_BODY = 4096
 _GRAMMAR_FIELDS = ("response_format", "structured_outputs", "tools")
+_GRAMMAR_WORKERS = 4
 _CLIENT_GONE = 499  # As nginx logs it.
 _ERROR_HEADERS = {401: ("WWW-Authenticate", "Bearer"), 429: ("Retry-After", "1")}
 
@@ -62,6 +64,8 @@ class Api:
         """Why requests get a 503. `served` and `pump` are set before this is cleared."""
         self.open_requests = 0
         self.metrics.open_requests.set_function(lambda: self.open_requests)
+        # Their own, so that slow grammars hold up no request that has none.
+        self._grammar_workers = ThreadPoolExecutor(_GRAMMAR_WORKERS, "fulmen-grammar")
 
     def application(self) -> web.Application:
         @web.middleware
@@ -150,8 +154,10 @@ class Api:
         body = await read_body(request, self.settings)
         is_large = len(body) > _SMALL_BODY
         values = await _run(lambda: parse_object(body), is_slow=is_large)
-        is_slow = is_large or any(values.get(name) for name in _GRAMMAR_FIELDS)
-        return await _run(lambda: read(Fields(values), self.served), is_slow=is_slow)
+        work = partial(read, Fields(values), self.served)
+        if any(values.get(name) for name in _GRAMMAR_FIELDS):
+            return await asyncio.get_running_loop().run_in_executor(self._grammar_workers, work)
+        return await _run(work, is_slow=is_large)
 
     async def _generate(self, read: Reader[Order], request: web.Request) -> web.StreamResponse:
         """When its client goes, aiohttp cancels it, and leaving the job frees the pages."""

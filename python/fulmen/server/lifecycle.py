@@ -28,7 +28,8 @@ _SWITCH_SECONDS = 0.0002
 _WATCH_SECONDS = 0.25
 _FLUSH_SECONDS = 2
 _BACKLOG = 4096
-_WORKERS = 4  # For long prompts, grammars and large answers. They share the GIL with the loop.
+_STACK_BYTES = 2**26  # Grammars are compiled by recursion.
+_WORKERS = 4  # For long prompts and large answers. They share the GIL with the loop.
 
 
 class _Stalls:
@@ -179,6 +180,7 @@ def _set_up_process() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     logging.getLogger("aiohttp.server").addFilter(_is_not_bad_http)
+    threading.stack_size(_STACK_BYTES)
     sys.setswitchinterval(_SWITCH_SECONDS)
     # The usual soft limit, 1,024 files, is less than the queue has connections.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -12,6 +12,7 @@ from fulmen.server.prompts import Prompter
 from fulmen.server.reply import THINK_CLOSING
 from fulmen.server.settings import Settings
 from fulmen.server.tools import CALL_FORMATS, detect_format
+from fulmen.server.vetting import vet
 
 log = logging.getLogger("fulmen.server")
 
@@ -65,5 +66,6 @@ class Served:
     def compile(self, source: str, param: str) -> Grammar:
         if self._vocabulary is None:
             raise ApiError(f"{param} needs a tokenizer that llguidance can read", param)
+        vet(source, param)
         with blaming(param):
             return self.dispatcher.guides.compile(source, param)

@@ -9,6 +9,8 @@ MOST_LISTED_TOKENS = 1024
 """In logit_bias, and in stop_token_ids."""
 MOST_MESSAGES = 2048
 MOST_TOOLS = 128
+LONGEST_GRAMMAR = 2**18
+GRAMMAR_SECONDS = 2
 
 
 @dataclass(frozen=True, kw_only=True)
