@@ -18,7 +18,7 @@ from fulmen import LLM, SamplingParams
 REQUESTS = int(os.environ.get("FULMEN_SOAK_REQUESTS", 500))
 ROUNDS = 5
 CLIENTS = 24
-MOST_GROWTH = 4 * 2**20
+MOST_GROWTH = 2 * 2**20
 
 FAULTS = [
     {"temperature": -1},
@@ -40,7 +40,9 @@ class Case(NamedTuple):
 
 
 def new_case(rng):
-    text = rng.choice(["", "A prefix that many prompts have in common. "]) + str(rng.random())
+    # Few distinct words: the tokenizer's cache of 10,000 would look like a leak while it fills.
+    words = " ".join(str(rng.randrange(100)) for _ in range(6))
+    text = rng.choice(["", "A prefix that many prompts have in common. "]) + words
     prompt = rng.choice([text, [BOS, *text.encode()], {"role": "user", "content": text}])
     options = {
         "seed": rng.getrandbits(40),
