@@ -29,6 +29,9 @@ class SamplingParams:
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
     """Added to logits. -inf bans a token."""
+    structured_outputs: Mapping[str, object] | None = None
+    """What the text must match: one of {"json": schema}, {"regex": pattern}, {"choice": strings}
+    and {"grammar": Lark source}."""
 
     stop: str | Sequence[str] | None = None
     """The text ends before the first of these to appear."""
