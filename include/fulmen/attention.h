@@ -2,6 +2,9 @@
 //
 // Shapes: q is [B, Sq, H, D] and k and v are [B, Sk, Hk, D], where Hk divides H. With cu_seqlens
 // they are [T, H, D] and [Tk, Hk, D]. The LSE is fp32, natural log, [B, H, Sq] or [H, T].
+//
+// On the CPU only: D above 256, up to 512; a v, and so an output, with a head dim of its own; e4m3
+// inputs, which give bfloat16 and have no gradients; and the options from `softcap` on.
 #pragma once
 
 #include <cstdint>
@@ -20,6 +23,33 @@ struct Window {
   std::optional<std::int64_t> right;
 };
 
+/// Says of whole blocks of scores what a mask would say of each.
+struct BlockMask {
+  enum State : std::int8_t { kHidden, kPartial, kFull };
+
+  /// int8 States that broadcast to [B, H, ceil(Sq / queries), ceil(Sk / keys)]. The dense mask is
+  /// read only in partial blocks; without one they are full.
+  TensorView states;
+  std::int64_t queries = 128;
+  std::int64_t keys = 128;
+};
+
+/// Drops weights after the softmax. The same seed and offset drop the same ones, so the backward
+/// pass must get those of the forward pass.
+struct Dropout {
+  /// From 0 to 1.
+  double probability = 0;
+  std::uint64_t seed = 0;
+  std::uint64_t offset = 0;
+  /// Replaces both, and is read when the kernel runs: int32 [4] on the tensors' device, the seed
+  /// and then the offset, low words first.
+  std::optional<TensorView> state = std::nullopt;
+};
+
+/// Multiplies the stored values: a positive number, or an fp32 tensor that broadcasts to
+/// [B, the input's heads].
+using InputScale = std::variant<float, TensorView>;
+
 struct AttentionOptions {
   /// The query at position p sees keys up to p.
   bool causal = false;
@@ -34,10 +64,28 @@ struct AttentionOptions {
   /// The backward pass gives the same bits on every run. The forward pass always does.
   bool deterministic = false;
   Backend backend = Backend::kAuto;
+
+  /// These change a score, scale * q.k, in the order in which they stand. This one is positive,
+  /// and turns s into softcap * tanh(s / softcap).
+  std::optional<float> softcap = std::nullopt;
+  /// Added. Any float dtype; broadcasts to [B, H, Sq, Sk]. Not with cu_seqlens.
+  std::optional<TensorView> bias = std::nullopt;
+  /// Subtracts slope * |p - j| for key j. Any float dtype; broadcasts to [B, H].
+  std::optional<TensorView> alibi_slopes = std::nullopt;
+  /// False hides a key. Bool; broadcasts to [B, H, Sq, Sk]. Neither mask goes with cu_seqlens.
+  std::optional<TensorView> mask = std::nullopt;
+  std::optional<BlockMask> block_mask = std::nullopt;
+
+  /// A logit that joins the softmax's denominator, and so the LSE. Any float dtype, [H].
+  std::optional<TensorView> sinks = std::nullopt;
+  Dropout dropout = {};
+  InputScale q_scale = 1.0F;
+  InputScale k_scale = 1.0F;
+  InputScale v_scale = 1.0F;
 };
 
 /// Writes softmax(scale * q k^T) v to `out`, which has q's shape and either q's dtype or fp32.
-/// A row that sees no key gets 0, and an LSE of -inf.
+/// A row that sees no key gets 0, and an LSE of -inf, or its sink.
 void attention(const TensorView& q, const TensorView& k, const TensorView& v, const TensorView& out,
                const std::optional<TensorView>& lse = std::nullopt,
                const AttentionOptions& options = {}, const Context& context = {});
@@ -53,11 +101,12 @@ struct AttentionGradients {
   TensorView dq;
   TensorView dk;
   TensorView dv;
+  std::optional<TensorView> dbias = std::nullopt;
+  std::optional<TensorView> dsinks = std::nullopt;
 };
 
-/// Writes the gradients of q, k and v. `result` may have been merged over more keys than k holds,
-/// as in ring attention: dq is then these keys' share. `dout` and `result.out` have q's dtype or
-/// fp32.
+/// Writes the gradients. `result` may have been merged over more keys than k holds, as in ring
+/// attention: dq is then these keys' share. `dout` and `result.out` have q's dtype or fp32.
 void attention_backward(const TensorView& dout, const std::optional<TensorView>& dlse,
                         const TensorView& q, const TensorView& k, const TensorView& v,
                         const AttentionResult& result, const AttentionGradients& gradients,

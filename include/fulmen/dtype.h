@@ -5,12 +5,20 @@
 
 namespace fulmen {
 
-/// kFloat8E4M3 has no infinity and reaches 448.
-enum class DType : std::uint8_t { kFloat16, kBFloat16, kFloat32, kInt32, kFloat8E4M3, kInt8 };
+/// kFloat8E4M3 has no infinity and reaches 448. The types from it on take one byte.
+enum class DType : std::uint8_t {
+  kFloat16,
+  kBFloat16,
+  kFloat32,
+  kInt32,
+  kFloat8E4M3,
+  kInt8,
+  kBool
+};
 
 /// Bytes in one element.
 constexpr int size_of(DType dtype) {
-  if (dtype == DType::kFloat8E4M3 || dtype == DType::kInt8) return 1;
+  if (dtype >= DType::kFloat8E4M3) return 1;
   return dtype == DType::kFloat16 || dtype == DType::kBFloat16 ? 2 : 4;
 }
 

@@ -2,6 +2,9 @@
 //
 // Tokens are [B, S, heads, D], or [T, heads, D] with cu_seqlens. A sequence's S new tokens are its
 // last: token i stands at position lengths[b] - S + i.
+//
+// On the CPU only: keys up to 576 wide and not 256, and values with a head dim of their own, up to
+// 512, which the output then has too.
 #pragma once
 
 #include <optional>
@@ -43,6 +46,10 @@ struct PagedAttentionOptions {
   /// not on the rest of the batch, the pages' size and places, or how its prompt was chunked.
   bool batch_invariant = false;
   Backend backend = Backend::kAuto;
+  /// As in AttentionOptions, and on the CPU only.
+  std::optional<float> softcap = std::nullopt;
+  std::optional<TensorView> alibi_slopes = std::nullopt;
+  std::optional<TensorView> sinks = std::nullopt;
 };
 
 /// Writes softmax(scale * q k^T) v to `out`, which has q's shape and either q's dtype or fp32. The

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <variant>
 
 #include "fulmen/backend.h"
 #include "fulmen/error.h"
@@ -36,6 +37,12 @@ class Call {
   [[nodiscard]] static std::optional<float> optional_float(nb::handle value) {
     if (value.is_none()) return std::nullopt;
     return static_cast<float>(nb::cast<double>(value));
+  }
+  /// The tensor, or the number if that is None.
+  [[nodiscard]] std::variant<float, TensorView> scale(const char* name, nb::handle scales,
+                                                      nb::handle number) const {
+    if (scales.is_none()) return static_cast<float>(nb::cast<double>(number));
+    return tensor(name, scales, kFloat32);
   }
   /// From a name, or None.
   [[nodiscard]] Backend backend(nb::handle name) const;

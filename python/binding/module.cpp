@@ -16,7 +16,7 @@
 namespace fulmen::python {
 namespace {
 
-/// The places in the tuple that fulmen/_options.py builds.
+/// The places in the tuple that fulmen/_options.py builds, and fulmen/_variant.py may extend.
 enum Option : std::uint8_t {
   kCuSeqlensQ,
   kCuSeqlensK,
@@ -28,7 +28,41 @@ enum Option : std::uint8_t {
   kWindowRight,
   kDeterministic,
   kBackend,
+  kBias,  ///< A plain call's tuple ends before this.
+  kSinks,
+  kAlibiSlopes,
+  kMask,
+  kBlockStates,
+  kDropoutSeed,
+  kQScales,
+  kKScales,
+  kVScales,
+  kQScale,
+  kKScale,
+  kVScale,
+  kSoftcap,
+  kDropout,
+  kBlockQueries,
+  kBlockKeys,
 };
+
+template <typename Item>
+void read_variant(const Call& call, const Item& item, AttentionOptions& options) {
+  options.bias = call.optional_tensor("bias", item(kBias), Call::kFloats);
+  options.sinks = call.optional_tensor("sinks", item(kSinks), Call::kFloats);
+  options.alibi_slopes = call.optional_tensor("alibi_slopes", item(kAlibiSlopes), Call::kFloats);
+  options.mask = call.optional_tensor("mask", item(kMask), "bool");
+  if (const auto states = call.optional_tensor("the block mask", item(kBlockStates), "int8")) {
+    options.block_mask = {*states, nb::cast<std::int64_t>(item(kBlockQueries)),
+                          nb::cast<std::int64_t>(item(kBlockKeys))};
+  }
+  options.softcap = Call::optional_float(item(kSoftcap));
+  options.dropout.probability = nb::cast<double>(item(kDropout));
+  options.dropout.state = call.optional_tensor("dropout_seed", item(kDropoutSeed), Call::kInt32);
+  options.q_scale = call.scale("q_scale", item(kQScales), item(kQScale));
+  options.k_scale = call.scale("k_scale", item(kKScales), item(kKScale));
+  options.v_scale = call.scale("v_scale", item(kVScales), item(kVScale));
+}
 
 AttentionOptions read_options(const Call& call, const nb::tuple& tuple) {
   const auto item = [&tuple](Option option) -> nb::handle {
@@ -48,6 +82,7 @@ AttentionOptions read_options(const Call& call, const nb::tuple& tuple) {
   options.window.right = call.optional_integer("window", item(kWindowRight));
   options.deterministic = nb::cast<bool>(item(kDeterministic));
   options.backend = call.backend(item(kBackend));
+  if (tuple.size() > kBias) read_variant(call, item, options);
   return options;
 }
 
@@ -75,8 +110,12 @@ void run_attention_backward(nb::handle dout, nb::handle dlse, nb::handle q, nb::
   const TensorView dout_view = call.tensor("dout", dout);
   const auto dlse_view = call.optional_tensor("dlse", dlse, Call::kFloat32);
   const AttentionResult result{call.tensor("out", out), call.tensor("lse", lse, Call::kFloat32)};
-  const AttentionGradients gradients{call.tensor("dq", outputs[0]), call.tensor("dk", outputs[1]),
-                                     call.tensor("dv", outputs[2])};
+  AttentionGradients gradients{call.tensor("dq", outputs[0]), call.tensor("dk", outputs[1]),
+                               call.tensor("dv", outputs[2])};
+  if (outputs.size() > 3) {
+    gradients.dbias = call.optional_tensor("dbias", outputs[3], Call::kFloats);
+    gradients.dsinks = call.optional_tensor("dsinks", outputs[4], Call::kFloats);
+  }
   AttentionOptions options = read_options(call, option_tuple);
   options.deterministic = options.deterministic || force_deterministic;
   Call::run(q_view.device, [&](const Context& context) {
@@ -142,6 +181,7 @@ void define_module(nb::module_& module) {
   module.def("devices", &list_devices);
   module.def("connect_torch", &connect_torch, "exchange_api"_a.none(), "to_dlpack"_a,
              "current_stream"_a, "new_workspace"_a, "thread_count"_a);
+  module.def("output_is_like_q", &output_is_like_q);
   module.def("attention", &run_attention, "q"_a, "k"_a, "v"_a, "out"_a, "lse"_a.none(),
              "options"_a);
   module.def("attention_backward", &run_attention_backward, "dout"_a, "dlse"_a.none(), "q"_a, "k"_a,

@@ -25,6 +25,9 @@ enum AttentionOption : std::uint8_t {
   kWindowLeft,
   kWindowRight,
   kBatchInvariant,
+  kSinks,  ///< A plain call's tuple ends before this.
+  kAlibiSlopes,
+  kSoftcap,
 };
 enum AppendOption : std::uint8_t { kCos = kSharedOptions, kSin, kInterleaved };
 
@@ -38,16 +41,11 @@ PagedCache read_cache(const Call& call, const nb::tuple& tensors) {
           .lengths = call.tensor("lengths", tensors[3], Call::kInt32)};
 }
 
-CacheScale read_scale(const Call& call, const char* name, nb::handle tensor, nb::handle number) {
-  if (tensor.is_none()) return static_cast<float>(nb::cast<double>(number));
-  return call.tensor(name, tensor, Call::kFloat32);
-}
-
 template <typename Options>
 Options read_shared_options(const Call& call, const nb::tuple& tuple) {
   Options options;
-  options.k_scale = read_scale(call, "k_scale", item(tuple, kKScales), item(tuple, kKScale));
-  options.v_scale = read_scale(call, "v_scale", item(tuple, kVScales), item(tuple, kVScale));
+  options.k_scale = call.scale("k_scale", item(tuple, kKScales), item(tuple, kKScale));
+  options.v_scale = call.scale("v_scale", item(tuple, kVScales), item(tuple, kVScale));
   options.backend = call.backend(item(tuple, kBackend));
   return options;
 }
@@ -61,6 +59,12 @@ PagedAttentionOptions read_attention_options(const Call& call, const nb::tuple& 
   options.window.left = call.optional_integer("window", item(tuple, kWindowLeft));
   options.window.right = call.optional_integer("window", item(tuple, kWindowRight));
   options.batch_invariant = nb::cast<bool>(item(tuple, kBatchInvariant));
+  if (tuple.size() > kSinks) {
+    options.sinks = call.optional_tensor("sinks", item(tuple, kSinks), Call::kFloats);
+    options.alibi_slopes =
+        call.optional_tensor("alibi_slopes", item(tuple, kAlibiSlopes), Call::kFloats);
+    options.softcap = Call::optional_float(item(tuple, kSoftcap));
+  }
   return options;
 }
 

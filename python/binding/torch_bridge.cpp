@@ -65,6 +65,19 @@ BorrowedTensor borrow_tensor(nb::handle tensor) {
   return borrowed;
 }
 
+bool output_is_like_q(nb::handle q, nb::handle v) {
+  const auto* exchange = torch().exchange;
+  if (exchange == nullptr) return false;
+  dlpack::Tensor queries;
+  dlpack::Tensor values;
+  if (exchange->borrow(q.ptr(), &queries) != 0 || exchange->borrow(v.ptr(), &values) != 0) {
+    PyErr_Clear();  // The operation meets the same fault, and names the argument.
+    return false;
+  }
+  return queries.dtype.bits > 8 && queries.ndim > 0 && values.ndim > 0 &&
+         queries.shape[queries.ndim - 1] == values.shape[values.ndim - 1];
+}
+
 Context context_on(Device device) {
   Context context;
   if (device.type == Device::Type::kCuda) {

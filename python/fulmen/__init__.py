@@ -11,6 +11,7 @@ __version__: str = _core.version()
 
 __all__ = [
     "LLM",
+    "BlockMask",
     "Completion",
     "DeviceInfo",
     "QuantizedWeight",
@@ -21,23 +22,31 @@ __all__ = [
     "attention_backward",
     "built_backends",
     "devices",
+    "dropout_seed_on",
     "gemm",
     "linear",
     "merge_attention",
     "paged_attention",
     "quantize",
+    "quantize_heads",
 ]
 
 _NEED_TORCH = {
     **dict.fromkeys(("attention", "attention_backward", "merge_attention"), "fulmen._attention"),
     **dict.fromkeys(("QuantizedWeight", "gemm", "linear", "quantize"), "fulmen._gemm"),
     **dict.fromkeys(("append_kv", "paged_attention"), "fulmen._paged"),
+    "BlockMask": "fulmen._block_mask",
+    "dropout_seed_on": "fulmen._variant",
+    "quantize_heads": "fulmen._fp8",
 }
 
 if TYPE_CHECKING:
     from fulmen._attention import attention, attention_backward, merge_attention
+    from fulmen._block_mask import BlockMask
+    from fulmen._fp8 import quantize_heads
     from fulmen._gemm import QuantizedWeight, gemm, linear, quantize
     from fulmen._paged import append_kv, paged_attention
+    from fulmen._variant import dropout_seed_on
 else:
 
     def __getattr__(name: str) -> object:

@@ -15,6 +15,7 @@ def connect_torch(
     new_workspace: Callable[[int, str, int], Tensor],
     thread_count: Callable[[], int],
 ) -> bool: ...
+def output_is_like_q(q: Tensor, v: Tensor, /) -> bool: ...
 def attention(
     q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, options: tuple[Option, ...]
 ) -> None: ...
@@ -26,7 +27,7 @@ def attention_backward(
     v: Tensor,
     out: Tensor,
     lse: Tensor,
-    outputs: tuple[Tensor, ...],
+    outputs: tuple[Tensor | None, ...],
     options: tuple[Option, ...],
     force_deterministic: bool,
 ) -> None: ...

@@ -3,15 +3,18 @@
 The functions that only allocate also serve as the operators' fake kernels.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.utils.dlpack import to_dlpack
 
 from fulmen import _core
-from fulmen._options import Option
+from fulmen._options import OPTION_COUNT, Option
 
 _DENSE = torch.contiguous_format
+_FP8 = torch.float8_e4m3fn
 
 
 def new_workspace(size: int, device_type: str, device_index: int) -> Tensor:
@@ -38,14 +41,22 @@ def new_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty_like(tensor, dtype=dtype, memory_format=_DENSE)
 
 
-def new_output(operation: str, tensor: Tensor, out_dtype: torch.dtype | None) -> Tensor:
-    """The same, for a result whose dtype the caller may widen."""
-    if out_dtype is not None and out_dtype not in (tensor.dtype, torch.float32):
-        raise TypeError(
-            f"{operation}: out_dtype is {out_dtype!r}; expected {tensor.dtype}, the dtype of q, "
-            "or torch.float32"
-        )
-    return torch.empty_like(tensor, dtype=out_dtype, memory_format=_DENSE)
+def new_output(operation: str, q: Tensor, v: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+    """Has q's shape but v's head dim, and a dtype that the caller may widen."""
+    dtype = q.dtype
+    if dtype is _FP8:
+        dtype = torch.bfloat16
+    if out_dtype is not None:
+        if out_dtype not in (dtype, torch.float32):
+            meaning = "the dtype of q" if dtype is q.dtype else "as q is in FP8"
+            raise TypeError(
+                f"{operation}: out_dtype is {out_dtype!r}; expected {dtype}, {meaning}, or "
+                "torch.float32"
+            )
+        dtype = out_dtype
+    if v is not q and q.dim() and v.dim():
+        return torch.empty((*q.shape[:-1], v.shape[-1]), dtype=dtype, device=q.device)
+    return torch.empty_like(q, dtype=dtype, memory_format=_DENSE)
 
 
 def new_lse(q: Tensor) -> Tensor:
@@ -60,10 +71,22 @@ def new_gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """dq, dk and dv."""
     return (
-        new_output("attention_backward", q, out_dtype),
+        new_output("attention_backward", q, q, out_dtype),
         new_like(k, out_dtype),
         new_like(v, out_dtype),
     )
+
+
+def new_variant_gradients(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, *arguments: Any
+) -> tuple[Tensor, ...]:
+    """dq, dk, dv, dbias and dsinks, from attention_variant_backward's arguments.
+
+    An operator can't return None, so one that is not wanted is empty.
+    """
+    wanted, inputs = arguments[4:6], arguments[6 + OPTION_COUNT :][:2]
+    further = (new_like(x) if w else q.new_empty(0) for w, x in zip(wanted, inputs, strict=True))
+    return (*new_gradients(q, k, v, out_dtype), *further)
 
 
 def new_merged(out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor) -> tuple[Tensor, Tensor]:
@@ -75,7 +98,8 @@ def attention_without_lse(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, options: tuple[Option, ...]
 ) -> Tensor:
     """The output alone."""
-    out = new_output("attention", q, out_dtype)
+    plain = out_dtype is None and _core.output_is_like_q(q, v)
+    out = new_like(q) if plain else new_output("attention", q, v, out_dtype)
     _core.attention(q, k, v, out, None, options)
     return out
 
@@ -84,7 +108,9 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, *options: Option
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE."""
-    out, lse = new_output("attention", q, out_dtype), new_lse(q)
+    plain = out_dtype is None and _core.output_is_like_q(q, v)
+    out = new_like(q) if plain else new_output("attention", q, v, out_dtype)
+    lse = new_lse(q)
     _core.attention(q, k, v, out, lse, options)
     return out, lse
 
@@ -107,6 +133,18 @@ def attention_backward(
     return gradients
 
 
+def attention_variant_backward(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, *arguments: Any
+) -> tuple[Tensor, ...]:
+    """The same, and then dbias and dsinks. Two bools before the options say which are wanted."""
+    out, lse, dout, dlse, wants_dbias, wants_dsinks = arguments[:6]
+    dq, dk, dv, dbias, dsinks = new_variant_gradients(q, k, v, out_dtype, *arguments)
+    outputs = (dq, dk, dv, dbias if wants_dbias else None, dsinks if wants_dsinks else None)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    _core.attention_backward(dout, dlse, q, k, v, out, lse, outputs, arguments[6:], deterministic)
+    return dq, dk, dv, dbias, dsinks
+
+
 def merge_attention(*partials: Tensor) -> tuple[Tensor, Tensor]:
     """The output and the LSE, from out_a, lse_a, out_b and lse_b."""
     merged = new_merged(*partials)
@@ -127,7 +165,8 @@ def paged_attention_without_lse(
     q: Tensor, cache: tuple[Tensor, ...], options: tuple[Option, ...]
 ) -> Tensor:
     """The output alone. The cache is k_pages, v_pages, page_table and lengths."""
-    out = new_like(q)
+    plain = _core.output_is_like_q(q, cache[1])
+    out = new_like(q) if plain else new_output("paged_attention", q, cache[1], None)
     _core.paged_attention(q, cache, out, None, options)
     return out
 
@@ -141,7 +180,7 @@ def paged_attention(
     *options: Option,
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE."""
-    out, lse = new_like(q), new_lse(q)
+    out, lse = new_output("paged_attention", q, v_pages, None), new_lse(q)
     _core.paged_attention(q, (k_pages, v_pages, page_table, lengths), out, lse, options)
     return out, lse
 

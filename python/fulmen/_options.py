@@ -18,6 +18,8 @@ OPTIONS_SCHEMA = (
 )
 """The tuple's items, in the order that the operators and the binding take them."""
 
+OPTION_COUNT = OPTIONS_SCHEMA.count(",") + 1
+
 TENSOR_OPTIONS = 3
 """How many of them, from the first, are tensors."""
 
@@ -87,6 +89,19 @@ def require_dtype_or_none(operation: str, out_dtype: object) -> None:
     """Raises TypeError unless `out_dtype` is a dtype or None."""
     if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
         refuse(operation, "out_dtype", "a torch.dtype or None", out_dtype)
+
+
+def tensor_or_number(operation: str, name: str, scale: object) -> tuple[Tensor | None, float]:
+    """The number counts only when there is no tensor."""
+    if scale is None:
+        return None, 1.0
+    if isinstance(scale, float):
+        return None, scale
+    if isinstance(scale, Tensor):
+        return scale, 1.0
+    if not isinstance(scale, (Real, torch.SymFloat)):
+        refuse(operation, name, "a number, a float32 tensor or None", scale)
+    return None, float(scale)
 
 
 def _integer(operation: str, name: str, allowed: str, value: object) -> torch.SymInt | int:

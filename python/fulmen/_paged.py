@@ -10,6 +10,7 @@ from fulmen import _launch, ops
 from fulmen._eager import can_skip_dispatcher
 from fulmen._options import require_tensors
 from fulmen._paged_options import flatten_append_options, flatten_paged_options
+from fulmen._variant import flatten_paged_variant
 
 
 class _CacheKeywords(TypedDict, total=False):
@@ -23,6 +24,9 @@ class _AttentionKeywords(_CacheKeywords, total=False):
     causal: bool
     scale: float | None
     window: Sequence[int | None]
+    softcap: float | None
+    alibi_slopes: Tensor | None
+    sinks: Tensor | None
     batch_invariant: bool
 
 
@@ -77,6 +81,9 @@ def paged_attention(
     causal: bool = True,
     scale: float | None = None,
     window: Sequence[int | None] = (None, None),
+    softcap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     k_scale: float | Tensor | None = None,
     v_scale: float | Tensor | None = None,
     batch_invariant: bool = False,
@@ -89,15 +96,19 @@ def paged_attention(
     Slots and table entries past a sequence's length may hold anything. There is no gradient.
 
     Args:
-        q: [B, Sq, H, D], or [T, H, D] when packed. float16, bfloat16 or float32. D is at most 256.
+        q: [B, Sq, H, D], or [T, H, D] when packed. float16, bfloat16 or float32. D is at most 256,
+            and on the CPU 576.
         k_pages: [pages, page_size, Hk, D], of q's dtype or torch.float8_e4m3fn. Never copied.
-        v_pages: As k_pages.
+        v_pages: As k_pages. On the CPU its head dim may differ, and the output then has it too.
         page_table: int32 [B, max_pages]: each sequence's pages, in order.
         lengths: int32 [B]: each sequence's tokens, those of the queries included.
         cu_seqlens_q: int32 [B + 1]: where each packed sequence's queries start.
         causal: Keep the keys j <= p.
         scale: Multiplies q @ k.T; 1 / sqrt(D) by default.
         window: (left, right) keeps the keys p - left <= j <= p + right. None is no bound.
+        softcap: As in `attention`, and on the CPU only.
+        alibi_slopes: The same.
+        sinks: The same.
         k_scale: Multiplies the stored keys: a positive number, or a float32 tensor of one element
             or [Hk]. 1 by default.
         v_scale: The same for the values.
@@ -114,13 +125,18 @@ def paged_attention(
         cu_seqlens_q, causal, scale, window, k_scale, v_scale, batch_invariant, backend
     )
     cache = (k_pages, v_pages, page_table, lengths)
-    if can_skip_dispatcher((*_tensors_among(cu_seqlens_q, k_scale, v_scale), *cache, q)):
+    operator, optional = ops.paged_attention, _tensors_among(cu_seqlens_q, k_scale, v_scale)
+    if softcap is not None or alibi_slopes is not None or sinks is not None:
+        options += flatten_paged_variant("paged_attention", softcap, alibi_slopes, sinks)
+        operator = ops.paged_attention_variant
+        optional += _tensors_among(alibi_slopes, sinks)
+    if can_skip_dispatcher((*optional, *cache, q)):
         if return_lse:
             return _launch.paged_attention(q, *cache, *options)
         return _launch.paged_attention_without_lse(q, cache, options)
     _require_cache("paged_attention", cache, q=q)
     out: Tensor
-    out, lse = ops.paged_attention(q, *cache, *options)
+    out, lse = operator(q, *cache, *options)
     return (out, lse) if return_lse else out
 
 
@@ -172,7 +188,7 @@ def append_kv(
 
     Args:
         k: [B, S, Hk, D], or [T, Hk, D] when packed. float16, bfloat16 or float32.
-        v: As k.
+        v: As k. On the CPU its head dim may differ.
         k_pages: [pages, page_size, Hk, D], of k's dtype or torch.float8_e4m3fn, which saturates at
             448. Written in place.
         v_pages: As k_pages.

@@ -3,12 +3,9 @@
 The schemas list the items in the order that the operators and the binding take them.
 """
 
-from numbers import Real
-
-import torch
 from torch import Tensor
 
-from fulmen._options import Option, flatten_options, refuse
+from fulmen._options import Option, flatten_options, refuse, tensor_or_number
 
 _SHARED = "Tensor? k_scales, Tensor? v_scales, float k_scale, float v_scale, str? backend"
 
@@ -68,19 +65,6 @@ def _flatten_shared(
 ) -> tuple[Option, ...]:
     if backend is not None and not isinstance(backend, str):
         refuse(operation, "backend", "a str or None", backend)
-    k_tensor, k_number = _tensor_or_number(operation, "k_scale", k_scale)
-    v_tensor, v_number = _tensor_or_number(operation, "v_scale", v_scale)
+    k_tensor, k_number = tensor_or_number(operation, "k_scale", k_scale)
+    v_tensor, v_number = tensor_or_number(operation, "v_scale", v_scale)
     return k_tensor, v_tensor, k_number, v_number, backend
-
-
-def _tensor_or_number(operation: str, name: str, scale: object) -> tuple[Tensor | None, float]:
-    """The number counts only when there is no tensor."""
-    if scale is None:
-        return None, 1.0
-    if isinstance(scale, float):
-        return None, scale
-    if isinstance(scale, Tensor):
-        return scale, 1.0
-    if not isinstance(scale, (Real, torch.SymFloat)):
-        refuse(operation, name, "a number, a float32 tensor or None", scale)
-    return None, float(scale)

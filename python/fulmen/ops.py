@@ -3,79 +3,108 @@
 Importing this module registers them, which is all that loading an exported program needs.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
 from torch._ops import OpOverload
-from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from fulmen import _gemm_gradients, _gemm_launch, _launch
 from fulmen._gemm_options import GEMM_OPTIONS_SCHEMA, LINEAR_OPTIONS_SCHEMA
-from fulmen._options import OPTIONS_SCHEMA, TENSOR_OPTIONS, Option
+from fulmen._options import OPTION_COUNT, OPTIONS_SCHEMA, TENSOR_OPTIONS, Option
 from fulmen._paged_options import APPEND_OPTIONS_SCHEMA, PAGED_OPTIONS_SCHEMA
+from fulmen._registration import (
+    LIBRARY,
+    FirstDerivative,
+    below_autograd,
+    define,
+    inside_function,
+    refuse_autograd,
+    register_autocast,
+    register_autograd,
+)
+from fulmen._variant import PAGED_VARIANT_SCHEMA, VARIANT_SCHEMA, VARIANT_TENSORS
 
-_LIBRARY = torch.library.Library("fulmen", "DEF")
 _INPUTS = "Tensor q, Tensor k, Tensor v, ScalarType? out_dtype"
+_RESULTS = "Tensor out, Tensor lse, Tensor dout, Tensor? dlse"
 _PARTIALS = "Tensor out_a, Tensor lse_a, Tensor out_b, Tensor lse_b"
 _PAGE_LISTS = "Tensor page_table, Tensor lengths"
+_PAGED = f"Tensor q, Tensor k_pages, Tensor v_pages, {_PAGE_LISTS}, {PAGED_OPTIONS_SCHEMA}"
 
 
-def _define(
-    name: str, arguments: str, outputs: int, kernel: Callable[..., Any], fake: Callable[..., Any]
-) -> OpOverload:
-    results = ", ".join(["Tensor"] * outputs)
-    _LIBRARY.define(f"{name}({arguments}) -> ({results})", tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"fulmen::{name}", fake, lib=_LIBRARY)
-    operator: OpOverload = getattr(torch.ops.fulmen, name).default
-    return operator
+def _new_results(
+    q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, *_: Option
+) -> tuple[Tensor, Tensor]:
+    return _launch.new_output("attention", q, v, out_dtype), _launch.new_lse(q)
 
 
-attention = _define(
+def _new_paged_results(
+    q: Tensor, k_pages: Tensor, v_pages: Tensor, *_: Option
+) -> tuple[Tensor, Tensor]:
+    return _launch.new_output("paged_attention", q, v_pages, None), _launch.new_lse(q)
+
+
+attention = define(
     "attention",
     f"{_INPUTS}, {OPTIONS_SCHEMA}",
     outputs=2,
     kernel=_launch.attention,
-    fake=lambda q, k, v, out_dtype, *_: (
-        _launch.new_output("attention", q, out_dtype),
-        _launch.new_lse(q),
-    ),
+    fake=_new_results,
 )
-attention_backward = _define(
+attention_backward = define(
     "attention_backward",
-    f"{_INPUTS}, Tensor out, Tensor lse, Tensor dout, Tensor? dlse, {OPTIONS_SCHEMA}",
+    f"{_INPUTS}, {_RESULTS}, {OPTIONS_SCHEMA}",
     outputs=3,
     kernel=_launch.attention_backward,
     fake=lambda q, k, v, out_dtype, *_: _launch.new_gradients(q, k, v, out_dtype),
 )
-merge_attention = _define(
+attention_variant = define(
+    "attention_variant",
+    f"{_INPUTS}, {OPTIONS_SCHEMA}, {VARIANT_SCHEMA}",
+    outputs=2,
+    kernel=_launch.attention,
+    fake=_new_results,
+)
+attention_variant_backward = define(
+    "attention_variant_backward",
+    f"{_INPUTS}, {_RESULTS}, bool wants_dbias, bool wants_dsinks, {OPTIONS_SCHEMA}, "
+    f"{VARIANT_SCHEMA}",
+    outputs=5,
+    kernel=_launch.attention_variant_backward,
+    fake=_launch.new_variant_gradients,
+)
+merge_attention = define(
     "merge_attention",
     _PARTIALS,
     outputs=2,
     kernel=_launch.merge_attention,
     fake=_launch.new_merged,
 )
-merge_attention_backward = _define(
+merge_attention_backward = define(
     "merge_attention_backward",
     f"Tensor dout, Tensor? dlse, {_PARTIALS}",
     outputs=4,
     kernel=_launch.merge_attention_backward,
     fake=lambda dout, dlse, *partials: tuple(map(_launch.new_like, partials)),
 )
-paged_attention = _define(
+paged_attention = define(
     "paged_attention",
-    f"Tensor q, Tensor k_pages, Tensor v_pages, {_PAGE_LISTS}, {PAGED_OPTIONS_SCHEMA}",
+    _PAGED,
     outputs=2,
     kernel=_launch.paged_attention,
-    fake=lambda q, *_: (_launch.new_like(q), _launch.new_lse(q)),
+    fake=_new_paged_results,
+)
+paged_attention_variant = define(
+    "paged_attention_variant",
+    f"{_PAGED}, {PAGED_VARIANT_SCHEMA}",
+    outputs=2,
+    kernel=_launch.paged_attention,
+    fake=_new_paged_results,
 )
 # torch can't functionalise an operator that mutates and has an optional result, hence q_out.
-append_kv = _define(
+append_kv = define(
     "append_kv",
     f"Tensor k, Tensor v, Tensor(a!) k_pages, Tensor(b!) v_pages, {_PAGE_LISTS}, Tensor? q, "
     f"Tensor(c!)? q_out, {APPEND_OPTIONS_SCHEMA}",
@@ -83,44 +112,27 @@ append_kv = _define(
     kernel=_launch.append_kv,
     fake=lambda *_: None,
 )
-gemm = _define(
+gemm = define(
     "gemm",
     f"Tensor a, Tensor b, ScalarType? out_dtype, {GEMM_OPTIONS_SCHEMA}",
     outputs=1,
     kernel=_gemm_launch.gemm,
     fake=lambda a, b, dtype, *options: _gemm_launch.new_gemm_result(a, b, dtype, options),
 )
-linear = _define(
+linear = define(
     "linear",
     f"Tensor x, Tensor weight, ScalarType? out_dtype, {LINEAR_OPTIONS_SCHEMA}",
     outputs=1,
     kernel=_gemm_launch.linear,
     fake=lambda x, w, dtype, *options: _gemm_launch.new_linear_result(x, w, dtype, options),
 )
-quantize = _define(
+quantize = define(
     "quantize",
     "Tensor weight, str format",
     outputs=2,
     kernel=_gemm_launch.quantize,
     fake=_gemm_launch.new_quantized,
 )
-
-
-def _below_autograd(operator: OpOverload, *arguments: object) -> Any:
-    with torch._C._AutoDispatchBelowAutograd():
-        return operator(*arguments)
-
-
-def _inside_function(operator: OpOverload, *arguments: object) -> Any:
-    """Under nested torch.func transforms each level runs the autograd kernel in turn.
-
-    A function's forward runs with both kinds of differentiation off, which would hide the call
-    from the outer levels.
-    """
-    if not torch._C._are_functorch_transforms_active():
-        return _below_autograd(operator, *arguments)
-    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
-        return _below_autograd(operator, *arguments)
 
 
 class Attention(_SingleLevelFunction):
@@ -130,7 +142,8 @@ class Attention(_SingleLevelFunction):
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, *options: Option
     ) -> tuple[Tensor, Tensor]:
-        out, lse = _inside_function(attention, q, k, v, out_dtype, *options)
+        _refuse_fp8_gradients(q)
+        out, lse = inside_function(attention, q, k, v, out_dtype, *options)
         ctx.save_for_backward(q, k, v, out, lse, *options[:TENSOR_OPTIONS])
         ctx.scalar_options = options[TENSOR_OPTIONS:]
         ctx.set_materialize_grads(False)
@@ -148,12 +161,59 @@ class Attention(_SingleLevelFunction):
         return (*gradients, None, *[None] * len(options))
 
 
+class AttentionVariant(_SingleLevelFunction):
+    """As Attention, and differentiates by the bias and the sinks too."""
+
+    BIAS = 4 + OPTION_COUNT
+    """The bias's place among the arguments. The sinks follow it."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        _refuse_fp8_gradients(arguments[0])
+        options, variant = arguments[4 : AttentionVariant.BIAS], arguments[AttentionVariant.BIAS :]
+        for place in range(AttentionVariant.BIAS + 2, AttentionVariant.BIAS + VARIANT_TENSORS):
+            if ctx.needs_input_grad[place]:
+                name = attention_variant._schema.arguments[place].name.replace("_scales", "_scale")
+                raise NotImplementedError(
+                    f"fulmen.attention has no gradient for {name}, which requires one. Detach it"
+                )
+        out, lse = inside_function(attention_variant, *arguments)
+        tensors = (*options[:TENSOR_OPTIONS], *variant[:VARIANT_TENSORS])
+        ctx.save_for_backward(*arguments[:3], out, lse, *tensors)
+        ctx.scalars = (options[TENSOR_OPTIONS:], variant[VARIANT_TENSORS:])
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse, *tensors = ctx.saved_tensors
+        options = (*tensors[:TENSOR_OPTIONS], *ctx.scalars[0])
+        variant = (*tensors[TENSOR_OPTIONS:], *ctx.scalars[1])
+        wanted = ctx.needs_input_grad[AttentionVariant.BIAS :][:2]
+        if dout is None:
+            dout = torch.zeros_like(out)
+        with torch._C._DisableAutocast():
+            dq, dk, dv, *further = attention_variant_backward(
+                q, k, v, None, out, lse, dout, dlse, *wanted, *options, *variant
+            )
+        further = [x if want else None for x, want in zip(further, wanted, strict=True)]
+        return (dq, dk, dv, None, *[None] * len(options), *further, *[None] * (len(variant) - 2))
+
+
+def _refuse_fp8_gradients(q: Tensor) -> None:
+    if q.dtype is torch.float8_e4m3fn:
+        raise NotImplementedError(
+            "fulmen.attention has no gradients for FP8 inputs, but an argument requires one. "
+            "Detach it, or call it under torch.no_grad()"
+        )
+
+
 class MergeAttention(_SingleLevelFunction):
     """Differentiates the merged output and LSE."""
 
     @staticmethod
     def forward(ctx: Any, *partials: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = _inside_function(merge_attention, *partials)
+        out, lse = inside_function(merge_attention, *partials)
         ctx.save_for_backward(*partials)
         ctx.set_materialize_grads(False)
         return out, lse
@@ -174,7 +234,7 @@ class Gemm(_SingleLevelFunction):
         _refuse_quantized_gradients(gemm, arguments)
         a, b, _, bias, _, a_scales, b_scales, *ctx.scalars = arguments
         ctx.save_for_backward(a, b, bias, a_scales, b_scales)
-        return _inside_function(gemm, *arguments)
+        return inside_function(gemm, *arguments)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
@@ -191,7 +251,7 @@ class Linear(_SingleLevelFunction):
         _refuse_quantized_gradients(linear, arguments)
         x, weight, _, bias, _, scales, *ctx.scalars = arguments
         ctx.save_for_backward(x, weight, bias, scales)
-        return _inside_function(linear, *arguments)
+        return inside_function(linear, *arguments)
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
@@ -226,90 +286,23 @@ def _refuse_quantized_gradients(operator: OpOverload, arguments: tuple[object, .
                 )
 
 
-class FirstDerivative(_SingleLevelFunction):
-    """Runs a backward operator and leaves a node that refuses to be differentiated.
-
-    Without the node, autograd would take the gradients for constants, and a second derivative
-    would silently lack their share.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, operator: OpOverload, *arguments: object) -> Any:
-        ctx.operation = operator._opname.removesuffix("_backward")
-        return _inside_function(operator, *arguments)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
-        raise NotImplementedError(
-            f"fulmen.{ctx.operation} has no second derivative: its gradients can't be "
-            "differentiated again"
-        )
-
-
-def _register_autograd(operator: OpOverload, function: Any, *leading: object) -> None:
-    # torch.library.register_autograd would drop forward-mode tangents without a word. Only a
-    # single-level function can run inside a kernel under torch.func's transforms.
-    def kernel(*arguments: object) -> Any:
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):
-            raise NotImplementedError(
-                f"fulmen.{operator._opname} does not support forward-mode automatic "
-                "differentiation; use reverse mode"
-            )
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-            with enable_single_level_autograd_function():
-                return function.apply(*leading, *arguments)
-        return _below_autograd(operator, *arguments)
-
-    _LIBRARY.impl(operator, kernel, "Autograd")
-
-
-def _refuse_autograd(operator: OpOverload) -> None:
-    # At the call, not in the backward pass: a pool keeps no history, so a gradient that should
-    # reach k and v through it would otherwise be dropped without a word.
-    def kernel(*arguments: object) -> Any:
-        for parameter, argument in zip(operator._schema.arguments, arguments, strict=True):
-            if isinstance(argument, Tensor) and argument.requires_grad and torch.is_grad_enabled():
-                reason = "requires one. Call it under torch.no_grad() or torch.inference_mode()"
-            elif forward_ad._current_level >= 0 and _has_tangent(argument):
-                reason = "has a forward-mode tangent. Detach it"
-            else:
-                continue
-            name = parameter.name.replace("_scales", "_scale")
-            raise NotImplementedError(
-                f"fulmen.{operator._opname} has no gradient, but {name} {reason}, or train with "
-                "fulmen.attention"
-            )
-        return _below_autograd(operator, *arguments)
-
-    _LIBRARY.impl(operator, kernel, "Autograd")
-
-
-def _has_tangent(argument: object) -> bool:
-    return isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None
-
-
-def _register_autocast(operator: OpOverload, device_type: str, inputs: int) -> None:
-    # torch.library.register_autocast would fix one dtype, and would cast the LSE as well.
-    def cast(tensor: Tensor) -> Tensor:
-        eligible = tensor.dtype in (torch.float32, torch.float16, torch.bfloat16)
-        return tensor.to(torch.get_autocast_dtype(device_type)) if eligible else tensor
-
-    def kernel(*arguments: Any) -> Any:
-        with torch._C._DisableAutocast():
-            return operator(*map(cast, arguments[:inputs]), *arguments[inputs:])
-
-    _LIBRARY.impl(operator, kernel, f"Autocast{device_type.upper()}")
-
-
-_register_autograd(attention, Attention)
-_register_autograd(merge_attention, MergeAttention)
-_register_autograd(gemm, Gemm)
-_register_autograd(linear, Linear)
-_LIBRARY.impl(quantize, partial(_below_autograd, quantize), "Autograd")
-for _operator in (attention_backward, merge_attention_backward):
-    _register_autograd(_operator, FirstDerivative, _operator)
-for _operator in (paged_attention, append_kv):
-    _refuse_autograd(_operator)
-for _operator, _inputs in ((attention, 3), (attention_backward, 3), (gemm, 2), (linear, 2)):
-    _register_autocast(_operator, "cpu", _inputs)
-    _register_autocast(_operator, "cuda", _inputs)
+register_autograd(attention, Attention)
+register_autograd(attention_variant, AttentionVariant)
+register_autograd(merge_attention, MergeAttention)
+register_autograd(gemm, Gemm)
+register_autograd(linear, Linear)
+LIBRARY.impl(quantize, partial(below_autograd, quantize), "Autograd")
+for _operator in (attention_backward, attention_variant_backward, merge_attention_backward):
+    register_autograd(_operator, FirstDerivative, _operator)
+for _operator in (paged_attention, paged_attention_variant, append_kv):
+    refuse_autograd(_operator)
+for _operator, _inputs in (
+    (attention, 3),
+    (attention_backward, 3),
+    (attention_variant, 3),
+    (attention_variant_backward, 3),
+    (gemm, 2),
+    (linear, 2),
+):
+    register_autocast(_operator, "cpu", _inputs)
+    register_autocast(_operator, "cuda", _inputs)

@@ -16,6 +16,8 @@ const char* name_of(DType dtype) {
       return "float8_e4m3fn";
     case DType::kInt8:
       return "int8";
+    case DType::kBool:
+      return "bool";
   }
   return "unknown";
 }

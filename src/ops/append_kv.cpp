@@ -3,6 +3,7 @@
 #include "kernels/cpu/cpu.h"
 #include "kernels/cuda/common/append.h"
 #include "kernels/pages.h"
+#include "ops/attention_variant.h"
 #include "ops/build.h"
 #include "ops/environment.h"
 #include "ops/gpu_call.h"
@@ -110,7 +111,7 @@ void append_kv(const TensorView& k, const TensorView& v, const PagedCache& cache
   const ops::TokenBatch batch = ops::token_batch(check, keys, "cu_seqlens", options.cu_seqlens);
   check.input({"v", v});
   check.same_dtype({"v", v}, keys);
-  check.same_shape({"v", v}, keys);
+  ops::check_values_shape(check, {"v", v}, keys);
 
   AppendParams params;
   params.shape = ops::head_shape(k);
@@ -125,6 +126,11 @@ void append_kv(const TensorView& k, const TensorView& v, const PagedCache& cache
   if (const int heads = ops::head_shape(cache.k_pages).heads; heads != params.shape.heads) {
     check.bad_value("k_pages has ", heads, " heads; expected ", params.shape.heads, ", as k has");
   }
+  const int value_dim = ops::head_shape(v).head_dim;
+  if (const int dim = ops::head_shape(cache.v_pages).head_dim; dim != value_dim) {
+    check.bad_value("v_pages has head dim ", dim, "; expected ", value_dim, ", as v has");
+  }
+  ops::check_dims_suit_device(check, keys, {"v", v});
   params.rotary = rotary_of(check, options, params.shape.head_dim);
   set_queries(check, options, keys, params);
   const Backend backend = ops::paged_backend(check, keys, options.backend);
@@ -132,7 +138,7 @@ void append_kv(const TensorView& k, const TensorView& v, const PagedCache& cache
   if (ops::is_empty(k)) return;
 
   if (backend == Backend::kCpu) {
-    kernels::cpu::append_kv(params, ops::cpu_threads(check, context));
+    kernels::cpu::append_kv(params, ops::cpu_threads(check, context), value_dim);
   } else if constexpr (ops::kBuild.cuda) {
     kernels::cuda::append_kv(params, ops::GpuCall(check, context).launch());
   }

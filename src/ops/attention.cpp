@@ -4,6 +4,7 @@
 #include "kernels/cpu/cpu.h"
 #include "ops/attention_problem.h"
 #include "ops/attention_sm90.h"
+#include "ops/attention_variant.h"
 #include "ops/backend_choice.h"
 #include "ops/build.h"
 #include "ops/environment.h"
@@ -47,19 +48,22 @@ void attention(const TensorView& q, const TensorView& k, const TensorView& v, co
                const std::optional<TensorView>& lse, const AttentionOptions& options,
                const Context& context) {
   const Checks check("attention", {"q", q});
+  const AttentionProblem problem = ops::attention_problem(check, q, k, v, options);
+  const kernels::AttentionVariant variant = ops::attention_variant(check, problem, q, v, options);
+  const ops::OutputModel model(q, variant.value_dim);
   const kernels::AttentionForwardParams params{
-      .problem = ops::attention_problem(check, q, k, v, options),
+      .problem = problem,
       .q = ops::head_tensor(q),
       .k = ops::head_tensor(k),
       .v = ops::head_tensor(v),
-      .out = result_like(check, {"out", out}, {"q", q}),
+      .out = result_like(check, {"out", out}, model.argument()),
       .lse = lse ? ops::output_lse(check, {"lse", *lse}, q) : RowTensor{}};
   const Backend backend = backend_for(check, q, options);
   check_cu_seqlens(check, params.problem, context);
   if (ops::is_empty(q)) return;
 
   if (backend == Backend::kCpu) {
-    kernels::cpu::attention_forward(params, ops::cpu_threads(check, context));
+    kernels::cpu::attention_forward(params, ops::cpu_threads(check, context), variant);
   } else if constexpr (ops::kBuild.sm90) {
     ops::run_on_sm90(check, params, context);
   }
@@ -70,13 +74,18 @@ void attention_backward(const TensorView& dout, const std::optional<TensorView>&
                         const AttentionResult& result, const AttentionGradients& gradients,
                         const AttentionOptions& options, const Context& context) {
   const Checks check("attention_backward", {"q", q});
+  const AttentionProblem problem = ops::attention_problem(check, q, k, v, options);
+  check.floating({"q", q});
+  const kernels::AttentionVariant variant = ops::attention_variant(check, problem, q, v, options);
+  const kernels::VariantGradients further = ops::variant_gradients(check, options, gradients);
+  const ops::OutputModel model(q, variant.value_dim);
   kernels::AttentionBackwardParams params{
-      .problem = ops::attention_problem(check, q, k, v, options),
+      .problem = problem,
       .q = ops::head_tensor(q),
       .k = ops::head_tensor(k),
       .v = ops::head_tensor(v),
-      .out = input_like(check, {"out", result.out}, {"q", q}),
-      .dout = input_like(check, {"dout", dout}, {"q", q}),
+      .out = input_like(check, {"out", result.out}, model.argument()),
+      .dout = input_like(check, {"dout", dout}, model.argument()),
       .lse = ops::input_lse(check, {"lse", result.lse}, q),
       .dlse = dlse ? ops::input_lse(check, {"dlse", *dlse}, q) : RowTensor{},
       .dq = result_like(check, {"dq", gradients.dq}, {"q", q}),
@@ -85,7 +94,10 @@ void attention_backward(const TensorView& dout, const std::optional<TensorView>&
       .deterministic = options.deterministic};
   const Backend backend = backend_for(check, q, options);
   check_cu_seqlens(check, params.problem, context);
-  if (ops::is_empty(q) && ops::is_empty(k)) return;
+  if (ops::is_empty(q) && ops::is_empty(k) && !further.dbias.present() &&
+      !further.dsinks.present()) {
+    return;
+  }
   if (params.problem.heads == 0) {
     // dk and dv still need their zeros, and kernels know "no queries" only as "no rows".
     params.problem.heads = params.problem.kv_heads;
@@ -93,7 +105,7 @@ void attention_backward(const TensorView& dout, const std::optional<TensorView>&
   }
 
   if (backend == Backend::kCpu) {
-    kernels::cpu::attention_backward(params, ops::cpu_threads(check, context));
+    kernels::cpu::attention_backward(params, ops::cpu_threads(check, context), variant, further);
   } else if constexpr (ops::kBuild.sm90) {
     ops::run_on_sm90(check, params, context);
   }

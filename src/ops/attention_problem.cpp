@@ -22,7 +22,7 @@ void check_inputs(const Checks& check, Argument q, Argument k, Argument v, bool 
     check.rank(q, 4, "[B, Sq, H, D] (or [T, H, D] with cu_seqlens_q and cu_seqlens_k)");
     check.rank(k, 4, "[B, Sk, Hk, D]");
   }
-  check.floating(q);
+  if (q.view.dtype != DType::kFloat8E4M3) check.floating(q);
   check.same_dtype(k, q);
   check.same_dtype(v, q);
   check_head_dim(check, q);
@@ -40,7 +40,7 @@ void check_inputs(const Checks& check, Argument q, Argument k, Argument v, bool 
     check.bad_value("k has ", keys.heads, " heads; expected a positive number that divides the ",
                     queries.heads, " heads of q");
   }
-  check.same_shape(v, k);
+  check_values_shape(check, v, k);
 }
 
 void set_sequences(const Checks& check, Argument q_offsets, Argument k_offsets,

@@ -1,6 +1,9 @@
 // From attention's inputs and options to the problem that kernels solve.
 #pragma once
 
+#include <cmath>
+#include <string>
+
 #include "fulmen/attention.h"
 #include "kernels/attention.h"
 #include "ops/checks.h"
@@ -14,6 +17,14 @@ kernels::IndexList offset_list(const Checks& check, Argument offsets);
 
 /// The checked scale, or its default.
 float scale_of(const Checks& check, std::optional<float> scale, int head_dim);
+
+/// For a number that multiplies stored values.
+template <typename... Name>
+void check_scale(const Checks& check, float scale, const Name&... name) {
+  if (scale > 0 && std::isfinite(scale)) return;
+  check.bad_value(name..., " is ", std::to_string(scale),
+                  "; expected a positive, finite float32 number");
+}
 
 /// Checks the window, and sets which keys each of the problem's queries sees.
 void set_window(const Checks& check, Window window, bool causal,

@@ -1,5 +1,7 @@
 #include "ops/head_layout.h"
 
+#include <algorithm>
+
 namespace fulmen::ops {
 namespace {
 
@@ -20,10 +22,32 @@ kernels::RowTensor row_tensor(const Checks& check, Argument lse, const TensorVie
 
 }  // namespace
 
-void check_head_dim(const Checks& check, Argument heads) {
+void check_head_dim(const Checks& check, Argument heads, int most) {
   const int head_dim = head_shape(heads.view).head_dim;
-  if (head_dim >= 1 && head_dim <= kernels::kMaxHeadDim) return;
-  check.bad_value(heads.name, " has head dim ", head_dim, "; expected 1 to ", kernels::kMaxHeadDim);
+  if (head_dim >= 1 && head_dim <= most) return;
+  check.bad_value(heads.name, " has head dim ", head_dim, "; expected 1 to ", most);
+}
+
+void check_values_shape(const Checks& check, Argument values, Argument keys) {
+  const auto leading = static_cast<std::size_t>(keys.view.rank - 1);
+  if (values.view.rank != keys.view.rank ||
+      !std::ranges::equal(shape_of(values.view).first(leading),
+                          shape_of(keys.view).first(leading))) {
+    check.bad_value(values.name, " has shape ", shape_of(values.view), "; expected ",
+                    shape_of(keys.view), ", the shape of ", keys.name, ", with any head dim");
+  }
+  check_head_dim(check, values);
+}
+
+OutputModel::OutputModel(const TensorView& q, int value_dim) : view(q) {
+  if (value_dim != q.shape[q.rank - 1]) {
+    view.shape[q.rank - 1] = value_dim;
+    name = "q with the values' head dim";
+  }
+  if (q.dtype == DType::kFloat8E4M3) {
+    view.dtype = DType::kBFloat16;
+    name = "the output for FP8 inputs";
+  }
 }
 
 kernels::HeadTensor result_like(const Checks& check, Argument tensor, Argument like) {

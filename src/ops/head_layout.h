@@ -4,6 +4,7 @@
 
 #include "fulmen/tensor.h"
 #include "kernels/attention.h"
+#include "kernels/variant.h"
 #include "ops/checks.h"
 
 namespace fulmen::ops {
@@ -26,7 +27,19 @@ inline kernels::HeadTensor head_tensor(const TensorView& heads) {
           .dtype = heads.dtype};
 }
 
-void check_head_dim(const Checks& check, Argument heads);
+void check_head_dim(const Checks& check, Argument heads, int most = kernels::kMaxWideHeadDim);
+
+/// Checks that `values` has the shape of `keys` but for its head dim.
+void check_values_shape(const Checks& check, Argument values, Argument keys);
+
+/// The shape and the dtype of attention's output, under the name that errors give it.
+struct OutputModel {
+  OutputModel(const TensorView& q, int value_dim);
+  [[nodiscard]] Argument argument() const { return {name, view}; }
+
+  TensorView view;
+  const char* name = "q";
+};
 
 /// Checks that `tensor` can be written, and has the shape of `like`, and either its dtype or fp32.
 kernels::HeadTensor result_like(const Checks& check, Argument tensor, Argument like);

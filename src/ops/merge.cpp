@@ -4,6 +4,7 @@
 
 #include "fulmen/attention.h"
 #include "kernels/cpu/cpu.h"
+#include "ops/attention_variant.h"
 #include "ops/backend_choice.h"
 #include "ops/build.h"
 #include "ops/environment.h"
@@ -22,6 +23,7 @@ kernels::HeadShape merge_shape(const Checks& check, Argument first) {
   check.input(first);
   if (!ops::is_packed(first.view)) check.rank(first, 4, "[B, Sq, H, D] (or [T, H, D])");
   ops::check_head_dim(check, first);
+  ops::check_dims_suit_device(check, first, first);
   return ops::head_shape(first.view);
 }
 

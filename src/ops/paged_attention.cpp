@@ -5,6 +5,7 @@
 #include "kernels/pages.h"
 #include "ops/attention_problem.h"
 #include "ops/attention_sm90.h"
+#include "ops/attention_variant.h"
 #include "ops/build.h"
 #include "ops/environment.h"
 #include "ops/head_layout.h"
@@ -66,11 +67,15 @@ void paged_attention(const TensorView& q, const PagedCache& cache, const TensorV
       ops::token_batch(check, {"q", q}, "cu_seqlens_q", options.cu_seqlens_q);
   const kernels::PagePools pools =
       ops::page_pools(check, cache, {"q", q}, batch.sequences, options.k_scale, options.v_scale);
+  const AttentionProblem problem = paged_problem(check, q, cache.k_pages, batch, options);
+  const kernels::AttentionVariant variant =
+      ops::paged_variant(check, problem, q, cache.v_pages, options);
   const kernels::PagedAttentionParams params{
-      .problem = paged_problem(check, q, cache.k_pages, batch, options),
+      .problem = problem,
       .q = ops::head_tensor(q),
       .cache = pools,
-      .out = ops::result_like(check, {"out", out}, {"q", q}),
+      .out =
+          ops::result_like(check, {"out", out}, ops::OutputModel(q, variant.value_dim).argument()),
       .lse = lse ? ops::output_lse(check, {"lse", *lse}, q) : kernels::RowTensor{},
       .batch_invariant = options.batch_invariant};
   const Backend backend = ops::paged_backend(check, {"q", q}, options.backend);
@@ -78,7 +83,7 @@ void paged_attention(const TensorView& q, const PagedCache& cache, const TensorV
   if (ops::is_empty(q)) return;
 
   if (backend == Backend::kCpu) {
-    kernels::cpu::paged_attention(params, ops::cpu_threads(check, context));
+    kernels::cpu::paged_attention(params, ops::cpu_threads(check, context), variant);
   } else if constexpr (ops::kBuild.sm90) {
     ops::run_on_sm90(check, params, context);
   }

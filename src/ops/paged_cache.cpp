@@ -1,8 +1,6 @@
 #include "ops/paged_cache.h"
 
 #include <algorithm>
-#include <cmath>
-#include <string>
 
 #include "kernels/pages.h"
 #include "ops/attention_problem.h"
@@ -33,7 +31,7 @@ void check_pools(const Checks& check, Argument k, Argument v, Argument tokens) {
     check.bad_value(k.name, " has head dim ", pool.head_dim, "; expected ", head_dim, ", as ",
                     tokens.name, " has");
   }
-  check.same_shape(v, k);
+  check_values_shape(check, v, k);
 }
 
 PageTable page_table(const Checks& check, const PagedCache& cache, int sequences) {
@@ -54,13 +52,6 @@ PageTable page_table(const Checks& check, const PagedCache& cache, int sequences
           .pages = pool.batch,
           .page_size = pool.rows,
           .capacity = static_cast<int>(std::min<std::int64_t>(capacity, kernels::kMaxExtent))};
-}
-
-template <typename... Name>
-void check_scale(const Checks& check, float scale, const Name&... name) {
-  if (scale > 0 && std::isfinite(scale)) return;
-  check.bad_value(name..., " is ", std::to_string(scale),
-                  "; expected a positive, finite float32 number");
 }
 
 HeadScale head_scale(const Checks& check, const char* name, const CacheScale& scale, int kv_heads) {
@@ -88,7 +79,7 @@ TokenBatch token_batch(const Checks& check, Argument tokens, const char* offsets
                     offsets_name);
   }
   check.floating(tokens);
-  check_head_dim(check, tokens);
+  check_head_dim(check, tokens, kernels::kMaxWideKeyDim);
   if (!offsets) return {head_shape(tokens.view).batch, {}};
   const kernels::IndexList list = offset_list(check, {offsets_name, *offsets});
   return {static_cast<int>(offsets->shape[0] - 1), list};

@@ -37,6 +37,7 @@ def errors(actual, exact):
 def describe(name, actual, expected, wrong, worst):
     """Says where a tensor is wrong: the worst element, and the span of all along each axis."""
     axes = ("batch", "head", "row") if "lse" in name else ("batch", "row", "head", "dim")
+    axes = {"dbias": ("batch", "head", "row", "key"), "dsinks": ("head",)}.get(name, axes)
     if "product" in name:
         axes = ("outer batch", "batch", "row", "column")
     axes = axes[-actual.dim() :]
@@ -46,7 +47,7 @@ def describe(name, actual, expected, wrong, worst):
         index.insert(0, coordinate)
     spans = []
     for number, axis in enumerate(axes):
-        hits = wrong.movedim(number, 0).flatten(1).any(1).nonzero().flatten().tolist()
+        hits = wrong.movedim(number, 0)[..., None].flatten(1).any(1).nonzero().flatten().tolist()
         spans.append(f"{axis} {hits[0]}..{hits[-1]} ({len(hits)} of {actual.shape[number]})")
     place = ", ".join(f"{axis} {at}" for axis, at in zip(axes, index, strict=True))
     return (
@@ -110,7 +111,7 @@ class Expected:
         exact = self.exact[name]
         # Where plain attention overflows it earns no allowance.
         plain_error = largest_finite(errors(self.plain[name], exact))
-        allowed = (3 if name in GRADIENTS else 2) * plain_error
+        allowed = (2 if name in ("out", "lse") else 3) * plain_error
         largest = largest_finite(exact)
         if name == "lse":
             # A logarithm: near 0 its error is the sum's relative error, and does not shrink.
@@ -124,7 +125,7 @@ class Expected:
         return message
 
     def check(self, **results):
-        """Checks any of out, lse, dq, dk and dv, and reports all that are wrong."""
+        """Checks any of out, lse and the gradients, and reports all that are wrong."""
         __tracebackhide__ = True
         messages = [self.fault(name, actual) for name, actual in results.items()]
         if any(messages):

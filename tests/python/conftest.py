@@ -1,7 +1,8 @@
 """Runs each test that takes `target` on every backend, and with `dtype` in each of its dtypes.
 
-A test marked `gpu` runs on the GPU backends only, one marked `paged` on PAGED_BACKENDS only, and
-one that takes `cpu` on the CPU only.
+A test marked `gpu` runs on the GPU backends only, one marked `paged` on PAGED_BACKENDS only, one
+marked `needs(feature, ...)` where FEATURE_BACKENDS has them all, and one that takes `cpu` on the
+CPU only.
 """
 
 import contextlib
@@ -18,12 +19,21 @@ HALVES = (torch.float16, torch.bfloat16)
 DTYPES = {Target("cpu", "cpu"): (*HALVES, torch.float32), Target("sm90", "cuda"): HALVES}
 # The backends that have kernels for paged_attention and append_kv.
 PAGED_BACKENDS = ("cpu", "sm90")
+# The backends that have each variant of attention.
+FEATURE_BACKENDS = {
+    "scores": ["cpu"],  # softcap, alibi_slopes and sinks
+    "masks": ["cpu"],  # mask, BlockMask and bias
+    "dropout": ["cpu"],
+    "wide": ["cpu"],  # head dims above 256, and values with one of their own
+    "fp8": ["cpu"],  # and q_scale, k_scale and v_scale
+}
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
     config.addinivalue_line("markers", "heavy: takes gigabytes of memory or many seconds")
     config.addinivalue_line("markers", "paged: needs a backend's paged kernels")
+    config.addinivalue_line("markers", "needs(*features): needs these of FEATURE_BACKENDS")
     config.addinivalue_line("filterwarnings", "ignore:.*is copied to padded workspace")
     config.addinivalue_line("filterwarnings", "ignore:.*are read byte by byte")
     config.addinivalue_line("filterwarnings", "ignore:.*is read by a much slower general kernel")
@@ -33,11 +43,14 @@ def pytest_generate_tests(metafunc):
     if "target" not in metafunc.fixturenames:
         return
     with_dtype = "dtype" in metafunc.fixturenames
+    features = [name for mark in metafunc.definition.iter_markers("needs") for name in mark.args]
     rows = []
     for target, dtypes in DTYPES.items():
         if not target.on_gpu and metafunc.definition.get_closest_marker("gpu"):
             continue
         if target.backend not in PAGED_BACKENDS and metafunc.definition.get_closest_marker("paged"):
+            continue
+        if any(target.backend not in FEATURE_BACKENDS[name] for name in features):
             continue
         marks = [pytest.mark.gpu] if target.on_gpu else []
         if with_dtype:

@@ -220,7 +220,8 @@ def assert_attention(
 ):
     __tracebackhide__ = True
     out, lse = results
-    assert (out.shape, out.dtype, lse.dtype) == (q.shape, q.dtype, torch.float32)
+    shape = (*q.shape[:-1], cache.v_pages.shape[-1])
+    assert (out.shape, out.dtype, lse.dtype) == (shape, q.dtype, torch.float32)
     assert lse.shape == q[..., 0].mT.shape
     options.pop("batch_invariant", None)
     options.setdefault("causal", True)

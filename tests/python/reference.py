@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 import torch
+from variants import Variant
 
 # Scores held at once, which keeps the float64 reference small enough for many workers on one GPU.
 MAX_SCORES = 2**25
@@ -19,6 +20,8 @@ class Piece:
     queries: slice
     keys: slice
     visible: torch.Tensor  # [b or 1, 1, Sq, Sk]
+    sequences: slice
+    offsets: torch.Tensor  # [b or 1]
 
 
 def visible_keys(q_len, k_len, offsets, causal, window):
@@ -35,7 +38,15 @@ def visible_keys(q_len, k_len, offsets, causal, window):
 
 
 def pieces(
-    q, k, *, causal=False, window=(None, None), cu_seqlens_q=None, cu_seqlens_k=None, q_offset=None
+    q,
+    k,
+    *,
+    causal=False,
+    window=(None, None),
+    cu_seqlens_q=None,
+    cu_seqlens_k=None,
+    q_offset=None,
+    keyless=False,
 ):
     batch, q_rows, heads, _ = q.shape
     k_rows = k.shape[1]
@@ -49,7 +60,7 @@ def pieces(
         ]
     for sequences, q_begin, q_end, k_begin, k_end in spans:
         q_len, k_len = q_end - q_begin, k_end - k_begin
-        if q_len == 0 or k_len == 0:
+        if q_len == 0 or (k_len == 0 and not keyless):
             continue
         if isinstance(q_offset, torch.Tensor):
             offsets = q_offset[sequences].long()
@@ -61,6 +72,8 @@ def pieces(
             slice(q_begin, q_end),
             slice(k_begin, k_end),
             visible_keys(q_len, k_len, offsets, causal, window),
+            sequences,
+            offsets,
         )
 
 
@@ -78,13 +91,15 @@ def heads_first(tensor, heads):
     return tensor.transpose(1, 2).repeat_interleave(heads // tensor.shape[2], dim=1)
 
 
-def softmax(q, k, scale, visible):
+def softmax(q, k, scale, piece, variant):
     """The weights, [b, H, Sq, Sk], and the LSE."""
-    blind = ~visible.any(-1, keepdim=True)
     scores = matmul(q.transpose(1, 2), heads_first(k, q.shape[2]).mT) * scale
+    scores, visible = variant.change_scores(scores, piece)
+    blind = ~visible.any(-1, keepdim=True)
     scores = scores.masked_fill(~visible, -math.inf).masked_fill(blind, 0)
     lse = widen(scores).logsumexp(-1).masked_fill(blind[..., 0], -math.inf)
-    return scores.softmax(-1).masked_fill(blind, 0), lse
+    weights = scores.softmax(-1).masked_fill(blind, 0)[..., : k.shape[1]]
+    return variant.drop(weights, piece), lse
 
 
 def with_batch_axis(packed, *tensors):
@@ -92,21 +107,24 @@ def with_batch_axis(packed, *tensors):
 
 
 def attention(q, k, v, dtype, dout=None, dlse=None, *, scale=None, **options):
-    """{"out", "lse"} computed in `dtype`, and {"dq", "dk", "dv"} as well when `dout` is given."""
+    """{"out", "lse"} computed in `dtype`, and the gradients as well when `dout` is given."""
     packed = q.dim() == 3
     q, k, v, dout, dlse = with_batch_axis(packed, q, k, v, dout, dlse)
     batch, rows, heads, dim = q.shape
     scale = dim**-0.5 if scale is None else scale
-    like = {"out": q} if dout is None else {"out": q, "dq": q, "dk": k, "dv": v}
+    variant = Variant.take_from(options, dtype)
+    leaves = variant.leaves() if dout is not None else {}
+    like = {} if dout is None else {"dq": q, "dk": k, "dv": v} | leaves
     results = {name: x.new_zeros(x.shape, dtype=dtype) for name, x in like.items()}
+    results["out"] = q.new_zeros((batch, rows, heads, v.shape[-1]), dtype=dtype)
     results["lse"] = widen(results["out"].new_empty((batch, heads, rows))).fill_(-math.inf)
 
-    for piece in pieces(q, k, **options):
+    for piece in pieces(q, k, keyless=variant.sinks is not None, **options):
         at_q, at_k = (piece.batch, piece.queries), (piece.batch, piece.keys)
         at_lse = (piece.batch, slice(None), piece.queries)
         inputs = [x.detach().to(dtype) for x in (q[at_q], k[at_k], v[at_k])]
         q_part, k_part, v_part = (x.requires_grad_(dout is not None) for x in inputs)
-        weights, lse = softmax(q_part, k_part, scale, piece.visible)
+        weights, lse = softmax(q_part, k_part, scale, piece, variant)
         out = matmul(weights, heads_first(v_part, heads)).transpose(1, 2)
         results["out"][at_q], results["lse"][at_lse] = out.detach(), lse.detach()
         if dout is None:
@@ -115,9 +133,11 @@ def attention(q, k, v, dtype, dout=None, dlse=None, *, scale=None, **options):
         if dlse is not None:
             outputs.append(lse)
             seeds.append(dlse[at_lse].to(lse.dtype))
-        gradients = torch.autograd.grad(outputs, inputs, seeds)
-        results["dq"][at_q], results["dk"][at_k], results["dv"][at_k] = gradients
-    return {name: x[0] if packed else x for name, x in results.items()}
+        gradients = torch.autograd.grad(outputs, [*inputs, *leaves.values()], seeds)
+        results["dq"][at_q], results["dk"][at_k], results["dv"][at_k] = gradients[:3]
+        for name, gradient in zip(leaves, gradients[3:], strict=True):
+            results[name] += gradient
+    return {name: x[0] if packed and name not in leaves else x for name, x in results.items()}
 
 
 @torch.no_grad()
@@ -127,12 +147,13 @@ def uncancelled_gradients(q, k, v, dout, dlse=None, *, scale=None, **options):
     q, k, v, dout, dlse = with_batch_axis(packed, q, k, v, dout, dlse)
     heads, dim = q.shape[2:]
     scale = dim**-0.5 if scale is None else scale
+    variant = Variant.take_from(options, torch.float64)
     dq, dk = (x.new_zeros(x.shape, dtype=torch.float64) for x in (q, k))
     for piece in pieces(q, k, **options):
         at_q, at_k = (piece.batch, piece.queries), (piece.batch, piece.keys)
         q_part, dout_part = q[at_q].double(), dout[at_q].double()
         k_part, v_part = k[at_k].double(), v[at_k].double()
-        weights, _ = softmax(q_part, k_part, scale, piece.visible)
+        weights, _ = softmax(q_part, k_part, scale, piece, variant)
         weights *= weights.amax(-1, keepdim=True) > SHARP_PEAK
         dweights = dout_part.abs().transpose(1, 2) @ heads_first(v_part.abs(), heads).mT
         delta = (weights * dweights).sum(-1)

@@ -58,6 +58,21 @@ class Target:
         Expected(q, k, v, dout, dlse, **options).check_gradients(gradients)
         return gradients
 
+    def check_all(self, q, k, v, **options):
+        """The output, the LSE and every gradient, the bias's and the sinks' too, by name."""
+        __tracebackhide__ = True
+        inputs = {"q": q, "k": k, "v": v} | {
+            n: options[n] for n in ("bias", "sinks") if n in options
+        }
+        leaves = {name: x.detach().requires_grad_() for name, x in inputs.items()}
+        out, lse = self.attention(return_lse=True, **options | leaves)
+        dout, dlse = self.randn_like(out), self.randn_like(lse)
+        gradients = torch.autograd.grad((out, lse), list(leaves.values()), (dout, dlse))
+        results = {"out": out, "lse": lse}
+        results |= {f"d{name}": x for name, x in zip(leaves, gradients, strict=True)}
+        Expected(q, k, v, dout, dlse, **options).check(**results)
+        return results
+
     def extra_gpu_bytes(self, call):
         """The most memory that `call` holds at once, its results included."""
         torch.cuda.reset_peak_memory_stats()

@@ -51,9 +51,9 @@ BAD_DENSE = {
     "head_dims": (one("q", lambda x: x[..., :8]), ValueError, "k has head dim 16; expected 8"),
     "no_head_dim": (all_three(lambda x: x[..., :0]), ValueError, "q has head dim 0"),
     "wide_head": (
-        all_three(lambda x: x.repeat(1, 1, 1, 17)),
+        all_three(lambda x: x.repeat(1, 1, 1, 37)),
         ValueError,
-        "q has head dim 272.*256",
+        "q has head dim 592.*512",
     ),
     "value_rows": (one("v", lambda x: x[:, :3]), ValueError, "v has shape.*the shape of k"),
     "causal": (given(causal="yes"), TypeError, "causal has type str"),

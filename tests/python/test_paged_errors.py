@@ -63,7 +63,7 @@ BAD_ATTENTION = {
     "q_float64": (one("q", torch.Tensor.double), TypeError, "q has dtype float64"),
     "q_rank": (one("q", lambda x: x[:, 0]), ValueError, "q has shape.*cu_seqlens_q"),
     "heads": (one("q", lambda x: x[:, :, :3]), ValueError, "k_pages has 2 heads.*3 heads of q"),
-    "wide_head": (one("q", lambda x: x.repeat(1, 1, 1, 17)), ValueError, "q has head dim 272"),
+    "wide_head": (one("q", lambda x: x.repeat(1, 1, 1, 37)), ValueError, "q has head dim 592"),
     "offsets_type": (given(cu_seqlens_q=[0, 3, 6]), TypeError, "cu_seqlens_q has type list"),
     "offsets_batched": (lambda a: {"cu_seqlens_q": ints(a, 0, 3, 6)}, ValueError, "q has shape"),
     "causal": (given(causal=1), TypeError, "causal has type int"),

@@ -51,7 +51,7 @@ void store_divided(const Isa& isa, HeadVector& x, float scale, const Elements& t
   isa.store(x.data(), 1, to);
 }
 
-void append_token(const Isa& isa, const AppendParams& params, int batch, int row) {
+void append_token(const Isa& isa, const AppendParams& params, int value_dim, int batch, int row) {
   const int head_dim = params.shape.head_dim;
   const auto token_at = [&](const HeadTensor& tensor, int head) {
     return vector_at(tensor, batch, row, head, head_dim);
@@ -81,18 +81,19 @@ void append_token(const Isa& isa, const AppendParams& params, int batch, int row
     rotation.apply(x);
     store_divided(isa, x, cache.k_scale[head],
                   vector_at(cache.k, slot.page, slot.row, head, head_dim));
-    isa.load(token_at(params.v, head), x.data());
+    isa.load(vector_at(params.v, batch, row, head, value_dim), x.data());
     store_divided(isa, x, cache.v_scale[head],
-                  vector_at(cache.v, slot.page, slot.row, head, head_dim));
+                  vector_at(cache.v, slot.page, slot.row, head, value_dim));
   }
 }
 
 }  // namespace
 
-void append_kv(const AppendParams& params, int threads) {
+void append_kv(const AppendParams& params, int threads, int value_dim) {
   constexpr std::int64_t kTokensPerTask = 16;
   const Isa& isa = current_isa();
   const HeadShape& shape = params.shape;
+  if (value_dim == 0) value_dim = shape.head_dim;
   const std::int64_t tokens = std::int64_t{shape.batch} * shape.rows;
   const double cost = kCostPerElement * static_cast<double>(tokens) *
                       (2.0 * shape.heads + params.q_heads) * shape.head_dim;
@@ -100,7 +101,8 @@ void append_kv(const AppendParams& params, int threads) {
     [[maybe_unused]] const FlushDenormals mode;
     const std::int64_t end = lesser(tokens, (task + 1) * kTokensPerTask);
     for (std::int64_t i = task * kTokensPerTask; i < end; ++i) {
-      append_token(isa, params, static_cast<int>(i / shape.rows), static_cast<int>(i % shape.rows));
+      append_token(isa, params, value_dim, static_cast<int>(i / shape.rows),
+                   static_cast<int>(i % shape.rows));
     }
   };
   parallel_for(ceil_div(tokens, kTokensPerTask), useful_threads(cost, threads), run);

@@ -7,13 +7,20 @@
 #include "kernels/layers.h"
 #include "kernels/paged_attention.h"
 #include "kernels/sampling.h"
+#include "kernels/variant.h"
 
 namespace fulmen::kernels::cpu {
 
-void attention_forward(const AttentionForwardParams& params, int threads);
-void attention_backward(const AttentionBackwardParams& params, int threads);
-void paged_attention(const PagedAttentionParams& params, int threads);
-void append_kv(const AppendParams& params, int threads);
+void attention_forward(const AttentionForwardParams& params, int threads,
+                       const AttentionVariant& variant = {});
+void attention_backward(const AttentionBackwardParams& params, int threads,
+                        const AttentionVariant& variant = {},
+                        const VariantGradients& gradients = {});
+/// Takes a variant's value dim, softcap, slopes and sinks.
+void paged_attention(const PagedAttentionParams& params, int threads,
+                     const AttentionVariant& variant = {});
+/// A `value_dim` of 0 is the head dim of k.
+void append_kv(const AppendParams& params, int threads, int value_dim = 0);
 void merge(const MergeParams& params, int threads);
 void merge_backward(const MergeBackwardParams& params, int threads);
 void gemm(const GemmParams& params, int threads);

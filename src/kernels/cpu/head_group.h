@@ -13,7 +13,7 @@
 namespace fulmen::kernels::cpu {
 
 /// Room for one vector of any head dim in fp32.
-struct alignas(kCacheLine) HeadVector : std::array<float, kMaxHeadDim> {};
+struct alignas(kCacheLine) HeadVector : std::array<float, kMaxWideKeyDim> {};
 
 inline Elements vector_at(const HeadTensor& tensor, int batch, int row, int head, int head_dim) {
   const std::int64_t element =
@@ -28,7 +28,7 @@ inline Range overlap(Range a, Range b) { return {greater(a.begin, b.begin), less
 /// [part, head_dim].
 template <typename Load>
 void load_transposed(const Isa& isa, Range keys, int head_dim, Tile to, const Load& load) {
-  alignas(kCacheLine) std::array<float, kMaxLanes * kMaxHeadDim> buffer;
+  alignas(kCacheLine) std::array<float, kMaxLanes * kMaxWideKeyDim> buffer;
   const Tile staged{buffer.data(), round_up(head_dim, kMaxLanes)};
   for (int key = keys.begin; key < keys.end; key += isa.lanes) {
     const Range part = overlap({key, key + isa.lanes}, keys);
@@ -54,6 +54,15 @@ class HeadGroup {
         size_(problem.heads / problem.kv_heads),
         head_dim_(problem.head_dim) {}
 
+  /// The same group, for tensors whose vectors have another size.
+  [[nodiscard]] HeadGroup with_dim(int head_dim) const {
+    HeadGroup group = *this;
+    group.head_dim_ = head_dim;
+    return group;
+  }
+
+  [[nodiscard]] int batch() const { return sequence_.batch; }
+  [[nodiscard]] int kv_head() const { return kv_head_; }
   [[nodiscard]] int key_count() const { return sequence_.k_len; }
   [[nodiscard]] std::int64_t first_row_of(int query) const { return std::int64_t{query} * size_; }
   [[nodiscard]] std::int64_t row_count() const { return first_row_of(sequence_.q_len); }

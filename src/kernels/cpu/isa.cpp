@@ -26,6 +26,7 @@
 #include "kernels/cpu/scattered-inl.h"
 #include "kernels/cpu/softmax-inl.h"
 #include "kernels/cpu/streamed-inl.h"
+#include "kernels/cpu/variant-inl.h"
 #include "kernels/cpu/vector-inl.h"
 
 namespace fulmen::kernels::cpu::HWY_NAMESPACE {
@@ -48,6 +49,8 @@ constexpr Isa kIsa{
     .activate = activate,
     .softmax_step = softmax_step,
     .softmax_backward = softmax_backward,
+    .change_scores = change_scores,
+    .dropout_factors = dropout_factors,
 };
 
 }  // namespace fulmen::kernels::cpu::HWY_NAMESPACE

@@ -13,6 +13,7 @@
 #include "fulmen/dtype.h"
 #include "kernels/gemm.h"
 #include "kernels/sequence.h"
+#include "kernels/variant.h"
 
 namespace fulmen::kernels::cpu {
 
@@ -111,6 +112,30 @@ struct ScoreTile {
   float scale = 1.0F;
 };
 
+/// A ScoreTile's keys lie within one run of this many, which starts at a multiple of it.
+inline constexpr int kMaxScoreKeys = 256;
+
+/// One row of a ScoreTile, and what a variant does to it. Each pointer but the first may be null.
+struct ScoreRow {
+  float* values = nullptr;
+  Range keys;
+  float scale = 1.0F;
+  float softcap = 0.0F;
+  const float* bias = nullptr;
+  float alibi_slope = 0.0F;
+  AlibiOrigin origin;
+  const float* mask = nullptr;  ///< 0 hides.
+  float* slopes = nullptr;      ///< Gets the derivative of each score by its product.
+};
+
+struct DropoutRow {
+  DropoutStream stream;
+  int query = 0;
+  Range keys;  ///< Starts at a multiple of DropoutStream::kKeyRun.
+  std::uint32_t threshold = 0;
+  float factor = 1.0F;
+};
+
 /// Attention over the keys so far, for each row of a ScoreTile.
 struct RunningSoftmax {
   float* max = nullptr;  ///< The largest score.
@@ -166,6 +191,11 @@ struct Isa {
   void (*softmax_step)(ScoreTile tile, RunningSoftmax running);
   /// Turns the tile into probabilities, and `gradient.values` into the gradient of q·k.
   void (*softmax_backward)(ScoreTile tile, SoftmaxGradient gradient);
+
+  /// Turns products into scores, in place.
+  void (*change_scores)(ScoreRow row);
+  /// Writes `factor` for each key that stays and 0 for the others, up to a whole run of keys.
+  void (*dropout_factors)(DropoutRow row, float* to);
 };
 
 /// The instruction sets that this build and this CPU can run, best first.

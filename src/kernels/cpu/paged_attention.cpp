@@ -22,7 +22,8 @@
 namespace fulmen::kernels::cpu {
 namespace {
 
-static_assert(kSplitKeys % tile_keys_for(1) == 0 && kSplitKeys % tile_keys_for(kMaxHeadDim) == 0);
+static_assert(kSplitKeys % tile_keys_for(1) == 0 &&
+              kSplitKeys % tile_keys_for(kMaxWideKeyDim) == 0);
 
 /// Adds attention over further keys to `total`. Never inlined, so that all callers round alike.
 [[gnu::noinline]] void fold(const RunningSoftmax& part, const RunningSoftmax& total, int rows) {
@@ -42,8 +43,13 @@ static_assert(kSplitKeys % tile_keys_for(1) == 0 && kSplitKeys % tile_keys_for(k
 /// The rows of a task, head after head.
 class TaskRows {
  public:
-  TaskRows(const Isa& isa, const PagedAttentionParams& params, const PagedTask& task)
-      : isa_(isa), params_(params), task_(task) {
+  TaskRows(const Isa& isa, const PagedAttentionParams& params, const AttentionVariant& variant,
+           const PagedTask& task)
+      : isa_(isa),
+        params_(params),
+        task_(task),
+        changes_(isa, params.problem, variant, task.sequence, task.index),
+        value_dim_(variant.value_dim_of(params.problem)) {
     for (int head = task.kv_heads.begin; head < task.kv_heads.end; ++head) {
       rows_of(head).load(isa, group(head), params.q, task.first_row);
     }
@@ -69,28 +75,32 @@ class TaskRows {
 
   void store() const {
     for (int head = task_.kv_heads.begin; head < task_.kv_heads.end; ++head) {
-      rows_of(head).store(isa_, group(head), params_.out, params_.lse, params_.cache.v_scale[head]);
+      rows_of(head).store(isa_, group(head), changes_, params_.out, params_.lse,
+                          params_.cache.v_scale[head]);
     }
   }
 
   const Isa& isa_;
   const PagedAttentionParams& params_;
   const PagedTask& task_;
+  ScoreChanges changes_;
   int head_dim_ = params_.problem.head_dim;
+  int value_dim_;
   Scratch scratch_;
-  QueryBlock all_ = QueryBlock::in(scratch_, task_.all_rows(), head_dim_);
+  QueryBlock all_ = QueryBlock::in(scratch_, task_.all_rows(), head_dim_, value_dim_);
 };
 
 class SplitWalk : TaskRows {
  public:
-  SplitWalk(const Isa& isa, const PagedAttentionParams& params, const PagedTask& task)
-      : TaskRows(isa, params, task) {
+  SplitWalk(const Isa& isa, const PagedAttentionParams& params, const AttentionVariant& variant,
+            const PagedTask& task)
+      : TaskRows(isa, params, variant, task) {
     for (int i = 0; i < kBlockKeys; ++i) tile_offsets_[i] = i * v_tile_.stride;
   }
 
   void run(const RunningSoftmax& partials) {
     const RunningSoftmax total = task_.partial < 0
-                                     ? running_softmax(scratch_, all_.count, head_dim_)
+                                     ? running_softmax(scratch_, all_.count, value_dim_)
                                      : partials.from(task_.partial);
     clear(total, all_.count);
     for (int split = task_.splits.begin; split < task_.splits.end; ++split) {
@@ -124,7 +134,7 @@ class SplitWalk : TaskRows {
   }
 
   /// A product with a block of fp32 vectors, whose rows lie as far apart as those of `v_tile_`.
-  [[nodiscard]] ScatteredProduct product_with(Tile vectors, int rows, int count) const {
+  [[nodiscard]] ScatteredProduct product_with(Tile vectors, int dim, int rows, int count) const {
     return {.a = {},
             .b = {vectors.data, tile_offsets_.data()},
             .c = {},
@@ -132,14 +142,14 @@ class SplitWalk : TaskRows {
             .dtype = DType::kFloat32,
             .rows = rows,
             .count = count,
-            .size = round_up(head_dim_, isa_.lanes)};
+            .size = round_up(dim, isa_.lanes)};
   }
 
   /// A product with a block of one head's vectors, in place if their layout allows. It
   /// prefetches that head's share of `ahead`.
   [[nodiscard]] ScatteredProduct product_with(const PagedVectors& vectors, Range block, int head,
                                               Scattered ahead) const {
-    ScatteredProduct product = product_with(v_tile_, task_.rows, block.size());
+    ScatteredProduct product = product_with(v_tile_, vectors.dim(), task_.rows, block.size());
     if (in_place_) {
       product.b = vectors.from(block.begin, head);
       if (ahead.data != nullptr)
@@ -168,9 +178,9 @@ class SplitWalk : TaskRows {
 
     for (int head = heads.begin; head < heads.end; ++head) {
       const QueryBlock rows = rows_of(head);
-      isa_.softmax_step(
-          {scores_.from(first_row_of(head)), rows.count, tile, rows.visible, scale_of(head)},
-          rows.running);
+      const ScoreTile products{scores_.from(first_row_of(head)), rows.count, tile, rows.visible,
+                               scale_of(head)};
+      isa_.softmax_step(changes_.apply(products, rows.rows), rows.running);
     }
 
     std::fill(tile_out_.row(0), tile_out_.row(all_.count), 0.0F);
@@ -186,7 +196,7 @@ class SplitWalk : TaskRows {
       }
     }
     for (int row = 0; row < all_.count; ++row) {
-      isa_.add(tile_out_.row(row), {all_.running.out.row(row), 1, head_dim_});
+      isa_.add(tile_out_.row(row), {all_.running.out.row(row), 1, value_dim_});
     }
   }
 
@@ -196,12 +206,12 @@ class SplitWalk : TaskRows {
     v_.load(isa_, keys, head, tile.v);
     if (params_.batch_invariant) {
       k_.load(isa_, {keys.begin, round_up(keys.end, 4)}, head, tile.k);
-      all_.attend(isa_, tile, scale_of(head),
+      all_.attend(isa_, tile, scale_of(head), changes_,
                   [&](const QueryBlock& strip, Range seen) { dot_strip(strip, tile, seen); });
     } else {
       load_transposed(isa_, keys, head_dim_, tile.k,
                       [&](Range part, Tile to) { k_.load(isa_, part, head, to); });
-      all_.attend(isa_, tile, scale_of(head), [&](const QueryBlock& strip, Range seen) {
+      all_.attend(isa_, tile, scale_of(head), changes_, [&](const QueryBlock& strip, Range seen) {
         strip.multiply_transposed(isa_, tile, seen);
       });
     }
@@ -209,8 +219,8 @@ class SplitWalk : TaskRows {
 
   void dot_strip(const QueryBlock& strip, const KeyTile& tile, Range keys) const {
     for (int key = keys.begin; key < keys.end; key += kBlockKeys) {
-      ScatteredProduct product = product_with(tile.k.from(key - tile.keys.begin), strip.count,
-                                              lesser(kBlockKeys, keys.end - key));
+      ScatteredProduct product = product_with(tile.k.from(key - tile.keys.begin), head_dim_,
+                                              strip.count, lesser(kBlockKeys, keys.end - key));
       product.a = strip.q;
       product.c = tile.scores.from(0, key - keys.begin);
       isa_.dot_scattered(product);
@@ -219,37 +229,39 @@ class SplitWalk : TaskRows {
 
   int tile_keys_ = tile_keys_for(head_dim_);
   PagedVectors k_{params_.cache.k, head_dim_};
-  PagedVectors v_{params_.cache.v, head_dim_};
+  PagedVectors v_{params_.cache.v, value_dim_};
   bool in_place_ = k_.has_whole_vectors(isa_) && v_.has_whole_vectors(isa_);
 
-  Tile k_tile_ = params_.batch_invariant ? scratch_.tile(tile_keys_, head_dim_)
+  int widest_ = greater(head_dim_, value_dim_);
+  Tile k_tile_ = params_.batch_invariant ? scratch_.tile(tile_keys_, widest_)
                                          : scratch_.tile(round_up(head_dim_, 4), tile_keys_);
-  Tile v_tile_ = scratch_.tile(tile_keys_, head_dim_);
+  Tile v_tile_ = scratch_.tile(tile_keys_, widest_);
   Tile scores_ = scratch_.tile(task_.streamed ? all_.count : kStripRows, tile_keys_);
-  Tile tile_out_ = scratch_.tile(task_.streamed ? all_.count : 0, head_dim_);
+  Tile tile_out_ = scratch_.tile(task_.streamed ? all_.count : 0, value_dim_);
   std::int64_t* ahead_ = scratch_.array<std::int64_t>(task_.kv_heads.size() * kBlockKeys);
   std::array<std::int64_t, kBlockKeys> tile_offsets_;
 };
 
 }  // namespace
 
-void paged_attention(const PagedAttentionParams& params, int threads) {
+void paged_attention(const PagedAttentionParams& params, int threads,
+                     const AttentionVariant& variant) {
   const Isa& isa = current_isa();
   const PagedPlan plan = plan_paged_attention(params.problem, params.cache.table, threads);
-  const int head_dim = params.problem.head_dim;
+  const int value_dim = variant.value_dim_of(params.problem);
   const std::int64_t rows = plan.partial_rows;
-  const auto memory = std::make_unique_for_overwrite<float[]>(rows * (head_dim + 2));
+  const auto memory = std::make_unique_for_overwrite<float[]>(rows * (value_dim + 2));
   const RunningSoftmax partials{
-      memory.get(), memory.get() + rows, {memory.get() + 2 * rows, head_dim}, head_dim};
+      memory.get(), memory.get() + rows, {memory.get() + 2 * rows, value_dim}, value_dim};
 
   parallel_for(std::ssize(plan.tasks), plan.threads, [&](std::int64_t i) {
     [[maybe_unused]] const FlushDenormals mode;
-    SplitWalk(isa, params, plan.tasks[i]).run(partials);
+    SplitWalk(isa, params, variant, plan.tasks[i]).run(partials);
   });
-  const double fold_cost = kCostPerElement * static_cast<double>(rows) * head_dim;
+  const double fold_cost = kCostPerElement * static_cast<double>(rows) * value_dim;
   parallel_for(std::ssize(plan.folds), useful_threads(fold_cost, threads), [&](std::int64_t i) {
     [[maybe_unused]] const FlushDenormals mode;
-    TaskRows(isa, params, plan.folds[i]).finish(partials);
+    TaskRows(isa, params, variant, plan.folds[i]).finish(partials);
   });
 }
 

@@ -20,6 +20,8 @@ class PagedVectors {
  public:
   PagedVectors(const HeadTensor& pool, int head_dim) : pool_(pool), head_dim_(head_dim) {}
 
+  [[nodiscard]] int dim() const { return head_dim_; }
+
   /// `keys` lie in one split. The rest of their first and last blocks repeat the nearest of them,
   /// so that whole blocks can be read without touching any other slot or table entry.
   void locate(const PageTable& table, int sequence, Range keys) {

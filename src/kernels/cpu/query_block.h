@@ -5,6 +5,7 @@
 
 #include "kernels/cpu/head_group.h"
 #include "kernels/cpu/isa.h"
+#include "kernels/cpu/score_changes.h"
 #include "kernels/cpu/scratch.h"
 
 namespace fulmen::kernels::cpu {
@@ -15,6 +16,7 @@ inline constexpr int kStripRows = 48;
 /// Narrow heads spend more of their time in the softmax, which long rows make cheaper. Wide ones
 /// need the room in the L2 cache.
 constexpr int tile_keys_for(int head_dim) { return head_dim <= 64 ? 256 : 128; }
+static_assert(kMaxScoreKeys % tile_keys_for(1) == 0);
 
 /// Tall blocks convert keys less often; short ones give each thread several tasks to even out.
 int choose_block_rows(const AttentionProblem& problem, int threads);
@@ -31,7 +33,7 @@ void clear(const RunningSoftmax& running, int rows);
 struct KeyTile {
   Range keys;  ///< Starts at a vector.
   Tile k;      ///< In the form that the caller's product takes.
-  Tile v;      ///< [keys, head_dim]
+  Tile v;      ///< [keys, value_dim]
   Tile scores;
 };
 
@@ -41,12 +43,13 @@ struct QueryBlock {
   HeadGroup::Row* rows = nullptr;
   Range* visible = nullptr;
   Tile q;
+  int head_dim = 0;  ///< Of q; `running` has that of the values.
   RunningSoftmax running;
 
-  static QueryBlock in(Scratch& scratch, int count, int head_dim);
+  static QueryBlock in(Scratch& scratch, int count, int head_dim, int value_dim);
 
   [[nodiscard]] QueryBlock part(int first, int size) const {
-    return {size, rows + first, visible + first, q.from(first), running.from(first)};
+    return {size, rows + first, visible + first, q.from(first), head_dim, running.from(first)};
   }
   [[nodiscard]] Range keys_seen() const { return {visible[0].begin, visible[count - 1].end}; }
 
@@ -55,8 +58,8 @@ struct QueryBlock {
             std::int64_t first_row) const;
 
   /// Writes `factor` times the output, and the LSE if that is present.
-  void store(const Isa& isa, const HeadGroup& group, const HeadTensor& out, const RowTensor& lse,
-             float factor = 1) const;
+  void store(const Isa& isa, const HeadGroup& group, const ScoreChanges& changes,
+             const HeadTensor& out, const RowTensor& lse, float factor) const;
 
   /// Writes q·k for some of a tile's keys to `tile.scores`. `tile.k` is [head_dim, keys].
   void multiply_transposed(const Isa& isa, const KeyTile& tile, Range keys) const {
@@ -65,20 +68,26 @@ struct QueryBlock {
                   .c = tile.scores,
                   .rows = count,
                   .columns = keys.size(),
-                  .depth = running.head_dim});
+                  .depth = head_dim});
   }
 
   /// Takes the rows past a tile, a strip at a time. A strip only meets the keys that one of its
-  /// rows sees, and `multiply(strip, keys)` writes its q·k for them to `tile.scores`.
+  /// rows sees and the masks keep, and `multiply(strip, keys)` writes its q·k for them to
+  /// `tile.scores`.
   template <typename Multiply>
-  void attend(const Isa& isa, const KeyTile& tile, float scale, const Multiply& multiply) const {
+  void attend(const Isa& isa, const KeyTile& tile, float scale, const ScoreChanges& changes,
+              const Multiply& multiply) const {
     for (int row = 0; row < count; row += kStripRows) {
-      const QueryBlock strip = part(row, lesser(kStripRows, count - row));
-      const Range seen = overlap(strip.keys_seen(), tile.keys);
+      const QueryBlock whole = part(row, lesser(kStripRows, count - row));
+      const auto [kept_rows, seen] = changes.kept(whole.rows, whole.visible, whole.count,
+                                                  overlap(whole.keys_seen(), tile.keys));
       if (seen.empty()) continue;
+      const QueryBlock strip = whole.part(kept_rows.begin, kept_rows.size());
       const Range keys = start_at_vector(isa, seen);
       multiply(strip, keys);
-      isa.softmax_step({tile.scores, strip.count, keys, strip.visible, scale}, strip.running);
+      const ScoreTile scores{tile.scores, strip.count, keys, strip.visible, scale};
+      isa.softmax_step(changes.apply(scores, strip.rows), strip.running);
+      if (changes.drops_weights()) changes.drop(scores, strip.rows);
       isa.multiply({.a = tile.scores.from(0, seen.begin - keys.begin),
                     .b = tile.v.from(seen.begin - tile.keys.begin),
                     .c = strip.running.out,

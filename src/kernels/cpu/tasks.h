@@ -62,6 +62,7 @@ class TaskList {
  public:
   struct Task {
     Sequence sequence;
+    int sequence_index = 0;
     std::int64_t index = 0;  ///< Among the sequence's tasks.
   };
 
@@ -71,7 +72,7 @@ class TaskList {
     firsts_.reserve(static_cast<std::size_t>(sequence_count(problem)));
     for (int i = 0; i < sequence_count(problem); ++i) {
       const Sequence sequence = sequence_at(problem, i);
-      firsts_.push_back({sequence, size_});
+      firsts_.push_back({sequence, i, size_});
       size_ += tasks_in(sequence);
     }
   }
@@ -80,7 +81,7 @@ class TaskList {
 
   Task operator[](std::int64_t task) const {
     const Task& first = *(std::ranges::upper_bound(firsts_, task, {}, &Task::index) - 1);
-    return {first.sequence, task - first.index};
+    return {first.sequence, first.sequence_index, task - first.index};
   }
 
  private:

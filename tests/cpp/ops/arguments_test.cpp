@@ -90,10 +90,10 @@ TEST_F(Arguments, KeyHeadsDivideQueryHeads) {
   }
 }
 
-TEST_F(Arguments, HeadDimIsFrom1To256) {
-  for (const int head_dim : {0, 257}) {
+TEST_F(Arguments, HeadDimIsFrom1To512) {
+  for (const int head_dim : {0, 513}) {
     q.view.shape[3] = head_dim;
-    expect_both_fail("q has head dim " + std::to_string(head_dim) + "; expected 1 to 256");
+    expect_both_fail("q has head dim " + std::to_string(head_dim) + "; expected 1 to 512");
   }
 }
 

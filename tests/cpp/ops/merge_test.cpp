@@ -106,8 +106,8 @@ TEST(Merge, BadArgumentsAreNamed) {
   EXPECT_THAT(merge, fails_with(Error::Kind::kType, "out_b has dtype int32"));
   b.out.view.device = Device::cuda();
   EXPECT_THAT(merge, value_error("out_b is on cuda:0; expected cpu, the device of out_a"));
-  a.out.view.shape[3] = 257;
-  EXPECT_THAT(merge, value_error("out_a has head dim 257; expected 1 to 256"));
+  a.out.view.shape[3] = 513;
+  EXPECT_THAT(merge, value_error("out_a has head dim 513; expected 1 to 512"));
   a.out.view.rank = 2;
   EXPECT_THAT(merge, value_error("out_a has shape [2, 3]; expected 4 dimensions"));
 }

@@ -1,0 +1,63 @@
+#include "kernels/dropout.h"
+
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cstdint>
+#include <set>
+
+#include "kernels/cpu/isa.h"
+
+namespace fulmen::kernels {
+namespace {
+
+using Words = std::array<std::uint32_t, 4>;
+
+Words words_of(RandomWords words) { return {words.x, words.y, words.z, words.w}; }
+
+TEST(Dropout, PhiloxGivesItsKnownAnswers) {
+  constexpr std::uint32_t kOnes = 0xFFFFFFFF;
+  EXPECT_EQ(words_of(philox<10>({}, 0, 0)),
+            (Words{0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8}));
+  EXPECT_EQ(words_of(philox<10>({kOnes, kOnes, kOnes, kOnes}, kOnes, kOnes)),
+            (Words{0x408F276D, 0x41C83B0E, 0xA20BC7C6, 0x6D5451FD}));
+}
+
+TEST(Dropout, StateInMemoryReplacesTheSeed) {
+  const std::array<std::uint32_t, 8> state{1, 0, 2, 0, 3, 0, 4, 0};
+  const DropoutPlan by_value{.seed = {1, 2, 3, 4}};
+  const DropoutPlan in_memory{.seed = {9, 9, 9, 9}, .state = state.data(), .state_stride = 2};
+  EXPECT_EQ(words_of(by_value.stream(5, 6).identity), words_of(in_memory.stream(5, 6).identity));
+}
+
+TEST(Dropout, PlacesThatDifferByPowersOfTwoDrawOtherBits) {
+  const DropoutPlan plan{.seed = {1, 2, 3, 4}};
+  std::set<Words> draws;
+  for (int bit = 4; bit < 29; ++bit) {
+    draws.insert(words_of(plan.stream(1 << bit, 0).draw(0, 0)));
+    draws.insert(words_of(plan.stream(0, 1 << bit).draw(0, 0)));
+    draws.insert(words_of(plan.stream(0, 0).draw(1 << bit, 0)));
+    draws.insert(words_of(plan.stream(0, 0).draw(0, DropoutStream::column_of(2 << bit))));
+  }
+  EXPECT_EQ(draws.size(), 4U * 25);
+}
+
+TEST(Dropout, EveryInstructionSetFollowsTheIndexMaths) {
+  const DropoutStream stream = DropoutPlan{.seed = {1, 2, 3, 4}}.stream(7, 3);
+  constexpr std::uint32_t kThreshold = 20000;
+  for (const cpu::Isa* isa : cpu::supported_isas()) {
+    for (const int query : {0, 7, 8, 29, 1 << 28}) {
+      for (const Range keys : {Range{0, 256}, Range{96, 131}, Range{1 << 28, (1 << 28) + 70}}) {
+        alignas(cpu::kCacheLine) std::array<float, cpu::kMaxScoreKeys> factors{};
+        isa->dropout_factors({stream, query, keys, kThreshold, 2.0F}, factors.data());
+        for (int key = keys.begin; key < keys.end; ++key) {
+          ASSERT_EQ(factors[key - keys.begin], stream.bits(query, key) < kThreshold ? 0.0F : 2.0F)
+              << isa->name << ", query " << query << ", key " << key;
+        }
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fulmen::kernels
