@@ -181,7 +181,8 @@ void define_module(nb::module_& module) {
   module.def("devices", &list_devices);
   module.def("connect_torch", &connect_torch, "exchange_api"_a.none(), "to_dlpack"_a,
              "current_stream"_a, "new_workspace"_a, "thread_count"_a);
-  module.def("output_is_like_q", &output_is_like_q);
+  module.def("output_likeness",
+             [](nb::handle q, nb::handle v) { return static_cast<int>(output_likeness(q, v)); });
   module.def("attention", &run_attention, "q"_a, "k"_a, "v"_a, "out"_a, "lse"_a.none(),
              "options"_a);
   module.def("attention_backward", &run_attention_backward, "dout"_a, "dlse"_a.none(), "q"_a, "k"_a,

@@ -65,17 +65,25 @@ BorrowedTensor borrow_tensor(nb::handle tensor) {
   return borrowed;
 }
 
-bool output_is_like_q(nb::handle q, nb::handle v) {
+Likeness output_likeness(nb::handle q, nb::handle v) {
   const auto* exchange = torch().exchange;
-  if (exchange == nullptr) return false;
+  if (exchange == nullptr) return Likeness::kUnknown;
   dlpack::Tensor queries;
   dlpack::Tensor values;
   if (exchange->borrow(q.ptr(), &queries) != 0 || exchange->borrow(v.ptr(), &values) != 0) {
     PyErr_Clear();  // The operation meets the same fault, and names the argument.
-    return false;
+    return Likeness::kUnknown;
   }
-  return queries.dtype.bits > 8 && queries.ndim > 0 && values.ndim > 0 &&
-         queries.shape[queries.ndim - 1] == values.shape[values.ndim - 1];
+  if (queries.dtype.bits <= 8 || queries.ndim == 0 || values.ndim == 0 ||
+      queries.shape[queries.ndim - 1] != values.shape[values.ndim - 1]) {
+    return Likeness::kUnknown;
+  }
+  std::int64_t stride = 1;
+  for (int axis = queries.ndim - 1; axis >= 0; --axis) {
+    if (queries.strides[axis] != stride) return Likeness::kShape;
+    stride *= queries.shape[axis];
+  }
+  return Likeness::kShapeAndStrides;
 }
 
 Context context_on(Device device) {

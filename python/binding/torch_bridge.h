@@ -5,6 +5,7 @@
 #include <nanobind/nanobind.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 
 #include "dlpack.h"
@@ -28,9 +29,11 @@ struct BorrowedTensor {
 /// Throws nb::python_error for a tensor that DLPack can't describe.
 BorrowedTensor borrow_tensor(nb::handle tensor);
 
-/// True only if attention's output has q's shape and dtype; false also where that can't be told
-/// quickly. Python takes several times as long to read two shapes.
-bool output_is_like_q(nb::handle q, nb::handle v);
+/// What attention's contiguous output has in common with q. The last two include the dtype.
+enum class Likeness : std::uint8_t { kUnknown, kShape, kShapeAndStrides };
+
+/// Python would take several times as long to read the two shapes.
+Likeness output_likeness(nb::handle q, nb::handle v);
 
 /// torch's current stream on a GPU, or its thread count on the CPU.
 Context context_on(Device device);

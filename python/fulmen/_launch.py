@@ -15,6 +15,7 @@ from fulmen._options import OPTION_COUNT, Option
 
 _DENSE = torch.contiguous_format
 _FP8 = torch.float8_e4m3fn
+_SHAPE_AND_STRIDES = 2  # The binding's Likeness.
 
 
 def new_workspace(size: int, device_type: str, device_index: int) -> Tensor:
@@ -59,6 +60,15 @@ def new_output(operation: str, q: Tensor, v: Tensor, out_dtype: torch.dtype | No
     return torch.empty_like(q, dtype=dtype, memory_format=_DENSE)
 
 
+def _new_real_output(operation: str, q: Tensor, v: Tensor, out_dtype: torch.dtype | None) -> Tensor:
+    """As new_output for tensors that have memory, and faster: each keyword costs torch's parser."""
+    if out_dtype is None and (likeness := _core.output_likeness(q, v)):
+        if likeness == _SHAPE_AND_STRIDES:
+            return torch.empty_like(q)
+        return torch.empty_like(q, memory_format=_DENSE)
+    return new_output(operation, q, v, out_dtype)
+
+
 def new_lse(q: Tensor) -> Tensor:
     """[B, H, S] for [B, S, H, D] and [H, T] for [T, H, D]. Other ranks pass, for C++ to refuse."""
     shape = tuple(q.shape)
@@ -98,8 +108,7 @@ def attention_without_lse(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, options: tuple[Option, ...]
 ) -> Tensor:
     """The output alone."""
-    plain = out_dtype is None and _core.output_is_like_q(q, v)
-    out = new_like(q) if plain else new_output("attention", q, v, out_dtype)
+    out = _new_real_output("attention", q, v, out_dtype)
     _core.attention(q, k, v, out, None, options)
     return out
 
@@ -108,9 +117,7 @@ def attention(
     q: Tensor, k: Tensor, v: Tensor, out_dtype: torch.dtype | None, *options: Option
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE."""
-    plain = out_dtype is None and _core.output_is_like_q(q, v)
-    out = new_like(q) if plain else new_output("attention", q, v, out_dtype)
-    lse = new_lse(q)
+    out, lse = _new_real_output("attention", q, v, out_dtype), new_lse(q)
     _core.attention(q, k, v, out, lse, options)
     return out, lse
 
@@ -165,8 +172,7 @@ def paged_attention_without_lse(
     q: Tensor, cache: tuple[Tensor, ...], options: tuple[Option, ...]
 ) -> Tensor:
     """The output alone. The cache is k_pages, v_pages, page_table and lengths."""
-    plain = _core.output_is_like_q(q, cache[1])
-    out = new_like(q) if plain else new_output("paged_attention", q, cache[1], None)
+    out = _new_real_output("paged_attention", q, cache[1], None)
     _core.paged_attention(q, cache, out, None, options)
     return out
 
@@ -180,7 +186,7 @@ def paged_attention(
     *options: Option,
 ) -> tuple[Tensor, Tensor]:
     """The output and the LSE."""
-    out, lse = new_output("paged_attention", q, v_pages, None), new_lse(q)
+    out, lse = _new_real_output("paged_attention", q, v_pages, None), new_lse(q)
     _core.paged_attention(q, (k_pages, v_pages, page_table, lengths), out, lse, options)
     return out, lse
 

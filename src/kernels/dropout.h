@@ -18,18 +18,23 @@ struct RandomWords {
   std::uint32_t x = 0, y = 0, z = 0, w = 0;
 };
 
+inline constexpr std::uint32_t kPhiloxFirstFactor = 0xD2511F53;
+inline constexpr std::uint32_t kPhiloxSecondFactor = 0xCD9E8D57;
+inline constexpr std::uint32_t kPhiloxFirstStep = 0x9E3779B9;
+inline constexpr std::uint32_t kPhiloxSecondStep = 0xBB67AE85;
+
 template <int kRounds>
 FULMEN_HOST_DEVICE RandomWords philox(RandomWords counter, std::uint32_t key0, std::uint32_t key1) {
   if constexpr (kRounds == 0) {
     return counter;
   } else {
-    constexpr std::uint32_t kFirst = 0xD2511F53;
-    constexpr std::uint32_t kSecond = 0xCD9E8D57;
-    const auto first_high = static_cast<std::uint32_t>(std::uint64_t{kFirst} * counter.x >> 32);
-    const auto second_high = static_cast<std::uint32_t>(std::uint64_t{kSecond} * counter.z >> 32);
-    return philox<kRounds - 1>({second_high ^ counter.y ^ key0, kSecond * counter.z,
-                                first_high ^ counter.w ^ key1, kFirst * counter.x},
-                               key0 + 0x9E3779B9, key1 + 0xBB67AE85);
+    const std::uint64_t first = std::uint64_t{kPhiloxFirstFactor} * counter.x;
+    const std::uint64_t second = std::uint64_t{kPhiloxSecondFactor} * counter.z;
+    return philox<kRounds - 1>({static_cast<std::uint32_t>(second >> 32) ^ counter.y ^ key0,
+                                static_cast<std::uint32_t>(second),
+                                static_cast<std::uint32_t>(first >> 32) ^ counter.w ^ key1,
+                                static_cast<std::uint32_t>(first)},
+                               key0 + kPhiloxFirstStep, key1 + kPhiloxSecondStep);
   }
 }
 
@@ -40,6 +45,8 @@ struct DropoutStream {
   /// The keys that kKeyStep neighbouring draws cover.
   static constexpr int kKeyRun = 4 * kKeyStep;
 
+  static constexpr int kRounds = 7;
+
   RandomWords identity;
 
   /// The number, along the keys, of the draw that holds a key.
@@ -47,11 +54,14 @@ struct DropoutStream {
     return key / kKeyRun * kKeyStep + key % kKeyStep;
   }
 
+  [[nodiscard]] FULMEN_HOST_DEVICE RandomWords counter(int query, int column) const {
+    return {static_cast<std::uint32_t>(column), static_cast<std::uint32_t>(query & ~8), identity.z,
+            identity.w};
+  }
+
   /// x and y serve the earlier query, z and w the later; each word's low half the earlier key.
   [[nodiscard]] FULMEN_HOST_DEVICE RandomWords draw(int query, int column) const {
-    return philox<7>({static_cast<std::uint32_t>(column), static_cast<std::uint32_t>(query & ~8),
-                      identity.z, identity.w},
-                     identity.x, identity.y);
+    return philox<kRounds>(counter(query, column), identity.x, identity.y);
   }
 
   static FULMEN_HOST_DEVICE bool is_later(int query) { return (query & 8) != 0; }

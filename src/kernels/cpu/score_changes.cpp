@@ -8,6 +8,7 @@ namespace fulmen::kernels::cpu {
 namespace {
 
 constexpr AttentionVariant kPlain;
+constexpr int kMaskRowsAhead = 8;
 
 struct alignas(kCacheLine) ScoreVector : std::array<float, kMaxScoreKeys> {};
 
@@ -82,6 +83,10 @@ Patch ScoreChanges::search(const Row* rows, const Range* visible, int count, Ran
   const ScoreTensor& mask = variant_.mask;
   Patch patch;
   for (int i = 0; i < count; ++i) {
+    // Without blocks every row is read, and they lie too far apart to be foreseen.
+    if (const int ahead = i + kMaskRowsAhead; ahead < count && !variant_.blocks.states.present()) {
+      prefetch(elements_at(mask, index_, rows[ahead].head, query_of(rows[ahead]), keys));
+    }
     const Range seen = overlap(visible[i], keys);
     if (seen.empty()) continue;
     for_each_block(rows[i], seen, [&](BlockState state, Range part) {

@@ -62,19 +62,61 @@ inline void change_scores(ScoreRow row) {
   }
 }
 
-/// Plain loops over whole draws, which the compiler turns into this target's vectors.
-[[gnu::flatten]] inline void dropout_factors(DropoutRow row, float* to) {
+#if HWY_TARGET == HWY_SCALAR
+
+HWY_INLINE void draw_words(const DropoutRow& row, int column, std::uint32_t* first,
+                           std::uint32_t* second) {
+  const RandomWords words = row.stream.draw(row.query, column);
+  *first = DropoutStream::is_later(row.query) ? words.z : words.x;
+  *second = DropoutStream::is_later(row.query) ? words.w : words.y;
+}
+
+#else
+
+/// The row's two words of each of kLanes draws, from `column` on. A word lies in the low half of a
+/// 64-bit lane, where the multiplier wants it, so the even and the odd draws go separately.
+HWY_INLINE void draw_words(const DropoutRow& row, int column, std::uint32_t* first,
+                           std::uint32_t* second) {
+  const hn::RebindToUnsigned<FloatTag> tag;
+  const hn::Repartition<std::uint64_t, FloatTag> wide;
+  using Words = hn::Vec<decltype(tag)>;
+  const RandomWords counter = row.stream.counter(row.query, column);
+  Words results[2][2];
+  for (std::uint32_t odd = 0; odd < 2; ++odd) {
+    Words x = hn::Add(hn::Iota(tag, 0), hn::Set(tag, counter.x + odd));
+    Words y = hn::Set(tag, counter.y);
+    Words z = hn::Set(tag, counter.z);
+    Words w = hn::Set(tag, counter.w);
+#pragma GCC unroll 8
+    for (std::uint32_t round = 0; round < DropoutStream::kRounds; ++round) {
+      const auto of_x = hn::MulEven(x, hn::Set(tag, kPhiloxFirstFactor));
+      const auto of_z = hn::MulEven(z, hn::Set(tag, kPhiloxSecondFactor));
+      y = hn::Xor(y, hn::Set(tag, row.stream.identity.x + round * kPhiloxFirstStep));
+      w = hn::Xor(w, hn::Set(tag, row.stream.identity.y + round * kPhiloxSecondStep));
+      x = hn::Xor(hn::BitCast(tag, hn::ShiftRight<32>(of_z)), y);
+      z = hn::Xor(hn::BitCast(tag, hn::ShiftRight<32>(of_x)), w);
+      y = hn::BitCast(tag, of_z);
+      w = hn::BitCast(tag, of_x);
+    }
+    results[odd][0] = DropoutStream::is_later(row.query) ? z : x;
+    results[odd][1] = DropoutStream::is_later(row.query) ? w : y;
+  }
+  for (int word = 0; word < 2; ++word) {
+    const Words odd = hn::BitCast(tag, hn::ShiftLeft<32>(hn::BitCast(wide, results[1][word])));
+    hn::StoreU(hn::OddEven(odd, results[0][word]), tag, word == 0 ? first : second);
+  }
+}
+
+#endif
+
+inline void dropout_factors(DropoutRow row, float* to) {
   constexpr int kStep = DropoutStream::kKeyStep;
   constexpr int kRun = DropoutStream::kKeyRun;
   const int runs = ceil_div(row.keys.size(), kRun);
-  const int first_column = DropoutStream::column_of(row.keys.begin);
-  const bool later = DropoutStream::is_later(row.query);
   std::array<std::uint32_t, kMaxScoreKeys / kRun * kStep> first;
   std::array<std::uint32_t, kMaxScoreKeys / kRun * kStep> second;
-  for (int i = 0; i < runs * kStep; ++i) {
-    const RandomWords words = row.stream.draw(row.query, first_column + i);
-    first[i] = later ? words.z : words.x;
-    second[i] = later ? words.w : words.y;
+  for (int i = 0; i < runs * kStep; i += kLanes) {
+    draw_words(row, DropoutStream::column_of(row.keys.begin) + i, &first[i], &second[i]);
   }
 
   const auto threshold = static_cast<int>(row.threshold);

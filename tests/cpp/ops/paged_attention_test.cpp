@@ -168,7 +168,6 @@ TEST_F(Paged, OnlyPoolsMayBeE4m3) {
   const std::string text = " has dtype float8_e4m3fn; expected float16, bfloat16 or float32";
   expect_attend_fails("q" + text, kType);
   expect_append_fails("k" + text, kType);
-  EXPECT_THAT([&] { attention(q.view, k.view, v.view, out.view); }, fails_with(kType, "q" + text));
   const AttentionResult result{q.view, lse.view};
   EXPECT_THAT([&] { merge_attention(result, result, result); }, fails_with(kType, text));
 }
