@@ -10,6 +10,7 @@
 
 #include <cstdint>
 
+#include "kernels/philox.h"
 #include "kernels/portable.h"
 #include "kernels/sequence.h"
 
@@ -102,25 +103,6 @@ FULMEN_HOST_DEVICE float adjusted_logit(float logit, const TokenAdjustment& toke
   if (token.times_generated == 0) return logit;
   return logit - row.frequency_penalty * static_cast<float>(token.times_generated) -
          row.presence_penalty;
-}
-
-struct PhiloxWords {
-  std::uint32_t x, y, z, w;
-};
-
-/// Philox 4x32 with 10 rounds, from Salmon et al., "Parallel random numbers: as easy as 1, 2, 3".
-FULMEN_HOST_DEVICE PhiloxWords philox(PhiloxWords counter, std::uint32_t key_low,
-                                      std::uint32_t key_high) {
-  for (int round = 0; round < 10; ++round) {
-    const std::uint64_t a = std::uint64_t{0xD2511F53} * counter.x;
-    const std::uint64_t b = std::uint64_t{0xCD9E8D57} * counter.z;
-    counter = {
-        static_cast<std::uint32_t>(b >> 32) ^ counter.y ^ key_low, static_cast<std::uint32_t>(b),
-        static_cast<std::uint32_t>(a >> 32) ^ counter.w ^ key_high, static_cast<std::uint32_t>(a)};
-    key_low += 0x9E3779B9;
-    key_high += 0xBB67AE85;
-  }
-  return counter;
 }
 
 /// In [0, 1).

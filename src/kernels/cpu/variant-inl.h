@@ -66,7 +66,7 @@ inline void change_scores(ScoreRow row) {
 
 HWY_INLINE void draw_words(const DropoutRow& row, int column, std::uint32_t* first,
                            std::uint32_t* second) {
-  const RandomWords words = row.stream.draw(row.query, column);
+  const PhiloxWords words = row.stream.draw(row.query, column);
   *first = DropoutStream::is_later(row.query) ? words.z : words.x;
   *second = DropoutStream::is_later(row.query) ? words.w : words.y;
 }
@@ -80,7 +80,7 @@ HWY_INLINE void draw_words(const DropoutRow& row, int column, std::uint32_t* fir
   const hn::RebindToUnsigned<FloatTag> tag;
   const hn::Repartition<std::uint64_t, FloatTag> wide;
   using Words = hn::Vec<decltype(tag)>;
-  const RandomWords counter = row.stream.counter(row.query, column);
+  const PhiloxWords counter = row.stream.counter(row.query, column);
   Words results[2][2];
   for (std::uint32_t odd = 0; odd < 2; ++odd) {
     Words x = hn::Add(hn::Iota(tag, 0), hn::Set(tag, counter.x + odd));
