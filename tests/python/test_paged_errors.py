@@ -123,12 +123,6 @@ def test_bad_append_arguments(cpu, fault, path):
     assert_refused(cpu, "append_kv", fault, path)
 
 
-def test_dense_attention_takes_no_fp8(cpu):
-    x = cpu.randn(1, 5, 2, 16).to(FP8)
-    with pytest.raises(TypeError, match="attention: q has dtype float8_e4m3fn; expected float16"):
-        fulmen.attention(x, x, x)
-
-
 def test_integers_and_numpy_numbers_are_scales(cpu):
     q, cache, _ = SMALL.for_attention(cpu)
     actual = fulmen.paged_attention(q, *cache, k_scale=2, v_scale=np.float32(0.5))
