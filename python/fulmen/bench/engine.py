@@ -16,8 +16,6 @@ Prompts = list[list[int]]
 
 # Rounding to bf16 moves a log-probability by about 0.1, and a wrong model by several.
 LARGEST_DIFFERENCE = 0.5
-# Requests, and tokens for each, that run before the clock starts.
-WARM_UP = 4
 
 
 class Contender(NamedTuple):
@@ -149,8 +147,9 @@ def _take_turns(
     def new_prompts() -> Prompts:
         return [rng.choices(range(vocabulary), k=args.input_len) for _ in range(args.batch)]
 
+    # A whole round, as torch's attention may plan anew for each length that it hasn't seen.
     for contender in contenders.values():
-        contender.generate(new_prompts()[:WARM_UP], min(WARM_UP, args.output_len))
+        contender.generate(new_prompts(), args.output_len)
 
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(args.rounds):

@@ -5,7 +5,6 @@
 
 #include "kernels/divisor.h"
 #include "kernels/gemm.h"
-#include "kernels/knob.h"
 
 namespace fulmen::kernels::sm90 {
 
@@ -120,12 +119,13 @@ inline constexpr int kLargestCluster = 8;
 /// With 16-bit factors and a long sum it takes up to twice as many. Tiles small enough to fill the
 /// GPU would then wait for L2, where this kernel cuts the sum instead.
 inline bool streams_more_rows(const GemmParams& params, int multiprocessors) {
+  constexpr int kLeastSlabs = 32;
   if (size_of(params.b.dtype) != 2 || params.m > 2 * kFewRows || params.batch > 1 ||
-      depth_slabs(params) < KNOB("K_DEPTH", 32)) {
+      depth_slabs(params) < kLeastSlabs) {
     return false;
   }
   const bool fills_gpu = 2 * column_tiles(params, kStreamedRows) > multiprocessors;
-  return fills_gpu ? KNOB("K_WIDE", 1) != 0 : !params.batch_invariant && KNOB("K_NARROW", 1) != 0;
+  return fills_gpu || !params.batch_invariant;
 }
 
 /// Into how many parts that kernel cuts the sum, to make up to `blocks` blocks.

@@ -91,9 +91,7 @@ void launch_streamed_as(const GemmParams& params, const cuda::Launch& launch) {
   static_assert(Shared::kNeighbours * (sizeof(Shared) + 1024) <= kSharedMemoryLimit + 1024);
   const TileOrder order(params, kTokens, kStreamedRows);
   // Clusters can't fill every multiprocessor. Widening takes more warps than memory does.
-  const int eighths = kWidens && Shared::kNeighbours > 1 ? 10
-                      : kTokens > kFewRows               ? KNOB("K_EIGHTHS", 7)
-                                                         : 7;
+  const int eighths = kWidens && Shared::kNeighbours > 1 ? 10 : 7;
   const int splits = depth_splits(params, order.count(), launch.multiprocessors * eighths / 8);
   const int slabs = depth_slabs(params);
   const StreamedArguments arguments{.a = {params, params.a, params.m, kTokens},

@@ -52,7 +52,6 @@ struct PagedCall {
   cuda::MergeTask* tasks;
   int* counter;
   int early_keys;  ///< How many a block asks L2 for.
-  int lines = KNOB("K_GLINE", 0);
 
   PagedCall(const PagedAttentionParams& params, const cuda::PagedPlan& paged_plan,
             const PagedWorkspace& workspace)

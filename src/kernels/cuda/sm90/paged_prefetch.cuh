@@ -23,13 +23,6 @@ FULMEN_DEVICE void prefetch_keys(const PagedCall& call, int sequence, int kv_hea
     const int entry = __ldcg(plan.entry_of(sequence, key));
     if (key < keys.begin || key >= keys.end) continue;
     const auto prefetch = [&](const RowSource& pool) {
-      if (call.lines) {
-        const char* row =
-            pool.at(clamped(entry, 0, plan.table.pages - 1), key % plan.page_size, kv_head);
-        for (int byte = 0; byte < pool.row_bytes; byte += call.lines)
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(row + byte));
-        return;
-      }
       asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(pool.at(
                        clamped(entry, 0, plan.table.pages - 1), key % plan.page_size, kv_head)),
                    "r"(pool.row_bytes));

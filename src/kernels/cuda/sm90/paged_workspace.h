@@ -6,9 +6,9 @@
 #include <cstdint>
 
 #include "kernels/cuda/common/paged_schedule.h"
+#include "kernels/cuda/sm90/short_cut.h"
 #include "kernels/cuda/sm90/sm90.h"
 #include "kernels/cuda/sm90/tensor_map.h"
-#include "kernels/knob.h"
 
 namespace fulmen::kernels::sm90 {
 
@@ -39,9 +39,6 @@ constexpr PagedConfig paged_config(int head_dim) {
 
 inline constexpr int kDecodeRows = 8;
 inline constexpr int kDecodeWarps = 4;
-
-/// On a multiprocessor.
-inline constexpr int kDecodeBlocks = 2;
 
 struct DecodeConfig {
   int head_dim = 0;
@@ -80,33 +77,6 @@ inline bool suits_decode_warps(const PagedAttentionParams& params) {
          has_whole_chunks(v, pool) && k.batch_stride == v.batch_stride &&
          k.row_stride == v.row_stride && k.batch_stride >= 0 && k.row_stride >= 0 &&
          last_slot * size_of(k.dtype) < std::int64_t{16} << 32;
-}
-
-/// How the short kernel cuts the keys of each sequence and key/value head.
-struct ShortCut {
-  int parts = 0;  ///< 0 if the call is not for that kernel.
-  /// Whether the parts' blocks are a cluster, and then a power of two. Otherwise a second kernel
-  /// folds their results.
-  bool clustered = false;
-};
-
-/// The short kernel doesn't balance sequences, so it must be quick even for one that fills its row
-/// of the table. A cluster saves about 2 us, but its blocks share one group of multiprocessors,
-/// which reads only a fifth as fast as the whole GPU.
-inline ShortCut short_cut(int steps, std::int64_t heads, int multiprocessors) {
-  const int kMostSteps = KNOB("K_STEPS", 16);
-  const int kLargestCluster = 8;
-  const int kMostClusteredSteps = KNOB("K_CSTEPS", 2);
-  const int kMostParts = KNOB("K_PARTS", 32);
-  const auto room = static_cast<int>(kDecodeBlocks * multiprocessors / heads);
-  const int parts = lesser(lesser(room, steps), kMostParts);
-  if (steps > kMostSteps * parts) return {};
-  const auto cluster =
-      static_cast<int>(std::bit_floor(static_cast<unsigned>(lesser(parts, kLargestCluster))));
-  const bool few = steps <= kMostClusteredSteps * cluster && heads * cluster <= multiprocessors;
-  if (parts == 1 || few) return {cluster, true};
-  // As few parts as take the same number of steps.
-  return {ceil_div(steps, ceil_div(steps, parts)), false};
 }
 
 inline ShortCut short_cut(const PagedAttentionParams& params, int multiprocessors) {

@@ -24,7 +24,6 @@ struct ShortArguments {
   PagedCall call;
   Divisor parts;
   bool clustered;
-  int trigger;
 };
 
 template <int kHeadDim>
@@ -69,7 +68,6 @@ __global__ void __launch_bounds__(kShortThreads, kDecodeBlocks)
   const int sequence = static_cast<int>(blockIdx.x) / arguments.parts / plan.kv_heads;
   const int kv_head = static_cast<int>(blockIdx.x) / arguments.parts % plan.kv_heads;
 
-  if (arguments.trigger == 0) cudaTriggerProgrammaticLaunchCompletion();
   if (sequence < plan.problem.batch) {
     const Range keys = guess_keys(plan, sequence);
     const Range blocks = plan.share_of(plan.blocks_of(keys), part, arguments.parts);
@@ -79,13 +77,13 @@ __global__ void __launch_bounds__(kShortThreads, kDecodeBlocks)
                   kShortThreads);
   }
   cudaGridDependencySynchronize();
-  if (arguments.trigger == 1) cudaTriggerProgrammaticLaunchCompletion();
+  // Any sooner, and several kernels' prefetches would crowd each other out of L2.
+  cudaTriggerProgrammaticLaunchCompletion();
 
   const cuda::Piece piece = plan.part_of(sequence, kv_head, part, arguments.parts);
   if (piece.rows.count == 0) return;
   DecodeWarp<T, kHeadDim, kFp8> own(call, piece);
   own.run(piece, warp);
-  if (arguments.trigger == 2) cudaTriggerProgrammaticLaunchCompletion();
   own.write(shared.warps[warp]);
   __syncthreads();
 
@@ -104,11 +102,11 @@ __global__ void __launch_bounds__(kShortThreads, kDecodeBlocks)
 template <typename T, int kHeadDim, bool kFp8>
 void launch_short(PagedCall call, ShortCut cut, const cuda::Launch& launch) {
   if constexpr (DecodeConfig{kHeadDim, kFp8}.exists()) {
+    constexpr int kEarlyBytes = 24 << 20;  // About half of L2.
     const int blocks = sequence_count(call.plan.problem) * call.plan.kv_heads * cut.parts;
-    call.lines = KNOB("K_LINE", 0);
-    call.early_keys = (KNOB("K_EARLY", 16) << 20) / (2 * call.k.row_bytes * blocks);
+    call.early_keys = kEarlyBytes / (2 * call.k.row_bytes * blocks);
     launch_kernel<short_decode_kernel<T, kHeadDim, kFp8>>(
-        ShortArguments{call, Divisor(cut.parts), cut.clustered, KNOB("K_TRIGGER", 1)},
+        ShortArguments{call, Divisor(cut.parts), cut.clustered},
         {blocks, kShortThreads, sizeof(ShortShared<kHeadDim>), cut.clustered ? cut.parts : 1},
         launch, "paged_attention");
     if (!cut.clustered) merge_parts(call, cut.parts, launch);

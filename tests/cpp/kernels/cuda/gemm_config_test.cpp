@@ -65,6 +65,19 @@ TEST(GemmConfig, TakesSmallerTilesOnlyToFillTheGpu) {
   EXPECT_EQ(best_tile(product(256, 4096, 4096), kMultiprocessors), 2);
 }
 
+TEST(GemmConfig, StreamsUpTo256RowsOfALongSumUnlessThatLeavesTheGpuIdle) {
+  const auto streams = [](int m, int n, int k, bool invariant = false) {
+    GemmParams params = product(m, n, k);
+    params.batch_invariant = invariant;
+    return streams_more_rows(params, kMultiprocessors);
+  };
+  EXPECT_TRUE(streams(256, 4096, 4096));
+  EXPECT_FALSE(streams(257, 4096, 4096));
+  EXPECT_FALSE(streams(200, 4096, 768));
+  EXPECT_FALSE(streams(200, 4096, 4096, true));
+  EXPECT_TRUE(streams(200, 28672, 4096, true));
+}
+
 TEST(GemmConfig, SplitsTheSumOnlyWhereItIsLongAndMayChangeBits) {
   GemmParams params = product(1, 4096, 4096);
   EXPECT_GT(depth_splits(params, 32, kMultiprocessors), 2);
