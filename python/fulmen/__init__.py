@@ -29,6 +29,8 @@ __all__ = [
     "paged_attention",
     "quantize",
     "quantize_heads",
+    "register_flash_attention_impl",
+    "scaled_dot_product_attention",
 ]
 
 _NEED_TORCH = {
@@ -38,6 +40,8 @@ _NEED_TORCH = {
     "BlockMask": "fulmen._block_mask",
     "dropout_seed_on": "fulmen._variant",
     "quantize_heads": "fulmen._fp8",
+    "register_flash_attention_impl": "fulmen._torch_flash",
+    "scaled_dot_product_attention": "fulmen._sdpa",
 }
 
 if TYPE_CHECKING:
@@ -46,6 +50,8 @@ if TYPE_CHECKING:
     from fulmen._fp8 import quantize_heads
     from fulmen._gemm import QuantizedWeight, gemm, linear, quantize
     from fulmen._paged import append_kv, paged_attention
+    from fulmen._sdpa import scaled_dot_product_attention
+    from fulmen._torch_flash import register_flash_attention_impl
     from fulmen._variant import dropout_seed_on
 else:
 

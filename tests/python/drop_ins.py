@@ -1,0 +1,31 @@
+"""What the tests of the drop-ins share."""
+
+import contextlib
+from unittest import mock
+
+import torch
+from accuracy import Expected
+
+from fulmen import _core
+
+
+def check_against(options, function, q, k, v):
+    """Holds function(q, k, v) and its gradients to attention with these options."""
+    __tracebackhide__ = True
+    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+    out = function(*leaves)
+    dout = torch.randn_like(out)
+    expected = Expected(q, k, v, dout, **options)
+    expected.check(out=out)
+    expected.check_gradients(torch.autograd.grad(out, leaves, dout))
+
+
+@contextlib.contextmanager
+def kernel_calls(name="attention"):
+    """Yields the list of calls that reach this function of the C++ module."""
+    with mock.patch.object(_core, name, wraps=getattr(_core, name)) as function:
+        yield function.call_args_list
+
+
+def storages(tensors):
+    return [x.untyped_storage().data_ptr() for x in tensors]
