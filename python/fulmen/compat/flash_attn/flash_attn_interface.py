@@ -1,0 +1,210 @@
+"""flash_attn's attention functions.
+
+Each returns the output, or with `return_attn_probs` (out, lse, S_dmask). A causal mask and a window
+are aligned at the bottom right, and -1 in `window_size` is no bound.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from fulmen._attention import attention
+from fulmen._options import require_tensors
+from fulmen._paged import paged_attention
+from fulmen._variant import dropout_seed_on
+from fulmen.compat.flash_attn._conventions import flash_lse, score_options
+from fulmen.compat.flash_attn._dropped import signed_weights
+from fulmen.compat.flash_attn._kvcache import flash_attn_with_kvcache
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+Result = Tensor | tuple[Tensor, Tensor, Tensor]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Result:
+    """q is [B, Sq, H, D]; k and v are [B, Sk, Hk, D]."""
+    operation = "flash_attn_func"
+    _require_rank(operation, 4, q=q, k=k, v=v)
+    lengths = (q.shape[1], k.shape[1])
+    options = score_options(
+        operation, lengths[1], softmax_scale, causal, window_size, softcap, alibi_slopes
+    )
+    return _attend(q, k, v, lengths, options, dropout_p, deterministic, return_attn_probs)
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Result:
+    """qkv is [B, S, 3, H, D]."""
+    q, k, v = _unpack("flash_attn_qkvpacked_func", "qkv", qkv, rank=5)
+    scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return flash_attn_func(q, k, v, dropout_p, *scores, deterministic, return_attn_probs)
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Result:
+    """q is [B, Sq, H, D]; kv is [B, Sk, 2, Hk, D]."""
+    k, v = _unpack("flash_attn_kvpacked_func", "kv", kv, rank=5)
+    scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return flash_attn_func(q, k, v, dropout_p, *scores, deterministic, return_attn_probs)
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Result:
+    """q is [Tq, H, D]; k and v are [Tk, Hk, D], or [pages, page_size, Hk, D] with a block_table."""
+    operation = "flash_attn_varlen_func"
+    _require_rank(operation, 3, q=q)
+    _require_rank(operation, 3 if block_table is None else 4, k=k, v=v)
+    _require_rank(operation, 1, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    options = score_options(
+        operation, max_seqlen_k, softmax_scale, causal, window_size, softcap, alibi_slopes
+    )
+    options["cu_seqlens_q"] = cu_seqlens_q
+    if block_table is None:
+        options["cu_seqlens_k"] = cu_seqlens_k
+        lengths = (max_seqlen_q, max_seqlen_k)
+        return _attend(q, k, v, lengths, options, dropout_p, deterministic, return_attn_probs)
+    if dropout_p != 0:
+        raise ValueError(f"{operation}: dropout_p is {dropout_p}; expected 0 with a block_table")
+    cache = (k, v, block_table, cu_seqlens_k.diff())
+    out, lse = paged_attention(q, *cache, return_lse=True, **options)
+    return (out, flash_lse(lse), q.new_empty(0)) if return_attn_probs else out
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Result:
+    """qkv is [T, 3, H, D]."""
+    q, k, v = _unpack("flash_attn_varlen_qkvpacked_func", "qkv", qkv, rank=4)
+    sequences = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return flash_attn_varlen_func(
+        q, k, v, *sequences, dropout_p, *scores, deterministic, return_attn_probs
+    )
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Sequence[int] = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Result:
+    """q is [Tq, H, D]; kv is [Tk, 2, Hk, D]."""
+    k, v = _unpack("flash_attn_varlen_kvpacked_func", "kv", kv, rank=4)
+    sequences = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
+    return flash_attn_varlen_func(
+        q, k, v, *sequences, dropout_p, *scores, deterministic, return_attn_probs
+    )
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    longest: tuple[int, int],
+    options: dict[str, Any],
+    dropout_p: float,
+    deterministic: bool,
+    return_attn_probs: bool,
+) -> Result:
+    options |= {"dropout": dropout_p, "deterministic": bool(deterministic)}
+    if not return_attn_probs:
+        return attention(q, k, v, return_lse=False, **options)
+    if dropout_p != 0:
+        options["dropout_seed"] = dropout_seed_on(q.device)
+    out, lse = attention(q, k, v, return_lse=True, **options)
+    weights = signed_weights(q, k, *longest, options) if dropout_p != 0 else q.new_empty(0)
+    return out, flash_lse(lse), weights
+
+
+def _require_rank(operation: str, rank: int, **tensors: Tensor) -> None:
+    require_tensors(operation, **tensors)
+    for name, tensor in tensors.items():
+        if tensor.dim() != rank:
+            raise ValueError(f"{operation}: {name} is {list(tensor.shape)}; expected rank {rank}")
+
+
+def _unpack(operation: str, name: str, packed: Tensor, rank: int) -> tuple[Tensor, ...]:
+    """A view for each letter of the name."""
+    _require_rank(operation, rank, **{name: packed})
+    if packed.shape[-3] != len(name):
+        raise ValueError(
+            f"{operation}: {name} is {list(packed.shape)}; expected [..., {len(name)}, heads, D]"
+        )
+    return packed.unbind(-3)
