@@ -22,9 +22,9 @@ def signed_weights(q: Tensor, k: Tensor, q_len: int, k_len: int, options: dict[s
     rows, columns = (-(-int(length) // _BLOCK) * _BLOCK for length in (q_len, k_len))
     # One more sequence takes the packed rows that belong to none.
     result = q.new_zeros(batch + 1, rows + 1, q.shape[-2], columns)
-    undropped = options | {"dropout": 0.0, "dropout_seed": None}
+    undropped: dict[str, Any] = options | {"dropout": 0.0, "dropout_seed": None}
     # Even weights, so that none is taken for dropped because it has rounded to 0.
-    even = options | {"alibi_slopes": None, "out_dtype": torch.float32}
+    even: dict[str, Any] = options | {"alibi_slopes": None, "out_dtype": torch.float32}
     for first in range(0, columns, _BLOCK):
         block = torch.arange(first, first + _BLOCK, device=q.device)
         one_hot = (k_position[..., None, None] == block).to(q.dtype).expand(*k.shape[:-1], -1)

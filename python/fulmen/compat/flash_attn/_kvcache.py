@@ -68,7 +68,8 @@ def flash_attn_with_kvcache(
     # Callers fix the count of splits to get the same bits in any batch.
     options["batch_invariant"] = num_splits > 0
     if not return_softmax_lse:
-        return paged_attention(q, *cache, return_lse=False, **options)
+        out: Tensor = paged_attention(q, *cache, **options)
+        return out
     out, lse = paged_attention(q, *cache, return_lse=True, **options)
     return out, flash_lse(lse)
 

@@ -141,11 +141,9 @@ def flash_attn_varlen_qkvpacked_func(
 ) -> Result:
     """qkv is [T, 3, H, D]."""
     q, k, v = _unpack("flash_attn_varlen_qkvpacked_func", "qkv", qkv, rank=4)
-    sequences = (cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
-    scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return flash_attn_varlen_func(
-        q, k, v, *sequences, dropout_p, *scores, deterministic, return_attn_probs
-    )
+    inputs = (q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
+    tail = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return flash_attn_varlen_func(*inputs, *tail, return_attn_probs)
 
 
 def flash_attn_varlen_kvpacked_func(
@@ -166,11 +164,9 @@ def flash_attn_varlen_kvpacked_func(
 ) -> Result:
     """q is [Tq, H, D]; kv is [Tk, 2, Hk, D]."""
     k, v = _unpack("flash_attn_varlen_kvpacked_func", "kv", kv, rank=4)
-    sequences = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
-    return flash_attn_varlen_func(
-        q, k, v, *sequences, dropout_p, *scores, deterministic, return_attn_probs
-    )
+    inputs = (q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    tail = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
+    return flash_attn_varlen_func(*inputs, *tail, return_attn_probs)
 
 
 def _attend(
@@ -185,7 +181,8 @@ def _attend(
 ) -> Result:
     options |= {"dropout": dropout_p, "deterministic": bool(deterministic)}
     if not return_attn_probs:
-        return attention(q, k, v, return_lse=False, **options)
+        out: Tensor = attention(q, k, v, **options)
+        return out
     if dropout_p != 0:
         options["dropout_seed"] = dropout_seed_on(q.device)
     out, lse = attention(q, k, v, return_lse=True, **options)

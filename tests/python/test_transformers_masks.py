@@ -1,0 +1,149 @@
+"""Every plan for a mask gives what transformers' own dense mask does."""
+
+import pytest
+import torch
+from accuracy import Expected
+from drop_ins import kernel_calls, storages
+from transformers import masking_utils
+
+from fulmen.transformers._forward import attention_forward
+from fulmen.transformers._masking import make_mask
+
+PREDICATES = {
+    "causal": masking_utils.causal_mask_function,
+    "all": masking_utils.bidirectional_mask_function,
+    "behind": masking_utils.sliding_window_causal_mask_function(4),
+    "around": masking_utils.sliding_window_bidirectional_mask_function(3),
+}
+PADDINGS = {
+    "ones": ["111111111111"] * 3,
+    "ends": ["000111111111", "000000000000", "011111111100"],
+    "holes": ["110111110101", "111111111111", "011100001111"],
+}
+LAYER = torch.nn.Module()
+
+
+def masks(target, predicate, padding=None, q_len=12, k_len=12, k_offset=0, q_offset=None):
+    """Ours, and transformers' dense one."""
+    real = padding and target.ints([list(map(int, row)) for row in PADDINGS[padding]]).bool()
+    arguments = {
+        "batch_size": 3,
+        "q_length": q_len,
+        "kv_length": k_len,
+        "q_offset": 12 - q_len if q_offset is None else q_offset,
+        "kv_offset": k_offset,
+        "mask_function": predicate,
+        "attention_mask": real,
+        "allow_is_causal_skip": False,
+        "device": target.device,
+    }
+    return make_mask(**arguments), masking_utils.sdpa_mask(**arguments)
+
+
+def check(target, ours, dense, **keywords):
+    q = target.randn(3, 4, dense.shape[2], 32).requires_grad_()
+    k, v = (target.randn(3, 2, dense.shape[3], 32).requires_grad_() for _ in "kv")
+    if getattr(getattr(ours, "plan", None), "real_queries", None) is not None:
+        dense = dense & ours.plan.real_queries[:, None, :, None]
+    out, _ = attention_forward(LAYER, q, k, v, ours, **keywords)
+    dout = target.randn_like(out)
+    options = {"mask": dense, "bias": keywords.get("position_bias")}
+    expected = Expected(*(x.transpose(1, 2) for x in (q, k, v)), dout, **options)
+    expected.check(out=out)
+    expected.check_gradients([x.transpose(1, 2) for x in torch.autograd.grad(out, (q, k, v), dout)])
+    with torch.no_grad():
+        expected.check(out=attention_forward(LAYER, q, k, v, ours, **keywords)[0])
+
+
+def geometries(target):
+    """Training, a chunk, a decode, a cache that has slid, and two steps of a static cache."""
+    yield from ({}, {"q_len": 5}, {"q_len": 1}, {"q_len": 2, "k_len": 7, "k_offset": 5})
+    for q_len in (1, 4):
+        yield {"q_len": q_len, "k_len": 16, "q_offset": target.ints(12 - q_len).long()}
+
+
+@pytest.mark.parametrize(
+    ("predicate", "padding"),
+    [(name, padding) for name in PREDICATES for padding in (None, "ones", "ends")]
+    + [("causal", "holes"), ("all", "holes")],
+)
+def test_padding_needs_no_mask_tensor(target, predicate, padding):
+    for geometry in geometries(target):
+        ours, dense = masks(target, PREDICATES[predicate], padding, **geometry)
+        assert type(ours.plan).__name__ != "Dense"
+        check(target, ours, dense)
+
+
+@pytest.mark.parametrize("predicate", PREDICATES)
+@pytest.mark.parametrize("padding", [None, "ends"])
+def test_packed_sequences_need_no_mask_tensor(target, predicate, padding):
+    numbers = target.ints([[0] * 12, [0] * 11 + [1], [0] + [1] * 7 + [2] * 4])
+    packed = masking_utils.packed_sequence_mask_function(numbers)
+    ours, dense = masks(target, masking_utils.and_masks(PREDICATES[predicate], packed), padding)
+    assert type(ours.plan).__name__ == "Spans"
+    check(target, ours, dense)
+
+
+def test_a_windowed_decode_over_holes_needs_no_mask_tensor(target):
+    ours, dense = masks(target, PREDICATES["behind"], "holes", q_len=1)
+    assert type(ours.plan).__name__ == "Compacted"
+    check(target, ours, dense)
+
+
+@pytest.mark.needs("masks")
+def test_other_masks_become_dense(target):
+    causal, numbers = PREDICATES["causal"], target.ints([[0, 1, 0] * 4] * 3)
+    for predicate, padding in (
+        (PREDICATES["behind"], "holes"),
+        (masking_utils.or_masks(causal, lambda b, h, q, k: k < 5), "ends"),
+        (masking_utils.and_masks(causal, lambda b, h, q, k: k % 2 == 0), None),
+        (masking_utils.packed_sequence_mask_function(numbers), None),
+    ):
+        check(target, *masks(target, predicate, padding))
+    ours, dense = masks(target, PREDICATES["around"], "ends")
+    check(target, ours, dense, position_bias=target.randn(1, 4, 12, 12))
+
+
+def test_without_a_mask_the_layer_decides(target):
+    for predicate, keywords in (
+        ("causal", {}),
+        ("all", {"is_causal": False}),
+        ("behind", {"sliding_window": 4}),
+        ("around", {"is_causal": False, "sliding_window": 4}),
+    ):
+        check(target, None, masks(target, PREDICATES[predicate])[1], **keywords)
+
+
+def test_padding_copies_neither_projections_nor_a_cache(target):
+    ours, _ = masks(target, PREDICATES["causal"], "ends")
+    projections = target.randn(3, 3, 12, 2, 32).transpose(2, 3)
+    with kernel_calls() as calls:
+        attention_forward(LAYER, *projections, ours)
+        with torch.no_grad():
+            cached = (projections[0], *projections[1:].contiguous())
+            attention_forward(LAYER, *cached, ours)
+    assert storages(calls[0].args[:3]) == storages(projections)
+    assert storages(calls[1].args[:3]) == storages(cached)
+
+
+def test_a_mask_moves_between_devices(cpu):
+    ours, _ = masks(cpu, PREDICATES["causal"], "holes")
+    moved = ours.to("meta")
+    assert ours.to("cpu") is ours
+    assert all(x.is_meta for x in (moved.rule.real, moved.plan.key_order, *moved.plan.spans[1:]))
+
+
+def test_errors(cpu):
+    q, (ours, _) = cpu.randn(3, 2, 11, 32), masks(cpu, PREDICATES["causal"], "ends")
+    for mask, keywords, error, message in (
+        (ours, {}, ValueError, "12 queries; expected 3 of 11"),
+        (torch.ones(3, 11), {}, ValueError, "expected rank 4"),
+        (torch.ones(3, 1, 11, 11).long(), {}, TypeError, "expected bools or floats"),
+        ([], {}, TypeError, "attention_mask has type list"),
+        (None, {"head_mask": q}, ValueError, "does not support head_mask"),
+    ):
+        with pytest.raises(error, match=message):
+            attention_forward(LAYER, q, q, q, mask, **keywords)
+    for use in (lambda: q + ours, lambda: ours[..., :4], lambda: ours == 0):
+        with pytest.raises(TypeError, match="computes with the attention mask itself"):
+            use()
