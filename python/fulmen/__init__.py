@@ -21,6 +21,7 @@ __all__ = [
     "attention",
     "attention_backward",
     "built_backends",
+    "compat",
     "devices",
     "dropout_seed_on",
     "gemm",
@@ -38,6 +39,7 @@ _NEED_TORCH = {
     **dict.fromkeys(("QuantizedWeight", "gemm", "linear", "quantize"), "fulmen._gemm"),
     **dict.fromkeys(("append_kv", "paged_attention"), "fulmen._paged"),
     "BlockMask": "fulmen._block_mask",
+    "compat": "fulmen.compat",
     "dropout_seed_on": "fulmen._variant",
     "quantize_heads": "fulmen._fp8",
     "register_flash_attention_impl": "fulmen._torch_flash",
@@ -45,6 +47,7 @@ _NEED_TORCH = {
 }
 
 if TYPE_CHECKING:
+    from fulmen import compat
     from fulmen._attention import attention, attention_backward, merge_attention
     from fulmen._block_mask import BlockMask
     from fulmen._fp8 import quantize_heads
@@ -56,7 +59,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """Loads the functions that need torch when they are first asked for."""
+        """Loads what needs torch when it is first asked for."""
         if name not in _NEED_TORCH:
             raise AttributeError(f"module 'fulmen' has no attribute {name!r}")
         try:
@@ -66,8 +69,8 @@ else:
                 raise
             message = f"fulmen.{name} needs PyTorch, which is not installed: pip install torch"
             raise ModuleNotFoundError(message, name="torch") from None
-        function = globals()[name] = getattr(module, name)
-        return function
+        value = globals()[name] = module if name == "compat" else getattr(module, name)
+        return value
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

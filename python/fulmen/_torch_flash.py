@@ -47,7 +47,8 @@ class _Override:
 def _laid_out_as(model: Tensor, result: Tensor) -> Tensor:
     if result.shape != model.shape or result.stride() == model.stride():
         return result
-    return torch.empty_like(model).copy_(result)
+    promised = torch.empty_like(model)  # Has no gaps where the model, a slice, has.
+    return result if result.stride() == promised.stride() else promised.copy_(result)
 
 
 def _swap_heads_and_rows(*tensors: Tensor) -> list[Tensor]:

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import transformers
+from accuracy import Expected
 from drop_ins import kernel_calls
 from hf_models import FAMILIES, WITH_SCORE_OPTIONS, Twins, build, with_gradients
 
@@ -156,11 +157,23 @@ def test_gradient_checkpointing(target, reentrant):
     twins.check(lambda m: with_gradients(m, m(ids, attention_mask=mask).logits[mask.bool()]))
 
 
-def test_a_compiled_model(target, fresh_compiler):
-    twins, ids, mask = Twins(target, "llama"), tokens(target, 2, 12), padding(target, "left")
-    twins.ours.compile(backend="eager")
-    inputs = {"attention_mask": mask, "use_cache": False}
-    twins.check(lambda model: {"logits": model(ids, **inputs).logits[mask.bool()]})
+def test_a_step_with_a_static_cache_compiles_to_one_graph(target, fresh_compiler):
+    twins = Twins(target, "llama", num_hidden_layers=1)
+    ids, mask = tokens(target, 2, 12), padding(target, "left")
+
+    @torch.no_grad()
+    def last_step(model):
+        cache = transformers.StaticCache(model.config, max_cache_len=16)
+        model(ids[:, :-1], attention_mask=mask[:, :-1], past_key_values=cache)
+        inputs = model.prepare_inputs_for_generation(
+            ids[:, -1:], attention_mask=mask, past_key_values=cache
+        )
+        step = torch.compile(
+            model, fullgraph=True, backend="eager", disable=model is not twins.ours
+        )
+        return {"logits": step(**inputs).logits}
+
+    twins.check(last_step)
 
 
 @pytest.mark.needs("dropout")
@@ -177,6 +190,32 @@ def test_codegen_is_causal_or_raises_without_the_patch(cpu):
             model(ids)
         fulmen.transformers.patch(model)
     torch.testing.assert_close(model(ids).logits[:, :5], model(ids[:, :5]).logits)
+
+
+class CodeGenAttention(torch.nn.Module):
+    """The shape of that layer in the releases where it bypasses the attention interface."""
+
+    attn_dropout = torch.nn.Dropout(0.0)
+
+    def _attn(self, query, key, value, attention_mask=None):
+        return (query @ key.mT + attention_mask).softmax(-1) @ value, None
+
+    def forward(self, x, attention_mask, position_ids):
+        return self._attn(x.float(), x.float(), x, attention_mask)[0]
+
+
+def test_patch_replaces_attention_code_that_it_knows(target):
+    model, layer = build("codegen", "eager"), CodeGenAttention()
+    model.transformer.h[0].attn = layer
+    x, positions = target.randn(1, 2, 7, 32), target.ints([[0, 1, 2, 3, 0, 1, 2]])
+    fulmen.transformers.patch(model)
+    mask = transformers.masking_utils.create_causal_mask(model.config, x[:, 0], None, None)
+    with pytest.raises(TypeError, match=r"fulmen\.transformers\.patch"):
+        CodeGenAttention()(x, mask, positions)
+    out = layer(x, attention_mask=mask, position_ids=positions)
+    rows, at = x[0].transpose(0, 1), target.ints([0, 4, 7])
+    expected = Expected(rows, rows, rows, causal=True, cu_seqlens_q=at, cu_seqlens_k=at)
+    expected.check(out=out[0].transpose(0, 1))
 
 
 def test_a_model_with_attention_code_of_its_own_raises(cpu):

@@ -38,18 +38,24 @@ def _known_predicates() -> dict[object, str]:
 _KNOWN = _known_predicates()
 
 
+def make_mask(attention_mask: Tensor | Mask | None = None, **others: Any) -> Mask:
+    """Has the keywords of transformers' `sdpa_mask`."""
+    # For a static cache `generate` makes the masks ahead, outside the step that it compiles.
+    if isinstance(attention_mask, Mask):
+        return attention_mask
+    mask: Mask = _new_mask(attention_mask, **others)
+    return mask
+
+
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def make_mask(
+def _new_mask(
+    attention_mask: Tensor | None,
     batch_size: int,
     kv_length: int,
     kv_offset: int = 0,
     mask_function: Predicate = masking_utils.causal_mask_function,
-    attention_mask: Tensor | Mask | None = None,
     **others: Any,
 ) -> Mask:
-    """Has the arguments of transformers' `sdpa_mask`."""
-    if isinstance(attention_mask, Mask):  # `generate` makes a static cache's masks ahead.
-        return attention_mask
     rule = _geometry(batch_size, kv_length, kv_offset, others)
     if attention_mask is not None:
         padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
