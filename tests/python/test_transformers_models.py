@@ -1,6 +1,7 @@
 """attn_implementation="fulmen" and fulmen.transformers.patch, against eager attention."""
 
 import copy
+import importlib
 
 import pytest
 import torch
@@ -240,3 +241,9 @@ def test_patching_twice_and_copying(cpu, family):
         model(tokens(cpu, 1, 5), output_attentions=True)
     with pytest.raises(TypeError, match="expected a transformers model"):
         fulmen.transformers.patch(torch.nn.Linear(2, 2))
+
+
+def test_an_early_release_of_transformers_is_refused(monkeypatch):
+    monkeypatch.setattr("transformers.__version__", "5.9.0")
+    with pytest.raises(ImportError, match=r"transformers is 5\.9\.0; expected 5\.17 or later"):
+        importlib.reload(fulmen.transformers)

@@ -1,6 +1,12 @@
 """Importing this gives transformers the attention implementation "fulmen"."""
 
-from transformers import AttentionInterface, AttentionMaskInterface
+import transformers
+
+# Earlier releases describe masks in other terms, and 5.0's GPT-2 keeps its scale to itself.
+if [int(part) for part in transformers.__version__.split(".")[:2]] < [5, 17]:
+    raise ImportError(
+        f"fulmen.transformers: transformers is {transformers.__version__}; expected 5.17 or later"
+    )
 
 from fulmen.transformers._forward import attention_forward
 from fulmen.transformers._masking import make_mask
@@ -8,6 +14,6 @@ from fulmen.transformers._patch import NAME, patch
 
 __all__ = ["patch"]
 
-AttentionInterface.register(NAME, attention_forward)
+transformers.AttentionInterface.register(NAME, attention_forward)
 # For a name without a mask function, transformers drops the padding mask.
-AttentionMaskInterface.register(NAME, make_mask)
+transformers.AttentionMaskInterface.register(NAME, make_mask)

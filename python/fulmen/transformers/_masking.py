@@ -75,18 +75,12 @@ def _new_mask(
 
 
 def _geometry(batch: int, k_len: int, k_offset: int, others: dict[str, Any]) -> Rule:
-    if "q_length" in others:
-        q_len, q_offset = others["q_length"], others.get("q_offset", 0)
-        device = torch.device(others.get("device", "cpu"))
-    else:  # Early releases of transformers 5.
-        positions = others["cache_position"]
-        q_len, device = len(positions), positions.device
-        q_offset = 0 if q_len == k_len and k_offset == 0 else positions[0]
+    device = torch.device(others.get("device", "cpu"))
     # The difference is a new tensor: a static cache advances its own before attention runs.
-    offset = q_offset - k_offset
+    offset = others.get("q_offset", 0) - k_offset
     if isinstance(offset, Tensor):
         offset = offset.to(device, torch.int32).expand(batch).contiguous()
-    return Rule(batch, q_len, k_len, device, offset=offset)
+    return Rule(batch, others["q_length"], k_len, device, offset=offset)
 
 
 def _terms(predicate: Predicate) -> Iterator[tuple[str | None, dict[str, Any]]]:
