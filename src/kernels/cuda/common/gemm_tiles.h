@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/addressable.h"
+#include "kernels/cuda/common/matrix.h"
 #include "kernels/divisor.h"
 #include "kernels/gemm.h"
 
@@ -54,9 +55,7 @@ inline int column_tiles(const GemmParams& params, int columns) {
 
 /// Whether the columns of `out` or `c` can be moved `run` at a time.
 inline bool lies_in_runs(const GemmParams& params, const Matrix& matrix, int run) {
-  return matrix.column_stride == 1 &&
-         reinterpret_cast<std::uintptr_t>(matrix.data) % (run * size_of(matrix.dtype)) == 0 &&
-         (matrix.batch_stride | matrix.row_stride | params.out_columns()) % run == 0;
+  return lies_in_runs(matrix, params.out_columns(), run);
 }
 
 /// Tiles go across bands of 2,048 rows, so that those running together share most of their factors.

@@ -5,6 +5,7 @@
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/common/matrix.h"
 #include "kernels/cuda/common/warp.cuh"
+#include "kernels/fp4.h"
 
 namespace fulmen::kernels::cuda {
 namespace {
@@ -52,29 +53,28 @@ __global__ void __launch_bounds__(kThreads)
   struct alignas(kRun) Bytes {
     std::uint8_t at[kRun];
   };
-  auto& largest = dynamic_shared<unsigned[kWarps]>();
+  auto& largest = dynamic_shared<float[kWarps]>();
   let_next_kernel_start();
   wait_for_earlier_kernel();
   const int row = static_cast<int>(blockIdx.x);
   const int first = static_cast<int>(threadIdx.x) * kRun;
   float values[kRun];
 
-  // Compares the bits, among which NaN is the largest.
-  unsigned bits = 0;
+  float top = 0;
 #pragma unroll 4
   for (int column = first; column < params.columns; column += kThreads * kRun) {
     load_run(params.source, row, column, values);
-    for (const float value : values) bits = max(bits, __float_as_uint(value) & 0x7fffffffU);
+    for (const float value : values) top = fp4::larger_magnitude(top, value);
   }
-  bits = warp_fold(bits, greater<unsigned>);
-  if (lane_index() == 0) largest[threadIdx.x / 32] = bits;
+  top = warp_fold(top, fp4::larger_magnitude);
+  if (lane_index() == 0) largest[threadIdx.x / 32] = top;
   __syncthreads();
-  for (const unsigned other : largest) bits = max(bits, other);
+  for (const float other : largest) top = fp4::larger_magnitude(top, other);
 
   const bool integers = params.target.dtype == DType::kInt8;
-  const float scale = bits == 0 ? 1.0F
-                                : greater(__uint_as_float(bits) / (integers ? 127.0F : 448.0F),
-                                          std::numeric_limits<float>::min());
+  const float scale =
+      top == 0 ? 1.0F
+               : greater(top / (integers ? 127.0F : 448.0F), std::numeric_limits<float>::min());
   if (threadIdx.x == 0) params.scales[row] = scale;
   auto* target = static_cast<std::uint8_t*>(params.target.data);
   const Quotient over(scale);
@@ -98,17 +98,12 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-bool lies_in_eights(const Matrix& matrix, int columns) {
-  return matrix.column_stride == 1 && (matrix.row_stride | columns) % 8 == 0 &&
-         reinterpret_cast<std::uintptr_t>(matrix.data) % 16 == 0;
-}
-
 }  // namespace
 
 void quantize(const QuantizeParams& params, const Launch& launch) {
-  const Grid grid{params.rows, kThreads, kWarps * sizeof(unsigned)};
-  if (size_of(params.source.dtype) == 2 && lies_in_eights(params.source, params.columns) &&
-      lies_in_eights(params.target, params.columns)) {
+  const Grid grid{params.rows, kThreads, kWarps * sizeof(float)};
+  if (size_of(params.source.dtype) == 2 && lies_in_runs(params.source, params.columns, 8) &&
+      lies_in_runs(params.target, params.columns, 8)) {
     return launch_kernel<quantize_kernel<8>>(params, grid, launch, "quantize");
   }
   launch_kernel<quantize_kernel<1>>(params, grid, launch, "quantize");

@@ -2,6 +2,7 @@
 
 #include "kernels/cuda/common/backward_ends.h"
 #include "kernels/cuda/common/bias_gradient.cuh"
+#include "kernels/cuda/common/warp.cuh"
 
 namespace fulmen::kernels::cuda {
 namespace {
@@ -79,8 +80,7 @@ __global__ void __launch_bounds__(kThreads)
     }
     sum += expf(sink - row_lse) * term;
   }
-  for (int distance = 1; distance < 32; distance *= 2)
-    sum += __shfl_xor_sync(kWholeWarp, sum, distance);
+  sum = warp_fold(sum, plus<float>);
   auto& of_warps = dynamic_shared<float[kWarps]>();
   if (lane_index() == 0) of_warps[threadIdx.x / 32] = sum;
   __syncthreads();

@@ -10,6 +10,7 @@
 #include "kernels/cuda/common/epilogue.cuh"
 #include "kernels/cuda/common/group_tiles.cuh"
 #include "kernels/cuda/common/launch.cuh"
+#include "kernels/cuda/common/matrix.h"
 #include "kernels/cuda/common/weight_sums.cuh"
 #include "kernels/cuda/common/weights.h"
 
@@ -107,18 +108,12 @@ void launch_as(const WeightProduct& params, const Launch& launch) {
   launch_stored<T, DType::kFloat16>(params, launch);  // Any 16 bits are taken as they are.
 }
 
-bool lies_in_pieces(const Matrix& matrix, int row_bytes) {
-  const std::int64_t strides = (matrix.batch_stride | matrix.row_stride) * size_of(matrix.dtype);
-  return matrix.column_stride == 1 &&
-         (reinterpret_cast<std::intptr_t>(matrix.data) | strides | row_bytes) % 16 == 0;
-}
-
 }  // namespace
 
 bool suits_tensor_cores(const WeightProduct& params) {
-  const int k = params.k;
-  return size_of(params.a.dtype) == 2 && lies_in_pieces(params.a, k % 16 * 2) &&
-         lies_in_pieces(params.b, params.has_4_bits() ? k / 2 : k % 16 * size_of(params.b.dtype));
+  const int stored = params.has_4_bits() ? params.k / 2 : params.k;
+  return size_of(params.a.dtype) == 2 && lies_in_runs(params.a, params.k, 8) &&
+         lies_in_runs(params.b, stored, 16 / size_of(params.b.dtype));
 }
 
 void weight_product(const WeightProduct& params, const Launch& launch) {
