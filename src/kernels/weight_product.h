@@ -37,6 +37,8 @@ struct WeightProduct : GemmParams {
   /// If present, row i of the product is this row of `a`.
   IndexList sources = {};
   Gate gate = {};
+  /// With groups on a GPU, a word of workspace from which blocks take their tiles.
+  int* counter = nullptr;
 
   [[nodiscard]] FULMEN_HOST_DEVICE bool has_4_bits() const { return block_scales.data != nullptr; }
   /// As in a decode step, where reading the weights is all that counts.

@@ -71,7 +71,7 @@ kernels::Routing routing_of(const Checks& check, Argument logits, std::int64_t t
           ops::matrix_of(logits.view)};
 }
 
-/// The lists of a routing, and the results of both products.
+/// The lists of a routing, and the counter and results of both products.
 class LayerMemory {
  public:
   LayerMemory(kernels::Routing& routing, const TensorView& x, std::int64_t width,
@@ -80,7 +80,7 @@ class LayerMemory {
     const auto bytes = [](std::int64_t count) {
       return kernels::round_up(static_cast<std::size_t>(count) + 1, ops::kWorkspaceAlignment);
     };
-    const std::size_t lists = bytes(4 * (3 * rows + routing.experts));
+    const std::size_t lists = bytes(4 * (3 * rows + routing.experts + 1));
     const std::size_t inner_bytes = bytes(rows * width * size_of(x.dtype));
     const std::size_t all = lists + inner_bytes + bytes(rows * x.shape[1] * size_of(x.dtype));
     std::byte* memory = nullptr;
@@ -94,16 +94,19 @@ class LayerMemory {
     routing.rows = reinterpret_cast<std::int32_t*>(memory) + rows;
     routing.sources = routing.rows + rows;
     routing.ends = routing.sources + rows;
+    counter_ = routing.ends + routing.experts;
     inner_ = TensorView::contiguous(memory + lists, x.dtype, {rows, width}, x.device);
     results_ =
         TensorView::contiguous(memory + lists + inner_bytes, x.dtype, {rows, x.shape[1]}, x.device);
   }
 
+  [[nodiscard]] int* counter() const { return counter_; }
   [[nodiscard]] const TensorView& inner() const { return inner_; }
   [[nodiscard]] const TensorView& results() const { return results_; }
 
  private:
   std::unique_ptr<std::byte[]> on_cpu_;
+  int* counter_ = nullptr;
   TensorView inner_, results_;
 };
 
@@ -137,6 +140,11 @@ void grouped_gemm(const TensorView& a, const Weight& b, const TensorView& group_
   check.shape({"group_ends", group_ends}, {params.groups}, "one for each group of b");
   const ops::OptionalGpuCall call(check, options.backend, context);
   check_ends(check, params, context);
+  if constexpr (ops::kBuild.cuda) {
+    if (call.uses_hopper(params)) {
+      params.counter = reinterpret_cast<int*>(call.get()->workspace(sizeof(int)));
+    }
+  }
   ops::run_weight_product(check, params, call, context);
 }
 
@@ -171,6 +179,7 @@ void mixture_of_experts(const TensorView& x, const TensorView& router_logits, co
   gates.gate = gate_of(check, options);
   gates.sources = {routing.sources};
   gates.ends = sums.ends = {routing.ends};
+  gates.counter = sums.counter = memory.counter();
   gates.batch_invariant = sums.batch_invariant = options.batch_invariant;
   if (ops::is_empty(x)) return;
 

@@ -3,12 +3,22 @@
 
 #include "kernels/cuda/common/epilogue.cuh"
 #include "kernels/cuda/common/general_gemm.h"
+#include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/sm90/gemm_config.h"
 #include "kernels/cuda/sm90/gemm_factor.h"
 #include "kernels/cuda/sm90/gemm_launch.h"
 #include "kernels/fp4.h"
 
 namespace fulmen::kernels::sm90 {
+namespace {
+
+__global__ void clear_counter_kernel(int* counter) {
+  cuda::let_next_kernel_start();
+  cuda::wait_for_earlier_kernel();
+  *counter = 0;
+}
+
+}  // namespace
 
 void gemm(const GemmParams& params, const cuda::Launch& launch) {
   const FactorLayout left = layout_of(params, params.a, params.m);
@@ -54,8 +64,9 @@ bool takes(const WeightProduct& params) {
 
 void weight_product(const WeightProduct& params, const cuda::Launch& launch) {
   const auto run = [&]<typename T>(T) {
-    params.b.dtype == params.a.dtype ? launch_tiled<T>(params, launch)
-                                     : launch_streamed<T>(params, launch);
+    if (params.b.dtype != params.a.dtype) return launch_streamed<T>(params, launch);
+    cuda::launch_kernel<clear_counter_kernel>(params.counter, {1, 1}, launch, "grouped_gemm");
+    launch_tiled<T>(params, launch);
   };
   params.a.dtype == DType::kFloat16 ? run(__half{}) : run(__nv_bfloat16{});
 }

@@ -46,10 +46,15 @@ struct TiledShared {
 
   Pipeline<kStages> pipeline;
   Pipeline<1> terms_pipeline;
-  TileQueue<GroupTile> queue;  ///< Only with groups.
+  // Only with groups.
+  TileQueue<GroupTile> queue;
+  Barrier tile_wanted;
 
   FULMEN_DEVICE void init_barriers(bool grouped, bool has_terms) {
-    if (grouped) queue.pipeline.init(1, 1 + arrivals_of(kWarps + (has_terms ? 2 : 0)));
+    if (grouped) {
+      queue.pipeline.init(1, 1 + arrivals_of(kWarps + (has_terms ? 2 : 0)));
+      tile_wanted.init(1);
+    }
     pipeline.init(1, arrivals_of(kWarps));
     terms_pipeline.init(arrivals_of(2), arrivals_of(kWarps));
   }

@@ -8,7 +8,8 @@
 // Shared memory (gemm_layout.cuh). A ring of stages, each a slab deep; two buffers of results for
 // each warp; one tile's bias and scales.
 //
-// Barriers. The ring, the terms and the queue of tiles are Pipelines.
+// Barriers. The ring, the terms and the queue of tiles are Pipelines. With one more, the loader
+// asks for the next tile of the groups.
 #pragma once
 
 #include "kernels/cuda/sm90/gemm_consumer.cuh"
@@ -22,6 +23,7 @@ namespace fulmen::kernels::sm90 {
 template <bool kGrouped, typename T, GemmTile kTile>
 FULMEN_DEVICE void load_factors(const TiledArguments& arguments, TiledShared<T, kTile>& shared) {
   using Shared = TiledShared<T, kTile>;
+  constexpr int kSlabsToFindTile = 4;
   Cursor ring(shared.pipeline);
   for_each_tile<kGrouped, true, true>(arguments, shared, [&](const GroupTile& tile) {
     const int left_slabs =
@@ -30,6 +32,8 @@ FULMEN_DEVICE void load_factors(const TiledArguments& arguments, TiledShared<T, 
     for (int depth = 0; depth < arguments.slabs; ++depth, ring.advance()) {
       auto& stage = shared.stages[ring.stage()];
       ring.wait_empty();
+      if (kGrouped)
+        shared.tile_wanted.arrive(depth == greater(arguments.slabs - kSlabsToFindTile, 0));
       ring.full().arrive_expecting((left_slabs + Shared::kRightSlabs) * kWholeSlab);
       const int term = depth * (kSlabBytes / sizeof(T));
 #pragma unroll

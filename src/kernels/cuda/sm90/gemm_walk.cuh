@@ -34,21 +34,26 @@ FULMEN_DEVICE void for_each_tile(const TiledArguments& arguments, TiledShared<T,
 }
 
 /// A warp's whole job: announces the tiles of the groups, and clears the rows that no group has.
+///
+/// A group's last tiles are short, so blocks that took tiles in a fixed order would drift apart.
+/// Taking each from a counter, as late as can be, starts those with the same weights together, and
+/// L2 then serves all but the first.
 template <typename T, GemmTile kTile>
 FULMEN_DEVICE void schedule_groups(const TiledArguments& arguments, TiledShared<T, kTile>& shared) {
   const WeightProduct& params = arguments.params;
   cuda::GroupTiles<kTile.rows()> tiles(params, arguments.across);
   cudaGridDependencySynchronize();
-  for (int index = block_index(), step = 0;; index += block_count()) {
-    const GroupTile tile = tiles.at(index);
+  for (int taken = 0, step = 0;; ++taken) {
+    const int index = cuda::lane_index() == 0 ? take_item(*params.counter, taken) : 0;
+    const GroupTile tile = tiles.at(cuda::uniform(index));
     if (tile.group == params.groups) {
       cuda::clear_tile(params, tile, kTile.columns >> (params.activation == Activation::kSwiglu));
       continue;
     }
     if (cuda::lane_index() == 0) shared.queue.push(step, tile);
     __syncwarp();
-    ++step;
     if (tile.rows.empty()) return;
+    shared.tile_wanted.wait(step++ % 2);
   }
 }
 
