@@ -28,19 +28,26 @@ def philox(counter, key, rounds):
 
 
 def kept_by_dropout(seed, probability, sequences, heads, queries, keys):
-    """Boolean [sequences, heads, queries, keys], for ranges of each."""
-    sequence, head, i, j = np.ix_(
-        *(np.array(r, dtype=np.uint64) for r in (sequences, heads, queries, keys))
+    """Boolean [sequences, heads, queries, keys] on the seed's device, for ranges of each."""
+    i, j = (np.array(r, dtype=np.int64) for r in (queries, keys))
+    rows, row_of = np.unique(i // 16 * 4 + i // 2 % 4, return_inverse=True)
+    columns, column_of = np.unique(j // 16 * 2 + j // 4 % 2, return_inverse=True)
+    sequence, head, row, column = np.ix_(
+        *(np.array(r, dtype=np.uint64) for r in (sequences, heads, rows, columns))
     )
-    seed = [word & WORD for word in seed.tolist()]
-    stream = philox([*seed[2:], sequence, head], seed[:2], 10)
-    row, column = i // 16 * 4 + i // 2 % 4, j // 16 * 2 + j // 4 % 2
-    bit = j % 4 + i % 2 * 4 + j // 8 % 2 * 8 + i // 8 % 2 * 16
+    words = [word & WORD for word in seed.tolist()]
+    stream = philox([*words[2:], sequence, head], words[:2], 10)
     draws = (philox([2 * column + upper, row, *stream[2:]], stream[:2], 7) for upper in (0, 1))
+
+    def moved(array):
+        return torch.from_numpy(array.astype(np.int32)).to(seed.device)
+
+    bit = moved((i % 2 * 4 + i // 8 % 2 * 16)[:, None] + j % 4 + j // 8 % 2 * 8)
     number = 0
-    for n, plane in enumerate(word for draw in draws for word in draw):
+    for n, cells in enumerate(word for draw in draws for word in draw):
+        plane = moved(cells).index_select(2, moved(row_of)).index_select(3, moved(column_of))
         number |= (plane >> bit & 1) << (8 + n) | (plane >> (bit ^ 16) & 1) << (7 - n)
-    return torch.from_numpy(number >= round(probability * 2**16))
+    return number >= round(probability * 2**16)
 
 
 def spread(blocks, block_size, q_len, k_len):

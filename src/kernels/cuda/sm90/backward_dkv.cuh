@@ -35,13 +35,11 @@ FULMEN_DEVICE void schedule_and_load_keys(const Arguments& arguments, Shared& sh
   }
 }
 
-/// One thread's whole job: every block of Q, or of dO, with its statistics, and with the random
-/// stream of its head unless `streams` is nullptr.
-template <typename Arguments, typename Queue, typename Block, int kStages,
-          typename Streams = std::nullptr_t>
+/// One thread's whole job: every block of Q, or of dO, with its statistics.
+template <typename Arguments, typename Queue, typename Block, int kStages>
 FULMEN_DEVICE void load_query_blocks(const Arguments& arguments, Queue& queue,
                                      const CUtensorMap& map, const float* statistics,
-                                     QueryRing<Block, kStages> ring, Streams streams = nullptr) {
+                                     QueryRing<Block, kStages> ring) {
   constexpr int kStatisticsBytes = Block::kRows * sizeof(float);
   Cursor cursor(ring.pipeline);
   for (typename Queue::Reader tiles(queue.pipeline);; tiles.advance()) {
@@ -50,22 +48,13 @@ FULMEN_DEVICE void load_query_blocks(const Arguments& arguments, Queue& queue,
     if (steps.left == 0) return;
     const MapPlace start = query_place(arguments.work.problem(), tile.sequence, 0);
     const int scratch_block = tile.scratch_block;
-    [[maybe_unused]] const int index = tile.index;
     tiles.empty().arrive();
 
 #pragma unroll 1
     for (; steps.left > 0; steps.advance(), cursor.advance()) {
       const int block = block_of(steps, Block::kRows);
-      if constexpr (std::is_pointer_v<Streams>) {
-        const DropoutStream stream = arguments.dropout.stream(index, steps.head);
-        cursor.wait_empty();
-        streams[cursor.stage()] = stream;
-        cursor.full().expect(Block::kBytes + kStatisticsBytes);
-        cursor.full().arrive();  // A plain arrival, as in every ring that threads write.
-      } else {
-        cursor.wait_empty();
-        cursor.full().arrive_expecting(Block::kBytes + kStatisticsBytes);
-      }
+      cursor.wait_empty();
+      cursor.full().arrive_expecting(Block::kBytes + kStatisticsBytes);
       load_tile(ring.blocks[cursor.stage()], map,
                 {start.row + block * Block::kRows, steps.head, start.batch}, cursor.full(),
                 Reuse::kNormal);
@@ -103,12 +92,7 @@ __global__ void __launch_bounds__(block_threads(2), 1) attention_dkv_kernel(
       load_query_blocks(arguments, shared.queue, arguments.q, rows.lse, shared.q_ring());
     }
     if (warp == 2) {
-      if constexpr (kConfig.drops) {
-        load_query_blocks(arguments, shared.queue, arguments.dout, rows.delta, shared.do_ring(),
-                          shared.streams);
-      } else {
-        load_query_blocks(arguments, shared.queue, arguments.dout, rows.delta, shared.do_ring());
-      }
+      load_query_blocks(arguments, shared.queue, arguments.dout, rows.delta, shared.do_ring());
     }
   } else {
     take_registers<consumer_registers(2) + kExtra>();

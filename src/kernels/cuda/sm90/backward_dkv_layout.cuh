@@ -68,9 +68,6 @@ struct DkvShared {
            cuda::HeadTerms<kDkv.queries, true, kConfig.scores>[4]>
       terms;
 
-  /// That of each dO block's head.
-  Optional<kConfig.drops, DropoutStream[kDkv.do_stages]> streams;
-
   Queue queue;
   Pipeline<kDkv.k_stages> k_pipeline;
   Pipeline<kDkv.v_stages> v_pipeline;
