@@ -12,6 +12,7 @@
 #include "kernels/cuda/common/plan.h"
 #include "kernels/cuda/common/variant_gradients.h"
 #include "kernels/cuda/families.h"
+#include "kernels/cuda/sm90/bias_gradient.h"
 #include "ops/build.h"
 #include "ops/gpu_call.h"
 #include "ops/older_gpus.h"
@@ -183,7 +184,11 @@ void run_on_gpu(const Checks& check, Backend backend, AttentionBackwardParams pa
   } else {
     clear_gradients(params, variant.value_dim, launch);
   }
-  if (goes_further) cuda::variant_gradients(params, variant, further, launch);
+  cuda::BiasKernel faster = nullptr;
+  if constexpr (kBuild.sm90) {
+    if (backend == Backend::kSm90) faster = kernels::sm90::try_bias_gradient;
+  }
+  if (goes_further) cuda::variant_gradients(params, variant, further, faster, launch);
 }
 
 }  // namespace fulmen::ops

@@ -38,6 +38,24 @@ def test_mask_and_bias_with_a_window(target, dtype, options, wide):
     assert results["dbias"].dtype == bias.dtype
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("planes", [(1, 1), (1, 6), (2, 1), (2, 6)], ids=str)
+@each(
+    "case",
+    {
+        "few_tiles": Case(130, 259, heads=6, kv_heads=3, dim=200),
+        "many_tiles": Case(700, 1000, heads=6, kv_heads=2, dim=72, window=(300, 150)),
+    },
+)
+def test_the_gradient_of_a_bias_of_several_tiles(target, dtype, case, planes):
+    inputs, options = case.build(target, dtype)
+    options["bias"] = target.randn(*planes, case.q_len, case.k_len, dtype=dtype)
+    target.check_all(*inputs, **options)
+    mask = random_mask(target, case.q_len, case.k_len)
+    others = score_options(target, case.heads) | dropout_options(target)
+    target.check_all(*inputs, mask=mask, **options, **others)
+
+
 LAYOUTS = {
     "transposed": lambda x: cases.transposed(x, -1, -2),
     "every_second_key": lambda x: x.repeat_interleave(2, -1)[..., ::2],

@@ -1,61 +1,28 @@
-// The gradient of the bias, which is that of the final scores, summed where the bias is broadcast.
+// The sum of bias_sums.h on any GPU, in any dtype.
 //
-// Algorithm. A block takes 64 x 64 of the gradient. Its terms are the tiles of scores that add to
-// those, over the broadcast axes. For each it computes S and dP again, panel by panel (panel.cuh),
-// and adds dS to registers. Where that would leave the GPU idle, the terms are cut into parts. The
-// order of the sum is fixed.
+// Algorithm. A block takes a tile of 64 x 64. For each term it computes S and dP again, panel by
+// panel (panel.cuh), and adds dS to registers.
 //
 // Shared memory. Each warp's hook; two stages of two panels, which in the end hold the sums.
 //
 // Barriers. The block's, once for each panel: it has landed, and the other stage is free.
 #pragma once
 
+#include "kernels/cuda/common/bias_term.cuh"
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/common/panel.cuh"
-#include "kernels/cuda/common/score_changes.cuh"
 #include "kernels/cuda/common/split_float.cuh"
 
 namespace fulmen::kernels::cuda {
-
-inline constexpr int kBiasTile = 64;
-
-/// Counts along the axes of the scores. Queries and keys count in tiles.
-struct ScoreAxes {
-  int batch, heads, queries, keys;
-
-  [[nodiscard]] FULMEN_HOST_DEVICE std::int64_t count() const {
-    return std::int64_t{batch} * heads * queries * keys;
-  }
-
-  /// The place with that number; keys run fastest.
-  [[nodiscard]] FULMEN_HOST_DEVICE ScoreAxes at(std::int64_t number) const {
-    const std::int64_t band = number / keys;
-    const auto plane = static_cast<int>(band / queries);
-    return {plane / heads, plane % heads, static_cast<int>(band % queries),
-            static_cast<int>(number % keys)};
-  }
-};
-
-struct BiasArguments {
-  AttentionProblem problem;
-  AttentionVariant variant;
-  HeadTensor q, k, v, dout;
-  QueryStatistics statistics;
-  ScoreAxes tiles, terms;  ///< On each axis, one of the two has 1.
-  int queries, keys;       ///< Of the gradient; 1 where it is summed.
-  int parts;
-  ScoreTensor target;
-  std::int64_t part_stride;
-};
 
 template <typename T>
 class BiasBlock {
  public:
   static constexpr bool kExact = std::is_same_v<T, float>;
-  using Hook = ScoreChanges<kBiasTile, false, ScoreClass::kAll, kExact>;
+  using Term = BiasTerm<kBiasTile, kExact>;
 
   struct Shared {
-    Hook hooks[kPanelWarps];
+    typename Term::Hook hooks[kPanelWarps];
     union {
       alignas(16) char panels[2][2][kBiasTile * Panel<T>::kRowBytes];
       float sums[kBiasTile][kBiasTile + 1];
@@ -120,7 +87,7 @@ class BiasBlock {
 
   FULMEN_DEVICE void add_term(int batch, int head, int query, int key) {
     const Sequence sequence = sequence_at(problem_, batch);
-    if (!HeldView<false>(sequence, {query, query + kBiasTile}).meets(key, kBiasTile)) return;
+    if (!Term::exists(sequence, query, key)) return;
     const int kv_head = head / (problem_.heads / problem_.kv_heads);
     const Rows scored[] = {
         Rows::template of<false>(arguments_.q, sequence, head, problem_.head_dim).from(query),
@@ -129,29 +96,12 @@ class BiasBlock {
         Rows::template of<false>(arguments_.dout, sequence, head, variant_.value_dim).from(query),
         Rows::template of<true>(arguments_.v, sequence, kv_head, variant_.value_dim).from(key)};
     start(scored, 0);
-    const ScorePlace place{query + 16 * warp_, key,
-                           variant_.has_mask() ? StepMask::kBlocks : StepMask::kNone};
-    Hook& hook = shared_.hooks[warp_];
-    hook.open(problem_, variant_, sequence, batch, head);
-    hook.fetch(variant_, place);
-    const PaddedRows& padded = arguments_.statistics.rows;
-    RowStatistics rows;
-    rows.read(arguments_.statistics,
-              padded.start(head, padded.first_block(problem_, sequence, batch)), place.query,
-              sequence.q_len);
-
+    Term term(arguments_, shared_.hooks[warp_], batch, head, query + 16 * warp_, key);
     Scores scores[1] = {}, dweights[1] = {};
     multiply<ScoreProduct<>>(scores, scored, [&] { start(weighed, 0); });
     multiply<ValueProduct>(dweights, weighed, [] {});
-    hook.centre(variant_, dweights[0], hook.dropped(variant_, place), rows.delta);
-    hook.recompute(
-        variant_, scores[0], place, rows.lse,
-        [&](Scores& tile) { hide_unseen_keys(tile, sequence, place.query, key); },
-        [](int, float) {});
-#pragma unroll
-    for (int i = 0; i < sums_.kSize; ++i) {
-      if (scores[0][i] != 0.0F) sums_[i] = fmaf(scores[0][i], dweights[0][i], sums_[i]);
-    }
+    term.weigh(scores[0]);
+    term.add_to(sums_, scores[0], dweights[0]);
   }
 
   /// Adds so many sums, `stride` apart, to the first. Each of kBiasTile threads takes one line.

@@ -134,15 +134,21 @@ struct BiasPlan {
 };
 
 template <typename T>
-void launch_bias_gradient(const BiasArguments& arguments, const Launch& launch) {
+void launch_as(const BiasArguments& arguments, const Launch& launch) {
   const auto blocks = lesser<std::int64_t>(arguments.tiles.count() * arguments.parts, 1 << 30);
   launch_kernel<bias_gradient_kernel<T>>(
       arguments, {static_cast<int>(blocks), kPanelThreads, sizeof(typename BiasBlock<T>::Shared)},
       launch, kWhat);
 }
 
+void launch_bias_gradient(const BiasArguments& arguments, const Launch& launch) {
+  if (arguments.q.dtype == DType::kFloat32) return launch_as<float>(arguments, launch);
+  if (arguments.q.dtype == DType::kFloat16) return launch_as<__half>(arguments, launch);
+  launch_as<__nv_bfloat16>(arguments, launch);
+}
+
 void bias_gradient(const AttentionBackwardParams& params, const AttentionVariant& variant,
-                   const VariantGradients& gradients, const Launch& launch) {
+                   const VariantGradients& gradients, BiasKernel faster, const Launch& launch) {
   const BiasPlan plan(params.problem, gradients, launch);
   const ScoreAxes& extents = plan.extents;
   if (extents.count() == 0) return;
@@ -166,13 +172,7 @@ void bias_gradient(const AttentionBackwardParams& params, const AttentionVariant
                                 plan.parts > 1 ? first_part : gradients.dbias,
                                 extents.count()};
   prepare_queries(params, variant.value_dim, statistics, nullptr, 0, launch);
-  if (params.q.dtype == DType::kFloat32) {
-    launch_bias_gradient<float>(arguments, launch);
-  } else if (params.q.dtype == DType::kFloat16) {
-    launch_bias_gradient<__half>(arguments, launch);
-  } else {
-    launch_bias_gradient<__nv_bfloat16>(arguments, launch);
-  }
+  if (faster == nullptr || !faster(arguments, launch)) launch_bias_gradient(arguments, launch);
   if (plan.parts > 1) add_parts({parts, plan.parts, extents, gradients.dbias}, launch);
 }
 
@@ -187,9 +187,9 @@ std::size_t variant_gradients_workspace(const AttentionBackwardParams& params,
 }
 
 void variant_gradients(const AttentionBackwardParams& params, const AttentionVariant& variant,
-                       const VariantGradients& gradients, const Launch& launch) {
+                       const VariantGradients& gradients, BiasKernel faster, const Launch& launch) {
   if (gradients.dsinks.present()) sink_gradient(params, variant, gradients.dsinks, launch);
-  if (gradients.dbias.present()) bias_gradient(params, variant, gradients, launch);
+  if (gradients.dbias.present()) bias_gradient(params, variant, gradients, faster, launch);
 }
 
 }  // namespace fulmen::kernels::cuda

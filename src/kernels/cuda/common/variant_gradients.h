@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "kernels/attention.h"
+#include "kernels/cuda/common/bias_sums.h"
 #include "kernels/cuda/launch.h"
 #include "kernels/variant.h"
 
@@ -14,7 +15,8 @@ namespace fulmen::kernels::cuda {
 std::size_t variant_gradients_workspace(const AttentionBackwardParams& params,
                                         const AttentionVariant& variant,
                                         const VariantGradients& gradients, const Launch& launch);
+/// `faster` may be null.
 void variant_gradients(const AttentionBackwardParams& params, const AttentionVariant& variant,
-                       const VariantGradients& gradients, const Launch& launch);
+                       const VariantGradients& gradients, BiasKernel faster, const Launch& launch);
 
 }  // namespace fulmen::kernels::cuda
