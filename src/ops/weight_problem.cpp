@@ -121,11 +121,8 @@ OptionalGpuCall::OptionalGpuCall(const Checks& check, Backend option, const Cont
 
 bool OptionalGpuCall::uses_hopper(const kernels::WeightProduct& params) const {
   if constexpr (kBuild.sm90) {
-    if (backend_ != Backend::kSm90 || !kernels::sm90::takes(params)) return false;
-    // The shared kernel's narrow tiles fill the GPU even when only a few groups have rows.
-    constexpr int kFewRows = 32;
-    const bool is_sparse = params.has_small_groups() && params.m <= kFewRows;
-    return params.batch_invariant || !is_sparse || !kernels::cuda::suits_tensor_cores(params);
+    return backend_ == Backend::kSm90 && kernels::sm90::takes(params) &&
+           !kernels::cuda::is_faster_narrow(params);
   }
   return false;
 }

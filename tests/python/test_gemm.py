@@ -196,6 +196,16 @@ def test_scales_of_a_weight(target, kind, b_scale, b_layout):
     product.but(activation="swiglu").check(target)
 
 
+@pytest.mark.parametrize("kind", ["bf16_fp8", "fp16_int8"])
+@pytest.mark.parametrize("b_scale", SCALES)
+@pytest.mark.parametrize("m", [1, 8, 9])
+def test_the_rows_of_a_small_decode_batch_with_a_scaled_weight(target, kind, b_scale, m):
+    product = Product(m, 138, 2832, kind, b_scale=b_scale, bias=torch.float32)
+    product.but(c=torch.bfloat16, beta=1.0, out_dtype=torch.float32).check_exact(target)
+    product.but(activation="swiglu").check(target)
+    product.but(alpha=-0.5, activation="gelu").check(target)
+
+
 @pytest.mark.parametrize("kind", [*MAIN_KINDS, "fp32"])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 @few_and_many_rows

@@ -74,6 +74,7 @@ def test_zeros_stay_zeros_and_what_is_not_finite_stays_so(target, format):
         (17, 64, 4096),
         (150, 131, 1056),
         (2, 9, 64),
+        (8, 70, 8352),
         (16, 300, 2880),
         (150, 131, 1088),
     ],

@@ -10,8 +10,7 @@
 namespace fulmen::kernels::cuda {
 namespace {
 
-constexpr int kWarps = 16;
-constexpr int kThreads = 32 * kWarps;
+constexpr int kMostWarps = 16;
 
 /// kRun is 1 for any matrix, and 8 for 16-bit rows that lie in aligned runs of so many.
 template <int kRun>
@@ -48,28 +47,29 @@ class Quotient {
 };
 
 template <int kRun>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(32 * kMostWarps)
     quantize_kernel(const __grid_constant__ QuantizeParams params) {
   struct alignas(kRun) Bytes {
     std::uint8_t at[kRun];
   };
-  auto& largest = dynamic_shared<float[kWarps]>();
+  auto& largest = dynamic_shared<float[kMostWarps]>();
   let_next_kernel_start();
   wait_for_earlier_kernel();
   const int row = static_cast<int>(blockIdx.x);
   const int first = static_cast<int>(threadIdx.x) * kRun;
+  const int threads = static_cast<int>(blockDim.x);
   float values[kRun];
 
   float top = 0;
 #pragma unroll 4
-  for (int column = first; column < params.columns; column += kThreads * kRun) {
+  for (int column = first; column < params.columns; column += threads * kRun) {
     load_run(params.source, row, column, values);
     for (const float value : values) top = fp4::larger_magnitude(top, value);
   }
   top = warp_fold(top, fp4::larger_magnitude);
   if (lane_index() == 0) largest[threadIdx.x / 32] = top;
   __syncthreads();
-  for (const float other : largest) top = fp4::larger_magnitude(top, other);
+  top = warp_fold(lane_index() < threads / 32 ? largest[lane_index()] : 0, fp4::larger_magnitude);
 
   const bool integers = params.target.dtype == DType::kInt8;
   const float scale =
@@ -79,7 +79,7 @@ __global__ void __launch_bounds__(kThreads)
   auto* target = static_cast<std::uint8_t*>(params.target.data);
   const Quotient over(scale);
 #pragma unroll 2
-  for (int column = first; column < params.columns; column += kThreads * kRun) {
+  for (int column = first; column < params.columns; column += threads * kRun) {
     load_run(params.source, row, column, values);
     Bytes bytes;
     if (integers) {
@@ -101,7 +101,9 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void quantize(const QuantizeParams& params, const Launch& launch) {
-  const Grid grid{params.rows, kThreads, kWarps * sizeof(float)};
+  // With four loads for each thread, more rows are in flight than with one.
+  const int warps = clamped(params.columns / (32 * 4 * 8), 1, kMostWarps);
+  const Grid grid{params.rows, 32 * warps, kMostWarps * sizeof(float)};
   if (size_of(params.source.dtype) == 2 && lies_in_runs(params.source, params.columns, 8) &&
       lies_in_runs(params.target, params.columns, 8)) {
     return launch_kernel<quantize_kernel<8>>(params, grid, launch, "quantize");

@@ -1,8 +1,9 @@
-// Products with a 4-bit weight, or with a weight for each group of rows.
+// Products with a quantised weight, or with a weight for each group of rows.
 //
 // Algorithm. A block takes 32 rows of one weight, all of K, and up to 64 rows of one group. Every
 // warp finds that tile for itself from the groups' ends, so the host never reads them. It is made
-// for few rows in a group, where reading the weights is all that counts.
+// for few rows in a group, where reading the weights is all that counts. Its blocks need no cluster
+// and little shared memory, so they can wait beside those of the kernel before.
 //
 // Shared memory. Each warp's sums for eight rows, which are added in a fixed order.
 #include <cstdint>
@@ -27,19 +28,23 @@ FULMEN_HOST_DEVICE int tiles_across(const WeightProduct& params) {
   return ceil_div(params.out_columns(), tile_columns(params));
 }
 
+/// For a whole warp. With groups, it waits for the kernel before.
+template <int kRows>
+FULMEN_DEVICE WeightTile own_tile(const WeightProduct& params) {
+  const int block = static_cast<int>(blockIdx.x);
+  if (params.ends.data != nullptr) {
+    wait_for_earlier_kernel();
+  } else if (params.m <= kRows) {
+    return {0, {0, params.m}, block * tile_columns(params)};
+  }
+  const GroupTile found = GroupTiles<kRows>(params, tiles_across(params)).at(block);
+  return {found.group, found.rows, found.column * tile_columns(params)};
+}
+
 /// A warp has one row of the result, and each lane the sum for one row of the weight.
 FULMEN_DEVICE void finish_row(const WeightProduct& params, const WeightTile& tile, int row,
                               float sum) {
   float value[] = {sum};
-  if (tile.group < params.groups) {
-    const int weight_row = tile.weight_row(params, lane_index());
-    const Matrix& bias = params.bias;
-    if (!params.b_scale.varies_with_depth())
-      value[0] *= params.b_scale.at(tile.group, weight_row, 0);
-    if (bias.data != nullptr) {
-      value[0] += load_float(bias.data, bias.dtype, bias.offset(tile.group, 0, weight_row));
-    }
-  }
   float up = __shfl_down_sync(kWholeWarp, value[0], kWeightRows / 2);
   if (!params.gate.is_plain()) params.gate.prepare(value[0], up);
   activate(params.activation, value);
@@ -55,18 +60,26 @@ FULMEN_DEVICE void finish_row(const WeightProduct& params, const WeightTile& til
 }
 
 template <typename Sums>
-__global__ void __launch_bounds__(32 * kWeightWarps)
+__global__ void __launch_bounds__(32 * kWeightWarps, Sums::kNeighbours)
     weight_product_kernel(const __grid_constant__ WeightProduct params) {
+  constexpr int kStepsAhead = 4;
   auto& shared = dynamic_shared<BlockSums>();
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
-  let_next_kernel_start();
-  wait_for_earlier_kernel();
-  const GroupTile found =
-      GroupTiles<Sums::kRows>(params, tiles_across(params)).at(static_cast<int>(blockIdx.x));
-  const WeightTile tile{found.group, found.rows, found.column * tile_columns(params)};
+  const WeightTile tile = own_tile<Sums::kRows>(params);
   if (tile.rows.empty()) return;
   Sums sums;
-  if (tile.group < params.groups) sums.add(params, tile, warp);
+  ColumnTerms terms{1, 0};
+  if (tile.group < params.groups) {
+    ReadAhead ahead(params, tile);
+    if (Sums::kReadsAhead) ahead.advance(kStepsAhead);
+    wait_for_earlier_kernel();
+    // Any sooner, and later kernels would read ahead at this one's cost.
+    let_next_kernel_start();
+    if (warp < tile.rows.size()) {
+      terms = ColumnTerms::of(params, tile.group, tile.weight_row(params, lane_index()));
+    }
+    sums.add(params, tile, warp, ahead);
+  }
 
 #pragma unroll
   for (int octet = 0; octet < Sums::kRows / 8; ++octet) {
@@ -78,7 +91,7 @@ __global__ void __launch_bounds__(32 * kWeightWarps)
 #pragma unroll
     for (const WarpSums& part : shared) sum += part[warp][lane_index()];
     const int row = tile.rows.begin + 8 * octet + warp;
-    if (row < tile.rows.end) finish_row(params, tile, row, sum);
+    if (row < tile.rows.end) finish_row(params, tile, row, terms.apply(sum, 1));
   }
 }
 
@@ -91,7 +104,9 @@ void launch_with(const WeightProduct& params, const Launch& launch) {
 
 template <typename T, DType kStored>
 void launch_stored(const WeightProduct& params, const Launch& launch) {
-  if (params.m <= 16 || params.has_small_groups()) {
+  if (params.m <= 8) {
+    launch_with<TensorSums<T, kStored, 1>>(params, launch);
+  } else if (params.m <= 16 || params.has_small_groups()) {
     launch_with<TensorSums<T, kStored, 2>>(params, launch);
   } else {
     launch_with<TensorSums<T, kStored, 8>>(params, launch);
@@ -111,9 +126,23 @@ void launch_as(const WeightProduct& params, const Launch& launch) {
 }  // namespace
 
 bool suits_tensor_cores(const WeightProduct& params) {
+  // A lane reads the scales of 32 terms at once.
+  const Matrix& scales = params.block_scales;
+  const int block = fp4::block_size(scales.dtype);
+  if (params.has_4_bits() && params.k > block && !lies_in_runs(scales, 0, 32 / block)) return false;
   const int stored = params.has_4_bits() ? params.k / 2 : params.k;
   return size_of(params.a.dtype) == 2 && lies_in_runs(params.a, params.k, 8) &&
          lies_in_runs(params.b, stored, 16 / size_of(params.b.dtype));
+}
+
+bool is_faster_narrow(const WeightProduct& params) {
+  if (params.batch_invariant || params.batch > 1 || !suits_tensor_cores(params)) return false;
+  // Narrow tiles fill the GPU even when only a few groups have rows.
+  constexpr int kMostGroupedRows = 32;
+  if (params.ends.data != nullptr) return params.has_small_groups() && params.m <= kMostGroupedRows;
+  // Every tile reads all of a, which soon costs more than the weights.
+  constexpr int kMostRows = 8;
+  return params.b.dtype != params.a.dtype && params.m <= kMostRows;
 }
 
 void weight_product(const WeightProduct& params, const Launch& launch) {

@@ -4,35 +4,16 @@
 // and `write`, which puts the sums of eight rows of a into shared memory.
 #pragma once
 
+#include "kernels/cuda/common/async_copy.cuh"
 #include "kernels/cuda/common/elements.cuh"
 #include "kernels/cuda/common/mma.cuh"
+#include "kernels/cuda/common/weight_tile.cuh"
 #include "kernels/cuda/common/widen_fp4.cuh"
-#include "kernels/fp4.h"
-#include "kernels/weight_product.h"
 
 namespace fulmen::kernels::cuda {
 
-inline constexpr int kWeightWarps = 8;
-inline constexpr int kWeightRows = 32;
-
 /// Rows are 36 floats apart, so that a fragment's stores meet no bank twice.
 using WarpSums = float[8][kWeightRows + 4];
-
-struct WeightTile {
-  int group;
-  Range rows;  ///< Of the result.
-  int column;
-
-  /// With SwiGLU, 16 gates and then their partners. Rows past the end repeat the last.
-  FULMEN_DEVICE int weight_row(const WeightProduct& params, int i) const {
-    const int last = params.out_columns() - 1;
-    if (params.activation != Activation::kSwiglu) return lesser(column + i, last);
-    return lesser(column + i % 16, last) + i / 16 * params.out_columns();
-  }
-  FULMEN_DEVICE std::int64_t a_offset(const WeightProduct& params, int i) const {
-    return params.a.offset(0, params.source_of(lesser(rows.begin + i, rows.end - 1)), 0);
-  }
-};
 
 /// The weight goes from global memory straight into the 16-row side of mma.sync, and is widened on
 /// the way. A lane reads 16 bytes of each of four rows at a step. The order of terms in a product
@@ -41,8 +22,16 @@ template <typename T, DType kStored, int kOctets>
 class TensorSums {
  public:
   static constexpr int kRows = 8 * kOctets;
+  static constexpr bool kReadsAhead = true;
+  /// Blocks on a multiprocessor.
+  static constexpr int kNeighbours = kOctets > 2 ? 1
+                                     : (kOctets == 1 && kStored != DType::kUInt8) ||
+                                             size_of(kStored) == 2
+                                         ? 3
+                                         : 2;
 
-  FULMEN_DEVICE void add(const WeightProduct& params, const WeightTile& tile, int warp) {
+  FULMEN_DEVICE void add(const WeightProduct& params, const WeightTile& tile, int warp,
+                         ReadAhead& ahead) {
     if constexpr (has_products<T>()) {
       const T* a[kOctets];
 #pragma unroll
@@ -50,12 +39,14 @@ class TensorSums {
         a[octet] = static_cast<const T*>(params.a.data) +
                    tile.a_offset(params, 8 * octet + lane_index() / 4);
       }
-      constexpr int kStride = kWeightWarps * 4 * kTerms;
       const int own = lane_index() % 4 * kTerms;
-      int first = warp * 4 * kTerms;
-      for (Piece next = fetch(params, tile, first + own); first < params.k; first += kStride) {
-        const Piece piece = next;
-        next = fetch(params, tile, first + own + kStride);
+      Source source(params, tile, 4 * warp + lane_index() % 4);
+#pragma unroll 1
+      for (int first = warp * 4 * kTerms; first < params.k; first += kWeightWarps * 4 * kTerms) {
+        // Terms past the end are zeros.
+        const Piece piece = first + own < params.k ? source.read(a[0] + first + own) : Piece{};
+        source.advance();
+        ahead.advance(1);
         multiply(params, tile, piece, a, first, own);
       }
     }
@@ -72,46 +63,66 @@ class TensorSums {
  private:
   static constexpr bool kFp4 = kStored == DType::kUInt8;
   static constexpr int kTerms = kFp4 ? 32 : 16 / size_of(kStored);
+  static constexpr int kParts = kTerms / 8;
   static constexpr bool kBytes = kTerms == 16;
 
   struct Piece {
     uint4 rows[4];
-    /// For 4 bits, of each 16 terms.
-    std::uint8_t scales[4][2];
+    std::uint32_t scales[4];  ///< For 4 bits: each row's one or two bytes.
+    uint4 a[kParts];          ///< Of the first octet.
   };
 
-  /// Terms past the end are zeros.
-  static FULMEN_DEVICE Piece fetch(const WeightProduct& params, const WeightTile& tile, int term) {
-    Piece piece{};
-    if (term >= params.k) return piece;
-#pragma unroll
-    for (int r = 0; r < 4; ++r) {
-      const int row = tile.weight_row(params, 8 * r + lane_index() / 4);
-      const char* values = static_cast<const char*>(params.b.data) +
-                           params.b.offset(tile.group, row, 0) * size_of(kStored);
-      piece.rows[r] = __ldcs(reinterpret_cast<const uint4*>(values) + term / kTerms);
-      if constexpr (kFp4) {
-        const Matrix& scales = params.block_scales;
-        const int shift = scales.dtype == DType::kUInt8 ? 5 : 4;
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          piece.scales[r][half] = static_cast<const std::uint8_t*>(
-              scales.data)[scales.offset(tile.group, row, (term + 16 * half) >> shift)];
-        }
-      }
-    }
-    return piece;
+  static FULMEN_DEVICE bool is_mx(const WeightProduct& params) {
+    return params.block_scales.dtype == DType::kUInt8;
   }
 
-  /// The eight terms from 8 * part on, of row r.
-  static FULMEN_DEVICE uint4 widen(const WeightProduct& params, const Piece& piece, int r,
-                                   int part) {
-    const uint4 row = piece.rows[r];
+  /// Where the lane's next piece of the weight lies.
+  struct Source {
+    const uint4* rows[4];
+    const std::uint8_t* scales[4];
+    int scale_bytes;
+
+    FULMEN_DEVICE Source(const WeightProduct& params, const WeightTile& tile, int chunk)
+        : scale_bytes(is_mx(params) ? 1 : 2) {
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        const int row = tile.weight_row(params, 8 * r + lane_index() / 4);
+        rows[r] = reinterpret_cast<const uint4*>(tile.start_of(params.b, row)) + chunk;
+        if (kFp4) scales[r] = tile.start_of(params.block_scales, row) + chunk * scale_bytes;
+      }
+    }
+
+    FULMEN_DEVICE Piece read(const T* a) const {
+      Piece piece{};
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        piece.rows[r] = __ldcs(rows[r]);
+        if constexpr (kFp4) {
+          piece.scales[r] =
+              scale_bytes == 1 ? *scales[r] : *reinterpret_cast<const std::uint16_t*>(scales[r]);
+        }
+      }
+#pragma unroll
+      for (int part = 0; part < kParts; ++part)
+        piece.a[part] = reinterpret_cast<const uint4*>(a)[part];
+      return piece;
+    }
+
+    FULMEN_DEVICE void advance() {
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        rows[r] += 4 * kWeightWarps;
+        if (kFp4) scales[r] += 4 * kWeightWarps * scale_bytes;
+      }
+    }
+  };
+
+  /// The eight terms of a row from 8 * part on. `scales` are for 4 bits.
+  static FULMEN_DEVICE uint4 widen(uint4 row, int part, std::uint32_t scales) {
     const std::uint32_t words[] = {row.x, row.y, row.z, row.w};
     if constexpr (kFp4) {
-      const float scale = fp4::scale_of(piece.scales[r][part / 2], params.block_scales.dtype);
-      const std::uint32_t scales = Fp4<T>::prepare(pack_pair<T>(scale, scale));
-      const auto pair = [&](int i) { return Fp4<T>::widen(words[part], i, scales); };
+      const std::uint32_t scale = Fp4<T>::spread(scales, part / 2);
+      const auto pair = [&](int i) { return Fp4<T>::widen(words[part], i, scale); };
       return {pair(0), pair(1), pair(2), pair(3)};
     } else if constexpr (kBytes) {
       const auto four = [](std::uint32_t bytes) {
@@ -127,39 +138,47 @@ class TensorSums {
 
   FULMEN_DEVICE void multiply(const WeightProduct& params, const WeightTile& tile,
                               const Piece& piece, const T* (&a)[kOctets], int first, int own) {
+    std::uint32_t block_scales[4] = {};
+#pragma unroll
+    for (int r = 0; kFp4 && r < 4; r += 2) {
+      const uint2 pairs = Fp4<T>::scales_of(
+          piece.scales[r] | piece.scales[r + 1] << (is_mx(params) ? 8 : 16), is_mx(params));
+      block_scales[r] = pairs.x;
+      block_scales[r + 1] = pairs.y;
+    }
     // An 8-bit step lies within one block of its scales.
     float scales[4] = {1, 1, 1, 1};
     if (kBytes && params.b_scale.varies_with_depth()) {
+      const float scale = params.b_scale.at(
+          tile.group, tile.weight_row(params, static_cast<int>(fresh_lane())), first / kScaleBlock);
 #pragma unroll
-      for (int r = 0; r < 4; ++r) {
-        scales[r] = params.b_scale.at(tile.group, tile.weight_row(params, 8 * r + lane_index() / 4),
-                                      first / kScaleBlock);
-      }
+      for (int r = 0; r < 4; ++r)
+        scales[r] = __shfl_sync(kWholeWarp, scale, 8 * r + lane_index() / 4);
     }
+    float unscaled[kOctets][8] = {};
 #pragma unroll
-    for (int part = 0; part < kTerms / 8; ++part) {
+    for (int part = 0; part < kParts; ++part) {
       uint4 w[4];
 #pragma unroll
-      for (int r = 0; r < 4; ++r) w[r] = widen(params, piece, r, part);
+      for (int r = 0; r < 4; ++r) w[r] = widen(piece.rows[r], part, block_scales[r]);
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
         if (octet > 0 && 8 * octet >= tile.rows.size()) break;
-        const auto* terms = reinterpret_cast<const uint4*>(a[octet] + first + own) + part;
-        const uint4 x = first + own < params.k ? *terms : uint4{};
-        float unscaled[8] = {};
-        float* sums = kBytes ? unscaled : sums_[octet];
+        uint4 x = piece.a[part];
+        if (octet > 0 && first + own < params.k) {
+          x = reinterpret_cast<const uint4*>(a[octet] + first + own)[part];
+        }
+        float* sums = kBytes ? unscaled[octet] : sums_[octet];
 #pragma unroll
         for (int r = 0; r < 4; r += 2) {
           mma<T>(sums + 2 * r, {{w[r].x, w[r + 1].x, w[r].y, w[r + 1].y}}, x.x, x.y);
           mma<T>(sums + 2 * r, {{w[r].z, w[r + 1].z, w[r].w, w[r + 1].w}}, x.z, x.w);
         }
-        if constexpr (kBytes) {
-#pragma unroll
-          for (int i = 0; i < 8; ++i) {
-            sums_[octet][i] = fmaf(unscaled[i], scales[i / 2], sums_[octet][i]);
-          }
-        }
       }
+    }
+#pragma unroll
+    for (int i = 0; kBytes && i < 8 * kOctets; ++i) {
+      sums_[i / 8][i % 8] = fmaf(unscaled[i / 8][i % 8], scales[i % 8 / 2], sums_[i / 8][i % 8]);
     }
   }
 
@@ -170,8 +189,11 @@ class TensorSums {
 class GeneralSums {
  public:
   static constexpr int kRows = 8;
+  static constexpr bool kReadsAhead = false;
+  static constexpr int kNeighbours = 3;
 
-  FULMEN_DEVICE void add(const WeightProduct& params, const WeightTile& tile, int warp) {
+  FULMEN_DEVICE void add(const WeightProduct& params, const WeightTile& tile, int warp,
+                         ReadAhead&) {
     const int row = tile.weight_row(params, lane_index());
     std::int64_t starts[kRows];
 #pragma unroll

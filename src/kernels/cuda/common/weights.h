@@ -11,6 +11,9 @@ namespace fulmen::kernels::cuda {
 /// aligned pieces of 16 bytes.
 bool suits_tensor_cores(const WeightProduct& params);
 
+/// Whether `weight_product` is faster than Hopper's own kernels, and may stand in for them.
+bool is_faster_narrow(const WeightProduct& params);
+
 /// A row's bits never depend on the other rows.
 void weight_product(const WeightProduct& params, const Launch& launch);
 

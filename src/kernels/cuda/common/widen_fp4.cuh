@@ -6,7 +6,8 @@
 // multiplication. That is exact for scales from 2^-100 to 2^33, and larger ones overflow.
 #pragma once
 
-#include "kernels/cuda/common/numeric.cuh"
+#include "kernels/cuda/common/elements.cuh"
+#include "kernels/fp4.h"
 
 namespace fulmen::kernels::cuda {
 
@@ -16,9 +17,22 @@ struct Fp4 {
   /// Multiplies sums of what `widen` gives.
   static constexpr float kUnit = kHalf ? 1 : 0x1p32F;
 
-  /// Turns two scales of type T into what `widen` takes.
-  static FULMEN_DEVICE std::uint32_t prepare(std::uint32_t scales) {
-    return kHalf ? scales : times(scales, kBoth * 0x6E80);  // 2^94
+  /// The scales of four runs of 16 terms, from their four bytes of NVFP4 or two of MXFP4.
+  static FULMEN_DEVICE uint2 scales_of(std::uint32_t bytes, bool is_mx) {
+    const auto both = [](unsigned byte) {
+      const float scale = fp4::scale_of(byte, DType::kUInt8);
+      return pack_pair<T>(scale, scale);
+    };
+    const uint2 pairs = is_mx ? uint2{both(bytes & 0xFF), both(bytes >> 8)} : widen_fp8<T>(bytes);
+    if constexpr (kHalf) return pairs;
+    return {times(pairs.x, kBoth * 0x6E80), times(pairs.y, kBoth * 0x6E80)};  // 2^94
+  }
+
+  /// One of two scales in both halves, which the multiplication does for nothing.
+  static FULMEN_DEVICE std::uint32_t spread(std::uint32_t pair, int half) {
+    const auto& halves = reinterpret_cast<const __half2&>(pair);
+    const __half2 both = half == 0 ? __low2half2(halves) : __high2half2(halves);
+    return reinterpret_cast<const std::uint32_t&>(both);
   }
 
   /// The two values in one byte of `word`, times their scales.

@@ -7,7 +7,6 @@
 #include "kernels/cuda/common/mma.cuh"
 #include "kernels/cuda/common/widen_fp4.cuh"
 #include "kernels/cuda/sm90/gemm_streamed_layout.cuh"
-#include "kernels/fp4.h"
 
 namespace fulmen::kernels::sm90 {
 
@@ -57,14 +56,7 @@ class Nibbles {
   FULMEN_DEVICE void next_slab() {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const std::uint32_t bytes = fetched_[half];
-      const auto both = [](unsigned byte) {
-        const float scale = fp4::scale_of(byte, DType::kUInt8);
-        return cuda::pack_pair<T>(scale, scale);
-      };
-      const uint2 pairs =
-          is_mx_ ? uint2{both(bytes & 0xFF), both(bytes >> 8)} : cuda::widen_fp8<T>(bytes);
-      scales_[half] = {cuda::Fp4<T>::prepare(pairs.x), cuda::Fp4<T>::prepare(pairs.y)};
+      scales_[half] = cuda::Fp4<T>::scales_of(fetched_[half], is_mx_);
     }
     fetch();
   }
@@ -125,20 +117,13 @@ class Nibbles {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           wide.pairs[8 * run + 2 * i + half] =
-              cuda::Fp4<T>::widen(eights[i], lane % 4, spread(scales, i / 2));
+              cuda::Fp4<T>::widen(eights[i], lane % 4, cuda::Fp4<T>::spread(scales, i / 2));
         }
       }
     }
   }
 
  private:
-  /// One half in both, which the multiplication does for nothing.
-  static FULMEN_DEVICE std::uint32_t spread(std::uint32_t pair, int half) {
-    const auto& halves = reinterpret_cast<const __half2&>(pair);
-    const __half2 both = half == 0 ? __low2half2(halves) : __high2half2(halves);
-    return reinterpret_cast<const std::uint32_t&>(both);
-  }
-
   FULMEN_DEVICE int shift() const { return is_mx_ ? 5 : 4; }
 
   FULMEN_DEVICE void fetch() {
