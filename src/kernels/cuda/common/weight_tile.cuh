@@ -44,7 +44,7 @@ class ReadAhead {
     next_ = values + own;
     end_ = values +
            (params.has_4_bits() ? params.k / 2 : std::int64_t{params.k} * size_of(params.b.dtype));
-    if (!params.has_4_bits()) return;
+    if (!params.has_4_bits() || params.block_scales.column_stride != 1) return;
     const std::uint8_t* scales = tile.start_of(params.block_scales, row);
     const int count = params.k / fp4::block_size(params.block_scales.dtype);
 #pragma unroll 1
