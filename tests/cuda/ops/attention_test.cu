@@ -226,6 +226,24 @@ TEST_F(GpuAttention, EveryClassOfVariantMatchesTheCpu) {
   }
 }
 
+TEST_F(GpuAttention, TheGradientOfABiasMatchesTheCpu) {
+  for (const int heads : {1, 2}) {
+    SCOPED_TRACE(heads);
+    Twin bias(DType::kBFloat16, {heads, 200, 264});
+    const Twin dbias(DType::kBFloat16, {heads, 200, 264});
+    bias.randomise(9, 7);
+    Pass pass({3, 200, 2, 128}, {3, 264, 1, 128}, {3, 2, 200});
+    for (const Side s : {kOnCpu, kOnGpu}) {
+      pass.options[s].bias = bias[s];
+      pass.forward(s);
+      attention_backward(pass.dout[s], pass.dlse[s], pass.q[s], pass.k[s], pass.v[s],
+                         {pass.out[s], pass.lse[s]}, {pass.dq[s], pass.dk[s], pass.dv[s], dbias[s]},
+                         pass.options[s]);
+    }
+    EXPECT_TRUE(dbias.agrees(tolerance_of(DType::kBFloat16)));
+  }
+}
+
 TEST_F(GpuAttention, TheOtherFamiliesMatchTheCpu) {
   for (const int dim : {64, 256}) {
     Pass pass({1, 150, 2, dim}, {1, 270, 1, dim}, {1, 2, 150});

@@ -1,4 +1,4 @@
-// Copies of 16 bytes from global to shared memory. Before Ampere they finish at once.
+// Copies of 16 bytes from global to shared memory, which finish at once before Ampere; prefetches.
 #pragma once
 
 #include <cstdint>
@@ -82,6 +82,21 @@ FULMEN_DEVICE void wait_chunks() {
 FULMEN_DEVICE void wait_for_all_chunks() {
   commit_chunks();
   wait_chunks<0>();
+}
+
+/// Asks L2 for the memory at an address. That is safe while the kernel before may still write it,
+/// as every write goes through L2 too.
+FULMEN_DEVICE void prefetch_at(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+/// The same for a run of chunks.
+FULMEN_DEVICE void prefetch_bytes(const void* start, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(bytes));
+#else
+  for (int i = 0; i < bytes; i += 64) prefetch_at(static_cast<const char*>(start) + i);
+#endif
 }
 
 /// Or the compiler hoists every chunk's address out of the kernel's loops, and spills them.

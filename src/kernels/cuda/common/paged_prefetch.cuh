@@ -3,20 +3,14 @@
 // serve for nothing but this guess.
 #pragma once
 
+#include "kernels/cuda/common/async_copy.cuh"
 #include "kernels/cuda/common/paged_call.cuh"
 
 namespace fulmen::kernels::cuda {
 
 /// The source must be `chunked`.
 FULMEN_DEVICE void prefetch_row(const RowSource& source, int batch, int row, int head) {
-  const char* start = source.at(batch, row, head);
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(source.row_bytes));
-#else
-  for (int i = 0; i < source.row_bytes; i += 64) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(start + i));
-  }
-#endif
+  prefetch_bytes(source.at(batch, row, head), source.row_bytes);
 }
 
 FULMEN_DEVICE Range guess_keys(const PagedPlan& plan, int sequence) {

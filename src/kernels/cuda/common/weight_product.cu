@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(32 * kWeightWarps, Sums::kNeighbours)
 #pragma unroll
     for (const WarpSums& part : shared) sum += part[warp][lane_index()];
     const int row = tile.rows.begin + 8 * octet + warp;
-    if (row < tile.rows.end) finish_row(params, tile, row, terms.apply(sum, 1));
+    if (row < tile.rows.end) finish_row(params, tile, row, terms.apply(sum, params.alpha));
   }
 }
 
@@ -142,7 +142,9 @@ bool is_faster_narrow(const WeightProduct& params) {
   if (params.ends.data != nullptr) return params.has_small_groups() && params.m <= kMostGroupedRows;
   // Every tile reads all of a, which soon costs more than the weights.
   constexpr int kMostRows = 8;
-  return params.b.dtype != params.a.dtype && params.m <= kMostRows;
+  // Only blocks that all start at once hide their first reads behind the kernel before.
+  constexpr int kMostColumns = 8192;
+  return params.b.dtype != params.a.dtype && params.m <= kMostRows && params.n <= kMostColumns;
 }
 
 void weight_product(const WeightProduct& params, const Launch& launch) {

@@ -23,12 +23,11 @@ class TensorSums {
  public:
   static constexpr int kRows = 8 * kOctets;
   static constexpr bool kReadsAhead = true;
-  /// Blocks on a multiprocessor.
-  static constexpr int kNeighbours = kOctets > 2 ? 1
-                                     : (kOctets == 1 && kStored != DType::kUInt8) ||
-                                             size_of(kStored) == 2
-                                         ? 3
-                                         : 2;
+  /// Blocks on a multiprocessor, as many as have registers for their sums and widened weights.
+  static constexpr int kNeighbours = [] {
+    if (kOctets > 2) return 1;
+    return size_of(kStored) == 2 || (kOctets == 1 && kStored != DType::kUInt8) ? 3 : 2;
+  }();
 
   FULMEN_DEVICE void add(const WeightProduct& params, const WeightTile& tile, int warp,
                          ReadAhead& ahead) {

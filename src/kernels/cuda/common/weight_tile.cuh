@@ -1,7 +1,7 @@
 // A block's tile of a WeightProduct, and how it reads ahead in the weight.
 #pragma once
 
-#include "kernels/cuda/common/numeric.cuh"
+#include "kernels/cuda/common/async_copy.cuh"
 #include "kernels/fp4.h"
 #include "kernels/weight_product.h"
 
@@ -32,8 +32,7 @@ struct WeightTile {
 };
 
 /// Asks L2 for a tile's weights some steps before the warps load them, so that memory has more in
-/// flight than registers could hold. That is safe while the kernel before runs, whose writes go
-/// through L2 too.
+/// flight than registers could hold.
 class ReadAhead {
  public:
   /// Asks for all the scales of 4-bit weights.
@@ -48,13 +47,13 @@ class ReadAhead {
     const std::uint8_t* scales = tile.start_of(params.block_scales, row);
     const int count = params.k / fp4::block_size(params.block_scales.dtype);
 #pragma unroll 1
-    for (int i = own; i < count; i += kStepBytes) ask(scales + i);
+    for (int i = own; i < count; i += kStepBytes) prefetch_at(scales + i);
   }
 
   FULMEN_DEVICE void advance(int steps) {
 #pragma unroll 1
     for (int i = 0; i < steps; ++i, next_ += kStepBytes) {
-      if (next_ < end_) ask(next_);
+      if (next_ < end_) prefetch_at(next_);
     }
   }
 
@@ -62,10 +61,6 @@ class ReadAhead {
   static constexpr int kOwnBytes = 64;
   /// What the block's warps take of each row at a step.
   static constexpr int kStepBytes = kOwnBytes * kWeightWarps;
-
-  static FULMEN_DEVICE void ask(const std::uint8_t* bytes) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(bytes));
-  }
 
   const std::uint8_t *next_, *end_;
 };

@@ -13,6 +13,8 @@ namespace fulmen::kernels::sm80 {
 inline constexpr int kRoomyShared = 163 << 10;
 inline constexpr int kTightShared = 99 << 10;
 inline constexpr int kTuringShared = 64 << 10;
+/// What the driver keeps of a multiprocessor's shared memory, for each block.
+inline constexpr int kReservedBytes = 1024;
 
 template <typename... Parts>
 [[noreturn]] void refuse(const char* operation, std::string_view what, const Parts&... need) {

@@ -51,17 +51,6 @@ struct Shared {
   Pipeline<kStages> pipeline;
 };
 
-template <typename Tile>
-FULMEN_DEVICE void load_panel(Tile& tile, const CUtensorMap& map, MapPlace place, Barrier& barrier,
-                              int column) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5, %7}], [%6];" ::"r"(tile.address()),
-      "l"(&map), "r"(column), "r"(place.row), "r"(place.head), "r"(place.batch),
-      "r"(barrier.address()), "n"(kMapRows)
-      : "memory");
-}
-
 /// One thread's whole job.
 template <typename T>
 FULMEN_DEVICE void schedule_and_load(const Arguments& arguments, Shared<T>& shared) {
@@ -76,13 +65,15 @@ FULMEN_DEVICE void schedule_and_load(const Arguments& arguments, Shared<T>& shar
       auto& stage = shared.stages[ring.stage()];
       ring.wait_empty();
       ring.full().arrive_expecting(sizeof stage);
-      load_panel(stage.left, left, {task.query, task.head, task.batch}, ring.full(), column);
-      load_panel(stage.right, right, {task.key, kv_head, task.batch}, ring.full(), column);
+      load_tile(stage.left, left, {task.query, task.head, task.batch}, ring.full(), Reuse::kNormal,
+                0, column);
+      load_tile(stage.right, right, {task.key, kv_head, task.batch}, ring.full(), Reuse::kNormal, 0,
+                column);
     }
   };
 
   int step = 0;
-  const int planes = sums.terms.batch * sums.terms.heads;
+  const auto terms = static_cast<int>(sums.terms.count());
   const auto items = static_cast<int>(sums.tiles.count()) * sums.parts;
 #pragma unroll 1
   for (auto item = static_cast<int>(blockIdx.x); item < items;
@@ -92,9 +83,10 @@ FULMEN_DEVICE void schedule_and_load(const Arguments& arguments, Shared<T>& shar
     const int query = tile.queries * kTile;
     const int key = tile.keys * kTile;
 #pragma unroll 1
-    for (int plane = part; plane < planes; plane += sums.parts) {
-      const Task task{Task::Kind::kAdd, tile.batch + plane / sums.terms.heads,
-                      tile.heads + plane % sums.terms.heads, query, key};
+    for (int number = part; number < terms; number += sums.parts) {
+      const cuda::ScoreAxes term = sums.terms.at(number);
+      const Task task{Task::Kind::kAdd, tile.batch + term.batch, tile.heads + term.heads, query,
+                      key};
       if (!Term::exists(sequence_at(problem, task.batch), query, key)) continue;
       shared.queue.push(step++, task);
       load(task, arguments.q, arguments.k, problem.head_dim);

@@ -35,9 +35,7 @@ class Nibbles {
     constexpr int kLineTerms = 128 * 16;
     const int ahead = cuda::lane_index() % 4 * kLineTerms;
     if (term_ + ahead >= end_) return;
-    for (const std::uint8_t* row : rows_) {
-      asm volatile("prefetch.global.L2 [%0];" ::"l"(row + (ahead >> shift())));
-    }
+    for (const std::uint8_t* row : rows_) cuda::prefetch_at(row + (ahead >> shift()));
   }
 
   FULMEN_DEVICE void start(int warp) {

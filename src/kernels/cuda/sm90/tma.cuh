@@ -19,17 +19,18 @@ FULMEN_DEVICE void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
-/// Loads the map's box of rows into a tile, from `row` on. `barrier` must expect their bytes.
+/// Loads the map's box of rows into a tile, from the tile's `row` and the map's `column` on.
+/// `barrier` must expect their bytes.
 template <typename Tile>
 FULMEN_DEVICE void load_tile(Tile& tile, const CUtensorMap& map, MapPlace place, Barrier& barrier,
-                             Reuse reuse, int row = 0) {
+                             Reuse reuse, int row = 0, int column = 0) {
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
     asm volatile(
         "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         " [%0], [%1, {%2, %3, %4, %5, %8}], [%6], %7;" ::"r"(
             tile.address() + panel * Tile::kPanelBytes + row * Tile::kRowBytes),
-        "l"(&map), "r"(panel * Tile::kPanelColumns), "r"(place.row), "r"(place.head),
+        "l"(&map), "r"(column + panel * Tile::kPanelColumns), "r"(place.row), "r"(place.head),
         "r"(place.batch), "r"(barrier.address()), "l"(static_cast<std::uint64_t>(reuse)),
         "n"(kMapRows)
         : "memory");

@@ -2,14 +2,14 @@
 
 #include <limits>
 
+#include "kernels/cuda/sm80/limits.h"
+
 namespace fulmen::kernels::sm80 {
 namespace {
 
 constexpr int kMostSplits = 16;
 constexpr int kLeastSplitSlabs = 4;
 constexpr int kMostStages = 8;
-/// What the driver keeps of a multiprocessor's shared memory, for each block.
-constexpr int kReservedBytes = 1024;
 
 class Planner {
  public:

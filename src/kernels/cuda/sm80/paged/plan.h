@@ -5,6 +5,7 @@
 
 #include "kernels/cuda/common/paged_workspace.h"
 #include "kernels/cuda/launch.h"
+#include "kernels/cuda/sm80/limits.h"
 #include "kernels/variant.h"
 
 namespace fulmen::kernels::sm80 {
@@ -26,7 +27,6 @@ struct MixedPlan {
   /// It takes the sequences that have at least `least_rows` for each key/value head.
   static MixedPlan of(const PagedAttentionParams& params, int head_dim, int least_rows,
                       const cuda::Launch& launch) {
-    constexpr int kReservedBytes = 1024;  // By the driver, for each block.
     constexpr int kMostStages = 8;
     const int fixed = kSchedulerBytes + 2 * kPagedRows * head_dim;
     const int stage = 2 * head_dim << paged_key_shift(head_dim);
