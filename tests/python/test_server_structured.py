@@ -191,6 +191,15 @@ def test_a_grammar_that_would_crash_or_stall_the_server_is_refused(server, wante
     assert message in answer["error"]["message"]
 
 
+def test_a_grammar_that_would_overflow_the_stack_is_refused_offline(llm):
+    def generate(length):
+        return llm.generate("a", SamplingParams(structured_outputs={"json": chain_of(length)}))
+
+    with pytest.raises(ValueError, match="structured_outputs is too complex"):
+        generate(6000)
+    assert generate(150)[0].text == "null"
+
+
 def test_large_grammars_that_are_sound_are_served(server):
     wanted = {"structured_outputs": {"json": chain_of(150)}}
     assert server.complete(extra_body=wanted).choices[0].text == "null"

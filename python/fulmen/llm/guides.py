@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from fulmen import _core
 from fulmen.llm.params import SamplingParams
 from fulmen.llm.tokenizer import Tokenizer
+from fulmen.llm.vetting import vet
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
@@ -61,7 +62,7 @@ class Guides:
         token = self._tokenizer.token_id(text)
         return token if token is not None and self.vocabulary.is_special_token(token) else None
 
-    def compile(self, source: str, name: str = "structured_outputs") -> Grammar:
+    def compile(self, source: str, name: str = "structured_outputs", seconds: int = 60) -> Grammar:
         """`source` is Lark, and `name` is what errors call it. Other threads run meanwhile."""
         from llguidance import LLMatcher, LLParserLimits
 
@@ -71,6 +72,7 @@ class Guides:
             grammar = LLMatcher.grammar_from_lark(source)
         except UnicodeEncodeError:
             raise ValueError(f"{name} has a lone surrogate; expected valid Unicode") from None
+        vet(source, name, seconds)
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self.vocabulary, grammar, log_level=0, limits=limits)
         mask = matcher.compute_bitmask()

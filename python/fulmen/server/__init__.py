@@ -3,7 +3,7 @@
 The process:   command, settings, lifecycle, served
 HTTP:          app, errors, responses, metrics
 Requests in:   body, fields, options, completions, chat, messages, prompts, tools, grammars,
-               vetting, tokens
+               tokens
 The engine:    pump, job
 Answers out:   choices, logprobs, reply, harmony
 """

@@ -11,9 +11,8 @@ from fulmen.server.harmony import is_harmony
 from fulmen.server.logprobs import Spelling
 from fulmen.server.prompts import Prompter
 from fulmen.server.reply import THINK_CLOSING
-from fulmen.server.settings import Settings
+from fulmen.server.settings import GRAMMAR_SECONDS, LONGEST_GRAMMAR, Settings
 from fulmen.server.tools import CALL_FORMATS, HARMONY, detect_format
-from fulmen.server.vetting import vet
 
 log = logging.getLogger("fulmen.server")
 
@@ -71,6 +70,8 @@ class Served:
     def compile(self, source: str, param: str) -> Grammar:
         if self._vocabulary is None:
             raise ApiError(f"{param} needs a tokenizer that llguidance can read", param)
-        vet(source, param)
+        if len(source) > LONGEST_GRAMMAR:
+            message = f"{param} makes a grammar of {len(source)} characters; expected at most"
+            raise ApiError(f"{message} {LONGEST_GRAMMAR}", param)
         with blaming(param):
-            return self.dispatcher.guides.compile(source, param)
+            return self.dispatcher.guides.compile(source, param, GRAMMAR_SECONDS)

@@ -1,4 +1,4 @@
-"""Tries a large grammar in a process of its own, before the server compiles it.
+"""Tries a large grammar in a process of its own, before this one compiles it.
 
 llguidance recurses along chains of rules, and has no limit on some of its work. A schema with
 thousands of chained `$ref`s overflows the stack, and one with thousands of optional properties
@@ -10,19 +10,16 @@ import os
 import subprocess
 import sys
 
-from fulmen.server.errors import ApiError
-from fulmen.server.settings import GRAMMAR_SECONDS, LONGEST_GRAMMAR
-
 _HARMLESS_LENGTH = 4096
 # Its tokens are single bytes, with one more for all special ones. Its stack is smaller than a
-# worker's, so whatever passes has room to spare.
-_TRIAL = rf"""
+# thread's, so whatever passes has room to spare.
+_TRIAL = r"""
 import sys
-sys.path[:] = sys.argv[1:]
+seconds, *sys.path[:] = sys.argv[1:]
 import re, resource, threading
 from llguidance import LLMatcher, LLTokenizer
 
-resource.setrlimit(resource.RLIMIT_CPU, ({GRAMMAR_SECONDS}, {GRAMMAR_SECONDS}))
+resource.setrlimit(resource.RLIMIT_CPU, (int(seconds), int(seconds)))
 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 source = re.sub(r"<\[\d+\]>", "<[256]>", sys.stdin.buffer.read().decode())
 grammar = LLMatcher.grammar_from_lark(source)
@@ -32,10 +29,10 @@ threading.Thread(target=lambda: LLMatcher(LLTokenizer("byte"), grammar).compute_
 
 
 @functools.lru_cache(maxsize=64)
-def _survives_trial(source: str) -> bool:
+def _survives_trial(source: str, seconds: int) -> bool:
     """An invalid grammar survives. Compiling it then says what is wrong."""
     trial = subprocess.run(
-        [sys.executable, "-I", "-c", _TRIAL, *sys.path],
+        [sys.executable, "-I", "-c", _TRIAL, str(seconds), *sys.path],
         input=source.encode(errors="replace"),
         capture_output=True,
         check=False,
@@ -45,10 +42,8 @@ def _survives_trial(source: str) -> bool:
     return trial.returncode == 0
 
 
-def vet(source: str, param: str) -> None:
-    if len(source) > LONGEST_GRAMMAR:
-        message = f"{param} makes a grammar of {len(source)} characters; expected at most"
-        raise ApiError(f"{message} {LONGEST_GRAMMAR}", param)
-    if len(source) > _HARMLESS_LENGTH and not _survives_trial(source):
-        message = f"{param} is too complex: its rules are chained too deeply, or take over"
-        raise ApiError(f"{message} {GRAMMAR_SECONDS} s to compile", param)
+def vet(source: str, name: str, seconds: int) -> None:
+    """`name` is what the error calls the grammar."""
+    if len(source) > _HARMLESS_LENGTH and not _survives_trial(source, seconds):
+        message = f"{name} is too complex: its rules are chained too deeply, or take over"
+        raise ValueError(f"{message} {seconds} s to compile")
