@@ -2,6 +2,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include <atomic>
 #include <set>
 #include <utility>
 
@@ -24,8 +25,11 @@ void ignore(int status) noexcept {
   if (status != cudaSuccess) cudaGetLastError();
 }
 
-bool prepare_kernel(const void* kernel, const Launch& launch, const char* what) {
-  // Callers remember the kernels that may start early, and ask again about the others.
+bool prepare_kernel(const void* kernel, KernelState& state, const Launch& launch,
+                    const char* what) {
+  const std::atomic_ref early_devices(state.early_devices);
+  const std::uint64_t device = launch.device < 64 ? std::uint64_t{1} << launch.device : 0;
+  if ((early_devices.load(std::memory_order_acquire) & device) != 0) return true;
   thread_local std::set<std::pair<const void*, int>> never_early;
   if (never_early.contains({kernel, launch.device})) return false;
 
@@ -36,7 +40,10 @@ bool prepare_kernel(const void* kernel, const Launch& launch, const char* what) 
                              limit - static_cast<int>(attributes.sharedSizeBytes)),
         what);
   // Code for an older GPU has no instruction that waits for the kernel before, whatever runs it.
-  if (attributes.ptxVersion >= 90) return true;
+  if (attributes.ptxVersion >= 90) {
+    early_devices.fetch_or(device, std::memory_order_release);
+    return true;
+  }
   never_early.emplace(kernel, launch.device);
   return false;
 }

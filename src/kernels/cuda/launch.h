@@ -1,6 +1,8 @@
 // What every GPU launch needs. Free of CUDA's headers, so that plain C++ can include it.
 #pragma once
 
+#include <cstdint>
+
 namespace fulmen::kernels::cuda {
 
 /// The device is already current.
@@ -18,7 +20,13 @@ void check(int status, const char* what);
 /// For a call whose failure can't be reported, or needn't be. A fault shows again in the next call.
 void ignore(int status) noexcept;
 
+/// What prepare_kernel remembers of one kernel. Its bits are no std::atomic, because that header
+/// costs each unit of kernels a second to compile.
+struct KernelState {
+  std::uint64_t early_devices = 0;  ///< Where it is prepared, and may start early.
+};
+
 /// Lets a kernel have all of the device's shared memory, and says whether it may start early.
-bool prepare_kernel(const void* kernel, const Launch& launch, const char* what);
+bool prepare_kernel(const void* kernel, KernelState& state, const Launch& launch, const char* what);
 
 }  // namespace fulmen::kernels::cuda

@@ -3,9 +3,6 @@
 
 #include <cuda_runtime.h>
 
-#include <atomic>
-#include <cstdint>
-
 #include "kernels/cuda/launch.h"
 
 namespace fulmen::kernels::cuda {
@@ -44,11 +41,8 @@ struct Grid {
 template <auto kKernel, typename Arguments>
 void launch_kernel(const Arguments& arguments, Grid grid, const Launch& launch, const char* what) {
   const auto* kernel = reinterpret_cast<const void*>(kKernel);
-  static std::atomic<std::uint64_t> prepared_devices{0};
-  const std::uint64_t device = launch.device < 64 ? std::uint64_t{1} << launch.device : 0;
-  const bool overlaps = (prepared_devices.load(std::memory_order_acquire) & device) != 0 ||
-                        prepare_kernel(kernel, launch, what);
-  if (overlaps) prepared_devices.fetch_or(device, std::memory_order_release);
+  static KernelState state;
+  const bool overlaps = prepare_kernel(kernel, state, launch, what);
 
   cudaLaunchAttribute attributes[2];
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
