@@ -6,6 +6,7 @@
 #include "kernels/cuda/common/paged_workspace.h"
 #include "kernels/cuda/common/row_softmax.cuh"
 #include "kernels/cuda/common/store_rows.cuh"
+#include "kernels/cuda/common/visibility.cuh"
 #include "kernels/variant.h"
 
 namespace fulmen::kernels::cuda {
@@ -16,18 +17,6 @@ inline HeadShape value_pool_shape(const PagedAttentionParams& params,
   values.head_dim = variant.value_dim;
   return values;
 }
-
-/// The keys that some rows of a tile see.
-struct SeenKeys {
-  Range by_any, by_all;
-
-  FULMEN_DEVICE bool any(int key, int count) const {
-    return key < by_any.end && key + count > by_any.begin;
-  }
-  FULMEN_DEVICE bool all(int key, int count) const {
-    return key >= by_all.begin && key + count <= by_all.end;
-  }
-};
 
 /// A row of a tile, in q's shape.
 struct TokenHead {
@@ -179,7 +168,7 @@ struct PagedCall {
   }
 
   /// For `count` rows from `row` on. The whole warp calls it.
-  FULMEN_DEVICE SeenKeys seen_by(const Piece& piece, int row, int count) const {
+  FULMEN_DEVICE Seen seen_by(const Piece& piece, int row, int count) const {
     const Range tokens{token_of(piece, row), token_of(piece, row + count - 1) + 1};
     const Range any = piece.sequence.keys_seen_by_any(tokens);
     const Range all = piece.sequence.keys_seen_by_all(tokens);
@@ -189,10 +178,10 @@ struct PagedCall {
 
   /// Readies a warp's raw products for the softmax.
   template <bool kExact = false, int kKeys>
-  FULMEN_DEVICE void change_and_hide(Accumulator<kKeys>& scores, const Piece& piece, SeenKeys seen,
+  FULMEN_DEVICE void change_and_hide(Accumulator<kKeys>& scores, const Piece& piece, Seen seen,
                                      int row, int key, ScoreScale scale) const {
     if (changes_scores) change_scores<kExact>(scores, piece, row, key);
-    if (seen.all(key, kKeys)) return;
+    if (seen.meets_all(key, kKeys)) return;
     Range kept[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

@@ -45,16 +45,22 @@ FULMEN_DEVICE void exponentiate(Accumulator<kKeys>& scores, float multiplier,
   }
 }
 
-/// Rounds the weights, and gives this lane's share of each row's sum.
+/// Gives this lane's share of each row's sum.
+template <int kKeys>
+FULMEN_DEVICE void sum_rows(const Accumulator<kKeys>& powers, float (&sums)[2]) {
+#pragma unroll
+  for (int pair = 0; pair < powers.kSize / 2; ++pair) {
+    const float both = powers[2 * pair] + powers[2 * pair + 1];
+    sums[pair % 2] = pair < 2 ? both : sums[pair % 2] + both;
+  }
+}
+
+/// The same, and rounds the weights.
 template <typename T, int kKeys>
 FULMEN_DEVICE void collect(const Accumulator<kKeys>& powers, Operand<T, kKeys>& weights,
                            float (&sums)[2]) {
   weights.round_from(powers);
-#pragma unroll
-  for (int pair = 0; pair < weights.kSize; ++pair) {
-    const float both = powers[2 * pair] + powers[2 * pair + 1];
-    sums[pair % 2] = pair < 2 ? both : sums[pair % 2] + both;
-  }
+  sum_rows(powers, sums);
 }
 
 class OnlineSoftmax {

@@ -35,23 +35,27 @@ FULMEN_DEVICE void hide_unseen_queries(Accumulator<kQueries>& scores, const Sequ
   scores.keep_columns(kept, -kInfinity);
 }
 
-/// Some rows of one side, queries or else keys, as they meet the other side's.
-template <bool kKeys>
-class HeldView {
- public:
-  FULMEN_DEVICE HeldView(const Sequence& sequence, Range rows) {
-    const Range real{rows.begin, lesser(rows.end, kKeys ? sequence.k_len : sequence.q_len)};
-    any_ = kKeys ? sequence.queries_seeing_any(real) : sequence.keys_seen_by_any(real);
-    all_ = kKeys ? sequence.queries_seeing_all(real) : sequence.keys_seen_by_all(real);
-    if (real.empty()) any_ = {};
-    if (real.empty() || (kKeys && real.end < rows.end)) all_ = {};
-  }
+/// What some rows of one side see of the other side's.
+struct Seen {
+  Range by_any, by_all;
 
   FULMEN_DEVICE bool meets(int first, int count) const {
-    return first < any_.end && first + count > any_.begin;
+    return first < by_any.end && first + count > by_any.begin;
   }
   FULMEN_DEVICE bool meets_all(int first, int count) const {
-    return first >= all_.begin && first + count <= all_.end;
+    return first >= by_all.begin && first + count <= by_all.end;
+  }
+};
+
+/// The same for a run of a sequence's queries, or else keys.
+template <bool kKeys>
+struct HeldView : Seen {
+  FULMEN_DEVICE HeldView(const Sequence& sequence, Range rows) {
+    const Range real{rows.begin, lesser(rows.end, kKeys ? sequence.k_len : sequence.q_len)};
+    by_any = kKeys ? sequence.queries_seeing_any(real) : sequence.keys_seen_by_any(real);
+    by_all = kKeys ? sequence.queries_seeing_all(real) : sequence.keys_seen_by_all(real);
+    if (real.empty()) by_any = {};
+    if (real.empty() || (kKeys && real.end < rows.end)) by_all = {};
   }
 
   /// For 16 of the rows, from `row` on.
@@ -64,9 +68,6 @@ class HeldView {
       hide_unseen_keys(scores, sequence, row, first);
     }
   }
-
- private:
-  Range any_, all_;
 };
 
 }  // namespace fulmen::kernels::cuda

@@ -124,7 +124,7 @@ class PagedBlock {
     walk_.start_multiply(factors(), keys.begin);
 #pragma unroll 1
     for (int key = keys.begin; key < keys.end; key += kStepRows) {
-      const bool active = seen_.any(key, kStepRows);
+      const bool active = seen_.meets(key, kStepRows);
       Walk<kConfig>::Scores scores;
       Walk<kConfig>::RowFactors rescales;
       walk_.multiply<cuda::ScoreProduct<>>(scores, factors(), key, active,
@@ -182,7 +182,7 @@ class PagedBlock {
   Walk<kConfig> walk_;
   int row_;  ///< The warp's first.
   cuda::ScoreScale scale_;
-  cuda::SeenKeys seen_;
+  cuda::Seen seen_;
 };
 
 __global__ void __launch_bounds__(kPanelThreads, kConfig.blocks)

@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(block_threads(Named::kConfig.groups), 1) atten
   auto& shared = dynamic_shared<ForwardShared<T, kConfig>>();
   const auto& work = arguments.work;
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
-  if (warp == 0 && elect_one()) shared.init_barriers(work.cluster());
+  if (warp == 0 && elect_one()) init_stream_barriers(shared, work.cluster());
   if (warp == 1 && elect_one()) {
     prefetch_map(arguments.q);
     prefetch_map(arguments.k);

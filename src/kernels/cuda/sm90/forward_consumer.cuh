@@ -2,38 +2,29 @@
 #pragma once
 
 #include "kernels/cuda/common/softmax.cuh"
+#include "kernels/cuda/sm90/block_stream.cuh"
 #include "kernels/cuda/sm90/forward_layout.cuh"
-#include "kernels/cuda/sm90/wgmma.cuh"
 
 namespace fulmen::kernels::sm90 {
 
 template <typename T, ForwardConfig kConfig>
-class ForwardConsumer {
- public:
-  using Arguments = ForwardArguments<kConfig.scores>;
-  using Shared = ForwardShared<T, kConfig>;
+class ForwardConsumer
+    : public BlockStream<ForwardConsumer<T, kConfig>, kConfig, ForwardArguments<kConfig.scores>,
+                         ForwardShared<T, kConfig>, KeyWalkFor<kConfig.keys, kConfig.scores>,
+                         Operand<T, kConfig.keys>> {
+  using Stream = typename ForwardConsumer::BlockStream;
+  friend Stream;
 
-  FULMEN_DEVICE ForwardConsumer(const Arguments& arguments, Shared& shared, int warp)
-      : arguments_(arguments),
-        shared_(shared),
-        warp_(warp),
-        tiles_(shared.queue.pipeline),
-        queries_(shared.q_pipelines[warp / 4]),
-        keys_(shared.k_pipeline),
-        values_(shared.v_pipeline),
-        turns_(warp / 4) {}
+ public:
+  using Stream::Stream;
 
   FULMEN_DEVICE void run() {
     if (!open_tile(tiles_)) return;
-    output_.clear();
-    queries_.wait_full();
-    turns_.wait();
-    issue_scores();
-
-    for (;;) {
+    Stream::start();
+    do {
       if constexpr (has_hook(kConfig.scores)) {
         // The hook is long, so the instruction cache gets only one copy of it.
-        for (;; next_block()) {
+        for (;; Stream::next_block()) {
           weigh_block();
           if constexpr (has_sole_options(kConfig.scores)) run_plainly();
           if (walk_.last()) break;
@@ -41,34 +32,17 @@ class ForwardConsumer {
       } else {
         weigh_block();
         while (!walk_.last()) {
-          next_block();
+          Stream::next_block();
           weigh_block();
         }
       }
-
-      // The next tile's first scores run while this tile's output is stored.
-      issue_values();
-      const bool more = open_tile(tiles_.next());
-      if (more) {
-        queries_.wait_full();
-        issue_scores();
-      } else {
-        end_turn<0>();
-      }
-      release_values();
-      close_tile();
-      if (!more) break;
-    }
-    wait_products<0>(scores_);
-    wait_stores_read();
+    } while (Stream::next_tile());
+    Stream::finish();
   }
 
  private:
-  static constexpr int kKeys = kConfig.keys;
-  static constexpr int kHeadDim = kConfig.head_dim;
-
-  FULMEN_DEVICE int group() const { return warp_ / 4; }
-  FULMEN_DEVICE const QueryTile& tile() const { return shared_.queue.at(tiles_); }
+  using Stream::arguments_, Stream::shared_, Stream::warp_, Stream::tiles_, Stream::tile;
+  using Stream::walk_, Stream::started_, Stream::scores_, Stream::weights_, Stream::output_;
 
   FULMEN_DEVICE bool open_tile(const QueryQueue::Reader& cursor) {
     const QueryTile& tile = shared_.queue.wait(cursor);
@@ -77,13 +51,6 @@ class ForwardConsumer {
     } else {
       return walk_.open(tile, warp_);
     }
-  }
-
-  FULMEN_DEVICE void next_block() {
-    issue_values();
-    walk_.advance();
-    issue_scores();
-    release_values();
   }
 
   /// Takes the next blocks, as far as they hide nothing, in a loop for the call's one option.
@@ -97,13 +64,9 @@ class ForwardConsumer {
         [&](auto change) {
 #pragma unroll 1
           for (; blocks > 0; --blocks) {
-            issue_values<true>();
-            walk_.step_down();
-            issue_scores<true>();
-            release_values();
+            Stream::template next_block</*kPlain=*/true>();
             const auto dropped = change.dropped(walk_.place());
-            wait_products<0>(scores_);
-            keys_.release_to_cluster(arguments_.work.cluster());
+            Stream::template await_scores</*kPlain=*/true>();
             const float scale = change.apply(scores_, walk_.place());
             if (!softmax_.try_weights(scores_, scale * cuda::kLog2E, weights_)) {
               cuda::finalise_scores(scores_, scale);
@@ -114,46 +77,14 @@ class ForwardConsumer {
         });
   }
 
-  /// Starts a turn with output += weights V. Both products of a block that only other warpgroups
-  /// see are left out.
-  template <bool kSeen = false>
-  FULMEN_DEVICE void issue_values() {
-    values_.wait_full();
-    turns_.wait();
-    if (!kSeen && !walk_.seen()) return;
-    begin_products(output_, weights_);
-    multiply(output_, weights_, columns_of(shared_.v[values_.stage()]), Sum::kAdd);
-    commit_products();
-  }
-
-  /// Ends the turn with scores = Q K^T.
-  template <bool kSeen = false>
-  FULMEN_DEVICE void issue_scores() {
-    keys_.wait_full();
-    if (!kSeen && !walk_.seen()) return end_turn<0>();
-    begin_products(scores_);
-    multiply(scores_, rows_of(shared_.q.tiles[group()][queries_.stage()]),
-             rows_of(shared_.k[keys_.stage()]), Sum::kReplace);
-    commit_products();
-    end_turn<1>();
-  }
-
-  /// Waits for the output, behind which kPending groups of products were issued.
-  template <int kPending>
-  FULMEN_DEVICE void end_turn() {
-    turns_.pass();
-    wait_products<kPending>();
-  }
-
-  FULMEN_DEVICE void release_values() {
-    hold(output_);
-    hold(weights_);
-    values_.release_to_cluster(arguments_.work.cluster());
+  template <typename Block>
+  FULMEN_DEVICE void add_values(const Block& values) {
+    multiply(output_, weights_, columns_of(values), Sum::kAdd);
   }
 
   /// Turns the block's scores into weights.
   FULMEN_DEVICE void weigh_block() requires(!has_hook(kConfig.scores)) {
-    await_scores();
+    Stream::await_scores();
     if (walk_.seen()) weigh(arguments_.work.problem.scale, false);
   }
 
@@ -162,7 +93,7 @@ class ForwardConsumer {
     auto& changes = shared_.changes[warp_];
     const auto dropped = changes.dropped(variant, walk_.place());
     const bool rising = changes.rises(variant, walk_.place(), has_loads(kConfig.scores));
-    await_scores();
+    Stream::await_scores();
     float scale = 1.0F;
     if (walk_.seen()) {
       scale = changes.apply(variant, scores_, walk_.place());
@@ -173,12 +104,6 @@ class ForwardConsumer {
     if (!walk_.seen()) return;
     weigh(scale, rising);
     changes.drop(variant, weights_, dropped);
-  }
-
-  FULMEN_DEVICE void await_scores() {
-    wait_products<0>(scores_);
-    keys_.release_to_cluster(arguments_.work.cluster());
-    if (walk_.last()) queries_.release();
   }
 
   FULMEN_DEVICE void weigh(float scale, bool rising) {
@@ -226,7 +151,7 @@ class ForwardConsumer {
   FULMEN_DEVICE void store_by_tma(MapPlace place, int rows) {
     constexpr int kColumns = kConfig.staged_columns();
 #pragma unroll
-    for (int column = 0; column < kHeadDim; column += kColumns) {
+    for (int column = 0; column < kConfig.head_dim; column += kColumns) {
       auto& buffer = shared_.out[warp_][column / kColumns % kConfig.staging_buffers];
       Operand<T, kColumns> rounded;
       rounded.round_from(output_, column);
@@ -241,22 +166,6 @@ class ForwardConsumer {
     }
   }
 
-  const Arguments& arguments_;
-  Shared& shared_;
-  int warp_;  ///< Among the consumers.
-
-  QueryQueue::Reader tiles_;
-  Cursor<kConfig.q_stages> queries_;
-  Cursor<kConfig.k_stages> keys_;
-  Cursor<kConfig.v_stages> values_;
-  Turns<kConfig.groups> turns_;
-
-  KeyWalkFor<kKeys, kConfig.scores> walk_;  ///< At the block in `scores_`.
-  bool started_ = false;                    ///< Whether the softmax has a reference.
-
-  Accumulator<kKeys> scores_;
-  Operand<T, kKeys> weights_;
-  Accumulator<kHeadDim> output_;
   cuda::OnlineSoftmax softmax_;
 };
 

@@ -34,7 +34,7 @@ class PagedConsumer {
       for (;; next_block(seen(), [&] { return seen(); })) {
         weigh_block();
         // Most blocks take this loop, which has no code to jump over.
-        const int plain_end = seen_.all(key_, kKeys) && !call_.changes_scores
+        const int plain_end = seen_.meets_all(key_, kKeys) && !call_.changes_scores
                                   ? lesser(seen_.by_all.end, lesser(split_end, end_ - kKeys))
                                   : 0;
         while (key_ + 2 * kKeys <= plain_end) {
@@ -116,7 +116,7 @@ class PagedConsumer {
   }
 
   /// Whether any of the warpgroup's rows sees any key of the block.
-  FULMEN_DEVICE bool seen() const { return seen_.any(key_, kKeys); }
+  FULMEN_DEVICE bool seen() const { return seen_.meets(key_, kKeys); }
 
   /// The fence shows wgmma what ordinary stores and cp.async wrote.
   FULMEN_DEVICE void take_turn(bool with_values, bool with_keys) {
@@ -127,8 +127,8 @@ class PagedConsumer {
     turns_.wait();
   }
 
-  template <typename Seen>
-  FULMEN_DEVICE void next_block(bool was_seen, const Seen& is_seen) {
+  template <typename IsSeen>
+  FULMEN_DEVICE void next_block(bool was_seen, const IsSeen& is_seen) {
     take_turn(true, true);
     issue_values(was_seen);
     key_ += kKeys;
@@ -209,7 +209,7 @@ class PagedConsumer {
 
   int key_;  ///< The first of the block in `scores_`.
   int end_;  ///< Of the piece's blocks.
-  cuda::SeenKeys seen_;
+  cuda::Seen seen_;
   cuda::ScoreScale scale_;
 
   Accumulator<kKeys> scores_;

@@ -109,7 +109,7 @@ class PagedBlock {
 #pragma unroll 1
     for (int i = 1; i < arguments_.stages; ++i) loader_.load();
     const cuda::ScoreScale scale = call_.score_scale(piece_.kv_head);
-    const cuda::SeenKeys seen = call_.seen_by(piece_, row, 16);
+    const cuda::Seen seen = call_.seen_by(piece_, row, 16);
     float4* room = arguments_.folds + (blockIdx.x * kPagedWarps + warp_) * Results::kWarpWords;
     Results results;
     results.open_piece();
@@ -123,14 +123,14 @@ class PagedBlock {
       for (const int stop = call_.plan.end_of_split(key, end); key < stop; key += kKeys) {
         HeldRows<T, 1, kKeys> weights;
         const Block& keys = take_block();
-        if (seen.any(key, kKeys)) {
+        if (seen.meets(key, kKeys)) {
           Accumulator<kKeys> scores[1] = {};
           multiply<kHeadDim>(scores, rows_of(shared().q, row), rows_of(keys));
           call_.change_and_hide(scores[0], piece_, seen, row, key, scale);
           softmax.weigh(scores[0], scale, weights.slabs[0], output[0], call_.slopes.present());
         }
         const Block& values = take_block();
-        if (seen.any(key, kKeys)) multiply<kKeys>(output, weights, columns_of(values));
+        if (seen.meets(key, kKeys)) multiply<kKeys>(output, weights, columns_of(values));
       }
       results.template close<T>(call_, piece_, row, 0, scale, softmax, output[0], room, key < end);
     }

@@ -2,109 +2,58 @@
 #pragma once
 
 #include "kernels/cuda/common/head_values.cuh"
+#include "kernels/cuda/sm90/block_stream.cuh"
 #include "kernels/cuda/sm90/fp8/layout.cuh"
 #include "kernels/cuda/sm90/fp8/softmax.cuh"
 
 namespace fulmen::kernels::sm90::fp8 {
 
 template <Config kConfig>
-class Consumer {
+class Consumer : public BlockStream<Consumer<kConfig>, kConfig, Arguments, Shared<kConfig>,
+                                    KeyWalk<kConfig.keys>, Weights<kConfig.keys>> {
+  using Stream = typename Consumer::BlockStream;
+  friend Stream;
+
  public:
-  FULMEN_DEVICE Consumer(const Arguments& arguments, Shared<kConfig>& shared, int warp)
-      : arguments_(arguments),
-        shared_(shared),
-        warp_(warp),
-        tiles_(shared.queue.pipeline),
-        queries_(shared.q_pipelines[warp / 4]),
-        keys_(shared.k_pipeline),
-        values_(shared.v_pipeline),
-        turns_(warp / 4) {}
+  using Stream::Stream;
 
   FULMEN_DEVICE void run() {
-    if (!walk_.open(shared_.queue.wait(tiles_), warp_)) return;
-    output_.clear();
-    queries_.wait_full();
-    turns_.wait();
-    issue_scores();
-
-    for (;;) {
+    if (!open_tile(tiles_)) return;
+    Stream::start();
+    do {
       weigh_block(/*deposits=*/false);
       int blocks = 0;
       while (!walk_.last()) {
-        issue_values();
-        walk_.advance();
-        issue_scores();
-        release_values();
+        Stream::next_block();
         const bool due = ++blocks == kDepositKeys / kKeys;
         if (due) blocks = 0;
         weigh_block(due);
       }
-
-      // The next tile's first scores run while this tile's output is stored.
-      issue_values();
-      const bool more = walk_.open(shared_.queue.wait(tiles_.next()), warp_);
-      if (more) {
-        queries_.wait_full();
-        issue_scores();
-      } else {
-        end_turn<0>();
-      }
-      release_values();
-      close_tile();
-      if (!more) break;
-    }
-    wait_products<0>(scores_);
-    wait_stores_read();
+    } while (Stream::next_tile());
+    Stream::finish();
   }
 
  private:
+  using Stream::arguments_, Stream::shared_, Stream::warp_, Stream::tiles_, Stream::tile;
+  using Stream::walk_, Stream::started_, Stream::scores_, Stream::weights_, Stream::output_;
+
   static constexpr int kKeys = kConfig.keys;
   static constexpr int kHeadDim = kConfig.head_dim;
 
-  FULMEN_DEVICE const QueryTile& tile() const { return shared_.queue.at(tiles_); }
   FULMEN_DEVICE const HeadNumbers& head() const { return shared_.heads[tiles_.stage()]; }
 
-  /// Starts a turn with output += weights V. Both products of a block that only other warpgroups
-  /// see are left out.
-  FULMEN_DEVICE void issue_values() {
-    values_.wait_full();
-    turns_.wait();
-    if (!walk_.seen()) return;
-    begin_products(output_, weights_);
-    add_weighted(output_, weights_, shared_.v[values_.stage()]);
-    commit_products();
+  FULMEN_DEVICE bool open_tile(const QueryQueue::Reader& cursor) {
+    return walk_.open(shared_.queue.wait(cursor), warp_);
   }
 
-  /// Ends the turn with scores = Q K^T.
-  FULMEN_DEVICE void issue_scores() {
-    keys_.wait_full();
-    if (!walk_.seen()) return end_turn<0>();
-    begin_products(scores_);
-    multiply(scores_, rows_of(shared_.q.tiles[warp_ / 4][queries_.stage()]),
-             rows_of(shared_.k[keys_.stage()]), Sum::kReplace);
-    commit_products();
-    end_turn<1>();
-  }
-
-  /// Waits for the output, behind which kPending groups of products were issued.
-  template <int kPending>
-  FULMEN_DEVICE void end_turn() {
-    turns_.pass();
-    wait_products<kPending>();
-  }
-
-  FULMEN_DEVICE void release_values() {
-    hold(output_);
-    hold(weights_);
-    values_.release_to_cluster(arguments_.work.cluster());
+  FULMEN_DEVICE void add_values(const typename Shared<kConfig>::ValueBlock& values) {
+    add_weighted(output_, weights_, values);
   }
 
   /// Turns the block's scores into weights.
   FULMEN_DEVICE void weigh_block(bool deposits) {
     const float scale = head().score_scale;
-    wait_products<0>(scores_);
-    keys_.release_to_cluster(arguments_.work.cluster());
-    if (walk_.last()) queries_.release();
+    Stream::await_scores();
     // Any earlier, while the scores are running, and ptxas serialises the products.
     if (deposits) bank_.deposit(output_, shared_.out[warp_]);
     if (!walk_.seen()) return;
@@ -162,22 +111,6 @@ class Consumer {
     }
   }
 
-  const Arguments& arguments_;
-  Shared<kConfig>& shared_;
-  int warp_;  ///< Among the consumers.
-
-  QueryQueue::Reader tiles_;
-  Cursor<kConfig.q_stages> queries_;
-  Cursor<kConfig.k_stages> keys_;
-  Cursor<kConfig.v_stages> values_;
-  Turns<kConfig.groups> turns_;
-
-  KeyWalk<kKeys> walk_;   ///< At the block in `scores_`.
-  bool started_ = false;  ///< Whether the softmax has a reference.
-
-  Accumulator<kKeys> scores_;
-  Weights<kKeys> weights_;
-  Accumulator<kHeadDim> output_;
   Bank<kHeadDim> bank_;
   Softmax<kKeys> softmax_;
 };

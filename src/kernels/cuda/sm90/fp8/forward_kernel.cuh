@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(block_threads(config_for(kHeadDim).groups), 1)
   auto& shared = dynamic_shared<Shared<kConfig>>();
   const QueryWork& work = arguments.work;
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
-  if (warp == 0 && elect_one()) shared.init_barriers(work.cluster());
+  if (warp == 0 && elect_one()) init_stream_barriers(shared, work.cluster());
   if (warp == 1 && elect_one()) {
     prefetch_map(arguments.q);
     prefetch_map(arguments.k);

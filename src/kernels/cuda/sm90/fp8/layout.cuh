@@ -43,14 +43,6 @@ struct Shared {
   Pipeline<kConfig.q_stages> q_pipelines[kConfig.groups];
   Pipeline<kConfig.k_stages> k_pipeline;
   Pipeline<kConfig.v_stages> v_pipeline;
-
-  FULMEN_DEVICE void init_barriers(int cluster) {
-    queue.pipeline.init(1, arrivals_of(kWarps) + 2);
-#pragma unroll
-    for (int group = 0; group < kConfig.groups; ++group) q_pipelines[group].init(1, arrivals_of(4));
-    k_pipeline.init(1, kWarps * cluster);
-    v_pipeline.init(1, kWarps * cluster);
-  }
 };
 
 }  // namespace fulmen::kernels::sm90::fp8

@@ -92,11 +92,7 @@ class Softmax {
   static FULMEN_DEVICE void collect(const Accumulator<kKeys>& powers, Weights<kKeys>& weights,
                                     float (&sums)[2]) {
     round_weights(powers, weights);
-#pragma unroll
-    for (int pair = 0; pair < powers.kSize / 2; ++pair) {
-      const float both = powers[2 * pair] + powers[2 * pair + 1];
-      sums[pair % 2] = pair < 2 ? both : sums[pair % 2] + both;
-    }
+    cuda::sum_rows(powers, sums);
   }
 
   float reference_[2] = {-cuda::kInfinity, -cuda::kInfinity};
