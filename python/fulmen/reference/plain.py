@@ -29,7 +29,7 @@ def attention(
     scale = check_inputs("reference.attention", q, k, v, scale)
     q, k, v = (_for_each_head(x, q.shape[2]) for x in (q, k, v))
     scores = _scores(q, k, scale, causal)
-    lse = np.logaddexp.reduce(scores, axis=3)
+    lse = np.asarray(np.logaddexp.reduce(scores, axis=3))
     return (_weights(scores, lse) @ v).swapaxes(1, 2), lse
 
 
