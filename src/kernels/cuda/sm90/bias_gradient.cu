@@ -184,6 +184,7 @@ bool try_bias_gradient(const cuda::BiasArguments& sums, const cuda::Launch& laun
     return false;
   }
   const AttentionProblem& problem = sums.problem;
+  if (problem.q_rows == 0 || problem.k_rows == 0) return false;  // TMA takes no empty tensor.
   constexpr Box kBox{kTile, kPanelColumns};
   Arguments arguments{.q = query_map(problem, sums.q, kBox),
                       .k = key_map(problem, sums.k, kBox),
