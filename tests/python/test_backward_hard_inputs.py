@@ -3,6 +3,7 @@
 import math
 
 import cases
+import numpy as np
 import pytest
 import torch
 from accuracy import GRADIENTS, Expected, assert_all
@@ -40,6 +41,15 @@ def test_low_lse(target, dtype, length):
     (q, k, v), _ = Case(length, length).build(target, dtype)
     q[..., 0], k[..., 0] = 30, -32  # Scaled by 1/8, the scores are near -120.
     target.check_backward(q, k, v)
+
+
+def test_float32_rows_with_two_peaks(target):
+    """A large scale magnifies the error of dP - delta, and such rows get no allowance for it."""
+    for seed in range(20):
+        random = np.random.default_rng(seed)
+        arrays = [random.standard_normal((1, rows, 1, 4), np.float32) for rows in (40, 17, 17, 40)]
+        tensors = [torch.tensor(array, device=target.device) for array in arrays]
+        target.check_backward(*tensors, causal=True, scale=9.0)
 
 
 def test_huge_equal_scores(target):

@@ -14,21 +14,19 @@
 
 namespace fulmen::kernels::cuda {
 
-/// Rounding halves the low part, and costs one more instruction.
-enum class HighPart : std::uint8_t { kRounded, kTruncated };
-
 template <int kSize>
 struct SplitFloats {
   std::uint32_t high[kSize];
   std::uint32_t low[kSize];
 };
 
-template <HighPart kHow, int kSize>
+/// Truncating would double the low part and its error, which dP - delta then magnifies.
+template <int kSize>
 FULMEN_DEVICE SplitFloats<kSize> split_floats(const std::uint32_t (&bits)[kSize]) {
   SplitFloats<kSize> parts;
 #pragma unroll
   for (int i = 0; i < kSize; ++i) {
-    parts.high[i] = (bits[i] + (kHow == HighPart::kRounded ? 0x1000U : 0U)) & 0xffffe000U;
+    parts.high[i] = (bits[i] + 0x1000U) & 0xffffe000U;
     parts.low[i] = __float_as_uint(__uint_as_float(bits[i]) - __uint_as_float(parts.high[i]));
   }
   return parts;
@@ -46,12 +44,8 @@ struct ScoreProduct {
   using Left = SplitFloats<4>;
   using Right = SplitFloats<2>;
 
-  static FULMEN_DEVICE Left left(const std::uint32_t (&bits)[4]) {
-    return split_floats < kQueriesLeft ? HighPart::kRounded : HighPart::kTruncated > (bits);
-  }
-  static FULMEN_DEVICE Right right(const std::uint32_t (&bits)[2]) {
-    return split_floats < kQueriesLeft ? HighPart::kTruncated : HighPart::kRounded > (bits);
-  }
+  static FULMEN_DEVICE Left left(const std::uint32_t (&bits)[4]) { return split_floats(bits); }
+  static FULMEN_DEVICE Right right(const std::uint32_t (&bits)[2]) { return split_floats(bits); }
   static FULMEN_DEVICE void add(float* sums, const Left& a, const Right& b) {
     add_tf32_product(sums, kQueriesLeft ? a.low : a.high, kQueriesLeft ? b.high : b.low);
     add_tf32_product(sums, kQueriesLeft ? a.high : a.low, kQueriesLeft ? b.low : b.high);
@@ -71,7 +65,7 @@ struct ValueProduct {
   using Right = Parts<2>;
 
   static FULMEN_DEVICE Left left(const std::uint32_t (&bits)[4]) {
-    const auto parts = split_floats<HighPart::kRounded>(bits);
+    const auto parts = split_floats(bits);
     Left a;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -81,7 +75,7 @@ struct ValueProduct {
     return a;
   }
   static FULMEN_DEVICE Right right(const std::uint32_t (&bits)[2]) {
-    const auto parts = split_floats<HighPart::kTruncated>(bits);
+    const auto parts = split_floats(bits);
     return {{parts.high[0], parts.high[1]},
             {pair_of(parts.low[0], bits[0]), pair_of(parts.low[1], bits[1])}};
   }
