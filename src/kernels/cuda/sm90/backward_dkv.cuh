@@ -10,7 +10,7 @@
 // Shared memory (backward_dkv_layout.cuh). The tile's K and V; a ring of Q blocks with their LSEs,
 // and one of dO blocks with their deltas; a ring of tile descriptions.
 //
-// Barriers. Every ring is a Pipeline with a thread of its own to fill it.
+// Barriers. Every ring is a Pipeline, which one thread fills.
 #pragma once
 
 #include "kernels/cuda/sm90/backward_dkv_halves.cuh"
@@ -35,13 +35,29 @@ FULMEN_DEVICE void schedule_and_load_keys(const Arguments& arguments, Shared& sh
   }
 }
 
-/// One thread's whole job: every block of Q, or of dO, with its statistics.
-template <typename Arguments, typename Queue, typename Block, int kStages>
-FULMEN_DEVICE void load_query_blocks(const Arguments& arguments, Queue& queue,
-                                     const CUtensorMap& map, const float* statistics,
-                                     QueryRing<Block, kStages> ring) {
-  constexpr int kStatisticsBytes = Block::kRows * sizeof(float);
-  Cursor cursor(ring.pipeline);
+/// Fills a ring with blocks of Q, or of dO, and their statistics.
+template <typename Block, int kStages>
+struct BlockLoader {
+  const CUtensorMap& map;
+  const float* statistics;
+  QueryRing<Block, kStages> ring;
+  Cursor<kStages> cursor{ring.pipeline};
+
+  template <typename ScratchRow>
+  FULMEN_DEVICE void load(MapPlace place, const ScratchRow& scratch_row) {
+    constexpr int kStatisticsBytes = Block::kRows * sizeof(float);
+    cursor.wait_empty();
+    cursor.full().arrive_expecting(Block::kBytes + kStatisticsBytes);
+    load_tile(ring.blocks[cursor.stage()], map, place, cursor.full(), Reuse::kNormal);
+    load_bytes(ring.statistics[cursor.stage()], statistics + scratch_row(), kStatisticsBytes,
+               cursor.full());
+    cursor.advance();
+  }
+};
+
+/// One thread's whole job: every step's block for each of the loaders.
+template <int kRows, typename Arguments, typename Queue, typename... Loaders>
+FULMEN_DEVICE void load_query_blocks(const Arguments& arguments, Queue& queue, Loaders... loaders) {
   for (typename Queue::Reader tiles(queue.pipeline);; tiles.advance()) {
     const auto& tile = queue.wait(tiles);
     auto steps = tile.steps;
@@ -51,16 +67,12 @@ FULMEN_DEVICE void load_query_blocks(const Arguments& arguments, Queue& queue,
     tiles.empty().arrive();
 
 #pragma unroll 1
-    for (; steps.left > 0; steps.advance(), cursor.advance()) {
-      const int block = block_of(steps, Block::kRows);
-      cursor.wait_empty();
-      cursor.full().arrive_expecting(Block::kBytes + kStatisticsBytes);
-      load_tile(ring.blocks[cursor.stage()], map,
-                {start.row + block * Block::kRows, steps.head, start.batch}, cursor.full(),
-                Reuse::kNormal);
-      load_bytes(ring.statistics[cursor.stage()],
-                 statistics + arguments.statistics.rows.start(steps.head, scratch_block + block),
-                 kStatisticsBytes, cursor.full());
+    for (; steps.left > 0; steps.advance()) {
+      const int block = block_of(steps, kRows);
+      const auto scratch_row = [&] {
+        return arguments.statistics.rows.start(steps.head, scratch_block + block);
+      };
+      (loaders.load({start.row + block * kRows, steps.head, start.batch}, scratch_row), ...);
     }
   }
 }
@@ -79,6 +91,11 @@ __global__ void __launch_bounds__(block_threads(2), 1) attention_dkv_kernel(
 
   if (warp < 4) {
     give_registers<producer_registers(2) - 2 * kExtra>();
+    if constexpr (kConfig.drops) {
+      if (const int group = warp - 2; group >= 0) {
+        return shared.cells[group].draw_all(arguments.dropout, shared.queue, 64 * group);
+      }
+    }
     if (!elect_one()) return;
     if (warp == 0) {
       // After the dq kernel, all that this one reads is ready, so it fills the multiprocessors that
@@ -87,12 +104,15 @@ __global__ void __launch_bounds__(block_threads(2), 1) attention_dkv_kernel(
       schedule_and_load_keys(arguments, shared);
       cudaGridDependencySynchronize();
     }
-    const cuda::QueryStatistics& rows = arguments.statistics;
-    if (warp == 1) {
-      load_query_blocks(arguments, shared.queue, arguments.q, rows.lse, shared.q_ring());
-    }
-    if (warp == 2) {
-      load_query_blocks(arguments, shared.queue, arguments.dout, rows.delta, shared.do_ring());
+    constexpr int kRows = kConfig.dkv.queries;
+    const BlockLoader queries{arguments.q, arguments.statistics.lse, shared.q_ring()};
+    const BlockLoader douts{arguments.dout, arguments.statistics.delta, shared.do_ring()};
+    if constexpr (kConfig.drops) {
+      // The rings' stages come free by turns, so one thread keeps neither waiting.
+      if (warp == 1) load_query_blocks<kRows>(arguments, shared.queue, queries, douts);
+    } else {
+      if (warp == 1) load_query_blocks<kRows>(arguments, shared.queue, queries);
+      if (warp == 2) load_query_blocks<kRows>(arguments, shared.queue, douts);
     }
   } else {
     take_registers<consumer_registers(2) + kExtra>();

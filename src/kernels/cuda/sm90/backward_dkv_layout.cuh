@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/common/store_rows.cuh"
 #include "kernels/cuda/sm90/backward_config.h"
+#include "kernels/cuda/sm90/backward_dropout.cuh"
 #include "kernels/cuda/sm90/key_walk.cuh"
 #include "kernels/cuda/sm90/tma.cuh"
 
@@ -74,12 +75,17 @@ struct DkvShared {
   Pipeline<kDkv.q_stages> q_pipeline;
   Pipeline<kDkv.do_stages> do_pipeline;
   Pipeline<kHandovers> weight_pipeline;
+  Optional<kConfig.drops, DrawnCells<kDkv.queries>[2]> cells;
 
   FULMEN_DEVICE QueryRing<Block, kDkv.q_stages> q_ring() { return {q, lse, q_pipeline}; }
   FULMEN_DEVICE QueryRing<Block, kDkv.do_stages> do_ring() { return {dout, delta, do_pipeline}; }
 
   FULMEN_DEVICE void init_barriers() {
-    queue.pipeline.init(1, arrivals_of(kWarps) + 2);
+    // With dropout, one thread loads both rings and two warps draw.
+    queue.pipeline.init(1, arrivals_of(kWarps) + (kConfig.drops ? 1 + arrivals_of(2) : 2));
+    if constexpr (kConfig.drops) {
+      for (auto& group : cells) group.init_barriers();
+    }
     k_pipeline.init(1, arrivals_of(kRoles ? 4 : kWarps));
     v_pipeline.init(1, arrivals_of(kRoles ? 4 : kWarps));
     q_pipeline.init(1, arrivals_of(kWarps));

@@ -123,18 +123,10 @@ class TogetherConsumer {
     commit_products();
   }
 
-  /// Needs no scores, so it fills the wait for them.
-  FULMEN_DEVICE void draw(const KeyTile& tile) {
-    const DropoutPlan& dropout = arguments_.dropout;
-    dropped_.draw(dropout.stream(tile.index, walk_.steps().head), dropout.threshold,
-                  walk_.steps().block * kQueries, tile.key + warp_ * 16);
-  }
-
   /// Waits for the scores, with kPending later groups of products still running, and makes P^T.
   template <int kPending, typename Queries>
   FULMEN_DEVICE void weigh(const TileReader& tile, const Queries& queries) {
     const auto& lse = shared_.lse[queries.stage()];
-    if constexpr (kConfig.drops) draw(shared_.queue.at(tile));
     const bool careful = walk_.needs_care(lse);
     wait_products<kPending>(scores_);
     walk_.weigh(scores_, shared_.queue.at(tile), warp_ * 16, arguments_.work.problem().scale, lse,
@@ -166,11 +158,12 @@ class TogetherConsumer {
     douts_.wait_full();
     const cuda::ColumnValues delta{shared_.delta[douts_.stage()]};
     if constexpr (kConfig.drops) {
+      static_assert(kConfig.dkv.do_stages == 2, "the stage is the parity of the step");
+      const auto dropped = shared_.cells[group()].take(warp_ % 4, douts_.stage());
       // The weights that dropout keeps borrow the registers of dS, which is rounded after dV.
-      dscores_ = weights_;
-      dropped_.clear_in(dscores_);
+      dscores_ = dropped.kept_of(weights_);
       first_turn(dscores_);
-      dropped_.clear_in(scores_);
+      dropped.clear_in(scores_);
 #pragma unroll
       for (int i = 0; i < scores_.kSize; ++i) {
         const float2 weights = cuda::pair_of(weights_, i / 2);
@@ -232,7 +225,6 @@ class TogetherConsumer {
   QueryWalk<kQueries> walk_;
   Accumulator<kQueries> scores_;  ///< S^T, and later dP^T.
   Operand<T, kQueries> weights_, dscores_;
-  cuda::DroppedScores<kQueries, true> dropped_;
   Accumulator<kHeadDim> dk_, dv_;
   Accumulator<DqPart::kColumns> dq_;
 };
