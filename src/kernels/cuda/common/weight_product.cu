@@ -144,7 +144,10 @@ bool is_faster_narrow(const WeightProduct& params) {
   constexpr int kMostRows = 8;
   // Only blocks that all start at once hide their first reads behind the kernel before.
   constexpr int kMostColumns = 8192;
-  return params.b.dtype != params.a.dtype && params.m <= kMostRows && params.n <= kMostColumns;
+  // A block has only a step in flight, so a sum of many steps is faster streamed.
+  constexpr int kMostTerms = 8192;
+  return params.has_4_bits() && params.m <= kMostRows && params.n <= kMostColumns &&
+         params.k <= kMostTerms;
 }
 
 void weight_product(const WeightProduct& params, const Launch& launch) {

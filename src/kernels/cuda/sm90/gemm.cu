@@ -4,7 +4,6 @@
 #include "kernels/cuda/common/epilogue.cuh"
 #include "kernels/cuda/common/general_gemm.h"
 #include "kernels/cuda/common/launch.cuh"
-#include "kernels/cuda/common/weights.h"
 #include "kernels/cuda/sm90/gemm_config.h"
 #include "kernels/cuda/sm90/gemm_factor.h"
 #include "kernels/cuda/sm90/gemm_launch.h"
@@ -27,7 +26,6 @@ void gemm(const GemmParams& params, const cuda::Launch& launch) {
       !cuda::reads_in_place(params, params.b, params.n)) {
     return cuda::general_gemm(params, launch);
   }
-  if (cuda::is_faster_narrow({params})) return cuda::weight_product({params}, launch);
   const bool scaled_integers = params.a.dtype == DType::kInt8 && cuda::scales_by_depth(params);
   const bool few_rows = params.m <= kFewRows || streams_more_rows(params);
   const bool streamed = params.a.dtype != params.b.dtype ||
