@@ -4,6 +4,7 @@
 // pair that it rotates. That also makes it safe to rotate q in place.
 #include "kernels/cuda/common/append.h"
 
+#include "kernels/cuda/common/async_copy.cuh"
 #include "kernels/cuda/common/copy_chunks.cuh"
 #include "kernels/cuda/common/elements.cuh"
 #include "kernels/cuda/common/launch.cuh"
@@ -22,6 +23,7 @@ FULMEN_HOST_DEVICE int rotating_threads(const Rotary& rotary) {
 
 struct Append : AppendParams {
   int value_dim;
+  bool lets_next_start;
 };
 
 /// A head of v is cut up as if it were rotated too.
@@ -92,14 +94,37 @@ FULMEN_DEVICE void rotate(const Rotary& rotary, int position, int thread, Values
   }
 }
 
-/// `head` counts through those of q, k and v.
+/// For a decode step, asks L2 for what a token's position leads to. The length may still be
+/// changing, so it is read past L1, and serves for nothing else.
+FULMEN_DEVICE void prefetch_place(const Append& params, int sequence, int thread) {
+  const PageTable& table = params.cache.table;
+  if (params.cu_seqlens.data != nullptr || params.shape.rows > 1 || table.capacity == 0) return;
+  const int length = __ldcg(table.lengths.data + sequence * table.lengths.stride);
+  const int position = clamped(length, 1, table.capacity) - 1;
+  prefetch_at(table.entries + sequence * table.sequence_stride +
+              position / table.page_size * table.entry_stride);
+  const Rotary& rotary = params.rotary;
+  if (thread >= rotating_threads(rotary) || rotary.positions == 0) return;
+  const auto prefetch_row = [&](const HeadTensor& angles) {
+    const std::int64_t own =
+        angles.offset(0, rotary_row(rotary, position), 0) + thread * kSize * angles.dim_stride;
+    prefetch_at(static_cast<const char*>(angles.data) + own * size_of(angles.dtype));
+  };
+  prefetch_row(rotary.cos);
+  prefetch_row(rotary.sin);
+}
+
+/// Waits for the kernel before once it has worked out what it can. `head` counts through those of
+/// q, k and v.
 FULMEN_DEVICE void append_part(const Append& params, int batch, int row, int head, int thread) {
+  if (head == 0) prefetch_place(params, batch, thread);
   const bool is_q = head < params.q_heads;
   const bool is_v = head >= params.q_heads + params.shape.heads;
   if (!is_q) head -= params.q_heads + (is_v ? params.shape.heads : 0);
   const int head_dim = is_v ? params.value_dim : params.shape.head_dim;
   const Range dims[] = {dims_of(params, head_dim, thread, 0), dims_of(params, head_dim, thread, 1)};
   const HeadTensor& source = is_q ? params.q : is_v ? params.v : params.k;
+  wait_for_earlier_kernel();
   Values x[] = {read(source, batch, row, head, dims[0]), read(source, batch, row, head, dims[1])};
 
   const NewToken token = new_token_at(params, batch, row);
@@ -127,8 +152,7 @@ FULMEN_DEVICE void append_part(const Append& params, int batch, int row, int hea
 
 __global__ void __launch_bounds__(chunks::kThreads)
     append_kernel(const __grid_constant__ Append params) {
-  let_next_kernel_start();
-  wait_for_earlier_kernel();
+  if (params.lets_next_start) let_next_kernel_start();
   const std::int64_t each = threads_of_token(params);
   const std::int64_t all = each * params.shape.batch * params.shape.rows;
   for (std::int64_t i = std::int64_t{blockIdx.x} * chunks::kThreads + threadIdx.x; i < all;
@@ -145,7 +169,12 @@ __global__ void __launch_bounds__(chunks::kThreads)
 }  // namespace
 
 void append_kv(const AppendParams& arguments, int value_dim, const Launch& launch) {
-  const Append params{arguments, value_dim};
+  // A multiprocessor divides its memory between L1 and shared memory only when it is empty. After a
+  // product, L1 is too small for the loads that the decode kernel keeps in flight, and with many
+  // sequences that costs more than its early start gains.
+  constexpr int kManySequences = 32;
+  const bool many_decode = arguments.shape.rows == 1 && arguments.shape.batch >= kManySequences;
+  const Append params{arguments, value_dim, !many_decode};
   const std::int64_t threads = threads_of_token(params) * params.shape.batch * params.shape.rows;
   launch_kernel<append_kernel>(params, {chunks::blocks_for(threads), chunks::kThreads}, launch,
                                "append_kv");

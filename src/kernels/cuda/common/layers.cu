@@ -2,6 +2,7 @@
 // block's size follows from the row's length alone, so a row's bits don't depend on the batch.
 #include "kernels/cuda/common/layers.h"
 
+#include "kernels/cuda/common/async_copy.cuh"
 #include "kernels/cuda/common/copy_chunks.cuh"
 #include "kernels/cuda/common/launch.cuh"
 #include "kernels/cuda/common/warp.cuh"
@@ -30,6 +31,11 @@ class Chunk {
   /// An absent matrix reads as zeros too.
   FULMEN_DEVICE Bits fetch(const Matrix& matrix) const {
     return matrix.data != nullptr ? chunks::load(tensor_of(matrix), place_) : Bits{};
+  }
+  FULMEN_DEVICE void prefetch(const Matrix& matrix) const {
+    if (count() == 0) return;
+    prefetch_at(static_cast<const char*>(matrix.data) +
+                matrix.offset(place_.batch, place_.row, place_.first) * size_of(matrix.dtype));
   }
   FULMEN_DEVICE void write(const Matrix& matrix, const Values& values) const {
     chunks::store(tensor_of(matrix), place_, values);
@@ -97,6 +103,8 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   let_next_kernel_start();
   Bits weight = of_vector(own).fetch(params.weight);
   Bits bias = of_vector(own).fetch(params.bias);
+  // The weights read since x was last used may have pushed it out of L2.
+  of_x(own).prefetch(params.x);
   wait_for_earlier_kernel();
   const Values held = read(own);
   const auto for_each_chunk = [&](const auto& visit) {
