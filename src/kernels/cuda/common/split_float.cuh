@@ -21,12 +21,21 @@ struct SplitFloats {
 };
 
 /// Truncating would double the low part and its error, which dP - delta then magnifies.
+FULMEN_DEVICE std::uint32_t nearest_tf32(std::uint32_t bits) {
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
+  return bits;
+#else
+  return (bits + 0x1000U) & 0xffffe000U;
+#endif
+}
+
 template <int kSize>
 FULMEN_DEVICE SplitFloats<kSize> split_floats(const std::uint32_t (&bits)[kSize]) {
   SplitFloats<kSize> parts;
 #pragma unroll
   for (int i = 0; i < kSize; ++i) {
-    parts.high[i] = (bits[i] + 0x1000U) & 0xffffe000U;
+    parts.high[i] = nearest_tf32(bits[i]);
     parts.low[i] = __float_as_uint(__uint_as_float(bits[i]) - __uint_as_float(parts.high[i]));
   }
   return parts;
