@@ -40,13 +40,12 @@ class StreamedStore {
     for (int token = first_token_; token < tokens; token += 8 * arguments_.splits) {
       const int row = first_row + token;
       const float factor = cuda::row_factor(params_, tile_.group, row);
-      Four<Value> sums[1];
-      add_up(sums, token, 0);
+      const Four<Value> sums = add_up(token);
       if (std::is_integral_v<Value> && params_.out.dtype == DType::kInt32) {
-        store(sums[0], row, count);
+        store(sums, row, count);
         continue;
       }
-      Four<float> x = with_terms(sums[0], factor);
+      Four<float> x = with_terms(sums, factor);
       if (params_.activation != Activation::kNone) activate(x);
       if (params_.c.data != nullptr) add_c(x, row, count);
       if (params_.out.dtype == DType::kBFloat16) {
@@ -87,17 +86,10 @@ class StreamedStore {
     const int step = 8 * arguments_.splits;
     Element* target = static_cast<Element*>(out.data) +
                       out.offset(tile_.group, tile_.rows.begin + first_token_, column_);
-    // Other blocks' sums take long to come, so large tiles ask for several rows at once.
-    constexpr int kRows = Shared::kTokens > kSlabRows && !Shared::kWidens ? 3 : 1;
 #pragma unroll 1
-    for (int token = first_token_; token < tokens; token += kRows * step) {
-      Four<Value> sums[kRows];
-      add_up(sums, token, step);
-#pragma unroll
-      for (int i = 0; i < kRows; ++i, target += step * out.row_stride) {
-        const Four<Element> x = with_terms(sums[i], factor).template as<Element>();
-        if (count > 0 && token + i * step < tokens) *reinterpret_cast<Four<Element>*>(target) = x;
-      }
+    for (int token = first_token_; token < tokens; token += step, target += step * out.row_stride) {
+      const Four<Element> x = with_terms(add_up(token), factor).template as<Element>();
+      if (count > 0) *reinterpret_cast<Four<Element>*>(target) = x;
     }
   }
 
@@ -108,31 +100,20 @@ class StreamedStore {
     return x;
   }
 
-  /// For every `step`-th row from `token` on. Those past the tile's end repeat its last.
-  template <int kRows>
-  FULMEN_DEVICE void add_up(Four<Value> (&totals)[kRows], int token, int step) const {
-    const auto own = [&](int row) {
-      const int place = row == 0 ? token : lesser(token + row * step, Shared::kTokens - 1);
-      return &shared_.sums[place][4 * cuda::lane_index()];
-    };
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-      totals[row] =
-          arguments_.splits == 1 ? *reinterpret_cast<const Four<Value>*>(own(row)) : Four<Value>{};
-    }
-    if (arguments_.splits == 1) return;
+  FULMEN_DEVICE Four<Value> add_up(int token) const {
+    const Value* own = &shared_.sums[token][4 * cuda::lane_index()];
+    if (arguments_.splits == 1) return *reinterpret_cast<const Four<Value>*>(own);
+    Four<Value> total{};
 #pragma unroll 1
     for (int first = 0; first < arguments_.splits; first += 4) {
-      uint4 parts[4 * kRows];
+      uint4 parts[4];
 #pragma unroll
-      for (int i = 0; i < 4 * kRows; ++i) {
-        parts[i] = load_from_block(own(i / 4), first + i % 4, first + i % 4 < arguments_.splits);
-      }
+      for (int i = 0; i < 4; ++i)
+        parts[i] = load_from_block(own, first + i, first + i < arguments_.splits);
 #pragma unroll
-      for (int i = 0; i < 16 * kRows; ++i) {
-        totals[i / 16].at[i % 4] += reinterpret_cast<const Value*>(parts)[i];
-      }
+      for (int i = 0; i < 16; ++i) total.at[i % 4] += reinterpret_cast<const Value*>(parts)[i];
     }
+    return total;
   }
 
   FULMEN_DEVICE void activate(Four<float>& x) const {
