@@ -24,7 +24,7 @@ void expect_close(const TensorView& gpu, const TensorView& cpu) {
 }
 
 TEST_F(Layers, NormsMatchTheCpuAtEveryWidth) {
-  for (const int width : {1, 37, 128, 768, 4096, 9001}) {
+  for (const int width : {1, 37, 128, 776, 4096, 8192, 8200, 9001}) {
     for (const DType dtype : kFloatTypes) {
       SCOPED_TRACE(testing::Message() << width << " " << name_of(dtype));
       const Twin x(Floats({5, width}, 1).view, DType::kFloat32);

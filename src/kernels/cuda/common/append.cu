@@ -4,6 +4,7 @@
 // pair that it rotates. That also makes it safe to rotate q in place.
 #include "kernels/cuda/common/append.h"
 
+#include "kernels/cuda/addressable.h"
 #include "kernels/cuda/common/async_copy.cuh"
 #include "kernels/cuda/common/copy_chunks.cuh"
 #include "kernels/cuda/common/elements.cuh"
@@ -13,6 +14,7 @@
 namespace fulmen::kernels::cuda {
 namespace {
 
+using chunks::Bits;
 using chunks::kSize;
 using chunks::Place;
 using chunks::Values;
@@ -49,36 +51,37 @@ FULMEN_DEVICE Range dims_of(const AppendParams& params, int head_dim, int thread
   return up_to(chunk * pairs + thread * kSize, (chunk + 1) * pairs);
 }
 
-FULMEN_DEVICE Values read(const HeadTensor& tensor, int batch, int row, int head, Range dims) {
-  const Place place{batch, row, head, dims.begin, dims.size(), 1, 0};
-  return chunks::to_float(chunks::load(tensor, place), tensor.dtype);
+template <bool kWhole>
+FULMEN_DEVICE Bits fetch(const HeadTensor& tensor, int batch, int row, int head, Range dims) {
+  return chunks::load<kWhole>(tensor, {batch, row, head, dims.begin, dims.size(), 1, 0});
 }
 
+template <bool kWhole>
 FULMEN_DEVICE void write(const HeadTensor& tensor, int batch, int row, int head, Range dims,
                          const Values& values) {
   const Place place{batch, row, head, dims.begin, dims.size(), 1, 0};
-  if (tensor.dtype != DType::kFloat8E4M3) return chunks::store(tensor, place, values);
+  if (tensor.dtype != DType::kFloat8E4M3) return chunks::store<kWhole>(tensor, place, values);
   std::uint32_t words[2] = {};
 #pragma unroll
   for (int i = 0; i < kSize; i += 2) {
     words[i / 4] |= pack_fp8_pair(values.at[i], values.at[i + 1]) << i % 4 * 8;
   }
   auto* start = chunks::start_of<std::uint8_t>(tensor, place);
-  if (place.count == kSize && tensor.dim_stride == 1 &&
-      reinterpret_cast<std::uintptr_t>(start) % sizeof(uint2) == 0) {
+  const bool is_dense = place.count == kSize && tensor.dim_stride == 1 &&
+                        reinterpret_cast<std::uintptr_t>(start) % sizeof(uint2) == 0;
+  if (kWhole ? place.count > 0 : is_dense) {
     *reinterpret_cast<uint2*>(start) = {words[0], words[1]};
-    return;
-  }
+  } else if (!kWhole) {
 #pragma unroll
-  for (int i = 0; i < kSize; ++i) {
-    if (i < place.count) start[i * tensor.dim_stride] = words[i / 4] >> i % 4 * 8;
+    for (int i = 0; i < kSize; ++i) {
+      if (i < place.count) start[i * tensor.dim_stride] = words[i / 4] >> i % 4 * 8;
+    }
   }
 }
 
-FULMEN_DEVICE void rotate(const Rotary& rotary, int position, int thread, Values (&x)[2]) {
-  const Range pairs{thread * kSize, lesser((thread + 1) * kSize, rotary.pairs)};
-  const Values cos = read(rotary.cos, 0, rotary_row(rotary, position), 0, pairs);
-  const Values sin = read(rotary.sin, 0, rotary_row(rotary, position), 0, pairs);
+FULMEN_DEVICE void rotate(const Rotary& rotary, const Bits (&angles)[2], Values (&x)[2]) {
+  const Values cos = chunks::to_float(angles[0], rotary.cos.dtype);
+  const Values sin = chunks::to_float(angles[1], rotary.sin.dtype);
   const auto turn = [&](int pair, float& first, float& second) {
     const float a = first;
     first = a * cos.at[pair] - second * sin.at[pair];
@@ -104,7 +107,7 @@ FULMEN_DEVICE void prefetch_place(const Append& params, int sequence, int thread
   prefetch_at(table.entries + sequence * table.sequence_stride +
               position / table.page_size * table.entry_stride);
   const Rotary& rotary = params.rotary;
-  if (thread >= rotating_threads(rotary) || rotary.positions == 0) return;
+  if (thread >= rotating_threads(rotary)) return;
   const auto prefetch_row = [&](const HeadTensor& angles) {
     const std::int64_t own =
         angles.offset(0, rotary_row(rotary, position), 0) + thread * kSize * angles.dim_stride;
@@ -115,7 +118,8 @@ FULMEN_DEVICE void prefetch_place(const Append& params, int sequence, int thread
 }
 
 /// Waits for the kernel before once it has worked out what it can. `head` counts through those of
-/// q, k and v.
+/// q, k and v. Loads that don't depend on each other all come before the first is used.
+template <bool kWhole>
 FULMEN_DEVICE void append_part(const Append& params, int batch, int row, int head, int thread) {
   if (head == 0) prefetch_place(params, batch, thread);
   const bool is_q = head < params.q_heads;
@@ -124,32 +128,39 @@ FULMEN_DEVICE void append_part(const Append& params, int batch, int row, int hea
   const int head_dim = is_v ? params.value_dim : params.shape.head_dim;
   const Range dims[] = {dims_of(params, head_dim, thread, 0), dims_of(params, head_dim, thread, 1)};
   const HeadTensor& source = is_q ? params.q : is_v ? params.v : params.k;
-  wait_for_earlier_kernel();
-  Values x[] = {read(source, batch, row, head, dims[0]), read(source, batch, row, head, dims[1])};
+  const HeadTensor& target = is_q ? params.q_out : is_v ? params.cache.v : params.cache.k;
+  const Rotary& rotary = params.rotary;
+  const Range pairs{thread * kSize, is_v ? 0 : lesser((thread + 1) * kSize, rotary.pairs)};
 
+  wait_for_earlier_kernel();
+  const Bits bits[] = {fetch<kWhole>(source, batch, row, head, dims[0]),
+                       fetch<kWhole>(source, batch, row, head, dims[1])};
+  const float scale = is_q ? 1.0F : (is_v ? params.cache.v_scale : params.cache.k_scale)[head];
   const NewToken token = new_token_at(params, batch, row);
-  const PagePools& cache = params.cache;
+  const int angles_row = rotary_row(rotary, token.position);
+  const Bits angles[] = {fetch<kWhole>(rotary.cos, 0, angles_row, 0, pairs),
+                         fetch<kWhole>(rotary.sin, 0, angles_row, 0, pairs)};
   const Slot slot =
-      is_q ? Slot{batch, row} : slot_to_write(cache.table, token.sequence, token.position);
+      is_q ? Slot{batch, row} : slot_to_write(params.cache.table, token.sequence, token.position);
   if (!slot.exists()) return;
+
+  Values x[] = {chunks::to_float(bits[0], source.dtype), chunks::to_float(bits[1], source.dtype)};
   if (token.position < 0) {
     x[0] = x[1] = {};
-  } else if (!is_v && thread < rotating_threads(params.rotary)) {
-    rotate(params.rotary, token.position, thread, x);
+  } else if (!pairs.empty()) {
+    rotate(rotary, angles, x);
   }
-
-  const float scale = is_q ? 1.0F : (is_v ? cache.v_scale : cache.k_scale)[head];
-  const HeadTensor& target = is_q ? params.q_out : is_v ? cache.v : cache.k;
 #pragma unroll
   for (int chunk = 0; chunk < 2; ++chunk) {
     if (scale != 1.0F) {
 #pragma unroll
       for (int i = 0; i < kSize; ++i) x[chunk].at[i] /= scale;
     }
-    write(target, slot.page, slot.row, head, dims[chunk], x[chunk]);
+    write<kWhole>(target, slot.page, slot.row, head, dims[chunk], x[chunk]);
   }
 }
 
+template <bool kWhole>
 __global__ void __launch_bounds__(chunks::kThreads)
     append_kernel(const __grid_constant__ Append params) {
   if (params.lets_next_start) let_next_kernel_start();
@@ -159,11 +170,31 @@ __global__ void __launch_bounds__(chunks::kThreads)
        i += std::int64_t{gridDim.x} * chunks::kThreads) {
     const std::int64_t token = i / each;
     const std::int64_t rest = i % each;
-    append_part(params, static_cast<int>(token / params.shape.rows),
-                static_cast<int>(token % params.shape.rows),
-                static_cast<int>(rest / threads_of_head(params)),
-                static_cast<int>(rest % threads_of_head(params)));
+    append_part<kWhole>(params, static_cast<int>(token / params.shape.rows),
+                        static_cast<int>(token % params.shape.rows),
+                        static_cast<int>(rest / threads_of_head(params)),
+                        static_cast<int>(rest % threads_of_head(params)));
   }
+}
+
+/// Whether every chunk that a thread moves is whole or empty.
+bool moves_whole_chunks(const Append& params) {
+  const auto whole = [](const HeadTensor& tensor, HeadShape shape, int heads, int dims) {
+    shape.heads = heads;
+    shape.head_dim = dims;
+    return heads == 0 || dims == 0 || (dims % kSize == 0 && has_whole_chunks(tensor, shape));
+  };
+  const HeadShape& shape = params.shape;
+  const HeadShape pool{params.cache.table.pages, params.cache.table.page_size};
+  const HeadShape angles{1, params.rotary.positions};
+  return whole(params.q, shape, params.q_heads, shape.head_dim) &&
+         whole(params.q_out, shape, params.q_heads, shape.head_dim) &&
+         whole(params.k, shape, shape.heads, shape.head_dim) &&
+         whole(params.v, shape, shape.heads, params.value_dim) &&
+         whole(params.cache.k, pool, shape.heads, shape.head_dim) &&
+         whole(params.cache.v, pool, shape.heads, params.value_dim) &&
+         whole(params.rotary.cos, angles, 1, params.rotary.pairs) &&
+         whole(params.rotary.sin, angles, 1, params.rotary.pairs);
 }
 
 }  // namespace
@@ -176,8 +207,9 @@ void append_kv(const AppendParams& arguments, int value_dim, const Launch& launc
   const bool many_decode = arguments.shape.rows == 1 && arguments.shape.batch >= kManySequences;
   const Append params{arguments, value_dim, !many_decode};
   const std::int64_t threads = threads_of_token(params) * params.shape.batch * params.shape.rows;
-  launch_kernel<append_kernel>(params, {chunks::blocks_for(threads), chunks::kThreads}, launch,
-                               "append_kv");
+  const auto run = moves_whole_chunks(params) ? launch_kernel<append_kernel<true>, Append>
+                                              : launch_kernel<append_kernel<false>, Append>;
+  run(params, {chunks::blocks_for(threads), chunks::kThreads}, launch, "append_kv");
 }
 
 }  // namespace fulmen::kernels::cuda

@@ -2,8 +2,9 @@
 //
 // A team of 1 to 32 neighbouring lanes takes one head's vector, and each lane a chunk of eight
 // elements of it. A whole, dense and aligned chunk moves in 16-byte accesses, and any other element
-// by element. Layout and dtype are branches, not template arguments: memory hides their cost, and
-// each kernel is compiled once.
+// by element. Layout and dtype are branches, whose cost memory hides. In a decode step nothing
+// does, so its kernels have a second build, with kWhole, for when every chunk is such a one or
+// empty.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -105,19 +106,21 @@ __device__ __forceinline__ Element* start_of(const HeadTensor& tensor, const Pla
   return tensor.at<Element>(place.batch, place.row, place.head) + place.first * tensor.dim_stride;
 }
 
+template <bool kWhole>
 __device__ __forceinline__ bool moves_whole(const void* start, const HeadTensor& tensor,
                                             const Place& place) {
+  if (kWhole) return place.count > 0;
   return place.count == kSize && tensor.dim_stride == 1 &&
          reinterpret_cast<std::uintptr_t>(start) % sizeof(uint4) == 0;
 }
 
 /// Element is the unsigned integer of the dtype's size.
-template <typename Element>
+template <typename Element, bool kWhole = false>
 __device__ __forceinline__ Bits load_as(const HeadTensor& tensor, const Place& place) {
   constexpr int kPerWord = 4 / sizeof(Element);
   const Element* start = start_of<Element>(tensor, place);
   Bits bits{};
-  if (moves_whole(start, tensor, place)) {
+  if (moves_whole<kWhole>(start, tensor, place)) {
 #pragma unroll
     for (int w = 0; w < kSize / kPerWord; w += 4) {
       const uint4 words = reinterpret_cast<const uint4*>(start)[w / 4];
@@ -126,7 +129,7 @@ __device__ __forceinline__ Bits load_as(const HeadTensor& tensor, const Place& p
       bits.word[w + 2] = words.z;
       bits.word[w + 3] = words.w;
     }
-  } else {
+  } else if (!kWhole) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
       const std::uint32_t element = i < place.count ? start[i * tensor.dim_stride] : 0;
@@ -136,18 +139,18 @@ __device__ __forceinline__ Bits load_as(const HeadTensor& tensor, const Place& p
   return bits;
 }
 
-template <typename Element>
+template <typename Element, bool kWhole = false>
 __device__ __forceinline__ void store_as(const HeadTensor& tensor, const Place& place,
                                          const Bits& bits) {
   constexpr int kPerWord = 4 / sizeof(Element);
   Element* start = start_of<Element>(tensor, place);
-  if (moves_whole(start, tensor, place)) {
+  if (moves_whole<kWhole>(start, tensor, place)) {
 #pragma unroll
     for (int w = 0; w < kSize / kPerWord; w += 4) {
       reinterpret_cast<uint4*>(start)[w / 4] =
           make_uint4(bits.word[w], bits.word[w + 1], bits.word[w + 2], bits.word[w + 3]);
     }
-  } else {
+  } else if (!kWhole) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
       const std::uint32_t element = bits.word[i / kPerWord] >> (i % kPerWord * 16);
@@ -157,9 +160,10 @@ __device__ __forceinline__ void store_as(const HeadTensor& tensor, const Place& 
 }
 
 /// Elements past the head dim read as zero.
+template <bool kWhole = false>
 __device__ __forceinline__ Bits load(const HeadTensor& tensor, const Place& place) {
-  return tensor.dtype == DType::kFloat32 ? load_as<std::uint32_t>(tensor, place)
-                                         : load_as<std::uint16_t>(tensor, place);
+  return tensor.dtype == DType::kFloat32 ? load_as<std::uint32_t, kWhole>(tensor, place)
+                                         : load_as<std::uint16_t, kWhole>(tensor, place);
 }
 
 __device__ __forceinline__ Values to_float(const Bits& bits, DType dtype) {
@@ -183,13 +187,14 @@ __device__ __forceinline__ Values to_float(const Bits& bits, DType dtype) {
 }
 
 /// Rounds to the tensor's dtype, and writes `place.count` elements.
+template <bool kWhole = false>
 __device__ __forceinline__ void store(const HeadTensor& tensor, const Place& place,
                                       const Values& values) {
   Bits bits{};
   if (tensor.dtype == DType::kFloat32) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) bits.word[i] = __float_as_uint(values.at[i]);
-    store_as<std::uint32_t>(tensor, place, bits);
+    store_as<std::uint32_t, kWhole>(tensor, place, bits);
     return;
   }
 #pragma unroll
@@ -203,7 +208,7 @@ __device__ __forceinline__ void store(const HeadTensor& tensor, const Place& pla
       bits.word[w] = rounded.x | std::uint32_t{rounded.y} << 16;
     }
   }
-  store_as<std::uint16_t>(tensor, place, bits);
+  store_as<std::uint16_t, kWhole>(tensor, place, bits);
 }
 
 }  // namespace fulmen::kernels::cuda::chunks

@@ -5,6 +5,7 @@
 #include "kernels/cuda/common/async_copy.cuh"
 #include "kernels/cuda/common/copy_chunks.cuh"
 #include "kernels/cuda/common/launch.cuh"
+#include "kernels/cuda/common/matrix.h"
 #include "kernels/cuda/common/warp.cuh"
 
 namespace fulmen::kernels::cuda {
@@ -14,13 +15,14 @@ using chunks::Bits;
 using chunks::kSize;
 using chunks::Values;
 
-constexpr int kMostThreads = 512;
+constexpr int kMostThreads = 1024;
 
 int threads_for(int columns) {
   return lesser(round_up(ceil_div(columns, kSize), 32), kMostThreads);
 }
 
 /// Up to eight columns of a row. Those past its end read as zeros.
+template <bool kWhole = false>
 class Chunk {
  public:
   FULMEN_DEVICE Chunk(int batch, int row, int first, int columns)
@@ -30,7 +32,7 @@ class Chunk {
 
   /// An absent matrix reads as zeros too.
   FULMEN_DEVICE Bits fetch(const Matrix& matrix) const {
-    return matrix.data != nullptr ? chunks::load(tensor_of(matrix), place_) : Bits{};
+    return matrix.data != nullptr ? chunks::load<kWhole>(tensor_of(matrix), place_) : Bits{};
   }
   FULMEN_DEVICE void prefetch(const Matrix& matrix) const {
     if (count() == 0) return;
@@ -38,19 +40,21 @@ class Chunk {
                 matrix.offset(place_.batch, place_.row, place_.first) * size_of(matrix.dtype));
   }
   FULMEN_DEVICE void write(const Matrix& matrix, const Values& values) const {
-    chunks::store(tensor_of(matrix), place_, values);
+    chunks::store<kWhole>(tensor_of(matrix), place_, values);
   }
 
  private:
   static FULMEN_DEVICE HeadTensor tensor_of(const Matrix& matrix) {
-    return {matrix.data, matrix.batch_stride,  matrix.row_stride,
-            0,           matrix.column_stride, matrix.dtype};
+    const std::int64_t step = kWhole ? 1 : matrix.column_stride;
+    return {matrix.data, matrix.batch_stride, matrix.row_stride, 0, step, matrix.dtype};
   }
 
   chunks::Place place_;
 };
 
-FULMEN_DEVICE Values sum_of(const Matrix& a, Chunk in_a, const Matrix& b, Chunk in_b) {
+template <bool kWhole>
+FULMEN_DEVICE Values sum_of(const Matrix& a, Chunk<kWhole> in_a, const Matrix& b,
+                            Chunk<kWhole> in_b) {
   const Bits first = in_a.fetch(a);
   const Bits second = in_b.fetch(b);
   Values sum = chunks::to_float(first, a.dtype);
@@ -70,7 +74,7 @@ __global__ void __launch_bounds__(kMostThreads)
   for (int first = static_cast<int>(threadIdx.x) * kSize; first < params.columns;
        first += static_cast<int>(blockDim.x) * kSize) {
     const auto of_row = [&](int index) {
-      return Chunk(0, greater(index, 0), first, index >= 0 ? params.columns : 0);
+      return Chunk<>(0, greater(index, 0), first, index >= 0 ? params.columns : 0);
     };
     of_row(row).write(params.out, sum_of(params.tokens.table, of_row(token), params.positions.table,
                                          of_row(position)));
@@ -87,15 +91,17 @@ FULMEN_DEVICE float block_sum(float x, float (&sums)[kMostThreads / 32]) {
   return warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? sums[lane_index()] : 0.0F);
 }
 
-/// A thread's first chunk stays in registers. Its others are read again in each pass.
-__global__ void __launch_bounds__(kMostThreads, 2)
+/// A thread's first chunk stays in registers. Its others are read again in each pass. With kWhole
+/// it has no others.
+template <bool kWhole>
+__global__ void __launch_bounds__(kMostThreads)
     norm_kernel(const __grid_constant__ NormParams params) {
   __shared__ float sums[2][kMostThreads / 32];
   const int batch = static_cast<int>(blockIdx.x) / params.rows;
   const int row = static_cast<int>(blockIdx.x) % params.rows;
   const int own = static_cast<int>(threadIdx.x) * kSize;
-  const auto of_x = [&](int first) { return Chunk(batch, row, first, params.columns); };
-  const auto of_vector = [&](int first) { return Chunk(0, 0, first, params.columns); };
+  const auto of_x = [&](int first) { return Chunk<kWhole>(batch, row, first, params.columns); };
+  const auto of_vector = [&](int first) { return Chunk<kWhole>(0, 0, first, params.columns); };
   const auto read = [&](int first) {
     return sum_of(params.x, of_x(first), params.addend, of_x(first));
   };
@@ -108,9 +114,13 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   wait_for_earlier_kernel();
   const Values held = read(own);
   const auto for_each_chunk = [&](const auto& visit) {
+    if constexpr (kWhole) {
+      if (own < params.columns) visit(own, held);
+    } else {
 #pragma unroll 1
-    for (int first = own; first < params.columns; first += static_cast<int>(blockDim.x) * kSize) {
-      visit(first, first == own ? held : read(first));
+      for (int first = own; first < params.columns; first += static_cast<int>(blockDim.x) * kSize) {
+        visit(first, first == own ? held : read(first));
+      }
     }
   };
 
@@ -126,7 +136,7 @@ __global__ void __launch_bounds__(kMostThreads, 2)
   for_each_chunk([&](int first, const Values& x) {
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      if (i < of_x(first).count()) squares += (x.at[i] - mean) * (x.at[i] - mean);
+      if (kWhole || i < of_x(first).count()) squares += (x.at[i] - mean) * (x.at[i] - mean);
     }
   });
   const float factor =
@@ -154,8 +164,13 @@ void embedding(const EmbeddingParams& params, const Launch& launch) {
 }
 
 void norm(const NormParams& params, const Launch& launch) {
-  launch_kernel<norm_kernel>(params, {params.batch * params.rows, threads_for(params.columns)},
-                             launch, "add_and_norm");
+  bool whole = params.columns <= kMostThreads * kSize;
+  for (const Matrix& matrix : {params.x, params.addend, params.weight, params.bias, params.out}) {
+    whole &= matrix.data == nullptr || lies_in_runs(matrix, params.columns, kSize);
+  }
+  const auto run = whole ? launch_kernel<norm_kernel<true>, NormParams>
+                         : launch_kernel<norm_kernel<false>, NormParams>;
+  run(params, {params.batch * params.rows, threads_for(params.columns)}, launch, "add_and_norm");
 }
 
 }  // namespace fulmen::kernels::cuda
