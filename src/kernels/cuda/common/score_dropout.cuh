@@ -66,7 +66,7 @@ class DroppedScores {
   }
 
   /// A copy with the dropped weights cleared. prmt spreads a byte's top bit, which makes a pair's
-  /// mask in one instruction.
+  /// mask in one instruction, but takes registers that the callers of `clear_in` lack.
   template <typename T>
   FULMEN_DEVICE Operand<T, kColumns> kept_of(const Operand<T, kColumns>& tile) const {
     Operand<T, kColumns> kept;
