@@ -98,8 +98,13 @@ __global__ void __launch_bounds__(32 * kWeightWarps, Sums::kNeighbours)
 template <typename Sums>
 void launch_with(const WeightProduct& params, const Launch& launch) {
   const int blocks = most_group_tiles(params, Sums::kRows, tiles_across(params));
-  launch_kernel<weight_product_kernel<Sums>>(params, {blocks, 32 * kWeightWarps, sizeof(BlockSums)},
-                                             launch, "a product with a weight");
+  // Blocks that start beside the kernel before are put in pairs while multiprocessors stay free,
+  // and widening 4 bits then takes twice as long. Over half of the shared memory keeps them apart.
+  const bool alone =
+      params.has_4_bits() && launch.architecture >= 90 && blocks <= launch.multiprocessors;
+  const int bytes = greater<int>(sizeof(BlockSums), alone ? launch.shared_bytes / 2 + 1024 : 0);
+  launch_kernel<weight_product_kernel<Sums>>(params, {blocks, 32 * kWeightWarps, bytes}, launch,
+                                             "a product with a weight");
 }
 
 template <typename T, DType kStored>
