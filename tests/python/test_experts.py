@@ -75,14 +75,19 @@ def test_groups_of_any_size_are_exact_and_spare_rows_are_zeros(
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["along K", "along N"])
-@pytest.mark.parametrize("n", [120, 1288])
-def test_more_tiles_than_the_gpu_has_room_for_are_exact(target, layout, n, fences):
-    counts = [2500, 0, 64, 65, 128, 16, *range(0, 300, 7)]
+@pytest.mark.parametrize("n", [120, 1288, 2056])
+@pytest.mark.parametrize(
+    "counts",
+    [[2500, 0, 64, 65, 128, 16, *range(0, 300, 7)], [2500, 0, 64, 65, 1030, 700, 1500]],
+    ids=["small groups", "large groups"],
+)
+def test_more_tiles_than_the_gpu_has_room_for_are_exact(target, layout, n, counts, fences):
     a = integers(target, torch.float16, sum(counts) + 300, 200)
     b = integers(target, torch.float16, len(counts), n, 200).mT
     b = b.contiguous() if layout == "along N" else b
-    out = fulmen.grouped_gemm(a, b, ends_of(target, counts), backend=target.backend)
-    assert_equal("product", out, grouped(a.double(), b.double(), counts).half())
+    bias = integers(target, torch.float16, len(counts), n)
+    out = fulmen.grouped_gemm(a, b, ends_of(target, counts), bias=bias, backend=target.backend)
+    assert_equal("product", out, grouped(a.double(), b.double(), counts, bias).half())
     fences()
 
 

@@ -1,8 +1,8 @@
 // Finds the tiles of a grouped product from its groups' ends, which the host never reads.
 #pragma once
 
+#include <climits>
 #include <cstdint>
-#include <limits>
 
 #include "core/text.h"
 #include "kernels/cuda/common/elements.cuh"
@@ -22,7 +22,7 @@ inline int most_group_tiles(const WeightProduct& params, int tile_rows, int acro
   const int spare = params.ends.data != nullptr ? params.groups : 0;
   const std::int64_t tiles =
       std::int64_t{lesser(params.m, ceil_div(params.m, tile_rows) + spare)} * across;
-  if (tiles > std::numeric_limits<int>::max() / 2) {
+  if (tiles > INT_MAX / 2) {
     refuse("a product of ", params.m, " by ", params.n, " has ", tiles,
            " tiles; expected fewer than 2^30");
   }
@@ -54,6 +54,12 @@ class GroupTiles {
       row_ = from(end);
     }
     return {};
+  }
+
+  /// Of all groups. Nothing may be asked after it.
+  FULMEN_DEVICE int count() {
+    at(INT_MAX);
+    return tile_;
   }
 
  private:

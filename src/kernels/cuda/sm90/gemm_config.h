@@ -68,6 +68,12 @@ inline int best_tile(const GemmParams& params, int multiprocessors,
   return best;
 }
 
+/// Whether the tensor cores set a grouped product's pace, rather than reading its weights.
+inline bool has_large_groups(const WeightProduct& params) {
+  constexpr int kLeastRows = 512;
+  return params.m / params.groups >= kLeastRows;
+}
+
 /// The kernel for few rows takes so many rows of b, and up to so many of a.
 inline constexpr int kStreamedRows = 2 * kSlabRows;
 inline constexpr int kFewRows = 128;

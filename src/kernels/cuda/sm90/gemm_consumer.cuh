@@ -18,7 +18,7 @@ class TiledConsumer {
   FULMEN_DEVICE void run() {
     Cursor terms(shared_.terms_pipeline);
     int stored = 0;
-    for_each_tile<kGrouped, false, false>(arguments_, shared_, [&](const GroupTile& tile) {
+    for_each_tile<kGrouped, false, false>(arguments_, shared_, [&](const TiledWork& tile) {
       sum_tile(tile);
       if (arguments_.has_terms) terms.wait_full();
       TileStore<T, kTile, kGrouped>(arguments_, shared_, warp_, tile).run(sums_, stored);
@@ -33,8 +33,8 @@ class TiledConsumer {
   using Part = Accumulator<kPartColumns, SumOf<T>>;
   using Ring = Cursor<Shared::kStages>;
 
-  FULMEN_DEVICE void sum_tile(const GroupTile& tile) {
-    if (kGrouped && tile.rows.size() <= warp_ / 4 * kSlabRows) return pass_over();
+  FULMEN_DEVICE void sum_tile(const TiledWork& tile) {
+    if (kGrouped && tile.row_slabs <= warp_ / 4) return pass_over();
     if constexpr (!kPromoted) {
       sum_slabs(sums_, arguments_.slabs);
     } else if constexpr (sizeof(T) == 2) {
@@ -49,7 +49,7 @@ class TiledConsumer {
     }
   }
 
-  /// Leaves the tensor cores to the other warpgroup, when the group ends within that one's rows.
+  /// Leaves the tensor cores to the other warpgroup, when that one has all of the tile's rows.
   FULMEN_DEVICE void pass_over() {
 #pragma unroll 1
     for (int slab = 0; slab < arguments_.slabs; ++slab) {

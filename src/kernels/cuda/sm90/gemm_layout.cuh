@@ -13,6 +13,10 @@ FULMEN_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 /// Without groups, `group` is the index in the batch, and `rows` go on to the matrix's end.
 using cuda::GroupTile;
 
+struct TiledWork : GroupTile {
+  int row_slabs;  ///< How many of the consumer warpgroups multiply.
+};
+
 struct TiledArguments {
   FactorMap a, b;
   CUtensorMap out_map;
@@ -22,6 +26,7 @@ struct TiledArguments {
   Divisor splits;   ///< Of a sum of 16-bit factors.
   int across;       ///< In tiles.
   bool has_terms;   ///< Whether there is a bias or a scale for the epilogue.
+  bool in_step;     ///< Whether a group's short tiles take as long as the others.
   bool out_by_tma;
   bool out_in_pairs, c_in_pairs;
 };
@@ -47,7 +52,7 @@ struct TiledShared {
   Pipeline<kStages> pipeline;
   Pipeline<1> terms_pipeline;
   // Only with groups.
-  TileQueue<GroupTile> queue;
+  TileQueue<TiledWork> queue;
   Barrier tile_wanted;
 
   FULMEN_DEVICE void init_barriers(bool grouped, bool has_terms) {

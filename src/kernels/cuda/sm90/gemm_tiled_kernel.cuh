@@ -23,24 +23,25 @@ namespace fulmen::kernels::sm90 {
 template <bool kGrouped, typename T, GemmTile kTile>
 FULMEN_DEVICE void load_factors(const TiledArguments& arguments, TiledShared<T, kTile>& shared) {
   using Shared = TiledShared<T, kTile>;
-  constexpr int kSlabsToFindTile = 4;
+  constexpr int kSlabsToFindTile = 2;
   Cursor ring(shared.pipeline);
-  for_each_tile<kGrouped, true, true>(arguments, shared, [&](const GroupTile& tile) {
-    const int left_slabs =
-        kGrouped ? ceil_div(tile.rows.size(), int{kSlabRows}) : int{kTile.groups};
+  for_each_tile<kGrouped, true, true>(arguments, shared, [&](const TiledWork& tile) {
 #pragma unroll 1
     for (int depth = 0; depth < arguments.slabs; ++depth, ring.advance()) {
       auto& stage = shared.stages[ring.stage()];
       ring.wait_empty();
       if (kGrouped)
         shared.tile_wanted.arrive(depth == greater(arguments.slabs - kSlabsToFindTile, 0));
-      ring.full().arrive_expecting((left_slabs + Shared::kRightSlabs) * kWholeSlab);
+      ring.full().arrive_expecting((tile.row_slabs + Shared::kRightSlabs) * kWholeSlab);
       const int term = depth * (kSlabBytes / sizeof(T));
 #pragma unroll
       for (int slab = 0; slab < kTile.groups; ++slab) {
-        if (slab >= left_slabs) break;
+        if (slab >= tile.row_slabs) break;
+        // A slab past the group's end comes from past a's: zeros, which take the least power.
+        const int row = tile.rows.begin + slab * kSlabRows;
+        const bool spare = kGrouped && row >= tile.rows.end;
         load_slab(stage.left[slab].address(), arguments.a,
-                  {arguments.a, tile.group, tile.rows.begin + slab * kSlabRows, term}, ring.full(),
+                  {arguments.a, tile.group, spare ? arguments.params.m : row, term}, ring.full(),
                   Reuse::kNormal);
       }
 #pragma unroll
@@ -98,7 +99,9 @@ __global__ void __launch_bounds__(block_threads(kGemmTiles[kIndex].groups), 1)
   if (warp < 4) {
     if constexpr (kTile.groups == 2) give_registers<producer_registers(2)>();
     if (warp == 0 && elect_one()) load_factors<kGrouped>(arguments, shared);
-    if (kGrouped && warp == 1) schedule_groups(arguments, shared);
+    if constexpr (kGrouped) {
+      if (warp == 1) schedule_groups(arguments, shared);
+    }
     if (warp >= 2 && arguments.has_terms) load_terms<kGrouped>(arguments, shared);
   } else {
     // Consumers touch global memory only after their first slab, and so after the kernel before.
@@ -131,6 +134,7 @@ void launch_tiled_as(const WeightProduct& params, const cuda::Launch& launch) {
       .across = column_tiles(params, kTile.columns),
       .has_terms = params.alpha != 1.0F || params.bias.data != nullptr || is_set(params.a_scale) ||
                    is_set(params.b_scale),
+      .in_step = has_large_groups(params),
       .out_by_tma = out_by_tma,
       .out_in_pairs = lies_in_runs(params, params.out, 2),
       .c_in_pairs = lies_in_runs(params, params.c, 2)};
