@@ -160,33 +160,33 @@ class GemmTask {
     }
   }
 
-  void unpack(Range b_rows, Range terms) {
+  [[nodiscard]] Fp4Rows fp4_rows(Range b_rows, Range terms) const {
     const int block = fp4::block_size(params_.block_scales.dtype);
-    for (int row = b_rows.begin; row < b_rows.end; ++row) {
-      isa_.load_fp4(
-          static_cast<const std::uint8_t*>(params_.b.data) +
-              params_.b.offset(0, row, terms.begin / 2),
-          elements_at(params_.block_scales, 0, row, {terms.begin / block, terms.end / block}),
-          unpacked_.row(row - b_rows.begin));
-    }
+    return {static_cast<const std::uint8_t*>(params_.b.data) +
+                params_.b.offset(0, b_rows.begin, terms.begin / 2),
+            params_.b.row_stride,
+            rows_at(params_.block_scales, 0, b_rows, {terms.begin / block, terms.end / block})};
   }
 
   void load_panel(Range b_rows, Range terms) {
     if (!params_.has_4_bits()) return load(transposed(params_.b), terms, b_rows, panel_);
     for (int first = b_rows.begin; first < b_rows.end; first += isa_.lanes) {
       const Range strip{first, lesser(first + isa_.lanes, b_rows.end)};
-      unpack(strip, terms);
+      isa_.load_fp4(fp4_rows(strip, terms), unpacked_);
       fill_with_zeros(unpacked_.from(strip.size()), isa_.lanes - strip.size());
       isa_.transpose(unpacked_, terms.size(), panel_.from(0, first - b_rows.begin));
     }
   }
 
-  void add_unpacked_dots(Range b_rows, Range terms, Tile to) {
+  void add_fp4_dots(Range b_rows, Range terms, Tile to) {
+    if (rows_.size() <= kMostFp4DotRows) {
+      return isa_.dot_fp4(a_, rows_.size(), fp4_rows(b_rows, terms), to);
+    }
     for (int row = b_rows.begin; row < b_rows.end; row += kUnpackedRows) {
       const int count = lesser(kUnpackedRows, b_rows.end - row);
       for (int first = terms.begin; first < terms.end; first += kDotTerms) {
         const Range piece{first, lesser(first + kDotTerms, terms.end)};
-        unpack({row, row + count}, piece);
+        isa_.load_fp4(fp4_rows({row, row + count}, piece), unpacked_);
         isa_.dot_streamed({a_.from(0, first - terms.begin),
                            {{unpacked_.data, 1, piece.size()}, unpacked_.stride, count, count},
                            {to.data + (row - b_rows.begin), to.stride},
@@ -218,7 +218,7 @@ class GemmTask {
   void add_product(Range b_rows, Range terms, Tile to) {
     const int rows = rows_.size();
     if (plan_.way == GemmWay::kStreamedDots && params_.has_4_bits()) {
-      add_unpacked_dots(b_rows, terms, to);
+      add_fp4_dots(b_rows, terms, to);
     } else if (plan_.way == GemmWay::kStreamedDots) {
       isa_.dot_streamed({a_, rows_at(params_.b, batch_, b_rows, terms), to, rows});
     } else if (plan_.way == GemmWay::kStreamedSums) {

@@ -46,6 +46,7 @@ constexpr Isa kIsa{
     .dot_scattered = dot_scattered,
     .add_scattered = add_scattered,
     .dot_streamed = stream<true>,
+    .dot_fp4 = dot_fp4,
     .add_streamed = stream<false>,
     .multiply_add = multiply_add,
     .activate = activate,

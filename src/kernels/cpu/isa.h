@@ -38,6 +38,13 @@ struct ElementRows {
   int available = 0;  ///< How many rows exist from `first` on, and so may be prefetched.
 };
 
+/// Rows of 4-bit values, `step` bytes apart, with a block of them for each of `scales`.
+struct Fp4Rows {
+  const std::uint8_t* values = nullptr;
+  std::int64_t step = 0;
+  ElementRows scales;
+};
+
 /// One head's vectors lie too far apart for the processor to foresee the next, so loops over them
 /// ask for the one this many steps ahead.
 inline constexpr int kPrefetchDistance = 4;
@@ -103,6 +110,9 @@ struct StreamedProduct {
 /// terms at multiples of it give the same bits as one call.
 inline constexpr int kDotTerms = 1024;
 
+/// The most rows of a that `dot_fp4` takes. The sums of more would not fit the registers.
+inline constexpr int kMostFp4DotRows = 4;
+
 /// The products q·k of some query rows with a run of keys.
 struct ScoreTile {
   Tile values;  ///< [rows, keys]
@@ -162,8 +172,7 @@ struct Isa {
   /// Converts to fp32, and pads with zeros.
   void (*load)(const Elements& from, float* to);
   void (*load_rows)(const ElementRows& from, Tile to);
-  /// Converts 4-bit values, a block for each of `scales`.
-  void (*load_fp4)(const std::uint8_t* values, const Elements& scales, float* to);
+  void (*load_fp4)(const Fp4Rows& from, Tile to);
   /// Writes factor * from, rounded to nearest even. 8-bit dtypes saturate.
   void (*store)(const float* from, float factor, const Elements& to);
   /// Adds to fp32 elements.
@@ -179,6 +188,8 @@ struct Isa {
   void (*add_scattered)(const ScatteredProduct& product);
   /// c += a bᵀ. The rows of `a` are padded with zeros.
   void (*dot_streamed)(const StreamedProduct& product);
+  /// c += a bᵀ, with the bits of `load_fp4` and `dot_streamed`.
+  void (*dot_fp4)(Tile a, int rows, const Fp4Rows& b, Tile c);
   /// c += a b. In order, it has the sums of `add_scattered`.
   void (*add_streamed)(const StreamedProduct& product);
 

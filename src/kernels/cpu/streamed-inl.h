@@ -42,6 +42,16 @@ HWY_NOINLINE Floats read_part(const typename Format::Stored* from, int count) {
   return Format::read(lanes.data());
 }
 
+template <int kRows>
+HWY_INLINE void add_dots(const Vectors<kStreams> (&sums)[kRows], const Pass& pass, Tile c) {
+#pragma GCC unroll 8
+  for (int i = 0; i < kRows; ++i) {
+    float dots[kStreams];
+    store_four_sums(sums[i], dots);
+    for (int j = 0; j < pass.count; ++j) c.row(i)[pass.first + j * pass.spacing] += dots[j];
+  }
+}
+
 /// Adds the dot products of kRows rows of a with the pass's vectors.
 template <typename Format, int kRows>
 HWY_NOINLINE void dot_pass(Tile a, const ElementRows& b, const Pass& pass, Tile c) {
@@ -83,12 +93,7 @@ HWY_NOINLINE void dot_pass(Tile a, const ElementRows& b, const Pass& pass, Tile 
     }
   }
 
-#pragma GCC unroll 8
-  for (int i = 0; i < kRows; ++i) {
-    float dots[kStreams];
-    store_four_sums(sums[i], dots);
-    for (int j = 0; j < pass.count; ++j) c.row(i)[pass.first + j * pass.spacing] += dots[j];
-  }
+  add_dots(sums, pass, c);
   for (int j = 0; whole < end && j < pass.count; ++j) {
     const int vector = pass.first + j * pass.spacing;
     const Stored* from = static_cast<const Stored*>(b.first.data) + vector * b.step + whole;
