@@ -150,8 +150,8 @@ def test_slow_ways_warn_once(target):
     run_python("""
         import warnings, fulmen, torch
 
-        good = torch.randn(64, 64, dtype=torch.bfloat16, device="cuda")
-        bad = torch.randn(64, 65, dtype=torch.bfloat16, device="cuda")[:, 1:]
+        good = torch.randn(64, 64, dtype=torch.float16, device="cuda")
+        bad = torch.randn(64, 65, dtype=torch.float16, device="cuda")[:, 1:]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             for _ in range(2):

@@ -84,7 +84,7 @@ def test_a_copy_warns_once_and_fulmen_check_reports_bad_values(target):
         os.environ["FULMEN_CHECK"] = "1"
         import fulmen, torch
 
-        q = torch.randn(1, 9, 2, 65, dtype=torch.bfloat16, device="cuda")[..., 1:]
+        q = torch.randn(1, 9, 2, 65, dtype=torch.float16, device="cuda")[..., 1:]
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             fulmen.attention(q, q, q)
@@ -101,7 +101,7 @@ def test_a_copy_warns_once_and_fulmen_check_reports_bad_values(target):
         else:
             raise AssertionError("FULMEN_CHECK let a bad offset pass")
 
-        pool = torch.zeros(3, 4, 2, 64, dtype=torch.bfloat16, device="cuda")
+        pool = torch.zeros(3, 4, 2, 64, dtype=torch.float16, device="cuda")
         cache = (pool, pool.clone(), offsets[None, :2], offsets[1:2] + 1)
         token = q[:, :1]
         for call in (fulmen.paged_attention, lambda *rest: fulmen.append_kv(token, *rest)):
