@@ -141,7 +141,7 @@ HWY_INLINE void add_fp4_run(Tile a, const Fp4Rows& b, const Pass& pass, int term
 #pragma GCC unroll 4
   for (int j = 0; j < kStreams; ++j) {
     Vectors<kFp4Vectors> run;
-    read_fp4<kScales, kCount>(b, pass.first + lesser(j, pass.count - 1) * pass.spacing, term, run);
+    read_fp4<kScales, kCount>(b, pass.vector(j), term, run);
 #pragma GCC unroll 8
     for (int v = 0; v < kCount / kLanes; ++v) {
 #pragma GCC unroll 8
@@ -172,16 +172,8 @@ void dot_fp4_as(Tile a, int rows, const Fp4Rows& b, Tile c) {
       dot_fp4_pass<kScales, 1>, dot_fp4_pass<kScales, 2>, dot_fp4_pass<kScales, 3>,
       dot_fp4_pass<kScales, 4>};
   const int size = b.scales.first.size * fp4::block_size(kScales);
-  const int passes = ceil_div(b.scales.count, kStreams);
-  for (int first = 0; first < passes; ++first) {
-    for (int begin = 0; begin < size; begin += kDotTerms) {
-      const Pass pass{first,
-                      passes,
-                      ceil_div(b.scales.count - first, passes),
-                      {begin, lesser(begin + kDotTerms, size)}};
-      kPasses[rows - 1](a, b, pass, c);
-    }
-  }
+  for_each_pass(b.scales.count, size, kStreams, kDotTerms, /*spread=*/true,
+                [&](const Pass& pass) { kPasses[rows - 1](a, b, pass, c); });
 }
 
 inline void dot_fp4(Tile a, int rows, const Fp4Rows& b, Tile c) {

@@ -110,7 +110,7 @@ struct StreamedProduct {
 /// terms at multiples of it give the same bits as one call.
 inline constexpr int kDotTerms = 1024;
 
-/// The most rows of a that `dot_fp4` takes. The sums of more would not fit the registers.
+/// The most rows of a that `dot_fp4` takes. Their sums already fill AVX2's registers.
 inline constexpr int kMostFp4DotRows = 4;
 
 /// The products q·k of some query rows with a run of keys.

@@ -32,7 +32,28 @@ struct Pass {
   int spacing = 1;
   int count = 0;
   Range elements;
+
+  /// Streams beyond `count` read the last vector again.
+  [[nodiscard]] int vector(int stream) const { return first + lesser(stream, count - 1) * spacing; }
 };
+
+/// Covers `count` vectors of `size` elements, `streams` vectors and `piece` elements at a time.
+/// A pass's vectors lie far apart if `spread`, and are neighbours otherwise.
+template <typename Run>
+HWY_INLINE void for_each_pass(int count, int size, int streams, int piece, bool spread,
+                              const Run& run) {
+  const int passes = ceil_div(count, streams);
+  for (int i = 0; i < passes; ++i) {
+    Pass pass;
+    pass.first = spread ? i : i * streams;
+    pass.spacing = spread ? passes : 1;
+    pass.count = lesser(streams, ceil_div(count - pass.first, pass.spacing));
+    for (int begin = 0; begin < size; begin += piece) {
+      pass.elements = {begin, lesser(begin + piece, size)};
+      run(pass);
+    }
+  }
+}
 
 /// The end of a vector of b, which may be the end of its memory.
 template <typename Format>
@@ -62,8 +83,7 @@ HWY_NOINLINE void dot_pass(Tile a, const ElementRows& b, const Pass& pass, Tile 
   const std::int64_t whole = end / kLanes * kLanes;
 #pragma GCC unroll 4
   for (int j = 0; j < kStreams; ++j) {
-    const int vector = pass.first + lesser(j, pass.count - 1) * pass.spacing;
-    vectors[j] = static_cast<const Stored*>(b.first.data) + vector * b.step;
+    vectors[j] = static_cast<const Stored*>(b.first.data) + pass.vector(j) * b.step;
 #pragma GCC unroll 8
     for (int i = 0; i < kRows; ++i) sums[i][j] = splat(0.0F);
   }
@@ -174,19 +194,8 @@ void stream_as(const StreamedProduct& product) {
   const bool small_c = product.rows == 1 && b.step <= kShortRow;
   const int streams = kDots || small_c ? kStreams : 2 * kStreams;
   const int size = b.first.size;
-  const int piece = kDots ? kDotTerms : size;
-  const int passes = ceil_div(b.count, streams);
-  const bool spread = kDots || !product.in_order;
-  for (int i = 0; i < passes; ++i) {
-    Pass pass;
-    pass.first = spread ? i : i * streams;
-    pass.spacing = spread ? passes : 1;
-    pass.count = lesser(streams, ceil_div(b.count - pass.first, pass.spacing));
-    for (int begin = 0; begin < size; begin += piece) {
-      pass.elements = {begin, lesser(begin + piece, size)};
-      stream_pass<Format, kDots>(product, pass);
-    }
-  }
+  for_each_pass(b.count, size, streams, kDots ? kDotTerms : size, kDots || !product.in_order,
+                [&](const Pass& pass) { stream_pass<Format, kDots>(product, pass); });
 }
 
 template <bool kDots>
