@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "ops/build.h"
+#include "runtime/build.h"
 
 namespace fulmen::distributed {
 namespace {

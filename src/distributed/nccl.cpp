@@ -8,7 +8,7 @@
 
 #include "core/text.h"
 #include "distributed/collectives.h"
-#include "kernels/cuda/current_device.h"
+#include "runtime/cuda/current_device.h"
 
 namespace fulmen::distributed {
 namespace {

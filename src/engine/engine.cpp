@@ -16,7 +16,7 @@
 #include "engine/runner.h"
 #include "engine/scheduler.h"
 #include "engine/setup.h"
-#include "ops/trace.h"
+#include "runtime/trace.h"
 
 namespace fulmen {
 
@@ -127,7 +127,7 @@ class Engine::State {
   }
 
   void launch(std::unique_lock<std::mutex>& lock) {
-    const ops::TraceRange range("fulmen launch");
+    const runtime::TraceRange range("fulmen launch");
     const std::vector<Chunk> chunks = scheduler_.schedule();
     if (chunks.empty()) return;
     Step& step = launched_.emplace_back();
@@ -164,7 +164,7 @@ class Engine::State {
   }
 
   std::vector<Update> record(std::span<TokenLogprobs> answers) {
-    const ops::TraceRange range("fulmen record");
+    const runtime::TraceRange range("fulmen record");
     std::vector<Update> updates;
     for (const auto& [key, positions] : launched_.front()) {
       const std::span<TokenLogprobs> own = answers.first(positions.size());

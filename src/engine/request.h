@@ -10,7 +10,7 @@
 #include "checkpoint/generation_config.h"
 #include "engine/page_pool.h"
 #include "fulmen/engine.h"
-#include "kernels/sampling.h"
+#include "kernels/params/sampling.h"
 
 namespace fulmen::engine {
 

@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "core/views.h"
-#include "ops/copy.h"
-#include "ops/trace.h"
+#include "ops/layers/copy.h"
+#include "runtime/trace.h"
 
 namespace fulmen::engine {
 namespace {
@@ -62,8 +62,8 @@ void write_queries(std::span<const Query> queries, const StepInputs& to) {
 
 }  // namespace
 
-Runner::Runner(const models::Model& model, const models::DecoderOptions& options, ops::Queue& queue,
-               bool uses_graphs, Ranks* ranks)
+Runner::Runner(const models::Model& model, const models::DecoderOptions& options,
+               runtime::Queue& queue, bool uses_graphs, Ranks* ranks)
     : device_(model.token_table.device),
       vocabulary_(model.shape.vocabulary),
       options_(options),
@@ -88,7 +88,7 @@ void Runner::follow() {
   for (Announcement next;;) {
     ranks_->broadcast(std::as_writable_bytes(std::span(&next, 1)));
     if (next.shape.tokens == 0) return;
-    const auto mark = static_cast<int>(launched_++ % ops::Queue::kMarks);
+    const auto mark = static_cast<int>(launched_++ % runtime::Queue::kMarks);
     queue_.wait_for(mark);
     slots_[mark].shape = next.shape;
     make_room(slots_[mark]);
@@ -100,8 +100,8 @@ void Runner::follow() {
 void Runner::launch(std::span<const Chunk> chunks, std::span<const Query> queries) {
   const bool only_decodes = std::ranges::all_of(
       chunks, [](const Chunk& chunk) { return chunk.begin > 0 && chunk.end == chunk.begin + 1; });
-  const ops::TraceRange range(only_decodes ? "fulmen decode" : "fulmen prefill");
-  const auto mark = static_cast<int>(launched_++ % ops::Queue::kMarks);
+  const runtime::TraceRange range(only_decodes ? "fulmen decode" : "fulmen prefill");
+  const auto mark = static_cast<int>(launched_++ % runtime::Queue::kMarks);
   // Only the log-probabilities of prompts take more than one round.
   for (bool is_first = true;; is_first = false) {
     const std::size_t count = std::min<std::size_t>(queries.size(), options_.max_logit_rows);
@@ -113,8 +113,8 @@ void Runner::launch(std::span<const Chunk> chunks, std::span<const Query> querie
 }
 
 std::vector<TokenLogprobs> Runner::collect() {
-  const ops::TraceRange range("fulmen collect");
-  const auto mark = static_cast<int>(collected_++ % ops::Queue::kMarks);
+  const runtime::TraceRange range("fulmen collect");
+  const auto mark = static_cast<int>(collected_++ % runtime::Queue::kMarks);
   read_round(mark);
   return std::exchange(slots_[mark].results, {});
 }
@@ -143,12 +143,12 @@ StepShape Runner::shape_of(std::span<const Chunk> chunks, std::span<const Query>
 }
 
 /// A tensor that has to grow loses what it held.
-void Runner::reserve(ops::Tensor& tensor, std::int64_t words, bool on_host) {
+void Runner::reserve(runtime::Tensor& tensor, std::int64_t words, bool on_host) {
   if (words <= tensor.view().shape[0]) return;
   queue_.drain();
   const std::int64_t size = std::max<std::int64_t>(2 * words, 1 << 16);
-  tensor = on_host ? ops::Tensor::staging_for(device_, kInt, {size})
-                   : ops::Tensor(kInt, {size}, device_);
+  tensor = on_host ? runtime::Tensor::staging_for(device_, kInt, {size})
+                   : runtime::Tensor(kInt, {size}, device_);
 }
 
 void Runner::make_room(Slot& slot) {
@@ -161,7 +161,8 @@ void Runner::make_room(Slot& slot) {
   reserve(scores_, score_words, false);
 }
 
-void Runner::move(const ops::Tensor& from, const ops::Tensor& to, std::int64_t words) const {
+void Runner::move(const runtime::Tensor& from, const runtime::Tensor& to,
+                  std::int64_t words) const {
   if (words == 0) return;
   ops::copy(first_rows(from.view(), words), first_rows(to.view(), words), queue_.context());
 }

@@ -14,10 +14,10 @@
 #include "engine/scheduler.h"
 #include "engine/step_layout.h"
 #include "fulmen/engine.h"
-#include "kernels/sampling.h"
+#include "kernels/params/sampling.h"
 #include "models/decoder.h"
-#include "ops/memory.h"
-#include "ops/queue.h"
+#include "runtime/memory.h"
+#include "runtime/queue.h"
 
 namespace fulmen::engine {
 
@@ -32,7 +32,7 @@ struct Query {
 class Runner {
  public:
   /// `ranks` is null for a single one.
-  Runner(const models::Model& model, const models::DecoderOptions& options, ops::Queue& queue,
+  Runner(const models::Model& model, const models::DecoderOptions& options, runtime::Queue& queue,
          bool uses_graphs, Ranks* ranks);
   ~Runner();
   Runner(const Runner&) = delete;
@@ -53,7 +53,7 @@ class Runner {
  private:
   /// The host's side of a step.
   struct Slot {
-    ops::Tensor inputs, sampled, scores;
+    runtime::Tensor inputs, sampled, scores;
     StepShape shape;
     std::vector<int> top_counts;  ///< For each row of the last round, its top_logprobs.
     std::vector<TokenLogprobs> results;
@@ -67,11 +67,11 @@ class Runner {
 
   [[nodiscard]] StepShape shape_of(std::span<const Chunk> chunks,
                                    std::span<const Query> queries) const;
-  void reserve(ops::Tensor& tensor, std::int64_t words, bool on_host);
+  void reserve(runtime::Tensor& tensor, std::int64_t words, bool on_host);
   void queue_round(int mark, std::span<const Chunk> chunks, std::span<const Query> queries,
                    bool is_first);
   void make_room(Slot& slot);
-  void move(const ops::Tensor& from, const ops::Tensor& to, std::int64_t words) const;
+  void move(const runtime::Tensor& from, const runtime::Tensor& to, std::int64_t words) const;
   void run_round(const Slot& slot, bool is_first);
   void compute(const StepShape& shape, bool is_first) const;
   void read_round(int mark);
@@ -79,13 +79,13 @@ class Runner {
   Device device_;
   int vocabulary_;
   models::DecoderOptions options_;
-  ops::Queue& queue_;
+  runtime::Queue& queue_;
   bool uses_graphs_;
   Ranks* ranks_;
   bool is_in_round_ = false;  ///< It stays set after a failure, which leaves the ranks out of step.
   models::Decoder decoder_;
-  ops::Tensor inputs_, sampled_, scores_;
-  std::array<Slot, ops::Queue::kMarks> slots_;
+  runtime::Tensor inputs_, sampled_, scores_;
+  std::array<Slot, runtime::Queue::kMarks> slots_;
   std::int64_t launched_ = 0;
   std::int64_t collected_ = 0;
 };

@@ -80,7 +80,7 @@ DType usual_dtype(Device device, const Json& config, const std::optional<Safeten
 /// A quarter of the free memory; or more, up to nine tenths, if one full context needs it.
 std::int64_t usual_cpu_pages(const Setup& setup, std::int64_t one_context) {
   // Mapped weights count as free memory, since the system could drop them.
-  const std::int64_t room = ops::free_memory(Device::cpu()) - setup.weights->mapped_bytes();
+  const std::int64_t room = runtime::free_memory(Device::cpu()) - setup.weights->mapped_bytes();
   const std::int64_t all = room / setup.info.page_bytes;
   return std::max(all / 4, std::min(one_context, all * 9 / 10));
 }
@@ -89,10 +89,10 @@ std::int64_t usual_cpu_pages(const Setup& setup, std::int64_t one_context) {
 std::int64_t usual_gpu_pages(const Setup& setup, const EngineOptions& options) {
   constexpr std::int64_t kWorkspaceAndGraphs = std::int64_t{1} << 30;
   const EngineInfo& info = setup.info;
-  const auto share = static_cast<std::int64_t>(static_cast<double>(ops::gpu_memory(info.device)) *
-                                               options.gpu_memory_utilization);
+  const auto share = static_cast<std::int64_t>(
+      static_cast<double>(runtime::gpu_memory(info.device)) * options.gpu_memory_utilization);
   const std::int64_t room =
-      std::min(share - info.weight_bytes, ops::free_memory(info.device) - kWorkspaceAndGraphs);
+      std::min(share - info.weight_bytes, runtime::free_memory(info.device) - kWorkspaceAndGraphs);
   return (room - models::activation_bytes(setup.model, setup.decoder)) / info.page_bytes;
 }
 
@@ -202,7 +202,7 @@ void load_model(const std::filesystem::path& folder, const EngineOptions& option
   if (!is_float(info.dtype)) {
     refuse("dtype is ", info.dtype, "; expected float32, float16 or bfloat16");
   }
-  setup.queue = ops::open_queue(info.device, options.threads);
+  setup.queue = runtime::open_queue(info.device, options.threads);
   loading.dtype = info.dtype;
   loading.device = info.device;
   loading.context = setup.queue->context();

@@ -11,7 +11,7 @@
 #include "models/decoder.h"
 #include "models/model.h"
 #include "models/weights.h"
-#include "ops/queue.h"
+#include "runtime/queue.h"
 
 namespace fulmen::engine {
 
@@ -19,7 +19,7 @@ struct Setup {
   std::shared_ptr<Ranks> ranks;  ///< Null for a single one.
   std::unique_ptr<distributed::Collectives> collectives;
   std::unique_ptr<models::Weights> weights;
-  std::unique_ptr<ops::Queue> queue;  ///< After those, so that it ends before them.
+  std::unique_ptr<runtime::Queue> queue;  ///< After those, so that it ends before them.
   models::Model model;
   checkpoint::GenerationConfig defaults;
   models::DecoderOptions decoder;

@@ -6,7 +6,7 @@
 
 #include "core/views.h"
 #include "fulmen/tensor.h"
-#include "ops/sampling.h"
+#include "ops/layers/sampling.h"
 
 namespace fulmen::engine {
 

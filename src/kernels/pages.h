@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "kernels/paged_attention.h"
+#include "kernels/params/paged_attention.h"
 #include "kernels/portable.h"
 #include "kernels/sequence.h"
 

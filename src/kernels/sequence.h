@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/attention.h"
+#include "kernels/params/attention.h"
 #include "kernels/portable.h"
 
 namespace fulmen::kernels {

@@ -6,8 +6,8 @@
 #include "core/views.h"
 #include "fulmen/gemm.h"
 #include "fulmen/paged_attention.h"
-#include "ops/copy.h"
-#include "ops/layers.h"
+#include "ops/layers/copy.h"
+#include "ops/layers/layers.h"
 
 namespace fulmen::models {
 namespace {

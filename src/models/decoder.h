@@ -9,7 +9,7 @@
 #include "distributed/collectives.h"
 #include "fulmen/tensor.h"
 #include "models/model.h"
-#include "ops/memory.h"
+#include "runtime/memory.h"
 
 namespace fulmen::models {
 
@@ -73,20 +73,21 @@ class Decoder {
   Context context_;
   bool batch_invariant_;
   std::optional<int> fp8_tokens_;
-  ops::Tensor rope_;    ///< [2, positions, pairs]
-  ops::Tensor cache_;   ///< [layers, 2, pages, page_size, Hk, D]
-  ops::Tensor stream_;  ///< [T, hidden]. The residual stream is fp32 whatever the model's dtype.
-  ops::Tensor normed_;  ///< [T, hidden]
-  ops::Tensor update_;  ///< [T, hidden]: what the next norm adds to the stream.
-  ops::Tensor qkv_;     ///< [T, (H + 2 Hk) D]
-  ops::Tensor mixed_;   ///< [T, H D]
-  ops::Tensor inner_;   ///< [T, intermediate]
-  ops::Tensor routes_;  ///< [T, experts]
-  ops::Tensor bytes_;   ///< A layer's inputs in FP8.
-  ops::Tensor scales_;  ///< [T], of those.
-  ops::Tensor chosen_;  ///< [R, hidden]
-  ops::Tensor logits_;  ///< [R, vocabulary]
-  ops::Tensor shares_;  ///< [1 + ranks, R, the largest share of the vocabulary]
+  runtime::Tensor rope_;   ///< [2, positions, pairs]
+  runtime::Tensor cache_;  ///< [layers, 2, pages, page_size, Hk, D]
+  runtime::Tensor
+      stream_;  ///< [T, hidden]. The residual stream is fp32 whatever the model's dtype.
+  runtime::Tensor normed_;  ///< [T, hidden]
+  runtime::Tensor update_;  ///< [T, hidden]: what the next norm adds to the stream.
+  runtime::Tensor qkv_;     ///< [T, (H + 2 Hk) D]
+  runtime::Tensor mixed_;   ///< [T, H D]
+  runtime::Tensor inner_;   ///< [T, intermediate]
+  runtime::Tensor routes_;  ///< [T, experts]
+  runtime::Tensor bytes_;   ///< A layer's inputs in FP8.
+  runtime::Tensor scales_;  ///< [T], of those.
+  runtime::Tensor chosen_;  ///< [R, hidden]
+  runtime::Tensor logits_;  ///< [R, vocabulary]
+  runtime::Tensor shares_;  ///< [1 + ranks, R, the largest share of the vocabulary]
 };
 
 }  // namespace fulmen::models

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/views.h"
-#include "kernels/routing.h"
+#include "kernels/params/routing.h"
 
 namespace fulmen::models {
 namespace {

@@ -13,7 +13,7 @@
 #include "fulmen/tensor.h"
 #include "models/rope.h"
 #include "models/share.h"
-#include "ops/layers.h"
+#include "ops/layers/layers.h"
 
 namespace fulmen::models {
 

@@ -1,7 +1,7 @@
 #include "models/parts.h"
 
 #include "core/views.h"
-#include "kernels/attention.h"
+#include "kernels/params/attention.h"
 
 namespace fulmen::models {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "core/views.h"
 #include "models/model.h"
-#include "ops/copy.h"
+#include "ops/layers/copy.h"
 
 namespace fulmen::models {
 namespace {
@@ -145,9 +145,10 @@ Rope read_rope(const Json& config, int head_dim, double usual_theta, int& contex
   return rope;
 }
 
-ops::Tensor rope_tables(const Rope& rope, int positions, Device device, const Context& context) {
+runtime::Tensor rope_tables(const Rope& rope, int positions, Device device,
+                            const Context& context) {
   const std::int64_t pairs = std::ssize(rope.frequencies);
-  ops::Tensor tables(DType::kFloat32, {2, positions, pairs}, device);
+  runtime::Tensor tables(DType::kFloat32, {2, positions, pairs}, device);
   std::vector<float> values(positions * pairs);
   const TensorView host =
       TensorView::contiguous(values.data(), DType::kFloat32, {positions, pairs});

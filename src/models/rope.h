@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "checkpoint/json.h"
-#include "ops/memory.h"
+#include "runtime/memory.h"
 
 namespace fulmen::models {
 
@@ -21,6 +21,6 @@ Rope plain_rope(double theta, int dims);
 Rope read_rope(const checkpoint::Json& config, int head_dim, double usual_theta, int& context);
 
 /// fp32 [2, positions, pairs]: the cosines, and then the sines.
-ops::Tensor rope_tables(const Rope& rope, int positions, Device device, const Context& context);
+runtime::Tensor rope_tables(const Rope& rope, int positions, Device device, const Context& context);
 
 }  // namespace fulmen::models

@@ -14,8 +14,8 @@
 
 #include "core/views.h"
 #include "kernels/fp4.h"
-#include "kernels/gemm.h"
-#include "ops/copy.h"
+#include "kernels/params/gemm.h"
+#include "ops/layers/copy.h"
 
 namespace fulmen::models {
 namespace {
@@ -123,9 +123,9 @@ int block_of(WeightFormat format) {
 void round_columns(const TensorView& rows, Range columns, WeightFormat format, const Weight& to,
                    const Context& context) {
   if (columns.size() == rows.shape[1]) return quantize(rows, to, context);
-  std::vector<ops::Tensor> memory;
+  std::vector<runtime::Tensor> memory;
   Weight whole = new_weight(format, static_cast<int>(rows.shape[1]), [&](DType dtype, int width) {
-    return memory.emplace_back(ops::Tensor(dtype, {rows.shape[0], width}, rows.device)).view();
+    return memory.emplace_back(runtime::Tensor(dtype, {rows.shape[0], width}, rows.device)).view();
   });
   whole.scales = to.scales;
   quantize(rows, whole, context);

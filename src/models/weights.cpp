@@ -11,7 +11,7 @@
 #include "core/views.h"
 #include "core/warning.h"
 #include "kernels/fp4.h"
-#include "ops/copy.h"
+#include "ops/layers/copy.h"
 
 namespace fulmen::models {
 namespace {
@@ -164,7 +164,7 @@ std::vector<float> Weights::numbers(const std::string& name) {
 
 TensorView Weights::allocate(DType dtype, std::int64_t rows, std::int64_t columns) {
   const Device device = options_.device;
-  const std::int64_t room = ops::free_memory(device);
+  const std::int64_t room = runtime::free_memory(device);
   if (rows > room / size_of(dtype) / columns) {
     throw Error(Error::Kind::kDevice,
                 concat("the model doesn't fit the memory of ", device, ": after ", bytes_,
@@ -172,7 +172,7 @@ TensorView Weights::allocate(DType dtype, std::int64_t rows, std::int64_t column
   }
   bytes_ += rows * columns * size_of(dtype);
   return copies_
-      .emplace_back(ops::Tensor(dtype, {rows, columns}, device, ops::Tensor::Use::kWholly))
+      .emplace_back(runtime::Tensor(dtype, {rows, columns}, device, runtime::Tensor::Use::kWholly))
       .view();
 }
 
@@ -225,7 +225,7 @@ TensorView Weights::random(const std::string& name, const Shape& shape) {
   constexpr std::size_t kStarts = 1 << 14;
   const bool is_vector = shape.size() == 1;
   const bool is_norm = is_vector && name.ends_with("weight");
-  std::vector<ops::Tensor>& runs = noise_[is_norm ? 2 : is_vector ? 1 : 0];
+  std::vector<runtime::Tensor>& runs = noise_[is_norm ? 2 : is_vector ? 1 : 0];
   // Only the host converts, as sinks need.
   const Device device = is_vector ? Device::cpu() : options_.device;
   const std::int64_t length = std::accumulate(shape.begin(), shape.end(), std::int64_t{kStarts});

@@ -17,7 +17,7 @@
 #include "fulmen/tensor.h"
 #include "fulmen/weight.h"
 #include "models/share.h"
-#include "ops/memory.h"
+#include "runtime/memory.h"
 
 namespace fulmen::models {
 
@@ -86,10 +86,10 @@ class Weights {
 
   std::optional<checkpoint::Safetensors> files_;
   Options options_;
-  std::vector<ops::Tensor> copies_;
+  std::vector<runtime::Tensor> copies_;
   /// What random weights are copied from, with a mean of 0 and of 1. The last is the longest.
-  std::array<std::vector<ops::Tensor>, 3> noise_;
-  ops::Tensor staging_;  ///< For `read` on a GPU.
+  std::array<std::vector<runtime::Tensor>, 3> noise_;
+  runtime::Tensor staging_;  ///< For `read` on a GPU.
   std::set<std::string> used_;
   std::string last_name_;
   std::int64_t bytes_ = 0;

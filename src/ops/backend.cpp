@@ -6,10 +6,10 @@
 #include "core/text.h"
 #include "fulmen/error.h"
 #include "kernels/cpu/cpu.h"
-#include "kernels/cuda/machine.h"
 #include "ops/backend_choice.h"
-#include "ops/build.h"
 #include "ops/environment.h"
+#include "runtime/build.h"
+#include "runtime/cuda/machine.h"
 
 namespace fulmen {
 namespace {

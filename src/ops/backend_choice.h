@@ -6,11 +6,14 @@
 
 #include "fulmen/backend.h"
 #include "fulmen/error.h"
-#include "kernels/cuda/machine.h"
-#include "ops/build.h"
 #include "ops/checks.h"
+#include "runtime/build.h"
+#include "runtime/cuda/machine.h"
 
 namespace fulmen::ops {
+
+using runtime::Build;
+using runtime::kBuild;
 
 struct BackendRequest {
   Device device;

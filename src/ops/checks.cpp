@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "core/floats.h"
-#include "kernels/attention.h"
+#include "kernels/params/attention.h"
 
 namespace fulmen::ops {
 namespace {

@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/machine.h"
-#include "kernels/cuda/stream.h"
+#include "runtime/cuda/machine.h"
+#include "runtime/cuda/stream.h"
 
 namespace fulmen::ops {
 

@@ -4,9 +4,9 @@
 #include <cstddef>
 
 #include "fulmen/tensor.h"
-#include "kernels/cuda/current_device.h"
-#include "kernels/cuda/launch.h"
 #include "ops/checks.h"
+#include "runtime/cuda/current_device.h"
+#include "runtime/cuda/launch.h"
 
 namespace fulmen::ops {
 

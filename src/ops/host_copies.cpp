@@ -1,9 +1,9 @@
 #include "ops/host_copies.h"
 
-#include "kernels/cuda/stream.h"
-#include "ops/build.h"
 #include "ops/environment.h"
 #include "ops/gpu_call.h"
+#include "runtime/build.h"
+#include "runtime/cuda/stream.h"
 
 namespace fulmen::ops {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "fulmen/tensor.h"
-#include "kernels/attention.h"
+#include "kernels/params/attention.h"
 #include "ops/checks.h"
 
 namespace fulmen::ops {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "fulmen/dtype.h"
-#include "kernels/attention.h"
-#include "kernels/cuda/sm80/limits.h"
+#include "kernels/cuda/device/sm80/limits.h"
+#include "kernels/params/attention.h"
 #include "ops/checks.h"
 
 namespace fulmen::ops {

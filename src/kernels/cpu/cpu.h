@@ -2,14 +2,14 @@
 // caller, and is always deterministic. `threads` is at least 1.
 #pragma once
 
-#include "kernels/attention.h"
-#include "kernels/gemm.h"
-#include "kernels/layers.h"
-#include "kernels/paged_attention.h"
-#include "kernels/routing.h"
-#include "kernels/sampling.h"
-#include "kernels/variant.h"
-#include "kernels/weight_product.h"
+#include "kernels/params/attention.h"
+#include "kernels/params/gemm.h"
+#include "kernels/params/layers.h"
+#include "kernels/params/paged_attention.h"
+#include "kernels/params/routing.h"
+#include "kernels/params/sampling.h"
+#include "kernels/params/score_mod.h"
+#include "kernels/params/weight_gemm.h"
 
 namespace fulmen::kernels::cpu {
 

@@ -4,8 +4,8 @@
 #include <cstddef>
 #include <utility>
 
-#include "kernels/cpu/isa.h"
-#include "kernels/gemm.h"
+#include "kernels/cpu/simd/isa.h"
+#include "kernels/params/gemm.h"
 
 namespace fulmen::kernels::cpu {
 

@@ -6,7 +6,7 @@
 #include <memory>
 #include <vector>
 
-#include "kernels/cpu/isa.h"
+#include "kernels/cpu/simd/isa.h"
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>

@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "core/thread_pool.h"
-#include "kernels/attention.h"
 #include "kernels/cpu/scratch.h"
+#include "kernels/params/attention.h"
 #include "kernels/sequence.h"
 
 namespace fulmen::kernels::cpu {

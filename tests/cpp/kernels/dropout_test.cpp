@@ -6,7 +6,7 @@
 #include <cstdint>
 #include <set>
 
-#include "kernels/cpu/isa.h"
+#include "kernels/cpu/simd/isa.h"
 
 namespace fulmen::kernels {
 namespace {

@@ -1,8 +1,8 @@
-#include "ops/layers.h"
+#include "ops/layers/layers.h"
 
 #include "cpp/ops/host_tensor.h"
-#include "ops/copy.h"
-#include "ops/memory.h"
+#include "ops/layers/copy.h"
+#include "runtime/memory.h"
 
 namespace fulmen::ops_test {
 namespace {
@@ -86,8 +86,8 @@ TEST(Copy, ConvertsAndFollowsStrides) {
   Floats from({2, 2});
   from.values = {1, 2, 3, 1 + 0x1p-8F};
   from.view.data = from.values.data();
-  const ops::Tensor half(DType::kBFloat16, {2, 2}, Device::cpu());
-  const ops::Tensor turned(DType::kBFloat16, {2, 2}, Device::cpu());
+  const runtime::Tensor half(DType::kBFloat16, {2, 2}, Device::cpu());
+  const runtime::Tensor turned(DType::kBFloat16, {2, 2}, Device::cpu());
   Floats to({2, 2});
   ops::copy(turned.view(), to.view, {});
   EXPECT_THAT(to.values, Each(0));
@@ -100,10 +100,10 @@ TEST(Copy, ConvertsAndFollowsStrides) {
 TEST(Tensor, MoreThanTheAddressSpaceIsAnError) {
   EXPECT_THAT(
       [] {
-        ops::Tensor(DType::kFloat32, {1 << 28, 1 << 28}, Device::cpu());
+        runtime::Tensor(DType::kFloat32, {1 << 28, 1 << 28}, Device::cpu());
       },
       fails_with(Error::Kind::kDevice, "cpu has no memory for"));
-  EXPECT_GT(ops::free_memory(Device::cpu()), 0);
+  EXPECT_GT(runtime::free_memory(Device::cpu()), 0);
 }
 
 }  // namespace

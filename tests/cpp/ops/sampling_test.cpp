@@ -1,4 +1,4 @@
-#include "ops/sampling.h"
+#include "ops/layers/sampling.h"
 
 #include <algorithm>
 

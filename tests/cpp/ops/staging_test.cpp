@@ -1,4 +1,4 @@
-#include "ops/staging.h"
+#include "ops/attention/staging.h"
 
 #include <gtest/gtest.h>
 

@@ -3,10 +3,10 @@
 
 #include <random>
 
-#include "kernels/cuda/common/store_rows.cuh"
-#include "kernels/cuda/sm90/launch.cuh"
-#include "kernels/cuda/sm90/tma.cuh"
-#include "kernels/cuda/sm90/wgmma.cuh"
+#include "kernels/cuda/attention/store_rows.cuh"
+#include "kernels/cuda/device/sm90/launch.cuh"
+#include "kernels/cuda/device/sm90/tma.cuh"
+#include "kernels/cuda/device/sm90/wgmma.cuh"
 
 namespace fulmen::kernels::sm90 {
 namespace {

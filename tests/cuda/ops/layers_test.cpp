@@ -1,8 +1,8 @@
 // The engine's small kernels, copies and queue on the GPU, against the CPU's.
-#include "ops/layers.h"
+#include "ops/layers/layers.h"
 
 #include "cuda/ops/on_gpu.h"
-#include "ops/queue.h"
+#include "runtime/queue.h"
 
 namespace fulmen::ops_test {
 namespace {
@@ -79,8 +79,8 @@ TEST_F(Layers, EmbeddingsMatchTheCpuAndFollowForwardedIds) {
 TEST_F(Layers, CopiesFollowStridesAndNewMemoryIsZero) {
   Floats from({2, 2});
   std::iota(from.values.begin(), from.values.end(), 1.0F);
-  const ops::Tensor wide(DType::kFloat16, {2, 3}, Device::cuda());
-  const ops::Tensor turned(DType::kFloat16, {3, 2}, Device::cuda());
+  const runtime::Tensor wide(DType::kFloat16, {2, 3}, Device::cuda());
+  const runtime::Tensor turned(DType::kFloat16, {3, 2}, Device::cuda());
   ops::copy(swap_axes(from.view), slice(wide.view(), 1, 1, 2), {});
   ops::copy(swap_axes(wide.view()), turned.view(), {});
   EXPECT_THAT(floats_of(turned.view()), testing::ElementsAre(0, 0, 1, 2, 3, 4));
@@ -89,14 +89,14 @@ TEST_F(Layers, CopiesFollowStridesAndNewMemoryIsZero) {
 TEST_F(Layers, TooLargeATensorIsAnErrorThatLeavesTheGpuUsable) {
   EXPECT_THAT(
       [] {
-        ops::Tensor(DType::kFloat32, {1 << 20, 1 << 20}, Device::cuda());
+        runtime::Tensor(DType::kFloat32, {1 << 20, 1 << 20}, Device::cuda());
       },
       fails_with(Error::Kind::kDevice, "cuda:0 has no memory for"));
-  EXPECT_GT(ops::free_memory(Device::cuda()), 0);
+  EXPECT_GT(runtime::free_memory(Device::cuda()), 0);
 }
 
 TEST_F(Layers, AQueueReplaysWorkThatRecurs) {
-  const auto queue = ops::open_queue(Device::cuda(), 0);
+  const auto queue = runtime::open_queue(Device::cuda(), 0);
   Floats ones({1, 8});
   std::ranges::fill(ones.values, 1.0F);
   const Twin x(ones.view);

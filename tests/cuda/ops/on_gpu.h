@@ -6,8 +6,8 @@
 
 #include "cpp/ops/host_tensor.h"
 #include "fulmen/backend.h"
-#include "ops/copy.h"
-#include "ops/memory.h"
+#include "ops/layers/copy.h"
+#include "runtime/memory.h"
 
 namespace fulmen::ops_test {
 
@@ -23,17 +23,18 @@ inline constexpr int kCpu = 0;
 inline constexpr int kGpu = 1;
 
 /// For a vector or a matrix.
-inline ops::Tensor copy_of(const TensorView& from, DType dtype, Device device) {
-  ops::Tensor to = from.rank == 1 ? ops::Tensor(dtype, {from.shape[0]}, device)
-                                  : ops::Tensor(dtype, {from.shape[0], from.shape[1]}, device);
+inline runtime::Tensor copy_of(const TensorView& from, DType dtype, Device device) {
+  runtime::Tensor to = from.rank == 1
+                           ? runtime::Tensor(dtype, {from.shape[0]}, device)
+                           : runtime::Tensor(dtype, {from.shape[0], from.shape[1]}, device);
   ops::copy(from, to.view(), {});
   return to;
 }
 
 template <typename T>
 std::vector<T> values_of(const TensorView& view, DType dtype) {
-  const ops::Tensor home = copy_of(view, view.dtype, Device::cpu());
-  const ops::Tensor converted = copy_of(home.view(), dtype, Device::cpu());
+  const runtime::Tensor home = copy_of(view, view.dtype, Device::cpu());
+  const runtime::Tensor converted = copy_of(home.view(), dtype, Device::cpu());
   const T* data = static_cast<const T*>(converted.view().data);
   return {data, data + view.shape[0] * converted.view().strides[0]};
 }
@@ -54,7 +55,7 @@ class Twin {
   const TensorView& operator[](int side) const { return sides_[side].view(); }
 
  private:
-  std::array<ops::Tensor, 2> sides_;
+  std::array<runtime::Tensor, 2> sides_;
 };
 
 }  // namespace fulmen::ops_test

@@ -1,5 +1,5 @@
 // The GPU's sampler against the CPU's, which has the tests of the rules themselves.
-#include "ops/sampling.h"
+#include "ops/layers/sampling.h"
 
 #include "cuda/ops/on_gpu.h"
 

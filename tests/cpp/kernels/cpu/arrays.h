@@ -12,8 +12,8 @@
 #include <string>
 #include <vector>
 
-#include "kernels/attention.h"
-#include "kernels/cpu/isa.h"
+#include "kernels/cpu/simd/isa.h"
+#include "kernels/params/attention.h"
 
 namespace fulmen::kernels::cpu::test {
 

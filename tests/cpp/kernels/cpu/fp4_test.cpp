@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "arrays.h"
-#include "kernels/cpu/isa.h"
 #include "kernels/cpu/scratch.h"
+#include "kernels/cpu/simd/isa.h"
 
 namespace fulmen::kernels::cpu::test {
 namespace {

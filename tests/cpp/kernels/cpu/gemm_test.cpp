@@ -1,4 +1,4 @@
-#include "kernels/gemm.h"
+#include "kernels/params/gemm.h"
 
 #include <gtest/gtest.h>
 
@@ -7,7 +7,7 @@
 
 #include "cpp/kernels/cpu/arrays.h"
 #include "kernels/cpu/cpu.h"
-#include "kernels/cpu/gemm_plan.h"
+#include "kernels/cpu/gemm/plan.h"
 
 namespace fulmen::kernels::cpu::test {
 namespace {

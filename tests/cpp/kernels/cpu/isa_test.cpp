@@ -1,4 +1,4 @@
-#include "kernels/cpu/isa.h"
+#include "kernels/cpu/simd/isa.h"
 
 #include <gtest/gtest.h>
 

@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/cpu/paged_plan.h"
+#include "kernels/cpu/paged/plan.h"
 #include "paged_case.h"
 
 namespace fulmen::kernels::cpu::test {

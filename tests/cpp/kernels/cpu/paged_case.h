@@ -12,7 +12,7 @@
 
 #include "arrays.h"
 #include "kernels/cpu/cpu.h"
-#include "kernels/paged_attention.h"
+#include "kernels/params/paged_attention.h"
 
 namespace fulmen::kernels::cpu::test {
 

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/sm80/attention/config.h"
-#include "kernels/cuda/sm90/backward_config.h"
-#include "kernels/cuda/sm90/forward_config.h"
+#include "kernels/cuda/attention/sm80/config.h"
+#include "kernels/cuda/attention/sm90/backward/config.h"
+#include "kernels/cuda/attention/sm90/forward/config.h"
 
 namespace fulmen::kernels::sm90 {
 namespace {

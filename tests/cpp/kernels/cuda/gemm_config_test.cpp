@@ -1,4 +1,4 @@
-#include "kernels/cuda/sm90/gemm_config.h"
+#include "kernels/cuda/gemm/sm90/config.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

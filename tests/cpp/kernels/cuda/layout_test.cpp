@@ -2,8 +2,8 @@
 
 #include <set>
 
-#include "kernels/cuda/common/fragment_layout.h"
-#include "kernels/cuda/sm90/tile_layout.h"
+#include "kernels/cuda/device/fragment_layout.h"
+#include "kernels/cuda/device/sm90/tile_layout.h"
 
 namespace fulmen::kernels {
 namespace {

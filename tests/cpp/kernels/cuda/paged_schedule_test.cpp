@@ -1,4 +1,4 @@
-#include "kernels/cuda/common/paged_schedule.h"
+#include "kernels/cuda/paged/split_kv.h"
 
 #include <gtest/gtest.h>
 

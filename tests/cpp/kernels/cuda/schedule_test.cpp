@@ -1,4 +1,4 @@
-#include "kernels/cuda/common/schedule.h"
+#include "kernels/cuda/attention/tile_scheduler.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -1,4 +1,4 @@
-#include "kernels/cuda/common/short_cut.h"
+#include "kernels/cuda/paged/decode/short_split.h"
 
 #include <gmock/gmock.h>
 

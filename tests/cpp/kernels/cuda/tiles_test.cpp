@@ -5,9 +5,9 @@
 #include <tuple>
 #include <vector>
 
-#include "kernels/cuda/common/tile_grid.h"
-#include "kernels/cuda/sm90/key_tiles.h"
-#include "kernels/cuda/sm90/query_tiles.h"
+#include "kernels/cuda/attention/sm90/key_tiles.h"
+#include "kernels/cuda/attention/sm90/query_tiles.h"
+#include "kernels/cuda/attention/tile_grid.h"
 
 namespace fulmen::kernels::sm90 {
 namespace {

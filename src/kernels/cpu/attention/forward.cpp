@@ -1,0 +1,79 @@
+// Attention forward, tile by tile with an online softmax.
+//
+// A task owns a block of query rows of one head group. It converts each tile of keys and values to
+// fp32 once, then takes its rows past it a strip at a time: s = q kᵀ, the softmax step, out += p v.
+// A strip only meets the keys that one of its rows sees.
+//
+// Key tiles and strips start at fixed places in the sequence. So the size of a block, which follows
+// the thread count, changes no bit of the result.
+#include <cstdint>
+#include <utility>
+
+#include "core/thread_pool.h"
+#include "kernels/cpu/attention/head_group.h"
+#include "kernels/cpu/attention/query_block.h"
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/scratch.h"
+#include "kernels/cpu/simd/isa.h"
+#include "kernels/cpu/tasks.h"
+
+namespace fulmen::kernels::cpu {
+namespace {
+
+void attend_block(const Isa& isa, const AttentionForwardParams& params, const HeadGroup& group,
+                  const ScoreChanges& changes, int value_dim, std::int64_t first_row,
+                  int row_count) {
+  const int head_dim = params.problem.head_dim;
+  const int tile_keys = tile_keys_for(head_dim);
+  Scratch scratch;
+  const QueryBlock block = QueryBlock::in(scratch, row_count, head_dim, value_dim);
+  KeyTile tile{.keys = {},
+               .k = scratch.tile(round_up(head_dim, 4), tile_keys),
+               .v = scratch.tile(tile_keys, value_dim),
+               .scores = scratch.tile(kStripRows, tile_keys)};
+
+  block.load(isa, group, params.q, first_row);
+  clear(block.running, row_count);
+  const Range seen = block.keys_seen();
+  for (int key = seen.begin / tile_keys * tile_keys; key < seen.end; key += tile_keys) {
+    tile.keys = start_at_vector(isa, overlap({key, key + tile_keys}, seen));
+    bool loaded = false;  // A mask may hide the tile from every strip.
+    block.attend(isa, tile, params.problem.scale, changes,
+                 [&](const QueryBlock& strip, Range keys) {
+                   if (!std::exchange(loaded, true)) {
+                     group.load_keys_transposed(isa, params.k, tile.keys, tile.k);
+                     group.with_dim(value_dim).load_keys(isa, params.v, tile.keys, tile.v);
+                   }
+                   strip.multiply_transposed(isa, tile, keys);
+                 });
+  }
+  block.store(isa, group, changes, params.out, params.lse, changes.value_scale(group.kv_head()));
+}
+
+}  // namespace
+
+void attention_forward(const AttentionForwardParams& params, int threads,
+                       const AttentionVariant& variant) {
+  const AttentionProblem& problem = params.problem;
+  const Isa& isa = current_isa();
+  threads = useful_threads(2 * product_cost(problem), threads);
+  const std::int64_t block_rows = choose_block_rows(problem, threads);
+  const auto blocks_in = [&](const Sequence& sequence) {
+    return ceil_div(HeadGroup(problem, sequence, 0).row_count(), block_rows);
+  };
+  const TaskList tasks(problem, [&](const Sequence& s) { return blocks_in(s) * problem.kv_heads; });
+
+  parallel_for(tasks.size(), threads, [&](std::int64_t task) {
+    [[maybe_unused]] const FlushDenormals mode;
+    const auto [sequence, sequence_index, index] = tasks[task];
+    const std::int64_t blocks = blocks_in(sequence);
+    const HeadGroup group(problem, sequence, static_cast<int>(index / blocks));
+    // Under a causal mask the last rows are the longest, so they go first.
+    const std::int64_t first_row = (blocks - 1 - index % blocks) * block_rows;
+    const auto row_count = static_cast<int>(lesser(block_rows, group.row_count() - first_row));
+    const ScoreChanges changes(isa, problem, variant, sequence, sequence_index);
+    attend_block(isa, params, group, changes, variant.value_dim_of(problem), first_row, row_count);
+  });
+}
+
+}  // namespace fulmen::kernels::cpu

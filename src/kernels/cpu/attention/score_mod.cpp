@@ -1,0 +1,174 @@
+#include "kernels/cpu/attention/score_mod.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+namespace fulmen::kernels::cpu {
+namespace {
+
+constexpr AttentionVariant kPlain;
+constexpr int kMaskRowsAhead = 8;
+
+struct alignas(kCacheLine) ScoreVector : std::array<float, kMaxScoreKeys> {};
+
+Range hull(Range a, Range b) {
+  if (a.empty()) return b;
+  return b.empty() ? a : Range{lesser(a.begin, b.begin), greater(a.end, b.end)};
+}
+
+/// From the first to the last of `keys` whose byte in `mask`, a row from key 0 on, is set.
+Range set_keys(const std::uint8_t* mask, std::int64_t stride, Range keys) {
+  constexpr int kWord = sizeof(std::uint64_t);
+  const auto word_is_clear = [mask](int key) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, mask + key, kWord);
+    return word == 0;
+  };
+  if (stride == 0) return *mask != 0 ? keys : Range{};
+  if (stride == 1) {
+    while (keys.size() >= kWord && word_is_clear(keys.begin)) keys.begin += kWord;
+    while (keys.size() >= kWord && word_is_clear(keys.end - kWord)) keys.end -= kWord;
+  }
+  while (!keys.empty() && mask[keys.begin * stride] == 0) ++keys.begin;
+  while (!keys.empty() && mask[(keys.end - 1) * stride] == 0) --keys.end;
+  return keys;
+}
+
+/// As Isa::load, with a short cut for elements that are all one and the same.
+void load_scores(const Isa& isa, Elements from, float* to) {
+  const int size = from.size;
+  if (from.stride == 0) from.size = 1;
+  isa.load(from, to);
+  if (from.stride == 0) std::fill_n(to, round_up(size, isa.lanes), *to);
+}
+
+}  // namespace
+
+float value_at(const Isa& isa, const HeadValues& values, int sequence, int head) {
+  const Elements element = element_at(values, sequence, head);
+  if (values.dtype == DType::kFloat32) return *static_cast<const float*>(element.data);
+  alignas(kCacheLine) std::array<float, kMaxLanes> lanes;
+  isa.load(element, lanes.data());
+  return lanes[0];
+}
+
+ScoreChanges::ScoreChanges(const Isa& isa, const AttentionProblem& problem,
+                           const AttentionVariant& variant, const Sequence& sequence, int index)
+    : isa_(isa),
+      variant_(index < problem.batch ? variant : kPlain),
+      index_(index),
+      first_token_(sequence.q_start),
+      group_size_(problem.heads / problem.kv_heads),
+      first_position_(index < problem.batch ? first_position(problem, sequence, index) : 0),
+      has_mask_(variant_.mask.present() || variant_.blocks.states.present()),
+      alters_scores_(has_mask_ || variant_.softcap > 0 || variant_.bias.present() ||
+                     variant_.alibi_slopes.present() || !variant_.q_scale.is_one() ||
+                     !variant_.k_scale.is_one()),
+      drops_weights_(variant_.dropout.active()) {}
+
+template <typename Visit>
+void ScoreChanges::for_each_block(Row row, Range keys, const Visit& visit) const {
+  const BlockMap& blocks = variant_.blocks;
+  if (!blocks.states.present()) return visit(BlockState::kPartial, keys);
+  const int block_row = query_of(row) / blocks.queries;
+  for (int column = keys.begin / blocks.keys; column * blocks.keys < keys.end; ++column) {
+    BlockState state = blocks.at(index_, row.head, block_row, column);
+    if (state != BlockState::kHidden && !variant_.mask.present()) state = BlockState::kFull;
+    visit(state, overlap({column * blocks.keys, (column + 1) * blocks.keys}, keys));
+  }
+}
+
+Patch ScoreChanges::search(const Row* rows, const Range* visible, int count, Range keys) const {
+  const ScoreTensor& mask = variant_.mask;
+  Patch patch;
+  for (int i = 0; i < count; ++i) {
+    // Without blocks every row is read, and they lie too far apart to be foreseen.
+    if (const int ahead = i + kMaskRowsAhead; ahead < count && !variant_.blocks.states.present()) {
+      prefetch(elements_at(mask, index_, rows[ahead].head, query_of(rows[ahead]), keys));
+    }
+    const Range seen = overlap(visible[i], keys);
+    if (seen.empty()) continue;
+    for_each_block(rows[i], seen, [&](BlockState state, Range part) {
+      if (state == BlockState::kHidden) return;
+      if (state != BlockState::kFull) {
+        const std::int64_t row = mask.offset(index_, rows[i].head, query_of(rows[i]), 0);
+        part = set_keys(static_cast<const std::uint8_t*>(mask.data) + row, mask.key_stride, part);
+      }
+      if (!part.empty()) patch = {hull(patch.rows, {i, i + 1}), hull(patch.keys, part)};
+    });
+  }
+  return patch;
+}
+
+bool ScoreChanges::load_mask(Row row, Range keys, float* to) const {
+  bool all_full = true;
+  bool any_partial = false;
+  for_each_block(row, keys, [&](BlockState state, Range) {
+    all_full &= state == BlockState::kFull;
+    any_partial |= state != BlockState::kFull && state != BlockState::kHidden;
+  });
+  if (all_full) return false;
+  if (any_partial) {
+    load_scores(isa_, elements_at(variant_.mask, index_, row.head, query_of(row), keys), to);
+  } else {
+    std::fill(to + keys.size(), to + round_up(keys.size(), isa_.lanes), 0.0F);
+  }
+  for_each_block(row, keys, [&](BlockState state, Range part) {
+    if (state != BlockState::kFull && state != BlockState::kHidden) return;
+    std::fill_n(to + (part.begin - keys.begin), part.size(),
+                state == BlockState::kFull ? 1.0F : 0.0F);
+  });
+  return true;
+}
+
+ScoreTile ScoreChanges::alter(ScoreTile tile, const Row* rows, Tile slopes) const {
+  ScoreVector bias;
+  ScoreVector mask;
+  for (int i = 0; i < tile.rows; ++i) {
+    const Row row = rows[i];
+    if (variant_.bias.present()) {
+      const auto bias_of = [&](Row of) {
+        return elements_at(variant_.bias, index_, of.head, query_of(of), tile.keys);
+      };
+      if (i + kPrefetchDistance < tile.rows) prefetch(bias_of(rows[i + kPrefetchDistance]));
+      load_scores(isa_, bias_of(row), bias.data());
+    }
+    isa_.change_scores(
+        {.values = tile.values.row(i),
+         .keys = tile.keys,
+         .scale = tile.scale * value(variant_.q_scale, row.head) *
+                  value(variant_.k_scale, row.head / group_size_),
+         .softcap = variant_.softcap,
+         .bias = variant_.bias.present() ? bias.data() : nullptr,
+         .alibi_slope = value(variant_.alibi_slopes, row.head),
+         .origin = AlibiOrigin::at(first_position_ + query_of(row)),
+         .mask = has_mask_ && load_mask(row, tile.keys, mask.data()) ? mask.data() : nullptr,
+         .slopes = slopes.data != nullptr ? slopes.row(i) : nullptr});
+  }
+  tile.scale = 1;
+  return tile;
+}
+
+const float* ScoreChanges::draw_factors(Row row, Range keys, float* room) const {
+  const DropoutPlan& dropout = variant_.dropout;
+  const int lead = keys.begin % DropoutStream::kSquare;
+  isa_.dropout_factors({.stream = dropout.stream(index_, row.head),
+                        .query = query_of(row),
+                        .keys = {keys.begin - lead, keys.end},
+                        .threshold = &dropout.threshold,
+                        .factor = dropout.factor},
+                       room);
+  return room + lead;
+}
+
+void ScoreChanges::drop(const ScoreTile& tile, const Row* rows) const {
+  ScoreVector room;
+  for (int i = 0; i < tile.rows; ++i) {
+    float* weights = tile.values.row(i);
+    isa_.multiply_add(1, weights, draw_factors(rows[i], tile.keys, room.data()), nullptr,
+                      tile.keys.size(), weights);
+  }
+}
+
+}  // namespace fulmen::kernels::cpu

@@ -1,0 +1,107 @@
+// Matrix products: cuts them into tasks (gemm_task.h), and shares those among the threads.
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/gemm/task.h"
+#include "kernels/cpu/tasks.h"
+
+namespace fulmen::kernels::cpu {
+namespace {
+
+struct PlannedProduct {
+  WeightProduct params;
+  GemmPlan plan;
+
+  [[nodiscard]] std::int64_t row_blocks() const { return ceil_div(params.m, plan.rows); }
+  /// For each matrix of the batch.
+  [[nodiscard]] std::int64_t tasks() const {
+    return row_blocks() * ceil_div(params.out_columns(), plan.columns);
+  }
+
+  /// Neighbouring tasks share their part of b.
+  [[nodiscard]] GemmTask task(const Isa& isa, std::int64_t index) const {
+    const int row = static_cast<int>(index % row_blocks()) * plan.rows;
+    const int column = static_cast<int>(index % tasks() / row_blocks()) * plan.columns;
+    return {isa,
+            params,
+            plan,
+            static_cast<int>(index / tasks()),
+            {row, lesser(row + plan.rows, params.m)},
+            {column, lesser(column + plan.columns, params.out_columns())}};
+  }
+};
+
+void move_to(Matrix& matrix, int batch, int row) {
+  if (matrix.data != nullptr) matrix.data = elements_at(matrix, batch, row, {}).data;
+}
+
+/// One group, as a product of its own. The rows that are left over have no terms, and so give 0.
+WeightProduct product_of_group(WeightProduct params, int group, Range rows) {
+  params.m = rows.size();
+  move_to(params.out, 0, rows.begin);
+  move_to(params.c, 0, rows.begin);
+  if (params.sources.data != nullptr) {
+    params.sources.data += rows.begin * params.sources.stride;
+  } else {
+    move_to(params.a, 0, rows.begin);
+  }
+  if (group == params.groups) {
+    params.k = 0;
+    params.bias = {};
+    params.b_scale = {};
+    return params;
+  }
+  for (Matrix* matrix : {&params.b, &params.block_scales, &params.bias}) move_to(*matrix, group, 0);
+  if (params.b_scale.values != nullptr)
+    params.b_scale.values += group * params.b_scale.batch_stride;
+  return params;
+}
+
+}  // namespace
+
+void gemm(const GemmParams& params, int threads) {
+  const Isa& isa = current_isa();
+  const PlannedProduct product{{params}, plan_gemm(params, threads)};
+  const GemmPlan& plan = product.plan;
+  const std::int64_t tasks = product.tasks();
+
+  std::optional<BlockProducts> blocks;
+  int last_threads = plan.threads;
+  if (plan.splits_depth) {
+    const int count = ceil_div(params.k, plan.depth);
+    blocks.emplace(params, count);
+    parallel_for(count * tasks, plan.threads, [&](std::int64_t index) {
+      product.task(isa, index % tasks).multiply_block(static_cast<int>(index / tasks), *blocks);
+    });
+    last_threads = useful_threads(kCostPerElement * count * params.m * params.n, threads);
+  }
+  parallel_for(params.batch * tasks, last_threads, [&](std::int64_t index) {
+    product.task(isa, index).run(blocks ? &*blocks : nullptr);
+  });
+}
+
+void weight_product(const WeightProduct& params, int threads) {
+  const Isa& isa = current_isa();
+  std::vector<PlannedProduct> products;
+  std::vector<std::int64_t> first_tasks{0};
+  int wanted_threads = 0;
+  for (int group = 0, begin = 0; begin < params.m; ++group) {
+    const Range rows{begin, params.end_of(group)};
+    if (rows.empty()) continue;
+    const WeightProduct own = product_of_group(params, group, rows);
+    products.push_back({own, plan_gemm(own, threads)});
+    first_tasks.push_back(first_tasks.back() + products.back().tasks());
+    wanted_threads += products.back().plan.threads;
+    begin = rows.end;
+  }
+  parallel_for(first_tasks.back(), lesser(wanted_threads, threads), [&](std::int64_t index) {
+    const auto first = std::ranges::upper_bound(first_tasks, index) - 1;
+    products[first - first_tasks.begin()].task(isa, index - *first).run(nullptr);
+  });
+}
+
+}  // namespace fulmen::kernels::cpu

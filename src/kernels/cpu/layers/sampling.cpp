@@ -1,0 +1,154 @@
+// Chooses a token from each row of logits. Every filter becomes a least weight, so that only the
+// few tokens near the top are ever sorted.
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <numeric>
+#include <span>
+
+#include "kernels/cpu/cpu.h"
+#include "kernels/cpu/simd/isa.h"
+#include "kernels/cpu/tasks.h"
+
+namespace fulmen::kernels::cpu {
+namespace {
+
+using Row = std::span<float>;
+
+/// The first of the largest logits, or kNoToken.
+int likeliest(Row logits) {
+  int best = kNoToken;
+  float largest = -kInfinity;
+  for (int i = 0; i < std::ssize(logits); ++i) {
+    if (logits[i] <= largest) continue;
+    if (!std::isfinite(logits[i])) return kNoToken;
+    best = i;
+    largest = logits[i];
+  }
+  return best;
+}
+
+float log_sum_exp(Row logits, float largest) {
+  double sum = 0;
+  for (const float logit : logits) sum += std::exp(logit - largest);
+  return largest + static_cast<float>(std::log(sum));
+}
+
+/// The k-th largest. `spare` is as long as `values`.
+float kth_largest(Row values, int k, float* spare) {
+  std::partial_sort_copy(values.begin(), values.end(), spare, spare + k, std::greater());
+  return spare[k - 1];
+}
+
+double sum_from(Row weights, float least) {
+  double sum = 0;
+  for (const float weight : weights) sum += weight >= least ? weight : 0;
+  return sum;
+}
+
+/// The least weight in the smallest set that has `share` of the weights from `least` up.
+float nucleus_edge(Row weights, float least, float share, float* spare) {
+  const double total = sum_from(weights, least);
+  // All the weights below this can't add up to what may be left out. The largest weight is 1.
+  const auto negligible = static_cast<float>((1 - share) * total / std::ssize(weights) / 2);
+  const float floor = std::max(least, negligible);
+  float* end = std::copy_if(weights.begin(), weights.end(), spare,
+                            [floor](float weight) { return weight >= floor; });
+  std::sort(spare, end, std::greater());
+  double sum = 0;
+  for (const float weight : Row(spare, end)) {
+    sum += weight;
+    if (sum >= share * total) return weight;
+  }
+  return floor;
+}
+
+/// Turns the logits into weights, of which the largest is 1.
+int draw(Row logits, int best, const SamplingRow& settings, float* spare) {
+  const float largest = logits[best];
+  const bool has_top_k = settings.top_k > 0 && settings.top_k < std::ssize(logits);
+  // Top-k compares logits, which a high temperature could round to equal weights.
+  const float lowest = has_top_k ? kth_largest(logits, settings.top_k, spare) : -kInfinity;
+  const Row weights = logits;
+  for (float& x : weights) x = x < lowest ? 0 : std::exp((x - largest) / settings.temperature);
+
+  float least = std::numeric_limits<float>::min();
+  if (settings.top_p < 1) least = nucleus_edge(weights, least, settings.top_p, spare);
+  least = std::max(least, settings.min_p);
+
+  const double target = uniform_number(settings) * sum_from(weights, least);
+  double sum = 0;
+  for (int i = 0; i < std::ssize(weights); ++i) {
+    sum += weights[i] >= least ? weights[i] : 0;
+    if (sum > target) return i;
+  }
+  return best;
+}
+
+int choose(const SamplingParams& params, const SamplingRow& settings, Row logits, float* spare) {
+  if (const std::uint32_t* mask = mask_of(params, settings)) {
+    for (int token = 0; token < params.vocabulary; ++token) {
+      if (!is_allowed(mask, token)) logits[token] = -kInfinity;
+    }
+  }
+  const Range run = adjustment_run(params, settings);
+  for (const TokenAdjustment& entry : std::span(params.adjustments + run.begin, run.size())) {
+    if (entry.token < 0 || entry.token >= params.vocabulary) continue;
+    logits[entry.token] = adjusted_logit(logits[entry.token], entry, settings);
+  }
+  const int best = likeliest(logits);
+  const bool draws = best != kNoToken && settings.temperature > 0;
+  return draws ? draw(logits, best, settings, spare) : best;
+}
+
+void list_likeliest(const SamplingParams& params, int row, Row logits, float log_total,
+                    std::int32_t* order) {
+  const int count = lesser(params.settings[row].top_logprobs, params.top_width);
+  std::iota(order, order + params.vocabulary, 0);
+  std::partial_sort(order, order + count, order + params.vocabulary, [logits](int a, int b) {
+    return logits[a] > logits[b] || (logits[a] == logits[b] && a < b);
+  });
+  const std::int64_t first = std::int64_t{row} * params.top_width;
+  for (int i = 0; i < count; ++i) {
+    params.top_tokens[first + i] = order[i];
+    params.top_logprobs[first + i] = logits[order[i]] - log_total;
+  }
+}
+
+void sample_row(const SamplingParams& params, int row) {
+  const SamplingRow& settings = params.settings[row];
+  const int size = params.vocabulary;
+  const Row given(params.logits + std::int64_t{row} * size, size);
+  const bool scores = settings.top_logprobs >= 0;
+  Scratch scratch;
+  float* spare = scratch.array<float>(size);
+  const Row logits = scores ? Row(scratch.array<float>(size), size) : given;
+  if (scores) std::ranges::copy(given, logits.begin());
+
+  std::int32_t& token = params.tokens[row];
+  token = settings.given == kNoToken ? choose(params, settings, logits, spare)
+                                     : clamped(settings.given, 0, size - 1);
+  if (!scores || token == kNoToken) return;
+  const int best = likeliest(given);
+  if (best == kNoToken) {
+    token = kNoToken;
+    return;
+  }
+  const float log_total = log_sum_exp(given, given[best]);
+  params.logprobs[row] = given[token] - log_total;
+  if (settings.top_logprobs > 0) {
+    list_likeliest(params, row, given, log_total, scratch.array<std::int32_t>(size));
+  }
+}
+
+}  // namespace
+
+void sample(const SamplingParams& params, int threads) {
+  const double cost = kCostPerElement * params.rows * params.vocabulary;
+  parallel_for(params.rows, useful_threads(cost, threads), [&](std::int64_t row) {
+    [[maybe_unused]] const FlushDenormals mode;
+    sample_row(params, static_cast<int>(row));
+  });
+}
+
+}  // namespace fulmen::kernels::cpu

@@ -1,0 +1,119 @@
+// The backward pass's scratch memory. But for a mask's lists, it grows linearly with the sequences.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "kernels/cuda/attention/padded_rows.h"
+#include "kernels/cuda/attention/score_mod/mask_blocks.h"
+#include "kernels/cuda/attention/varlen_plan.h"
+
+namespace fulmen::kernels::cuda {
+
+/// Into how many parts to cut each tile of keys: enough for two rounds of the GPU's `workers`, so
+/// long as a part has the steps to outweigh storing its sums.
+inline int key_splits(const AttentionProblem& problem, int keys, int queries, int workers) {
+  constexpr int kLeastSteps = 8;
+  const std::int64_t tiles =
+      problem.kv_heads * (problem.packed()
+                              ? greater(problem.k_rows / keys, greater(problem.batch, 1))
+                              : most_tiles(problem, {Cut::Along::kKeys, keys}));
+  const int rows = problem.packed() ? problem.q_rows / greater(problem.batch, 1) : problem.q_rows;
+  const std::int64_t steps =
+      std::int64_t{problem.heads / problem.kv_heads} * ceil_div(rows, queries);
+  return static_cast<int>(
+      greater<std::int64_t>(lesser(2 * workers / tiles, steps / kLeastSteps), 1));
+}
+
+/// How a family of kernels cuts the work.
+struct BackwardCuts {
+  int keys = 0, query_step = 0;   ///< Of the tiles of keys.
+  int queries = 0, key_step = 0;  ///< Of the tiles of queries; 0 if there are none.
+  int sum_columns = 0;            ///< Of the fp32 sums of dq that tiles of keys add to, if any.
+  int key_launches = 1;
+};
+
+class BackwardWorkspace {
+ public:
+  BackwardWorkspace(const AttentionBackwardParams& params, const AttentionVariant& variant,
+                    BackwardCuts cuts, int workers)
+      : params_(params),
+        value_dim_(variant.value_dim),
+        rows_(params.problem, cuts.query_step),
+        key_cut_{{Cut::Along::kKeys, cuts.keys},
+                 cuts.query_step,
+                 key_splits(params.problem, cuts.keys, cuts.query_step, workers)},
+        query_cut_{{Cut::Along::kQueries, cuts.queries}, cuts.key_step},
+        sum_columns_(cuts.sum_columns),
+        lse_(take(row_bytes())),
+        delta_(take(row_bytes())),
+        dq_sums_(take(row_bytes() * cuts.sum_columns)),
+        dk_parts_(take(part_bytes(params.problem.head_dim))),
+        dv_parts_(take(part_bytes(value_dim_))),
+        query_order_(take(cuts.queries > 0 ? order_bytes(params.problem, variant, query_cut_) : 0)),
+        key_order_bytes_(order_bytes(params.problem, variant, key_cut_)),
+        key_orders_(take(key_order_bytes_ * cuts.key_launches)) {}
+
+  [[nodiscard]] std::size_t bytes() const { return bytes_; }
+  [[nodiscard]] StepCut key_cut() const { return key_cut_; }
+  [[nodiscard]] StepCut query_cut() const { return query_cut_; }
+
+  // The rest is for when `params` has its workspace.
+
+  [[nodiscard]] QueryStatistics statistics() const { return {rows_, floats(lse_), floats(delta_)}; }
+  [[nodiscard]] float* dq_sums() const { return sum_columns_ > 0 ? floats(dq_sums_) : nullptr; }
+  /// Room for order_bytes.
+  [[nodiscard]] void* query_order() const { return floats(query_order_); }
+  [[nodiscard]] void* key_order(int launch = 0) const {
+    return floats(key_orders_ + launch * key_order_bytes_);
+  }
+
+  /// Where kernels write the gradient: to its tensor, or to its parts, with a head for each.
+  [[nodiscard]] HeadTensor dk() const {
+    return target_of(params_.dk, params_.problem.head_dim, dk_parts_);
+  }
+  [[nodiscard]] HeadTensor dv() const { return target_of(params_.dv, value_dim_, dv_parts_); }
+
+  /// Queues what comes before the products, and what comes after them.
+  void prepare(const Launch& launch) const;
+  void add_parts(const Launch& launch) const;
+
+ private:
+  std::size_t take(std::size_t size) {
+    const std::size_t start = bytes_;
+    bytes_ += round_up<std::size_t>(size, 256);
+    return start;
+  }
+
+  [[nodiscard]] std::size_t row_bytes() const {
+    return sizeof(float) * rows_.start(params_.problem.heads, 0);
+  }
+
+  [[nodiscard]] std::size_t part_bytes(int dim) const {
+    if (key_cut_.splits == 1) return 0;
+    const AttentionProblem& problem = params_.problem;
+    return sizeof(float) * problem.tensor_batch() * problem.k_rows * problem.kv_heads *
+           key_cut_.splits * dim;
+  }
+
+  [[nodiscard]] float* floats(std::size_t offset) const {
+    return reinterpret_cast<float*>(static_cast<char*>(params_.workspace) + offset);
+  }
+
+  [[nodiscard]] HeadTensor target_of(const HeadTensor& gradient, int dim, std::size_t parts) const {
+    if (key_cut_.splits == 1) return gradient;
+    const std::int64_t row = std::int64_t{params_.problem.kv_heads} * key_cut_.splits * dim;
+    return {floats(parts), row * params_.problem.k_rows, row, dim};
+  }
+
+  const AttentionBackwardParams& params_;
+  int value_dim_;
+  PaddedRows rows_;
+  StepCut key_cut_, query_cut_;
+  int sum_columns_;
+  std::size_t bytes_ = 0;
+  std::size_t lse_, delta_, dq_sums_, dk_parts_, dv_parts_, query_order_;
+  std::size_t key_order_bytes_, key_orders_;
+};
+
+}  // namespace fulmen::kernels::cuda

@@ -1,0 +1,47 @@
+// From a dtype and a head dim to the kernel that was built for them.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "fulmen/dtype.h"
+#include "fulmen_head_dims.h"
+#include "kernels/cuda/attention/score_mod/score_class.h"
+
+namespace fulmen::kernels::cuda {
+
+/// Calls visit<T, D>() with the smallest built head dim D that is enough.
+template <int... kHeadDims, typename Visit>
+void with_kernel(DType dtype, int head_dim, const Visit& visit) {
+  const auto with_type = [&]<typename T>() {
+    (void)((head_dim <= kHeadDims && (visit.template operator()<T, kHeadDims>(), true)) || ...);
+  };
+  if (dtype == DType::kFloat16) {
+    with_type.template operator()<__half>();
+  } else {
+    with_type.template operator()<__nv_bfloat16>();
+  }
+}
+
+/// Calls visit<T, D, class>() for the build of a dense kernel that a call needs. A backend has the
+/// plain class, that for all options, and perhaps kLesser ones. The narrower of k and v is padded
+/// with zeros as it is loaded.
+template <ScoreClass... kLesser, typename Params, typename Visit>
+void with_build(const Params& params, const AttentionVariant& variant, const Visit& visit) {
+  const auto with_class = [&]<ScoreClass kClass, int... kHeadDims>() {
+    with_kernel<kHeadDims...>(
+        params.q.dtype, greater(params.problem.head_dim, variant.value_dim),
+        [&]<typename T, int kHeadDim>() { visit.template operator()<T, kHeadDim, kClass>(); });
+    return true;
+  };
+  const ScoreClass needed = score_class(variant);
+  if (needed == ScoreClass::kPlain) {
+    with_class.template operator()<ScoreClass::kPlain, FULMEN_HEAD_DIMS>();
+  } else if (!((needed == kLesser &&
+                with_class.template operator()<kLesser, FULMEN_VARIED_HEAD_DIMS>()) ||
+               ...)) {
+    with_class.template operator()<ScoreClass::kAll, FULMEN_VARIED_HEAD_DIMS>();
+  }
+}
+
+}  // namespace fulmen::kernels::cuda

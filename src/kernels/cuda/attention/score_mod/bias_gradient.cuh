@@ -1,0 +1,167 @@
+// The sum of bias_sums.h on any GPU, in any dtype.
+//
+// Algorithm. A block takes a tile of 64 x 64. For each term it computes S and dP again, panel by
+// panel (panel.cuh), and adds dS to registers.
+//
+// Shared memory. Each warp's hook; two stages of two panels, which in the end hold the sums.
+//
+// Barriers. The block's, once for each panel: it has landed, and the other stage is free.
+#pragma once
+
+#include "kernels/cuda/attention/score_mod/bias_term.cuh"
+#include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/device/panel.cuh"
+#include "kernels/cuda/device/split_float.cuh"
+
+namespace fulmen::kernels::cuda {
+
+template <typename T>
+class BiasBlock {
+ public:
+  static constexpr bool kExact = std::is_same_v<T, float>;
+  using Term = BiasTerm<kBiasTile, kExact>;
+
+  struct Shared {
+    typename Term::Hook hooks[kPanelWarps];
+    union {
+      alignas(16) char panels[2][2][kBiasTile * Panel<T>::kRowBytes];
+      float sums[kBiasTile][kBiasTile + 1];
+    };
+  };
+
+  FULMEN_DEVICE explicit BiasBlock(const BiasArguments& arguments)
+      : arguments_(arguments),
+        problem_(arguments.problem),
+        variant_(arguments.variant),
+        shared_(dynamic_shared<Shared>()),
+        warp_(uniform(static_cast<int>(threadIdx.x / 32))) {}
+
+  FULMEN_DEVICE void run(std::int64_t item) {
+    const ScoreAxes tile = arguments_.tiles.at(item / arguments_.parts);
+    const auto part = static_cast<int>(item % arguments_.parts);
+    sums_.clear();
+    for (std::int64_t number = part; number < arguments_.terms.count();
+         number += arguments_.parts) {
+      const ScoreAxes term = arguments_.terms.at(number);
+      add_term(tile.batch + term.batch, tile.heads + term.heads,
+               (tile.queries + term.queries) * kBiasTile, (tile.keys + term.keys) * kBiasTile);
+    }
+    store(tile, part);
+  }
+
+ private:
+  using Scores = Accumulator<kBiasTile>;
+  using Rows = HeadRows<T>;
+
+  FULMEN_DEVICE Panel<T> panel(int stage, int side) const {
+    return {shared_address(shared_.panels[stage][side])};
+  }
+
+  FULMEN_DEVICE void start(const Rows (&sides)[2], int column) const {
+#pragma unroll
+    for (int side = 0; side < 2; ++side)
+      copy_panel<kBiasTile>(panel(next_, side), sides[side], 0, column);
+  }
+
+  template <typename Product, typename Then>
+  FULMEN_DEVICE void multiply(Scores (&result)[1], const Rows (&sides)[2], const Then& then) {
+#pragma unroll 1
+    for (int column = 0; column < sides[0].dim; column += kPanelColumns) {
+      wait_for_all_chunks();
+      __syncthreads();
+      const int stage = next_;
+      next_ ^= 1;
+      if (column + kPanelColumns < sides[0].dim) {
+        start(sides, column + kPanelColumns);
+      } else {
+        then();
+      }
+      const Panel<T> own = panel(stage, 0).from_row(16 * warp_);
+      if constexpr (kExact) {
+        add_rounded_row_products<Product>(result, own, panel(stage, 1), sides[0].dim - column);
+      } else {
+        add_row_products<HalfProduct<T>>(result, own, panel(stage, 1), sides[0].dim - column);
+      }
+    }
+  }
+
+  FULMEN_DEVICE void add_term(int batch, int head, int query, int key) {
+    const Sequence sequence = sequence_at(problem_, batch);
+    if (!Term::exists(sequence, query, key)) return;
+    const int kv_head = head / (problem_.heads / problem_.kv_heads);
+    const Rows scored[] = {
+        Rows::template of<false>(arguments_.q, sequence, head, problem_.head_dim).from(query),
+        Rows::template of<true>(arguments_.k, sequence, kv_head, problem_.head_dim).from(key)};
+    const Rows weighed[] = {
+        Rows::template of<false>(arguments_.dout, sequence, head, variant_.value_dim).from(query),
+        Rows::template of<true>(arguments_.v, sequence, kv_head, variant_.value_dim).from(key)};
+    start(scored, 0);
+    Term term(arguments_, shared_.hooks[warp_], batch, head, query + 16 * warp_, key);
+    Scores scores[1] = {}, dweights[1] = {};
+    multiply<ScoreProduct<>>(scores, scored, [&] { start(weighed, 0); });
+    multiply<ValueProduct>(dweights, weighed, [] {});
+    term.weigh(scores[0]);
+    term.add_to(sums_, scores[0], dweights[0]);
+  }
+
+  /// Adds so many sums, `stride` apart, to the first. Each of kBiasTile threads takes one line.
+  FULMEN_DEVICE void fold(int line_stride, int stride) {
+    if (threadIdx.x < kBiasTile) {
+      float* line = &shared_.sums[0][0] + threadIdx.x * line_stride;
+      float sum = 0.0F;
+      for (int i = 0; i < kBiasTile; ++i) sum += line[i * stride];
+      line[0] = sum;
+    }
+    __syncthreads();
+  }
+
+  FULMEN_DEVICE void store(const ScoreAxes& tile, int part) {
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < sums_.kSize; ++i) {
+      shared_.sums[16 * warp_ + fragment_row(lane_index(), fragment_half(i))]
+                  [fragment_column(lane_index(), i)] = sums_[i];
+    }
+    __syncthreads();
+    if (arguments_.queries == 1) fold(1, kBiasTile + 1);
+    if (arguments_.keys == 1) fold(kBiasTile + 1, 1);
+    const int query = tile.queries * kBiasTile;
+    const int key = tile.keys * kBiasTile;
+    const int rows = lesser(arguments_.queries - query, int{kBiasTile});
+    const int columns = arguments_.keys - key;
+    const int column = static_cast<int>(threadIdx.x % kBiasTile);
+    const ScoreTensor& target = arguments_.target;
+    const std::int64_t start =
+        part * arguments_.part_stride + target.offset(tile.batch, tile.heads, query, key + column);
+    for (int row = static_cast<int>(threadIdx.x / kBiasTile); row < rows && column < columns;
+         row += kPanelThreads / kBiasTile) {
+      store_float(target.data, target.dtype, start + row * target.query_stride,
+                  shared_.sums[row][column]);
+    }
+    __syncthreads();
+  }
+
+  const BiasArguments& arguments_;
+  const AttentionProblem& problem_;
+  const AttentionVariant& variant_;
+  Shared& shared_;
+  int warp_;
+  int next_ = 0;  ///< The stage that copies go to.
+  Scores sums_;
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kPanelThreads, sizeof(T) == 2 ? 3 : 2)
+    bias_gradient_kernel(const __grid_constant__ BiasArguments arguments) {
+  if constexpr (FULMEN_ARCHITECTURE >= 80) {
+    let_next_kernel_start();
+    wait_for_earlier_kernel();
+    BiasBlock<T> block(arguments);
+    for (std::int64_t item = blockIdx.x; item < arguments.tiles.count() * arguments.parts;
+         item += gridDim.x) {
+      block.run(item);
+    }
+  }
+}
+
+}  // namespace fulmen::kernels::cuda

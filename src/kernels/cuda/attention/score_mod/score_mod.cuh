@@ -1,0 +1,243 @@
+// The one hook through which a variant (kernels/params/score_mod.h) changes a warp's 16 rows of
+// scores.
+//
+// Each option is a loop over the registers behind a branch that the whole warp takes alike, so one
+// kernel serves every combination and pays only for those in use. All state lies in shared memory
+// that is the warp's own. For each step a kernel calls, from all lanes:
+//
+//   open     if the head or the sequence is new;
+//   fetch    as early as it can, once the step before is done with;
+//   apply or skip; in the backward pass, differentiate, or its two halves.
+//
+// Causality, windows and the sequence's end remain the kernel's to hide, by selection, after apply.
+// The hook waits for all of the thread's asynchronous copies when it needs its own.
+#pragma once
+
+#include <cfloat>
+#include <cstdint>
+
+#include "kernels/cuda/attention/backward_softmax.cuh"
+#include "kernels/cuda/attention/masking.cuh"
+#include "kernels/cuda/attention/score_mod/arithmetic.cuh"
+#include "kernels/cuda/attention/score_mod/bias_loader.cuh"
+#include "kernels/cuda/attention/tile_steps.h"
+
+namespace fulmen::kernels::cuda {
+
+FULMEN_DEVICE Step uniform(const Step& step) {
+  return {uniform(step.left), uniform(step.first), uniform(step.head),
+          StepMask(uniform(static_cast<int>(step.mask)))};
+}
+
+/// For 16 held rows from `row` on, which are keys or else queries.
+template <bool kKeys>
+FULMEN_DEVICE ScorePlace place_in(const Step& step, int row) {
+  return {kKeys ? step.first : row, kKeys ? row : step.first, step.mask};
+}
+
+/// kExact keeps fp32's accuracy.
+template <int kColumns, bool kTurned = false, ScoreClass kClass = ScoreClass::kAll,
+          bool kExact = false>
+class ScoreChanges : public HeadTerms<kColumns, kTurned, kClass> {
+  using Terms = HeadTerms<kColumns, kTurned, kClass>;
+  using Terms::kArithmetic;
+  using Terms::terms_;
+  static constexpr bool kLoads = has_loads(kClass);
+
+ public:
+  using Scores = Accumulator<kColumns>;
+  using Dropped = typename Terms::Dropped;
+
+  /// Starts to copy the step's bias, or else its mask.
+  FULMEN_DEVICE void fetch(const AttentionVariant& variant, ScorePlace place) {
+    if constexpr (kLoads) {
+      const ScoreTensor& bias = variant.bias;
+      if (!bias.present()) return fetch_mask(variant, place);
+      if (bias.dtype == DType::kFloat32) {
+        window_.template fetch<float>(source(bias, 4, place));
+      } else {
+        window_.template fetch<std::uint16_t>(source(bias, 2, place));
+      }
+    }
+  }
+
+  FULMEN_DEVICE void skip() const {
+    if constexpr (kLoads) window_.wait();
+  }
+
+  /// Whether ALiBi lifts these scores above those met before, so that a softmax needs a new
+  /// reference. Its walk goes down from the last key, or else starts at the diagonal.
+  FULMEN_DEVICE bool rises(const AttentionVariant& variant, ScorePlace place,
+                           bool from_last) const {
+    if (!slopes(variant)) return false;
+    const int above = uniform(place.key - terms_.origin.near - place.query);
+    return above > -2 * kColumns && (from_last || above < 2 * kColumns);
+  }
+
+  /// Changes raw products. The result times them gives the final scores.
+  FULMEN_DEVICE float apply(const AttentionVariant& variant, Scores& scores, ScorePlace place) {
+    if (caps(variant)) take_tanh<kExact>(scores, terms_.scale);
+    return add_and_mask(variant, scores, place);
+  }
+
+  /// Turns raw products into weights before dropout. hide(scores) sets those that the kernel hides
+  /// to -inf. A softcap's derivative goes to chain(i, factor).
+  template <typename Values, typename Hide, typename Chain>
+  FULMEN_DEVICE void recompute(const AttentionVariant& variant, Scores& scores, ScorePlace place,
+                               Values lse, const Hide& hide, const Chain& chain) {
+    if (caps(variant)) {
+      take_tanh<kExact>(scores, terms_.scale);
+#pragma unroll
+      for (int i = 0; i < scores.kSize; ++i) chain(i, tanh_slope(scores[i]));
+    }
+    weigh_with_care(scores, add_and_mask(variant, scores, place), lse, hide);
+  }
+
+  /// A whole backward step. `scores` becomes dv's factor, the weights after dropout, and `dweights`
+  /// that of dq and dk. ResultFactors has the rest.
+  template <typename Values, typename Hide>
+  FULMEN_DEVICE void differentiate(const AttentionVariant& variant, Scores& scores,
+                                   Scores& dweights, ScorePlace place, const Dropped& dropped,
+                                   Values lse, Values delta, const Hide& hide) {
+    this->centre(variant, dweights, dropped, delta);
+    this->apply_q_scale(variant, dweights);
+    recompute(variant, scores, place, lse, hide, [&](int i, float by) { dweights[i] *= by; });
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) dweights[i] *= scores[i];
+    Terms::drop(variant, scores, dropped);
+  }
+
+  /// The same in two halves, of which the first needs no dP. `careful` says that the kernel hides
+  /// some scores, or that an LSE is huge.
+  template <typename Values, typename Hide>
+  FULMEN_DEVICE void begin_gradients(const AttentionVariant& variant, Scores& scores,
+                                     ScorePlace place, Values lse, bool careful, const Hide& hide) {
+    if constexpr (kClass != ScoreClass::kAll) {
+      if (caps(variant)) return take_tanh<kExact>(scores, terms_.scale);
+      const float scale = add_and_mask(variant, scores, place);
+      if (careful) return weigh_with_care(scores, scale, lse, hide);
+      recompute_weights(scores, scale, lse);
+    }
+  }
+
+  template <typename T, typename Values, typename Hide>
+  FULMEN_DEVICE void end_gradients(const AttentionVariant& variant, Scores& scores,
+                                   Scores& dweights, ScorePlace place, const Dropped& dropped,
+                                   Values lse, Values delta, bool careful, const Hide& hide,
+                                   Operand<T, kColumns>& dscores) {
+    if constexpr (kClass == ScoreClass::kAll) {
+      differentiate(variant, scores, dweights, place, dropped, lse, delta, hide);
+      dscores.round_from(dweights);
+    } else {
+      Terms::drop(variant, dweights, dropped);
+      const float factor = this->value_factor();
+      const auto centred = [&](int i) { return fmaf(dweights[i], factor, -delta(i)); };
+      if (!caps(variant)) {
+        round_each(dscores, [&](int i) { return scores[i] * centred(i); });
+      } else if (!careful && !slopes(variant)) {
+        capped_gradients(dscores, scores, bounded_softcap(variant), lse, centred);
+      } else {
+#pragma unroll
+        for (int i = 0; i < scores.kSize; ++i) dweights[i] = tanh_slope(scores[i]) * centred(i);
+        weigh_with_care(scores, add_and_mask(variant, scores, place), lse, hide);
+        round_each(dscores, [&](int i) { return scores[i] * dweights[i]; });
+      }
+      Terms::drop(variant, scores, dropped);
+    }
+  }
+
+  FULMEN_DEVICE auto& window() { return window_; }
+
+  FULMEN_DEVICE WindowSource source(const ScoreTensor& tensor, int bytes, ScorePlace place) const {
+    return {static_cast<const char*>(tensor.data) +
+                tensor.offset(terms_.batch, terms_.head, 0, 0) * bytes,
+            tensor.query_stride,
+            tensor.key_stride,
+            place.query,
+            place.key,
+            terms_.q_len,
+            terms_.k_len};
+  }
+
+ private:
+  static FULMEN_DEVICE bool caps(const AttentionVariant& variant) {
+    return kArithmetic && variant.softcap > 0;
+  }
+  static FULMEN_DEVICE bool slopes(const AttentionVariant& variant) {
+    return kArithmetic && variant.alibi_slopes.present();
+  }
+
+  /// All that comes after the softcap's tanh.
+  FULMEN_DEVICE float add_and_mask(const AttentionVariant& variant, Scores& scores,
+                                   ScorePlace place) {
+    float scale = caps(variant) ? bounded_softcap(variant) : terms_.scale;
+    if constexpr (kLoads) {
+      if (variant.bias.present()) {
+        add_bias(variant.bias, scores, scale, place);
+        fetch_mask(variant, place);
+        scale = 1.0F;
+      }
+    }
+    if (slopes(variant)) {
+      add_alibi<kTurned, kExact>(scores, scale, terms_, place);
+      scale = 1.0F;
+    }
+    if constexpr (kLoads) {
+      // -inf must stay -inf when it is scaled.
+      if (any_lane(!(scale >= FLT_MIN))) {
+        finalise_scores(scores, scale);
+        scale = 1.0F;
+      }
+      if (place.mask != StepMask::kNone) hide(variant, scores, place);
+    }
+    return scale;
+  }
+
+  template <typename Values, typename Hide>
+  static FULMEN_DEVICE void weigh_with_care(Scores& scores, float scale, Values lse,
+                                            const Hide& hide) {
+    finalise_scores(scores, scale);
+    hide(scores);
+    recompute_final_weights(scores, lse);
+  }
+
+  FULMEN_DEVICE void fetch_mask(const AttentionVariant& variant, ScorePlace place) {
+    if (place.mask == StepMask::kNone || !variant.mask.present()) return;
+    window_.template fetch<std::uint8_t>(source(variant.mask, 1, place));
+  }
+
+  FULMEN_DEVICE void add_bias(const ScoreTensor& bias, Scores& scores, float scale,
+                              ScorePlace place) {
+    const auto add = [&](int i, float value) { scores[i] = fmaf(scores[i], scale, value); };
+    window_.wait();
+    if (bias.dtype == DType::kFloat32) {
+      const WindowSource from = source(bias, 4, place);
+      window_.template read<float, 0>(from, add);
+      window_.template fetch<float>(from, 1);
+      window_.wait();
+      window_.template read<float, 1>(from, add);
+    } else if (bias.dtype == DType::kFloat16) {
+      window_.template read_halves<__half>(source(bias, 2, place), add);
+    } else {
+      window_.template read_halves<__nv_bfloat16>(source(bias, 2, place), add);
+    }
+  }
+
+  FULMEN_DEVICE void hide(const AttentionVariant& variant, Scores& scores, ScorePlace place) {
+    const WindowSource from = source(variant.mask, 1, place);
+    window_.wait();
+    const BlockMap& map = variant.blocks;
+    if (place.mask == StepMask::kBlocks && map.states.present()) {
+      window_.overlay(from, map,
+                      static_cast<const BlockState*>(map.states.data) +
+                          map.states.offset(terms_.batch, terms_.head, 0, 0),
+                      variant.mask.present());
+    }
+    window_.template read<std::uint8_t>(
+        from, [&](int i, std::uint8_t kept) { scores[i] = kept != 0 ? scores[i] : -kInfinity; });
+  }
+
+  Optional<kLoads, ScoreWindow<kColumns, kTurned>> window_;
+};
+
+}  // namespace fulmen::kernels::cuda

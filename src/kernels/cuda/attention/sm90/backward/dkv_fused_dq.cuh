@@ -1,0 +1,232 @@
+// dk, dv and dq together. Each warpgroup takes 64 of the tile's keys.
+//
+// A step has two turns. In the first a warpgroup issues dP^T = V dO^T and dV += P^T dO, and then
+// makes dS^T. In the second it issues S^T = K Q^T for the next step and dK += dS^T Q, and then
+// makes the next P^T.
+//
+// Both warpgroups put dS^T into shared memory, the second turn also computes 64 x 64 of
+// dQ = dS K over all 128 keys, and TMA adds that to the sums in global memory. The order of the
+// turns tells group 1 that group 0 has written dS^T, and has read the old one. Two more named
+// barriers tell group 0 the same of group 1.
+#pragma once
+
+#include "kernels/cuda/attention/sm90/backward/dkv_layout.cuh"
+#include "kernels/cuda/device/sm90/wgmma.cuh"
+
+namespace fulmen::kernels::sm90 {
+
+template <typename T, BackwardConfig kConfig>
+class TogetherConsumer {
+ public:
+  using Shared = DkvShared<T, kConfig>;
+  using TileReader = typename Shared::Queue::Reader;
+
+  FULMEN_DEVICE TogetherConsumer(const DkvArguments<has_hook(kConfig.scores)>& arguments,
+                                 Shared& shared, int warp)
+      : arguments_(arguments),
+        shared_(shared),
+        warp_(warp),
+        tiles_(shared.queue.pipeline),
+        keys_(shared.k_pipeline),
+        values_(shared.v_pipeline),
+        queries_(shared.q_pipeline),
+        douts_(shared.do_pipeline),
+        turns_(warp / 4) {}
+
+  FULMEN_DEVICE void run() {
+    if (!walk_.open(shared_.queue.wait(tiles_), warp_ * 16)) return;
+    dk_.clear();
+    dv_.clear();
+    signal_group_0(kScoresRead);
+    keys_.wait_full();
+    queries_.wait_full();
+    turns_.wait();
+    issue_scores(keys_, queries_);
+    turns_.pass();
+    weigh<0>(tiles_, queries_);
+
+    for (bool first = true, more = true; more;) {
+      differentiate(first);
+
+      // After the last tile, the scores of a step that doesn't exist are made and ignored.
+      const std::int64_t dq_row = scratch_row();
+      first = walk_.last();
+      const auto next_tile = first ? tiles_.next() : tiles_;
+      const auto next_keys = first ? keys_.next() : keys_;
+      if (first) {
+        if (kConfig.drops) dv_.scale_rows({arguments_.dropout.factor, arguments_.dropout.factor});
+        store_key_gradient<T>(dv_, arguments_.dv, tile(), warp_ * 16);
+        more = walk_.open(shared_.queue.wait(next_tile), warp_ * 16);
+        if (more) next_keys.wait_full();
+      } else {
+        walk_.advance();
+      }
+      if (more) queries_.next().wait_full();
+      turns_.wait();
+      issue_scores(next_keys, queries_.next());
+      issue_dk();
+      issue_dq();
+      turns_.pass();
+      // This waits for dK too, so that P can take the registers of dS.
+      weigh<1>(next_tile, queries_.next());
+      wait_products<1>(dk_, dscores_);
+      queries_.release();
+      add_dq(dq_row);
+      if (first) close_tile();
+    }
+    wait_stores_read();
+  }
+
+ private:
+  static constexpr int kQueries = kConfig.dkv.queries;
+  static constexpr int kHeadDim = kConfig.head_dim;
+  static constexpr int kScoresWritten = 3;
+  static constexpr int kScoresRead = 4;
+  static_assert(kQueries * kHeadDim == 2 * 64 * DqPart::kColumns);
+
+  FULMEN_DEVICE int group() const { return warp_ / 4; }
+  FULMEN_DEVICE const KeyTile& tile() const { return shared_.queue.at(tiles_); }
+
+  FULMEN_DEVICE void signal_group_0(int barrier) const {
+    if (group() == 1) named_arrive(barrier, 2 * kWarpgroup);
+  }
+  FULMEN_DEVICE void await_group_1(int barrier) const {
+    if (group() == 0) named_sync(barrier, 2 * kWarpgroup);
+  }
+
+  FULMEN_DEVICE std::int64_t scratch_row() const {
+    return arguments_.statistics.rows.start(walk_.steps().head,
+                                            tile().scratch_block + walk_.steps().block);
+  }
+
+  /// scores = K Q^T
+  template <typename Keys, typename Queries>
+  FULMEN_DEVICE void issue_scores(const Keys& keys, const Queries& queries) {
+    begin_products(scores_);
+    multiply(scores_, rows_of(shared_.k[keys.stage()], group() * 64),
+             rows_of(shared_.q[queries.stage()]), Sum::kReplace);
+    commit_products();
+  }
+
+  FULMEN_DEVICE void issue_dk() {
+    begin_products(dk_, dscores_);
+    multiply(dk_, dscores_, columns_of(shared_.q[queries_.stage()]), Sum::kAdd);
+    commit_products();
+  }
+
+  /// The groups share a block's dq by rows or by columns, whichever it has 128 of.
+  FULMEN_DEVICE void issue_dq() {
+    await_group_1(kScoresWritten);
+    begin_products(dq_);
+    multiply(dq_, columns_of(shared_.dscores, group() * (kQueries - 64)),
+             columns_of(shared_.k[keys_.stage()], group() * (kHeadDim - 64)), Sum::kReplace);
+    commit_products();
+  }
+
+  /// Waits for the scores, with kPending later groups of products still running, and makes P^T.
+  template <int kPending, typename Queries>
+  FULMEN_DEVICE void weigh(const TileReader& tile, const Queries& queries) {
+    const auto& lse = shared_.lse[queries.stage()];
+    const bool careful = walk_.needs_care(lse);
+    wait_products<kPending>(scores_);
+    walk_.weigh(scores_, shared_.queue.at(tile), warp_ * 16, arguments_.work.problem().scale, lse,
+                careful);
+    weights_.round_from(scores_);
+    hold(weights_);
+  }
+
+  /// Issues dP^T and dV, and waits for dP^T.
+  FULMEN_DEVICE void first_turn(Operand<T, kQueries>& weights) {
+    const auto& dout = shared_.dout[douts_.stage()];
+    if (kConfig.drops) hold(weights);
+    turns_.wait();
+    begin_products(scores_, dv_, weights);
+    multiply(scores_, rows_of(shared_.v[values_.stage()], group() * 64), rows_of(dout),
+             Sum::kReplace);
+    commit_products();
+    multiply(dv_, weights, columns_of(dout), Sum::kAdd);
+    commit_products();
+    turns_.pass();
+
+    wait_products<1>(scores_);
+    if (walk_.last()) values_.release();
+  }
+
+  /// The step's first turn, and dS^T.
+  FULMEN_DEVICE void differentiate(bool first) {
+    if (first) values_.wait_full();
+    douts_.wait_full();
+    const cuda::ColumnValues delta{shared_.delta[douts_.stage()]};
+    if constexpr (kConfig.drops) {
+      static_assert(kConfig.dkv.do_stages == 2, "the stage is the parity of the step");
+      const auto dropped = shared_.cells[group()].take(warp_ % 4, douts_.stage());
+      // The weights that dropout keeps borrow the registers of dS, which is rounded after dV.
+      dscores_ = dropped.kept_of(weights_);
+      first_turn(dscores_);
+      dropped.clear_in(scores_);
+#pragma unroll
+      for (int i = 0; i < scores_.kSize; ++i) {
+        const float2 weights = cuda::pair_of(weights_, i / 2);
+        scores_[i] = (i % 2 == 0 ? weights.x : weights.y) *
+                     fmaf(scores_[i], arguments_.dropout.factor, -delta(i));
+      }
+      hold(scores_);
+      wait_products<0>(dv_, dscores_);
+      dscores_.round_from(scores_);
+    } else {
+      first_turn(weights_);
+      cuda::score_gradients(dscores_, weights_, scores_, delta);
+      hold(dscores_);
+      wait_products<0>(dv_, weights_);
+    }
+    douts_.release();
+    await_group_1(kScoresRead);
+    shared_.dscores.write(warp_ * 16, 0, dscores_);
+    fence_shared_for_async();
+    signal_group_0(kScoresWritten);
+  }
+
+  FULMEN_DEVICE void add_dq(std::int64_t scratch_row) {
+    DqPart* sums = reinterpret_cast<DqPart*>(arguments_.dq_sums + scratch_row * kHeadDim) + warp_;
+    wait_products<0>(dq_);
+    signal_group_0(kScoresRead);
+    DqPart& part = shared_.dq_parts[warp_];
+    wait_stores_read();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < dq_.kSize; i += 4) {
+      part.words[i / 4][cuda::lane_index()] = {dq_[i], dq_[i + 1], dq_[i + 2], dq_[i + 3]};
+    }
+    fence_shared_for_async();
+    __syncwarp();
+    if (cuda::lane_index() == 0) add_floats(reinterpret_cast<float*>(sums), &part, sizeof part);
+  }
+
+  FULMEN_DEVICE void close_tile() {
+    keys_.release();
+    const float scale = arguments_.work.problem().scale;
+    dk_.scale_rows({scale, scale});
+    store_key_gradient<T>(dk_, arguments_.dk, tile(), warp_ * 16);
+    tiles_.release();
+  }
+
+  const DkvArguments<has_hook(kConfig.scores)>& arguments_;
+  Shared& shared_;
+  int warp_;  ///< Among the consumers.
+
+  TileReader tiles_;
+  Cursor<kConfig.dkv.k_stages> keys_;
+  Cursor<kConfig.dkv.v_stages> values_;
+  Cursor<kConfig.dkv.q_stages> queries_;
+  Cursor<kConfig.dkv.do_stages> douts_;
+  Turns<2> turns_;
+  static_assert(kConfig.dkv.k_stages > 1, "a tile's keys are held into the next tile's first step");
+
+  QueryWalk<kQueries> walk_;
+  Accumulator<kQueries> scores_;  ///< S^T, and later dP^T.
+  Operand<T, kQueries> weights_, dscores_;
+  Accumulator<kHeadDim> dk_, dv_;
+  Accumulator<DqPart::kColumns> dq_;
+};
+
+}  // namespace fulmen::kernels::sm90

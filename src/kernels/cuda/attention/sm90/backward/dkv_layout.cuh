@@ -1,0 +1,117 @@
+// What the warps of the dk and dv kernel share: its arguments and its shared memory.
+#pragma once
+
+#include "kernels/cuda/attention/sm90/backward/config.h"
+#include "kernels/cuda/attention/sm90/backward/dropout.cuh"
+#include "kernels/cuda/attention/sm90/q_block_iterator.cuh"
+#include "kernels/cuda/attention/store_rows.cuh"
+#include "kernels/cuda/device/sm90/tma.cuh"
+
+namespace fulmen::kernels::sm90 {
+
+template <bool kVaried>
+using KeyWorkFor = std::conditional_t<kVaried, VariedKeyWork, KeyWork>;
+
+template <bool kVaried>
+struct DkvArguments {
+  CUtensorMap q, dout, k, v;
+  KeyWorkFor<kVaried> work;
+  cuda::QueryStatistics statistics;
+  float* dq_sums;
+  cuda::RowSink dk, dv;
+  cuda::SoleOption sole;
+  DropoutPlan dropout;
+};
+
+/// A warp's 16 x 64 part of one block's dq sums. It stays in register order, in shared and in
+/// global memory, so that every access is a run of 16-byte words.
+struct DqPart {
+  static constexpr int kColumns = 64;
+  float4 words[kColumns / 8][32];
+};
+
+/// The ring of Q blocks with their LSEs, or that of dO blocks with their deltas.
+template <typename Block, int kStages>
+struct QueryRing {
+  Block (&blocks)[kStages];
+  float (&statistics)[kStages][Block::kRows];
+  Pipeline<kStages>& pipeline;
+};
+
+template <typename T, BackwardConfig kConfig>
+struct DkvShared {
+  static constexpr DkvConfig kDkv = kConfig.dkv;
+  static constexpr bool kRoles = kDkv.team == DkvTeam::kRoles;
+  static constexpr int kWarps = 8;
+  static constexpr int kHandovers = 2;
+  using Tile = typename KeyWorkFor<has_hook(kConfig.scores)>::Tile;
+  using Queue = TileQueue<Tile>;
+  using Walk = std::conditional_t<has_hook(kConfig.scores), VariedQueryWalk<kDkv.queries>,
+                                  QueryWalk<kDkv.queries>>;
+  using Keys = SharedTile<T, kDkv.keys(), kConfig.head_dim>;
+  using Block = SharedTile<T, kDkv.queries, kConfig.head_dim>;
+
+  Keys k[kDkv.k_stages];
+  Keys v[kDkv.v_stages];
+  Block q[kDkv.q_stages];
+  Block dout[kDkv.do_stages];
+  Optional<kDkv.with_dq(), SharedTile<T, kDkv.keys(), kDkv.queries>> dscores;
+  Optional<kDkv.with_dq(), DqPart[kWarps]> dq_parts;
+  /// P on its way from one role to the other, in register order.
+  Optional<kRoles, uint4[kHandovers][kDkv.queries / 16][kWarpgroup]> weights;
+  alignas(16) float lse[kDkv.q_stages][kDkv.queries];
+  alignas(16) float delta[kDkv.do_stages][kDkv.queries];
+  /// The role that has dP needs no scores, and so no window.
+  Optional<has_hook(kConfig.scores),
+           cuda::ScoreChanges<kDkv.queries, true, kConfig.scores>[kRoles ? 4 : kWarps]>
+      changes;
+  Optional<has_hook(kConfig.scores) && kRoles,
+           cuda::HeadTerms<kDkv.queries, true, kConfig.scores>[4]>
+      terms;
+
+  Queue queue;
+  Pipeline<kDkv.k_stages> k_pipeline;
+  Pipeline<kDkv.v_stages> v_pipeline;
+  Pipeline<kDkv.q_stages> q_pipeline;
+  Pipeline<kDkv.do_stages> do_pipeline;
+  Pipeline<kHandovers> weight_pipeline;
+  Optional<kConfig.drops, DrawnCells<kDkv.queries>[2]> cells;
+
+  FULMEN_DEVICE QueryRing<Block, kDkv.q_stages> q_ring() { return {q, lse, q_pipeline}; }
+  FULMEN_DEVICE QueryRing<Block, kDkv.do_stages> do_ring() { return {dout, delta, do_pipeline}; }
+
+  FULMEN_DEVICE void init_barriers() {
+    // With dropout, one thread loads both rings and two warps draw.
+    queue.pipeline.init(1, arrivals_of(kWarps) + (kConfig.drops ? 1 + arrivals_of(2) : 2));
+    if constexpr (kConfig.drops) {
+      for (auto& group : cells) group.init_barriers();
+    }
+    k_pipeline.init(1, arrivals_of(kRoles ? 4 : kWarps));
+    v_pipeline.init(1, arrivals_of(kRoles ? 4 : kWarps));
+    q_pipeline.init(1, arrivals_of(kWarps));
+    do_pipeline.init(1, arrivals_of(kWarps));
+    weight_pipeline.init(arrivals_of(4), arrivals_of(4));
+  }
+};
+
+/// What multiplies a tile's finished gradients.
+FULMEN_DEVICE cuda::ResultFactors factors_of(const KeyWork& work, const KeyPlace&) {
+  return {1.0F, work.problem().scale};
+}
+FULMEN_DEVICE cuda::ResultFactors factors_of(const VariedKeyWork& work, const KeyPlace& tile) {
+  return cuda::ResultFactors::of(work.problem(), work.variant, tile.index, tile.kv_head);
+}
+
+/// Stores a warp's 16 keys of a gradient, and clears it.
+template <typename T, int kHeadDim>
+FULMEN_DEVICE void store_key_gradient(Accumulator<kHeadDim>& gradient, const cuda::RowSink& sink,
+                                      const KeyPlace& tile, int first) {
+  const Sequence& sequence = tile.sequence;
+  const int key = tile.key + first;
+  cuda::store_rows<T>(
+      gradient, sink,
+      {sequence.batch, sequence.k_start + key, tile.result_head, sequence.k_len - key});
+  gradient.clear();
+}
+
+}  // namespace fulmen::kernels::sm90

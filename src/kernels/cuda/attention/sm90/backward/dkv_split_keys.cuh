@@ -1,0 +1,214 @@
+// dk and dv where a warpgroup has the registers for both: each takes 64 of the tile's keys.
+//
+// In its turn a warpgroup issues dK += dS^T Q and dV += P^T dO for one step, then S^T = K Q^T and
+// dP^T = V dO^T for the next; between turns it makes P^T and dS^T. The stream runs on across tiles.
+#pragma once
+
+#include "kernels/cuda/attention/sm90/backward/dkv_layout.cuh"
+#include "kernels/cuda/device/sm90/wgmma.cuh"
+
+namespace fulmen::kernels::sm90 {
+
+template <typename T, BackwardConfig kConfig>
+class HalvesConsumer {
+ public:
+  using Shared = DkvShared<T, kConfig>;
+  using TileReader = typename Shared::Queue::Reader;
+
+  FULMEN_DEVICE HalvesConsumer(const DkvArguments<has_hook(kConfig.scores)>& arguments,
+                               Shared& shared, int warp)
+      : arguments_(arguments),
+        shared_(shared),
+        warp_(warp),
+        tiles_(shared.queue.pipeline),
+        keys_(shared.k_pipeline),
+        values_(shared.v_pipeline),
+        queries_(shared.q_pipeline),
+        douts_(shared.do_pipeline),
+        turns_(warp / 4) {}
+
+  FULMEN_DEVICE void run() {
+    if (!open_tile(tiles_)) return;
+    dk_.clear();
+    dv_.clear();
+    queries_.wait_full();
+    douts_.wait_full();
+    turns_.wait();
+    issue(scores_, shared_.k[keys_.stage()], shared_.q[queries_.stage()]);
+    issue(dweights_, shared_.v[values_.stage()], shared_.dout[douts_.stage()]);
+    turns_.pass();
+    anticipate(queries_.stage());
+    wait_products<1>(scores_);
+    differentiate();
+
+    for (;;) {
+      if constexpr (has_sole_options(kConfig.scores)) run_plainly();
+      issue_gradients();
+
+      // After the last tile, the products of a step that doesn't exist are issued and ignored.
+      const bool first = walk_.last();
+      bool more = true;
+      if (first) {
+        more = open_tile(tiles_.next());
+      } else {
+        walk_.advance();
+      }
+      if (more) {
+        queries_.next().wait_full();
+        douts_.next().wait_full();
+      }
+      issue(scores_, shared_.k[keys_.stage()], shared_.q[queries_.next().stage()]);
+      anticipate(queries_.next().stage());
+      end_turn();
+      if (first) close_tile();
+      if (!more) break;
+      differentiate();
+    }
+    wait_products<0>(scores_, dweights_);
+  }
+
+ private:
+  static constexpr int kQueries = kConfig.dkv.queries;
+
+  FULMEN_DEVICE const auto& tile() const { return shared_.queue.at(tiles_); }
+
+  FULMEN_DEVICE bool open_tile(const TileReader& cursor) {
+    const auto& tile = shared_.queue.wait(cursor);
+    if constexpr (has_hook(kConfig.scores)) {
+      if (!walk_.open(arguments_.work, tile, warp_ * 16, shared_.changes[warp_])) return false;
+    } else {
+      if (!walk_.open(tile, warp_ * 16)) return false;
+    }
+    keys_.wait_full();
+    values_.wait_full();
+    return true;
+  }
+
+  /// Takes the next steps, as far as they hide nothing, in a loop for the call's one option.
+  FULMEN_DEVICE void run_plainly() {
+    if (arguments_.sole == cuda::SoleOption::kNone) return;
+    int steps = walk_.plain_run(warp_ / 4 * 64);
+    if (steps <= 0) return;
+    cuda::with_sole_change<T>(
+        arguments_.sole, shared_.changes[warp_], arguments_.work.variant, walk_.place_above(),
+        [&](auto change) {
+#pragma unroll 1
+          for (; steps > 0; --steps) {
+            issue_gradients();
+            walk_.step_up();
+            queries_.next().wait_full();
+            douts_.next().wait_full();
+            issue(scores_, shared_.k[keys_.stage()], shared_.q[queries_.next().stage()]);
+            const cuda::ColumnValues lse{shared_.lse[queries_.next().stage()]};
+            const bool huge = change.kMindsHuge && cuda::any_huge<kQueries>(lse.values);
+            const auto dropped = change.dropped(walk_.place());
+            end_turn();
+            change.begin_gradients(scores_, walk_.place(), lse, huge);
+            hold(scores_);
+            wait_products<0>(dweights_);
+            change.end_gradients(scores_, dweights_, dropped, lse,
+                                 cuda::ColumnValues{shared_.delta[douts_.stage()]}, dscores_);
+            weights_.round_from(scores_);
+          }
+        });
+    walk_.look_ahead();
+  }
+
+  /// Starts a turn.
+  FULMEN_DEVICE void issue_gradients() {
+    turns_.wait();
+    begin_products(dk_, dv_, dscores_, weights_);
+    multiply(dk_, dscores_, columns_of(shared_.q[queries_.stage()]), Sum::kAdd);
+    multiply(dv_, weights_, columns_of(shared_.dout[douts_.stage()]), Sum::kAdd);
+    commit_products();
+  }
+
+  /// Issues dP, which takes the registers of P and dS, moves on to its step, and waits for S.
+  FULMEN_DEVICE void end_turn() {
+    wait_products<1>(dk_, dv_, dscores_, weights_);
+    issue(dweights_, shared_.v[values_.stage()], shared_.dout[douts_.next().stage()]);
+    turns_.pass();
+    queries_.release();
+    douts_.release();
+    wait_products<1>(scores_);
+  }
+
+  /// result = (the group's half of `held`) block^T
+  FULMEN_DEVICE void issue(Accumulator<kQueries>& result, const typename Shared::Keys& held,
+                           const typename Shared::Block& block) {
+    begin_products(result);
+    multiply(result, rows_of(held, warp_ / 4 * 64), rows_of(block), Sum::kReplace);
+    commit_products();
+  }
+
+  /// Does what needs no scores while they are on their way.
+  FULMEN_DEVICE void anticipate(int stage) {
+    if constexpr (has_hook(kConfig.scores)) {
+      careful_ = cuda::any_huge<kQueries>(shared_.lse[stage]) || walk_.masked();
+      dropped_ = shared_.changes[warp_].dropped(arguments_.work.variant, walk_.place());
+    }
+  }
+
+  /// Makes the step's P^T and dS^T.
+  FULMEN_DEVICE void differentiate() requires(!has_hook(kConfig.scores)) {
+    const auto& lse = shared_.lse[queries_.stage()];
+    walk_.weigh(scores_, tile(), warp_ * 16, arguments_.work.problem().scale, lse,
+                walk_.needs_care(lse));
+    await_dweights();
+    cuda::score_gradients(dscores_, scores_, dweights_,
+                          cuda::ColumnValues{shared_.delta[douts_.stage()]});
+    weights_.round_from(scores_);
+  }
+
+  FULMEN_DEVICE void differentiate() requires(has_hook(kConfig.scores)) {
+    const AttentionVariant& variant = arguments_.work.variant;
+    auto& changes = shared_.changes[warp_];
+    const cuda::ColumnValues lse{shared_.lse[queries_.stage()]};
+    const auto hide = [&](Accumulator<kQueries>& scores) { walk_.hide(scores); };
+    changes.begin_gradients(variant, scores_, walk_.place(), lse, careful_, hide);
+    if (kConfig.scores == ScoreClass::kLoaded) walk_.prepare_next(arguments_.work, changes);
+    await_dweights();
+    changes.end_gradients(variant, scores_, dweights_, walk_.place(), dropped_, lse,
+                          cuda::ColumnValues{shared_.delta[douts_.stage()]}, careful_, hide,
+                          dscores_);
+    weights_.round_from(scores_);
+    if (kConfig.scores != ScoreClass::kLoaded) walk_.prepare_next(arguments_.work, changes);
+  }
+
+  FULMEN_DEVICE void await_dweights() {
+    wait_products<0>(dweights_);
+    if (walk_.last()) {
+      keys_.release();
+      values_.release();
+    }
+  }
+
+  FULMEN_DEVICE void close_tile() {
+    const cuda::ResultFactors factors = factors_of(arguments_.work, tile());
+    dk_.scale_rows({factors.scores, factors.scores});
+    if (has_arithmetic(kConfig.scores)) dv_.scale_rows({factors.values, factors.values});
+    store_key_gradient<T>(dk_, arguments_.dk, tile(), warp_ * 16);
+    store_key_gradient<T>(dv_, arguments_.dv, tile(), warp_ * 16);
+    tiles_.release();
+  }
+
+  const DkvArguments<has_hook(kConfig.scores)>& arguments_;
+  Shared& shared_;
+  int warp_;  ///< Among the consumers.
+
+  TileReader tiles_;
+  Cursor<kConfig.dkv.k_stages> keys_;
+  Cursor<kConfig.dkv.v_stages> values_;
+  Cursor<kConfig.dkv.q_stages> queries_;
+  Cursor<kConfig.dkv.do_stages> douts_;
+  Turns<2> turns_;
+
+  typename Shared::Walk walk_;
+  bool careful_;
+  cuda::DroppedScores<kQueries, true> dropped_;
+  Accumulator<kQueries> scores_, dweights_;
+  Operand<T, kQueries> weights_, dscores_;
+  Accumulator<kConfig.head_dim> dk_, dv_;
+};
+
+}  // namespace fulmen::kernels::sm90

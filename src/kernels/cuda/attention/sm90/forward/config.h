@@ -1,0 +1,66 @@
+// The builds of the forward kernel, and which one a problem gets.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/attention/sm90/query_tiles.h"
+#include "kernels/cuda/attention/workload.h"
+#include "kernels/params/attention.h"
+
+namespace fulmen::kernels::sm90 {
+
+/// ptxas gives register tiles all but 32 of a thread's registers: 200 with two consumer warpgroups
+/// and 128 with three. They need keys / 2 for S, keys / 4 for P and head_dim / 2 for O.
+struct ForwardConfig {
+  int head_dim = 0;
+  int groups = 2;  ///< Consumer warpgroups, with 64 queries each.
+  int keys = 0;    ///< In a block.
+  int k_stages = 2;
+  int v_stages = 2;
+  int q_stages = 1;
+  /// The output leaves through shared memory and TMA, in this many pieces.
+  int out_pieces = 1;
+  int staging_buffers = 1;
+  ScoreClass scores = ScoreClass::kPlain;
+
+  [[nodiscard]] constexpr int staged_columns() const { return head_dim / out_pieces; }
+  [[nodiscard]] constexpr TileShape tile() const { return {groups * kGroupRows, keys}; }
+};
+
+/// A third warpgroup gives each softmax twice as long to hide in, and reads keys from L2 a third
+/// less often. It also makes tiles taller, which wastes work on short sequences.
+constexpr bool has_tall_build(int head_dim) { return head_dim == 128; }
+
+constexpr ForwardConfig forward_config(int head_dim, bool tall) {
+  if (head_dim <= 64) {
+    return {head_dim, /*groups=*/3, /*keys=*/128, /*k_stages=*/4, /*v_stages=*/4, /*q_stages=*/2};
+  }
+  if (head_dim == 96) {
+    return {.head_dim = 96, .groups = 3, .keys = 96, .k_stages = 4, .v_stages = 4};
+  }
+  if (head_dim == 128 && tall) {
+    return {.head_dim = 128, .groups = 3, .keys = 80, .k_stages = 3, .v_stages = 3};
+  }
+  if (head_dim == 128) return {.head_dim = 128, .keys = 128, .q_stages = 2};
+  if (head_dim == 192) return {.head_dim = 192, .keys = 96, .out_pieces = 3};
+  return {.head_dim = 256, .keys = 64, .out_pieces = 4, .staging_buffers = 2};
+}
+
+/// Arithmetic on the scores is worth a third warpgroup at any length. A hook that loads takes
+/// registers that three don't have, and shared memory for its windows.
+constexpr ForwardConfig forward_config(int head_dim, ScoreClass scores) {
+  ForwardConfig config = forward_config(head_dim, scores == ScoreClass::kArithmetic);
+  config.scores = scores;
+  if (!has_loads(scores)) return config;
+  config.groups = 2;
+  config.staging_buffers = 1;
+  if (head_dim == 128) config.q_stages = 1, config.out_pieces = 2;
+  return config;
+}
+
+inline bool wants_tall(const AttentionProblem& problem) {
+  const cuda::Workload workload = cuda::typical_workload(problem);
+  return workload.keys_per_query >= 2048 && workload.q_len >= 1024;
+}
+
+}  // namespace fulmen::kernels::sm90

@@ -1,0 +1,184 @@
+// kv_block_iterator.cuh for calls whose variant changes the scores.
+#pragma once
+
+#include "kernels/cuda/attention/score_mod/single_mod.cuh"
+#include "kernels/cuda/attention/sm90/kv_block_iterator.cuh"
+#include "kernels/cuda/attention/tile_steps.h"
+
+namespace fulmen::kernels::sm90 {
+
+/// For a hook that loads nothing.
+struct ArithmeticQueryWork : QueryWork {
+  AttentionVariant variant;
+
+  static constexpr bool kPutsOff = true;
+
+  FULMEN_DEVICE QueryTile fetch(int step, TileShape shape) const {
+    QueryTile tile = QueryWork::fetch(step, shape);
+    if (variant.dropout.active())
+      tile = with_aligned_keys(tile, shape.keys, DropoutStream::kSquare);
+    if (variant.alibi_slopes.present() && tile.blocks > 1) {
+      // Starting at the diagonal, where ALiBi's scores peak, spares the softmax new references.
+      const int end = tile.row + (dense.pairs_rows() ? 2 - cluster_rank() : 1) * shape.rows;
+      const int last =
+          AlibiOrigin::at(first_position(problem, tile.sequence, tile.index)).near + end;
+      tile.put_off = clamped((tile.key - last) / shape.keys, 0, tile.blocks - 1);
+    }
+    return tile;
+  }
+};
+
+/// Under a mask, tiles start at multiples of their height and are dealt from a counter, head by
+/// head. Blocks are never paired.
+struct VariedQueryWork : QueryWork {
+  AttentionVariant variant;
+  cuda::StepLists lists;
+
+  /// Queues the making of the lists, or else of a plan, in `memory`.
+  VariedQueryWork(const AttentionProblem& attention, const AttentionVariant& changes,
+                  TileShape shape, void* memory, const cuda::Launch& launch)
+      : QueryWork(attention, shape, Pairing::kNone, memory, launch, !changes.has_mask()),
+        variant(changes),
+        lists(cuda::make_step_lists(attention, changes, shape.cut(), memory, launch)) {}
+
+  FULMEN_HOST_DEVICE int cluster() const { return 1; }
+
+  FULMEN_DEVICE QueryTile fetch(int step, TileShape shape) const {
+    QueryTile tile = lists.present() ? dealt(step, shape) : QueryWork::fetch(step, shape);
+    if (tile.blocks == 0) return tile;
+    if (!lists.present() && shares_bias(problem, variant)) {
+      const int number =
+          batch_first(tile.index * problem.heads + tile.head, problem.batch, problem.heads);
+      tile.index = tile.sequence.batch = number / problem.heads;
+      tile.head = number % problem.heads;
+    }
+    const cuda::TileSteps steps =
+        cuda::steps_down_keys(tile.sequence, tile.row, tile.head, shape.cut(), lists);
+    tile.key = steps.left > 0 ? steps.first : tile.sequence.k_len;
+    tile.blocks = greater(steps.left, 1);
+    return tile;
+  }
+
+  /// The tile's steps, if they are listed.
+  FULMEN_DEVICE const cuda::MaskStep* list_of(const QueryTile& tile) const {
+    if (!lists.present() || tile.key == tile.sequence.k_len) return nullptr;
+    return lists.at(tile.index, tile.head, tile.row / lists.tile_rows).steps;
+  }
+
+ private:
+  FULMEN_DEVICE QueryTile dealt(int step, TileShape shape) const {
+    const int tiles = ceil_div(problem.q_rows, shape.rows);
+    const int item = take_item(*lists.counter, step);
+    const int index = item / tiles / problem.heads;
+    if (index >= problem.batch) return {};
+    return {sequence_at(problem, index),
+            item / tiles % problem.heads,
+            (tiles - 1 - item % tiles) * shape.rows,
+            0,
+            1,
+            index};
+  }
+};
+
+/// Queues the making of what orders the work in `memory`.
+template <ScoreClass kClass>
+auto query_work(const AttentionProblem& problem, const AttentionVariant& variant, TileShape shape,
+                Pairing pairing, void* memory, const cuda::Launch& launch) {
+  if constexpr (has_loads(kClass)) {
+    return VariedQueryWork(problem, variant, shape, memory, launch);
+  } else if constexpr (has_hook(kClass)) {
+    return ArithmeticQueryWork{{problem, shape, pairing, memory, launch}, variant};
+  } else {
+    return QueryWork(problem, shape, pairing, memory, launch);
+  }
+}
+
+template <ScoreClass kClass>
+using QueryWorkFor = decltype(query_work<kClass>({}, {}, {}, {}, nullptr, {}));
+
+/// A KeyWalk that keeps the warp's hook in step.
+template <int kKeys, ScoreClass kClass>
+class VariedKeyWalk : public KeyWalk<kKeys> {
+ public:
+  using Changes = cuda::ScoreChanges<kKeys, false, kClass>;
+
+  FULMEN_DEVICE bool open(const QueryWorkFor<kClass>& work, const QueryTile& tile, int warp,
+                          Changes& changes) {
+    if (!KeyWalk<kKeys>::open(tile, warp)) return false;
+    query_ = cuda::uniform(tile.row + 16 * warp);
+    if constexpr (has_loads(kClass)) {
+      listed_ = work.list_of(tile);
+      has_list_ = cuda::any_lane(listed_ != nullptr);
+      mask_ = cuda::StepMask(has_list_ ? cuda::uniform(listed_->rest) : 0);
+      look_ahead();
+    } else {
+      tile_ = &tile;
+      put_off_ = cuda::uniform(tile.put_off);
+      this->key_ -= put_off_ * kKeys;
+    }
+    changes.open(work.problem, work.variant, tile.sequence, tile.index, tile.head);
+    changes.fetch(work.variant, place());
+    return true;
+  }
+
+  FULMEN_DEVICE cuda::ScorePlace place() const { return {query_, this->key_, mask_}; }
+
+  /// Once the present block's scores are changed.
+  FULMEN_DEVICE void fetch_next(const AttentionVariant& variant, Changes& changes) const {
+    if (has_loads(kClass) && !this->last()) changes.fetch(variant, next_place());
+  }
+
+  FULMEN_DEVICE void advance() {
+    if constexpr (has_loads(kClass)) {
+      const cuda::ScorePlace next = next_place();
+      this->key_ = next.key;
+      mask_ = next.mask;
+      --this->blocks_left_;
+      look_ahead();
+    } else {
+      const bool turns = this->blocks_left_ == put_off_;
+      KeyWalk<kKeys>::advance();
+      if (turns) this->key_ = cuda::uniform(tile_->key);
+    }
+  }
+
+  /// How many of the next blocks hide nothing from the warpgroup, and have another such after them.
+  /// For a hook with no lists.
+  FULMEN_DEVICE int plain_run(const QueryTile& tile, int warp) const {
+    const int row = tile.row + warp / 4 * kGroupRows;
+    const bool inside = row >= 0 && row + kGroupRows <= tile.sequence.q_len;
+    if (!cuda::uniform(int{inside}) || this->key_ > this->seen_by_all_.end) return 0;
+    const int before_turn = !has_loads(kClass) && this->blocks_left_ >= put_off_ ? put_off_ : 0;
+    return lesser((this->key_ - this->seen_by_all_.begin) / kKeys,
+                  this->blocks_left_ - before_turn) -
+           1;
+  }
+
+  FULMEN_DEVICE void step_down() { KeyWalk<kKeys>::advance(); }
+  FULMEN_DEVICE cuda::ScorePlace place_below() const { return {query_, this->key_ - kKeys}; }
+
+ private:
+  /// An entry is loaded a step before it is needed.
+  FULMEN_DEVICE void look_ahead() {
+    if (has_list_ && !this->last()) next_ = *++listed_;
+  }
+
+  FULMEN_DEVICE cuda::ScorePlace next_place() const {
+    if (!has_list_) return {query_, this->key_ - kKeys};
+    return {query_, cuda::uniform(next_.first), cuda::StepMask(cuda::uniform(next_.rest))};
+  }
+
+  int query_;
+  cuda::StepMask mask_ = cuda::StepMask::kNone;
+  const QueryTile* tile_;
+  int put_off_;
+  bool has_list_;
+  const cuda::MaskStep* listed_;
+  cuda::MaskStep next_;
+};
+
+template <int kKeys, ScoreClass kClass>
+using KeyWalkFor =
+    std::conditional_t<has_hook(kClass), VariedKeyWalk<kKeys, kClass>, KeyWalk<kKeys>>;
+
+}  // namespace fulmen::kernels::sm90

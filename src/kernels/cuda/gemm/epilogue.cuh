@@ -1,0 +1,111 @@
+// What happens to a product's sums. Every rounding is spelled out, so that all the kernels give a
+// sum the same bits.
+#pragma once
+
+#include "kernels/cuda/device/elements.cuh"
+#include "kernels/params/gemm.h"
+
+namespace fulmen::kernels::cuda {
+
+/// When either scale changes along the sum, a kernel applies both as it goes.
+FULMEN_HOST_DEVICE bool scales_by_depth(const GemmParams& params) {
+  return params.a_scale.varies_with_depth() || params.b_scale.varies_with_depth();
+}
+
+FULMEN_DEVICE float row_factor(const GemmParams& params, int batch, int row) {
+  return scales_by_depth(params) ? params.alpha
+                                 : __fmul_rn(params.alpha, params.a_scale.at(batch, row, 0));
+}
+
+struct ColumnTerms {
+  float scale, bias;
+
+  FULMEN_DEVICE static ColumnTerms of(const GemmParams& params, int batch, int column) {
+    const Matrix& bias = params.bias;
+    // Adding -0 changes no number, not even a zero's sign.
+    return {scales_by_depth(params) ? 1.0F : params.b_scale.at(batch, column, 0),
+            bias.data ? load_float(bias.data, bias.dtype, bias.offset(batch, 0, column)) : -0.0F};
+  }
+
+  FULMEN_DEVICE float apply(float sum, float row) const {
+    return fmaf(__fmul_rn(sum, row), scale, bias);
+  }
+};
+
+/// x / (1 + 2^exponent)
+FULMEN_DEVICE float gated(float x, float exponent) {
+  return __fmul_rn(x, fast_reciprocal(__fadd_rn(1.0F, fast_exp2(exponent))));
+}
+
+FULMEN_DEVICE float silu(float x) { return gated(x, __fmul_rn(x, -kLog2E)); }
+
+/// (1 + tanh u) / 2 is the sigmoid of 2u.
+FULMEN_DEVICE float gelu_tanh(float x) {
+  constexpr float kSlope = -1.5957691216057308F * kLog2E;
+  return gated(x, __fmul_rn(x, fmaf(__fmul_rn(x, x), 0.044715F * kSlope, kSlope)));
+}
+
+FULMEN_DEVICE float gelu(float x) {
+  return __fmul_rn(x, fmaf(erff(__fmul_rn(x, 0.7071067811865476F)), 0.5F, 0.5F));
+}
+
+/// For kSwiglu, this is the gate.
+template <int kCount>
+FULMEN_DEVICE void activate(Activation activation, float (&x)[kCount]) {
+  if (activation == Activation::kGelu) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) x[i] = gelu(x[i]);
+  } else if (activation == Activation::kGeluTanh) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) x[i] = gelu_tanh(x[i]);
+  } else if (activation != Activation::kNone) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) x[i] = silu(x[i]);
+  }
+}
+
+/// Finishes and stores those of kCount neighbouring elements of a row that exist. `ups` counts only
+/// with kSwiglu. Sum is float or int.
+template <typename Sum, int kCount>
+FULMEN_DEVICE void finish_elements(const GemmParams& params, int batch, int row, int first,
+                                   const Sum (&sums)[kCount], const Sum (&ups)[kCount]) {
+  const int count = params.out_columns() - first;
+  if (row >= params.m || count <= 0) return;
+  const Matrix& out = params.out;
+  const Matrix& c = params.c;
+  if (std::is_integral_v<Sum> && out.dtype == DType::kInt32) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (i < count) static_cast<Sum*>(out.data)[out.offset(batch, row, first + i)] = sums[i];
+    }
+    return;
+  }
+
+  const float factor = row_factor(params, batch, row);
+  const auto column = [&](int i) { return first + lesser(i, count - 1); };
+  float x[kCount];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    x[i] = ColumnTerms::of(params, batch, column(i)).apply(static_cast<float>(sums[i]), factor);
+  }
+  activate(params.activation, x);
+  if (params.activation == Activation::kSwiglu) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const ColumnTerms terms = ColumnTerms::of(params, batch, params.n / 2 + column(i));
+      x[i] = __fmul_rn(x[i], terms.apply(static_cast<float>(ups[i]), factor));
+    }
+  }
+  if (c.data != nullptr) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      x[i] = fmaf(params.beta, load_float(c.data, c.dtype, c.offset(batch, row, column(i))), x[i]);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    if (i < count) store_float(out.data, out.dtype, out.offset(batch, row, first + i), x[i]);
+  }
+}
+
+}  // namespace fulmen::kernels::cuda

@@ -1,0 +1,12 @@
+// Matrix products without tensor cores, on any GPU: exact fp32, and factors of any strides.
+#pragma once
+
+#include "kernels/params/gemm.h"
+#include "runtime/cuda/launch.h"
+
+namespace fulmen::kernels::cuda {
+
+/// Sums in the order of the terms, so it is batch-invariant.
+void general_gemm(const GemmParams& params, const Launch& launch);
+
+}  // namespace fulmen::kernels::cuda

@@ -1,0 +1,169 @@
+// Finishes and stores a product's sums. A thread keeps to four columns, and takes a few rows at a
+// time, so that their loads of c are under way together.
+#pragma once
+
+#include "kernels/cuda/gemm/epilogue.cuh"
+#include "kernels/cuda/gemm/sm80/arguments.h"
+
+namespace fulmen::kernels::sm80 {
+
+class Finisher {
+ public:
+  /// How many threads share a row of a tile. With kSwiglu the second half of its weights are what
+  /// the gates in the first half multiply.
+  static FULMEN_HOST_DEVICE int team_of(const GemmParams& params, int weights) {
+    return params.activation == Activation::kSwiglu ? weights / 8 : weights / 4;
+  }
+
+  /// `column` is the thread's first of the result, and exists.
+  FULMEN_DEVICE Finisher(const GemmArguments& arguments, int batch, int column)
+      : arguments_(arguments),
+        params_(arguments.params),
+        batch_(batch),
+        column_(column),
+        count_(params_.out_columns() - column) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int own = column + lesser(i, count_ - 1);
+      terms_[i] = cuda::ColumnTerms::of(params_, batch, own);
+      if (gates()) up_terms_[i] = cuda::ColumnTerms::of(params_, batch, params_.n / 2 + own);
+    }
+  }
+
+  /// Takes the rows first + i * step that exist, as the first does. sums_of(i, half) gives the bits
+  /// of their sums: the gates', and then those that they multiply.
+  template <int kRows, typename SumsOf>
+  FULMEN_DEVICE void run(int first, int step, const SumsOf& sums_of) const {
+    const Rows rows{first, step, params_.m};
+    if (params_.out.dtype == DType::kInt32) {
+      return store<std::uint32_t, kRows>(rows, [&](int i) { return sums_of(i, 0); });
+    }
+    float factors[kRows];
+    float x[4 * kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      factors[i] = cuda::row_factor(params_, batch_, rows.nearest(i));
+      with_terms(sums_of(i, 0), factors[i], terms_, &x[4 * i]);
+    }
+    cuda::activate(params_.activation, x);
+    if (gates()) {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        float ups[4];
+        with_terms(sums_of(i, 1), factors[i], up_terms_, ups);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) x[4 * i + j] = __fmul_rn(x[4 * i + j], ups[j]);
+      }
+    }
+    if (params_.c.data != nullptr) add_c(rows, x);
+    store_rounded(rows, x);
+  }
+
+ private:
+  struct Rows {
+    int first, step, end;
+
+    FULMEN_DEVICE bool has(int i) const { return first + i * step < end; }
+    FULMEN_DEVICE int nearest(int i) const { return has(i) ? first + i * step : first; }
+  };
+
+  FULMEN_DEVICE bool gates() const { return params_.activation == Activation::kSwiglu; }
+
+  FULMEN_DEVICE void with_terms(uint4 sums, float factor, const cuda::ColumnTerms (&terms)[4],
+                                float* x) const {
+    const std::uint32_t bits[] = {sums.x, sums.y, sums.z, sums.w};
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const float sum = arguments_.integer_sums ? static_cast<float>(static_cast<int>(bits[j]))
+                                                : __uint_as_float(bits[j]);
+      x[j] = terms[j].apply(sum, factor);
+    }
+  }
+
+  /// Each element's bits are the low ones of a word.
+  template <typename Bits, int kRows>
+  FULMEN_DEVICE void load_c(Rows rows, uint4 (&words)[kRows]) const {
+    const Matrix& c = params_.c;
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      const Bits* row =
+          static_cast<const Bits*>(c.data) + c.offset(batch_, rows.nearest(i), column_);
+      const auto at = [&](int j) { return row[lesser(j, count_ - 1) * c.column_stride]; };
+      if (!arguments_.c_in_fours) {
+        words[i] = {at(0), at(1), at(2), at(3)};
+      } else if constexpr (sizeof(Bits) == 4) {
+        words[i] = *reinterpret_cast<const uint4*>(row);
+      } else {
+        const uint2 pairs = *reinterpret_cast<const uint2*>(row);
+        words[i] = {pairs.x, pairs.x >> 16, pairs.y, pairs.y >> 16};
+      }
+    }
+  }
+
+  template <int kCount>
+  FULMEN_DEVICE void add_c(Rows rows, float (&x)[kCount]) const {
+    const DType dtype = params_.c.dtype;
+    uint4 words[kCount / 4];
+    dtype == DType::kFloat32 ? load_c<std::uint32_t>(rows, words)
+                             : load_c<std::uint16_t>(rows, words);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const uint4& four = words[i / 4];
+      const std::uint32_t bits = i % 4 == 0   ? four.x
+                                 : i % 4 == 1 ? four.y
+                                 : i % 4 == 2 ? four.z
+                                              : four.w;
+      const float value = dtype == DType::kFloat16
+                              ? cuda::unpack_pair<__half>(bits).x
+                              : __uint_as_float(bits << (dtype == DType::kFloat32 ? 0 : 16));
+      x[i] = fmaf(params_.beta, value, x[i]);
+    }
+  }
+
+  template <int kCount>
+  FULMEN_DEVICE void store_rounded(Rows rows, const float (&x)[kCount]) const {
+    if (params_.out.dtype == DType::kFloat32) {
+      return store<std::uint32_t, kCount / 4>(rows, [&](int i) {
+        return uint4{__float_as_uint(x[4 * i]), __float_as_uint(x[4 * i + 1]),
+                     __float_as_uint(x[4 * i + 2]), __float_as_uint(x[4 * i + 3])};
+      });
+    }
+    const auto pair = [&](int i) {
+      return params_.out.dtype == DType::kFloat16 ? cuda::pack_pair<__half>(x[i], x[i + 1])
+                                                  : cuda::pack_pair<__nv_bfloat16>(x[i], x[i + 1]);
+    };
+    store<std::uint16_t, kCount / 4>(rows, [&](int i) {
+      return uint2{pair(4 * i), pair(4 * i + 2)};
+    });
+  }
+
+  /// four_of(i) gives a row's elements, packed.
+  template <typename Bits, int kRows, typename FourOf>
+  FULMEN_DEVICE void store(Rows rows, const FourOf& four_of) const {
+    const Matrix& out = params_.out;
+    Bits* row = static_cast<Bits*>(out.data) + out.offset(batch_, rows.first, column_);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i, row += rows.step * out.row_stride) {
+      if (!rows.has(i)) return;
+      auto four = four_of(i);
+      if (arguments_.out_in_fours) {
+        *reinterpret_cast<decltype(four)*>(row) = four;
+        continue;
+      }
+      Bits elements[4];
+      memcpy(elements, &four, sizeof four);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        if (j < count_) row[j * out.column_stride] = elements[j];
+      }
+    }
+  }
+
+  const GemmArguments& arguments_;
+  const GemmParams& params_;
+  int batch_, column_;
+  int count_;  ///< The columns that exist, from the thread's first on.
+  cuda::ColumnTerms terms_[4], up_terms_[4];
+};
+
+}  // namespace fulmen::kernels::sm80

@@ -1,0 +1,122 @@
+// Picks the kernel for a product, and finishes one whose sum was split.
+#include "kernels/cuda/gemm/sm80/gemm.h"
+
+#include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/gemm/simt.h"
+#include "kernels/cuda/gemm/sm80/epilogue.cuh"
+
+namespace fulmen::kernels::sm80 {
+namespace {
+
+constexpr int kThreads = 128;
+
+struct SplitArguments {
+  GemmArguments product;
+  GemmTile tile;
+  Divisor team;    ///< The threads that share a row.
+  Divisor blocks;  ///< For each tile.
+};
+
+FULMEN_DEVICE uint4 plus(uint4 left, uint4 right, bool integers) {
+  const auto add = [&](std::uint32_t x, std::uint32_t y) {
+    return integers ? x + y : __float_as_uint(__uint_as_float(x) + __uint_as_float(y));
+  };
+  return {add(left.x, right.x), add(left.y, right.y), add(left.z, right.z), add(left.w, right.w)};
+}
+
+/// A thread adds up four sums' parts, from the first to the last.
+__global__ void __launch_bounds__(kThreads)
+    add_splits_kernel(const __grid_constant__ SplitArguments arguments) {
+  constexpr int kBatch = 4;
+  const GemmArguments& product = arguments.product;
+  const GemmTile& tile = arguments.tile;
+  const int index = static_cast<int>(blockIdx.x) / arguments.blocks;
+  const int thread =
+      static_cast<int>(blockIdx.x) % arguments.blocks * kThreads + static_cast<int>(threadIdx.x);
+  const int token = thread / arguments.team;
+  const cuda::TileOrder::Place place = product.order.at(index);
+  const int row = place.row * tile.tokens + token;
+  const int column = 4 * (place.column * arguments.team + thread % arguments.team);
+  cuda::let_next_kernel_start();
+  cuda::wait_for_earlier_kernel();
+  if (row >= product.params.m || column >= product.params.out_columns()) return;
+
+  const int stride = tile.sum_count() / 4;
+  const uint4* parts = reinterpret_cast<const uint4*>(product.partial_sums) +
+                       index * product.splits * stride + token * tile.weights / 4 +
+                       thread % arguments.team;
+  Finisher(product, place.batch, column).run<1>(row, 0, [&](int, int half) {
+    uint4 total{};
+#pragma unroll 1
+    for (int first = 0; first < product.splits; first += kBatch) {
+      uint4 batch[kBatch] = {};
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (first + i < product.splits) {
+          batch[i] = parts[(first + i) * stride + half * arguments.team];
+        }
+      }
+#pragma unroll
+      for (const uint4& part : batch) total = plus(total, part, product.integer_sums);
+    }
+    return total;
+  });
+}
+
+void add_splits(const GemmArguments& product, const cuda::Launch& launch) {
+  const GemmTile& tile = kGemmTiles[product.plan.tile];
+  const Divisor team(Finisher::team_of(product.params, tile.weights));
+  const Divisor blocks(ceil_div(lesser(tile.tokens, product.params.m) * team, kThreads));
+  cuda::launch_kernel<add_splits_kernel>(SplitArguments{product, tile, team, blocks},
+                                         {product.plan.tiles * blocks, kThreads}, launch, "gemm");
+}
+
+bool uses_tensor_cores(const GemmParams& params) {
+  return cuda::wants_tensor_cores(params) && cuda::reads_in_place(params, params.a, params.m) &&
+         cuda::reads_in_place(params, params.b, params.n);
+}
+
+auto launcher_for(const GemmParams& params) {
+  const bool widens = params.a.dtype != params.b.dtype;
+  switch (params.a.dtype) {
+    case DType::kFloat16:
+      return widens ? launch_widened_product<__half> : launch_product<__half>;
+    case DType::kBFloat16:
+      return widens ? launch_widened_product<__nv_bfloat16> : launch_product<__nv_bfloat16>;
+    case DType::kFloat8E4M3:
+      return launch_product<__nv_fp8_e4m3>;
+    case DType::kInt8:
+      return launch_product<std::int8_t>;
+    default:
+      return launch_product<float>;
+  }
+}
+
+}  // namespace
+
+std::size_t gemm_workspace(const GemmParams& params, const cuda::Launch& launch) {
+  return uses_tensor_cores(params) ? plan_gemm(params, launch).workspace_bytes() : 0;
+}
+
+void gemm(const GemmParams& params, void* workspace, const cuda::Launch& launch) {
+  if (!uses_tensor_cores(params)) return cuda::general_gemm(params, launch);
+  const GemmPlan plan = plan_gemm(params, launch);
+  const auto turned = [&](const Matrix& factor, int rows) {
+    return cuda::layout_of(params, factor, rows) == cuda::FactorLayout::kTurned;
+  };
+  const GemmArguments arguments{
+      .params = params,
+      .plan = plan,
+      .order = {params, kGemmTiles[plan.tile].tokens, kGemmTiles[plan.tile].weights},
+      .splits = Divisor(plan.splits),
+      .partial_sums = static_cast<std::uint32_t*>(workspace),
+      .turned_a = turned(params.a, params.m),
+      .turned_b = turned(params.b, params.n),
+      .integer_sums = params.a.dtype == DType::kInt8 && !cuda::scales_by_depth(params),
+      .out_in_fours = cuda::lies_in_runs(params, params.out, 4),
+      .c_in_fours = cuda::lies_in_runs(params, params.c, 4)};
+  launcher_for(params)(arguments, launch);
+  if (plan.splits > 1) add_splits(arguments, launch);
+}
+
+}  // namespace fulmen::kernels::sm80

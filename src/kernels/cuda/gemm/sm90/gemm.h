@@ -1,0 +1,16 @@
+// Matrix products on Hopper.
+#pragma once
+
+#include "kernels/params/weight_gemm.h"
+#include "runtime/cuda/launch.h"
+
+namespace fulmen::kernels::sm90 {
+
+/// Takes any strides, with a slow general kernel when a factor can't be read in place.
+void gemm(const GemmParams& params, const cuda::Launch& launch);
+
+/// Whether the same kernels can read a product with groups or 4-bit weights.
+bool takes(const WeightProduct& params);
+void weight_product(const WeightProduct& params, const cuda::Launch& launch);
+
+}  // namespace fulmen::kernels::sm90

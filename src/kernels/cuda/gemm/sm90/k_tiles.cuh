@@ -1,0 +1,87 @@
+// What both matrix-product kernels do with slabs: load them, and add up 8-bit products of them.
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "kernels/cuda/device/sm90/tma.cuh"
+#include "kernels/cuda/device/sm90/wgmma.cuh"
+#include "kernels/cuda/gemm/epilogue.cuh"
+#include "kernels/cuda/gemm/sm90/config.h"
+#include "kernels/cuda/gemm/sm90/operand.h"
+
+namespace fulmen::kernels::sm90 {
+
+/// Slabs on top of each other. A SharedTile counts columns of 16 bits, whatever T is.
+template <typename T, int kRows>
+using Slabs = SharedTile<T, kRows, kSlabBytes / 2>;
+
+inline constexpr int kWholeSlab = kSlabRows * kSlabBytes;
+
+/// Where a slab starts, in a FactorMap's coordinates.
+struct SlabPlace {
+  int inner, outer, batch;
+
+  FULMEN_DEVICE SlabPlace(const FactorMap& factor, int index, int row, int term)
+      : inner(factor.turned ? row : term),
+        outer(factor.turned ? term : row),
+        batch(factor.batched ? index : 0) {}
+};
+
+FULMEN_DEVICE void load_slab(std::uint32_t target, const FactorMap& factor, SlabPlace place,
+                             Barrier& barrier, Reuse reuse) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),
+      "l"(&factor.map), "r"(place.inner), "r"(place.outer), "r"(place.batch),
+      "r"(barrier.address()), "l"(static_cast<std::uint64_t>(reuse))
+      : "memory");
+}
+
+/// Brings a slab to L2. That is safe while the kernel before may still write it, as every write
+/// goes through L2 too.
+FULMEN_DEVICE void prefetch_slab(const FactorMap& factor, SlabPlace place) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&factor.map),
+               "r"(place.inner), "r"(place.outer), "r"(place.batch)
+               : "memory");
+}
+
+/// One side's scales for a slab of terms. Rows past the factor's end get its last row's.
+struct SlabScales {
+  const FactorScale& scale;
+  int rows;
+  int batch;
+  int slab;
+
+  FULMEN_DEVICE float at(int row) const { return scale.at(batch, lesser(row, rows - 1), slab); }
+
+  /// Whether the 64 rows from `first` on have one scale.
+  FULMEN_DEVICE bool alike(int first) const {
+    return scale.values == nullptr || scale.row_stride == 0 ||
+           (scale.blocked_rows && first % kSlabRows == 0);
+  }
+};
+
+/// Adds `part` to `sums`, from column `column` on.
+template <int kColumns, int kWidth, typename Value>
+FULMEN_DEVICE void promote(Accumulator<kColumns>& sums, int column,
+                           const Accumulator<kWidth, Value>& part) {
+#pragma unroll
+  for (int i = 0; i < part.kSize; ++i) sums[column / 2 + i] += static_cast<float>(part[i]);
+}
+
+/// The same for kCount of the part's columns from `first` on, each times the scales of its row and
+/// of its column. column_scale(j) is for column j of those.
+template <int kCount, int kColumns, int kWidth, typename Value, typename ColumnScale>
+FULMEN_DEVICE void promote_scaled(Accumulator<kColumns>& sums, int column,
+                                  const Accumulator<kWidth, Value>& part, int first,
+                                  const float (&row_scales)[2], const ColumnScale& column_scale) {
+#pragma unroll
+  for (int i = 0; i < kCount / 2; ++i) {
+    const float scale = __fmul_rn(row_scales[cuda::fragment_half(i)],
+                                  column_scale(cuda::fragment_column(cuda::lane_index(), i)));
+    float& sum = sums[(column + first) / 2 + i];
+    sum = fmaf(static_cast<float>(part[first / 2 + i]), scale, sum);
+  }
+}
+
+}  // namespace fulmen::kernels::sm90

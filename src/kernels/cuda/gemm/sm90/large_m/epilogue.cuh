@@ -1,0 +1,207 @@
+// Finishes a warp's 16 rows of a tile and stores them, 64 columns at a time.
+//
+// Options and dtypes are branches. The loop over the columns is not unrolled, which keeps all those
+// branches to a quarter of the code.
+#pragma once
+
+#include "kernels/cuda/attention/backward_softmax.cuh"
+#include "kernels/cuda/gemm/sm90/large_m/layout.cuh"
+
+namespace fulmen::kernels::sm90 {
+
+template <typename T, GemmTile kTile, bool kGrouped>
+class TileStore {
+ public:
+  using Shared = TiledShared<T, kTile>;
+
+  FULMEN_DEVICE TileStore(const TiledArguments& arguments, Shared& shared, int warp,
+                          const GroupTile& tile)
+      : arguments_(arguments),
+        params_(arguments.params),
+        shared_(shared),
+        warp_(warp),
+        batch_(kGrouped ? 0 : tile.group),
+        column_(tile.column),
+        row_(tile.rows.begin + warp * 16),
+        end_(tile.rows.end) {}
+
+  /// `stored` counts the warp's stores by TMA.
+  template <typename Value>
+  FULMEN_DEVICE void run(const Accumulator<kTile.columns, Value>& sums, int& stored) {
+    const bool gates = params_.activation == Activation::kSwiglu;
+    const int chunks = gates ? Shared::kRightSlabs / 2 : Shared::kRightSlabs;
+#pragma unroll 1
+    for (int index = 0; index < chunks; ++index) {
+      const int column = (column_ * chunks + index) * kSlabRows;
+      if (row_ >= end_ || column >= params_.out_columns()) return;
+      if constexpr (std::is_integral_v<Value>) {
+        if (params_.out.dtype == DType::kInt32) {
+          store_directly<int>(chunk_of(sums, index), column);
+          continue;
+        }
+      }
+      Chunk x = with_terms(chunk_of(sums, index), index);
+      if (gates) {
+        apply_gates(x, with_terms(chunk_of(sums, chunks + index), chunks + index));
+      } else {
+        cuda::activate(params_.activation, x.values);
+      }
+      if (!kGrouped && params_.c.data != nullptr) add_c(x, column);
+      store(x, column, stored);
+    }
+  }
+
+ private:
+  using Chunk = Accumulator<kSlabRows>;
+
+  /// Registers can't be indexed, so this is a branch to one of several runs of moves.
+  template <typename Value>
+  static FULMEN_DEVICE auto chunk_of(const Accumulator<kTile.columns, Value>& sums, int index) {
+    Accumulator<kSlabRows, Value> chunk;
+    const auto take = [&](int known) {
+      // Keeps the branch: selecting from all the chunks would cost more.
+      asm volatile("");
+#pragma unroll
+      for (int i = 0; i < chunk.kSize; ++i) chunk[i] = sums[known * chunk.kSize + i];
+    };
+    if (index == 0) {
+      take(0);
+    } else if (Shared::kRightSlabs == 2 || index == 1) {
+      take(1);
+    } else if (index == 2) {
+      take(2 % Shared::kRightSlabs);
+    } else {
+      take(3 % Shared::kRightSlabs);
+    }
+    return chunk;
+  }
+
+  template <typename Value>
+  FULMEN_DEVICE Chunk with_terms(const Accumulator<kSlabRows, Value>& sums, int index) const {
+    Chunk x;
+#pragma unroll
+    for (int i = 0; i < x.kSize; ++i) x[i] = static_cast<float>(sums[i]);
+    if (!arguments_.has_terms) return x;
+    const float* factors = &shared_.row_factors[warp_ * 16 + cuda::lane_index() / 4];
+    const cuda::ColumnValues scales{&shared_.column_scales[index * kSlabRows]};
+    const cuda::ColumnValues biases{&shared_.biases[index * kSlabRows]};
+#pragma unroll
+    for (int i = 0; i < x.kSize; ++i) {
+      x[i] =
+          cuda::ColumnTerms{scales(i), biases(i)}.apply(x[i], factors[8 * cuda::fragment_half(i)]);
+    }
+    return x;
+  }
+
+  FULMEN_DEVICE void apply_gates(Chunk& x, Chunk up) const {
+    if (kGrouped && !params_.gate.is_plain()) {
+#pragma unroll
+      for (int i = 0; i < x.kSize; ++i) params_.gate.prepare(x[i], up[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < x.kSize; ++i) x[i] = __fmul_rn(cuda::silu(x[i]), up[i]);
+  }
+
+  /// Calls visit(i, address, count) for the lane's registers i and i + 1, of which `count` exist if
+  /// it is above 0.
+  template <typename Element, typename Visit>
+  FULMEN_DEVICE void for_each_pair(const Matrix& matrix, int column, const Visit& visit) const {
+    const int first = column + cuda::fragment_column(cuda::lane_index(), 0);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = row_ + cuda::fragment_row(cuda::lane_index(), half);
+      const int left = row < end_ ? params_.out_columns() - first : 0;
+      Element* start = static_cast<Element*>(matrix.data) + matrix.offset(batch_, row, first);
+#pragma unroll
+      for (int step = 0; step < kSlabRows / 8; ++step) {
+        visit(4 * step + 2 * half, start, left - 8 * step);
+        start += 8 * matrix.column_stride;
+        // Otherwise the compiler works out every address first, and runs out of registers.
+        asm volatile("" : "+l"(start));
+      }
+    }
+  }
+
+  template <typename Element>
+  struct alignas(2 * sizeof(Element)) Pair {
+    Element first, second;
+  };
+
+  template <typename Element>
+  FULMEN_DEVICE void add_c_as(Chunk& x, int column) const {
+    Pair<Element> pairs[Chunk::kSize / 2] = {};
+    if (arguments_.c_in_pairs) {
+      for_each_pair<Element>(params_.c, column, [&](int i, const Element* source, int count) {
+        if (count > 0) pairs[i / 2] = *reinterpret_cast<const Pair<Element>*>(source);
+      });
+    } else {
+      for_each_pair<Element>(params_.c, column, [&](int i, const Element* source, int count) {
+        if (count > 0) pairs[i / 2].first = source[0];
+        if (count > 1) pairs[i / 2].second = source[params_.c.column_stride];
+      });
+    }
+#pragma unroll
+    for (int i = 0; i < x.kSize; i += 2) {
+      x[i] = fmaf(params_.beta, static_cast<float>(pairs[i / 2].first), x[i]);
+      x[i + 1] = fmaf(params_.beta, static_cast<float>(pairs[i / 2].second), x[i + 1]);
+    }
+  }
+
+  FULMEN_DEVICE void add_c(Chunk& x, int column) const {
+    if (params_.c.dtype == DType::kFloat32) return add_c_as<float>(x, column);
+    if (params_.c.dtype == DType::kFloat16) return add_c_as<__half>(x, column);
+    add_c_as<__nv_bfloat16>(x, column);
+  }
+
+  template <typename Element, typename Value>
+  FULMEN_DEVICE void store_directly(const Accumulator<kSlabRows, Value>& x, int column) const {
+    if (sizeof(Element) == 4 && arguments_.out_in_pairs) {
+      for_each_pair<Element>(params_.out, column, [&](int i, Element* target, int count) {
+        if (count > 0) *reinterpret_cast<Pair<Element>*>(target) = {x[i], x[i + 1]};
+      });
+    } else {
+      for_each_pair<Element>(params_.out, column, [&](int i, Element* target, int count) {
+        if (count > 0) target[0] = x[i];
+        if (count > 1) target[params_.out.column_stride] = x[i + 1];
+      });
+    }
+  }
+
+  /// Each warp has two buffers and its own stores, so warps never wait for each other.
+  template <typename Half>
+  FULMEN_DEVICE void store_halves(const Chunk& x, int column, int& stored) const {
+    // TMA stops at the end of the matrix, but not at that of a group.
+    if (!arguments_.out_by_tma || (kGrouped && row_ + 16 > end_)) {
+      return store_directly<Half>(x, column);
+    }
+    auto& buffer =
+        reinterpret_cast<SharedTile<Half, 16, kSlabRows>&>(shared_.out[warp_][stored++ & 1]);
+    Operand<Half, kSlabRows> rounded;
+    rounded.round_from(x);
+    wait_stores_read<1>();
+    __syncwarp();
+    buffer.write(0, 0, rounded);
+    fence_shared_for_async();
+    __syncwarp();
+    if (cuda::lane_index() == 0) {
+      store_tile(buffer, arguments_.out_map, {row_, 0, batch_}, column, Reuse::kNormal);
+    }
+  }
+
+  FULMEN_DEVICE void store(const Chunk& x, int column, int& stored) const {
+    if (params_.out.dtype == DType::kFloat32) return store_directly<float>(x, column);
+    if (params_.out.dtype == DType::kFloat16) return store_halves<__half>(x, column, stored);
+    store_halves<__nv_bfloat16>(x, column, stored);
+  }
+
+  const TiledArguments& arguments_;
+  const WeightProduct& params_;
+  Shared& shared_;
+  int warp_;
+  int batch_;
+  int column_;  ///< In tiles.
+  int row_;     ///< The warp's first.
+  int end_;
+};
+
+}  // namespace fulmen::kernels::sm90

@@ -1,0 +1,68 @@
+// What the tiled product's warps share: its arguments and its shared memory.
+#pragma once
+
+#include "kernels/cuda/device/sm90/tile_queue.cuh"
+#include "kernels/cuda/gemm/group_tiles.cuh"
+#include "kernels/cuda/gemm/sm90/k_tiles.cuh"
+
+namespace fulmen::kernels::sm90 {
+
+FULMEN_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
+FULMEN_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
+
+/// Without groups, `group` is the index in the batch, and `rows` go on to the matrix's end.
+using cuda::GroupTile;
+
+struct TiledWork : GroupTile {
+  int row_slabs;  ///< How many of the consumer warpgroups multiply.
+};
+
+struct TiledArguments {
+  FactorMap a, b;
+  CUtensorMap out_map;
+  WeightProduct params;
+  TileOrder order;  ///< Blocks take its tiles in turn.
+  int slabs;        ///< Along the sum.
+  Divisor splits;   ///< Of a sum of 16-bit factors.
+  int across;       ///< In tiles.
+  bool has_terms;   ///< Whether there is a bias or a scale for the epilogue.
+  bool in_step;     ///< Whether a group's short tiles take as long as the others.
+  bool out_by_tma;
+  bool out_in_pairs, c_in_pairs;
+};
+
+template <typename T, GemmTile kTile>
+struct TiledShared {
+  static constexpr int kWarps = 4 * kTile.groups;
+  static constexpr int kStages = kTile.stages();
+  static constexpr int kRightSlabs = kTile.columns / kSlabRows;
+
+  struct Stage {
+    Slabs<T, kSlabRows> left[kTile.groups];
+    Slabs<T, kTile.columns> right;
+  };
+
+  Stage stages[kStages];
+  SharedTile<__half, 16, kSlabRows> out[kWarps][2];
+  /// The tile's epilogue terms, with the columns in lane_order.
+  alignas(16) float column_scales[kTile.columns];
+  alignas(16) float biases[kTile.columns];
+  float row_factors[kTile.rows()];
+
+  Pipeline<kStages> pipeline;
+  Pipeline<1> terms_pipeline;
+  // Only with groups.
+  TileQueue<TiledWork> queue;
+  Barrier tile_wanted;
+
+  FULMEN_DEVICE void init_barriers(bool grouped, bool has_terms) {
+    if (grouped) {
+      queue.pipeline.init(1, 1 + arrivals_of(kWarps + (has_terms ? 2 : 0)));
+      tile_wanted.init(1);
+    }
+    pipeline.init(1, arrivals_of(kWarps));
+    terms_pipeline.init(arrivals_of(2), arrivals_of(kWarps));
+  }
+};
+
+}  // namespace fulmen::kernels::sm90

@@ -1,0 +1,75 @@
+// What the streamed product's warps share: its arguments, a block's work and its shared memory.
+#pragma once
+
+#include "kernels/cuda/gemm/group_tiles.cuh"
+#include "kernels/cuda/gemm/sm90/k_tiles.cuh"
+
+namespace fulmen::kernels::sm90 {
+
+/// Two consumer warpgroups, and then a warp that loads.
+inline constexpr int kStreamedThreads = 2 * kWarpgroup + 32;
+
+struct StreamedArguments {
+  FactorMap a, b;
+  WeightProduct params;
+  TileOrder order;
+  int across;  ///< In tiles.
+  int slabs;   ///< Along the sum.
+  Divisor splits;
+  int early_slabs;  ///< How many of b a block asks L2 for while the kernel before still runs.
+  bool out_in_fours;
+};
+
+/// What b holds. Only a is of the kernel's type, unless it is kSame.
+enum class Stored : std::uint8_t { kSame, kBytes, kNibbles };
+
+struct StreamedWork {
+  /// Without groups, `group` is the index in the batch, and `rows` go on to the matrix's end.
+  cuda::GroupTile tile;
+  int split;
+  Range slabs;
+
+  /// For a whole warp.
+  template <typename Shared>
+  static FULMEN_DEVICE StreamedWork of(const StreamedArguments& arguments) {
+    const int block = static_cast<int>(blockIdx.x);
+    if (Shared::kWidens && arguments.params.ends.data != nullptr) {
+      cudaGridDependencySynchronize();
+      return {cuda::GroupTiles<Shared::kTokens>(arguments.params, arguments.across).at(block),
+              0,
+              {0, arguments.slabs}};
+    }
+    const TileOrder::Place place = arguments.order.at(block / arguments.splits);
+    const int split = block % arguments.splits;
+    return {{place.batch, {place.row * Shared::kTokens, arguments.params.m}, place.column},
+            split,
+            split_slabs(arguments.slabs, split, arguments.splits)};
+  }
+};
+
+template <typename T, int kTileTokens, Stored kStored>
+struct StreamedShared {
+  using Value = SumOf<T>;
+  static constexpr int kTokens = kTileTokens;
+  static constexpr bool kWidens = kStored != Stored::kSame;
+  /// A slab's depth in b's stored elements, and in terms.
+  static constexpr int kElements = kWidens ? kSlabBytes : kSlabBytes / sizeof(T);
+  static constexpr int kTerms = kStored == Stored::kNibbles ? 2 * kElements : kElements;
+
+  struct Stage {
+    Slabs<T, kSlabRows> weights[2];
+    SharedTile<T, kTokens, kWidens ? kTerms : kSlabBytes / 2> tokens;
+  };
+
+  /// Blocks on a multiprocessor.
+  static constexpr int kNeighbours = sizeof(Stage) <= 24 * 1024 ? 2 : 1;
+  static constexpr int kStages = 224 * 1024 / kNeighbours / sizeof(Stage);
+
+  union {
+    Stage stages[kStages];
+    Value sums[kTokens][kStreamedRows + 4];  ///< Padded against bank conflicts.
+  };
+  Pipeline<kStages> pipeline;
+};
+
+}  // namespace fulmen::kernels::sm90

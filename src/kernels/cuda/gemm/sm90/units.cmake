@@ -1,0 +1,7 @@
+foreach(kernel large_m small_m)
+  fulmen_kernel_units(
+    sm90_${kernel}_gemm
+    HEADER gemm/sm90/${kernel}/kernel.cuh
+    LAUNCHER sm90::launch_${kernel}
+    DTYPES fp16 bf16 fp8 int8 tf32)
+endforeach()

@@ -1,0 +1,98 @@
+// What the tensor-core products of every GPU share: which factors they read, and their tiles.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cuda/attention/addressable.h"
+#include "kernels/cuda/gemm/matrix.h"
+#include "kernels/divisor.h"
+#include "kernels/params/gemm.h"
+
+namespace fulmen::kernels::cuda {
+
+/// False for fp32 without TF32, and when k is 0.
+inline bool wants_tensor_cores(const GemmParams& params) {
+  if (params.k == 0) return false;
+  return params.a.dtype != DType::kFloat32 ||
+         (params.allow_tf32 && params.b.dtype == DType::kFloat32);
+}
+
+enum class FactorLayout : std::uint8_t {
+  kUnreachable,
+  kPlain,   ///< Its terms are contiguous.
+  kTurned,  ///< Its rows are.
+};
+
+/// A factor can be read in place when its address and strides are multiples of 16 bytes, but for
+/// one unit stride.
+inline FactorLayout layout_of(const GemmParams& params, const Matrix& factor, int rows) {
+  const auto fits = [&](std::int64_t stride, int count) {
+    return count <= 1 || stride_fits(stride * size_of(factor.dtype));
+  };
+  if (reinterpret_cast<std::uintptr_t>(factor.data) % kChunkAlignment != 0 ||
+      !fits(factor.batch_stride, params.batch)) {
+    return FactorLayout::kUnreachable;
+  }
+  if ((factor.column_stride == 1 || params.k == 1) && fits(factor.row_stride, rows)) {
+    return FactorLayout::kPlain;
+  }
+  // Only 16-bit products can turn a factor. A load must start on 16 bytes, as SwiGLU's may not.
+  const bool starts_fit =
+      params.activation != Activation::kSwiglu || rows != params.n || fits(rows / 2, 2);
+  const bool turns = size_of(params.b.dtype) == 2 && starts_fit &&
+                     (factor.row_stride == 1 || rows == 1) && fits(factor.column_stride, params.k);
+  return turns ? FactorLayout::kTurned : FactorLayout::kUnreachable;
+}
+
+inline bool reads_in_place(const GemmParams& params, const Matrix& factor, int rows) {
+  return layout_of(params, factor, rows) != FactorLayout::kUnreachable;
+}
+
+inline int column_tiles(const GemmParams& params, int columns) {
+  return ceil_div(params.out_columns(),
+                  params.activation == Activation::kSwiglu ? columns / 2 : columns);
+}
+
+/// Whether the columns of `out` or `c` can be moved `run` at a time.
+inline bool lies_in_runs(const GemmParams& params, const Matrix& matrix, int run) {
+  return lies_in_runs(matrix, params.out_columns(), run);
+}
+
+/// Tiles go across bands of 2,048 rows, so that those running together share most of their factors.
+class TileOrder {
+ public:
+  struct Place {
+    int batch, row, column;  ///< In tiles.
+  };
+
+  TileOrder(const GemmParams& params, int rows, int columns)
+      : TileOrder(params.batch, ceil_div(params.m, rows), column_tiles(params, columns),
+                  2048 / rows) {}
+
+  [[nodiscard]] FULMEN_HOST_DEVICE int count() const { return count_; }
+
+  [[nodiscard]] FULMEN_HOST_DEVICE Place at(int index) const {
+    const int band = index % matrix_ / band_;
+    const int rest = index % matrix_ % band_;
+    const Divisor height = band == last_band_ ? last_height_ : height_;
+    // Every second band runs backwards, to start with the columns that L2 still has.
+    const int column = band % 2 == 0 ? rest / height : across_ - 1 - rest / height;
+    return {index / matrix_, band * height_ + rest % height, column};
+  }
+
+ private:
+  TileOrder(int batch, int down, int across, int height)
+      : count_(batch * down * across),
+        across_(across),
+        last_band_((down - 1) / height),
+        height_(height),
+        last_height_(down - last_band_ * height),
+        matrix_(down * across),
+        band_(lesser(height, down) * across) {}
+
+  int count_, across_, last_band_;
+  Divisor height_, last_height_;
+  Divisor matrix_, band_;  ///< In tiles.
+};
+
+}  // namespace fulmen::kernels::cuda

@@ -1,0 +1,176 @@
+// Embeddings and norms. A block takes a row, and a thread chunks of eight elements of it. The
+// block's size follows from the row's length alone, so a row's bits don't depend on the batch.
+#include "kernels/cuda/layers/layers.h"
+
+#include "kernels/cuda/device/async_copy.cuh"
+#include "kernels/cuda/device/copy_chunks.cuh"
+#include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/device/warp.cuh"
+#include "kernels/cuda/gemm/matrix.h"
+
+namespace fulmen::kernels::cuda {
+namespace {
+
+using chunks::Bits;
+using chunks::kSize;
+using chunks::Values;
+
+constexpr int kMostThreads = 1024;
+
+int threads_for(int columns) {
+  return lesser(round_up(ceil_div(columns, kSize), 32), kMostThreads);
+}
+
+/// Up to eight columns of a row. Those past its end read as zeros.
+template <bool kWhole = false>
+class Chunk {
+ public:
+  FULMEN_DEVICE Chunk(int batch, int row, int first, int columns)
+      : place_{batch, row, 0, first, clamped(columns - first, 0, int{kSize}), 1, 0} {}
+
+  FULMEN_DEVICE int count() const { return place_.count; }
+
+  /// An absent matrix reads as zeros too.
+  FULMEN_DEVICE Bits fetch(const Matrix& matrix) const {
+    return matrix.data != nullptr ? chunks::load<kWhole>(tensor_of(matrix), place_) : Bits{};
+  }
+  FULMEN_DEVICE void prefetch(const Matrix& matrix) const {
+    if (count() == 0) return;
+    prefetch_at(static_cast<const char*>(matrix.data) +
+                matrix.offset(place_.batch, place_.row, place_.first) * size_of(matrix.dtype));
+  }
+  FULMEN_DEVICE void write(const Matrix& matrix, const Values& values) const {
+    chunks::store<kWhole>(tensor_of(matrix), place_, values);
+  }
+
+ private:
+  static FULMEN_DEVICE HeadTensor tensor_of(const Matrix& matrix) {
+    const std::int64_t step = kWhole ? 1 : matrix.column_stride;
+    return {matrix.data, matrix.batch_stride, matrix.row_stride, 0, step, matrix.dtype};
+  }
+
+  chunks::Place place_;
+};
+
+template <bool kWhole>
+FULMEN_DEVICE Values sum_of(const Matrix& a, Chunk<kWhole> in_a, const Matrix& b,
+                            Chunk<kWhole> in_b) {
+  const Bits first = in_a.fetch(a);
+  const Bits second = in_b.fetch(b);
+  Values sum = chunks::to_float(first, a.dtype);
+  const Values addend = chunks::to_float(second, b.dtype);
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) sum.at[i] += addend.at[i];
+  return sum;
+}
+
+__global__ void __launch_bounds__(kMostThreads)
+    embedding_kernel(const __grid_constant__ EmbeddingParams params) {
+  let_next_kernel_start();
+  wait_for_earlier_kernel();
+  const int row = static_cast<int>(blockIdx.x);
+  const int token = params.tokens.held_row(row);
+  const int position = params.positions.table.data != nullptr ? params.positions.row(row) : 0;
+  for (int first = static_cast<int>(threadIdx.x) * kSize; first < params.columns;
+       first += static_cast<int>(blockDim.x) * kSize) {
+    const auto of_row = [&](int index) {
+      return Chunk<>(0, greater(index, 0), first, index >= 0 ? params.columns : 0);
+    };
+    of_row(row).write(params.out, sum_of(params.tokens.table, of_row(token), params.positions.table,
+                                         of_row(position)));
+  }
+}
+
+FULMEN_DEVICE float warp_sum(float x) { return warp_fold(x, plus<float>); }
+
+/// Each call needs a `sums` of its own.
+FULMEN_DEVICE float block_sum(float x, float (&sums)[kMostThreads / 32]) {
+  x = warp_sum(x);
+  if (lane_index() == 0) sums[threadIdx.x / 32] = x;
+  __syncthreads();
+  return warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? sums[lane_index()] : 0.0F);
+}
+
+/// A thread's first chunk stays in registers. Its others are read again in each pass. With kWhole
+/// it has no others.
+template <bool kWhole>
+__global__ void __launch_bounds__(kMostThreads)
+    norm_kernel(const __grid_constant__ NormParams params) {
+  __shared__ float sums[2][kMostThreads / 32];
+  const int batch = static_cast<int>(blockIdx.x) / params.rows;
+  const int row = static_cast<int>(blockIdx.x) % params.rows;
+  const int own = static_cast<int>(threadIdx.x) * kSize;
+  const auto of_x = [&](int first) { return Chunk<kWhole>(batch, row, first, params.columns); };
+  const auto of_vector = [&](int first) { return Chunk<kWhole>(0, 0, first, params.columns); };
+  const auto read = [&](int first) {
+    return sum_of(params.x, of_x(first), params.addend, of_x(first));
+  };
+
+  let_next_kernel_start();
+  Bits weight = of_vector(own).fetch(params.weight);
+  Bits bias = of_vector(own).fetch(params.bias);
+  // The weights read since x was last used may have pushed it out of L2.
+  of_x(own).prefetch(params.x);
+  wait_for_earlier_kernel();
+  const Values held = read(own);
+  const auto for_each_chunk = [&](const auto& visit) {
+    if constexpr (kWhole) {
+      if (own < params.columns) visit(own, held);
+    } else {
+#pragma unroll 1
+      for (int first = own; first < params.columns; first += static_cast<int>(blockDim.x) * kSize) {
+        visit(first, first == own ? held : read(first));
+      }
+    }
+  };
+
+  float mean = 0.0F;
+  if (params.centered) {
+    for_each_chunk([&](int, const Values& x) {
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) mean += x.at[i];
+    });
+    mean = block_sum(mean, sums[0]) / static_cast<float>(params.columns);
+  }
+  float squares = 0.0F;
+  for_each_chunk([&](int first, const Values& x) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) {
+      if (kWhole || i < of_x(first).count()) squares += (x.at[i] - mean) * (x.at[i] - mean);
+    }
+  });
+  const float factor =
+      rsqrtf(block_sum(squares, sums[1]) / static_cast<float>(params.columns) + params.epsilon);
+
+  for_each_chunk([&](int first, Values x) {
+    if (first != own) {
+      weight = of_vector(first).fetch(params.weight);
+      bias = of_vector(first).fetch(params.bias);
+    }
+    if (params.addend.data != nullptr) of_x(first).write(params.x, x);
+    const Values scale = chunks::to_float(weight, params.weight.dtype);
+    const Values shift = chunks::to_float(bias, params.bias.dtype);
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) x.at[i] = (x.at[i] - mean) * factor * scale.at[i] + shift.at[i];
+    of_x(first).write(params.out, x);
+  });
+}
+
+}  // namespace
+
+void embedding(const EmbeddingParams& params, const Launch& launch) {
+  launch_kernel<embedding_kernel>(params, {params.rows, threads_for(params.columns)}, launch,
+                                  "embedding");
+}
+
+void norm(const NormParams& params, const Launch& launch) {
+  bool whole = params.columns <= kMostThreads * kSize;
+  for (const Matrix& matrix : {params.x, params.addend, params.weight, params.bias, params.out}) {
+    whole &= matrix.data == nullptr || lies_in_runs(matrix, params.columns, kSize);
+  }
+  const auto run = whole ? launch_kernel<norm_kernel<true>, NormParams>
+                         : launch_kernel<norm_kernel<false>, NormParams>;
+  run(params, {params.batch * params.rows, threads_for(params.columns)}, launch, "add_and_norm");
+}
+
+}  // namespace fulmen::kernels::cuda

@@ -1,0 +1,20 @@
+// The kernels between a model's products, and its sampler. Free of CUDA's headers.
+#pragma once
+
+#include <cstddef>
+
+#include "kernels/params/layers.h"
+#include "kernels/params/sampling.h"
+#include "runtime/cuda/launch.h"
+
+namespace fulmen::kernels::cuda {
+
+void embedding(const EmbeddingParams& params, const Launch& launch);
+
+/// It reads the weight and the bias while earlier kernels may still be running.
+void norm(const NormParams& params, const Launch& launch);
+
+std::size_t sampling_workspace(const SamplingParams& params);
+void sample(const SamplingParams& params, void* workspace, const Launch& launch);
+
+}  // namespace fulmen::kernels::cuda

@@ -1,0 +1,152 @@
+// Routing. A warp chooses a token's experts, and one block sorts all the choices by counting them.
+// The order of an expert's rows differs from run to run, which changes no row's bits.
+#include "kernels/cuda/device/elements.cuh"
+#include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/device/warp.cuh"
+#include "kernels/cuda/gemm/weights.h"
+
+namespace fulmen::kernels::cuda {
+namespace {
+
+constexpr int kWarps = 16;
+constexpr int kThreads = 32 * kWarps;
+
+/// Lane j keeps the j-th choice, and leaves its expert in `rows`.
+FULMEN_DEVICE void choose(const Routing& routing, int token) {
+  const auto logit_of = [&](int expert) {
+    const Matrix& logits = routing.logits;
+    return load_float(logits.data, logits.dtype, logits.offset(0, token, expert));
+  };
+  int own = 0;
+  std::uint64_t last = 0;
+  for (int j = 0; j < routing.top_k; ++j) {
+    std::uint64_t best = 0;
+    for (int expert = lane_index(); expert < routing.experts; expert += 32) {
+      const std::uint64_t key = choice_key(logit_of(expert), expert);
+      if (j == 0 || key < last) best = greater(best, key);
+    }
+    last = warp_fold(best, greater<std::uint64_t>);
+    if (lane_index() == j) own = expert_of(last);
+  }
+
+  const float top = logit_of(uniform(own));
+  const bool has_choice = lane_index() < routing.top_k;
+  const float weight = has_choice ? expf(logit_of(own) - top) : 0;
+  float sum = routing.renormalize ? weight : 0;
+  for (int expert = lane_index(); !routing.renormalize && expert < routing.experts; expert += 32) {
+    sum += expf(logit_of(expert) - top);
+  }
+  sum = warp_fold(sum, plus<float>);
+  if (!has_choice) return;
+  routing.rows[token * routing.top_k + lane_index()] = own;
+  routing.weights[token * routing.top_k + lane_index()] = weight / sum;
+}
+
+/// For the whole block, whose earlier writes it sees.
+FULMEN_DEVICE void sort_choices(const Routing& routing) {
+  int* next = dynamic_shared<int[kMostExperts]>();
+  const int thread = static_cast<int>(threadIdx.x);
+  const int choices = routing.tokens * routing.top_k;
+  for (int expert = thread; expert < routing.experts; expert += kThreads) next[expert] = 0;
+  __syncthreads();
+  for (int i = thread; i < choices; i += kThreads) atomicAdd(&next[routing.rows[i]], 1);
+  __syncthreads();
+  for (int first = 0, start = 0; thread < 32 && first < routing.experts; first += 32) {
+    const int expert = first + thread;
+    const int count = expert < routing.experts ? next[expert] : 0;
+    const int end = start + warp_scan(count, plus<int>);
+    if (expert < routing.experts) {
+      next[expert] = end - count;
+      routing.ends[expert] = end;
+    }
+    start = __shfl_sync(kWholeWarp, end, 31);
+  }
+  __syncthreads();
+  for (int i = thread; i < choices; i += kThreads) {
+    const int row = routing.rows[i] = atomicAdd(&next[routing.rows[i]], 1);
+    routing.sources[row] = i / routing.top_k;
+  }
+}
+
+template <bool kChooses, bool kSorts>
+__global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__ Routing routing) {
+  let_next_kernel_start();
+  wait_for_earlier_kernel();
+  const int token = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / 32);
+  if (kChooses && token < routing.tokens) choose(routing, token);
+  if (kSorts) sort_choices(routing);
+}
+
+struct GatherParams {
+  const std::int32_t* sources;
+  Matrix x, to;
+  int rows, columns;
+};
+
+/// A warp has one row.
+__global__ void __launch_bounds__(kThreads, 2)
+    gather_kernel(const __grid_constant__ GatherParams params) {
+  let_next_kernel_start();
+  wait_for_earlier_kernel();
+  const int row = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / 32);
+  if (row >= params.rows) return;
+  const auto* from =
+      static_cast<const std::uint16_t*>(params.x.data) + params.x.offset(0, params.sources[row], 0);
+  auto* to = static_cast<std::uint16_t*>(params.to.data) + params.to.offset(0, row, 0);
+  const auto places = reinterpret_cast<std::uintptr_t>(from) | reinterpret_cast<std::uintptr_t>(to);
+  const int chunks = params.x.column_stride == 1 && places % 16 == 0 ? params.columns / 8 : 0;
+#pragma unroll 4
+  for (int i = lane_index(); i < chunks; i += 32) {
+    reinterpret_cast<uint4*>(to)[i] = reinterpret_cast<const uint4*>(from)[i];
+  }
+  for (int i = 8 * chunks + lane_index(); i < params.columns; i += 32) {
+    to[i] = from[i * params.x.column_stride];
+  }
+}
+
+/// A thread has one element.
+__global__ void __launch_bounds__(kThreads)
+    combine_kernel(const __grid_constant__ CombineParams params) {
+  let_next_kernel_start();
+  wait_for_earlier_kernel();
+  const Routing& routing = params.routing;
+  const Matrix& results = params.results;
+  const int across = ceil_div(params.columns, kThreads);
+  const int token = static_cast<int>(blockIdx.x) / across;
+  const int column =
+      static_cast<int>(blockIdx.x) % across * kThreads + static_cast<int>(threadIdx.x);
+  if (column >= params.columns) return;
+  float sum = 0;
+#pragma unroll 4
+  for (int i = token * routing.top_k; i < (token + 1) * routing.top_k; ++i) {
+    const std::int64_t place = results.offset(0, routing.rows[i], column);
+    sum = fmaf(routing.weights[i], load_float(results.data, results.dtype, place), sum);
+  }
+  store_float(params.out.data, params.out.dtype, params.out.offset(0, token, column), sum);
+}
+
+}  // namespace
+
+void route(const Routing& routing, const Launch& launch) {
+  const Grid one{1, kThreads, routing.experts * static_cast<int>(sizeof(int))};
+  if (routing.tokens <= kWarps) {
+    return launch_kernel<route_kernel<true, true>>(routing, one, launch, "routing");
+  }
+  launch_kernel<route_kernel<true, false>>(routing, {ceil_div(routing.tokens, kWarps), kThreads},
+                                           launch, "routing");
+  launch_kernel<route_kernel<false, true>>(routing, one, launch, "routing");
+}
+
+void gather(const Routing& routing, const Matrix& x, const Matrix& to, int columns,
+            const Launch& launch) {
+  const GatherParams params{routing.sources, x, to, routing.tokens * routing.top_k, columns};
+  launch_kernel<gather_kernel>(params, {ceil_div(params.rows, kWarps), kThreads}, launch,
+                               "gathering tokens");
+}
+
+void combine(const CombineParams& params, const Launch& launch) {
+  const int blocks = params.routing.tokens * ceil_div(params.columns, kThreads);
+  launch_kernel<combine_kernel>(params, {blocks, kThreads}, launch, "combining experts");
+}
+
+}  // namespace fulmen::kernels::cuda

@@ -1,0 +1,165 @@
+#include "kernels/cuda/paged/combine.h"
+
+#include <bit>
+
+#include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/paged/call.cuh"
+
+namespace fulmen::kernels::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr const char* kWhat = "paged_attention";
+
+__global__ void clear_kernel(int* counter) {
+  let_next_kernel_start();
+  wait_for_earlier_kernel();
+  *counter = 0;
+}
+
+struct MergeArguments {
+  PagedCall call;
+  Divisor tiles;  ///< Tasks times heads; the grid has one or more blocks for each.
+  Divisor runs;   ///< Of a warp's columns, in a row.
+};
+
+template <int kWidth>
+struct alignas(4 * kWidth) Floats {
+  float values[kWidth];
+};
+
+/// A warp merges 32 x kWidth columns of a row. It gives RowWeights::fold's bits, but lane i works
+/// out the factors of partial result i, all at the same time.
+template <int kWidth>
+FULMEN_DEVICE void merge_run(const PagedCall& call, const MergeTask& task, int kv_head, int row,
+                             int column) {
+  constexpr int kBatch = 32 / kWidth;
+  const int lane = lane_index();
+  const ScoreScale scale = call.score_scale(kv_head);
+  const std::int64_t stride = call.partials.slot_floats();
+  const float* partial = call.partials.at(task.slot, kv_head, row);
+  RowWeights total;
+  Floats<kWidth> sums{};
+  for (int left = task.count; left > 0; left -= kBatch, partial += kBatch * stride) {
+    RowWeights own;
+    if (lane < lesser(left, kBatch)) {
+      own = *reinterpret_cast<const RowWeights*>(partial + lane * stride + call.partials.columns);
+    }
+    Floats<kWidth> outputs[kBatch] = {};
+    const float* source = partial + lesser(column, call.partials.columns - kWidth);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, source += stride) {
+      if (i < left) outputs[i] = *reinterpret_cast<const Floats<kWidth>*>(source);
+    }
+
+    float top = fmaxf(own.reference, total.reference);
+#pragma unroll
+    for (int distance = 1; distance < kBatch; distance *= 2) {
+      top = fmaxf(top, __shfl_up_sync(kWholeWarp, top, distance));
+    }
+    const float below = __shfl_up_sync(kWholeWarp, top, 1);
+    const float earlier = scale.factor(lane == 0 ? total.reference : below, top);
+    const float later = scale.factor(own.reference, top);
+    total.reference = __shfl_sync(kWholeWarp, top, kBatch - 1);
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (i % 4 == 0 && i >= left) break;  // Folding in nothing changes no bit.
+      const RowWeights::Blend blend{__shfl_sync(kWholeWarp, earlier, i),
+                                    __shfl_sync(kWholeWarp, later, i)};
+      total.sum = blend(total.sum, __shfl_sync(kWholeWarp, own.sum, i));
+#pragma unroll
+      for (int j = 0; j < kWidth; ++j) sums.values[j] = blend(sums.values[j], outputs[i].values[j]);
+    }
+  }
+  call.finish(task.rows, row, kv_head, column, sums.values, total);
+}
+
+template <int kWidth>
+__global__ void __launch_bounds__(32 * kWarps)
+    merge_kernel(const __grid_constant__ MergeArguments arguments) {
+  const PagedCall& call = arguments.call;
+  const int tile = static_cast<int>(blockIdx.x) % arguments.tiles;
+  const int first = static_cast<int>(blockIdx.x) / arguments.tiles * kWarps +
+                    uniform(static_cast<int>(threadIdx.x / 32));
+  const int step = static_cast<int>(gridDim.x) / arguments.tiles * kWarps;
+  let_next_kernel_start();
+  wait_for_earlier_kernel();
+
+  const MergeTask task = call.tasks[tile / call.plan.kv_heads];
+  if (task.count == 0) return;
+  for (int run = first; run < task.rows.count * arguments.runs; run += step) {
+    merge_run<kWidth>(call, task, tile % call.plan.kv_heads, run / arguments.runs,
+                      (run % arguments.runs * 32 + lane_index()) * kWidth);
+  }
+}
+
+template <int kWidth>
+void launch_merge(const PagedCall& call, const Launch& launch) {
+  const PagedPlan& plan = call.plan;
+  const Divisor tiles(plan.task_count() * plan.kv_heads);
+  const Divisor runs(ceil_div(call.out.head_dim, 32 * kWidth));
+  const int most_parts = ceil_div(4 * launch.multiprocessors, int{tiles});
+  const int parts = lesser(ceil_div(plan.slot_rows * runs, kWarps), most_parts);
+  launch_kernel<merge_kernel<kWidth>>(MergeArguments{call, tiles, runs},
+                                      {tiles * parts, 32 * kWarps}, launch, kWhat);
+}
+
+struct PartsArguments {
+  PagedCall call;
+  int parts;
+  Divisor team;    ///< The lanes that share four columns, one for each part.
+  Divisor quads;   ///< Of columns, in a row.
+  Divisor blocks;  ///< For each sequence and key/value head.
+};
+
+/// Every address follows from the thread's number, so all it waits for is one load.
+__global__ void __launch_bounds__(32 * kWarps)
+    merge_parts_kernel(const __grid_constant__ PartsArguments arguments) {
+  const PagedCall& call = arguments.call;
+  const int head = static_cast<int>(blockIdx.x) / arguments.blocks;
+  const int sequence = head / call.plan.kv_heads;
+  const int kv_head = head % call.plan.kv_heads;
+  const int thread =
+      static_cast<int>(blockIdx.x) % arguments.blocks * 32 * kWarps + static_cast<int>(threadIdx.x);
+  const int part = thread % arguments.team;
+  const int row = thread / arguments.team / arguments.quads;
+  const int column = thread / arguments.team % arguments.quads * 4;
+  const float* partial = call.partials.at(sequence * arguments.parts + part, kv_head, row);
+  let_next_kernel_start();
+  wait_for_earlier_kernel();
+
+  const TileRows rows = call.plan.tile_of(sequence, kv_head).rows;
+  RowPart own;
+  if (row < rows.count && part < arguments.parts) {
+    own = {*reinterpret_cast<const float4*>(partial + column),
+           *reinterpret_cast<const RowWeights*>(partial + call.partials.columns)};
+  }
+  const RowPart all = own.over_team(arguments.team, call.score_scale(kv_head));
+  if (row < rows.count && part == 0) call.finish(rows, row, kv_head, column, all);
+}
+
+}  // namespace
+
+void merge_parts(const PagedCall& call, int parts, const Launch& launch) {
+  const PagedPlan& plan = call.plan;
+  const Divisor team(static_cast<int>(std::bit_ceil(static_cast<unsigned>(parts))));
+  const Divisor quads(call.partials.columns / 4);
+  const Divisor blocks(ceil_div(plan.slot_rows * quads * team, 32 * kWarps));
+  launch_kernel<merge_parts_kernel>(
+      PartsArguments{call, parts, team, quads, blocks},
+      {sequence_count(plan.problem) * plan.kv_heads * blocks, 32 * kWarps}, launch, kWhat);
+}
+
+void clear_counter(int* counter, const Launch& launch) {
+  launch_kernel<clear_kernel>(counter, {1, 1}, launch, kWhat);
+}
+
+void merge_partials(const PagedCall& call, const Launch& launch) {
+  // A few sequences have many partial results each, and narrow lanes have more of those in flight.
+  if (call.plan.slot_rows <= 16 && call.plan.shares > 8 * call.plan.problem.batch) {
+    return launch_merge<1>(call, launch);
+  }
+  launch_merge<4>(call, launch);
+}
+
+}  // namespace fulmen::kernels::cuda

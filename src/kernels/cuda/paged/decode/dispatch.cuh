@@ -1,0 +1,28 @@
+// Picks the build of the decode kernel or the short kernel.
+#pragma once
+
+#include "kernels/cuda/paged/decode/kernel.cuh"
+#include "kernels/cuda/paged/decode/short_kernel.cuh"
+
+namespace fulmen::kernels::cuda {
+
+template <typename T>
+void launch_few_rows_as(const PagedAttentionParams& params, const AttentionVariant& variant,
+                        const PagedPlan& plan, ShortCut cut, const Launch& launch) {
+  const DecodeConfig config = decode_config(params);
+  const PagedCall call(params, variant, plan, PagedWorkspace(plan, config.head_dim));
+  const auto try_build = [&]<int kHeadDim, bool kFp8>() {
+    if constexpr (DecodeConfig{kHeadDim, kFp8}.exists()) {
+      if (config.head_dim != kHeadDim || config.fp8 != kFp8) return;
+      cut.parts > 0 ? launch_short<T, kHeadDim, kFp8>(call, cut, launch)
+                    : launch_decode<T, kHeadDim, kFp8>(call, launch);
+    }
+  };
+  [&]<int... kHeadDims>() {
+    (try_build.template operator()<kHeadDims, false>(), ...);
+    (try_build.template operator()<kHeadDims, true>(), ...);
+  }
+  .template operator()<64, 128, 256>();
+}
+
+}  // namespace fulmen::kernels::cuda

@@ -1,0 +1,13 @@
+// The mixed kernel's launcher. CMake compiles each dtype and head dim as a unit of its own.
+#pragma once
+
+#include "kernels/cuda/paged/sm90/config.h"
+#include "runtime/cuda/launch.h"
+
+namespace fulmen::kernels::sm90 {
+
+template <typename T, int kHeadDim>
+void launch_paged(const PagedAttentionParams& params, const AttentionVariant& variant,
+                  const MixedPlan& plan, const cuda::Launch& launch);
+
+}  // namespace fulmen::kernels::sm90

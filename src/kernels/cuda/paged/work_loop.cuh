@@ -1,0 +1,46 @@
+// For paged kernels whose whole block works on one piece (split_kv.h) at a time.
+#pragma once
+
+#include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/paged/call.cuh"
+#include "kernels/cuda/paged/combine.h"
+
+namespace fulmen::kernels::cuda {
+
+/// Lies in shared memory.
+class alignas(16) PieceLoop {
+ public:
+  /// Calls visit(piece) from all threads, with a barrier before each.
+  template <typename Visit>
+  FULMEN_DEVICE void run(const PagedCall& call, const Visit& visit) {
+    let_next_kernel_start();
+    wait_for_earlier_kernel();
+    if (threadIdx.x < 32) start_scheduler(scheduler_, call.plan);
+    for (int step = 0;; step ^= 1) {
+      Piece& piece = pieces_[step];
+      if (threadIdx.x == 0) {
+        piece = scheduler_.next(call.plan, call.tasks, [&] { return atomicAdd(call.counter, 1); });
+      }
+      __syncthreads();
+      if (piece.blocks.empty()) return;
+      visit(piece);
+    }
+  }
+
+ private:
+  Piece pieces_[2];
+  PieceScheduler scheduler_;
+};
+
+/// Launches such a kernel, whose arguments have a `call`, with those before and after it.
+template <auto kKernel, typename Arguments>
+void launch_pieces(const Arguments& arguments, int threads, int shared_bytes,
+                   const Launch& launch) {
+  const PagedCall& call = arguments.call;
+  if (call.plan.may_have_whole_tiles()) clear_counter(call.counter, launch);
+  launch_kernel<kKernel>(arguments, {call.plan.workers, threads, shared_bytes}, launch,
+                         "paged_attention");
+  if (call.plan.may_cut_tiles()) merge_partials(call, launch);
+}
+
+}  // namespace fulmen::kernels::cuda

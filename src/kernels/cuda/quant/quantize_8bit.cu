@@ -1,0 +1,114 @@
+// Rounds rows to 8 bits. A block takes a row, and reads it twice.
+#include <limits>
+
+#include "kernels/cuda/device/elements.cuh"
+#include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/device/warp.cuh"
+#include "kernels/cuda/gemm/matrix.h"
+#include "kernels/fp4.h"
+
+namespace fulmen::kernels::cuda {
+namespace {
+
+constexpr int kMostWarps = 16;
+
+/// kRun is 1 for any matrix, and 8 for 16-bit rows that lie in aligned runs of so many.
+template <int kRun>
+FULMEN_DEVICE void load_run(const Matrix& source, int row, int column, float (&values)[kRun]) {
+  const std::int64_t place = source.offset(0, row, column);
+  if constexpr (kRun == 1) {
+    values[0] = load_float(source.data, source.dtype, place);
+  } else {
+    const uint4 chunk = static_cast<const uint4*>(source.data)[place / kRun];
+    const std::uint32_t pairs[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+#pragma unroll
+    for (int i = 0; i < kRun; i += 2) {
+      const float2 two = source.dtype == DType::kFloat16 ? unpack_pair<__half>(pairs[i / 2])
+                                                         : unpack_pair<__nv_bfloat16>(pairs[i / 2]);
+      values[i] = two.x;
+      values[i + 1] = two.y;
+    }
+  }
+}
+
+/// Divides by one number. The remainder corrects a product with the reciprocal, as in the
+/// hardware's own division, whose checks for extreme exponents would cost several times as much.
+class Quotient {
+ public:
+  FULMEN_DEVICE explicit Quotient(float by) : by_(isinf(by) ? 0 : by), reciprocal_(1 / by) {}
+
+  FULMEN_DEVICE float operator()(float value) const {
+    const float guess = value * reciprocal_;
+    return copysignf(fmaf(fmaf(-guess, by_, value), reciprocal_, guess), value);
+  }
+
+ private:
+  float by_, reciprocal_;
+};
+
+template <int kRun>
+__global__ void __launch_bounds__(32 * kMostWarps)
+    quantize_kernel(const __grid_constant__ QuantizeParams params) {
+  struct alignas(kRun) Bytes {
+    std::uint8_t at[kRun];
+  };
+  auto& largest = dynamic_shared<float[kMostWarps]>();
+  let_next_kernel_start();
+  wait_for_earlier_kernel();
+  const int row = static_cast<int>(blockIdx.x);
+  const int first = static_cast<int>(threadIdx.x) * kRun;
+  const int threads = static_cast<int>(blockDim.x);
+  float values[kRun];
+
+  float top = 0;
+#pragma unroll 4
+  for (int column = first; column < params.columns; column += threads * kRun) {
+    load_run(params.source, row, column, values);
+    for (const float value : values) top = fp4::larger_magnitude(top, value);
+  }
+  top = warp_fold(top, fp4::larger_magnitude);
+  if (lane_index() == 0) largest[threadIdx.x / 32] = top;
+  __syncthreads();
+  top = warp_fold(lane_index() < threads / 32 ? largest[lane_index()] : 0, fp4::larger_magnitude);
+
+  const bool integers = params.target.dtype == DType::kInt8;
+  const float scale =
+      top == 0 ? 1.0F
+               : greater(top / (integers ? 127.0F : 448.0F), std::numeric_limits<float>::min());
+  if (threadIdx.x == 0) params.scales[row] = scale;
+  auto* target = static_cast<std::uint8_t*>(params.target.data);
+  const Quotient over(scale);
+#pragma unroll 2
+  for (int column = first; column < params.columns; column += threads * kRun) {
+    load_run(params.source, row, column, values);
+    Bytes bytes;
+    if (integers) {
+#pragma unroll
+      for (int i = 0; i < kRun; ++i)
+        bytes.at[i] = clamped(__float2int_rn(over(values[i])), -127, 127);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kRun; i += 2) {
+        const std::uint32_t pair = pack_fp8_pair(over(values[i]), over(values[(i + 1) % kRun]));
+        bytes.at[(i + 1) % kRun] = pair >> 8;
+        bytes.at[i] = pair;
+      }
+    }
+    *reinterpret_cast<Bytes*>(target + params.target.offset(0, row, column)) = bytes;
+  }
+}
+
+}  // namespace
+
+void quantize(const QuantizeParams& params, const Launch& launch) {
+  // With four loads for each thread, more rows are in flight than with one.
+  const int warps = clamped(params.columns / (32 * 4 * 8), 1, kMostWarps);
+  const Grid grid{params.rows, 32 * warps, kMostWarps * sizeof(float)};
+  if (size_of(params.source.dtype) == 2 && lies_in_runs(params.source, params.columns, 8) &&
+      lies_in_runs(params.target, params.columns, 8)) {
+    return launch_kernel<quantize_kernel<8>>(params, grid, launch, "quantize");
+  }
+  launch_kernel<quantize_kernel<1>>(params, grid, launch, "quantize");
+}
+
+}  // namespace fulmen::kernels::cuda

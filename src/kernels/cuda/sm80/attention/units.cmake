@@ -1,1 +1,0 @@
-fulmen_attention_units(sm80 "sm80/attention/<pass>_kernel.cuh" All)

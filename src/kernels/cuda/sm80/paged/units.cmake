@@ -1,6 +1,0 @@
-fulmen_kernel_units(
-  sm80_paged
-  HEADER sm80/paged/kernel.cuh
-  LAUNCHER sm80::launch_paged
-  DTYPES fp16 bf16
-  HEAD_DIMS ${FULMEN_HEAD_DIMS})

@@ -1,5 +1,0 @@
-foreach(pass forward backward)
-  set(common HEADER sm90/wide/passes.cuh LAUNCHER sm90::wide::launch_${pass} DTYPES fp16 bf16)
-  fulmen_kernel_units(sm90_wide_${pass} ${common} LAST false)
-  fulmen_kernel_units(sm90_wide_varied_${pass} ${common} LAST true)
-endforeach()

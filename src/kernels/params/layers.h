@@ -1,0 +1,71 @@
+// The contract of the kernels that run between a model's products and its attention.
+//
+// The operations have checked every shape and dtype, and no result is empty. Matrices have any
+// float dtype and any strides.
+#pragma once
+
+#include "kernels/params/attention.h"
+#include "kernels/params/gemm.h"
+#include "kernels/sequence.h"
+
+namespace fulmen::kernels {
+
+/// Rows of `table`, by number. Absent when `table` is.
+struct Lookup {
+  Matrix table;
+  int table_rows = 0;
+  IndexList ids;
+  /// If there are any, the id -1 - j stands for forwarded[j].
+  IndexList forwarded;
+  int forwarded_count = 0;
+  /// The rows that `table` holds, of all `table_rows`. The others read as zeros.
+  Range held{0, table_rows};
+
+  /// Among all the rows, whatever the lists hold.
+  [[nodiscard]] FULMEN_HOST_DEVICE int row(int i) const {
+    const int id = ids[i];
+    return clamped(is_forwarded(id) ? forwarded[-1 - id] : id, 0, table_rows - 1);
+  }
+  /// The same in `table`, or -1.
+  [[nodiscard]] FULMEN_HOST_DEVICE int held_row(int i) const {
+    const int wanted = row(i);
+    return wanted >= held.begin && wanted < held.end ? wanted - held.begin : -1;
+  }
+  [[nodiscard]] FULMEN_HOST_DEVICE bool is_forwarded(int id) const {
+    return id < 0 && id >= -forwarded_count;
+  }
+};
+
+/// Row i of `out` is the sum of both lookups' rows i.
+struct EmbeddingParams {
+  int rows = 0;
+  int columns = 0;
+  Lookup tokens;
+  Lookup positions;  ///< Optional.
+  Matrix out;
+};
+
+/// x += addend, and then out = normalised(x) * weight + bias, along each row in fp32. The sum is
+/// normalised before it is rounded to x's dtype.
+struct NormParams {
+  int batch = 1;
+  int rows = 0;
+  int columns = 0;
+  Matrix x;
+  Matrix addend;  ///< Optional. Without it x is only read.
+  Matrix weight;
+  Matrix bias;            ///< Optional.
+  bool centered = false;  ///< LayerNorm subtracts the mean, and RMSNorm doesn't.
+  float epsilon = 0;
+  Matrix out;  ///< May be the same memory as x.
+};
+
+/// Rounds to nearest even. Equal dtypes, int32 among them, keep their bits.
+struct CopyParams {
+  int rows = 0;
+  int columns = 0;
+  Matrix from;
+  Matrix to;
+};
+
+}  // namespace fulmen::kernels

@@ -1,0 +1,196 @@
+#include "ops/attention/gpu.h"
+
+#ifdef FULMEN_HAS_CUDA
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+#include "core/warning.h"
+#include "kernels/cuda/attention/addressable.h"
+#include "kernels/cuda/attention/backward_preprocess.h"
+#include "kernels/cuda/attention/kernels.h"
+#include "kernels/cuda/attention/score_mod/gradients.h"
+#include "kernels/cuda/attention/sm90/backward/bias_gradient.h"
+#include "kernels/cuda/attention/varlen_plan.h"
+#include "ops/attention/staging.h"
+#include "ops/gpu_call.h"
+#include "ops/older_gpus.h"
+#include "runtime/build.h"
+
+namespace fulmen::ops {
+namespace {
+
+namespace cuda = kernels::cuda;
+namespace sm90 = kernels::sm90;
+using cuda::key_shape;
+using cuda::query_shape;
+using kernels::AttentionBackwardParams;
+using kernels::AttentionForwardParams;
+using kernels::AttentionProblem;
+using kernels::AttentionVariant;
+using kernels::HeadShape;
+using kernels::HeadTensor;
+
+int widest_dim(const AttentionProblem& problem, const AttentionVariant& variant) {
+  return std::max(problem.head_dim, variant.value_dim);
+}
+
+bool is_wide(const AttentionProblem& problem, const AttentionVariant& variant) {
+  return widest_dim(problem, variant) > kernels::kMaxHeadDim;
+}
+
+cuda::ForwardFamily forward_family(Backend backend, DType dtype, bool wide) {
+  if (dtype == DType::kFloat32) return kernels::fp32::forward_family();
+  if constexpr (kBuild.sm90) {
+    if (backend == Backend::kSm90) {
+      if (dtype == DType::kFloat8E4M3) return sm90::fp8_forward_family();
+      return wide ? sm90::wide_forward_family() : sm90::forward_family();
+    }
+  }
+  return kernels::sm80::forward_family();
+}
+
+cuda::BackwardFamily backward_family(Backend backend, DType dtype, bool wide) {
+  if (dtype == DType::kFloat32) return kernels::fp32::backward_family();
+  if constexpr (kBuild.sm90) {
+    if (backend == Backend::kSm90) {
+      return wide ? sm90::wide_backward_family() : sm90::backward_family();
+    }
+  }
+  return kernels::sm80::backward_family();
+}
+
+/// The dtype in which the kernels take q, k and v. bf16 holds every FP8 value exactly.
+DType computed_dtype(Backend backend, const AttentionForwardParams& params,
+                     const AttentionVariant& variant) {
+  if constexpr (kBuild.sm90) {
+    if (backend == Backend::kSm90 && params.q.dtype == DType::kFloat8E4M3 &&
+        !sm90::takes_fp8(params.problem, variant)) {
+      static std::atomic<bool> warned{false};
+      if (!warned.exchange(true)) {
+        warn(
+            "attention: FP8 inputs are widened to bfloat16 in workspace, and run at its speed, "
+            "when they come with a mask, bias, softcap, ALiBi, dropout or a head dim above 256. "
+            "This warning is given once.");
+      }
+      return DType::kBFloat16;
+    }
+  }
+  return params.q.dtype;
+}
+
+/// Schedules count tiles in an int. The limit is far beyond any GPU's memory at useful head dims.
+void check_tile_count(const Checks& check, const AttentionProblem& problem,
+                      cuda::Cut::Along along) {
+  constexpr std::int64_t kLimit = std::int64_t{1} << 28;
+  if (cuda::most_tiles(problem, {along, 64}) > kLimit / problem.heads) {
+    check.bad_value("the batch has more than ", kLimit,
+                    " tiles of 64 rows over all heads; split it");
+  }
+}
+
+template <typename Params>
+void stage_inputs(const Checks& check, Params& params, int value_dim, DType dtype,
+                  Staging& staging) {
+  const auto stage = [&](const char* name, HeadTensor& tensor, const HeadShape& shape) {
+    if (tensor.dtype == dtype) {
+      // The FP8 kernel reads pairs of elements, so it needs a zero after an odd number of them.
+      const bool whole = dtype != DType::kFloat8E4M3 || shape.head_dim % 2 == 0;
+      if (whole && cuda::addressable(tensor, shape)) return;
+      if (shape.rows > 0) warn_of_copy_once(check, name);
+    }
+    staging.add(tensor, shape, dtype);
+  };
+  stage("q", params.q, query_shape(params.problem));
+  stage("k", params.k, key_shape(params.problem));
+  stage("v", params.v, key_shape(params.problem, value_dim));
+}
+
+/// TMA can't describe a tensor with no rows. One row that no query sees stands in for it, and is
+/// never read.
+void add_unseen_key(AttentionForwardParams& params, AttentionVariant& variant) {
+  params.k = params.v = {.data = params.q.data, .dtype = params.q.dtype};
+  params.problem.k_rows = 1;
+  params.problem.q_offsets = {};
+  params.problem.has_q_offset = true;
+  params.problem.q_offset = -kernels::kUnbounded;
+  params.problem.window_right = 0;
+  AttentionVariant kept;
+  kept.value_dim = variant.value_dim;
+  kept.sinks = variant.sinks;
+  variant = kept;
+}
+
+void clear_gradients(const AttentionBackwardParams& params, int value_dim,
+                     const cuda::Launch& launch) {
+  cuda::add_splits(nullptr, 0, params.dq, query_shape(params.problem), launch);
+  cuda::add_splits(nullptr, 0, params.dk, key_shape(params.problem), launch);
+  cuda::add_splits(nullptr, 0, params.dv, key_shape(params.problem, value_dim), launch);
+}
+
+}  // namespace
+
+void run_on_gpu(const Checks& check, Backend backend, AttentionForwardParams params,
+                AttentionVariant variant, const Context& context) {
+  check_tile_count(check, params.problem, cuda::Cut::Along::kQueries);
+  const DType dtype = computed_dtype(backend, params, variant);
+  const auto family = forward_family(backend, dtype, is_wide(params.problem, variant));
+  GpuCall call(check, context);
+  if (backend == Backend::kSm80) {
+    check_attention_on_sm80(check, dtype, widest_dim(params.problem, variant), call.launch());
+  }
+  Staging staging;
+  stage_inputs(check, params, variant.value_dim, dtype, staging);
+  const bool keyless = params.problem.k_rows == 0;
+  if (keyless) add_unseen_key(params, variant);
+  params.workspace = staging.copy(call, family.workspace(params, variant, call.launch()));
+  if (keyless) params.k.data = params.v.data = params.q.data;  // A staged q has only now a place.
+  family.run(params, variant, call.launch());
+}
+
+void run_on_gpu(const Checks& check, Backend backend, AttentionBackwardParams params,
+                const AttentionVariant& variant, const kernels::VariantGradients& further,
+                const Context& context) {
+  const AttentionProblem& problem = params.problem;
+  check_tile_count(check, problem, cuda::Cut::Along::kQueries);
+  check_tile_count(check, problem, cuda::Cut::Along::kKeys);
+  const auto family = backward_family(backend, params.q.dtype, is_wide(problem, variant));
+  GpuCall call(check, context);
+  const cuda::Launch& launch = call.launch();
+  if (backend == Backend::kSm80) {
+    kernels::sm80::require_architecture(launch, 80, check.operation(), "the backward pass");
+    kernels::sm80::require_shared(launch, kernels::sm80::kTightShared, check.operation(),
+                                  "the backward pass");
+    check_attention_on_sm80(check, params.q.dtype, widest_dim(problem, variant), launch);
+  }
+  Staging staging;
+  stage_inputs(check, params, variant.value_dim, params.q.dtype, staging);
+  // No warning here: autograd, not the caller, chooses the gradient's dtype and layout.
+  const HeadShape shape = query_shape(problem, variant.value_dim);
+  if (params.dout.dtype != params.q.dtype || !cuda::addressable(params.dout, shape)) {
+    staging.add(params.dout, shape, params.q.dtype);
+  }
+
+  const bool meet = problem.q_rows > 0 && problem.k_rows > 0 && problem.tensor_batch() > 0;
+  const bool goes_further = further.dbias.present() || further.dsinks.present();
+  params.workspace = staging.copy(
+      call,
+      std::max(
+          meet ? family.workspace(params, variant, launch) : 0,
+          goes_further ? cuda::variant_gradients_workspace(params, variant, further, launch) : 0));
+  if (meet) {
+    family.run(params, variant, launch);
+  } else {
+    clear_gradients(params, variant.value_dim, launch);
+  }
+  cuda::BiasKernel faster = nullptr;
+  if constexpr (kBuild.sm90) {
+    if (backend == Backend::kSm90) faster = kernels::sm90::try_bias_gradient;
+  }
+  if (goes_further) cuda::variant_gradients(params, variant, further, faster, launch);
+}
+
+}  // namespace fulmen::ops
+
+#endif

@@ -1,0 +1,19 @@
+// Runs attention on a GPU: chooses a family of kernels, stages what it can't address, takes
+// workspace, launches.
+#pragma once
+
+#include "fulmen/backend.h"
+#include "fulmen/tensor.h"
+#include "kernels/params/attention.h"
+#include "kernels/params/score_mod.h"
+#include "ops/checks.h"
+
+namespace fulmen::ops {
+
+void run_on_gpu(const Checks& check, Backend backend, kernels::AttentionForwardParams params,
+                kernels::AttentionVariant variant, const Context& context);
+void run_on_gpu(const Checks& check, Backend backend, kernels::AttentionBackwardParams params,
+                const kernels::AttentionVariant& variant, const kernels::VariantGradients& further,
+                const Context& context);
+
+}  // namespace fulmen::ops

@@ -1,0 +1,25 @@
+// From the options that go beyond plain attention to what kernels take.
+#pragma once
+
+#include "fulmen/attention.h"
+#include "fulmen/paged_attention.h"
+#include "kernels/params/score_mod.h"
+#include "ops/checks.h"
+
+namespace fulmen::ops {
+
+/// The inputs have been checked, and gave `problem`. The result's value dim is never 0.
+kernels::AttentionVariant attention_variant(const Checks& check,
+                                            const kernels::AttentionProblem& problem,
+                                            const TensorView& v, const AttentionOptions& options,
+                                            const Context& context);
+kernels::AttentionVariant paged_variant(const Checks& check,
+                                        const kernels::AttentionProblem& problem,
+                                        const TensorView& v_pages,
+                                        const PagedAttentionOptions& options);
+
+/// The options have been checked.
+kernels::VariantGradients variant_gradients(const Checks& check, const AttentionOptions& options,
+                                            const AttentionGradients& gradients);
+
+}  // namespace fulmen::ops

@@ -1,0 +1,65 @@
+#include "ops/attention/staging.h"
+
+#include <atomic>
+#include <span>
+
+#include "core/text.h"
+#include "core/warning.h"
+#include "kernels/cuda/attention/copy.h"
+#include "kernels/portable.h"
+
+namespace fulmen::ops {
+
+using kernels::HeadShape;
+using kernels::HeadTensor;
+
+PaddedCopy plan_padded_copy(const HeadTensor& source, HeadShape shape, DType dtype) {
+  std::int64_t elements = kernels::round_up(shape.head_dim, kernels::cuda::copy_padding(dtype));
+  const auto next_stride = [&](std::int64_t source_stride, int& extent) -> std::int64_t {
+    if (source_stride == 0 && extent > 1) {
+      extent = 1;
+      return 0;
+    }
+    const std::int64_t stride = elements;
+    elements *= extent;
+    return stride;
+  };
+  HeadTensor layout{.dtype = dtype};
+  layout.head_stride = next_stride(source.head_stride, shape.heads);
+  layout.row_stride = next_stride(source.row_stride, shape.rows);
+  const std::int64_t batch_stride = next_stride(source.batch_stride, shape.batch);
+  // A packed tensor keeps its batch stride of 0.
+  layout.batch_stride = source.batch_stride == 0 ? 0 : batch_stride;
+  return {layout, shape, static_cast<std::size_t>(elements * size_of(dtype))};
+}
+
+void Staging::add(HeadTensor& tensor, const HeadShape& shape, DType dtype) {
+  const PaddedCopy plan = plan_padded_copy(tensor, shape, dtype);
+  if (plan.bytes > 0) {
+    entries_.at(count_++) = {tensor, &tensor, plan.shape, bytes_};
+    bytes_ += kernels::round_up(plan.bytes, kWorkspaceAlignment);
+  }
+  tensor = plan.layout;
+}
+
+#ifdef FULMEN_HAS_CUDA
+void* Staging::copy(GpuCall& call, std::size_t kernel_bytes) {
+  std::byte* workspace = call.workspace(bytes_ + kernel_bytes);
+  for (const Entry& entry : std::span(entries_).first(count_)) {
+    entry.target->data = workspace + entry.offset;
+    kernels::cuda::copy_padded(entry.source, *entry.target, entry.shape, call.launch());
+  }
+  return kernel_bytes == 0 ? nullptr : workspace + bytes_;
+}
+#endif
+
+void warn_of_copy_once(const Checks& check, const char* name) {
+  static std::atomic<bool> warned{false};
+  if (warned.exchange(true)) return;
+  warn(concat(check.operation(), ": ", name,
+              " is copied to padded workspace on every call, because the GPU reads a tensor in "
+              "place only when its head dim has stride 1, and its address and other strides are "
+              "non-negative multiples of 16 bytes. This warning is given once."));
+}
+
+}  // namespace fulmen::ops

@@ -1,0 +1,51 @@
+// Copies of the inputs that a GPU kernel can't read where they lie.
+//
+// Staging takes two steps, because the workspace is asked for once: `add` each tensor, and when the
+// kernel's own need is known too, `copy` them all.
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "kernels/params/attention.h"
+#include "ops/checks.h"
+#include "ops/gpu_call.h"
+
+namespace fulmen::ops {
+
+struct PaddedCopy {
+  kernels::HeadTensor layout;  ///< With no data.
+  kernels::HeadShape shape;    ///< What is copied: a broadcast axis has size 1.
+  std::size_t bytes = 0;
+};
+
+/// Dense with a padded head dim, except that the source's broadcast axes stay broadcast.
+PaddedCopy plan_padded_copy(const kernels::HeadTensor& source, kernels::HeadShape shape,
+                            DType dtype);
+
+class Staging {
+ public:
+  /// Gives `tensor` the layout and dtype of its copy. It must outlive `copy`, which sets its data.
+  void add(kernels::HeadTensor& tensor, const kernels::HeadShape& shape, DType dtype);
+
+  /// Takes the call's workspace and queues the copies. Returns the kernel's `kernel_bytes` of it.
+  void* copy(GpuCall& call, std::size_t kernel_bytes);
+
+ private:
+  struct Entry {
+    kernels::HeadTensor source;
+    kernels::HeadTensor* target = nullptr;
+    kernels::HeadShape shape;
+    std::size_t offset = 0;
+  };
+
+  static constexpr int kMaxTensors = 4;
+  std::array<Entry, kMaxTensors> entries_;
+  int count_ = 0;
+  std::size_t bytes_ = 0;
+};
+
+/// Says that the input `name` is copied, unless this process has said so of any input before.
+void warn_of_copy_once(const Checks& check, const char* name);
+
+}  // namespace fulmen::ops

@@ -1,0 +1,282 @@
+#include "ops/gemm/problem.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <utility>
+
+#include "kernels/params/attention.h"
+
+namespace fulmen::ops {
+namespace {
+
+using kernels::FactorScale;
+using kernels::GemmParams;
+using kernels::Matrix;
+
+/// Counts from the last axis, which is 1. A missing axis has size 1.
+int extent_from_end(const TensorView& view, int place) {
+  return place <= view.rank ? static_cast<int>(view.shape[view.rank - place]) : 1;
+}
+
+bool has_8_bits(Argument factor) {
+  return factor.view.dtype == DType::kFloat8E4M3 || factor.view.dtype == DType::kInt8;
+}
+
+/// A factor, and which of its last two axes is summed.
+struct Factor {
+  Argument tensor;
+  bool depth_is_last;
+
+  [[nodiscard]] int batch() const { return extent_from_end(tensor.view, 3); }
+  [[nodiscard]] int rows() const { return extent_from_end(tensor.view, depth_is_last ? 2 : 1); }
+  [[nodiscard]] int depth() const { return extent_from_end(tensor.view, depth_is_last ? 1 : 2); }
+
+  [[nodiscard]] Matrix matrix() const {
+    Matrix result = matrix_of(tensor.view);
+    if (!depth_is_last) std::swap(result.row_stride, result.column_stride);
+    return result;
+  }
+};
+
+void check_matrix_or_batch(const Checks& check, Argument tensor, const char* layouts) {
+  check.input(tensor);
+  if (tensor.view.rank != 3) check.rank(tensor, 2, layouts);
+}
+
+void check_factor_dtypes(const Checks& check, Argument a, Argument b) {
+  if (a.view.dtype == DType::kInt32 || (size_of(a.view.dtype) == 1 && !has_8_bits(a))) {
+    check.fail(Error::Kind::kType, a.name, " has dtype ", a.view.dtype,
+               "; expected float16, bfloat16, float32, float8_e4m3fn or int8");
+  }
+  if (has_8_bits(a)) {
+    check.same_dtype(b, a);
+  } else if (b.view.dtype != a.view.dtype && !has_8_bits(b)) {
+    check.fail(Error::Kind::kType, b.name, " has dtype ", b.view.dtype, "; expected ", a.view.dtype,
+               ", the dtype of ", a.name, ", or float8_e4m3fn or int8");
+  }
+}
+
+GemmParams product_of(const Checks& check, const Factor& a, const Factor& b) {
+  check_factor_dtypes(check, a.tensor, b.tensor);
+  const auto refuse = [&](const auto&... expected) {
+    check.bad_value(a.tensor.name, " has shape ", shape_of(a.tensor.view), " and ", b.tensor.name,
+                    " has shape ", shape_of(b.tensor.view), "; expected ", expected...);
+  };
+  if (a.depth() != b.depth()) refuse("the same K, not ", a.depth(), " and ", b.depth());
+  if (a.batch() != b.batch() && a.batch() != 1 && b.batch() != 1) {
+    refuse("the same batch, or a batch of 1");
+  }
+  GemmParams params;
+  params.batch = a.batch() == 1 ? b.batch() : a.batch();
+  params.m = a.rows();
+  params.n = b.rows();
+  params.k = a.depth();
+  params.a = a.matrix();
+  params.b = b.matrix();
+  return params;
+}
+
+void check_takes_scale(const Checks& check, const char* name, const Factor& factor) {
+  if (has_8_bits(factor.tensor)) return;
+  check.bad_value(name, " came with ", factor.tensor.name, " of dtype ", factor.tensor.view.dtype,
+                  "; expected a scale only for float8_e4m3fn or int8");
+}
+
+FactorScale tensor_scale(const Checks& check, Argument scale, const Factor& factor, int batch) {
+  check_takes_scale(check, scale.name, factor);
+  check.input(scale);
+  check.dtype(scale, DType::kFloat32);
+  const Factor grid{scale, factor.depth_is_last && scale.view.rank > 1};
+  const int row_blocks = kernels::ceil_div(factor.rows(), kernels::kScaleBlock);
+  const int depth_blocks = kernels::ceil_div(factor.depth(), kernels::kScaleBlock);
+  if (scale.view.rank > 3 || (grid.batch() != 1 && grid.batch() != batch) ||
+      (grid.rows() != 1 && grid.rows() != factor.rows() && grid.rows() != row_blocks) ||
+      (grid.depth() != 1 && grid.depth() != depth_blocks)) {
+    check.bad_value(scale.name, " has shape ", shape_of(scale.view), " and ", factor.tensor.name,
+                    " has shape ", shape_of(factor.tensor.view), "; expected 1, ", row_blocks,
+                    " or ", factor.rows(), " scales along ", factor.depth_is_last ? "M" : "N",
+                    ", 1 or ", depth_blocks, " along K, and a batch of 1 or ", batch);
+  }
+  if (is_empty(scale.view)) return {};
+  const Matrix strides = grid.matrix();
+  return {.values = static_cast<const float*>(scale.view.data),
+          .batch_stride = strides.batch_stride,
+          .row_stride = grid.rows() == 1 ? 0 : strides.row_stride,
+          .depth_stride = grid.depth() == 1 ? 0 : strides.column_stride,
+          .blocked_rows = grid.rows() != 1 && grid.rows() != factor.rows()};
+}
+
+FactorScale factor_scale(const Checks& check, const char* name, const GemmScale& scale,
+                         const Factor& factor, int batch) {
+  if (const auto* tensor = std::get_if<TensorView>(&scale)) {
+    return tensor_scale(check, {name, *tensor}, factor, batch);
+  }
+  const float* number = std::get_if<float>(&scale);
+  if (number == nullptr) return {};
+  check_takes_scale(check, name, factor);
+  return {.value = *number};
+}
+
+void set_bias(const Checks& check, const std::optional<TensorView>& view, const Factor& b,
+              GemmParams& params) {
+  if (!view) return;
+  const Argument bias{"bias", *view};
+  check.input(bias);
+  check.floating(bias);
+  if (view->rank != 1 || view->shape[0] != params.n) {
+    check.bad_value("bias has shape ", shape_of(*view), " and ", b.tensor.name, " has shape ",
+                    shape_of(b.tensor.view), "; expected a bias of shape [", params.n, "]");
+  }
+  params.bias = matrix_of(*view);
+}
+
+kernels::Activation kernel_activation(const Checks& check, Activation activation) {
+  switch (activation) {
+    case Activation::kNone:
+      return kernels::Activation::kNone;
+    case Activation::kGelu:
+      return kernels::Activation::kGelu;
+    case Activation::kGeluTanh:
+      return kernels::Activation::kGeluTanh;
+    case Activation::kSilu:
+      return kernels::Activation::kSilu;
+    case Activation::kSwiglu:
+      return kernels::Activation::kSwiglu;
+  }
+  check.bad_value("activation is ", static_cast<int>(activation), "; expected an Activation");
+}
+
+void set_result(const Checks& check, const TensorView& view, const Factor& a, const Factor& b,
+                Activation activation, GemmParams& params) {
+  params.activation = kernel_activation(check, activation);
+  const bool gated = activation == Activation::kSwiglu;
+  if (gated && params.n % 2 != 0) {
+    check.bad_value(b.tensor.name, " has shape ", shape_of(b.tensor.view),
+                    "; expected an even N for swiglu");
+  }
+  const Argument out{"out", view};
+  check.output(out);
+  if (view.dtype != DType::kInt32 || a.tensor.view.dtype != DType::kInt8) check.floating(out);
+  if (a.tensor.view.rank == 3 || b.tensor.view.rank == 3) {
+    check.shape(out, {params.batch, params.m, params.out_columns()},
+                gated ? "[B, M, N / 2]" : "[B, M, N]");
+  } else {
+    check.shape(out, {params.m, params.out_columns()}, gated ? "[M, N / 2]" : "[M, N]");
+  }
+  for (const Argument& factor : {a.tensor, b.tensor}) {
+    if (view.data == factor.view.data && !is_empty(view) && params.k > 0) {
+      check.bad_value("out shares memory with ", factor.name, "; expected memory of its own");
+    }
+  }
+  params.out = matrix_of(view);
+}
+
+void set_addend(const Checks& check, Argument c, float beta, const TensorView& out,
+                GemmParams& params) {
+  check.input(c);
+  check.floating(c);
+  Matrix addend = matrix_of(c.view);
+  bool fits = c.view.rank <= out.rank;
+  bool same_layout = addend.dtype == out.dtype;
+  int place = 0;
+  for (const auto stride : {&Matrix::column_stride, &Matrix::row_stride, &Matrix::batch_stride}) {
+    const int extent = extent_from_end(c.view, ++place);
+    if (extent != extent_from_end(out, place)) {
+      fits &= extent == 1;
+      addend.*stride = 0;
+    }
+    same_layout &= extent_from_end(out, place) == 1 || addend.*stride == params.out.*stride;
+  }
+  if (!fits) {
+    check.bad_value(c.name, " has shape ", shape_of(c.view), "; expected one that broadcasts to ",
+                    shape_of(out), ", the shape of the result");
+  }
+  if (beta == 0 || is_empty(out)) return;
+  if (addend.data == out.data && !same_layout) {
+    check.bad_value("out shares memory with ", c.name,
+                    " in another layout; expected the same strides and dtype");
+  }
+  params.beta = beta;
+  params.c = addend;
+}
+
+void check_exact_result(const Checks& check, const GemmParams& params) {
+  if (params.out.dtype != DType::kInt32) return;
+  const auto scales = [](const FactorScale& s) { return s.values != nullptr || s.value != 1; };
+  if (scales(params.a_scale) || scales(params.b_scale) || params.alpha != 1 || params.beta != 0 ||
+      params.bias.data != nullptr || params.activation != kernels::Activation::kNone) {
+    check.fail(Error::Kind::kType,
+               "out has dtype int32, which holds only the bare product; expected float16, bfloat16 "
+               "or float32 with a scale, alpha, bias, activation or addend");
+  }
+}
+
+}  // namespace
+
+Matrix matrix_of(const TensorView& view) {
+  const auto stride = [&](int place) {
+    return place <= view.rank ? view.strides[view.rank - place] : 0;
+  };
+  return {view.data, extent_from_end(view, 3) == 1 ? 0 : stride(3), stride(2), stride(1),
+          view.dtype};
+}
+
+GemmParams gemm_params(const Checks& check, const TensorView& a, const TensorView& b,
+                       const TensorView& out, const GemmOptions& options) {
+  const Factor left{{"a", a}, true};
+  const Factor right{{"b", b}, false};
+  check_matrix_or_batch(check, left.tensor, "[M, K] (or [B, M, K])");
+  check_matrix_or_batch(check, right.tensor, "[K, N] (or [B, K, N])");
+  GemmParams params = product_of(check, left, right);
+  params.a_scale = factor_scale(check, "a_scale", options.a_scale, left, params.batch);
+  params.b_scale = factor_scale(check, "b_scale", options.b_scale, right, params.batch);
+  params.alpha = options.alpha;
+  set_bias(check, options.bias, right, params);
+  set_result(check, out, left, right, options.activation, params);
+  if (options.c) {
+    set_addend(check, {"c", *options.c}, options.beta, out, params);
+  } else if (options.beta != 0) {
+    check.bad_value("beta came without c; expected a beta of 0, or a c");
+  }
+  check_exact_result(check, params);
+  params.allow_tf32 = options.allow_tf32;
+  params.batch_invariant = options.batch_invariant;
+  return params;
+}
+
+GemmParams linear_params(const Checks& check, Argument x, Argument weight, const TensorView& out,
+                         const LinearOptions& options) {
+  const Factor left{x, true};
+  const Factor right{weight, true};
+  check_matrix_or_batch(check, left.tensor, "[M, K] (or [B, M, K])");
+  check.floating(left.tensor);
+  GemmParams params = product_of(check, left, right);
+  set_bias(check, options.bias, right, params);
+  set_result(check, out, left, right, options.activation, params);
+  if (options.residual) set_addend(check, {"residual", *options.residual}, 1, out, params);
+  params.allow_tf32 = options.allow_tf32;
+  params.batch_invariant = options.batch_invariant;
+  return params;
+}
+
+void fold_batch_into_rows(GemmParams& params) {
+  if (params.batch == 1 || params.b.batch_stride != 0 || params.b_scale.batch_stride != 0 ||
+      params.a_scale.blocked_rows || std::int64_t{params.batch} * params.m > kernels::kMaxExtent) {
+    return;
+  }
+  const auto even = [m = params.m](const auto& rows) {
+    return m == 1 || rows.batch_stride == m * rows.row_stride;
+  };
+  if (!even(params.a) || !even(params.a_scale) || !even(params.c) || !even(params.out)) return;
+  const auto fold = [m = params.m](auto& rows) {
+    if (m == 1) rows.row_stride = rows.batch_stride;
+    rows.batch_stride = 0;
+  };
+  fold(params.a);
+  fold(params.a_scale);
+  fold(params.c);
+  fold(params.out);
+  params.m *= std::exchange(params.batch, 1);
+}
+
+}  // namespace fulmen::ops

@@ -1,0 +1,155 @@
+#include "ops/gemm/weight_problem.h"
+
+#include <atomic>
+
+#include "core/views.h"
+#include "core/warning.h"
+#include "kernels/cpu/cpu.h"
+#include "kernels/cuda/device/sm80/limits.h"
+#include "kernels/cuda/gemm/sm90/gemm.h"
+#include "kernels/cuda/gemm/weights.h"
+#include "kernels/fp4.h"
+#include "ops/backend_choice.h"
+#include "ops/environment.h"
+#include "ops/gemm/problem.h"
+#include "runtime/build.h"
+
+namespace fulmen::ops {
+namespace {
+
+TensorView with_last_extent(TensorView view, std::int64_t extent) {
+  view.shape[view.rank - 1] = extent;
+  return view;
+}
+
+}  // namespace
+
+CheckedWeight::CheckedWeight(const Checks& check, const char* name, const Weight& weight, int rank)
+    : name_(name), elements_(weight.values) {
+  check.input(elements());
+  check.rank(elements(), rank, rank == 2 ? "[N, K]" : "[E, N, K]");
+  values_ = matrix_of(elements_);
+  if (weight.block_scales) {
+    check_4_bits(check, *weight.block_scales);
+  } else if (elements_.dtype == DType::kUInt8) {
+    check.fail(Error::Kind::kType, name,
+               " has dtype uint8 and no block_scales; expected both, for 4 bits");
+  }
+  if (weight.scales) check_scales(check, *weight.scales);
+}
+
+void CheckedWeight::check_4_bits(const Checks& check, const TensorView& block_scales) {
+  const Argument scales{"block_scales", block_scales};
+  check.dtype(elements(), DType::kUInt8);
+  check.input(scales);
+  if (block_scales.dtype != DType::kUInt8 && block_scales.dtype != DType::kFloat8E4M3) {
+    check.fail(Error::Kind::kType, "block_scales has dtype ", block_scales.dtype,
+               "; expected uint8 for MXFP4, or float8_e4m3fn for NVFP4");
+  }
+  const int block = kernels::fp4::block_size(block_scales.dtype);
+  const std::int64_t k = 2 * elements_.shape[elements_.rank - 1];
+  if (k % block != 0) check.bad_value(name_, " has K = ", k, "; expected a multiple of ", block);
+  if (values_.column_stride != 1 && !is_empty(elements_)) {
+    check.bad_value(name_, " has stride ", values_.column_stride, " along K; expected 1 in 4 bits");
+  }
+  const TensorView blocks = with_last_extent(elements_, k / block);
+  check.same_shape(scales, {"the weight's blocks", blocks});
+  block_scales_ = matrix_of(block_scales);
+  elements_ = with_last_extent(elements_, k);
+  elements_.dtype = DType::kInt8;
+}
+
+void CheckedWeight::check_scales(const Checks& check, const TensorView& scales) {
+  const Argument given{"scales", scales};
+  check.input(given);
+  check.dtype(given, DType::kFloat32);
+  if (size_of(elements_.dtype) != 1) {
+    check.bad_value("scales came with ", name_, " of dtype ", elements_.dtype,
+                    "; expected them only for a quantised one");
+  }
+  const int last = elements_.rank - 1;
+  TensorView expected = with_last_extent(
+      elements_, kernels::ceil_div<std::int64_t>(elements_.shape[last], kernels::kScaleBlock));
+  const bool by_depth = scales.rank == elements_.rank && values_.dtype != DType::kUInt8;
+  if (!by_depth) --expected.rank;
+  check.same_shape(given, {by_depth ? "the weight's blocks" : "the weight's rows", expected});
+  if (is_empty(scales)) return;
+  scale_ = {.values = static_cast<const float*>(scales.data),
+            .batch_stride = last == 2 ? scales.strides[0] : 0,
+            .row_stride = scales.strides[last - 1],
+            .depth_stride = by_depth && scales.shape[last] > 1 ? scales.strides[last] : 0};
+}
+
+void CheckedWeight::fill_in(kernels::WeightProduct& params) const {
+  params.b = values_;
+  params.b_scale = scale_;
+  params.block_scales = block_scales_;
+}
+
+kernels::WeightProduct grouped_params(const Checks& check, Argument a, const CheckedWeight& weight,
+                                      const char* bias_name, const std::optional<TensorView>& bias,
+                                      Activation activation, const TensorView& out) {
+  const Argument b = weight.elements();
+  check.input(a);
+  check.rank(a, 2, "[T, K]");
+  if (b.view.shape[0] == 0) check.bad_value(b.name, " has no groups; expected at least one");
+  if (a.view.shape[1] != b.view.shape[2]) {
+    check.bad_value(a.name, " has shape ", shape_of(a.view), " and ", b.name, " has shape ",
+                    shape_of(b.view), "; expected the same K, not ", a.view.shape[1], " and ",
+                    b.view.shape[2]);
+  }
+  LinearOptions options;
+  options.activation = activation;
+  kernels::WeightProduct params{linear_params(check, a, {b.name, select(b.view, 0)}, out, options)};
+  weight.fill_in(params);
+  params.groups = static_cast<int>(b.view.shape[0]);
+  if (bias) {
+    const Argument given{bias_name, *bias};
+    check.input(given);
+    check.floating(given);
+    check.shape(given, {params.groups, params.n}, "a row for each group");
+    params.bias = matrix_of(one_by_one(*bias));
+  }
+  return params;
+}
+
+OptionalGpuCall::OptionalGpuCall(const Checks& check, Backend option, const Context& context)
+    : backend_(require_backend(check, {check.device(), option, backend_variable()})) {
+  if (backend_ == Backend::kCpu) return;
+  if constexpr (kBuild.cuda) call_ = std::make_shared<GpuCall>(check, context);
+}
+
+bool OptionalGpuCall::uses_hopper(const kernels::WeightProduct& params) const {
+  if constexpr (kBuild.sm90) {
+    return backend_ == Backend::kSm90 && kernels::sm90::takes(params) &&
+           !kernels::cuda::is_faster_narrow(params);
+  }
+  return false;
+}
+
+void run_weight_product(const Checks& check, const kernels::WeightProduct& params,
+                        const OptionalGpuCall& call, const Context& context) {
+  if (params.m == 0 || params.n == 0) return;
+  if (call.get() == nullptr) {
+    kernels::cpu::weight_product(params, cpu_threads(check, context));
+  } else if constexpr (kBuild.cuda) {
+    const kernels::cuda::Launch& launch = call.get()->launch();
+    if constexpr (kBuild.sm90) {
+      if (call.uses_hopper(params)) return kernels::sm90::weight_product(params, launch);
+    }
+    if (params.a.dtype == DType::kBFloat16) {
+      kernels::sm80::require_architecture(launch, 80, check.operation(), "bfloat16");
+    }
+    static std::atomic<bool> warned{false};
+    if (!kernels::cuda::suits_tensor_cores(params) && !warned.exchange(true)) {
+      warn(concat(
+          check.operation(),
+          ": the weight is read by a much slower general kernel, because the tensor cores "
+          "take 16-bit rows, and both factors with stride 1 along K and with addresses, "
+          "strides and lengths that are multiples of 16 bytes. This warning is given once."));
+    }
+    kernels::cuda::weight_product(params, launch);
+  }
+}
+
+}  // namespace fulmen::ops

@@ -1,0 +1,210 @@
+// Grouped products, and the layer of experts: route, two grouped products, combine.
+#include "fulmen/experts.h"
+
+#include <cmath>
+#include <cstddef>
+#include <memory>
+#include <utility>
+
+#include "kernels/cpu/cpu.h"
+#include "kernels/cuda/gemm/weights.h"
+#include "ops/attention/problem.h"
+#include "ops/environment.h"
+#include "ops/gemm/problem.h"
+#include "ops/gemm/weight_problem.h"
+#include "ops/host_copies.h"
+#include "runtime/build.h"
+
+namespace fulmen {
+namespace {
+
+using kernels::WeightProduct;
+using ops::Argument;
+using ops::CheckedWeight;
+using ops::Checks;
+
+constexpr const char* kGroupedGemm = "grouped_gemm";
+
+void check_ends(const Checks& check, const WeightProduct& params, const Context& context) {
+  ops::HostCopies host(check, context);
+  if (!host.can_read()) return;
+  kernels::IndexList ends = params.ends;
+  host.bring(ends.data, {{params.groups, ends.stride}});
+  for (int group = 0, before = 0; group < params.groups; before = ends[group++]) {
+    if (ends[group] >= before && ends[group] <= params.m) continue;
+    check.bad_value("group_ends[", group, "] is ", ends[group], "; expected ", before, " to ",
+                    params.m, ", between the end before it and the rows of a");
+  }
+}
+
+kernels::Gate gate_of(const Checks& check, const ExpertsOptions& options) {
+  const auto positive = [&](const char* name, float value) {
+    if (std::isnormal(value) && value > 0) return value;
+    check.bad_value(name, " is ", value, "; expected a positive, finite number");
+  };
+  if (!std::isfinite(options.up_offset)) {
+    check.bad_value("up_offset is ", options.up_offset, "; expected a finite number");
+  }
+  return {positive("gate_slope", options.gate_slope),
+          options.swiglu_limit ? positive("swiglu_limit", *options.swiglu_limit) : 0,
+          options.up_offset};
+}
+
+/// But for its lists.
+kernels::Routing routing_of(const Checks& check, Argument logits, std::int64_t tokens,
+                            std::int64_t experts, const ExpertsOptions& options) {
+  check.input(logits);
+  check.floating(logits);
+  check.shape(logits, {tokens, experts}, "the rows of x by the experts of up");
+  if (experts < 1 || experts > kernels::kMostExperts) {
+    check.bad_value("up has ", experts, " experts; expected 1 to ", kernels::kMostExperts);
+  }
+  const std::int64_t most = kernels::lesser<std::int64_t>(experts, kernels::kMostChoices);
+  if (options.top_k < 1 || options.top_k > most) {
+    check.bad_value("top_k is ", options.top_k, "; expected 1 to ", most);
+  }
+  if (tokens * options.top_k > kernels::kMaxExtent) {
+    check.bad_value("x has ", tokens, " rows; expected at most ",
+                    kernels::kMaxExtent / options.top_k);
+  }
+  return {static_cast<int>(tokens), static_cast<int>(experts), options.top_k, options.renormalize,
+          ops::matrix_of(logits.view)};
+}
+
+/// The lists of a routing, and the counter and results of both products.
+class LayerMemory {
+ public:
+  LayerMemory(kernels::Routing& routing, const TensorView& x, std::int64_t width,
+              ops::GpuCall* call) {
+    const std::int64_t rows = std::int64_t{routing.tokens} * routing.top_k;
+    const auto bytes = [](std::int64_t count) {
+      return kernels::round_up(static_cast<std::size_t>(count) + 1, ops::kWorkspaceAlignment);
+    };
+    const std::size_t lists = bytes(4 * (3 * rows + routing.experts + 1));
+    const std::size_t inner_bytes = bytes(rows * width * size_of(x.dtype));
+    const std::size_t all = lists + inner_bytes + bytes(rows * x.shape[1] * size_of(x.dtype));
+    std::byte* memory = nullptr;
+    if (call == nullptr) {
+      on_cpu_ = std::make_unique_for_overwrite<std::byte[]>(all);
+      memory = on_cpu_.get();
+    } else if constexpr (ops::kBuild.cuda) {
+      memory = call->workspace(all);
+    }
+    routing.weights = reinterpret_cast<float*>(memory);
+    routing.rows = reinterpret_cast<std::int32_t*>(memory) + rows;
+    routing.sources = routing.rows + rows;
+    routing.ends = routing.sources + rows;
+    counter_ = routing.ends + routing.experts;
+    inner_ = TensorView::contiguous(memory + lists, x.dtype, {rows, width}, x.device);
+    results_ =
+        TensorView::contiguous(memory + lists + inner_bytes, x.dtype, {rows, x.shape[1]}, x.device);
+  }
+
+  [[nodiscard]] int* counter() const { return counter_; }
+  [[nodiscard]] const TensorView& inner() const { return inner_; }
+  [[nodiscard]] const TensorView& results() const { return results_; }
+
+ private:
+  std::unique_ptr<std::byte[]> on_cpu_;
+  int* counter_ = nullptr;
+  TensorView inner_, results_;
+};
+
+}  // namespace
+
+void grouped_gemm(const TensorView& a, const TensorView& b, const TensorView& group_ends,
+                  const TensorView& out, const GroupedGemmOptions& options,
+                  const Context& context) {
+  const Checks check(kGroupedGemm, {"a", a});
+  check.input({"a", a});
+  check.input({"b", b});
+  check.rank({"b", b}, 3, "[E, K, N]");
+  if (a.rank == 2 && a.shape[1] != b.shape[1]) {
+    check.bad_value("a has shape ", ops::shape_of(a), " and b has shape ", ops::shape_of(b),
+                    "; expected the same K, not ", a.shape[1], " and ", b.shape[1]);
+  }
+  Weight weight{b};
+  std::swap(weight.values.shape[1], weight.values.shape[2]);
+  std::swap(weight.values.strides[1], weight.values.strides[2]);
+  grouped_gemm(a, weight, group_ends, out, options, context);
+}
+
+void grouped_gemm(const TensorView& a, const Weight& b, const TensorView& group_ends,
+                  const TensorView& out, const GroupedGemmOptions& options,
+                  const Context& context) {
+  const Checks check(kGroupedGemm, {"a", a});
+  WeightProduct params = ops::grouped_params(check, {"a", a}, CheckedWeight(check, "b", b, 3),
+                                             "bias", options.bias, options.activation, out);
+  params.batch_invariant = options.batch_invariant;
+  params.ends = ops::index_list(check, {"group_ends", group_ends}, "[E]");
+  check.shape({"group_ends", group_ends}, {params.groups}, "one for each group of b");
+  const ops::OptionalGpuCall call(check, options.backend, context);
+  check_ends(check, params, context);
+  if constexpr (ops::kBuild.cuda) {
+    if (call.uses_hopper(params)) {
+      params.counter = reinterpret_cast<int*>(call.get()->workspace(sizeof(int)));
+    }
+  }
+  ops::run_weight_product(check, params, call, context);
+}
+
+void mixture_of_experts(const TensorView& x, const TensorView& router_logits, const Weight& up,
+                        const Weight& down, const TensorView& out, const ExpertsOptions& options,
+                        const Context& context) {
+  const Argument tokens{"x", x};
+  const Checks check("mixture_of_experts", tokens);
+  check.input(tokens);
+  check.floating(tokens);
+  check.rank(tokens, 2, "[T, C]");
+  check.output({"out", out});
+  check.floating({"out", out});
+  check.same_shape({"out", out}, tokens);
+  const CheckedWeight first(check, "up", up, 3);
+  const CheckedWeight second(check, "down", down, 3);
+  const std::int64_t experts = first.elements().view.shape[0];
+  const std::int64_t width = first.elements().view.shape[1] / 2;
+  check.shape(first.elements(), {experts, 2 * width, x.shape[1]}, "[E, 2 I, C]");
+  check.shape(second.elements(), {experts, x.shape[1], width}, "[E, C, I]");
+  kernels::Routing routing =
+      routing_of(check, {"router_logits", router_logits}, x.shape[0], experts, options);
+
+  const ops::OptionalGpuCall call(check, options.backend, context);
+  const LayerMemory memory(routing, x, width, call.get());
+  TensorView gathered = x;
+  gathered.shape[0] = memory.inner().shape[0];
+  WeightProduct gates = ops::grouped_params(check, {"x", gathered}, first, "up_bias",
+                                            options.up_bias, Activation::kSwiglu, memory.inner());
+  WeightProduct sums = ops::grouped_params(check, {"x", memory.inner()}, second, "down_bias",
+                                           options.down_bias, Activation::kNone, memory.results());
+  gates.gate = gate_of(check, options);
+  gates.sources = {routing.sources};
+  gates.ends = sums.ends = {routing.ends};
+  gates.counter = sums.counter = memory.counter();
+  gates.batch_invariant = sums.batch_invariant = options.batch_invariant;
+  if (ops::is_empty(x)) return;
+
+  const kernels::CombineParams combination{routing, sums.n, sums.out, ops::matrix_of(out)};
+  const auto multiply = [&] {
+    ops::run_weight_product(check, gates, call, context);
+    ops::run_weight_product(check, sums, call, context);
+  };
+  if (call.get() == nullptr) {
+    kernels::cpu::route(routing, ops::cpu_threads(check, context));
+    multiply();
+    kernels::cpu::combine(combination, ops::cpu_threads(check, context));
+  } else if constexpr (ops::kBuild.cuda) {
+    kernels::cuda::route(routing, call.get()->launch());
+    // TMA can't gather. The rows lie meanwhile where the second product will write.
+    WeightProduct on_copies = gates;
+    on_copies.a = sums.out;
+    on_copies.sources = {};
+    if (call.uses_hopper(on_copies)) {
+      kernels::cuda::gather(routing, gates.a, on_copies.a, gates.k, call.get()->launch());
+      gates = on_copies;
+    }
+    multiply();
+    kernels::cuda::combine(combination, call.get()->launch());
+  }
+}
+
+}  // namespace fulmen

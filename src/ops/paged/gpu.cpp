@@ -1,0 +1,80 @@
+#include "ops/paged/gpu.h"
+
+#ifdef FULMEN_HAS_CUDA
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+#include "core/warning.h"
+#include "kernels/cuda/attention/addressable.h"
+#include "kernels/cuda/attention/kernels.h"
+#include "kernels/cuda/paged/split_kv.h"
+#include "ops/gpu_call.h"
+#include "ops/older_gpus.h"
+#include "runtime/build.h"
+
+namespace fulmen::ops {
+namespace {
+
+namespace cuda = kernels::cuda;
+
+cuda::PagedFamily paged_family(Backend backend, DType dtype) {
+  if (dtype == DType::kFloat32) return kernels::fp32::paged_family();
+  if constexpr (kBuild.sm90) {
+    if (backend == Backend::kSm90) return kernels::sm90::paged_family();
+  }
+  return kernels::sm80::paged_family();
+}
+
+/// A schedule counts rows, tiles and blocks of keys in an int.
+void check_size(const Checks& check, const kernels::PagedAttentionParams& params,
+                const cuda::Launch& launch) {
+  const kernels::AttentionProblem& problem = params.problem;
+  const std::int64_t sequences = sequence_count(problem);
+  const std::int64_t vectors =
+      (std::int64_t{problem.tensor_batch()} * problem.q_rows + sequences) * problem.heads;
+  const std::int64_t tiles = sequences + std::int64_t{2} * launch.multiprocessors;
+  if (vectors > cuda::kMostPagedWork ||
+      tiles * (params.cache.table.capacity / 32 + 1) > cuda::kMostPagedWork) {
+    check.bad_value(
+        "the batch has more than 2^30 heads over all its tokens, or page_table has room for more "
+        "than 2^35 keys over all its sequences; split it");
+  }
+}
+
+void warn_of_slow_pools(const kernels::PagedAttentionParams& params, int value_dim) {
+  const kernels::HeadShape keys = kernels::pool_shape(params);
+  kernels::HeadShape values = keys;
+  values.head_dim = value_dim;
+  if (keys.batch == 0 || (cuda::has_whole_chunks(params.cache.k, keys) &&
+                          cuda::has_whole_chunks(params.cache.v, values))) {
+    return;
+  }
+  static std::atomic<bool> warned{false};
+  if (warned.exchange(true)) return;
+  warn(
+      "paged_attention: the pools are read byte by byte, which is many times slower, "
+      "because their head dim has a stride other than 1, or its size, their address or "
+      "another stride is not a multiple of 16 bytes. This warning is given once.");
+}
+
+}  // namespace
+
+void run_on_gpu(const Checks& check, Backend backend, kernels::PagedAttentionParams params,
+                const kernels::AttentionVariant& variant, const Context& context) {
+  const cuda::PagedFamily family = paged_family(backend, params.q.dtype);
+  warn_of_slow_pools(params, variant.value_dim);
+  GpuCall call(check, context);
+  if (backend == Backend::kSm80) {
+    check_attention_on_sm80(check, params.q.dtype,
+                            std::max(params.problem.head_dim, variant.value_dim), call.launch());
+  }
+  check_size(check, params, call.launch());
+  params.workspace = call.workspace(family.workspace(params, variant, call.launch()));
+  family.run(params, variant, call.launch());
+}
+
+}  // namespace fulmen::ops
+
+#endif

@@ -1,0 +1,70 @@
+#include "runtime/cuda/machine.h"
+
+#include <cuda_runtime_api.h>
+
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+#include <limits>
+#include <string_view>
+
+#include "core/text.h"
+#include "fulmen/error.h"
+#include "fulmen_gpu_code.h"
+#include "runtime/cuda/launch.h"
+
+namespace fulmen::kernels::cuda {
+namespace {
+
+/// Lets one GPU stand in for those that have less shared memory.
+int most_shared_bytes() {
+  const char* value = std::getenv("FULMEN_SHARED_KB");  // NOLINT(concurrency-mt-unsafe)
+  const std::string_view text = value != nullptr ? value : "";
+  if (text.empty()) return std::numeric_limits<int>::max();
+  int kilobytes = 0;
+  const char* end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, kilobytes).ptr != end || kilobytes < 64 ||
+      kilobytes > 999) {
+    throw Error(Error::Kind::kValue,
+                concat("FULMEN_SHARED_KB is \"", text, "\"; expected a number from 64 to 999"));
+  }
+  return kilobytes << 10;
+}
+
+std::vector<Gpu> list_gpus() {
+  const int most_shared = most_shared_bytes();
+  int count = 0;
+  check(cudaGetDeviceCount(&count), "counting the GPUs");
+  std::vector<Gpu> gpus;
+  for (int index = 0; index < count; ++index) {
+    cudaDeviceProp properties{};
+    check(cudaGetDeviceProperties(&properties, index), "reading a GPU's properties");
+    const int architecture = properties.major * 10 + properties.minor;
+    gpus.push_back({properties.name, architecture, properties.multiProcessorCount,
+                    std::min(static_cast<int>(properties.sharedMemPerBlockOptin), most_shared),
+                    code_for(architecture, {FULMEN_MACHINE_CODE}, {FULMEN_PTX})});
+  }
+  return gpus;
+}
+
+Machine inspect() {
+  Machine found;
+  // A runtime works with every driver of its major version.
+  found.needed_driver_version = CUDART_VERSION / 1000 * 1000;
+  try {
+    check(cudaDriverGetVersion(&found.driver_version), "reading the driver's version");
+    if (found.driver_version >= found.needed_driver_version) found.gpus = list_gpus();
+  } catch (const Error& error) {
+    found.failure = error.what();
+  }
+  return found;
+}
+
+}  // namespace
+
+const Machine& machine() {
+  static const Machine found = inspect();
+  return found;
+}
+
+}  // namespace fulmen::kernels::cuda
