@@ -3,7 +3,7 @@
 
 set(FULMEN_HEAD_DIMS 32 64 96 128 192 256)
 # The kernels whose scores a variant changes serve the other head dims padded.
-set(FULMEN_VARIED_HEAD_DIMS 64 128 256)
+set(FULMEN_SCORE_MOD_HEAD_DIMS 64 128 256)
 set(FULMEN_TYPE_fp16 __half)
 set(FULMEN_TYPE_bf16 __nv_bfloat16)
 set(FULMEN_TYPE_fp8 __nv_fp8_e4m3)
@@ -13,7 +13,7 @@ set(FULMEN_TYPE_fp32 float)
 
 # A header, because nvcc would split a -D flag at its commas.
 list(JOIN FULMEN_HEAD_DIMS "," head_dims)
-list(JOIN FULMEN_VARIED_HEAD_DIMS "," varied_head_dims)
+list(JOIN FULMEN_SCORE_MOD_HEAD_DIMS "," score_mod_head_dims)
 configure_file("${PROJECT_SOURCE_DIR}/cmake/fulmen_head_dims.h.in"
                "${FULMEN_GENERATED_DIR}/fulmen_head_dims.h" @ONLY)
 
@@ -54,7 +54,7 @@ macro(fulmen_attention_units backend header)
     foreach(class ${ARGN})
       string(TOLOWER ${class} class_name)
       fulmen_kernel_units(${backend}_${class_name}_${pass} ${common}
-                          HEAD_DIMS ${FULMEN_VARIED_HEAD_DIMS} LAST cuda::ScoreClass::k${class})
+                          HEAD_DIMS ${FULMEN_SCORE_MOD_HEAD_DIMS} LAST cuda::ScoreClass::k${class})
     endforeach()
   endforeach()
 endmacro()

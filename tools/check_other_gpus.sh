@@ -5,7 +5,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export PATH="$PWD/.venv/bin:$PATH"
 
-samples='sm80_(forward|all_forward|backward|paged)_fp16_d64|sm80_gemm_int8|few_rows_fp16'
+samples='sm80_(forward|all_forward|backward|paged)_fp16_d64|sm80_gemm_int8|paged_decode_fp16'
 samples+='|fp32/forward|gemv/gemv'
 
 compile_samples() {

@@ -40,7 +40,7 @@ class HostCollectives : public Collectives {
 }  // namespace
 
 std::unique_ptr<Collectives> open_collectives(Ranks& ranks, [[maybe_unused]] Device device) {
-  if constexpr (ops::kBuild.cuda) {
+  if constexpr (runtime::kBuild.cuda) {
     if (device != Device::cpu()) return open_nccl(ranks, device);
   }
   return std::make_unique<HostCollectives>(ranks);

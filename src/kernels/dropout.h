@@ -1,18 +1,18 @@
-// Which weights dropout removes: a pure function of the seed and of a weight's place, so the
-// backward pass finds them again and no tiling changes them.
+// Which probabilities dropout removes: a pure function of the seed and of a probability's place, so
+// the backward pass finds them again and no tiling changes them.
 //
-// Each head of each sequence gets a Philox stream of its own, so no count of weights can wrap a
-// counter. A square of 16 queries by 16 keys is cut into eight cells of 32 weights:
+// Each head of each sequence gets a Philox stream of its own, so no count of probabilities can wrap
+// a counter. A square of 16 queries by 16 keys is cut into eight cells of 32 probabilities:
 //
 //   the queries 2a + {0, 1, 8, 9}   with the keys 4b + {0, 1, 2, 3, 8, 9, 10, 11}
 //
-// A lane of a tensor-core fragment finds all its weights of a square in one cell, whether or not
-// the scores are transposed. Two draws give a cell eight words, and each weight one bit of each, so
-// that a single instruction compares a bit of all 32.
+// A lane of a tensor-core fragment finds all its probabilities of a square in one cell, whether or
+// not the scores are transposed. Two draws give a cell eight words, and each probability one bit of
+// each, so that a single instruction compares a bit of all 32.
 //
-// A weight is dropped when its 16-bit number is below a threshold. The high byte is its own. The
-// low one, which matters for one weight in 256, is that of the query 8 away with its bits reversed.
-// That halves the draws, and leaves those two weights with a correlation under 1%.
+// A probability is dropped when its 16-bit number is below a threshold. The high byte is its own.
+// The low one, which matters for one probability in 256, is that of the query 8 away with its bits
+// reversed. That halves the draws, and leaves those two probabilities with a correlation under 1%.
 #pragma once
 
 #include <cstdint>
@@ -34,7 +34,8 @@ struct DropoutThreshold {
     return threshold;
   }
 
-  /// Which of a cell's weights lie below it. plane(i) is the word that has bit i of their bytes.
+  /// Which of a cell's probabilities lie below it. plane(i) is the word that has bit i of their
+  /// bytes.
   template <typename Plane>
   [[nodiscard]] FULMEN_HOST_DEVICE std::uint32_t exceeds(const Plane& plane) const {
     std::uint32_t below = 0;
@@ -75,7 +76,7 @@ struct DropoutStream {
     return philox<kRounds>(counter(row, column, upper), identity.x, identity.y);
   }
 
-  /// A cell's dropped weights, each at its bit_of.
+  /// A cell's dropped probabilities, each at its bit_of.
   [[nodiscard]] FULMEN_HOST_DEVICE std::uint32_t dropped(int row, int column,
                                                          const DropoutThreshold& threshold) const {
     const PhiloxWords lower = draw(row, column, 0);
@@ -86,7 +87,7 @@ struct DropoutStream {
 
 struct DropoutPlan {
   DropoutThreshold threshold{};
-  float factor = 1.0F;  ///< Multiplies the weights that stay.
+  float factor = 1.0F;  ///< Multiplies the probabilities that stay.
   /// The seed and the offset, low words first. `state`, on the tensors' device, replaces them.
   PhiloxWords seed{};
   const std::uint32_t* state = nullptr;

@@ -52,7 +52,7 @@ FULMEN_HOST_DEVICE constexpr float scale_of(unsigned byte, DType scales) {
 /// Leaves the whole range of e4m3 to an NVFP4 row's blocks. MXFP4 needs none.
 FULMEN_HOST_DEVICE constexpr float row_scale(float largest, DType scales) {
   if (scales == DType::kUInt8 || largest == 0) return 1;
-  return greater(largest / (kLargest * kLargestE4m3), 0x1p-110F);
+  return max(largest / (kLargest * kLargestE4m3), 0x1p-110F);
 }
 
 /// For a block whose largest magnitude, divided by the row's scale, is `largest`. It is never 0.
@@ -64,9 +64,9 @@ FULMEN_HOST_DEVICE constexpr unsigned block_scale(float largest, DType scales) {
     return is_finite ? clamped(exponent, 3U, 254U) - 2 : 255;
   }
   if (!is_finite) return 0x7F;
-  const float wanted = lesser(largest / kLargest, kLargestE4m3);
+  const float wanted = min(largest / kLargest, kLargestE4m3);
   // NOLINTNEXTLINE(bugprone-incorrect-roundings): it is never negative.
-  if (wanted < 0x1p-6F) return greater(static_cast<unsigned>(wanted * 0x1p9F + 0.5F), 1U);
+  if (wanted < 0x1p-6F) return max(static_cast<unsigned>(wanted * 0x1p9F + 0.5F), 1U);
   const auto bits = std::bit_cast<unsigned>(wanted) - ((127 - 7) << 23);
   return (bits + 0x7FFFF + (bits >> 20 & 1)) >> 20;
 }
@@ -74,7 +74,7 @@ FULMEN_HOST_DEVICE constexpr unsigned block_scale(float largest, DType scales) {
 /// Compares the bits, among which NaN is the largest.
 FULMEN_HOST_DEVICE constexpr float larger_magnitude(float size, float value) {
   return std::bit_cast<float>(
-      greater(std::bit_cast<unsigned>(size), std::bit_cast<unsigned>(value) & 0x7FFFFFFFU));
+      max(std::bit_cast<unsigned>(size), std::bit_cast<unsigned>(value) & 0x7FFFFFFFU));
 }
 
 /// Rounds one block of `value(i)`, writes it with `put(i / 2, byte)`, and returns its scale.

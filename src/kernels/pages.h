@@ -78,7 +78,7 @@ FULMEN_HOST_DEVICE NewToken new_token_at(const AppendParams& params, int batch, 
   }
   const Range rows = new_rows(params, sequence);
   if (row < rows.begin || row >= rows.end) return {};
-  return {sequence, greater(params.cache.table.lengths[sequence], 0) - (rows.end - row)};
+  return {sequence, max(params.cache.table.lengths[sequence], 0) - (rows.end - row)};
 }
 
 /// The row of the rotary tables for a position, if they have any.

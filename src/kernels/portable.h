@@ -10,18 +10,18 @@
 namespace fulmen::kernels {
 
 template <typename T>
-FULMEN_HOST_DEVICE constexpr T lesser(T a, T b) {
+FULMEN_HOST_DEVICE constexpr T min(T a, T b) {
   return b < a ? b : a;
 }
 
 template <typename T>
-FULMEN_HOST_DEVICE constexpr T greater(T a, T b) {
+FULMEN_HOST_DEVICE constexpr T max(T a, T b) {
   return a < b ? b : a;
 }
 
 template <typename T>
 FULMEN_HOST_DEVICE constexpr T clamped(T value, T low, T high) {
-  return lesser(greater(value, low), high);
+  return min(max(value, low), high);
 }
 
 /// For a >= 0 and b > 0.

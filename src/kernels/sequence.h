@@ -14,7 +14,7 @@ struct Range {
   int end = 0;
 
   [[nodiscard]] FULMEN_HOST_DEVICE bool empty() const { return end <= begin; }
-  [[nodiscard]] FULMEN_HOST_DEVICE int size() const { return greater(end - begin, 0); }
+  [[nodiscard]] FULMEN_HOST_DEVICE int size() const { return max(end - begin, 0); }
 };
 
 /// Query i sees key j when low <= j - i <= high, both counted from the sequence's start.
@@ -29,19 +29,19 @@ struct Sequence {
 
   /// The keys that at least one of these queries sees.
   [[nodiscard]] FULMEN_HOST_DEVICE Range keys_seen_by_any(Range queries) const {
-    return {greater(queries.begin + low, 0), lesser(queries.end + high, k_len)};
+    return {max(queries.begin + low, 0), min(queries.end + high, k_len)};
   }
   /// The keys that all of these queries see, which need no mask.
   [[nodiscard]] FULMEN_HOST_DEVICE Range keys_seen_by_all(Range queries) const {
-    return {greater(queries.end - 1 + low, 0), lesser(queries.begin + high + 1, k_len)};
+    return {max(queries.end - 1 + low, 0), min(queries.begin + high + 1, k_len)};
   }
   /// The queries that see at least one of these keys.
   [[nodiscard]] FULMEN_HOST_DEVICE Range queries_seeing_any(Range keys) const {
-    return {greater(keys.begin - high, 0), lesser(keys.end - low, q_len)};
+    return {max(keys.begin - high, 0), min(keys.end - low, q_len)};
   }
   /// The queries that see all of these keys.
   [[nodiscard]] FULMEN_HOST_DEVICE Range queries_seeing_all(Range keys) const {
-    return {greater(keys.end - 1 - high, 0), lesser(keys.begin - low + 1, q_len)};
+    return {max(keys.end - 1 - high, 0), min(keys.begin - low + 1, q_len)};
   }
 };
 

@@ -22,7 +22,7 @@ struct Share {
              count, " and is cut at multiples of ", unit);
     }
     const auto start = [&](int of_rank) { return static_cast<int>(units * of_rank / size * unit); };
-    return {start(rank), kernels::lesser(start(rank + 1), count)};
+    return {start(rank), kernels::min(start(rank + 1), count)};
   }
 
   [[nodiscard]] Range of_heads(int heads) const {

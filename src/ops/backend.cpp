@@ -46,14 +46,14 @@ Backend backend_named(std::string_view name) {
 
 std::vector<Backend> built_backends() {
   std::vector<Backend> backends{Backend::kCpu};
-  if constexpr (ops::kBuild.cuda) backends.push_back(Backend::kSm80);
-  if constexpr (ops::kBuild.sm90) backends.push_back(Backend::kSm90);
+  if constexpr (runtime::kBuild.cuda) backends.push_back(Backend::kSm80);
+  if constexpr (runtime::kBuild.sm90) backends.push_back(Backend::kSm90);
   return backends;
 }
 
 std::vector<DeviceInfo> devices() {
   std::vector<DeviceInfo> found{describe(Device::cpu(), kernels::cpu::instruction_set())};
-  if constexpr (ops::kBuild.cuda) {
+  if constexpr (runtime::kBuild.cuda) {
     const kernels::cuda::Machine& machine = kernels::cuda::machine();
     for (int index = 0; index < std::ssize(machine.gpus); ++index) {
       const kernels::cuda::Gpu& gpu = machine.gpus[index];

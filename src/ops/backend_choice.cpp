@@ -25,7 +25,7 @@ BackendChoice unusable(Device device, const Parts&... parts) {
 
 std::string cuda_version(int version) { return concat(version / 1000, ".", version % 1000 / 10); }
 
-BackendChoice choose_for_gpu(Device device, Backend forced, const Build& build,
+BackendChoice choose_for_gpu(Device device, Backend forced, const runtime::Build& build,
                              const Machine& machine) {
   if (!build.cuda) {
     return unusable(device,
@@ -71,7 +71,7 @@ BackendChoice choose_for_gpu(Device device, Backend forced, const Build& build,
 
 }  // namespace
 
-BackendChoice choose_backend(const BackendRequest& request, const Build& build,
+BackendChoice choose_backend(const BackendRequest& request, const runtime::Build& build,
                              const Machine& machine) {
   Backend forced = request.option;
   const char* source = "backend";
@@ -97,16 +97,16 @@ BackendChoice choose_backend(const BackendRequest& request, const Build& build,
 }
 
 BackendChoice choose_backend(const BackendRequest& request) {
-  if constexpr (kBuild.cuda) {
+  if constexpr (runtime::kBuild.cuda) {
     if (request.device.type == Device::Type::kCuda) {
-      return choose_backend(request, kBuild, kernels::cuda::machine());
+      return choose_backend(request, runtime::kBuild, kernels::cuda::machine());
     }
   }
-  return choose_backend(request, kBuild, Machine{});
+  return choose_backend(request, runtime::kBuild, Machine{});
 }
 
 bool computes_bfloat16([[maybe_unused]] Device device) {
-  if constexpr (kBuild.cuda) {
+  if constexpr (runtime::kBuild.cuda) {
     if (device.type == Device::Type::kCuda)
       return kernels::cuda::machine().gpus.at(device.index).code >= 80;
   }

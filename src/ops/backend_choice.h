@@ -12,9 +12,6 @@
 
 namespace fulmen::ops {
 
-using runtime::Build;
-using runtime::kBuild;
-
 struct BackendRequest {
   Device device;
   Backend option = Backend::kAuto;
@@ -30,7 +27,7 @@ struct BackendChoice {
 };
 
 /// A pure function of its arguments. It looks at `machine` only for a GPU.
-BackendChoice choose_backend(const BackendRequest& request, const Build& build,
+BackendChoice choose_backend(const BackendRequest& request, const runtime::Build& build,
                              const kernels::cuda::Machine& machine);
 
 /// The choice for this build and this machine. A request for the CPU leaves the driver unloaded.

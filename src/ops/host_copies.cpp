@@ -9,7 +9,7 @@ namespace fulmen::ops {
 
 HostCopies::HostCopies(const Checks& check, const Context& context)
     : check_(check), context_(context), can_read_(check.device().type == Device::Type::kCpu) {
-  if constexpr (kBuild.cuda) {
+  if constexpr (runtime::kBuild.cuda) {
     if (can_read_ || !checks_gpu_values()) return;
     can_read_ = !kernels::cuda::is_capturing(GpuCall(check, context).launch());
   }
@@ -26,7 +26,7 @@ const void* HostCopies::copy(const void* data, std::initializer_list<Axis> axes)
     (axis.stride < 0 ? lowest : highest) += (axis.size - 1) * axis.stride * kSize;
   }
   std::vector<std::byte>& span = copies_.emplace_back(highest - lowest + kSize);
-  if constexpr (kBuild.cuda) {
+  if constexpr (runtime::kBuild.cuda) {
     kernels::cuda::copy_to_host(span.data(), static_cast<const std::byte*>(data) + lowest,
                                 span.size(), GpuCall(check_, context_).launch());
   }

@@ -14,19 +14,19 @@
 namespace fulmen::kernels::cpu {
 
 void attention_forward(const AttentionForwardParams& params, int threads,
-                       const AttentionVariant& variant = {});
+                       const ScoreModParams& variant = {});
 void attention_backward(const AttentionBackwardParams& params, int threads,
-                        const AttentionVariant& variant = {},
-                        const VariantGradients& gradients = {});
+                        const ScoreModParams& variant = {},
+                        const ScoreModGradients& gradients = {});
 /// Takes a variant's value dim, softcap, slopes and sinks.
 void paged_attention(const PagedAttentionParams& params, int threads,
-                     const AttentionVariant& variant = {});
+                     const ScoreModParams& variant = {});
 /// A `value_dim` of 0 is the head dim of k.
 void append_kv(const AppendParams& params, int threads, int value_dim = 0);
 void merge(const MergeParams& params, int threads);
 void merge_backward(const MergeBackwardParams& params, int threads);
 void gemm(const GemmParams& params, int threads);
-void weight_product(const WeightProduct& params, int threads);
+void weight_gemm(const WeightGemmParams& params, int threads);
 void quantize(const QuantizeParams& params, int threads);
 void quantize_fp4(const QuantizeFp4Params& params, int threads);
 void route(const Routing& routing, int threads);

@@ -27,7 +27,7 @@ inline double product_cost(const AttentionProblem& problem, const Sequence& s) {
   constexpr double kOverhead = 16;
   if (s.q_len == 0 && s.k_len == 0) return 0;
   const double rows = static_cast<double>(s.q_len) * problem.heads + kOverhead * problem.kv_heads;
-  const int keys = lesser(s.k_len, s.high - s.low + 1);
+  const int keys = min(s.k_len, s.high - s.low + 1);
   return rows * (keys + kOverhead) * (problem.head_dim + kOverhead);
 }
 
@@ -47,7 +47,7 @@ void for_each_vector(const HeadShape& shape, int threads, const Visit& visit) {
   const double cost = kCostPerElement * static_cast<double>(count) * shape.head_dim;
   const auto run = [&](std::int64_t task) {
     [[maybe_unused]] const FlushDenormals mode;
-    const std::int64_t end = lesser(count, (task + 1) * kVectorsPerTask);
+    const std::int64_t end = min(count, (task + 1) * kVectorsPerTask);
     for (std::int64_t i = task * kVectorsPerTask; i < end; ++i) {
       const std::int64_t token = i / shape.heads;
       visit(static_cast<int>(token / shape.rows), static_cast<int>(token % shape.rows),

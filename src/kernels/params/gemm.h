@@ -28,7 +28,7 @@ struct Matrix {
 inline constexpr int kScaleBlock = 128;
 
 /// What multiplies a factor's stored elements: `values` if present, else `value`.
-struct FactorScale {
+struct OperandScale {
   const float* values = nullptr;  ///< On the tensors' device.
   float value = 1.0F;
   std::int64_t batch_stride = 0;
@@ -67,7 +67,7 @@ struct GemmParams {
   int k = 0;
   Matrix a;  ///< [batch, m, k]
   Matrix b;  ///< [batch, n, k]
-  FactorScale a_scale, b_scale;
+  OperandScale a_scale, b_scale;
   float alpha = 1.0F;
   Matrix bias;  ///< [n], along its columns.
   /// kSwiglu gives silu(column j) * (column n / 2 + j).

@@ -1,7 +1,7 @@
 // How an attention call differs from plain attention. Plain kernels never see these structs.
 //
 //   score  = scale q·k, then softcap, then + bias, then - slope |p - j|, then the masks
-//   weight = exp(score) / (exp(sink) + the sum of exp(score)), then dropout
+//   probability = exp(score) / (exp(sink) + the sum of exp(score)), then dropout
 #pragma once
 
 #include <cstdint>
@@ -67,7 +67,7 @@ struct BlockMap {
   }
 };
 
-struct AttentionVariant {
+struct ScoreModParams {
   int value_dim = 0;     ///< Of v and the output; 0 for the problem's head dim.
   float softcap = 0.0F;  ///< 0 for none.
   HeadValues alibi_slopes;
@@ -86,18 +86,18 @@ struct AttentionVariant {
   [[nodiscard]] FULMEN_HOST_DEVICE bool has_mask() const {
     return mask.present() || blocks.states.present();
   }
-  /// Whether weights need more than a factor for each head. Sinks and the value dim don't.
-  [[nodiscard]] bool reshapes_weights() const {
+  /// Whether probabilities need more than a factor for each head. Sinks and the value dim don't.
+  [[nodiscard]] bool reshapes_probs() const {
     return has_mask() || bias.present() || softcap > 0 || alibi_slopes.present() ||
            dropout.active();
   }
-  [[nodiscard]] bool changes_scores() const {
-    return reshapes_weights() || !q_scale.is_one() || !k_scale.is_one() || !v_scale.is_one();
+  [[nodiscard]] bool modifies_scores() const {
+    return reshapes_probs() || !q_scale.is_one() || !k_scale.is_one() || !v_scale.is_one();
   }
 };
 
 /// The further results of a backward pass. Kernels write every element of those that are present.
-struct VariantGradients {
+struct ScoreModGradients {
   ScoreTensor dbias;  ///< Summed over the axes on which its extent is 1.
   int batch = 0, heads = 0, queries = 0, keys = 0;  ///< The extents of dbias.
   HeadValues dsinks;
@@ -117,7 +117,7 @@ struct AlibiOrigin {
 
   static FULMEN_HOST_DEVICE AlibiOrigin at(std::int64_t position) {
     const auto near = clamped<std::int64_t>(position, -kMaxExtent, kMaxExtent);
-    return {static_cast<int>(near), static_cast<float>(greater(position - near, near - position))};
+    return {static_cast<int>(near), static_cast<float>(max(position - near, near - position))};
   }
 };
 

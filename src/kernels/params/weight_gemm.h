@@ -21,14 +21,14 @@ struct Gate {
 
   /// Leaves the pair of which plain SwiGLU gives the result.
   FULMEN_HOST_DEVICE void prepare(float& gate, float& up) const {
-    gate = slope * (limit > 0 ? lesser(gate, limit) : gate);
+    gate = slope * (limit > 0 ? min(gate, limit) : gate);
     up = ((limit > 0 ? clamped(up, -limit, limit) : up) + offset) * inverse_slope;
   }
 };
 
 /// `a` is a float, with no scale and no batch. The batch axis of b, its scales and the bias counts
 /// the groups.
-struct WeightProduct : GemmParams {
+struct WeightGemmParams : GemmParams {
   /// Present if b is in 4 bits (kernels/fp4.h). b's strides then count bytes, and K has stride 1.
   Matrix block_scales = {};
   int groups = 1;

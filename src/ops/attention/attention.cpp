@@ -48,9 +48,9 @@ void attention(const TensorView& q, const TensorView& k, const TensorView& v, co
                const Context& context) {
   const Checks check("attention", {"q", q});
   const AttentionProblem problem = ops::attention_problem(check, q, k, v, options);
-  const kernels::AttentionVariant variant =
-      ops::attention_variant(check, problem, v, options, context);
-  const ops::OutputModel model(q, variant.value_dim);
+  const kernels::ScoreModParams mod_params =
+      ops::attention_score_mod(check, problem, v, options, context);
+  const ops::OutputModel model(q, mod_params.value_dim);
   const kernels::AttentionForwardParams params{
       .problem = problem,
       .q = ops::head_tensor(q),
@@ -63,9 +63,9 @@ void attention(const TensorView& q, const TensorView& k, const TensorView& v, co
   if (ops::is_empty(q)) return;
 
   if (backend == Backend::kCpu) {
-    kernels::cpu::attention_forward(params, ops::cpu_threads(check, context), variant);
-  } else if constexpr (ops::kBuild.cuda) {
-    ops::run_on_gpu(check, backend, params, variant, context);
+    kernels::cpu::attention_forward(params, ops::cpu_threads(check, context), mod_params);
+  } else if constexpr (runtime::kBuild.cuda) {
+    ops::run_on_gpu(check, backend, params, mod_params, context);
   }
 }
 
@@ -76,10 +76,10 @@ void attention_backward(const TensorView& dout, const std::optional<TensorView>&
   const Checks check("attention_backward", {"q", q});
   const AttentionProblem problem = ops::attention_problem(check, q, k, v, options);
   check.floating({"q", q});
-  const kernels::AttentionVariant variant =
-      ops::attention_variant(check, problem, v, options, context);
-  const kernels::VariantGradients further = ops::variant_gradients(check, options, gradients);
-  const ops::OutputModel model(q, variant.value_dim);
+  const kernels::ScoreModParams mod_params =
+      ops::attention_score_mod(check, problem, v, options, context);
+  const kernels::ScoreModGradients further = ops::score_mod_gradients(check, options, gradients);
+  const ops::OutputModel model(q, mod_params.value_dim);
   kernels::AttentionBackwardParams params{
       .problem = problem,
       .q = ops::head_tensor(q),
@@ -106,9 +106,9 @@ void attention_backward(const TensorView& dout, const std::optional<TensorView>&
   }
 
   if (backend == Backend::kCpu) {
-    kernels::cpu::attention_backward(params, ops::cpu_threads(check, context), variant, further);
-  } else if constexpr (ops::kBuild.cuda) {
-    ops::run_on_gpu(check, backend, params, variant, further, context);
+    kernels::cpu::attention_backward(params, ops::cpu_threads(check, context), mod_params, further);
+  } else if constexpr (runtime::kBuild.cuda) {
+    ops::run_on_gpu(check, backend, params, mod_params, further, context);
   }
 }
 

@@ -28,45 +28,45 @@ using cuda::query_shape;
 using kernels::AttentionBackwardParams;
 using kernels::AttentionForwardParams;
 using kernels::AttentionProblem;
-using kernels::AttentionVariant;
 using kernels::HeadShape;
 using kernels::HeadTensor;
+using kernels::ScoreModParams;
 
-int widest_dim(const AttentionProblem& problem, const AttentionVariant& variant) {
-  return std::max(problem.head_dim, variant.value_dim);
+int widest_dim(const AttentionProblem& problem, const ScoreModParams& mod_params) {
+  return std::max(problem.head_dim, mod_params.value_dim);
 }
 
-bool is_wide(const AttentionProblem& problem, const AttentionVariant& variant) {
-  return widest_dim(problem, variant) > kernels::kMaxHeadDim;
+bool is_wide(const AttentionProblem& problem, const ScoreModParams& mod_params) {
+  return widest_dim(problem, mod_params) > kernels::kMaxHeadDim;
 }
 
-cuda::ForwardFamily forward_family(Backend backend, DType dtype, bool wide) {
-  if (dtype == DType::kFloat32) return kernels::fp32::forward_family();
-  if constexpr (kBuild.sm90) {
+cuda::ForwardKernel forward_kernels(Backend backend, DType dtype, bool wide) {
+  if (dtype == DType::kFloat32) return kernels::fp32::forward_kernels();
+  if constexpr (runtime::kBuild.sm90) {
     if (backend == Backend::kSm90) {
-      if (dtype == DType::kFloat8E4M3) return sm90::fp8_forward_family();
-      return wide ? sm90::wide_forward_family() : sm90::forward_family();
+      if (dtype == DType::kFloat8E4M3) return sm90::fp8_forward_kernels();
+      return wide ? sm90::d512_forward_kernels() : sm90::forward_kernels();
     }
   }
-  return kernels::sm80::forward_family();
+  return kernels::sm80::forward_kernels();
 }
 
-cuda::BackwardFamily backward_family(Backend backend, DType dtype, bool wide) {
-  if (dtype == DType::kFloat32) return kernels::fp32::backward_family();
-  if constexpr (kBuild.sm90) {
+cuda::BackwardKernel backward_kernels(Backend backend, DType dtype, bool wide) {
+  if (dtype == DType::kFloat32) return kernels::fp32::backward_kernels();
+  if constexpr (runtime::kBuild.sm90) {
     if (backend == Backend::kSm90) {
-      return wide ? sm90::wide_backward_family() : sm90::backward_family();
+      return wide ? sm90::d512_backward_kernels() : sm90::backward_kernels();
     }
   }
-  return kernels::sm80::backward_family();
+  return kernels::sm80::backward_kernels();
 }
 
 /// The dtype in which the kernels take q, k and v. bf16 holds every FP8 value exactly.
 DType computed_dtype(Backend backend, const AttentionForwardParams& params,
-                     const AttentionVariant& variant) {
-  if constexpr (kBuild.sm90) {
+                     const ScoreModParams& mod_params) {
+  if constexpr (runtime::kBuild.sm90) {
     if (backend == Backend::kSm90 && params.q.dtype == DType::kFloat8E4M3 &&
-        !sm90::takes_fp8(params.problem, variant)) {
+        !sm90::takes_fp8(params.problem, mod_params)) {
       static std::atomic<bool> warned{false};
       if (!warned.exchange(true)) {
         warn(
@@ -109,17 +109,17 @@ void stage_inputs(const Checks& check, Params& params, int value_dim, DType dtyp
 
 /// TMA can't describe a tensor with no rows. One row that no query sees stands in for it, and is
 /// never read.
-void add_unseen_key(AttentionForwardParams& params, AttentionVariant& variant) {
+void add_unseen_key(AttentionForwardParams& params, ScoreModParams& mod_params) {
   params.k = params.v = {.data = params.q.data, .dtype = params.q.dtype};
   params.problem.k_rows = 1;
   params.problem.q_offsets = {};
   params.problem.has_q_offset = true;
   params.problem.q_offset = -kernels::kUnbounded;
   params.problem.window_right = 0;
-  AttentionVariant kept;
-  kept.value_dim = variant.value_dim;
-  kept.sinks = variant.sinks;
-  variant = kept;
+  ScoreModParams kept;
+  kept.value_dim = mod_params.value_dim;
+  kept.sinks = mod_params.sinks;
+  mod_params = kept;
 }
 
 void clear_gradients(const AttentionBackwardParams& params, int value_dim,
@@ -132,42 +132,42 @@ void clear_gradients(const AttentionBackwardParams& params, int value_dim,
 }  // namespace
 
 void run_on_gpu(const Checks& check, Backend backend, AttentionForwardParams params,
-                AttentionVariant variant, const Context& context) {
+                ScoreModParams mod_params, const Context& context) {
   check_tile_count(check, params.problem, cuda::Cut::Along::kQueries);
-  const DType dtype = computed_dtype(backend, params, variant);
-  const auto family = forward_family(backend, dtype, is_wide(params.problem, variant));
+  const DType dtype = computed_dtype(backend, params, mod_params);
+  const auto family = forward_kernels(backend, dtype, is_wide(params.problem, mod_params));
   GpuCall call(check, context);
   if (backend == Backend::kSm80) {
-    check_attention_on_sm80(check, dtype, widest_dim(params.problem, variant), call.launch());
+    check_attention_on_sm80(check, dtype, widest_dim(params.problem, mod_params), call.launch());
   }
   Staging staging;
-  stage_inputs(check, params, variant.value_dim, dtype, staging);
+  stage_inputs(check, params, mod_params.value_dim, dtype, staging);
   const bool keyless = params.problem.k_rows == 0;
-  if (keyless) add_unseen_key(params, variant);
-  params.workspace = staging.copy(call, family.workspace(params, variant, call.launch()));
+  if (keyless) add_unseen_key(params, mod_params);
+  params.workspace = staging.copy(call, family.workspace(params, mod_params, call.launch()));
   if (keyless) params.k.data = params.v.data = params.q.data;  // A staged q has only now a place.
-  family.run(params, variant, call.launch());
+  family.run(params, mod_params, call.launch());
 }
 
 void run_on_gpu(const Checks& check, Backend backend, AttentionBackwardParams params,
-                const AttentionVariant& variant, const kernels::VariantGradients& further,
+                const ScoreModParams& mod_params, const kernels::ScoreModGradients& further,
                 const Context& context) {
   const AttentionProblem& problem = params.problem;
   check_tile_count(check, problem, cuda::Cut::Along::kQueries);
   check_tile_count(check, problem, cuda::Cut::Along::kKeys);
-  const auto family = backward_family(backend, params.q.dtype, is_wide(problem, variant));
+  const auto family = backward_kernels(backend, params.q.dtype, is_wide(problem, mod_params));
   GpuCall call(check, context);
   const cuda::Launch& launch = call.launch();
   if (backend == Backend::kSm80) {
     kernels::sm80::require_architecture(launch, 80, check.operation(), "the backward pass");
     kernels::sm80::require_shared(launch, kernels::sm80::kTightShared, check.operation(),
                                   "the backward pass");
-    check_attention_on_sm80(check, params.q.dtype, widest_dim(problem, variant), launch);
+    check_attention_on_sm80(check, params.q.dtype, widest_dim(problem, mod_params), launch);
   }
   Staging staging;
-  stage_inputs(check, params, variant.value_dim, params.q.dtype, staging);
+  stage_inputs(check, params, mod_params.value_dim, params.q.dtype, staging);
   // No warning here: autograd, not the caller, chooses the gradient's dtype and layout.
-  const HeadShape shape = query_shape(problem, variant.value_dim);
+  const HeadShape shape = query_shape(problem, mod_params.value_dim);
   if (params.dout.dtype != params.q.dtype || !cuda::addressable(params.dout, shape)) {
     staging.add(params.dout, shape, params.q.dtype);
   }
@@ -175,20 +175,20 @@ void run_on_gpu(const Checks& check, Backend backend, AttentionBackwardParams pa
   const bool meet = problem.q_rows > 0 && problem.k_rows > 0 && problem.tensor_batch() > 0;
   const bool goes_further = further.dbias.present() || further.dsinks.present();
   params.workspace = staging.copy(
-      call,
-      std::max(
-          meet ? family.workspace(params, variant, launch) : 0,
-          goes_further ? cuda::variant_gradients_workspace(params, variant, further, launch) : 0));
+      call, std::max(meet ? family.workspace(params, mod_params, launch) : 0,
+                     goes_further
+                         ? cuda::score_mod_gradients_workspace(params, mod_params, further, launch)
+                         : 0));
   if (meet) {
-    family.run(params, variant, launch);
+    family.run(params, mod_params, launch);
   } else {
-    clear_gradients(params, variant.value_dim, launch);
+    clear_gradients(params, mod_params.value_dim, launch);
   }
   cuda::BiasKernel faster = nullptr;
-  if constexpr (kBuild.sm90) {
+  if constexpr (runtime::kBuild.sm90) {
     if (backend == Backend::kSm90) faster = kernels::sm90::try_bias_gradient;
   }
-  if (goes_further) cuda::variant_gradients(params, variant, further, faster, launch);
+  if (goes_further) cuda::score_mod_gradients(params, mod_params, further, faster, launch);
 }
 
 }  // namespace fulmen::ops

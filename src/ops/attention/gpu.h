@@ -1,4 +1,4 @@
-// Runs attention on a GPU: chooses a family of kernels, stages what it can't address, takes
+// Runs attention on a GPU: chooses a kernel, stages what it can't address, takes
 // workspace, launches.
 #pragma once
 
@@ -11,9 +11,9 @@
 namespace fulmen::ops {
 
 void run_on_gpu(const Checks& check, Backend backend, kernels::AttentionForwardParams params,
-                kernels::AttentionVariant variant, const Context& context);
+                kernels::ScoreModParams mod_params, const Context& context);
 void run_on_gpu(const Checks& check, Backend backend, kernels::AttentionBackwardParams params,
-                const kernels::AttentionVariant& variant, const kernels::VariantGradients& further,
-                const Context& context);
+                const kernels::ScoreModParams& mod_params,
+                const kernels::ScoreModGradients& further, const Context& context);
 
 }  // namespace fulmen::ops

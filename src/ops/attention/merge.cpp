@@ -78,7 +78,7 @@ void merge_attention(const AttentionResult& a, const AttentionResult& b,
 
   if (backend == Backend::kCpu) {
     kernels::cpu::merge(params, ops::cpu_threads(check, context));
-  } else if constexpr (ops::kBuild.cuda) {
+  } else if constexpr (runtime::kBuild.cuda) {
     const ops::GpuCall call(check, context);
     kernels::cuda::merge(params, call.launch());
   }
@@ -106,7 +106,7 @@ void merge_attention_backward(const TensorView& dout, const std::optional<Tensor
 
   if (backend == Backend::kCpu) {
     kernels::cpu::merge_backward(params, ops::cpu_threads(check, context));
-  } else if constexpr (ops::kBuild.cuda) {
+  } else if constexpr (runtime::kBuild.cuda) {
     const ops::GpuCall call(check, context);
     kernels::cuda::merge_backward(params, call.launch());
   }

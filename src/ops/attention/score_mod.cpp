@@ -14,8 +14,8 @@ namespace fulmen::ops {
 namespace {
 
 using kernels::AttentionProblem;
-using kernels::AttentionVariant;
 using kernels::HeadValues;
+using kernels::ScoreModParams;
 using kernels::ScoreTensor;
 
 template <std::size_t kRank>
@@ -67,14 +67,14 @@ HeadValues head_values(const Checks& check, Argument tensor, int batch, int head
 
 /// What dense and paged attention have in common.
 template <typename Options>
-AttentionVariant shared_variant(const Checks& check, const AttentionProblem& problem,
+ScoreModParams shared_score_mod(const Checks& check, const AttentionProblem& problem,
                                 const TensorView& values, const Options& options) {
-  AttentionVariant variant;
-  variant.value_dim = head_shape(values).head_dim;
+  ScoreModParams mod_params;
+  mod_params.value_dim = head_shape(values).head_dim;
   if (options.softcap) {
-    variant.softcap = *options.softcap;
-    if (variant.softcap < 0 || !std::isnormal(variant.softcap)) {
-      check.bad_value("softcap is ", variant.softcap,
+    mod_params.softcap = *options.softcap;
+    if (mod_params.softcap < 0 || !std::isnormal(mod_params.softcap)) {
+      check.bad_value("softcap is ", mod_params.softcap,
                       "; expected a positive, finite float32 number, or none");
     }
   }
@@ -82,16 +82,16 @@ AttentionVariant shared_variant(const Checks& check, const AttentionProblem& pro
     const Argument slopes{"alibi_slopes", *options.alibi_slopes};
     check.input(slopes);
     check.floating(slopes);
-    variant.alibi_slopes = head_values(check, slopes, problem.batch, problem.heads);
+    mod_params.alibi_slopes = head_values(check, slopes, problem.batch, problem.heads);
   }
   if (options.sinks) {
     const Argument sinks{"sinks", *options.sinks};
     check.input(sinks);
     check.floating(sinks);
     check.shape(sinks, {problem.heads}, "one for each head of q");
-    variant.sinks = head_values(check, sinks, problem.batch, problem.heads);
+    mod_params.sinks = head_values(check, sinks, problem.batch, problem.heads);
   }
-  return variant;
+  return mod_params;
 }
 
 void check_score_input(const Checks& check, const AttentionProblem& problem, Argument tensor) {
@@ -120,21 +120,21 @@ kernels::BlockMap block_map(const Checks& check, const AttentionProblem& problem
 }
 
 void set_bias_and_masks(const Checks& check, const AttentionProblem& problem,
-                        const AttentionOptions& options, AttentionVariant& variant) {
+                        const AttentionOptions& options, ScoreModParams& mod_params) {
   const Axes<4> scores{problem.batch, problem.heads, problem.q_rows, problem.k_rows};
   if (options.bias) {
     const Argument bias{"bias", *options.bias};
     check_score_input(check, problem, bias);
     check.floating(bias);
-    variant.bias = score_tensor(check, bias, scores);
+    mod_params.bias = score_tensor(check, bias, scores);
   }
   if (options.mask) {
     const Argument mask{"mask", *options.mask};
     check_score_input(check, problem, mask);
     check.dtype(mask, DType::kBool);
-    variant.mask = score_tensor(check, mask, scores);
+    mod_params.mask = score_tensor(check, mask, scores);
   }
-  if (options.block_mask) variant.blocks = block_map(check, problem, *options.block_mask);
+  if (options.block_mask) mod_params.blocks = block_map(check, problem, *options.block_mask);
 }
 
 kernels::DropoutPlan dropout_plan(const Checks& check, const Dropout& dropout) {
@@ -194,30 +194,30 @@ void check_gradient(const Checks& check, Argument gradient, const char* input_na
 
 }  // namespace
 
-AttentionVariant attention_variant(const Checks& check, const AttentionProblem& problem,
+ScoreModParams attention_score_mod(const Checks& check, const AttentionProblem& problem,
                                    const TensorView& v, const AttentionOptions& options,
                                    const Context& context) {
-  AttentionVariant variant = shared_variant(check, problem, v, options);
-  set_bias_and_masks(check, problem, options, variant);
-  variant.dropout = dropout_plan(check, options.dropout);
+  ScoreModParams mod_params = shared_score_mod(check, problem, v, options);
+  set_bias_and_masks(check, problem, options, mod_params);
+  mod_params.dropout = dropout_plan(check, options.dropout);
   const int batch = problem.batch;
-  variant.q_scale =
+  mod_params.q_scale =
       input_scale(check, context, "q_scale", options.q_scale, batch, problem.heads, "[B, H]");
-  variant.k_scale =
+  mod_params.k_scale =
       input_scale(check, context, "k_scale", options.k_scale, batch, problem.kv_heads, "[B, Hk]");
-  variant.v_scale =
+  mod_params.v_scale =
       input_scale(check, context, "v_scale", options.v_scale, batch, problem.kv_heads, "[B, Hk]");
-  return variant;
+  return mod_params;
 }
 
-AttentionVariant paged_variant(const Checks& check, const AttentionProblem& problem,
+ScoreModParams paged_score_mod(const Checks& check, const AttentionProblem& problem,
                                const TensorView& v_pages, const PagedAttentionOptions& options) {
-  return shared_variant(check, problem, v_pages, options);
+  return shared_score_mod(check, problem, v_pages, options);
 }
 
-kernels::VariantGradients variant_gradients(const Checks& check, const AttentionOptions& options,
-                                            const AttentionGradients& gradients) {
-  kernels::VariantGradients result;
+kernels::ScoreModGradients score_mod_gradients(const Checks& check, const AttentionOptions& options,
+                                               const AttentionGradients& gradients) {
+  kernels::ScoreModGradients result;
   if (gradients.dbias) {
     const Argument dbias{"dbias", *gradients.dbias};
     check_gradient(check, dbias, "bias", options.bias);

@@ -9,17 +9,17 @@
 namespace fulmen::ops {
 
 /// The inputs have been checked, and gave `problem`. The result's value dim is never 0.
-kernels::AttentionVariant attention_variant(const Checks& check,
+kernels::ScoreModParams attention_score_mod(const Checks& check,
                                             const kernels::AttentionProblem& problem,
                                             const TensorView& v, const AttentionOptions& options,
                                             const Context& context);
-kernels::AttentionVariant paged_variant(const Checks& check,
+kernels::ScoreModParams paged_score_mod(const Checks& check,
                                         const kernels::AttentionProblem& problem,
                                         const TensorView& v_pages,
                                         const PagedAttentionOptions& options);
 
 /// The options have been checked.
-kernels::VariantGradients variant_gradients(const Checks& check, const AttentionOptions& options,
-                                            const AttentionGradients& gradients);
+kernels::ScoreModGradients score_mod_gradients(const Checks& check, const AttentionOptions& options,
+                                               const AttentionGradients& gradients);
 
 }  // namespace fulmen::ops

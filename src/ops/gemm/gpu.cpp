@@ -16,7 +16,7 @@ namespace fulmen::ops {
 
 using kernels::Matrix;
 
-FactorCopy plan_factor_copy(const Matrix& source, int batch, int rows, int depth) {
+OperandCopy plan_operand_copy(const Matrix& source, int batch, int rows, int depth) {
   constexpr int kRowAlignment = 16;
   const int element = size_of(source.dtype);
   const std::int64_t row_stride = kernels::round_up(depth, kRowAlignment / element);
@@ -57,7 +57,7 @@ void suit_older_gpus(const Checks& check, GemmParams& params, const cuda::Launch
 }
 
 /// A factor that is copied to workspace, or nothing.
-class StagedFactor {
+class StagedOperand {
  public:
   /// Gives `factor`, which is part of `params`, the layout of its copy if it needs one.
   void plan(const Checks& check, const char* name, const GemmParams& params, Matrix& factor,
@@ -67,7 +67,7 @@ class StagedFactor {
     warn_once(warned, check, name, " is copied to padded workspace on every call");
     source_ = factor;
     rows_ = rows;
-    copy_ = plan_factor_copy(factor, params.batch, rows, params.k);
+    copy_ = plan_operand_copy(factor, params.batch, rows, params.k);
     factor = copy_.layout;
   }
 
@@ -82,20 +82,20 @@ class StagedFactor {
  private:
   Matrix source_;
   int rows_ = 0;
-  FactorCopy copy_;
+  OperandCopy copy_;
 };
 
 }  // namespace
 
-void run_on_gpu(const Checks& check, Backend backend, GemmParams params, RightFactor right,
+void run_on_gpu(const Checks& check, Backend backend, GemmParams params, RightOperand right,
                 const Context& context) {
   GpuCall call(check, context);
   const bool on_hopper = backend == Backend::kSm90;
   if (!on_hopper) suit_older_gpus(check, params, call.launch());
-  StagedFactor a;
-  StagedFactor b;
+  StagedOperand a;
+  StagedOperand b;
   if (cuda::wants_tensor_cores(params)) {
-    if (right == RightFactor::kMayBeCopied) {
+    if (right == RightOperand::kMayBeCopied) {
       a.plan(check, "a", params, params.a, params.m);
       b.plan(check, "b", params, params.b, params.n);
     } else if (cuda::reads_in_place(params, params.b, params.n)) {
@@ -113,7 +113,7 @@ void run_on_gpu(const Checks& check, Backend backend, GemmParams params, RightFa
   b.copy(params.b, params.k, workspace + a.bytes(), call);
   if (!on_hopper) {
     kernels::sm80::gemm(params, workspace + copies, call.launch());
-  } else if constexpr (kBuild.sm90) {
+  } else if constexpr (runtime::kBuild.sm90) {
     kernels::sm90::gemm(params, call.launch());
   }
 }

@@ -12,18 +12,18 @@
 
 namespace fulmen::ops {
 
-enum class RightFactor : std::uint8_t { kMayBeCopied, kWeight };
+enum class RightOperand : std::uint8_t { kMayBeCopied, kWeight };
 
-struct FactorCopy {
+struct OperandCopy {
   kernels::Matrix layout;  ///< With no data.
   int batch = 0;           ///< What is copied: 1 for a broadcast batch.
   std::size_t bytes = 0;   ///< Rounded up, so that what follows in the workspace is aligned.
 };
 
 /// K is contiguous and rows are padded to 16 bytes. A broadcast batch stays broadcast.
-FactorCopy plan_factor_copy(const kernels::Matrix& source, int batch, int rows, int depth);
+OperandCopy plan_operand_copy(const kernels::Matrix& source, int batch, int rows, int depth);
 
-void run_on_gpu(const Checks& check, Backend backend, kernels::GemmParams params, RightFactor right,
-                const Context& context);
+void run_on_gpu(const Checks& check, Backend backend, kernels::GemmParams params,
+                RightOperand right, const Context& context);
 
 }  // namespace fulmen::ops

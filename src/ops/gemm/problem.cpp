@@ -9,9 +9,9 @@
 namespace fulmen::ops {
 namespace {
 
-using kernels::FactorScale;
 using kernels::GemmParams;
 using kernels::Matrix;
+using kernels::OperandScale;
 
 /// Counts from the last axis, which is 1. A missing axis has size 1.
 int extent_from_end(const TensorView& view, int place) {
@@ -43,7 +43,7 @@ void check_matrix_or_batch(const Checks& check, Argument tensor, const char* lay
   if (tensor.view.rank != 3) check.rank(tensor, 2, layouts);
 }
 
-void check_factor_dtypes(const Checks& check, Argument a, Argument b) {
+void check_operand_dtypes(const Checks& check, Argument a, Argument b) {
   if (a.view.dtype == DType::kInt32 || (size_of(a.view.dtype) == 1 && !has_8_bits(a))) {
     check.fail(Error::Kind::kType, a.name, " has dtype ", a.view.dtype,
                "; expected float16, bfloat16, float32, float8_e4m3fn or int8");
@@ -57,7 +57,7 @@ void check_factor_dtypes(const Checks& check, Argument a, Argument b) {
 }
 
 GemmParams product_of(const Checks& check, const Factor& a, const Factor& b) {
-  check_factor_dtypes(check, a.tensor, b.tensor);
+  check_operand_dtypes(check, a.tensor, b.tensor);
   const auto refuse = [&](const auto&... expected) {
     check.bad_value(a.tensor.name, " has shape ", shape_of(a.tensor.view), " and ", b.tensor.name,
                     " has shape ", shape_of(b.tensor.view), "; expected ", expected...);
@@ -82,7 +82,7 @@ void check_takes_scale(const Checks& check, const char* name, const Factor& fact
                   "; expected a scale only for float8_e4m3fn or int8");
 }
 
-FactorScale tensor_scale(const Checks& check, Argument scale, const Factor& factor, int batch) {
+OperandScale tensor_scale(const Checks& check, Argument scale, const Factor& factor, int batch) {
   check_takes_scale(check, scale.name, factor);
   check.input(scale);
   check.dtype(scale, DType::kFloat32);
@@ -106,8 +106,8 @@ FactorScale tensor_scale(const Checks& check, Argument scale, const Factor& fact
           .blocked_rows = grid.rows() != 1 && grid.rows() != factor.rows()};
 }
 
-FactorScale factor_scale(const Checks& check, const char* name, const GemmScale& scale,
-                         const Factor& factor, int batch) {
+OperandScale operand_scale(const Checks& check, const char* name, const GemmScale& scale,
+                           const Factor& factor, int batch) {
   if (const auto* tensor = std::get_if<TensorView>(&scale)) {
     return tensor_scale(check, {name, *tensor}, factor, batch);
   }
@@ -202,7 +202,7 @@ void set_addend(const Checks& check, Argument c, float beta, const TensorView& o
 
 void check_exact_result(const Checks& check, const GemmParams& params) {
   if (params.out.dtype != DType::kInt32) return;
-  const auto scales = [](const FactorScale& s) { return s.values != nullptr || s.value != 1; };
+  const auto scales = [](const OperandScale& s) { return s.values != nullptr || s.value != 1; };
   if (scales(params.a_scale) || scales(params.b_scale) || params.alpha != 1 || params.beta != 0 ||
       params.bias.data != nullptr || params.activation != kernels::Activation::kNone) {
     check.fail(Error::Kind::kType,
@@ -228,8 +228,8 @@ GemmParams gemm_params(const Checks& check, const TensorView& a, const TensorVie
   check_matrix_or_batch(check, left.tensor, "[M, K] (or [B, M, K])");
   check_matrix_or_batch(check, right.tensor, "[K, N] (or [B, K, N])");
   GemmParams params = product_of(check, left, right);
-  params.a_scale = factor_scale(check, "a_scale", options.a_scale, left, params.batch);
-  params.b_scale = factor_scale(check, "b_scale", options.b_scale, right, params.batch);
+  params.a_scale = operand_scale(check, "a_scale", options.a_scale, left, params.batch);
+  params.b_scale = operand_scale(check, "b_scale", options.b_scale, right, params.batch);
   params.alpha = options.alpha;
   set_bias(check, options.bias, right, params);
   set_result(check, out, left, right, options.activation, params);

@@ -76,7 +76,7 @@ void quantize(const TensorView& weight, const Weight& to, const Context& context
     const int threads = ops::cpu_threads(check, context);
     if (to.block_scales) return kernels::cpu::quantize_fp4(params, threads);
     kernels::cpu::quantize(params, threads);
-  } else if constexpr (ops::kBuild.cuda) {
+  } else if constexpr (runtime::kBuild.cuda) {
     const ops::GpuCall call(check, context);
     if (to.block_scales) return kernels::cuda::quantize_fp4(params, call.launch());
     kernels::cuda::quantize(params, call.launch());

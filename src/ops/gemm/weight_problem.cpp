@@ -80,15 +80,16 @@ void CheckedWeight::check_scales(const Checks& check, const TensorView& scales) 
             .depth_stride = by_depth && scales.shape[last] > 1 ? scales.strides[last] : 0};
 }
 
-void CheckedWeight::fill_in(kernels::WeightProduct& params) const {
+void CheckedWeight::fill_in(kernels::WeightGemmParams& params) const {
   params.b = values_;
   params.b_scale = scale_;
   params.block_scales = block_scales_;
 }
 
-kernels::WeightProduct grouped_params(const Checks& check, Argument a, const CheckedWeight& weight,
-                                      const char* bias_name, const std::optional<TensorView>& bias,
-                                      Activation activation, const TensorView& out) {
+kernels::WeightGemmParams grouped_params(const Checks& check, Argument a,
+                                         const CheckedWeight& weight, const char* bias_name,
+                                         const std::optional<TensorView>& bias,
+                                         Activation activation, const TensorView& out) {
   const Argument b = weight.elements();
   check.input(a);
   check.rank(a, 2, "[T, K]");
@@ -100,7 +101,8 @@ kernels::WeightProduct grouped_params(const Checks& check, Argument a, const Che
   }
   LinearOptions options;
   options.activation = activation;
-  kernels::WeightProduct params{linear_params(check, a, {b.name, select(b.view, 0)}, out, options)};
+  kernels::WeightGemmParams params{
+      linear_params(check, a, {b.name, select(b.view, 0)}, out, options)};
   weight.fill_in(params);
   params.groups = static_cast<int>(b.view.shape[0]);
   if (bias) {
@@ -116,26 +118,26 @@ kernels::WeightProduct grouped_params(const Checks& check, Argument a, const Che
 OptionalGpuCall::OptionalGpuCall(const Checks& check, Backend option, const Context& context)
     : backend_(require_backend(check, {check.device(), option, backend_variable()})) {
   if (backend_ == Backend::kCpu) return;
-  if constexpr (kBuild.cuda) call_ = std::make_shared<GpuCall>(check, context);
+  if constexpr (runtime::kBuild.cuda) call_ = std::make_shared<GpuCall>(check, context);
 }
 
-bool OptionalGpuCall::uses_hopper(const kernels::WeightProduct& params) const {
-  if constexpr (kBuild.sm90) {
+bool OptionalGpuCall::uses_hopper(const kernels::WeightGemmParams& params) const {
+  if constexpr (runtime::kBuild.sm90) {
     return backend_ == Backend::kSm90 && kernels::sm90::takes(params) &&
            !kernels::cuda::is_faster_narrow(params);
   }
   return false;
 }
 
-void run_weight_product(const Checks& check, const kernels::WeightProduct& params,
-                        const OptionalGpuCall& call, const Context& context) {
+void run_weight_gemm(const Checks& check, const kernels::WeightGemmParams& params,
+                     const OptionalGpuCall& call, const Context& context) {
   if (params.m == 0 || params.n == 0) return;
   if (call.get() == nullptr) {
-    kernels::cpu::weight_product(params, cpu_threads(check, context));
-  } else if constexpr (kBuild.cuda) {
+    kernels::cpu::weight_gemm(params, cpu_threads(check, context));
+  } else if constexpr (runtime::kBuild.cuda) {
     const kernels::cuda::Launch& launch = call.get()->launch();
-    if constexpr (kBuild.sm90) {
-      if (call.uses_hopper(params)) return kernels::sm90::weight_product(params, launch);
+    if constexpr (runtime::kBuild.sm90) {
+      if (call.uses_hopper(params)) return kernels::sm90::weight_gemm(params, launch);
     }
     if (params.a.dtype == DType::kBFloat16) {
       kernels::sm80::require_architecture(launch, 80, check.operation(), "bfloat16");
@@ -148,7 +150,7 @@ void run_weight_product(const Checks& check, const kernels::WeightProduct& param
           "take 16-bit rows, and both factors with stride 1 along K and with addresses, "
           "strides and lengths that are multiples of 16 bytes. This warning is given once."));
     }
-    kernels::cuda::weight_product(params, launch);
+    kernels::cuda::weight_gemm(params, launch);
   }
 }
 

@@ -20,7 +20,7 @@ class CheckedWeight {
   /// The values, as if each had a byte at least. Its strides are the stored ones.
   [[nodiscard]] Argument elements() const { return {name_, elements_}; }
   /// Gives `params` the weight as its b.
-  void fill_in(kernels::WeightProduct& params) const;
+  void fill_in(kernels::WeightGemmParams& params) const;
 
  private:
   void check_4_bits(const Checks& check, const TensorView& block_scales);
@@ -29,13 +29,14 @@ class CheckedWeight {
   const char* name_;
   TensorView elements_;
   kernels::Matrix values_, block_scales_;
-  kernels::FactorScale scale_;
+  kernels::OperandScale scale_;
 };
 
 /// A grouped product, but for its `ends`. `bias` is [E, N].
-kernels::WeightProduct grouped_params(const Checks& check, Argument a, const CheckedWeight& weight,
-                                      const char* bias_name, const std::optional<TensorView>& bias,
-                                      Activation activation, const TensorView& out);
+kernels::WeightGemmParams grouped_params(const Checks& check, Argument a,
+                                         const CheckedWeight& weight, const char* bias_name,
+                                         const std::optional<TensorView>& bias,
+                                         Activation activation, const TensorView& out);
 
 /// Finds a backend, and holds a call if it is a GPU's.
 class OptionalGpuCall {
@@ -45,14 +46,14 @@ class OptionalGpuCall {
   /// Null on the CPU.
   [[nodiscard]] GpuCall* get() const { return call_.get(); }
   /// Whether the product goes to Hopper's GEMM kernels, and not to the one that all GPUs share.
-  [[nodiscard]] bool uses_hopper(const kernels::WeightProduct& params) const;
+  [[nodiscard]] bool uses_hopper(const kernels::WeightGemmParams& params) const;
 
  private:
   Backend backend_;
   std::shared_ptr<GpuCall> call_;  // Unlike a unique_ptr, it needs no destructor in a CPU build.
 };
 
-void run_weight_product(const Checks& check, const kernels::WeightProduct& params,
-                        const OptionalGpuCall& call, const Context& context);
+void run_weight_gemm(const Checks& check, const kernels::WeightGemmParams& params,
+                     const OptionalGpuCall& call, const Context& context);
 
 }  // namespace fulmen::ops

@@ -35,7 +35,7 @@ void transfer(const Checks& check, CopyParams params, bool from_host, const Cont
   if (!has_dense_rows(params, params.from) || !has_dense_rows(params, params.to)) {
     check.bad_value("a tensor's rows are not dense; expected dense rows between devices");
   }
-  if constexpr (kBuild.cuda) {
+  if constexpr (runtime::kBuild.cuda) {
     cuda::transfer({params.from.data, size * params.from.row_stride},
                    {params.to.data, size * params.to.row_stride}, params.rows,
                    size * params.columns, GpuCall(check, context).launch());
@@ -68,7 +68,7 @@ void copy(const TensorView& from, const TensorView& to, const Context& context) 
     kernels::cpu::copy(params, cpu_threads(check, context));
   } else if (from.device != to.device) {
     transfer(check, params, from_host, context);
-  } else if constexpr (kBuild.cuda) {
+  } else if constexpr (runtime::kBuild.cuda) {
     cuda::copy_matrix(params.from, params.to, 1, params.rows, params.columns,
                       GpuCall(check, context).launch());
   }

@@ -66,7 +66,7 @@ void embedding(const Lookup& tokens, const std::optional<Lookup>& positions, con
     check_ids(check, "tokens", params.tokens, params.rows);
     if (positions) check_ids(check, "positions", params.positions, params.rows);
     kernels::cpu::embedding(params, cpu_threads(check, context));
-  } else if constexpr (kBuild.cuda) {
+  } else if constexpr (runtime::kBuild.cuda) {
     kernels::cuda::embedding(params, GpuCall(check, context).launch());
   }
 }
@@ -97,7 +97,7 @@ void add_and_norm(const TensorView& x, const std::optional<TensorView>& addend, 
   if (is_empty(x)) return;
   if (!runs_on_gpu(check)) {
     kernels::cpu::norm(params, cpu_threads(check, context));
-  } else if constexpr (kBuild.cuda) {
+  } else if constexpr (runtime::kBuild.cuda) {
     kernels::cuda::norm(params, GpuCall(check, context).launch());
   }
 }

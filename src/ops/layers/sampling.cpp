@@ -66,7 +66,7 @@ void sample(const TensorView& logits, const SamplingRules& rules, const Samples&
   if (rows == 0) return;
   if (!runs_on_gpu(check)) {
     kernels::cpu::sample(params, cpu_threads(check, context));
-  } else if constexpr (kBuild.cuda) {
+  } else if constexpr (runtime::kBuild.cuda) {
     GpuCall call(check, context);
     kernels::cuda::sample(params, call.workspace(kernels::cuda::sampling_workspace(params)),
                           call.launch());

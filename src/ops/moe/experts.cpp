@@ -18,14 +18,14 @@
 namespace fulmen {
 namespace {
 
-using kernels::WeightProduct;
+using kernels::WeightGemmParams;
 using ops::Argument;
 using ops::CheckedWeight;
 using ops::Checks;
 
 constexpr const char* kGroupedGemm = "grouped_gemm";
 
-void check_ends(const Checks& check, const WeightProduct& params, const Context& context) {
+void check_ends(const Checks& check, const WeightGemmParams& params, const Context& context) {
   ops::HostCopies host(check, context);
   if (!host.can_read()) return;
   kernels::IndexList ends = params.ends;
@@ -59,7 +59,7 @@ kernels::Routing routing_of(const Checks& check, Argument logits, std::int64_t t
   if (experts < 1 || experts > kernels::kMostExperts) {
     check.bad_value("up has ", experts, " experts; expected 1 to ", kernels::kMostExperts);
   }
-  const std::int64_t most = kernels::lesser<std::int64_t>(experts, kernels::kMostChoices);
+  const std::int64_t most = kernels::min<std::int64_t>(experts, kernels::kMostChoices);
   if (options.top_k < 1 || options.top_k > most) {
     check.bad_value("top_k is ", options.top_k, "; expected 1 to ", most);
   }
@@ -87,7 +87,7 @@ class LayerMemory {
     if (call == nullptr) {
       on_cpu_ = std::make_unique_for_overwrite<std::byte[]>(all);
       memory = on_cpu_.get();
-    } else if constexpr (ops::kBuild.cuda) {
+    } else if constexpr (runtime::kBuild.cuda) {
       memory = call->workspace(all);
     }
     routing.weights = reinterpret_cast<float*>(memory);
@@ -133,19 +133,19 @@ void grouped_gemm(const TensorView& a, const Weight& b, const TensorView& group_
                   const TensorView& out, const GroupedGemmOptions& options,
                   const Context& context) {
   const Checks check(kGroupedGemm, {"a", a});
-  WeightProduct params = ops::grouped_params(check, {"a", a}, CheckedWeight(check, "b", b, 3),
-                                             "bias", options.bias, options.activation, out);
+  WeightGemmParams params = ops::grouped_params(check, {"a", a}, CheckedWeight(check, "b", b, 3),
+                                                "bias", options.bias, options.activation, out);
   params.batch_invariant = options.batch_invariant;
   params.ends = ops::index_list(check, {"group_ends", group_ends}, "[E]");
   check.shape({"group_ends", group_ends}, {params.groups}, "one for each group of b");
   const ops::OptionalGpuCall call(check, options.backend, context);
   check_ends(check, params, context);
-  if constexpr (ops::kBuild.cuda) {
+  if constexpr (runtime::kBuild.cuda) {
     if (call.uses_hopper(params)) {
       params.counter = reinterpret_cast<int*>(call.get()->workspace(sizeof(int)));
     }
   }
-  ops::run_weight_product(check, params, call, context);
+  ops::run_weight_gemm(check, params, call, context);
 }
 
 void mixture_of_experts(const TensorView& x, const TensorView& router_logits, const Weight& up,
@@ -172,10 +172,12 @@ void mixture_of_experts(const TensorView& x, const TensorView& router_logits, co
   const LayerMemory memory(routing, x, width, call.get());
   TensorView gathered = x;
   gathered.shape[0] = memory.inner().shape[0];
-  WeightProduct gates = ops::grouped_params(check, {"x", gathered}, first, "up_bias",
-                                            options.up_bias, Activation::kSwiglu, memory.inner());
-  WeightProduct sums = ops::grouped_params(check, {"x", memory.inner()}, second, "down_bias",
-                                           options.down_bias, Activation::kNone, memory.results());
+  WeightGemmParams gates =
+      ops::grouped_params(check, {"x", gathered}, first, "up_bias", options.up_bias,
+                          Activation::kSwiglu, memory.inner());
+  WeightGemmParams sums =
+      ops::grouped_params(check, {"x", memory.inner()}, second, "down_bias", options.down_bias,
+                          Activation::kNone, memory.results());
   gates.gate = gate_of(check, options);
   gates.sources = {routing.sources};
   gates.ends = sums.ends = {routing.ends};
@@ -185,17 +187,17 @@ void mixture_of_experts(const TensorView& x, const TensorView& router_logits, co
 
   const kernels::CombineParams combination{routing, sums.n, sums.out, ops::matrix_of(out)};
   const auto multiply = [&] {
-    ops::run_weight_product(check, gates, call, context);
-    ops::run_weight_product(check, sums, call, context);
+    ops::run_weight_gemm(check, gates, call, context);
+    ops::run_weight_gemm(check, sums, call, context);
   };
   if (call.get() == nullptr) {
     kernels::cpu::route(routing, ops::cpu_threads(check, context));
     multiply();
     kernels::cpu::combine(combination, ops::cpu_threads(check, context));
-  } else if constexpr (ops::kBuild.cuda) {
+  } else if constexpr (runtime::kBuild.cuda) {
     kernels::cuda::route(routing, call.get()->launch());
     // TMA can't gather. The rows lie meanwhile where the second product will write.
-    WeightProduct on_copies = gates;
+    WeightGemmParams on_copies = gates;
     on_copies.a = sums.out;
     on_copies.sources = {};
     if (call.uses_hopper(on_copies)) {

@@ -138,7 +138,7 @@ void append_kv(const TensorView& k, const TensorView& v, const PagedCache& cache
 
   if (backend == Backend::kCpu) {
     kernels::cpu::append_kv(params, ops::cpu_threads(check, context), value_dim);
-  } else if constexpr (ops::kBuild.cuda) {
+  } else if constexpr (runtime::kBuild.cuda) {
     kernels::cuda::append_kv(params, value_dim, ops::GpuCall(check, context).launch());
   }
 }

@@ -19,12 +19,12 @@ namespace {
 
 namespace cuda = kernels::cuda;
 
-cuda::PagedFamily paged_family(Backend backend, DType dtype) {
-  if (dtype == DType::kFloat32) return kernels::fp32::paged_family();
-  if constexpr (kBuild.sm90) {
-    if (backend == Backend::kSm90) return kernels::sm90::paged_family();
+cuda::PagedKernel paged_kernels(Backend backend, DType dtype) {
+  if (dtype == DType::kFloat32) return kernels::fp32::paged_kernels();
+  if constexpr (runtime::kBuild.sm90) {
+    if (backend == Backend::kSm90) return kernels::sm90::paged_kernels();
   }
-  return kernels::sm80::paged_family();
+  return kernels::sm80::paged_kernels();
 }
 
 /// A schedule counts rows, tiles and blocks of keys in an int.
@@ -62,17 +62,17 @@ void warn_of_slow_pools(const kernels::PagedAttentionParams& params, int value_d
 }  // namespace
 
 void run_on_gpu(const Checks& check, Backend backend, kernels::PagedAttentionParams params,
-                const kernels::AttentionVariant& variant, const Context& context) {
-  const cuda::PagedFamily family = paged_family(backend, params.q.dtype);
-  warn_of_slow_pools(params, variant.value_dim);
+                const kernels::ScoreModParams& mod_params, const Context& context) {
+  const cuda::PagedKernel family = paged_kernels(backend, params.q.dtype);
+  warn_of_slow_pools(params, mod_params.value_dim);
   GpuCall call(check, context);
   if (backend == Backend::kSm80) {
     check_attention_on_sm80(check, params.q.dtype,
-                            std::max(params.problem.head_dim, variant.value_dim), call.launch());
+                            std::max(params.problem.head_dim, mod_params.value_dim), call.launch());
   }
   check_size(check, params, call.launch());
-  params.workspace = call.workspace(family.workspace(params, variant, call.launch()));
-  family.run(params, variant, call.launch());
+  params.workspace = call.workspace(family.workspace(params, mod_params, call.launch()));
+  family.run(params, mod_params, call.launch());
 }
 
 }  // namespace fulmen::ops

@@ -1,4 +1,4 @@
-// Runs paged attention on a GPU: chooses a family of kernels, takes workspace, launches.
+// Runs paged attention on a GPU: chooses a kernel, takes workspace, launches.
 #pragma once
 
 #include "fulmen/backend.h"
@@ -10,6 +10,6 @@
 namespace fulmen::ops {
 
 void run_on_gpu(const Checks& check, Backend backend, kernels::PagedAttentionParams params,
-                const kernels::AttentionVariant& variant, const Context& context);
+                const kernels::ScoreModParams& mod_params, const Context& context);
 
 }  // namespace fulmen::ops

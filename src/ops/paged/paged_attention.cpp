@@ -69,14 +69,14 @@ void paged_attention(const TensorView& q, const PagedCache& cache, const TensorV
   const kernels::PagePools pools =
       ops::page_pools(check, cache, {"q", q}, batch.sequences, options.k_scale, options.v_scale);
   const AttentionProblem problem = paged_problem(check, q, cache.k_pages, batch, options);
-  const kernels::AttentionVariant variant =
-      ops::paged_variant(check, problem, cache.v_pages, options);
+  const kernels::ScoreModParams mod_params =
+      ops::paged_score_mod(check, problem, cache.v_pages, options);
   const kernels::PagedAttentionParams params{
       .problem = problem,
       .q = ops::head_tensor(q),
       .cache = pools,
-      .out =
-          ops::result_like(check, {"out", out}, ops::OutputModel(q, variant.value_dim).argument()),
+      .out = ops::result_like(check, {"out", out},
+                              ops::OutputModel(q, mod_params.value_dim).argument()),
       .lse = lse ? ops::output_lse(check, {"lse", *lse}, q) : kernels::RowTensor{},
       .batch_invariant = options.batch_invariant};
   const Backend backend = ops::paged_backend(check, options.backend);
@@ -84,9 +84,9 @@ void paged_attention(const TensorView& q, const PagedCache& cache, const TensorV
   if (ops::is_empty(q)) return;
 
   if (backend == Backend::kCpu) {
-    kernels::cpu::paged_attention(params, ops::cpu_threads(check, context), variant);
-  } else if constexpr (ops::kBuild.cuda) {
-    ops::run_on_gpu(check, backend, params, variant, context);
+    kernels::cpu::paged_attention(params, ops::cpu_threads(check, context), mod_params);
+  } else if constexpr (runtime::kBuild.cuda) {
+    ops::run_on_gpu(check, backend, params, mod_params, context);
   }
 }
 

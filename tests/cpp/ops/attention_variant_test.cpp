@@ -11,7 +11,7 @@
 namespace fulmen::ops_test {
 namespace {
 
-TEST(AttentionVariant, DropoutTakesItsSeedByValueOrFromMemory) {
+TEST(ScoreModParams, DropoutTakesItsSeedByValueOrFromMemory) {
   const Floats x({1, 20, 2, 8}, 1);
   const auto run = [&](const Dropout& dropout) {
     Floats out({1, 20, 2, 8});
@@ -28,7 +28,7 @@ TEST(AttentionVariant, DropoutTakesItsSeedByValueOrFromMemory) {
   EXPECT_NE(run(by_value), run(in_memory));
 }
 
-TEST(AttentionVariant, AGradientNeedsItsInput) {
+TEST(ScoreModParams, AGradientNeedsItsInput) {
   Floats x({1, 3, 2, 8}, 1), lse({1, 2, 3}, 2), bias({3, 3}, 3), dbias({3, 2});
   AttentionOptions options;
   const auto backward = [&] {

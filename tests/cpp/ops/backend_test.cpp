@@ -27,7 +27,7 @@ class ChooseBackend : public testing::Test {
   }
 
   ops::BackendRequest request{Device::cuda(0), Backend::kAuto, ""};
-  ops::Build build{.cuda = true, .sm90 = true};
+  runtime::Build build{.cuda = true, .sm90 = true};
   kernels::cuda::Machine machine{.driver_version = 13000,
                                  .needed_driver_version = 13000,
                                  .failure = "",

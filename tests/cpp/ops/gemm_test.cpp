@@ -114,13 +114,14 @@ TEST(GemmBatch, BecomesRowsOnlyIfTheyAreEvenlySpacedAndShareB) {
 }
 
 TEST(GemmStaging, PadsRowsAndCopiesASharedMatrixOnce) {
-  const ops::FactorCopy each =
-      ops::plan_factor_copy({nullptr, 99, 1, 9, DType::kBFloat16}, 3, 9, 11);
+  const ops::OperandCopy each =
+      ops::plan_operand_copy({nullptr, 99, 1, 9, DType::kBFloat16}, 3, 9, 11);
   EXPECT_EQ(each.layout.offset(2, 8, 10), (2 * 9 + 8) * 16 + 10);
   EXPECT_EQ(each.batch, 3);
   EXPECT_EQ(each.bytes, 1024U);
 
-  const ops::FactorCopy shared = ops::plan_factor_copy({nullptr, 0, 17, 1, DType::kInt8}, 3, 9, 17);
+  const ops::OperandCopy shared =
+      ops::plan_operand_copy({nullptr, 0, 17, 1, DType::kInt8}, 3, 9, 17);
   EXPECT_EQ(shared.layout.offset(2, 8, 16), 8 * 32 + 16);
   EXPECT_EQ(shared.batch, 1);
   EXPECT_EQ(shared.bytes, 512U);

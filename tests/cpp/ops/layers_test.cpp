@@ -97,6 +97,8 @@ TEST(Copy, ConvertsAndFollowsStrides) {
   EXPECT_THAT(to.values, ElementsAre(1, 3, 2, 1));
 }
 
+using runtime::Tensor;
+
 TEST(Tensor, MoreThanTheAddressSpaceIsAnError) {
   EXPECT_THAT(
       [] {

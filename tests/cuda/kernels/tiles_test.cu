@@ -80,55 +80,56 @@ struct Loaded {
 
 enum class Left { kRows, kColumns, kRegisters };
 
-struct ProductArguments {
+struct GemmArguments {
   CUtensorMap left, right;
   cuda::RowSink result;
 };
 
-template <int kWidth, int kDepth, Left kLeft, bool kTurnRight>
-__global__ void product_kernel(const __grid_constant__ ProductArguments arguments) {
+template <int kWidth, int kDepth, Left kLeft, bool kTransposeRight>
+__global__ void gemm_kernel(const __grid_constant__ GemmArguments arguments) {
   using LeftTile = std::conditional_t<kLeft == Left::kColumns, SharedTile<Half, kDepth, 64>,
                                       SharedTile<Half, 64, kDepth>>;
-  using RightTile = std::conditional_t<kTurnRight, SharedTile<Half, kDepth, kWidth>,
+  using RightTile = std::conditional_t<kTransposeRight, SharedTile<Half, kDepth, kWidth>,
                                        SharedTile<Half, kWidth, kDepth>>;
   auto& shared = dynamic_shared<Loaded<LeftTile, RightTile>>();
   shared.load(arguments.left, arguments.right, {});
   const int row = static_cast<int>(threadIdx.x / 32 * 16);
-  const Factor<RightTile, kTurnRight> right(shared.right, 0, 0);
+  const Factor<RightTile, kTransposeRight> right(shared.right, 0, 0);
   Accumulator<kWidth> result;
   if constexpr (kLeft == Left::kRegisters) {
     Operand<Half, kDepth> left;
     shared.left.read(row, left);
-    begin_products(result, left);
+    wgmma_fence(result, left);
     multiply(result, left, right, Sum::kReplace);
   } else {
-    begin_products(result);
+    wgmma_fence(result);
     multiply(result, Factor<LeftTile, kLeft == Left::kColumns>(shared.left, 0, 0), right,
              Sum::kReplace);
   }
-  commit_products();
-  wait_products<0>(result);
+  wgmma_commit();
+  wgmma_wait<0>(result);
   cuda::store_rows<Half>(result, arguments.result, {0, row, 0, 16});
 }
 
 class Products : public Tiles {
  protected:
-  template <int kWidth, int kDepth, Left kLeft, bool kTurnRight>
+  template <int kWidth, int kDepth, Left kLeft, bool kTransposeRight>
   static void expect_exact() {
-    constexpr bool kTurnLeft = kLeft == Left::kColumns;
-    const Matrix<Half> left(kTurnLeft ? kDepth : 64, kTurnLeft ? 64 : kDepth, 1);
-    const Matrix<Half> right(kTurnRight ? kDepth : kWidth, kTurnRight ? kWidth : kDepth, 2);
+    constexpr bool kTransposeLeft = kLeft == Left::kColumns;
+    const Matrix<Half> left(kTransposeLeft ? kDepth : 64, kTransposeLeft ? 64 : kDepth, 1);
+    const Matrix<Half> right(kTransposeRight ? kDepth : kWidth, kTransposeRight ? kWidth : kDepth,
+                             2);
     const Matrix<float> result(64, kWidth, 3);
-    run<product_kernel<kWidth, kDepth, kLeft, kTurnRight>>(
-        ProductArguments{left.map(kTurnLeft ? kDepth : 64),
-                         right.map(kTurnRight ? kDepth : kWidth),
-                         {result.tensor(), kWidth}});
+    run<gemm_kernel<kWidth, kDepth, kLeft, kTransposeRight>>(
+        GemmArguments{left.map(kTransposeLeft ? kDepth : 64),
+                      right.map(kTransposeRight ? kDepth : kWidth),
+                      {result.tensor(), kWidth}});
     for (int row = 0; row < 64; ++row) {
       for (int column = 0; column < kWidth; ++column) {
         float sum = 0.0F;
         for (int i = 0; i < kDepth; ++i) {
-          sum += (kTurnLeft ? left(i, row) : left(row, i)) *
-                 (kTurnRight ? right(i, column) : right(column, i));
+          sum += (kTransposeLeft ? left(i, row) : left(row, i)) *
+                 (kTransposeRight ? right(i, column) : right(column, i));
         }
         ASSERT_EQ(result(row, column), sum) << "row " << row << ", column " << column;
       }

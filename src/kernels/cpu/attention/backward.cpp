@@ -90,13 +90,8 @@ class QueryState {
 class BackwardTask {
  public:
   BackwardTask(const Isa& isa, const AttentionBackwardParams& params, const QueryState& state,
-               const HeadGroup& group, const ScoreChanges& changes, Range block)
-      : isa_(isa),
-        params_(params),
-        state_(state),
-        group_(group),
-        changes_(changes),
-        block_(block) {}
+               const HeadGroup& group, const ScoreMod& mod, Range block)
+      : isa_(isa), params_(params), state_(state), group_(group), score_mod_(mod), block_(block) {}
 
   void run(Turn& turn, BiasGradient& dbias) {
     std::fill(dk_.row(0), dk_.row(block_.size()), 0.0F);
@@ -106,7 +101,7 @@ class BackwardTask {
       load_block();
       const std::int64_t first_row = group_.first_row_of(queries.begin);
       for (std::int64_t end = group_.first_row_of(queries.end); end > first_row;) {
-        const std::int64_t begin = greater(first_row, (end - 1) / kStripRows * kStripRows);
+        const std::int64_t begin = max(first_row, (end - 1) / kStripRows * kStripRows);
         choose_strip(begin, static_cast<int>(end - begin));
         if (row_count_ > 0) {
           load_strip();
@@ -133,7 +128,7 @@ class BackwardTask {
   void choose_strip(std::int64_t first_row, int count) {
     group_.list_rows(first_row, count, rows_.data(), visible_.data());
     const Range seen = overlap({visible_[0].begin, visible_[count - 1].end}, block_);
-    const Patch kept = changes_.kept(rows_.data(), visible_.data(), count, seen);
+    const Patch kept = score_mod_.kept(rows_.data(), visible_.data(), count, seen);
     std::shift_left(rows_.begin(), rows_.end(), kept.rows.begin);
     std::shift_left(visible_.begin(), visible_.end(), kept.rows.begin);
     row_count_ = kept.rows.size();
@@ -183,23 +178,23 @@ class BackwardTask {
                    .depth = seen_.size()});
   }
 
-  /// Leaves the weights after dropout in `p_`, and returns the gradient of q·k. If the scores are
-  /// altered, `ds_` keeps theirs.
+  /// Leaves the probabilities after dropout in `p_`, and returns the gradient of q·k. If the scores
+  /// are altered, `ds_` keeps theirs.
   Tile differentiate_softmax(Range keys) {
     const auto multiply = [&](float* row, const float* factors) {
       isa_.multiply_add(1, row, factors, nullptr, keys.size(), row);
     };
-    const int dropped_rows = changes_.drops_weights() ? row_count_ : 0;
+    const int dropped_rows = score_mod_.drops_probs() ? row_count_ : 0;
     std::array<const float*, kStripRows> factors;
     for (int i = 0; i < dropped_rows; ++i) {
-      factors[i] = changes_.draw_factors(rows_[i], keys, dropout_.row(i));
+      factors[i] = score_mod_.draw_factors(rows_[i], keys, dropout_.row(i));
       multiply(ds_.row(i), factors[i]);
     }
     const ScoreTile products{p_, row_count_, keys, visible_.data(), params_.problem.scale};
-    isa_.softmax_backward(changes_.apply(products, rows_.data(), slopes_),
+    isa_.softmax_backward(score_mod_.apply(products, rows_.data(), slopes_),
                           {lse_.data(), delta_.data(), ds_});
     for (int i = 0; i < dropped_rows; ++i) multiply(p_.row(i), factors[i]);
-    if (!changes_.alters_scores()) return ds_;
+    if (!score_mod_.alters_scores()) return ds_;
     for (int i = 0; i < row_count_; ++i) multiply(slopes_.row(i), ds_.row(i));
     return slopes_;
   }
@@ -246,12 +241,12 @@ class BackwardTask {
   const AttentionBackwardParams& params_;
   const QueryState& state_;
   const HeadGroup& group_;
-  const ScoreChanges& changes_;
+  const ScoreMod& score_mod_;
   Range block_;
   int head_dim_ = params_.problem.head_dim;
   int value_dim_ = state_.value_dim();
   HeadGroup values_ = group_.with_dim(value_dim_);
-  float value_scale_ = changes_.value_scale(group_.kv_head());
+  float value_scale_ = score_mod_.value_scale(group_.kv_head());
 
   Scratch scratch_;
   Tile k_ = scratch_.tile(block_.size(), head_dim_);
@@ -272,8 +267,8 @@ class BackwardTask {
   Tile dq_ = scratch_.tile(kStripRows, head_dim_);
   Tile p_ = scratch_.tile(kStripRows, block_.size());
   Tile ds_ = scratch_.tile(kStripRows, block_.size());
-  Tile slopes_ = scratch_.tile(changes_.alters_scores() ? kStripRows : 0, block_.size());
-  Tile dropout_ = scratch_.tile(changes_.drops_weights() ? kStripRows : 0, kMaxScoreKeys);
+  Tile slopes_ = scratch_.tile(score_mod_.alters_scores() ? kStripRows : 0, block_.size());
+  Tile dropout_ = scratch_.tile(score_mod_.drops_probs() ? kStripRows : 0, kMaxScoreKeys);
 };
 
 /// Numbers a sequence's tasks. Heads advance in teams of one for each thread: enough that blocks
@@ -290,15 +285,15 @@ struct TaskOrder {
 
   [[nodiscard]] Place place_of(std::int64_t index) const {
     const int first_head = static_cast<int>(index / (threads * blocks)) * threads;
-    const int team = lesser(threads, heads - first_head);
+    const int split = min(threads, heads - first_head);
     const std::int64_t within = index - first_head * blocks;
-    return {first_head + static_cast<int>(within % team), static_cast<int>(within / team)};
+    return {first_head + static_cast<int>(within % split), static_cast<int>(within / split)};
   }
 
   [[nodiscard]] std::int64_t index_of(int head, int block) const {
     const int first_head = head / threads * threads;
-    const std::int64_t team = lesser(threads, heads - first_head);
-    return first_head * blocks + block * team + (head - first_head);
+    const std::int64_t split = min(threads, heads - first_head);
+    return first_head * blocks + block * split + (head - first_head);
   }
 
   /// The last earlier task that adds to the same part of `dbias`, if any. One in the batch entry
@@ -314,10 +309,10 @@ struct TaskOrder {
 }  // namespace
 
 void attention_backward(const AttentionBackwardParams& params, int threads,
-                        const AttentionVariant& variant, const VariantGradients& gradients) {
+                        const ScoreModParams& mod_params, const ScoreModGradients& gradients) {
   const AttentionProblem& problem = params.problem;
   const Isa& isa = current_isa();
-  const QueryState state(isa, params, variant.value_dim_of(problem));
+  const QueryState state(isa, params, mod_params.value_dim_of(problem));
   BiasGradient dbias(problem, gradients);
   const auto blocks_in = [](const Sequence& s) -> std::int64_t {
     return ceil_div(s.k_len, kBlockKeys);
@@ -338,15 +333,15 @@ void attention_backward(const AttentionBackwardParams& params, int threads,
               sharer ? first + *sharer : nullptr, problem.heads / problem.kv_heads, progress[task]);
 
     const HeadGroup group(problem, sequence, place.head);
-    const ScoreChanges changes(isa, problem, variant, sequence, sequence_index);
+    const ScoreMod mod(isa, problem, mod_params, sequence, sequence_index);
     const int key = place.block * kBlockKeys;
-    const Range block{key, lesser(key + kBlockKeys, sequence.k_len)};
-    BackwardTask(isa, params, state, group, changes, block).run(turn, dbias);
+    const Range block{key, min(key + kBlockKeys, sequence.k_len)};
+    BackwardTask(isa, params, state, group, mod, block).run(turn, dbias);
   });
   state.round_dq(threads);
   dbias.store(isa, threads);
   if (gradients.dsinks.present()) {
-    store_sink_gradients(isa, params, variant.sinks, state.delta(), gradients.dsinks, threads);
+    store_sink_gradients(isa, params, mod_params.sinks, state.delta(), gradients.dsinks, threads);
   }
 }
 

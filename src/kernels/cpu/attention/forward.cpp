@@ -21,8 +21,7 @@ namespace fulmen::kernels::cpu {
 namespace {
 
 void attend_block(const Isa& isa, const AttentionForwardParams& params, const HeadGroup& group,
-                  const ScoreChanges& changes, int value_dim, std::int64_t first_row,
-                  int row_count) {
+                  const ScoreMod& mod, int value_dim, std::int64_t first_row, int row_count) {
   const int head_dim = params.problem.head_dim;
   const int tile_keys = tile_keys_for(head_dim);
   Scratch scratch;
@@ -38,22 +37,21 @@ void attend_block(const Isa& isa, const AttentionForwardParams& params, const He
   for (int key = seen.begin / tile_keys * tile_keys; key < seen.end; key += tile_keys) {
     tile.keys = start_at_vector(isa, overlap({key, key + tile_keys}, seen));
     bool loaded = false;  // A mask may hide the tile from every strip.
-    block.attend(isa, tile, params.problem.scale, changes,
-                 [&](const QueryBlock& strip, Range keys) {
-                   if (!std::exchange(loaded, true)) {
-                     group.load_keys_transposed(isa, params.k, tile.keys, tile.k);
-                     group.with_dim(value_dim).load_keys(isa, params.v, tile.keys, tile.v);
-                   }
-                   strip.multiply_transposed(isa, tile, keys);
-                 });
+    block.attend(isa, tile, params.problem.scale, mod, [&](const QueryBlock& strip, Range keys) {
+      if (!std::exchange(loaded, true)) {
+        group.load_keys_transposed(isa, params.k, tile.keys, tile.k);
+        group.with_dim(value_dim).load_keys(isa, params.v, tile.keys, tile.v);
+      }
+      strip.multiply_transposed(isa, tile, keys);
+    });
   }
-  block.store(isa, group, changes, params.out, params.lse, changes.value_scale(group.kv_head()));
+  block.store(isa, group, mod, params.out, params.lse, mod.value_scale(group.kv_head()));
 }
 
 }  // namespace
 
 void attention_forward(const AttentionForwardParams& params, int threads,
-                       const AttentionVariant& variant) {
+                       const ScoreModParams& mod_params) {
   const AttentionProblem& problem = params.problem;
   const Isa& isa = current_isa();
   threads = useful_threads(2 * product_cost(problem), threads);
@@ -70,9 +68,9 @@ void attention_forward(const AttentionForwardParams& params, int threads,
     const HeadGroup group(problem, sequence, static_cast<int>(index / blocks));
     // Under a causal mask the last rows are the longest, so they go first.
     const std::int64_t first_row = (blocks - 1 - index % blocks) * block_rows;
-    const auto row_count = static_cast<int>(lesser(block_rows, group.row_count() - first_row));
-    const ScoreChanges changes(isa, problem, variant, sequence, sequence_index);
-    attend_block(isa, params, group, changes, variant.value_dim_of(problem), first_row, row_count);
+    const auto row_count = static_cast<int>(min(block_rows, group.row_count() - first_row));
+    const ScoreMod mod(isa, problem, mod_params, sequence, sequence_index);
+    attend_block(isa, params, group, mod, mod_params.value_dim_of(problem), first_row, row_count);
   });
 }
 

@@ -22,7 +22,7 @@ inline Elements vector_at(const HeadTensor& tensor, int batch, int row, int head
   return {data, tensor.dim_stride, head_dim, tensor.dtype};
 }
 
-inline Range overlap(Range a, Range b) { return {greater(a.begin, b.begin), lesser(a.end, b.end)}; }
+inline Range overlap(Range a, Range b) { return {max(a.begin, b.begin), min(a.end, b.end)}; }
 
 /// Fills `to` as [head_dim rounded up to 4, keys]. `load(part, tile)` fills a tile as
 /// [part, head_dim].

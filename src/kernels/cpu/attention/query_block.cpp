@@ -9,7 +9,7 @@ namespace {
 /// Adds a sink to the sum of a row. Returns what the row's output must be multiplied by.
 float add_sink(float sink, float& max, float& sum) {
   if (sink == -kInfinity) return 1;
-  const float raised = greater(max, sink);
+  const float raised = kernels::max(max, sink);
   const float kept = std::exp(max - raised);
   sum = kept * sum + std::exp(sink - raised);
   max = raised;
@@ -53,7 +53,7 @@ void QueryBlock::load(const Isa& isa, const HeadGroup& group, const HeadTensor& 
   group.load_queries(isa, from, rows, count, q);
 }
 
-void QueryBlock::store(const Isa& isa, const HeadGroup& group, const ScoreChanges& changes,
+void QueryBlock::store(const Isa& isa, const HeadGroup& group, const ScoreMod& mod,
                        const HeadTensor& out, const RowTensor& lse, float factor) const {
   const HeadGroup values = group.with_dim(running.head_dim);
   for (int i = 0; i < count; ++i) {
@@ -63,7 +63,7 @@ void QueryBlock::store(const Isa& isa, const HeadGroup& group, const ScoreChange
     // A row with no key may have gathered 0 * NaN from the keys of its strip's other rows.
     const bool empty = sum == 0;
     if (empty) std::fill_n(running.out.row(i), running.head_dim, 0.0F);
-    const float kept = changes.has_sinks() ? add_sink(changes.sink(rows[i].head), max, sum) : 1;
+    const float kept = mod.has_sinks() ? add_sink(mod.sink(rows[i].head), max, sum) : 1;
     isa.store(running.out.row(i), empty ? 1 : factor * kept / sum, values.at(out, rows[i]));
     if (lse.data != nullptr) group.at(lse, rows[i]) = max + std::log(sum);
   }

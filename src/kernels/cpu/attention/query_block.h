@@ -58,8 +58,8 @@ struct QueryBlock {
             std::int64_t first_row) const;
 
   /// Writes `factor` times the output, and the LSE if that is present.
-  void store(const Isa& isa, const HeadGroup& group, const ScoreChanges& changes,
-             const HeadTensor& out, const RowTensor& lse, float factor) const;
+  void store(const Isa& isa, const HeadGroup& group, const ScoreMod& mod, const HeadTensor& out,
+             const RowTensor& lse, float factor) const;
 
   /// Writes q·k for some of a tile's keys to `tile.scores`. `tile.k` is [head_dim, keys].
   void multiply_transposed(const Isa& isa, const KeyTile& tile, Range keys) const {
@@ -75,19 +75,19 @@ struct QueryBlock {
   /// rows sees and the masks keep, and `multiply(strip, keys)` writes its q·k for them to
   /// `tile.scores`.
   template <typename Multiply>
-  void attend(const Isa& isa, const KeyTile& tile, float scale, const ScoreChanges& changes,
+  void attend(const Isa& isa, const KeyTile& tile, float scale, const ScoreMod& mod,
               const Multiply& multiply) const {
     for (int row = 0; row < count; row += kStripRows) {
-      const QueryBlock whole = part(row, lesser(kStripRows, count - row));
-      const auto [kept_rows, seen] = changes.kept(whole.rows, whole.visible, whole.count,
-                                                  overlap(whole.keys_seen(), tile.keys));
+      const QueryBlock whole = part(row, min(kStripRows, count - row));
+      const auto [kept_rows, seen] =
+          mod.kept(whole.rows, whole.visible, whole.count, overlap(whole.keys_seen(), tile.keys));
       if (seen.empty()) continue;
       const QueryBlock strip = whole.part(kept_rows.begin, kept_rows.size());
       const Range keys = start_at_vector(isa, seen);
       multiply(strip, keys);
       const ScoreTile scores{tile.scores, strip.count, keys, strip.visible, scale};
-      isa.softmax_step(changes.apply(scores, strip.rows), strip.running);
-      if (changes.drops_weights()) changes.drop(scores, strip.rows);
+      isa.softmax_step(mod.apply(scores, strip.rows), strip.running);
+      if (mod.drops_probs()) mod.drop(scores, strip.rows);
       isa.multiply({.a = tile.scores.from(0, seen.begin - keys.begin),
                     .b = tile.v.from(seen.begin - tile.keys.begin),
                     .c = strip.running.out,

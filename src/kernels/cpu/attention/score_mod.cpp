@@ -7,14 +7,14 @@
 namespace fulmen::kernels::cpu {
 namespace {
 
-constexpr AttentionVariant kPlain;
+constexpr ScoreModParams kPlain;
 constexpr int kMaskRowsAhead = 8;
 
 struct alignas(kCacheLine) ScoreVector : std::array<float, kMaxScoreKeys> {};
 
 Range hull(Range a, Range b) {
   if (a.empty()) return b;
-  return b.empty() ? a : Range{lesser(a.begin, b.begin), greater(a.end, b.end)};
+  return b.empty() ? a : Range{min(a.begin, b.begin), max(a.end, b.end)};
 }
 
 /// From the first to the last of `keys` whose byte in `mask`, a row from key 0 on, is set.
@@ -53,38 +53,39 @@ float value_at(const Isa& isa, const HeadValues& values, int sequence, int head)
   return lanes[0];
 }
 
-ScoreChanges::ScoreChanges(const Isa& isa, const AttentionProblem& problem,
-                           const AttentionVariant& variant, const Sequence& sequence, int index)
+ScoreMod::ScoreMod(const Isa& isa, const AttentionProblem& problem,
+                   const ScoreModParams& mod_params, const Sequence& sequence, int index)
     : isa_(isa),
-      variant_(index < problem.batch ? variant : kPlain),
+      mod_params_(index < problem.batch ? mod_params : kPlain),
       index_(index),
       first_token_(sequence.q_start),
       group_size_(problem.heads / problem.kv_heads),
       first_position_(index < problem.batch ? first_position(problem, sequence, index) : 0),
-      has_mask_(variant_.mask.present() || variant_.blocks.states.present()),
-      alters_scores_(has_mask_ || variant_.softcap > 0 || variant_.bias.present() ||
-                     variant_.alibi_slopes.present() || !variant_.q_scale.is_one() ||
-                     !variant_.k_scale.is_one()),
-      drops_weights_(variant_.dropout.active()) {}
+      has_mask_(mod_params_.mask.present() || mod_params_.blocks.states.present()),
+      alters_scores_(has_mask_ || mod_params_.softcap > 0 || mod_params_.bias.present() ||
+                     mod_params_.alibi_slopes.present() || !mod_params_.q_scale.is_one() ||
+                     !mod_params_.k_scale.is_one()),
+      drops_probs_(mod_params_.dropout.active()) {}
 
 template <typename Visit>
-void ScoreChanges::for_each_block(Row row, Range keys, const Visit& visit) const {
-  const BlockMap& blocks = variant_.blocks;
+void ScoreMod::for_each_block(Row row, Range keys, const Visit& visit) const {
+  const BlockMap& blocks = mod_params_.blocks;
   if (!blocks.states.present()) return visit(BlockState::kPartial, keys);
   const int block_row = query_of(row) / blocks.queries;
   for (int column = keys.begin / blocks.keys; column * blocks.keys < keys.end; ++column) {
     BlockState state = blocks.at(index_, row.head, block_row, column);
-    if (state != BlockState::kHidden && !variant_.mask.present()) state = BlockState::kFull;
+    if (state != BlockState::kHidden && !mod_params_.mask.present()) state = BlockState::kFull;
     visit(state, overlap({column * blocks.keys, (column + 1) * blocks.keys}, keys));
   }
 }
 
-Patch ScoreChanges::search(const Row* rows, const Range* visible, int count, Range keys) const {
-  const ScoreTensor& mask = variant_.mask;
+Patch ScoreMod::search(const Row* rows, const Range* visible, int count, Range keys) const {
+  const ScoreTensor& mask = mod_params_.mask;
   Patch patch;
   for (int i = 0; i < count; ++i) {
     // Without blocks every row is read, and they lie too far apart to be foreseen.
-    if (const int ahead = i + kMaskRowsAhead; ahead < count && !variant_.blocks.states.present()) {
+    if (const int ahead = i + kMaskRowsAhead;
+        ahead < count && !mod_params_.blocks.states.present()) {
       prefetch(elements_at(mask, index_, rows[ahead].head, query_of(rows[ahead]), keys));
     }
     const Range seen = overlap(visible[i], keys);
@@ -101,7 +102,7 @@ Patch ScoreChanges::search(const Row* rows, const Range* visible, int count, Ran
   return patch;
 }
 
-bool ScoreChanges::load_mask(Row row, Range keys, float* to) const {
+bool ScoreMod::load_mask(Row row, Range keys, float* to) const {
   bool all_full = true;
   bool any_partial = false;
   for_each_block(row, keys, [&](BlockState state, Range) {
@@ -110,7 +111,7 @@ bool ScoreChanges::load_mask(Row row, Range keys, float* to) const {
   });
   if (all_full) return false;
   if (any_partial) {
-    load_scores(isa_, elements_at(variant_.mask, index_, row.head, query_of(row), keys), to);
+    load_scores(isa_, elements_at(mod_params_.mask, index_, row.head, query_of(row), keys), to);
   } else {
     std::fill(to + keys.size(), to + round_up(keys.size(), isa_.lanes), 0.0F);
   }
@@ -122,26 +123,26 @@ bool ScoreChanges::load_mask(Row row, Range keys, float* to) const {
   return true;
 }
 
-ScoreTile ScoreChanges::alter(ScoreTile tile, const Row* rows, Tile slopes) const {
+ScoreTile ScoreMod::alter(ScoreTile tile, const Row* rows, Tile slopes) const {
   ScoreVector bias;
   ScoreVector mask;
   for (int i = 0; i < tile.rows; ++i) {
     const Row row = rows[i];
-    if (variant_.bias.present()) {
+    if (mod_params_.bias.present()) {
       const auto bias_of = [&](Row of) {
-        return elements_at(variant_.bias, index_, of.head, query_of(of), tile.keys);
+        return elements_at(mod_params_.bias, index_, of.head, query_of(of), tile.keys);
       };
       if (i + kPrefetchDistance < tile.rows) prefetch(bias_of(rows[i + kPrefetchDistance]));
       load_scores(isa_, bias_of(row), bias.data());
     }
-    isa_.change_scores(
+    isa_.modify_scores(
         {.values = tile.values.row(i),
          .keys = tile.keys,
-         .scale = tile.scale * value(variant_.q_scale, row.head) *
-                  value(variant_.k_scale, row.head / group_size_),
-         .softcap = variant_.softcap,
-         .bias = variant_.bias.present() ? bias.data() : nullptr,
-         .alibi_slope = value(variant_.alibi_slopes, row.head),
+         .scale = tile.scale * value(mod_params_.q_scale, row.head) *
+                  value(mod_params_.k_scale, row.head / group_size_),
+         .softcap = mod_params_.softcap,
+         .bias = mod_params_.bias.present() ? bias.data() : nullptr,
+         .alibi_slope = value(mod_params_.alibi_slopes, row.head),
          .origin = AlibiOrigin::at(first_position_ + query_of(row)),
          .mask = has_mask_ && load_mask(row, tile.keys, mask.data()) ? mask.data() : nullptr,
          .slopes = slopes.data != nullptr ? slopes.row(i) : nullptr});
@@ -150,8 +151,8 @@ ScoreTile ScoreChanges::alter(ScoreTile tile, const Row* rows, Tile slopes) cons
   return tile;
 }
 
-const float* ScoreChanges::draw_factors(Row row, Range keys, float* room) const {
-  const DropoutPlan& dropout = variant_.dropout;
+const float* ScoreMod::draw_factors(Row row, Range keys, float* room) const {
+  const DropoutPlan& dropout = mod_params_.dropout;
   const int lead = keys.begin % DropoutStream::kSquare;
   isa_.dropout_factors({.stream = dropout.stream(index_, row.head),
                         .query = query_of(row),
@@ -162,12 +163,12 @@ const float* ScoreChanges::draw_factors(Row row, Range keys, float* room) const 
   return room + lead;
 }
 
-void ScoreChanges::drop(const ScoreTile& tile, const Row* rows) const {
+void ScoreMod::drop(const ScoreTile& tile, const Row* rows) const {
   ScoreVector room;
   for (int i = 0; i < tile.rows; ++i) {
-    float* weights = tile.values.row(i);
-    isa_.multiply_add(1, weights, draw_factors(rows[i], tile.keys, room.data()), nullptr,
-                      tile.keys.size(), weights);
+    float* probs = tile.values.row(i);
+    isa_.multiply_add(1, probs, draw_factors(rows[i], tile.keys, room.data()), nullptr,
+                      tile.keys.size(), probs);
   }
 }
 

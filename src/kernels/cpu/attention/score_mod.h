@@ -1,5 +1,5 @@
-// A variant of attention as one sequence sees it. Forward, backward and paged attention all change
-// their scores here, which makes backward's scores the very ones behind the LSE.
+// A score modifier of attention as one sequence sees it. Forward, backward and paged attention all
+// change their scores here, which makes backward's scores the very ones behind the LSE.
 #pragma once
 
 #include <cstddef>
@@ -30,19 +30,19 @@ struct Patch {
   Range keys;
 };
 
-class ScoreChanges {
+class ScoreMod {
  public:
   using Row = HeadGroup::Row;
 
   /// `index` is the sequence's. The spare ones are plain.
-  ScoreChanges(const Isa& isa, const AttentionProblem& problem, const AttentionVariant& variant,
-               const Sequence& sequence, int index);
+  ScoreMod(const Isa& isa, const AttentionProblem& problem, const ScoreModParams& mod_params,
+           const Sequence& sequence, int index);
 
   [[nodiscard]] bool alters_scores() const { return alters_scores_; }
-  [[nodiscard]] bool drops_weights() const { return drops_weights_; }
-  [[nodiscard]] bool has_sinks() const { return variant_.sinks.present(); }
-  [[nodiscard]] float sink(int head) const { return value(variant_.sinks, head); }
-  [[nodiscard]] float value_scale(int kv_head) const { return value(variant_.v_scale, kv_head); }
+  [[nodiscard]] bool drops_probs() const { return drops_probs_; }
+  [[nodiscard]] bool has_sinks() const { return mod_params_.sinks.present(); }
+  [[nodiscard]] float sink(int head) const { return value(mod_params_.sinks, head); }
+  [[nodiscard]] float value_scale(int kv_head) const { return value(mod_params_.v_scale, kv_head); }
 
   /// Of some rows and the keys that any of them sees, a patch outside which the masks keep nothing.
   [[nodiscard]] Patch kept(const Row* rows, const Range* visible, int count, Range keys) const {
@@ -56,7 +56,7 @@ class ScoreChanges {
     return alters_scores_ ? alter(tile, rows, slopes) : tile;
   }
 
-  /// Multiplies a tile of weights by dropout's factors.
+  /// Multiplies a tile of probabilities by dropout's factors.
   void drop(const ScoreTile& tile, const Row* rows) const;
   /// Writes a row's factors somewhere in `room`, kMaxScoreKeys floats, and returns where.
   const float* draw_factors(Row row, Range keys, float* room) const;
@@ -76,14 +76,14 @@ class ScoreChanges {
   bool load_mask(Row row, Range keys, float* to) const;
 
   const Isa& isa_;
-  const AttentionVariant& variant_;
+  const ScoreModParams& mod_params_;
   int index_;
   int first_token_;
   int group_size_;
   std::int64_t first_position_;
   bool has_mask_;
   bool alters_scores_;
-  bool drops_weights_;
+  bool drops_probs_;
 };
 
 }  // namespace fulmen::kernels::cpu

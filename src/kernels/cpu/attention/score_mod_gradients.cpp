@@ -10,16 +10,16 @@
 
 namespace fulmen::kernels::cpu {
 
-BiasGradient::BiasGradient(const AttentionProblem& problem, const VariantGradients& gradients)
+BiasGradient::BiasGradient(const AttentionProblem& problem, const ScoreModGradients& gradients)
     : result_(gradients.dbias),
       result_extents_{gradients.batch, gradients.heads, gradients.queries, gradients.keys},
       extents_(result_extents_) {
   if (!wanted()) return;
   auto& [batch, heads, queries, keys] = extents_;
   if (queries == 1 || keys == 1) {
-    batch = greater(batch, problem.batch);
-    heads = greater(heads, problem.heads);
-    if (keys == 1) queries = greater(queries, problem.q_rows);
+    batch = max(batch, problem.batch);
+    heads = max(heads, problem.heads);
+    if (keys == 1) queries = max(queries, problem.q_rows);
   }
   std::int64_t size = 1;
   const auto next_stride = [&size](int extent) {
@@ -71,7 +71,7 @@ void BiasGradient::store(const Isa& isa, int threads) const {
   const HeadShape rows{result_extents_[0], result_extents_[1], result_extents_[2], keys};
   for_each_vector(rows, threads, [&](int batch, int head, int query) {
     for (int key = 0; key < keys; key += kMaxWideHeadDim) {
-      store_part(isa, batch, head, query, {key, lesser(key + kMaxWideHeadDim, keys)});
+      store_part(isa, batch, head, query, {key, min(key + kMaxWideHeadDim, keys)});
     }
   });
 }

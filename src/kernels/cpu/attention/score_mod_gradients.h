@@ -18,7 +18,7 @@ namespace fulmen::kernels::cpu {
 ///   both            the bias's      heads and batch entries that share it must take turns
 class BiasGradient {
  public:
-  BiasGradient(const AttentionProblem& problem, const VariantGradients& gradients);
+  BiasGradient(const AttentionProblem& problem, const ScoreModGradients& gradients);
 
   [[nodiscard]] bool wanted() const { return result_.present(); }
   [[nodiscard]] bool shared_by_batch() const { return wanted() && extents_[0] == 1; }
@@ -41,7 +41,7 @@ class BiasGradient {
   std::vector<float> sums_;
 };
 
-/// A sink is a key whose value is 0, so each row gives it -weight * delta.
+/// A sink is a key whose value is 0, so each row gives it -probability * delta.
 void store_sink_gradients(const Isa& isa, const AttentionBackwardParams& params,
                           const HeadValues& sinks, const RowTensor& delta, const HeadValues& dsinks,
                           int threads);

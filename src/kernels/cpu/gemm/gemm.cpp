@@ -12,8 +12,8 @@
 namespace fulmen::kernels::cpu {
 namespace {
 
-struct PlannedProduct {
-  WeightProduct params;
+struct PlannedGemm {
+  WeightGemmParams params;
   GemmPlan plan;
 
   [[nodiscard]] std::int64_t row_blocks() const { return ceil_div(params.m, plan.rows); }
@@ -30,8 +30,8 @@ struct PlannedProduct {
             params,
             plan,
             static_cast<int>(index / tasks()),
-            {row, lesser(row + plan.rows, params.m)},
-            {column, lesser(column + plan.columns, params.out_columns())}};
+            {row, min(row + plan.rows, params.m)},
+            {column, min(column + plan.columns, params.out_columns())}};
   }
 };
 
@@ -40,7 +40,7 @@ void move_to(Matrix& matrix, int batch, int row) {
 }
 
 /// One group, as a product of its own. The rows that are left over have no terms, and so give 0.
-WeightProduct product_of_group(WeightProduct params, int group, Range rows) {
+WeightGemmParams product_of_group(WeightGemmParams params, int group, Range rows) {
   params.m = rows.size();
   move_to(params.out, 0, rows.begin);
   move_to(params.c, 0, rows.begin);
@@ -65,7 +65,7 @@ WeightProduct product_of_group(WeightProduct params, int group, Range rows) {
 
 void gemm(const GemmParams& params, int threads) {
   const Isa& isa = current_isa();
-  const PlannedProduct product{{params}, plan_gemm(params, threads)};
+  const PlannedGemm product{{params}, plan_gemm(params, threads)};
   const GemmPlan& plan = product.plan;
   const std::int64_t tasks = product.tasks();
 
@@ -84,21 +84,21 @@ void gemm(const GemmParams& params, int threads) {
   });
 }
 
-void weight_product(const WeightProduct& params, int threads) {
+void weight_gemm(const WeightGemmParams& params, int threads) {
   const Isa& isa = current_isa();
-  std::vector<PlannedProduct> products;
+  std::vector<PlannedGemm> products;
   std::vector<std::int64_t> first_tasks{0};
   int wanted_threads = 0;
   for (int group = 0, begin = 0; begin < params.m; ++group) {
     const Range rows{begin, params.end_of(group)};
     if (rows.empty()) continue;
-    const WeightProduct own = product_of_group(params, group, rows);
+    const WeightGemmParams own = product_of_group(params, group, rows);
     products.push_back({own, plan_gemm(own, threads)});
     first_tasks.push_back(first_tasks.back() + products.back().tasks());
     wanted_threads += products.back().plan.threads;
     begin = rows.end;
   }
-  parallel_for(first_tasks.back(), lesser(wanted_threads, threads), [&](std::int64_t index) {
+  parallel_for(first_tasks.back(), min(wanted_threads, threads), [&](std::int64_t index) {
     const auto first = std::ranges::upper_bound(first_tasks, index) - 1;
     products[first - first_tasks.begin()].task(isa, index - *first).run(nullptr);
   });

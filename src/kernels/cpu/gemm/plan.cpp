@@ -29,11 +29,11 @@ GemmWay way_for(const GemmParams& params) {
 /// The largest task that suits the caches.
 GemmPlan largest_task(GemmWay way, int m) {
   if (way == GemmWay::kStreamedDots) {
-    const int rows = lesser(m, 48);
+    const int rows = min(m, 48);
     return {way, rows, 512, kCachedElements / rows / kDotTerms * kDotTerms};
   }
   if (way == GemmWay::kStreamedSums)
-    return {way, kMostRowsForSums, greater(4096, 16384 / m), kPackedDepth};
+    return {way, kMostRowsForSums, max(4096, 16384 / m), kPackedDepth};
   return {way, 384, 768, kPackedDepth};
 }
 
@@ -50,7 +50,7 @@ bool should_split_depth(const GemmParams& params, const GemmPlan& plan) {
 
 GemmPlan plan_gemm(const GemmParams& params, int threads) {
   GemmPlan plan = largest_task(way_for(params), params.m);
-  if (params.a.dtype == DType::kInt8) plan.depth = lesser(plan.depth, kExactDepth);
+  if (params.a.dtype == DType::kInt8) plan.depth = min(plan.depth, kExactDepth);
   if (params.a_scale.varies_with_depth() || params.b_scale.varies_with_depth()) {
     plan.depth = kScaleBlock;
   }
@@ -78,7 +78,7 @@ GemmPlan plan_gemm(const GemmParams& params, int threads) {
       ++column_parts;
     }
   }
-  plan.rows = lesser(plan.rows, params.m);
+  plan.rows = min(plan.rows, params.m);
   return plan;
 }
 

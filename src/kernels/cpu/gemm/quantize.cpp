@@ -16,7 +16,7 @@ namespace {
 float largest_magnitude(const float* values, int size) {
   std::int32_t largest = 0;
   for (int i = 0; i < size; ++i) {
-    largest = greater(largest, std::bit_cast<std::int32_t>(values[i]) & 0x7FFFFFFF);
+    largest = max(largest, std::bit_cast<std::int32_t>(values[i]) & 0x7FFFFFFF);
   }
   return std::bit_cast<float>(largest);
 }
@@ -26,8 +26,7 @@ void quantize_row(const Isa& isa, const QuantizeParams& params, int row, float* 
   isa.load(elements_at(params.source, 0, row, columns), values);
   const float largest = largest_magnitude(values, params.columns);
   const float limit = params.target.dtype == DType::kInt8 ? 127 : 448;
-  const float scale =
-      largest == 0 ? 1 : greater(largest / limit, std::numeric_limits<float>::min());
+  const float scale = largest == 0 ? 1 : max(largest / limit, std::numeric_limits<float>::min());
   for (int i = 0; i < columns.end; ++i) values[i] /= scale;
   isa.store(values, 1, elements_at(params.target, 0, row, columns));
   params.scales[row] = scale;
@@ -58,7 +57,7 @@ void quantize_rows(const Params& params, int threads) {
     [[maybe_unused]] const FlushDenormals mode;
     float* values = Scratch().tile(1, params.columns).data;
     const int first = static_cast<int>(task) * kRowsPerTask;
-    for (int row = first; row < lesser(first + kRowsPerTask, params.rows); ++row) {
+    for (int row = first; row < min(first + kRowsPerTask, params.rows); ++row) {
       quantize_row(isa, params, row, values);
     }
   };

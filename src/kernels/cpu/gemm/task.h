@@ -56,8 +56,8 @@ class BlockProducts {
 
 class GemmTask {
  public:
-  GemmTask(const Isa& isa, const WeightProduct& params, const GemmPlan& plan, int batch, Range rows,
-           Range columns)
+  GemmTask(const Isa& isa, const WeightGemmParams& params, const GemmPlan& plan, int batch,
+           Range rows, Range columns)
       : isa_(isa),
         params_(params),
         plan_(plan),
@@ -67,9 +67,9 @@ class GemmTask {
         halves_(halves_of(params)),
         exact_(params.out.dtype == DType::kInt32),
         scales_blocks_(params.a_scale.varies_with_depth() || params.b_scale.varies_with_depth()) {
-    const int depth = lesser(plan.depth, params.k);
+    const int depth = min(plan.depth, params.k);
     a_ = scratch_.tile(round_up(rows.size(), 4), depth);
-    strip_ = scratch_.tile(isa.lanes, greater(rows.size(), lesser(depth, kPackedDepth)));
+    strip_ = scratch_.tile(isa.lanes, max(rows.size(), min(depth, kPackedDepth)));
     for (int half = 0; half < halves_; ++half) {
       sums_[half] = scratch_.tile(rows.size(), columns.size());
       fill_with_zeros(sums_[half], rows.size());
@@ -129,7 +129,7 @@ class GemmTask {
   }
 
   [[nodiscard]] Range terms_of(int block) const {
-    return {block * plan_.depth, lesser((block + 1) * plan_.depth, params_.k)};
+    return {block * plan_.depth, min((block + 1) * plan_.depth, params_.k)};
   }
 
   /// The rows of b behind this task's columns. SwiGLU has two halves.
@@ -146,7 +146,7 @@ class GemmTask {
     }
     for (int first = columns.begin; first < columns.end; first += isa_.lanes) {
       ElementRows strip = rows_at(transposed(matrix), batch_, {first, columns.end}, rows);
-      strip.count = lesser(strip.count, isa_.lanes);
+      strip.count = min(strip.count, isa_.lanes);
       fill_with_zeros(strip_.from(strip.count), isa_.lanes - strip.count);
       isa_.load_rows(strip, strip_);
       isa_.transpose(strip_, rows.size(), to.from(0, first - columns.begin));
@@ -171,7 +171,7 @@ class GemmTask {
   void load_panel(Range b_rows, Range terms) {
     if (!params_.has_4_bits()) return load(transposed(params_.b), terms, b_rows, panel_);
     for (int first = b_rows.begin; first < b_rows.end; first += isa_.lanes) {
-      const Range strip{first, lesser(first + isa_.lanes, b_rows.end)};
+      const Range strip{first, min(first + isa_.lanes, b_rows.end)};
       isa_.load_fp4(fp4_rows(strip, terms), unpacked_);
       fill_with_zeros(unpacked_.from(strip.size()), isa_.lanes - strip.size());
       isa_.transpose(unpacked_, terms.size(), panel_.from(0, first - b_rows.begin));
@@ -183,9 +183,9 @@ class GemmTask {
       return isa_.dot_fp4(a_, rows_.size(), fp4_rows(b_rows, terms), to);
     }
     for (int row = b_rows.begin; row < b_rows.end; row += kUnpackedRows) {
-      const int count = lesser(kUnpackedRows, b_rows.end - row);
+      const int count = min(kUnpackedRows, b_rows.end - row);
       for (int first = terms.begin; first < terms.end; first += kDotTerms) {
-        const Range piece{first, lesser(first + kDotTerms, terms.end)};
+        const Range piece{first, min(first + kDotTerms, terms.end)};
         isa_.load_fp4(fp4_rows({row, row + count}, piece), unpacked_);
         isa_.dot_streamed({a_.from(0, first - terms.begin),
                            {{unpacked_.data, 1, piece.size()}, unpacked_.stride, count, count},
@@ -226,7 +226,7 @@ class GemmTask {
       isa_.add_streamed({a_, b, to, rows, params_.batch_invariant});
     } else {
       for (int first = b_rows.begin; first < b_rows.end; first += kPanelColumns) {
-        const Range panel{first, lesser(first + kPanelColumns, b_rows.end)};
+        const Range panel{first, min(first + kPanelColumns, b_rows.end)};
         load_panel(panel, terms);
         isa_.multiply({.a = a_,
                        .b = panel_,
@@ -245,7 +245,7 @@ class GemmTask {
 
   /// Null when all are 1.
   const float* column_scales(int half, int scale_block) {
-    const FactorScale& scale = params_.b_scale;
+    const OperandScale& scale = params_.b_scale;
     if (scale.values == nullptr && scale.value == 1) return nullptr;
     float* scales = vectors_.row(kColumnScales);
     const int first = b_rows(half).begin;
@@ -301,7 +301,7 @@ class GemmTask {
   }
 
   const Isa& isa_;
-  const WeightProduct& params_;
+  const WeightGemmParams& params_;
   const GemmPlan& plan_;
   int batch_;
   Range rows_;

@@ -103,7 +103,7 @@ int choose(const SamplingParams& params, const SamplingRow& settings, Row logits
 
 void list_likeliest(const SamplingParams& params, int row, Row logits, float log_total,
                     std::int32_t* order) {
-  const int count = lesser(params.settings[row].top_logprobs, params.top_width);
+  const int count = min(params.settings[row].top_logprobs, params.top_width);
   std::iota(order, order + params.vocabulary, 0);
   std::partial_sort(order, order + count, order + params.vocabulary, [logits](int a, int b) {
     return logits[a] > logits[b] || (logits[a] == logits[b] && a < b);

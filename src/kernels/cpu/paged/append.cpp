@@ -99,7 +99,7 @@ void append_kv(const AppendParams& params, int threads, int value_dim) {
                       (2.0 * shape.heads + params.q_heads) * shape.head_dim;
   const auto run = [&](std::int64_t task) {
     [[maybe_unused]] const FlushDenormals mode;
-    const std::int64_t end = lesser(tokens, (task + 1) * kTokensPerTask);
+    const std::int64_t end = min(tokens, (task + 1) * kTokensPerTask);
     for (std::int64_t i = task * kTokensPerTask; i < end; ++i) {
       append_token(isa, params, value_dim, static_cast<int>(i / shape.rows),
                    static_cast<int>(i % shape.rows));

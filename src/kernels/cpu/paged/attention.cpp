@@ -29,7 +29,7 @@ static_assert(kSplitKeys % tile_keys_for(1) == 0 &&
 [[gnu::noinline]] void fold(const RunningSoftmax& part, const RunningSoftmax& total, int rows) {
   for (int i = 0; i < rows; ++i) {
     if (part.sum[i] == 0) continue;
-    const float max = greater(total.max[i], part.max[i]);
+    const float max = kernels::max(total.max[i], part.max[i]);
     const float kept = total.max[i] == max ? 1 : std::exp(total.max[i] - max);
     const float added = part.max[i] == max ? 1 : std::exp(part.max[i] - max);
     total.max[i] = max;
@@ -43,13 +43,13 @@ static_assert(kSplitKeys % tile_keys_for(1) == 0 &&
 /// The rows of a task, head after head.
 class TaskRows {
  public:
-  TaskRows(const Isa& isa, const PagedAttentionParams& params, const AttentionVariant& variant,
+  TaskRows(const Isa& isa, const PagedAttentionParams& params, const ScoreModParams& mod_params,
            const PagedTask& task)
       : isa_(isa),
         params_(params),
         task_(task),
-        changes_(isa, params.problem, variant, task.sequence, task.index),
-        value_dim_(variant.value_dim_of(params.problem)) {
+        score_mod_(isa, params.problem, mod_params, task.sequence, task.index),
+        value_dim_(mod_params.value_dim_of(params.problem)) {
     for (int head = task.kv_heads.begin; head < task.kv_heads.end; ++head) {
       rows_of(head).load(isa, group(head), params.q, task.first_row);
     }
@@ -75,7 +75,7 @@ class TaskRows {
 
   void store() const {
     for (int head = task_.kv_heads.begin; head < task_.kv_heads.end; ++head) {
-      rows_of(head).store(isa_, group(head), changes_, params_.out, params_.lse,
+      rows_of(head).store(isa_, group(head), score_mod_, params_.out, params_.lse,
                           params_.cache.v_scale[head]);
     }
   }
@@ -83,7 +83,7 @@ class TaskRows {
   const Isa& isa_;
   const PagedAttentionParams& params_;
   const PagedTask& task_;
-  ScoreChanges changes_;
+  ScoreMod score_mod_;
   int head_dim_ = params_.problem.head_dim;
   int value_dim_;
   Scratch scratch_;
@@ -92,9 +92,9 @@ class TaskRows {
 
 class SplitWalk : TaskRows {
  public:
-  SplitWalk(const Isa& isa, const PagedAttentionParams& params, const AttentionVariant& variant,
+  SplitWalk(const Isa& isa, const PagedAttentionParams& params, const ScoreModParams& mod_params,
             const PagedTask& task)
-      : TaskRows(isa, params, variant, task) {
+      : TaskRows(isa, params, mod_params, task) {
     for (int i = 0; i < kBlockKeys; ++i) tile_offsets_[i] = i * v_tile_.stride;
   }
 
@@ -180,7 +180,7 @@ class SplitWalk : TaskRows {
       const QueryBlock rows = rows_of(head);
       const ScoreTile products{scores_.from(first_row_of(head)), rows.count, tile, rows.visible,
                                scale_of(head)};
-      isa_.softmax_step(changes_.apply(products, rows.rows), rows.running);
+      isa_.softmax_step(score_mod_.apply(products, rows.rows), rows.running);
     }
 
     std::fill(tile_out_.row(0), tile_out_.row(all_.count), 0.0F);
@@ -206,12 +206,12 @@ class SplitWalk : TaskRows {
     v_.load(isa_, keys, head, tile.v);
     if (params_.batch_invariant) {
       k_.load(isa_, {keys.begin, round_up(keys.end, 4)}, head, tile.k);
-      all_.attend(isa_, tile, scale_of(head), changes_,
+      all_.attend(isa_, tile, scale_of(head), score_mod_,
                   [&](const QueryBlock& strip, Range seen) { dot_strip(strip, tile, seen); });
     } else {
       load_transposed(isa_, keys, head_dim_, tile.k,
                       [&](Range part, Tile to) { k_.load(isa_, part, head, to); });
-      all_.attend(isa_, tile, scale_of(head), changes_, [&](const QueryBlock& strip, Range seen) {
+      all_.attend(isa_, tile, scale_of(head), score_mod_, [&](const QueryBlock& strip, Range seen) {
         strip.multiply_transposed(isa_, tile, seen);
       });
     }
@@ -220,7 +220,7 @@ class SplitWalk : TaskRows {
   void dot_strip(const QueryBlock& strip, const KeyTile& tile, Range keys) const {
     for (int key = keys.begin; key < keys.end; key += kBlockKeys) {
       ScatteredProduct product = product_with(tile.k.from(key - tile.keys.begin), head_dim_,
-                                              strip.count, lesser(kBlockKeys, keys.end - key));
+                                              strip.count, min(kBlockKeys, keys.end - key));
       product.a = strip.q;
       product.c = tile.scores.from(0, key - keys.begin);
       isa_.dot_scattered(product);
@@ -232,7 +232,7 @@ class SplitWalk : TaskRows {
   PagedVectors v_{params_.cache.v, value_dim_};
   bool in_place_ = k_.has_whole_vectors(isa_) && v_.has_whole_vectors(isa_);
 
-  int widest_ = greater(head_dim_, value_dim_);
+  int widest_ = max(head_dim_, value_dim_);
   Tile k_tile_ = params_.batch_invariant ? scratch_.tile(tile_keys_, widest_)
                                          : scratch_.tile(round_up(head_dim_, 4), tile_keys_);
   Tile v_tile_ = scratch_.tile(tile_keys_, widest_);
@@ -245,10 +245,10 @@ class SplitWalk : TaskRows {
 }  // namespace
 
 void paged_attention(const PagedAttentionParams& params, int threads,
-                     const AttentionVariant& variant) {
+                     const ScoreModParams& mod_params) {
   const Isa& isa = current_isa();
   const PagedPlan plan = plan_paged_attention(params.problem, params.cache.table, threads);
-  const int value_dim = variant.value_dim_of(params.problem);
+  const int value_dim = mod_params.value_dim_of(params.problem);
   const std::int64_t rows = plan.partial_rows;
   const auto memory = std::make_unique_for_overwrite<float[]>(rows * (value_dim + 2));
   const RunningSoftmax partials{
@@ -256,12 +256,12 @@ void paged_attention(const PagedAttentionParams& params, int threads,
 
   parallel_for(std::ssize(plan.tasks), plan.threads, [&](std::int64_t i) {
     [[maybe_unused]] const FlushDenormals mode;
-    SplitWalk(isa, params, variant, plan.tasks[i]).run(partials);
+    SplitWalk(isa, params, mod_params, plan.tasks[i]).run(partials);
   });
-  const double fold_cost = kCostPerElement * static_cast<double>(rows) * value_dim;
-  parallel_for(std::ssize(plan.folds), useful_threads(fold_cost, threads), [&](std::int64_t i) {
+  const double merge_cost = kCostPerElement * static_cast<double>(rows) * value_dim;
+  parallel_for(std::ssize(plan.folds), useful_threads(merge_cost, threads), [&](std::int64_t i) {
     [[maybe_unused]] const FlushDenormals mode;
-    TaskRows(isa, params, variant, plan.folds[i]).finish(partials);
+    TaskRows(isa, params, mod_params, plan.folds[i]).finish(partials);
   });
 }
 

@@ -45,7 +45,7 @@ void add_sequence(const AttentionProblem& problem, const Sequence& sequence, int
   const double head_cost = 2 * product_cost(problem, sequence) / problem.kv_heads;
   const Range splits = splits_of(keys_seen(sequence));
   const bool streamed = rows <= kMaxStreamedRows;
-  const int most_heads = streamed ? lesser(problem.kv_heads, kMaxStreamedHeads) : 1;
+  const int most_heads = streamed ? min(problem.kv_heads, kMaxStreamedHeads) : 1;
   const bool split_keys =
       rows <= kMaxSplitRows && splits.size() > 1 && head_cost * most_heads > share;
   const double fitting_heads = std::ceil(share / head_cost * (split_keys ? splits.size() : 1));
@@ -57,9 +57,9 @@ void add_sequence(const AttentionProblem& problem, const Sequence& sequence, int
     for (std::int64_t row = (rows - 1) / block_rows * block_rows; row >= 0; row -= block_rows) {
       PagedTask task{.index = index,
                      .sequence = sequence,
-                     .kv_heads = {head, lesser(head + heads, problem.kv_heads)},
+                     .kv_heads = {head, min(head + heads, problem.kv_heads)},
                      .first_row = row,
-                     .rows = static_cast<int>(lesser(block_rows, rows - row)),
+                     .rows = static_cast<int>(min(block_rows, rows - row)),
                      .streamed = streamed,
                      .splits = splits};
       task.cost = head_cost * task.all_rows() / static_cast<double>(rows);

@@ -10,7 +10,7 @@
 
 namespace fulmen::kernels::cpu {
 
-/// Attention is computed afresh over each run of this many positions, and the results are folded
+/// Attention is computed afresh over each run of this many positions, and the results are merged
 /// in rising order, whether one task computes them all or each has a task of its own.
 inline constexpr int kSplitKeys = 512;
 

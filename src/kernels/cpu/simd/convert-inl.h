@@ -188,7 +188,7 @@ HWY_INLINE void load_as(Elements from, float* to) {
   for (; i < whole; i += kLanes) store(Format::read(data + i), to + i);
   for (; i < from.size; i += kLanes) {
     std::array<Stored, kLanes> lanes{};
-    const int count = lesser(kLanes, from.size - i);
+    const int count = min(kLanes, from.size - i);
     for (int j = 0; j < count; ++j) lanes[j] = data[(i + j) * from.stride];
     store(Format::read(lanes.data()), to + i);
   }
@@ -215,7 +215,7 @@ HWY_INLINE void store_as(const float* from, Floats factor, Elements to) {
   for (; i < to.size; i += kLanes) {
     std::array<Stored, kLanes> lanes{};
     Format::write(hn::Mul(load(from + i), factor), lanes.data());
-    const int count = lesser(kLanes, to.size - i);
+    const int count = min(kLanes, to.size - i);
     for (int j = 0; j < count; ++j) data[(i + j) * to.stride] = lanes[j];
   }
 }

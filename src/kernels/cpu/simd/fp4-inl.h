@@ -45,7 +45,7 @@ alignas(16) inline constexpr std::array kFp4Bytes = [] {
 /// says which of the run's bytes holds the code that must stand at each place, for the values to
 /// come out in order.
 inline constexpr std::array kFp4Sources = [] {
-  std::array<std::uint8_t, greater(kFp4Run, 4 * kLanes)> sources{};
+  std::array<std::uint8_t, max(kFp4Run, 4 * kLanes)> sources{};
   for (int i = 0; i < std::ssize(sources); ++i) {
     const int vector = i / (4 * kLanes) * 4 + i % 16 / 8 * 2 + i % 2;
     const int lane = i % (4 * kLanes) / 16 * 4 + i % 8 / 2;
@@ -67,7 +67,7 @@ HWY_INLINE void read_fp4_codes(const std::uint8_t* from, Vectors<kFp4Vectors>& t
     const auto low = hn::TableLookupBytes(hn::LoadDup128(bytes, kFp4Bytes<2>.data()), codes);
     const auto high = hn::TableLookupBytes(hn::LoadDup128(bytes, kFp4Bytes<3>.data()), codes);
 #pragma GCC unroll 2
-    for (int i = 0; i < lesser(4, kFp4Vectors); i += 2) {
+    for (int i = 0; i < min(4, kFp4Vectors); i += 2) {
       const Ints tops = hn::BitCast(IntTag(), i == 0 ? hn::InterleaveLower(bytes, low, high)
                                                      : hn::InterleaveUpper(bytes, low, high));
       to[first + i] = from_bits(hn::ShiftLeft<16>(tops));

@@ -34,7 +34,7 @@ struct Pass {
   Range elements;
 
   /// Streams beyond `count` read the last vector again.
-  [[nodiscard]] int vector(int stream) const { return first + lesser(stream, count - 1) * spacing; }
+  [[nodiscard]] int vector(int stream) const { return first + min(stream, count - 1) * spacing; }
 };
 
 /// Covers `count` vectors of `size` elements, `streams` vectors and `piece` elements at a time.
@@ -47,9 +47,9 @@ HWY_INLINE void for_each_pass(int count, int size, int streams, int piece, bool 
     Pass pass;
     pass.first = spread ? i : i * streams;
     pass.spacing = spread ? passes : 1;
-    pass.count = lesser(streams, ceil_div(count - pass.first, pass.spacing));
+    pass.count = min(streams, ceil_div(count - pass.first, pass.spacing));
     for (int begin = 0; begin < size; begin += piece) {
-      pass.elements = {begin, lesser(begin + piece, size)};
+      pass.elements = {begin, min(begin + piece, size)};
       run(pass);
     }
   }
@@ -59,7 +59,7 @@ HWY_INLINE void for_each_pass(int count, int size, int streams, int piece, bool 
 template <typename Format>
 HWY_NOINLINE Floats read_part(const typename Format::Stored* from, int count) {
   std::array<typename Format::Stored, kLanes> lanes{};
-  std::memcpy(lanes.data(), from, lesser(count, kLanes) * sizeof(lanes[0]));
+  std::memcpy(lanes.data(), from, min(count, kLanes) * sizeof(lanes[0]));
   return Format::read(lanes.data());
 }
 

@@ -52,7 +52,7 @@ constexpr Isa kIsa{
     .activate = activate,
     .softmax_step = softmax_step,
     .softmax_backward = softmax_backward,
-    .change_scores = change_scores,
+    .modify_scores = modify_scores,
     .dropout_factors = dropout_factors,
 };
 

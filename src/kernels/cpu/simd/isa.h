@@ -206,7 +206,7 @@ struct Isa {
   void (*softmax_backward)(ScoreTile tile, SoftmaxGradient gradient);
 
   /// Turns products into scores, in place.
-  void (*change_scores)(ScoreRow row);
+  void (*modify_scores)(ScoreRow row);
   /// Writes `factor` for each key that stays and 0 for the others, up to a whole run of keys.
   void (*dropout_factors)(DropoutRow row, float* to);
 };

@@ -32,7 +32,7 @@ HWY_INLINE Floats capped(Floats score, Floats cap, Floats inverse_cap) {
                  hn::IfThenElse(near, below, hn::Add(one, decay)));
 }
 
-inline void change_scores(ScoreRow row) {
+inline void modify_scores(ScoreRow row) {
   const Floats scale = splat(row.scale);
   const Floats cap = splat(row.softcap);
   const Floats inverse_cap = splat(row.softcap > 0 ? 1 / row.softcap : 0.0F);

@@ -38,7 +38,7 @@ HWY_INLINE float finish_scores(const ScoreTile& tile, int row) {
   float* values = tile.values.row(row);
   const int columns = round_up(tile.keys.size(), kLanes);
   const Range visible{tile.visible[row].begin - tile.keys.begin,
-                      lesser(tile.visible[row].end, tile.keys.end) - tile.keys.begin};
+                      min(tile.visible[row].end, tile.keys.end) - tile.keys.begin};
   return visible.begin > 0 || visible.end < columns
              ? finish_row<true>(values, columns, visible, splat(tile.scale))
              : finish_row<false>(values, columns, visible, splat(tile.scale));

@@ -14,8 +14,8 @@ constexpr int kLanesPerRow = 8;
 constexpr int kPreparedRows = kThreads / kLanesPerRow;
 
 FULMEN_DEVICE void follow_previous_kernel() {
-  let_next_kernel_start();
-  wait_for_earlier_kernel();
+  pdl_trigger();
+  pdl_wait();
 }
 
 struct PrepareArguments {
@@ -82,9 +82,9 @@ __global__ void __launch_bounds__(kThreads)
   const PaddedRows& rows = arguments.statistics.rows;
   const int item = static_cast<int>(gridDim.x - 1 - blockIdx.x);
   const int head = item % problem.heads;
-  const int pieces = rows.block_rows() / kPreparedRows;
-  const int block = item / problem.heads / pieces;
-  const int first = item / problem.heads % pieces * kPreparedRows;
+  const int items = rows.block_rows() / kPreparedRows;
+  const int block = item / problem.heads / items;
+  const int first = item / problem.heads % items * kPreparedRows;
   const std::int64_t start = rows.start(head, block) + first;
 
   auto* sums = reinterpret_cast<float4*>(arguments.dq_sums + start * arguments.sum_columns);
@@ -178,7 +178,7 @@ void add_splits(const float* parts, int splits, const HeadTensor& target, const 
   const std::int64_t threads = std::int64_t{shape.batch} * shape.rows * shape.heads * 32;
   if (threads == 0) return;
   const auto blocks =
-      lesser<std::int64_t>(ceil_div<std::int64_t>(threads, kThreads), 8 * launch.multiprocessors);
+      min<std::int64_t>(ceil_div<std::int64_t>(threads, kThreads), 8 * launch.multiprocessors);
   launch_kernel<add_splits_kernel>(SplitArguments{parts, splits, target, shape},
                                    {static_cast<int>(blocks), kThreads}, launch, kWhat);
 }

@@ -1,4 +1,4 @@
-// The backward pass's softmax: weights from the saved LSE, and the gradient of the scores.
+// The backward pass's softmax: probabilities from the saved LSE, and the gradient of the scores.
 #pragma once
 
 #include "kernels/cuda/attention/padded_rows.h"
@@ -24,7 +24,7 @@ struct ColumnValues {
   }
 };
 
-/// An LSE of +inf stands for a row with no weights at all.
+/// An LSE of +inf stands for a row with no probabilities at all.
 FULMEN_DEVICE bool is_huge(float lse) { return fabsf(lse) >= kHugeScore && lse != kInfinity; }
 
 /// For the whole warp.
@@ -56,9 +56,9 @@ struct RowStatistics {
   }
 };
 
-/// Turns unscaled scores into weights, where no LSE is huge and nothing is hidden.
+/// Turns unscaled scores into probabilities, where no LSE is huge and nothing is hidden.
 template <int kColumns, typename Values>
-FULMEN_DEVICE void recompute_weights(Accumulator<kColumns>& scores, float scale, Values lse) {
+FULMEN_DEVICE void recompute_probs(Accumulator<kColumns>& scores, float scale, Values lse) {
   const float scale_log2 = scale * kLog2E;
 #pragma unroll
   for (int i = 0; i < scores.kSize; ++i) {
@@ -66,9 +66,9 @@ FULMEN_DEVICE void recompute_weights(Accumulator<kColumns>& scores, float scale,
   }
 }
 
-/// Turns final scores (scaled, and -inf where hidden) into weights.
+/// Turns final scores (scaled, and -inf where hidden) into probabilities.
 template <int kColumns, typename Values>
-FULMEN_DEVICE void recompute_final_weights(Accumulator<kColumns>& scores, Values lse) {
+FULMEN_DEVICE void recompute_final_probs(Accumulator<kColumns>& scores, Values lse) {
 #pragma unroll
   for (int i = 0; i < scores.kSize; ++i) scores[i] = fast_exp2((scores[i] - lse(i)) * kLog2E);
 }
@@ -84,14 +84,14 @@ FULMEN_DEVICE float2 pair_of(const Operand<T, kColumns>& tile, int pair) {
 }
 
 /// dS = P (dP - delta), where delta is the row's sum of P dP, less the LSE's gradient.
-template <typename T, int kColumns, typename Weights, typename Values>
-FULMEN_DEVICE void score_gradients(Operand<T, kColumns>& dscores, const Weights& weights,
-                                   const Accumulator<kColumns>& dweights, Values delta) {
+template <typename T, int kColumns, typename Probs, typename Values>
+FULMEN_DEVICE void score_gradients(Operand<T, kColumns>& dscores, const Probs& probs,
+                                   const Accumulator<kColumns>& dprobs, Values delta) {
 #pragma unroll
   for (int i = 0; i < dscores.kSize; ++i) {
-    const float2 weight = pair_of(weights, i);
-    dscores.pairs[i] = pack_pair<T>(weight.x * (dweights[2 * i] - delta(2 * i)),
-                                    weight.y * (dweights[2 * i + 1] - delta(2 * i + 1)));
+    const float2 weight = pair_of(probs, i);
+    dscores.pairs[i] = pack_pair<T>(weight.x * (dprobs[2 * i] - delta(2 * i)),
+                                    weight.y * (dprobs[2 * i + 1] - delta(2 * i + 1)));
   }
 }
 

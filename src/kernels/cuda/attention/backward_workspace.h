@@ -15,17 +15,15 @@ namespace fulmen::kernels::cuda {
 inline int key_splits(const AttentionProblem& problem, int keys, int queries, int workers) {
   constexpr int kLeastSteps = 8;
   const std::int64_t tiles =
-      problem.kv_heads * (problem.packed()
-                              ? greater(problem.k_rows / keys, greater(problem.batch, 1))
-                              : most_tiles(problem, {Cut::Along::kKeys, keys}));
-  const int rows = problem.packed() ? problem.q_rows / greater(problem.batch, 1) : problem.q_rows;
+      problem.kv_heads * (problem.packed() ? max(problem.k_rows / keys, max(problem.batch, 1))
+                                           : most_tiles(problem, {Cut::Along::kKeys, keys}));
+  const int rows = problem.packed() ? problem.q_rows / max(problem.batch, 1) : problem.q_rows;
   const std::int64_t steps =
       std::int64_t{problem.heads / problem.kv_heads} * ceil_div(rows, queries);
-  return static_cast<int>(
-      greater<std::int64_t>(lesser(2 * workers / tiles, steps / kLeastSteps), 1));
+  return static_cast<int>(max<std::int64_t>(min(2 * workers / tiles, steps / kLeastSteps), 1));
 }
 
-/// How a family of kernels cuts the work.
+/// How a kernel cuts the work.
 struct BackwardCuts {
   int keys = 0, query_step = 0;   ///< Of the tiles of keys.
   int queries = 0, key_step = 0;  ///< Of the tiles of queries; 0 if there are none.
@@ -35,10 +33,10 @@ struct BackwardCuts {
 
 class BackwardWorkspace {
  public:
-  BackwardWorkspace(const AttentionBackwardParams& params, const AttentionVariant& variant,
+  BackwardWorkspace(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
                     BackwardCuts cuts, int workers)
       : params_(params),
-        value_dim_(variant.value_dim),
+        value_dim_(mod_params.value_dim),
         rows_(params.problem, cuts.query_step),
         key_cut_{{Cut::Along::kKeys, cuts.keys},
                  cuts.query_step,
@@ -50,8 +48,9 @@ class BackwardWorkspace {
         dq_sums_(take(row_bytes() * cuts.sum_columns)),
         dk_parts_(take(part_bytes(params.problem.head_dim))),
         dv_parts_(take(part_bytes(value_dim_))),
-        query_order_(take(cuts.queries > 0 ? order_bytes(params.problem, variant, query_cut_) : 0)),
-        key_order_bytes_(order_bytes(params.problem, variant, key_cut_)),
+        query_order_(
+            take(cuts.queries > 0 ? order_bytes(params.problem, mod_params, query_cut_) : 0)),
+        key_order_bytes_(order_bytes(params.problem, mod_params, key_cut_)),
         key_orders_(take(key_order_bytes_ * cuts.key_launches)) {}
 
   [[nodiscard]] std::size_t bytes() const { return bytes_; }

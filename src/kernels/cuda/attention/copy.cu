@@ -33,7 +33,8 @@ FULMEN_DEVICE void copy_fp8(const CopyParams& params, const chunks::Place& place
     *reinterpret_cast<uint2*>(chunks::start_of<std::uint8_t>(params.target, place)) = bytes;
     return;
   }
-  const uint2 low = widen_fp8<__nv_bfloat16>(bytes.x), high = widen_fp8<__nv_bfloat16>(bytes.y);
+  const uint2 low = dequantize_fp8<__nv_bfloat16>(bytes.x),
+              high = dequantize_fp8<__nv_bfloat16>(bytes.y);
   *reinterpret_cast<uint4*>(chunks::start_of<std::uint16_t>(params.target, place)) = {
       low.x, low.y, high.x, high.y};
 }

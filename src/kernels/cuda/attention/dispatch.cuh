@@ -27,20 +27,20 @@ void with_kernel(DType dtype, int head_dim, const Visit& visit) {
 /// plain class, that for all options, and perhaps kLesser ones. The narrower of k and v is padded
 /// with zeros as it is loaded.
 template <ScoreClass... kLesser, typename Params, typename Visit>
-void with_build(const Params& params, const AttentionVariant& variant, const Visit& visit) {
+void with_build(const Params& params, const ScoreModParams& mod_params, const Visit& visit) {
   const auto with_class = [&]<ScoreClass kClass, int... kHeadDims>() {
     with_kernel<kHeadDims...>(
-        params.q.dtype, greater(params.problem.head_dim, variant.value_dim),
+        params.q.dtype, max(params.problem.head_dim, mod_params.value_dim),
         [&]<typename T, int kHeadDim>() { visit.template operator()<T, kHeadDim, kClass>(); });
     return true;
   };
-  const ScoreClass needed = score_class(variant);
+  const ScoreClass needed = score_class(mod_params);
   if (needed == ScoreClass::kPlain) {
     with_class.template operator()<ScoreClass::kPlain, FULMEN_HEAD_DIMS>();
   } else if (!((needed == kLesser &&
-                with_class.template operator()<kLesser, FULMEN_VARIED_HEAD_DIMS>()) ||
+                with_class.template operator()<kLesser, FULMEN_SCORE_MOD_HEAD_DIMS>()) ||
                ...)) {
-    with_class.template operator()<ScoreClass::kAll, FULMEN_VARIED_HEAD_DIMS>();
+    with_class.template operator()<ScoreClass::kAll, FULMEN_SCORE_MOD_HEAD_DIMS>();
   }
 }
 

@@ -1,9 +1,9 @@
-// The families of attention kernels on the GPU. The operations choose one for each call.
+// The sets of attention kernels on the GPU. The operations choose one for each call.
 //
 // Dense kernels: q, k, v and dout have the same dtype and are `addressable`, and there are queries
 // and keys. All other tensors may have any strides. Paged kernels read q and the pools in place,
-// whatever their strides. The variant's value dim is never 0. The workspace is aligned to 256 bytes
-// and may hold anything.
+// whatever their strides. The score modifier's value dim is never 0. The workspace is aligned to
+// 256 bytes and may hold anything.
 #pragma once
 
 #include <cstddef>
@@ -17,43 +17,43 @@ namespace fulmen::kernels {
 namespace cuda {
 
 template <typename Params>
-struct Family {
-  std::size_t (*workspace)(const Params&, const AttentionVariant&, const Launch&);
-  void (*run)(const Params&, const AttentionVariant&, const Launch&);
+struct Kernel {
+  std::size_t (*workspace)(const Params&, const ScoreModParams&, const Launch&);
+  void (*run)(const Params&, const ScoreModParams&, const Launch&);
 };
 
-using ForwardFamily = Family<AttentionForwardParams>;
+using ForwardKernel = Kernel<AttentionForwardParams>;
 /// Writes dq, dk and dv.
-using BackwardFamily = Family<AttentionBackwardParams>;
-using PagedFamily = Family<PagedAttentionParams>;
+using BackwardKernel = Kernel<AttentionBackwardParams>;
+using PagedKernel = Kernel<PagedAttentionParams>;
 
 }  // namespace cuda
 
 /// Hopper, in fp16 and bf16. The wide families take the head dims above kMaxHeadDim.
 namespace sm90 {
-cuda::ForwardFamily forward_family();
-cuda::BackwardFamily backward_family();
-cuda::PagedFamily paged_family();
-cuda::ForwardFamily wide_forward_family();
-cuda::BackwardFamily wide_backward_family();
+cuda::ForwardKernel forward_kernels();
+cuda::BackwardKernel backward_kernels();
+cuda::PagedKernel paged_kernels();
+cuda::ForwardKernel d512_forward_kernels();
+cuda::BackwardKernel d512_backward_kernels();
 
 /// FP8 inputs, for the calls that `takes_fp8` accepts.
-cuda::ForwardFamily fp8_forward_family();
-bool takes_fp8(const AttentionProblem& problem, const AttentionVariant& variant);
+cuda::ForwardKernel fp8_forward_kernels();
+bool takes_fp8(const AttentionProblem& problem, const ScoreModParams& mod_params);
 }  // namespace sm90
 
 /// Every other GPU, in fp16 and bf16.
 namespace sm80 {
-cuda::ForwardFamily forward_family();
-cuda::BackwardFamily backward_family();
-cuda::PagedFamily paged_family();
+cuda::ForwardKernel forward_kernels();
+cuda::BackwardKernel backward_kernels();
+cuda::PagedKernel paged_kernels();
 }  // namespace sm80
 
 /// fp32 inputs, under either backend.
 namespace fp32 {
-cuda::ForwardFamily forward_family();
-cuda::BackwardFamily backward_family();
-cuda::PagedFamily paged_family();
+cuda::ForwardKernel forward_kernels();
+cuda::BackwardKernel backward_kernels();
+cuda::PagedKernel paged_kernels();
 }  // namespace fp32
 
 }  // namespace fulmen::kernels

@@ -51,7 +51,7 @@ struct Seen {
 template <bool kKeys>
 struct HeldView : Seen {
   FULMEN_DEVICE HeldView(const Sequence& sequence, Range rows) {
-    const Range real{rows.begin, lesser(rows.end, kKeys ? sequence.k_len : sequence.q_len)};
+    const Range real{rows.begin, min(rows.end, kKeys ? sequence.k_len : sequence.q_len)};
     by_any = kKeys ? sequence.queries_seeing_any(real) : sequence.keys_seen_by_any(real);
     by_all = kKeys ? sequence.queries_seeing_all(real) : sequence.keys_seen_by_all(real);
     if (real.empty()) by_any = {};

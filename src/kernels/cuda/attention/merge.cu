@@ -68,7 +68,7 @@ __device__ __forceinline__ void for_own_chunks(Place place, int head_dim, Visit 
   do {
     visit(place);
     place.first += place.team_size * chunks::kSize;
-    place.count = lesser(head_dim - place.first, int{chunks::kSize});
+    place.count = min(head_dim - place.first, int{chunks::kSize});
   } while (place.count > 0);
 }
 

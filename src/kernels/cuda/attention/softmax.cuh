@@ -3,8 +3,8 @@
 // Softmax needs some reference value to subtract from a row's scores, but not their exact maximum.
 // So the reference is the maximum of an earlier block, and stays until it proves too low. Most
 // blocks then take no maximum, no shuffle and no rescaling of the output: a score costs one
-// multiply-add, one exponential and one add. The block's sum tells when a weight grew too large,
-// and the block is then done again with a new reference.
+// multiply-add, one exponential and one add. The block's sum tells when a probability grew too
+// large, and the block is then done again with a new reference.
 #pragma once
 
 #include "kernels/cuda/device/fragment.cuh"
@@ -12,7 +12,7 @@
 namespace fulmen::kernels::cuda {
 
 /// Folding a reference into the exponent's multiply-add rounds it once more. From this size on that
-/// shows in the weights, so it is subtracted first instead.
+/// shows in the probabilities, so it is subtracted first instead.
 inline constexpr float kHugeScore = 256.0F;
 
 /// The one place where raw products become scores, on the slow paths of both passes. They are
@@ -23,7 +23,7 @@ FULMEN_DEVICE void finalise_scores(Accumulator<kColumns>& scores, float scale) {
   for (int i = 0; i < scores.kSize; ++i) scores[i] = __fmul_rn(scores[i], scale);
 }
 
-/// Keeps every weight well inside fp16's range.
+/// Keeps every probability well inside fp16's range.
 inline constexpr float kLargestSum = 16384.0F;
 
 template <int kKeys>
@@ -55,35 +55,35 @@ FULMEN_DEVICE void sum_rows(const Accumulator<kKeys>& powers, float (&sums)[2]) 
   }
 }
 
-/// The same, and rounds the weights.
+/// The same, and rounds the probabilities.
 template <typename T, int kKeys>
-FULMEN_DEVICE void collect(const Accumulator<kKeys>& powers, Operand<T, kKeys>& weights,
+FULMEN_DEVICE void collect(const Accumulator<kKeys>& powers, Operand<T, kKeys>& probs,
                            float (&sums)[2]) {
-  weights.round_from(powers);
+  probs.round_from(powers);
   sum_rows(powers, sums);
 }
 
 class OnlineSoftmax {
  public:
-  /// Tries to turn unscaled scores into weights against the present reference. Returns false, for
-  /// the whole warp and with the state unchanged, when `rebase` must do it instead.
+  /// Tries to turn unscaled scores into probabilities against the present reference. Returns false,
+  /// for the whole warp and with the state unchanged, when `rebase` must do it instead.
   template <typename T, int kKeys>
-  FULMEN_DEVICE bool try_weights(const Accumulator<kKeys>& scores, float scale_log2,
-                                 Operand<T, kKeys>& weights) {
+  FULMEN_DEVICE bool try_probs(const Accumulator<kKeys>& scores, float scale_log2,
+                               Operand<T, kKeys>& probs) {
     Accumulator<kKeys> powers = scores;
     exponentiate(powers, scale_log2, offset_);
     float sums[2];
-    collect(powers, weights, sums);
+    collect(powers, probs, sums);
     if (any_lane(!(sums[0] + sums[1] <= kLargestSum))) return false;
     sum_[0] += sums[0];
     sum_[1] += sums[1];
     return true;
   }
 
-  /// Turns final scores (scaled, and -inf where hidden) into weights against a reference raised to
-  /// their maximum, and rescales `output` to match.
+  /// Turns final scores (scaled, and -inf where hidden) into probabilities against a reference
+  /// raised to their maximum, and rescales `output` to match.
   template <typename T, int kKeys, int kHeadDim>
-  FULMEN_DEVICE void rebase(Accumulator<kKeys>& scores, Operand<T, kKeys>& weights,
+  FULMEN_DEVICE void rebase(Accumulator<kKeys>& scores, Operand<T, kKeys>& probs,
                             Accumulator<kHeadDim>& output) {
     float top[2];
     row_maxima(scores, reference_, top);
@@ -108,7 +108,7 @@ class OnlineSoftmax {
     exponentiate(scores, kLog2E, offset);
     if (any_lane(started)) output.scale_rows(factor);
     float sums[2];
-    collect(scores, weights, sums);
+    collect(scores, probs, sums);
     sum_[0] = sum_[0] * factor[0] + sums[0];
     sum_[1] = sum_[1] * factor[1] + sums[1];
   }
@@ -127,7 +127,7 @@ class OnlineSoftmax {
   float reference_[2] = {-kInfinity, -kInfinity};
   /// -reference * log2(e), or +inf, which makes try_weights fail, when that is unusable.
   float offset_[2] = {kInfinity, kInfinity};
-  /// This lane's share of each row's sum of weights.
+  /// This lane's share of each row's sum of probabilities.
   float sum_[2] = {0.0F, 0.0F};
 };
 

@@ -20,11 +20,11 @@ struct GridTile {
 class TileGrid {
  public:
   /// Queues the making of what the grid needs in order_bytes of `memory`.
-  TileGrid(const AttentionProblem& problem, const AttentionVariant& variant, StepCut cut,
+  TileGrid(const AttentionProblem& problem, const ScoreModParams& mod_params, StepCut cut,
            void* memory, const Launch& launch)
       : TileGrid(problem, cut) {
     if (problem.packed()) plan_ = make_plan(problem, cut.tile, memory, launch);
-    lists_ = make_step_lists(problem, variant, cut, memory, launch);
+    lists_ = make_step_lists(problem, mod_params, cut, memory, launch);
   }
 
   /// For a batch with no mask, whose sequences aren't packed.

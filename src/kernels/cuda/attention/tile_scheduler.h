@@ -20,7 +20,7 @@ struct Work {
 /// How many heads L2 holds, when each streams two tensors of `rows` rows.
 FULMEN_HOST_DEVICE std::int64_t cached_heads(const AttentionProblem& problem, int rows) {
   constexpr int kCachedElements = 6 << 20;  // Of each tensor: 24 MB in all.
-  return kCachedElements / problem.head_dim / greater(rows, 1);
+  return kCachedElements / problem.head_dim / max(rows, 1);
 }
 
 /// A fixed order for heads that all have the same tiles. It needs no counter, so no workspace and
@@ -41,12 +41,12 @@ class StaticSchedule {
       : heads_(heads),
         tiles_(tiles),
         workers_(workers),
-        unit_rounds_(greater(heads / 2 * tiles / workers - 1, 0)),
+        unit_rounds_(max(heads / 2 * tiles / workers - 1, 0)),
         sloped_(sloped) {
     const int heads_left = heads - unit_rounds_ * workers / tiles * 2;
     const int units = ceil_div(heads, 2) * tiles;
     const int idle = round_up(units, workers) - units;
-    if (heads_left > greater<std::int64_t>(cached, workers / 2) && tiles <= workers &&
+    if (heads_left > max<std::int64_t>(cached, workers / 2) && tiles <= workers &&
         12 * idle <= units) {
       unit_rounds_ = ceil_div(units, workers) + 1;
     }
@@ -79,7 +79,7 @@ class StaticSchedule {
     const int units = unit_rounds_ * workers_;
     const int pair = units / tiles_ * 2;
     const int taken = units % tiles_;
-    const int edges[] = {tiles_, greater(taken, tiles_ - taken), lesser(taken, tiles_ - taken), 0};
+    const int edges[] = {tiles_, max(taken, tiles_ - taken), min(taken, tiles_ - taken), 0};
     for (int band = 0; band < 3; ++band) {
       const int top = edges[band] - 1;
       const int first = top >= taken ? 1 : 0;
@@ -124,14 +124,14 @@ struct Plan {
 /// L2 even when they don't all fit it.
 FULMEN_HOST_DEVICE int section_kv_heads(const AttentionProblem& problem, int rows) {
   constexpr int kLeast = 8;
-  return lesser(greater(static_cast<int>(cached_heads(problem, rows)), kLeast), problem.kv_heads);
+  return min(max(static_cast<int>(cached_heads(problem, rows)), kLeast), problem.kv_heads);
 }
 
 /// Item `index` of a planned sequence's tiles x heads. Heads go in sections whose keys fit L2
 /// together, and inside a section the dearest tiles go first.
 FULMEN_HOST_DEVICE Work planned_work(int index, int tiles, int heads, int section_heads) {
   const int first_head = index / (tiles * section_heads) * section_heads;
-  const int width = lesser(section_heads, heads - first_head);
+  const int width = min(section_heads, heads - first_head);
   const int rank = index - first_head * tiles;
   return {first_head + rank % width, tiles - 1 - rank / width};
 }

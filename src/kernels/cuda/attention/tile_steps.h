@@ -53,7 +53,7 @@ FULMEN_HOST_DEVICE TileSteps steps_down_keys(const Sequence& sequence, int row, 
     return TileSteps::of(lists.at(sequence.batch, head, row / cut.tile.rows), head);
   }
   const Range keys =
-      sequence.keys_seen_by_any({greater(row, 0), lesser(row + cut.tile.rows, sequence.q_len)});
+      sequence.keys_seen_by_any({max(row, 0), min(row + cut.tile.rows, sequence.q_len)});
   if (keys.empty()) return {};
   const int lowest = keys.begin - keys.begin % DropoutStream::kSquare;
   const int count = ceil_div(keys.end - lowest, cut.step);
@@ -70,7 +70,7 @@ FULMEN_HOST_DEVICE TileSteps steps_up_queries(const Sequence& sequence, int key,
         lists.at(sequence.batch, kv_head, key / cut.tile.rows * cut.splits + split), head);
   }
   const Range queries =
-      sequence.queries_seeing_any({key, lesser(key + cut.tile.rows, sequence.k_len)});
+      sequence.queries_seeing_any({key, min(key + cut.tile.rows, sequence.k_len)});
   if (queries.empty()) return {};
   const int start = queries.begin - queries.begin % cut.step;
   const int blocks = ceil_div(queries.end - start, cut.step);

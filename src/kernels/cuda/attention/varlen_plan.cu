@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads)
     if (thread < kBuckets) {
       cursors[thread] = before;
     } else {
-      *plan = {0, static_cast<int>(lesser<Count>(before, capacity))};
+      *plan = {0, static_cast<int>(min<Count>(before, capacity))};
     }
   }
   __syncthreads();
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kThreads)
     const Sequence sequence = sequence_at(problem, index);
     const Count tiles = tiles_of(sequence, cut);
     const Count first = atomicAdd(&cursors[bucket_of(sequence, cut)], tiles);
-    for (Count slot = first; slot < lesser<Count>(first + tiles, capacity); ++slot) {
+    for (Count slot = first; slot < min<Count>(first + tiles, capacity); ++slot) {
       plan->table()[slot] = {sequence, index, static_cast<int>(first)};
     }
   }

@@ -15,10 +15,10 @@ struct Workload {
 
 /// Packed sequences are taken to be all alike.
 inline Workload typical_workload(const AttentionProblem& problem) {
-  const int sequences = problem.packed() ? greater(problem.batch, 1) : 1;
+  const int sequences = problem.packed() ? max(problem.batch, 1) : 1;
   AttentionProblem alike;
   alike.batch = 1;
-  alike.q_rows = greater(problem.q_rows / sequences, 1);
+  alike.q_rows = max(problem.q_rows / sequences, 1);
   alike.k_rows = problem.k_rows / sequences;
   alike.q_offset = problem.q_offset;
   alike.has_q_offset = problem.has_q_offset;

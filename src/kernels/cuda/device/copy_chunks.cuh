@@ -79,7 +79,7 @@ __device__ __forceinline__ void for_each(const HeadShape& shape, Visit visit) {
 /// The blocks of a kernel that goes through `threads` items, in steps of its grid.
 inline int blocks_for(std::int64_t threads) {
   constexpr std::int64_t kMaxBlocks = 1 << 20;
-  return static_cast<int>(lesser(ceil_div<std::int64_t>(threads, kThreads), kMaxBlocks));
+  return static_cast<int>(min(ceil_div<std::int64_t>(threads, kThreads), kMaxBlocks));
 }
 
 /// Launches such a kernel, to start when the one before has ended.

@@ -43,7 +43,7 @@ FULMEN_DEVICE std::uint32_t pack_fp8_pair(float low, float high) {
 
 /// Four e4m3 values as two pairs of T, exactly.
 template <typename T>
-FULMEN_DEVICE uint2 widen_fp8(std::uint32_t bytes) {
+FULMEN_DEVICE uint2 dequantize_fp8(std::uint32_t bytes) {
   uint2 pairs;
 #if __CUDA_ARCH__ >= 890
   asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;"
@@ -75,7 +75,7 @@ FULMEN_DEVICE uint2 widen_fp8(std::uint32_t bytes) {
 /// The same for int8. Each byte, made positive, becomes the last bits of a large number, from which
 /// the rest is then subtracted; that is faster than the conversion unit.
 template <typename T>
-FULMEN_DEVICE uint2 widen_int8(std::uint32_t bytes) {
+FULMEN_DEVICE uint2 dequantize_int8(std::uint32_t bytes) {
   const std::uint32_t raised = bytes ^ 0x80808080U;
   if constexpr (std::is_same_v<T, __half>) {
     const auto pair = [&](std::uint32_t selector) {

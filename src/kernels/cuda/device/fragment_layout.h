@@ -24,7 +24,7 @@ FULMEN_HOST_DEVICE constexpr int fragment_column(int lane, int i) {
 /// How many of the lane's columns lie before `column`, which is not negative.
 FULMEN_HOST_DEVICE constexpr int slots_before(int lane, int column) {
   const int shifted = column + 8 - lane % 4 * 2;
-  return (shifted >> 3) * 2 - 2 + lesser(shifted & 7, 2);
+  return (shifted >> 3) * 2 - 2 + min(shifted & 7, 2);
 }
 
 /// Where to keep a value for `column`, so that a lane finds four of its own in one 16-byte load.
@@ -34,7 +34,7 @@ FULMEN_HOST_DEVICE constexpr int lane_order(int column) {
 
 /// The lowest `count` bits; any count is allowed.
 FULMEN_HOST_DEVICE constexpr std::uint32_t low_bits(int count) {
-  return count >= 32 ? ~0U : (1U << greater(count, 0)) - 1;
+  return count >= 32 ? ~0U : (1U << max(count, 0)) - 1;
 }
 
 }  // namespace fulmen::kernels::cuda

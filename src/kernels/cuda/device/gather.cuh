@@ -93,8 +93,8 @@ FULMEN_DEVICE void gather_rows(const RowSource& source, const char* start, const
 
 /// The same for FP8 rows, which become chunks of T. It waits for its loads.
 template <typename T, int kRows, int kChunks, typename Target>
-FULMEN_DEVICE void gather_widened(const RowSource& source, const char* start,
-                                  const Target& target) {
+FULMEN_DEVICE void gather_dequantized(const RowSource& source, const char* start,
+                                      const Target& target) {
   constexpr int kSteps = kRows * kChunks / 32;
   const unsigned lane = fresh_lane();
   uint2 bytes[kSteps] = {};
@@ -104,7 +104,7 @@ FULMEN_DEVICE void gather_widened(const RowSource& source, const char* start,
     const auto* row = reinterpret_cast<const std::uint8_t*>(
         __shfl_sync(kWholeWarp, reinterpret_cast<std::uintptr_t>(start), place.row));
     const int first = 8 * place.chunk;
-    const int count = row == nullptr ? 0 : lesser(source.row_bytes - first, 8);
+    const int count = row == nullptr ? 0 : min(source.row_bytes - first, 8);
     if (source.chunked) {
       if (count > 0) bytes[step] = *reinterpret_cast<const uint2*>(row + first);
       continue;
@@ -117,7 +117,7 @@ FULMEN_DEVICE void gather_widened(const RowSource& source, const char* start,
   }
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
-    const uint2 low = widen_fp8<T>(bytes[step].x), high = widen_fp8<T>(bytes[step].y);
+    const uint2 low = dequantize_fp8<T>(bytes[step].x), high = dequantize_fp8<T>(bytes[step].y);
     store_chunk(target(step, ChunkPlace<kChunks>(step, lane)), {low.x, low.y, high.x, high.y});
   }
 }

@@ -8,14 +8,14 @@
 namespace fulmen::kernels::cuda {
 
 /// Waits until the kernel before has ended, and its writes can be seen.
-__device__ __forceinline__ void wait_for_earlier_kernel() {
+__device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
 #endif
 }
 
 /// The next kernel may start once every block has called this, or ended.
-__device__ __forceinline__ void let_next_kernel_start() {
+__device__ __forceinline__ void pdl_trigger() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
@@ -37,7 +37,7 @@ struct Grid {
 };
 
 /// The kernel may start while the one before it is still running, which hides the launch and its
-/// set-up. It must call wait_for_earlier_kernel before it touches memory that other kernels use.
+/// set-up. It must call pdl_wait before it touches memory that other kernels use.
 template <auto kKernel, typename Arguments>
 void launch_kernel(const Arguments& arguments, Grid grid, const Launch& launch, const char* what) {
   const auto* kernel = reinterpret_cast<const void*>(kKernel);

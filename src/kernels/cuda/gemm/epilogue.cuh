@@ -82,7 +82,7 @@ FULMEN_DEVICE void finish_elements(const GemmParams& params, int batch, int row,
   }
 
   const float factor = row_factor(params, batch, row);
-  const auto column = [&](int i) { return first + lesser(i, count - 1); };
+  const auto column = [&](int i) { return first + min(i, count - 1); };
   float x[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {

@@ -18,10 +18,10 @@ struct GroupTile {
 };
 
 /// How many tiles there can be, whatever the ends are.
-inline int most_group_tiles(const WeightProduct& params, int tile_rows, int across) {
+inline int most_group_tiles(const WeightGemmParams& params, int tile_rows, int across) {
   const int spare = params.ends.data != nullptr ? params.groups : 0;
   const std::int64_t tiles =
-      std::int64_t{lesser(params.m, ceil_div(params.m, tile_rows) + spare)} * across;
+      std::int64_t{min(params.m, ceil_div(params.m, tile_rows) + spare)} * across;
   if (tiles > INT_MAX / 2) {
     refuse("a product of ", params.m, " by ", params.n, " has ", tiles,
            " tiles; expected fewer than 2^30");
@@ -34,13 +34,13 @@ inline int most_group_tiles(const WeightProduct& params, int tile_rows, int acro
 template <int kRows>
 class GroupTiles {
  public:
-  FULMEN_DEVICE GroupTiles(const WeightProduct& params, int across)
+  FULMEN_DEVICE GroupTiles(const WeightGemmParams& params, int across)
       : params_(params), across_(across) {}
 
   /// `index` never falls from one call to the next.
   FULMEN_DEVICE GroupTile at(int index) {
     for (; row_ < params_.m; group_ += 32) {
-      const int end = warp_scan(greater(params_.end_of(group_ + lane_index()), row_), greater<int>);
+      const int end = warp_scan(max(params_.end_of(group_ + lane_index()), row_), max<int>);
       const int before = __shfl_up_sync(kWholeWarp, end, 1);
       const int begin = lane_index() == 0 ? row_ : before;
       const int tiles = ceil_div(end - begin, kRows) * across_;
@@ -67,20 +67,20 @@ class GroupTiles {
   FULMEN_DEVICE GroupTile within(int group, Range rows, int index) const {
     constexpr int kBand = 2048 / kRows;
     const int top = index / across_ / kBand * kBand;
-    const int height = lesser(ceil_div(rows.size(), kRows) - top, kBand);
+    const int height = min(ceil_div(rows.size(), kRows) - top, kBand);
     const int rest = index - top * across_;
     const int row = rows.begin + (top + rest % height) * kRows;
-    return {group, {row, row + lesser(rows.end - row, kRows)}, rest / height};
+    return {group, {row, row + min(rows.end - row, kRows)}, rest / height};
   }
 
-  const WeightProduct& params_;
+  const WeightGemmParams& params_;
   int across_;
   int group_ = 0, row_ = 0, tile_ = 0;  ///< Where the 32 groups at hand start.
 };
 
 /// A warp writes zeros to a tile that has `columns` columns of the result.
 FULMEN_DEVICE void clear_tile(const GemmParams& params, const GroupTile& tile, int columns) {
-  const int end = lesser((tile.column + 1) * columns, params.out_columns());
+  const int end = min((tile.column + 1) * columns, params.out_columns());
 #pragma unroll 1
   for (int row = tile.rows.begin; row < tile.rows.end; ++row) {
 #pragma unroll 1

@@ -33,7 +33,7 @@ class PanelFetcher {
  public:
   /// row_of(i) is the factor's row in place i of the panel, or negative.
   template <typename RowOf>
-  FULMEN_DEVICE PanelFetcher(const Matrix& factor, const FactorScale* scale, int batch,
+  FULMEN_DEVICE PanelFetcher(const Matrix& factor, const OperandScale* scale, int batch,
                              const RowOf& row_of)
       : factor_(factor),
         scale_(scale),
@@ -77,7 +77,7 @@ class PanelFetcher {
   }
 
   const Matrix& factor_;
-  const FactorScale* scale_;
+  const OperandScale* scale_;
   int batch_;
   bool along_rows_;
   int rows_[kFetches];
@@ -131,7 +131,7 @@ FULMEN_DEVICE void compute_tile(const GemmParams& params, int batch, int row, in
 
 template <typename Sum>
 __global__ void __launch_bounds__(kThreads)
-    general_gemm_kernel(const __grid_constant__ GemmParams params) {
+    simt_gemm_kernel(const __grid_constant__ GemmParams params) {
   const int down = ceil_div(params.m, int{kSide});
   const int across = ceil_div(params.out_columns(), tile_columns(params));
   for (std::int64_t tile = blockIdx.x; tile < tile_count(params); tile += gridDim.x) {
@@ -143,9 +143,9 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void general_gemm(const GemmParams& params, const Launch& launch) {
+void simt_gemm(const GemmParams& params, const Launch& launch) {
   const bool integers = params.a.dtype == DType::kInt8 && !scales_by_depth(params);
-  chunks::launch_threads(integers ? general_gemm_kernel<int> : general_gemm_kernel<float>, params,
+  chunks::launch_threads(integers ? simt_gemm_kernel<int> : simt_gemm_kernel<float>, params,
                          tile_count(params) * kThreads, launch, "gemm");
 }
 

@@ -7,6 +7,6 @@
 namespace fulmen::kernels::cuda {
 
 /// Sums in the order of the terms, so it is batch-invariant.
-void general_gemm(const GemmParams& params, const Launch& launch);
+void simt_gemm(const GemmParams& params, const Launch& launch);
 
 }  // namespace fulmen::kernels::cuda

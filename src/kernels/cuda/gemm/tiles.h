@@ -17,35 +17,35 @@ inline bool wants_tensor_cores(const GemmParams& params) {
          (params.allow_tf32 && params.b.dtype == DType::kFloat32);
 }
 
-enum class FactorLayout : std::uint8_t {
+enum class OperandLayout : std::uint8_t {
   kUnreachable,
-  kPlain,   ///< Its terms are contiguous.
-  kTurned,  ///< Its rows are.
+  kPlain,       ///< Its terms are contiguous.
+  kTransposed,  ///< Its rows are.
 };
 
 /// A factor can be read in place when its address and strides are multiples of 16 bytes, but for
 /// one unit stride.
-inline FactorLayout layout_of(const GemmParams& params, const Matrix& factor, int rows) {
+inline OperandLayout layout_of(const GemmParams& params, const Matrix& factor, int rows) {
   const auto fits = [&](std::int64_t stride, int count) {
     return count <= 1 || stride_fits(stride * size_of(factor.dtype));
   };
   if (reinterpret_cast<std::uintptr_t>(factor.data) % kChunkAlignment != 0 ||
       !fits(factor.batch_stride, params.batch)) {
-    return FactorLayout::kUnreachable;
+    return OperandLayout::kUnreachable;
   }
   if ((factor.column_stride == 1 || params.k == 1) && fits(factor.row_stride, rows)) {
-    return FactorLayout::kPlain;
+    return OperandLayout::kPlain;
   }
   // Only 16-bit products can turn a factor. A load must start on 16 bytes, as SwiGLU's may not.
   const bool starts_fit =
       params.activation != Activation::kSwiglu || rows != params.n || fits(rows / 2, 2);
   const bool turns = size_of(params.b.dtype) == 2 && starts_fit &&
                      (factor.row_stride == 1 || rows == 1) && fits(factor.column_stride, params.k);
-  return turns ? FactorLayout::kTurned : FactorLayout::kUnreachable;
+  return turns ? OperandLayout::kTransposed : OperandLayout::kUnreachable;
 }
 
 inline bool reads_in_place(const GemmParams& params, const Matrix& factor, int rows) {
-  return layout_of(params, factor, rows) != FactorLayout::kUnreachable;
+  return layout_of(params, factor, rows) != OperandLayout::kUnreachable;
 }
 
 inline int column_tiles(const GemmParams& params, int columns) {
@@ -88,7 +88,7 @@ class TileOrder {
         height_(height),
         last_height_(down - last_band_ * height),
         matrix_(down * across),
-        band_(lesser(height, down) * across) {}
+        band_(min(height, down) * across) {}
 
   int count_, across_, last_band_;
   Divisor height_, last_height_;

@@ -9,13 +9,13 @@ namespace fulmen::kernels::cuda {
 
 /// Whether the tensor cores take the product: `a` has 16 bits, and both factors are read along K in
 /// aligned pieces of 16 bytes.
-bool suits_tensor_cores(const WeightProduct& params);
+bool suits_tensor_cores(const WeightGemmParams& params);
 
-/// Whether `weight_product` is faster than Hopper's own kernels, and may stand in for them.
-bool is_faster_narrow(const WeightProduct& params);
+/// Whether `weight_gemm` is faster than Hopper's own kernels, and may stand in for them.
+bool is_faster_narrow(const WeightGemmParams& params);
 
 /// A row's bits never depend on the other rows.
-void weight_product(const WeightProduct& params, const Launch& launch);
+void weight_gemm(const WeightGemmParams& params, const Launch& launch);
 
 void quantize_fp4(const QuantizeFp4Params& params, const Launch& launch);
 void route(const Routing& routing, const Launch& launch);

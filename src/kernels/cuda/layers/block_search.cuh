@@ -61,13 +61,13 @@ class BlockSearch {
     Mass best = 0;
     for_each([&](int index, float x) {
       const Mass rank = Rank::of(index, x).bits;
-      if (rank <= limit.bits) best = greater(best, rank);
+      if (rank <= limit.bits) best = max(best, rank);
     });
     return {best};
   }
 
   FULMEN_DEVICE Rank best_of(Rank own) const {
-    const auto larger = [](Mass a, Mass b) { return greater(a, b); };
+    const auto larger = [](Mass a, Mass b) { return max(a, b); };
     return {over_warp(of_each_warp(over_warp(own.bits, larger)), larger)};
   }
 
@@ -82,7 +82,7 @@ class BlockSearch {
     Mass needed = 0;
 #pragma unroll 1
     for (int pass = 0; pass < 3; ++pass) {
-      const int shift = greater(21 - 11 * pass, 0);
+      const int shift = max(21 - 11 * pass, 0);
       const int upper = kBins - 1 - 2 * thread();  // The thread's bins: this and the one below.
       shared_.low[upper] = shared_.low[upper - 1] = 0;
       shared_.high[upper] = shared_.high[upper - 1] = 0;
@@ -117,13 +117,13 @@ class BlockSearch {
       const int part = ceil_div(end - begin, 32);
       const int first = begin + thread() / 32 * part;
       Mass own = 0;
-      for_each_in(first + lane_index(), lesser(first + part, end), 32,
+      for_each_in(first + lane_index(), min(first + part, end), 32,
                   [&](int, float x) { own += weigh(x); });
       const Scan sums = scan(own);
       if (end - begin == size_) needed = goal(sums.total);
       begin = agree(needed > sums.before && needed <= sums.before + own, first,
                     needed - sums.before_warp, needed);
-      end = lesser(begin + part, end);
+      end = min(begin + part, end);
     }
     return begin;
   }
@@ -143,7 +143,7 @@ class BlockSearch {
     for (; first < end; first += kBatch * step) {
       float values[kBatch];
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) values[i] = row_[lesser(first + i * step, end - 1)];
+      for (int i = 0; i < kBatch; ++i) values[i] = row_[min(first + i * step, end - 1)];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if (first + i * step < end) visit(first + i * step, values[i]);

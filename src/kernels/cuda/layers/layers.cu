@@ -17,9 +17,7 @@ using chunks::Values;
 
 constexpr int kMostThreads = 1024;
 
-int threads_for(int columns) {
-  return lesser(round_up(ceil_div(columns, kSize), 32), kMostThreads);
-}
+int threads_for(int columns) { return min(round_up(ceil_div(columns, kSize), 32), kMostThreads); }
 
 /// Up to eight columns of a row. Those past its end read as zeros.
 template <bool kWhole = false>
@@ -66,15 +64,15 @@ FULMEN_DEVICE Values sum_of(const Matrix& a, Chunk<kWhole> in_a, const Matrix& b
 
 __global__ void __launch_bounds__(kMostThreads)
     embedding_kernel(const __grid_constant__ EmbeddingParams params) {
-  let_next_kernel_start();
-  wait_for_earlier_kernel();
+  pdl_trigger();
+  pdl_wait();
   const int row = static_cast<int>(blockIdx.x);
   const int token = params.tokens.held_row(row);
   const int position = params.positions.table.data != nullptr ? params.positions.row(row) : 0;
   for (int first = static_cast<int>(threadIdx.x) * kSize; first < params.columns;
        first += static_cast<int>(blockDim.x) * kSize) {
     const auto of_row = [&](int index) {
-      return Chunk<>(0, greater(index, 0), first, index >= 0 ? params.columns : 0);
+      return Chunk<>(0, max(index, 0), first, index >= 0 ? params.columns : 0);
     };
     of_row(row).write(params.out, sum_of(params.tokens.table, of_row(token), params.positions.table,
                                          of_row(position)));
@@ -106,12 +104,12 @@ __global__ void __launch_bounds__(kMostThreads)
     return sum_of(params.x, of_x(first), params.addend, of_x(first));
   };
 
-  let_next_kernel_start();
+  pdl_trigger();
   Bits weight = of_vector(own).fetch(params.weight);
   Bits bias = of_vector(own).fetch(params.bias);
   // The weights read since x was last used may have pushed it out of L2.
   of_x(own).prefetch(params.x);
-  wait_for_earlier_kernel();
+  pdl_wait();
   const Values held = read(own);
   const auto for_each_chunk = [&](const auto& visit) {
     if constexpr (kWhole) {

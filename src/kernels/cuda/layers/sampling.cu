@@ -69,7 +69,7 @@ class RowSampler {
     search_.for_each([&](int, float logit) { mass += weigh(logit); });
     const float log_total = best.value() + logf(static_cast<float>(search_.sum(mass)) / kWholeMass);
 
-    const int count = lesser(settings_.top_logprobs, params_.top_width);
+    const int count = min(settings_.top_logprobs, params_.top_width);
     for (int i = 0; i < count; ++i) {
       if (i > 0) best = search_.best_of(own);
       if (own.bits != best.bits) continue;
@@ -146,7 +146,7 @@ class RowSampler {
 __global__ void __launch_bounds__(kThreads)
     sampling_kernel(const __grid_constant__ SamplingArguments arguments) {
   __shared__ BlockSearch::Shared shared;
-  wait_for_earlier_kernel();
+  pdl_wait();
   RowSampler(arguments, shared).run();
 }
 

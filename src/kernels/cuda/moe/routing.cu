@@ -23,9 +23,9 @@ FULMEN_DEVICE void choose(const Routing& routing, int token) {
     std::uint64_t best = 0;
     for (int expert = lane_index(); expert < routing.experts; expert += 32) {
       const std::uint64_t key = choice_key(logit_of(expert), expert);
-      if (j == 0 || key < last) best = greater(best, key);
+      if (j == 0 || key < last) best = max(best, key);
     }
-    last = warp_fold(best, greater<std::uint64_t>);
+    last = warp_fold(best, max<std::uint64_t>);
     if (lane_index() == j) own = expert_of(last);
   }
 
@@ -70,8 +70,8 @@ FULMEN_DEVICE void sort_choices(const Routing& routing) {
 
 template <bool kChooses, bool kSorts>
 __global__ void __launch_bounds__(kThreads) route_kernel(const __grid_constant__ Routing routing) {
-  let_next_kernel_start();
-  wait_for_earlier_kernel();
+  pdl_trigger();
+  pdl_wait();
   const int token = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / 32);
   if (kChooses && token < routing.tokens) choose(routing, token);
   if (kSorts) sort_choices(routing);
@@ -86,8 +86,8 @@ struct GatherParams {
 /// A warp has one row.
 __global__ void __launch_bounds__(kThreads, 2)
     gather_kernel(const __grid_constant__ GatherParams params) {
-  let_next_kernel_start();
-  wait_for_earlier_kernel();
+  pdl_trigger();
+  pdl_wait();
   const int row = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / 32);
   if (row >= params.rows) return;
   const auto* from =
@@ -107,8 +107,8 @@ __global__ void __launch_bounds__(kThreads, 2)
 /// A thread has one element.
 __global__ void __launch_bounds__(kThreads)
     combine_kernel(const __grid_constant__ CombineParams params) {
-  let_next_kernel_start();
-  wait_for_earlier_kernel();
+  pdl_trigger();
+  pdl_wait();
   const Routing& routing = params.routing;
   const Matrix& results = params.results;
   const int across = ceil_div(params.columns, kThreads);

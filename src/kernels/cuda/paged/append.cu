@@ -30,7 +30,7 @@ struct Append : AppendParams {
 
 /// A head of v is cut up as if it were rotated too.
 FULMEN_HOST_DEVICE int threads_of_head(const Append& params) {
-  const int widest = greater(params.shape.head_dim, params.value_dim);
+  const int widest = max(params.shape.head_dim, params.value_dim);
   return rotating_threads(params.rotary) + ceil_div(widest - 2 * params.rotary.pairs, 2 * kSize);
 }
 
@@ -42,7 +42,7 @@ FULMEN_HOST_DEVICE std::int64_t threads_of_token(const Append& params) {
 FULMEN_DEVICE Range dims_of(const AppendParams& params, int head_dim, int thread, int chunk) {
   const int pairs = params.rotary.pairs;
   const auto up_to = [&](int first, int end) {
-    return Range{first, lesser(first + kSize, lesser(end, head_dim))};
+    return Range{first, min(first + kSize, min(end, head_dim))};
   };
   if (const int plain = thread - rotating_threads(params.rotary); plain >= 0) {
     return up_to(2 * pairs + (2 * plain + chunk) * kSize, head_dim);
@@ -130,9 +130,9 @@ FULMEN_DEVICE void append_part(const Append& params, int batch, int row, int hea
   const HeadTensor& source = is_q ? params.q : is_v ? params.v : params.k;
   const HeadTensor& target = is_q ? params.q_out : is_v ? params.cache.v : params.cache.k;
   const Rotary& rotary = params.rotary;
-  const Range pairs{thread * kSize, is_v ? 0 : lesser((thread + 1) * kSize, rotary.pairs)};
+  const Range pairs{thread * kSize, is_v ? 0 : min((thread + 1) * kSize, rotary.pairs)};
 
-  wait_for_earlier_kernel();
+  pdl_wait();
   const Bits bits[] = {fetch<kWhole>(source, batch, row, head, dims[0]),
                        fetch<kWhole>(source, batch, row, head, dims[1])};
   const float scale = is_q ? 1.0F : (is_v ? params.cache.v_scale : params.cache.k_scale)[head];
@@ -163,7 +163,7 @@ FULMEN_DEVICE void append_part(const Append& params, int batch, int row, int hea
 template <bool kWhole>
 __global__ void __launch_bounds__(chunks::kThreads)
     append_kernel(const __grid_constant__ Append params) {
-  if (params.lets_next_start) let_next_kernel_start();
+  if (params.lets_next_start) pdl_trigger();
   const std::int64_t each = threads_of_token(params);
   const std::int64_t all = each * params.shape.batch * params.shape.rows;
   for (std::int64_t i = std::int64_t{blockIdx.x} * chunks::kThreads + threadIdx.x; i < all;

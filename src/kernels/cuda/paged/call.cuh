@@ -12,9 +12,9 @@
 namespace fulmen::kernels::cuda {
 
 inline HeadShape value_pool_shape(const PagedAttentionParams& params,
-                                  const AttentionVariant& variant) {
+                                  const ScoreModParams& mod_params) {
   HeadShape values = pool_shape(params);
-  values.head_dim = variant.value_dim;
+  values.head_dim = mod_params.value_dim;
   return values;
 }
 
@@ -26,24 +26,24 @@ struct TokenHead {
 /// Four columns of a row's partial result.
 struct RowPart {
   float4 sums{};
-  RowWeights weights;
+  RowProbs probs;
 
   /// To a row that is laid out as in PartialResults.
   FULMEN_DEVICE void write(float* row, int column, int columns) const {
     *reinterpret_cast<float4*>(row + column) = sums;
-    if (column == 0) *reinterpret_cast<RowWeights*>(row + columns) = weights;
+    if (column == 0) *reinterpret_cast<RowProbs*>(row + columns) = probs;
   }
 
   /// Folds the parts of `team` neighbouring lanes, a power of two. The whole warp calls it.
-  FULMEN_DEVICE RowPart over_team(int team, ScoreScale scale) const {
-    float top = weights.reference;
-    for (int distance = 1; distance < team; distance *= 2) {
+  FULMEN_DEVICE RowPart over_team(int split, ScoreScale scale) const {
+    float top = probs.reference;
+    for (int distance = 1; distance < split; distance *= 2) {
       top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, distance));
     }
-    const float factor = scale.factor(weights.reference, top);
+    const float factor = scale.factor(probs.reference, top);
     float x[] = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor,
-                 weights.sum * factor};
-    for (int distance = 1; distance < team; distance *= 2) {
+                 probs.sum * factor};
+    for (int distance = 1; distance < split; distance *= 2) {
 #pragma unroll
       for (float& term : x) term += __shfl_xor_sync(kWholeWarp, term, distance);
     }
@@ -52,7 +52,7 @@ struct RowPart {
 };
 
 /// Turns one row's raw products into scores, with softcap and ALiBi.
-struct RowChanges {
+struct RowMod {
   float scale;  ///< Under a cap, of tanh's argument.
   float cap;    ///< 0 for none.
   float slope;
@@ -79,17 +79,17 @@ struct PagedCall {
   MergeTask* tasks;
   int* counter;
   int early_keys = 0;  ///< How many a block asks L2 for.
-  bool changes_scores;
+  bool modifies_scores;
   float softcap, inverse_cap;
   HeadValues slopes, sinks;
 
-  PagedCall(const PagedAttentionParams& params, const AttentionVariant& variant,
+  PagedCall(const PagedAttentionParams& params, const ScoreModParams& mod_params,
             const PagedPlan& paged_plan, const PagedWorkspace& workspace)
       : plan(paged_plan),
         q(params.q, query_shape(params.problem)),
         k(params.cache.k, pool_shape(params)),
-        v(params.cache.v, value_pool_shape(params, variant)),
-        out(params.out, variant.value_dim),
+        v(params.cache.v, value_pool_shape(params, mod_params)),
+        out(params.out, mod_params.value_dim),
         lse(params.lse),
         k_scale(params.cache.k_scale),
         v_scale(params.cache.v_scale),
@@ -97,11 +97,11 @@ struct PagedCall {
         tasks(reinterpret_cast<MergeTask*>(static_cast<char*>(params.workspace) +
                                            PagedWorkspace::kTasks)),
         counter(static_cast<int*>(params.workspace)),
-        changes_scores(variant.softcap > 0.0F || variant.alibi_slopes.present()),
-        softcap(variant.softcap > 0.0F ? bounded_softcap(variant) : 0.0F),
+        modifies_scores(mod_params.softcap > 0.0F || mod_params.alibi_slopes.present()),
+        softcap(mod_params.softcap > 0.0F ? bounded_softcap(mod_params) : 0.0F),
         inverse_cap(softcap > 0.0F ? 1.0F / softcap : 1.0F),
-        slopes(variant.alibi_slopes),
-        sinks(variant.sinks) {
+        slopes(mod_params.alibi_slopes),
+        sinks(mod_params.sinks) {
     partials.data =
         reinterpret_cast<float*>(static_cast<char*>(params.workspace) + workspace.partials);
   }
@@ -118,7 +118,7 @@ struct PagedCall {
 
   /// For the softmax, which gets raw products unless the call changes scores.
   FULMEN_DEVICE ScoreScale score_scale(int kv_head) const {
-    return ScoreScale::of(changes_scores ? 1.0F : product_scale(kv_head));
+    return ScoreScale::of(modifies_scores ? 1.0F : product_scale(kv_head));
   }
 
   FULMEN_DEVICE TokenHead place_of(const TileRows& rows, int row, int kv_head) const {
@@ -127,23 +127,23 @@ struct PagedCall {
   }
 
   /// Rows past the tile's end act as its last.
-  FULMEN_DEVICE RowChanges changes_of(const Piece& piece, int row) const {
-    const TokenHead place = place_of(piece.rows, lesser(row, piece.rows.count - 1), piece.kv_head);
-    const Sequence& sequence = piece.sequence;
-    const bool sloped = slopes.present() && !piece.rows.spare;
-    return {__fmul_rn(product_scale(piece.kv_head), inverse_cap), softcap,
-            sloped ? load_float(slopes.data, slopes.dtype, slopes.offset(piece.index, place.head))
+  FULMEN_DEVICE RowMod score_mod_of(const WorkItem& item, int row) const {
+    const TokenHead place = place_of(item.rows, min(row, item.rows.count - 1), item.kv_head);
+    const Sequence& sequence = item.sequence;
+    const bool sloped = slopes.present() && !item.rows.spare;
+    return {__fmul_rn(product_scale(item.kv_head), inverse_cap), softcap,
+            sloped ? load_float(slopes.data, slopes.dtype, slopes.offset(item.index, place.head))
                    : 0.0F,
             sequence.k_len - sequence.q_len + place.token - sequence.q_start};
   }
 
   /// For a warp's 16 rows from `row` on, and the keys from `key` on. It comes before the mask.
   template <bool kExact, int kKeys>
-  FULMEN_DEVICE void change_scores(Accumulator<kKeys>& scores, const Piece& piece, int row,
+  FULMEN_DEVICE void modify_scores(Accumulator<kKeys>& scores, const WorkItem& item, int row,
                                    int key) const {
     const int lane = lane_index();
-    const RowChanges rows[] = {changes_of(piece, row + fragment_row(lane, 0)),
-                               changes_of(piece, row + fragment_row(lane, 1))};
+    const RowMod rows[] = {score_mod_of(item, row + fragment_row(lane, 0)),
+                           score_mod_of(item, row + fragment_row(lane, 1))};
     if (softcap > 0.0F) {
 #pragma unroll
       for (int i = 0; i < scores.kSize; ++i)
@@ -155,7 +155,7 @@ struct PagedCall {
     if (!slopes.present()) return;
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
-      const RowChanges& own = rows[fragment_half(i)];
+      const RowMod& own = rows[fragment_half(i)];
       const auto first = static_cast<float>(own.position - key - fragment_column(lane, 0));
       scores[i] = own.sloped(scores[i], first - static_cast<float>(fragment_column(0, i)));
     }
@@ -163,55 +163,53 @@ struct PagedCall {
 
   /// Rows past the tile's end act as its last, so that they never need the slow softmax by
   /// themselves.
-  FULMEN_DEVICE int token_of(const Piece& piece, int row) const {
-    return (piece.rows.first + lesser(row, piece.rows.count - 1)) / plan.group;
+  FULMEN_DEVICE int token_of(const WorkItem& item, int row) const {
+    return (item.rows.first + min(row, item.rows.count - 1)) / plan.group;
   }
 
   /// For `count` rows from `row` on. The whole warp calls it.
-  FULMEN_DEVICE Seen seen_by(const Piece& piece, int row, int count) const {
-    const Range tokens{token_of(piece, row), token_of(piece, row + count - 1) + 1};
-    const Range any = piece.sequence.keys_seen_by_any(tokens);
-    const Range all = piece.sequence.keys_seen_by_all(tokens);
-    return {{uniform(any.begin), uniform(row < piece.rows.count ? any.end : 0)},
+  FULMEN_DEVICE Seen seen_by(const WorkItem& item, int row, int count) const {
+    const Range tokens{token_of(item, row), token_of(item, row + count - 1) + 1};
+    const Range any = item.sequence.keys_seen_by_any(tokens);
+    const Range all = item.sequence.keys_seen_by_all(tokens);
+    return {{uniform(any.begin), uniform(row < item.rows.count ? any.end : 0)},
             {uniform(all.begin), uniform(all.end)}};
   }
 
   /// Readies a warp's raw products for the softmax.
   template <bool kExact = false, int kKeys>
-  FULMEN_DEVICE void change_and_hide(Accumulator<kKeys>& scores, const Piece& piece, Seen seen,
+  FULMEN_DEVICE void modify_and_mask(Accumulator<kKeys>& scores, const WorkItem& item, Seen seen,
                                      int row, int key, ScoreScale scale) const {
-    if (changes_scores) change_scores<kExact>(scores, piece, row, key);
+    if (modifies_scores) modify_scores<kExact>(scores, item, row, key);
     if (seen.meets_all(key, kKeys)) return;
     Range kept[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int token = token_of(piece, row + fragment_row(lane_index(), half));
-      const Range keys = piece.sequence.keys_seen_by_any({token, token + 1});
+      const int token = token_of(item, row + fragment_row(lane_index(), half));
+      const Range keys = item.sequence.keys_seen_by_any({token, token + 1});
       kept[half] = {keys.begin - key, keys.end - key};
     }
     scores.keep_columns(kept, scale.hidden());
   }
 
   /// What normalises a row's output, and its LSE, both with its sink. The row needn't exist.
-  FULMEN_DEVICE RowEnd end_of(const TileRows& rows, int head, int kv_head,
-                              RowWeights weights) const {
-    if (!sinks.present() || rows.spare) return weights.end(score_scale(kv_head), v_scale[kv_head]);
-    return weights.end(score_scale(kv_head), v_scale[kv_head],
-                       load_float(sinks.data, sinks.dtype, sinks.offset(0, head)));
+  FULMEN_DEVICE RowEnd end_of(const TileRows& rows, int head, int kv_head, RowProbs probs) const {
+    if (!sinks.present() || rows.spare) return probs.end(score_scale(kv_head), v_scale[kv_head]);
+    return probs.end(score_scale(kv_head), v_scale[kv_head],
+                     load_float(sinks.data, sinks.dtype, sinks.offset(0, head)));
   }
 
   /// Normalises and stores a warp's 16 rows from `row` on, at `column`; with column 0, their LSE.
   template <typename T, int kColumns>
   FULMEN_DEVICE void finish_rows(const TileRows& rows, int row, int kv_head, int column,
-                                 Accumulator<kColumns>& sums,
-                                 const RowWeights (&weights)[2]) const {
+                                 Accumulator<kColumns>& sums, const RowProbs (&probs)[2]) const {
     TokenHead places[2];
     float factors[2];
     row += fragment_row(lane_index(), 0);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const TokenHead place = places[half] = place_of(rows, row + 8 * half, kv_head);
-      const RowEnd end = end_of(rows, place.head, kv_head, weights[half]);
+      const RowEnd end = end_of(rows, place.head, kv_head, probs[half]);
       factors[half] = end.factor;
       if (lse.data != nullptr && column == 0 && row + 8 * half < rows.count &&
           lane_index() % 4 == 0) {
@@ -230,9 +228,9 @@ struct PagedCall {
   /// Normalises and stores some columns of a row, and with the first of them its LSE.
   template <int kWidth>
   FULMEN_DEVICE void finish(const TileRows& rows, int row, int kv_head, int column,
-                            const float (&sums)[kWidth], RowWeights weights) const {
+                            const float (&sums)[kWidth], RowProbs probs) const {
     const TokenHead place = place_of(rows, row, kv_head);
-    const RowEnd end = end_of(rows, place.head, kv_head, weights);
+    const RowEnd end = end_of(rows, place.head, kv_head, probs);
     const HeadTensor& target = out.tensor;
     const std::int64_t start = target.offset(rows.batch, place.token, place.head);
 #pragma unroll
@@ -249,14 +247,14 @@ struct PagedCall {
   FULMEN_DEVICE void finish(const TileRows& rows, int row, int kv_head, int column,
                             const RowPart& part) const {
     finish(rows, row, kv_head, column, {part.sums.x, part.sums.y, part.sums.z, part.sums.w},
-           part.weights);
+           part.probs);
   }
 };
 
 /// A whole warp calls this, after the kernel before has ended.
-FULMEN_DEVICE void start_scheduler(PieceScheduler& scheduler, const PagedPlan& plan) {
+FULMEN_DEVICE void start_scheduler(SplitKvScheduler& scheduler, const PagedPlan& plan) {
   const int lane = lane_index();
-  PagedWork total = PieceScheduler::work_of_run(plan, lane);
+  PagedWork total = SplitKvScheduler::work_of_run(plan, lane);
 #pragma unroll
   for (int distance = 1; distance < 32; distance *= 2) {
     const PagedWork before{__shfl_up_sync(kWholeWarp, total.shared_blocks, distance),

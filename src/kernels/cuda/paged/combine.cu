@@ -12,8 +12,8 @@ constexpr int kWarps = 4;
 constexpr const char* kWhat = "paged_attention";
 
 __global__ void clear_kernel(int* counter) {
-  let_next_kernel_start();
-  wait_for_earlier_kernel();
+  pdl_trigger();
+  pdl_wait();
   *counter = 0;
 }
 
@@ -28,7 +28,7 @@ struct alignas(4 * kWidth) Floats {
   float values[kWidth];
 };
 
-/// A warp merges 32 x kWidth columns of a row. It gives RowWeights::fold's bits, but lane i works
+/// A warp merges 32 x kWidth columns of a row. It gives RowWeights::merge's bits, but lane i works
 /// out the factors of partial result i, all at the same time.
 template <int kWidth>
 FULMEN_DEVICE void merge_run(const PagedCall& call, const MergeTask& task, int kv_head, int row,
@@ -38,15 +38,15 @@ FULMEN_DEVICE void merge_run(const PagedCall& call, const MergeTask& task, int k
   const ScoreScale scale = call.score_scale(kv_head);
   const std::int64_t stride = call.partials.slot_floats();
   const float* partial = call.partials.at(task.slot, kv_head, row);
-  RowWeights total;
+  RowProbs total;
   Floats<kWidth> sums{};
   for (int left = task.count; left > 0; left -= kBatch, partial += kBatch * stride) {
-    RowWeights own;
-    if (lane < lesser(left, kBatch)) {
-      own = *reinterpret_cast<const RowWeights*>(partial + lane * stride + call.partials.columns);
+    RowProbs own;
+    if (lane < min(left, kBatch)) {
+      own = *reinterpret_cast<const RowProbs*>(partial + lane * stride + call.partials.columns);
     }
     Floats<kWidth> outputs[kBatch] = {};
-    const float* source = partial + lesser(column, call.partials.columns - kWidth);
+    const float* source = partial + min(column, call.partials.columns - kWidth);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i, source += stride) {
       if (i < left) outputs[i] = *reinterpret_cast<const Floats<kWidth>*>(source);
@@ -64,8 +64,8 @@ FULMEN_DEVICE void merge_run(const PagedCall& call, const MergeTask& task, int k
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       if (i % 4 == 0 && i >= left) break;  // Folding in nothing changes no bit.
-      const RowWeights::Blend blend{__shfl_sync(kWholeWarp, earlier, i),
-                                    __shfl_sync(kWholeWarp, later, i)};
+      const RowProbs::Blend blend{__shfl_sync(kWholeWarp, earlier, i),
+                                  __shfl_sync(kWholeWarp, later, i)};
       total.sum = blend(total.sum, __shfl_sync(kWholeWarp, own.sum, i));
 #pragma unroll
       for (int j = 0; j < kWidth; ++j) sums.values[j] = blend(sums.values[j], outputs[i].values[j]);
@@ -82,8 +82,8 @@ __global__ void __launch_bounds__(32 * kWarps)
   const int first = static_cast<int>(blockIdx.x) / arguments.tiles * kWarps +
                     uniform(static_cast<int>(threadIdx.x / 32));
   const int step = static_cast<int>(gridDim.x) / arguments.tiles * kWarps;
-  let_next_kernel_start();
-  wait_for_earlier_kernel();
+  pdl_trigger();
+  pdl_wait();
 
   const MergeTask task = call.tasks[tile / call.plan.kv_heads];
   if (task.count == 0) return;
@@ -99,7 +99,7 @@ void launch_merge(const PagedCall& call, const Launch& launch) {
   const Divisor tiles(plan.task_count() * plan.kv_heads);
   const Divisor runs(ceil_div(call.out.head_dim, 32 * kWidth));
   const int most_parts = ceil_div(4 * launch.multiprocessors, int{tiles});
-  const int parts = lesser(ceil_div(plan.slot_rows * runs, kWarps), most_parts);
+  const int parts = min(ceil_div(plan.slot_rows * runs, kWarps), most_parts);
   launch_kernel<merge_kernel<kWidth>>(MergeArguments{call, tiles, runs},
                                       {tiles * parts, 32 * kWarps}, launch, kWhat);
 }
@@ -107,7 +107,7 @@ void launch_merge(const PagedCall& call, const Launch& launch) {
 struct PartsArguments {
   PagedCall call;
   int parts;
-  Divisor team;    ///< The lanes that share four columns, one for each part.
+  Divisor split;   ///< The lanes that share four columns, one for each part.
   Divisor quads;   ///< Of columns, in a row.
   Divisor blocks;  ///< For each sequence and key/value head.
 };
@@ -121,20 +121,20 @@ __global__ void __launch_bounds__(32 * kWarps)
   const int kv_head = head % call.plan.kv_heads;
   const int thread =
       static_cast<int>(blockIdx.x) % arguments.blocks * 32 * kWarps + static_cast<int>(threadIdx.x);
-  const int part = thread % arguments.team;
-  const int row = thread / arguments.team / arguments.quads;
-  const int column = thread / arguments.team % arguments.quads * 4;
+  const int part = thread % arguments.split;
+  const int row = thread / arguments.split / arguments.quads;
+  const int column = thread / arguments.split % arguments.quads * 4;
   const float* partial = call.partials.at(sequence * arguments.parts + part, kv_head, row);
-  let_next_kernel_start();
-  wait_for_earlier_kernel();
+  pdl_trigger();
+  pdl_wait();
 
   const TileRows rows = call.plan.tile_of(sequence, kv_head).rows;
   RowPart own;
   if (row < rows.count && part < arguments.parts) {
     own = {*reinterpret_cast<const float4*>(partial + column),
-           *reinterpret_cast<const RowWeights*>(partial + call.partials.columns)};
+           *reinterpret_cast<const RowProbs*>(partial + call.partials.columns)};
   }
-  const RowPart all = own.over_team(arguments.team, call.score_scale(kv_head));
+  const RowPart all = own.over_team(arguments.split, call.score_scale(kv_head));
   if (row < rows.count && part == 0) call.finish(rows, row, kv_head, column, all);
 }
 
@@ -142,11 +142,11 @@ __global__ void __launch_bounds__(32 * kWarps)
 
 void merge_parts(const PagedCall& call, int parts, const Launch& launch) {
   const PagedPlan& plan = call.plan;
-  const Divisor team(static_cast<int>(std::bit_ceil(static_cast<unsigned>(parts))));
+  const Divisor split(static_cast<int>(std::bit_ceil(static_cast<unsigned>(parts))));
   const Divisor quads(call.partials.columns / 4);
-  const Divisor blocks(ceil_div(plan.slot_rows * quads * team, 32 * kWarps));
+  const Divisor blocks(ceil_div(plan.slot_rows * quads * split, 32 * kWarps));
   launch_kernel<merge_parts_kernel>(
-      PartsArguments{call, parts, team, quads, blocks},
+      PartsArguments{call, parts, split, quads, blocks},
       {sequence_count(plan.problem) * plan.kv_heads * blocks, 32 * kWarps}, launch, kWhat);
 }
 

@@ -17,15 +17,14 @@ FULMEN_DEVICE Range guess_keys(const PagedPlan& plan, int sequence) {
   const PageTable& table = plan.table;
   const int length =
       clamped(__ldcg(table.lengths.data + sequence * table.lengths.stride), 0, table.capacity);
-  return {static_cast<int>(greater<std::int64_t>(length - 1 - plan.problem.window_left, 0)),
-          length};
+  return {static_cast<int>(max<std::int64_t>(length - 1 - plan.problem.window_left, 0)), length};
 }
 
 /// Takes every `step`-th of the `wanted` keys, if it is among `keys`.
 FULMEN_DEVICE void prefetch_keys(const PagedCall& call, int sequence, int kv_head, Range keys,
                                  Range wanted, int step) {
   const PagedPlan& plan = call.plan;
-  for (int key = wanted.begin; key < lesser(wanted.end, plan.table.capacity); key += step) {
+  for (int key = wanted.begin; key < min(wanted.end, plan.table.capacity); key += step) {
     const int entry = __ldcg(plan.entry_of(sequence, key));
     if (key < keys.begin || key >= keys.end) continue;
     const int page = clamped(entry, 0, plan.table.pages - 1);
@@ -47,7 +46,7 @@ FULMEN_DEVICE void prefetch_first_keys(const PagedCall& call, int thread, int th
   if (sequence >= batch) return;
   const int first = (blocks.begin + share * share_size - sequence * blocks.size())
                     << plan.key_shift;
-  const int count = lesser(call.early_keys, lesser(share_size, blocks.size()) << plan.key_shift);
+  const int count = min(call.early_keys, min(share_size, blocks.size()) << plan.key_shift);
   prefetch_keys(call, sequence, static_cast<int>(blockIdx.x) % plan.kv_heads,
                 guess_keys(plan, sequence), {first + thread, first + count}, threads);
 }

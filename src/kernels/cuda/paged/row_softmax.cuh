@@ -22,7 +22,7 @@ struct ScoreScale {
   FULMEN_DEVICE float log2_size() const { return __fmul_rn(size, kLog2E); }
   FULMEN_DEVICE float hidden() const { return sign * -kInfinity; }
 
-  /// What moves weights from one reference to a higher one.
+  /// What moves probabilities from one reference to a higher one.
   FULMEN_DEVICE float factor(float from, float to) const {
     return fast_exp2(__fmul_rn(from - (to == -kInfinity ? 0.0F : to), log2_size()));
   }
@@ -33,9 +33,9 @@ struct RowEnd {
   float lse;
 };
 
-/// A row's weights over some keys. With its unnormalised output, that is a partial result. Every
-/// rounding here is spelled out, because two kernels must fold these to the same bits.
-struct alignas(8) RowWeights {
+/// A row's probabilities over some keys. With its unnormalised output, that is a partial result.
+/// Every rounding here is spelled out, because two kernels must merge these to the same bits.
+struct alignas(8) RowProbs {
   float reference = -kInfinity;
   float sum = 0.0F;
 
@@ -48,7 +48,7 @@ struct alignas(8) RowWeights {
   };
 
   /// Takes in later keys, and gives what does the same to the outputs.
-  FULMEN_DEVICE Blend fold(RowWeights later, ScoreScale scale) {
+  FULMEN_DEVICE Blend fold(RowProbs later, ScoreScale scale) {
     const float top = fmaxf(reference, later.reference);
     const Blend blend{scale.factor(reference, top), scale.factor(later.reference, top)};
     *this = {top, blend(sum, later.sum)};
@@ -67,7 +67,7 @@ struct alignas(8) RowWeights {
     return {normaliser(value_scale), lse(scale)};
   }
 
-  /// A sink of -inf changes no bit, and one whose weight overflows gives the factor 0.
+  /// A sink of -inf changes no bit, and one whose probability overflows gives the factor 0.
   FULMEN_DEVICE RowEnd end(ScoreScale scale, float value_scale, float sink) const {
     if (sum == 0.0F) return {0.0F, sink};
     const auto exp = [](float x) { return fast_exp2(__fmul_rn(x, kLog2E)); };
@@ -80,27 +80,28 @@ struct alignas(8) RowWeights {
 
 class RowSoftmax {
  public:
-  /// Turns raw products, with scale.hidden() for hidden keys, into weights, and rescales `output`
-  /// where a reference rises. Scores that are `rising` from block to block skip the first try.
+  /// Turns raw products, with scale.hidden() for hidden keys, into probabilities, and rescales
+  /// `output` where a reference rises. Scores that are `rising` from block to block skip the first
+  /// try.
   template <typename T, int kKeys, int kHeadDim>
-  FULMEN_DEVICE void weigh(Accumulator<kKeys>& scores, ScoreScale scale, Operand<T, kKeys>& weights,
+  FULMEN_DEVICE void weigh(Accumulator<kKeys>& scores, ScoreScale scale, Operand<T, kKeys>& probs,
                            Accumulator<kHeadDim>& output, bool rising = false) {
     float sums[2] = {kInfinity, kInfinity};
     if (started_ && !rising) {
       Accumulator<kKeys> powers = scores;
       exponentiate(powers, scale.sign * scale.log2_size(), offset_);
-      collect(powers, weights, sums);
+      collect(powers, probs, sums);
     }
     const bool failed[2] = {!(sums[0] <= kLargestSum), !(sums[1] <= kLargestSum)};
     if (any_lane(failed[0] || failed[1])) {
       rebase(scores, scale, failed, output);
-      collect(scores, weights, sums);
+      collect(scores, probs, sums);
     }
     sum_[0] = __fadd_rn(sum_[0], sums[0]);
     sum_[1] = __fadd_rn(sum_[1], sums[1]);
   }
 
-  FULMEN_DEVICE RowWeights row(int half) const { return {reference_[half], quad_sum(sum_[half])}; }
+  FULMEN_DEVICE RowProbs row(int half) const { return {reference_[half], quad_sum(sum_[half])}; }
 
  private:
   /// Raises the reference of the rows that failed, and leaves powers in `scores`.
@@ -134,7 +135,7 @@ class RowSoftmax {
   float reference_[2] = {-kInfinity, -kInfinity};
   /// -reference in log2 units, or +inf, which makes a first try fail, when that is unusable.
   float offset_[2] = {kInfinity, kInfinity};
-  /// This lane's share of each row's sum of weights.
+  /// This lane's share of each row's sum of probabilities.
   float sum_[2] = {0.0F, 0.0F};
   bool started_ = false;
 };

@@ -1,4 +1,4 @@
-// Cuts paged attention into pieces, from lengths that only the GPU knows.
+// Cuts paged attention into work items, from lengths that only the GPU knows.
 //
 // A row is one head of one token, and a tile is some rows that read the same key/value head.
 // Tiles are of two kinds:
@@ -11,7 +11,7 @@
 // Whole: prefill. Workers take these from a counter when their share is done, dearest first.
 //
 // In the invariant mode a row's keys are always summed split by split, with splits at fixed
-// positions, and cuts move to the next split. Who folds the splits together then makes no
+// positions, and cuts move to the next split. Who merges the splits together then makes no
 // difference.
 #pragma once
 
@@ -44,7 +44,7 @@ class Split {
   }
 
   static FULMEN_HOST_DEVICE int start_of(int index) {
-    const int octave = greater(index / kPerOctave - 1, 0);
+    const int octave = max(index / kPerOctave - 1, 0);
     return (index - octave * kPerOctave) << (octave + kLeastShift);
   }
 
@@ -70,7 +70,7 @@ struct TileRows {
 };
 
 /// Some blocks of keys, for one tile.
-struct Piece {
+struct WorkItem {
   Sequence sequence;
   TileRows rows;
   int index = 0;  ///< The sequence's.
@@ -94,8 +94,8 @@ struct PagedWork {
   int whole_tiles;
 
   [[nodiscard]] FULMEN_HOST_DEVICE PagedWork plus(PagedWork other) const {
-    return {lesser(shared_blocks + other.shared_blocks, int{kMostPagedWork}),
-            lesser(whole_tiles + other.whole_tiles, int{kMostPagedWork})};
+    return {min(shared_blocks + other.shared_blocks, int{kMostPagedWork}),
+            min(whole_tiles + other.whole_tiles, int{kMostPagedWork})};
   }
 };
 
@@ -134,13 +134,13 @@ struct PagedPlan {
         tile_rows(rows.tile),
         taken_rows{rows.least, rows.most + 1},
         workers(worker_count),
-        shares(greater(workers / problem.kv_heads, 1)),
-        slot_rows(lesser(most_rows(), invariant ? clamped<int>(group, 16, rows.tile) : rows.tile)),
-        share_slots(invariant ? Split(greater(table.capacity - 1, 0)).index() + 1 : 2),
+        shares(max(workers / problem.kv_heads, 1)),
+        slot_rows(min(most_rows(), invariant ? clamped<int>(group, 16, rows.tile) : rows.tile)),
+        share_slots(invariant ? Split(max(table.capacity - 1, 0)).index() + 1 : 2),
         shares_chunks(!invariant && all_rows() < std::int64_t{2} * workers * rows.tile),
         tasks_by_sequence(!problem.packed() && !may_have_whole_tiles() && problem.batch < shares) {}
 
-  [[nodiscard]] int most_rows() const { return lesser(problem.q_rows * group, taken_rows.end - 1); }
+  [[nodiscard]] int most_rows() const { return min(problem.q_rows * group, taken_rows.end - 1); }
   [[nodiscard]] std::int64_t all_rows() const {
     return std::int64_t{problem.tensor_batch()} * problem.q_rows * problem.heads;
   }
@@ -151,7 +151,7 @@ struct PagedPlan {
 
   [[nodiscard]] int task_count() const { return tasks_by_sequence ? problem.batch : shares; }
   [[nodiscard]] int slot_count() const {
-    return share_slots * (invariant ? lesser<int>(shares, sequence_count(problem)) : shares);
+    return share_slots * (invariant ? min<int>(shares, sequence_count(problem)) : shares);
   }
 
   /// The table's entry for a key below the capacity.
@@ -169,9 +169,10 @@ struct PagedPlan {
     return Split(block << key_shift);
   }
 
-  /// Where the sum that has reached `key` is next put away, in a piece whose keys stop at `end`.
+  /// Where the sum that has reached `key` is next put away, in a work item whose keys stop at
+  /// `end`.
   [[nodiscard]] FULMEN_HOST_DEVICE int end_of_split(int key, int end) const {
-    return invariant ? lesser(Split(key).end(), end) : end;
+    return invariant ? min(Split(key).end(), end) : end;
   }
 
   [[nodiscard]] FULMEN_HOST_DEVICE PagedSequence at(int index) const {
@@ -184,42 +185,42 @@ struct PagedPlan {
     if (rows > slot_rows && !(shares_chunks && sequence.q_len <= keys.size() / 4)) {
       return {sequence, keys, blocks, {0, tiles}};
     }
-    const auto all = lesser<std::int64_t>(std::int64_t{tiles} * blocks.size(), kMostPagedWork);
+    const auto all = min<std::int64_t>(std::int64_t{tiles} * blocks.size(), kMostPagedWork);
     return {sequence, keys, blocks, {static_cast<int>(all), 0}};
   }
 
   /// With no schedule: one of so many equal parts of the keys of a sequence that has a single tile.
-  [[nodiscard]] FULMEN_HOST_DEVICE Piece part_of(int index, int kv_head, int part,
-                                                 Divisor parts) const {
-    Piece piece = tile_of(index, kv_head);
-    piece.blocks = share_of(piece.blocks, part, parts);
-    return piece;
+  [[nodiscard]] FULMEN_HOST_DEVICE WorkItem part_of(int index, int kv_head, int part,
+                                                    Divisor parts) const {
+    WorkItem item = tile_of(index, kv_head);
+    item.blocks = share_of(item.blocks, part, parts);
+    return item;
   }
 
-  [[nodiscard]] FULMEN_HOST_DEVICE Piece tile_of(int index, int kv_head) const {
-    Piece piece;
-    const Sequence& sequence = piece.sequence = paged_sequence_at(problem, table, index);
-    piece.rows = {sequence.batch, sequence.q_start, 0, sequence.q_len * group,
-                  index >= problem.batch};
-    piece.index = index;
-    piece.kv_head = kv_head;
-    piece.keys = sequence.keys_seen_by_any({0, sequence.q_len});
-    piece.blocks = blocks_of(piece.keys);
-    piece.read_once = true;
-    return piece;
+  [[nodiscard]] FULMEN_HOST_DEVICE WorkItem tile_of(int index, int kv_head) const {
+    WorkItem item;
+    const Sequence& sequence = item.sequence = paged_sequence_at(problem, table, index);
+    item.rows = {sequence.batch, sequence.q_start, 0, sequence.q_len * group,
+                 index >= problem.batch};
+    item.index = index;
+    item.kv_head = kv_head;
+    item.keys = sequence.keys_seen_by_any({0, sequence.q_len});
+    item.blocks = blocks_of(item.keys);
+    item.read_once = true;
+    return item;
   }
 
   /// For the invariant mode with tasks by sequence: such a tile's keys in one of the table's
   /// splits. That may be no block at all.
-  [[nodiscard]] FULMEN_HOST_DEVICE Piece split_piece(Piece whole, int split,
-                                                     MergeTask* tasks) const {
+  [[nodiscard]] FULMEN_HOST_DEVICE WorkItem split_item(WorkItem whole, int split,
+                                                       MergeTask* tasks) const {
     const Range all = whole.blocks;
     const int first = split_of(all.begin).index();
     const int count = split_of(all.end - 1).index() - first + 1;
     const MergeTask task{whole.rows, whole.index * share_slots, count > 1 ? count : 0};
     if (split == 0 && whole.kv_head == 0) tasks[whole.index] = task;
-    whole.blocks = {greater(all.begin, Split::start_of(split) >> key_shift),
-                    lesser(all.end, Split::start_of(split + 1) >> key_shift)};
+    whole.blocks = {max(all.begin, Split::start_of(split) >> key_shift),
+                    min(all.end, Split::start_of(split + 1) >> key_shift)};
     if (count > 1) whole.slot = task.slot + split - first;
     return whole;
   }
@@ -229,15 +230,15 @@ struct PagedPlan {
   }
 };
 
-/// One worker's way through its pieces. Every worker first adds up all the sequences for itself,
-/// which takes less time than a kernel that did it once.
-class PieceScheduler {
+/// One worker's way through its work items. Every worker first adds up all the sequences for
+/// itself, which takes less time than a kernel that did it once.
+class SplitKvScheduler {
  public:
   /// The sequences are added up in this many runs, one for each lane of a warp.
   static constexpr int kRuns = 32;
 
   static FULMEN_HOST_DEVICE PagedWork work_of_run(const PagedPlan& plan, int run) {
-    const int end = lesser((run + 1) * run_length(plan), sequence_count(plan.problem));
+    const int end = min((run + 1) * run_length(plan), sequence_count(plan.problem));
     PagedWork work{};
     for (int index = run * run_length(plan); index < end; ++index) {
       work = work.plus(plan.at(index).work);
@@ -249,19 +250,19 @@ class PieceScheduler {
   FULMEN_HOST_DEVICE void set_total(int run, PagedWork total) { totals_[run] = total; }
 
   FULMEN_HOST_DEVICE void start(const PagedPlan& plan, int worker) {
-    share_size_ = greater((totals_[kRuns - 1].shared_blocks + plan.shares - 1) / plan.shares, 1);
+    share_size_ = max((totals_[kRuns - 1].shared_blocks + plan.shares - 1) / plan.shares, 1);
     item_ = worker - plan.workers;
     position_ = end_ = 0;
     sharing_ = true;
   }
 
-  /// Gives the worker's next piece of a shared tile, while there is one.
-  FULMEN_HOST_DEVICE Piece next_in_share(const PagedPlan& plan, MergeTask* tasks) {
+  /// Gives the worker's next work item of a shared tile, while there is one.
+  FULMEN_HOST_DEVICE WorkItem next_in_share(const PagedPlan& plan, MergeTask* tasks) {
     while (sharing_) {
       if (position_ == end_) {
         open_share(plan, tasks);
-      } else if (const Piece piece = next_shared(plan, tasks); !piece.blocks.empty()) {
-        return piece;
+      } else if (const WorkItem item = next_shared(plan, tasks); !item.blocks.empty()) {
+        return item;
       }
     }
     return {};
@@ -269,12 +270,12 @@ class PieceScheduler {
 
   /// The same, and then whole tiles. take() gives 0, 1, 2, ... over all workers.
   template <typename Take>
-  FULMEN_HOST_DEVICE Piece next(const PagedPlan& plan, MergeTask* tasks, const Take& take) {
-    if (const Piece piece = next_in_share(plan, tasks); !piece.blocks.empty()) return piece;
-    const int tiles = lesser(totals_[kRuns - 1].whole_tiles, kMostPagedWork / plan.kv_heads);
+  FULMEN_HOST_DEVICE WorkItem next(const PagedPlan& plan, MergeTask* tasks, const Take& take) {
+    if (const WorkItem item = next_in_share(plan, tasks); !item.blocks.empty()) return item;
+    const int tiles = min(totals_[kRuns - 1].whole_tiles, kMostPagedWork / plan.kv_heads);
     if (tiles == 0) return {};
-    const int item = take();
-    return item < tiles * plan.kv_heads ? whole_tile(plan, item) : Piece{};
+    const int taken = take();
+    return taken < tiles * plan.kv_heads ? whole_tile(plan, taken) : WorkItem{};
   }
 
  private:
@@ -294,8 +295,8 @@ class PieceScheduler {
     sharing_ = share < plan.shares;
     if (!sharing_) return;
     const int total = totals_[kRuns - 1].shared_blocks;
-    position_ = lesser(share * share_size_, total);
-    end_ = lesser(position_ + share_size_, total);
+    position_ = min(share * share_size_, total);
+    end_ = min(position_ + share_size_, total);
     if (!plan.tasks_by_sequence && item_ % plan.kv_heads == 0) tasks[share].count = 0;
   }
 
@@ -317,65 +318,65 @@ class PieceScheduler {
     }
   }
 
-  FULMEN_HOST_DEVICE Piece piece_of(const PagedPlan& plan, int tile, int kv_head) const {
+  FULMEN_HOST_DEVICE WorkItem item_of(const PagedPlan& plan, int tile, int kv_head) const {
     const Sequence& sequence = found_.sequence;
     const int first = tile * plan.tile_rows;
-    const int count = lesser<int>(sequence.q_len * plan.group - first, plan.tile_rows);
-    Piece piece;
-    piece.sequence = sequence;
-    piece.rows = {sequence.batch, sequence.q_start, first, count, index_ >= plan.problem.batch};
-    piece.index = index_;
-    piece.keys = found_.keys;
-    piece.kv_head = kv_head;
-    piece.read_once = count == sequence.q_len * plan.group;
-    return piece;
+    const int count = min<int>(sequence.q_len * plan.group - first, plan.tile_rows);
+    WorkItem item;
+    item.sequence = sequence;
+    item.rows = {sequence.batch, sequence.q_start, first, count, index_ >= plan.problem.batch};
+    item.index = index_;
+    item.keys = found_.keys;
+    item.kv_head = kv_head;
+    item.read_once = count == sequence.q_len * plan.group;
+    return item;
   }
 
-  FULMEN_HOST_DEVICE Piece next_shared(const PagedPlan& plan, MergeTask* tasks) {
+  FULMEN_HOST_DEVICE WorkItem next_shared(const PagedPlan& plan, MergeTask* tasks) {
     const PagedSequence& found = seek(plan, position_);
     const Range all = found.blocks;
     const int tile = position_ - start_ < all.size() ? 0 : (position_ - start_) / all.size();
     const int tile_start = start_ + tile * all.size();
-    const int tile_end = lesser(tile_start + all.size(), int{kMostPagedWork});
-    const int stop = lesser(tile_end, end_);
-    Piece piece = piece_of(plan, tile, item_ % plan.kv_heads);
-    piece.blocks = {all.begin + position_ - tile_start, all.begin + stop - tile_start};
+    const int tile_end = min(tile_start + all.size(), int{kMostPagedWork});
+    const int stop = min(tile_end, end_);
+    WorkItem item = item_of(plan, tile, item_ % plan.kv_heads);
+    item.blocks = {all.begin + position_ - tile_start, all.begin + stop - tile_start};
     const bool first = position_ == tile_start;
     position_ = stop;
     if (first && stop == tile_end) {
-      if (plan.tasks_by_sequence && piece.kv_head == 0) tasks[index_].count = 0;
-      return piece;
+      if (plan.tasks_by_sequence && item.kv_head == 0) tasks[index_].count = 0;
+      return item;
     }
 
     const int first_share = tile_start / share_size_;
     // In the invariant mode a shared sequence has one tile, so both numbers rise from tile to tile.
-    const int place = plan.invariant ? lesser(first_share, index_) : first_share;
-    MergeTask task{piece.rows, place * plan.share_slots,
+    const int place = plan.invariant ? min(first_share, index_) : first_share;
+    MergeTask task{item.rows, place * plan.share_slots,
                    (tile_end - 1) / share_size_ - first_share + 1};
-    piece.slot = task.slot + item_ / plan.kv_heads - first_share;
+    item.slot = task.slot + item_ / plan.kv_heads - first_share;
     if (plan.invariant) {
       const auto aligned = [&](int block) {
-        return lesser(plan.split_of(block - 1).end() >> plan.key_shift, all.end);
+        return min(plan.split_of(block - 1).end() >> plan.key_shift, all.end);
       };
-      piece.blocks = {first ? all.begin : aligned(piece.blocks.begin), aligned(piece.blocks.end)};
+      item.blocks = {first ? all.begin : aligned(item.blocks.begin), aligned(item.blocks.end)};
       const int first_split = plan.split_of(all.begin).index();
       task.count = plan.split_of(all.end - 1).index() - first_split + 1;
-      piece.slot = task.slot + plan.split_of(piece.blocks.begin).index() - first_split;
+      item.slot = task.slot + plan.split_of(item.blocks.begin).index() - first_split;
     }
-    if (first && piece.kv_head == 0) tasks[plan.tasks_by_sequence ? index_ : first_share] = task;
-    return piece;
+    if (first && item.kv_head == 0) tasks[plan.tasks_by_sequence ? index_ : first_share] = task;
+    return item;
   }
 
-  FULMEN_HOST_DEVICE Piece whole_tile(const PagedPlan& plan, int item) {
+  FULMEN_HOST_DEVICE WorkItem whole_tile(const PagedPlan& plan, int taken) {
     const Divisor kv_heads = plan.kv_heads;
-    const PagedSequence& found = seek(plan, item / kv_heads);
-    const Work work = planned_work(item - start_ * kv_heads, found.work.whole_tiles, kv_heads,
+    const PagedSequence& found = seek(plan, taken / kv_heads);
+    const Work work = planned_work(taken - start_ * kv_heads, found.work.whole_tiles, kv_heads,
                                    section_kv_heads(plan.problem, found.keys.size()));
-    Piece piece = piece_of(plan, work.tile, work.head);
-    const int last_row = piece.rows.first + piece.rows.count - 1;
-    piece.blocks = plan.blocks_of(found.sequence.keys_seen_by_any(
-        {piece.rows.first / plan.group, last_row / plan.group + 1}));
-    return piece;
+    WorkItem item = item_of(plan, work.tile, work.head);
+    const int last_row = item.rows.first + item.rows.count - 1;
+    item.blocks = plan.blocks_of(
+        found.sequence.keys_seen_by_any({item.rows.first / plan.group, last_row / plan.group + 1}));
+    return item;
   }
 
   // This lives in shared memory, and is never constructed.

@@ -1,4 +1,4 @@
-// Puts a warp's result over each split of a piece (split_kv.h) where it belongs.
+// Puts a warp's result over each split of a work item (split_kv.h) where it belongs.
 #pragma once
 
 #include "kernels/cuda/paged/call.cuh"
@@ -12,24 +12,24 @@ class SplitResults {
   /// The room that a warp needs for its output over the earlier splits.
   static constexpr int kWarpWords = 16 * kColumns / 4;
 
-  FULMEN_DEVICE void open_piece() { done_ = 0; }
+  FULMEN_DEVICE void open_item() { done_ = 0; }
 
   /// `row` and `column` are the warp's first in the tile. `more` says that another split follows.
   template <typename T>
-  FULMEN_DEVICE void close(const PagedCall& call, const Piece& piece, int row, int column,
+  FULMEN_DEVICE void close(const PagedCall& call, const WorkItem& item, int row, int column,
                            ScoreScale scale, const RowSoftmax& softmax,
                            Accumulator<kColumns>& output, float4* room, bool more) {
-    if (row < uniform(piece.rows.count)) {
-      RowWeights rows[2] = {softmax.row(0), softmax.row(1)};
-      const int slot = uniform(piece.slot);
+    if (row < uniform(item.rows.count)) {
+      RowProbs rows[2] = {softmax.row(0), softmax.row(1)};
+      const int slot = uniform(item.slot);
       if (slot >= 0) {
-        store_partial(call, piece, slot + done_, row, column, output, rows);
+        store_partial(call, item, slot + done_, row, column, output, rows);
       } else {
-        if (done_ > 0) fold_in(room + lane_index(), scale, output, rows);
+        if (done_ > 0) merge_in(room + lane_index(), scale, output, rows);
         if (more) {
-          fold_out(room + lane_index(), output, rows);
+          merge_out(room + lane_index(), output, rows);
         } else {
-          call.finish_rows<T>(piece.rows, row, piece.kv_head, column, output, rows);
+          call.finish_rows<T>(item.rows, row, item.kv_head, column, output, rows);
         }
       }
     }
@@ -37,14 +37,14 @@ class SplitResults {
   }
 
  private:
-  static FULMEN_DEVICE void store_partial(const PagedCall& call, const Piece& piece, int slot,
+  static FULMEN_DEVICE void store_partial(const PagedCall& call, const WorkItem& item, int slot,
                                           int row, int column, const Accumulator<kColumns>& output,
-                                          const RowWeights (&rows)[2]) {
+                                          const RowProbs (&rows)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int own = row + fragment_row(lane_index(), half);
-      const bool exists = own < piece.rows.count;
-      float* target = call.partials.at(slot, piece.kv_head, own);
+      const bool exists = own < item.rows.count;
+      float* target = call.partials.at(slot, item.kv_head, own);
       store_wide(output, half, target + column, exists ? kColumns : 0);
       store_if(exists && column == 0 && lane_index() % 4 == 0, target + call.partials.columns,
                rows[half].reference, rows[half].sum);
@@ -52,12 +52,12 @@ class SplitResults {
   }
 
   /// A thread's words are in register order, 32 apart.
-  FULMEN_DEVICE void fold_in(const float4* earlier, ScoreScale scale, Accumulator<kColumns>& output,
-                             RowWeights (&rows)[2]) {
-    const auto upper = folded_[0].fold(rows[0], scale);
-    const auto lower = folded_[1].fold(rows[1], scale);
-    rows[0] = folded_[0];
-    rows[1] = folded_[1];
+  FULMEN_DEVICE void merge_in(const float4* earlier, ScoreScale scale,
+                              Accumulator<kColumns>& output, RowProbs (&rows)[2]) {
+    const auto upper = merged_[0].fold(rows[0], scale);
+    const auto lower = merged_[1].fold(rows[1], scale);
+    rows[0] = merged_[0];
+    rows[1] = merged_[1];
 #pragma unroll
     for (int i = 0; i < output.kSize; i += 4) {
       const float4 word = earlier[i / 4 * 32];
@@ -68,10 +68,10 @@ class SplitResults {
     }
   }
 
-  FULMEN_DEVICE void fold_out(float4* target, const Accumulator<kColumns>& output,
-                              const RowWeights (&rows)[2]) {
-    folded_[0] = rows[0];
-    folded_[1] = rows[1];
+  FULMEN_DEVICE void merge_out(float4* target, const Accumulator<kColumns>& output,
+                               const RowProbs (&rows)[2]) {
+    merged_[0] = rows[0];
+    merged_[1] = rows[1];
 #pragma unroll
     for (int i = 0; i < output.kSize; i += 4) {
       target[i / 4 * 32] = {output[i], output[i + 1], output[i + 2], output[i + 3]};
@@ -79,7 +79,7 @@ class SplitResults {
   }
 
   int done_;
-  RowWeights folded_[2];
+  RowProbs merged_[2];
 };
 
 }  // namespace fulmen::kernels::cuda

@@ -1,4 +1,4 @@
-// For paged kernels whose whole block works on one piece (split_kv.h) at a time.
+// For paged kernels whose whole block works on one work item (split_kv.h) at a time.
 #pragma once
 
 #include "kernels/cuda/device/launch.cuh"
@@ -8,34 +8,33 @@
 namespace fulmen::kernels::cuda {
 
 /// Lies in shared memory.
-class alignas(16) PieceLoop {
+class alignas(16) WorkLoop {
  public:
-  /// Calls visit(piece) from all threads, with a barrier before each.
+  /// Calls visit(work item) from all threads, with a barrier before each.
   template <typename Visit>
   FULMEN_DEVICE void run(const PagedCall& call, const Visit& visit) {
-    let_next_kernel_start();
-    wait_for_earlier_kernel();
+    pdl_trigger();
+    pdl_wait();
     if (threadIdx.x < 32) start_scheduler(scheduler_, call.plan);
     for (int step = 0;; step ^= 1) {
-      Piece& piece = pieces_[step];
+      WorkItem& item = items_[step];
       if (threadIdx.x == 0) {
-        piece = scheduler_.next(call.plan, call.tasks, [&] { return atomicAdd(call.counter, 1); });
+        item = scheduler_.next(call.plan, call.tasks, [&] { return atomicAdd(call.counter, 1); });
       }
       __syncthreads();
-      if (piece.blocks.empty()) return;
-      visit(piece);
+      if (item.blocks.empty()) return;
+      visit(item);
     }
   }
 
  private:
-  Piece pieces_[2];
-  PieceScheduler scheduler_;
+  WorkItem items_[2];
+  SplitKvScheduler scheduler_;
 };
 
 /// Launches such a kernel, whose arguments have a `call`, with those before and after it.
 template <auto kKernel, typename Arguments>
-void launch_pieces(const Arguments& arguments, int threads, int shared_bytes,
-                   const Launch& launch) {
+void launch_items(const Arguments& arguments, int threads, int shared_bytes, const Launch& launch) {
   const PagedCall& call = arguments.call;
   if (call.plan.may_have_whole_tiles()) clear_counter(call.counter, launch);
   launch_kernel<kKernel>(arguments, {call.plan.workers, threads, shared_bytes}, launch,

@@ -23,7 +23,8 @@ struct Fp4 {
       const float scale = fp4::scale_of(byte, DType::kUInt8);
       return pack_pair<T>(scale, scale);
     };
-    const uint2 pairs = is_mx ? uint2{both(bytes & 0xFF), both(bytes >> 8)} : widen_fp8<T>(bytes);
+    const uint2 pairs =
+        is_mx ? uint2{both(bytes & 0xFF), both(bytes >> 8)} : dequantize_fp8<T>(bytes);
     if constexpr (kHalf) return pairs;
     return {times(pairs.x, kBoth * 0x6E80), times(pairs.y, kBoth * 0x6E80)};  // 2^94
   }

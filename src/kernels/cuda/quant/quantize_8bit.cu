@@ -53,8 +53,8 @@ __global__ void __launch_bounds__(32 * kMostWarps)
     std::uint8_t at[kRun];
   };
   auto& largest = dynamic_shared<float[kMostWarps]>();
-  let_next_kernel_start();
-  wait_for_earlier_kernel();
+  pdl_trigger();
+  pdl_wait();
   const int row = static_cast<int>(blockIdx.x);
   const int first = static_cast<int>(threadIdx.x) * kRun;
   const int threads = static_cast<int>(blockDim.x);
@@ -73,8 +73,7 @@ __global__ void __launch_bounds__(32 * kMostWarps)
 
   const bool integers = params.target.dtype == DType::kInt8;
   const float scale =
-      top == 0 ? 1.0F
-               : greater(top / (integers ? 127.0F : 448.0F), std::numeric_limits<float>::min());
+      top == 0 ? 1.0F : max(top / (integers ? 127.0F : 448.0F), std::numeric_limits<float>::min());
   if (threadIdx.x == 0) params.scales[row] = scale;
   auto* target = static_cast<std::uint8_t*>(params.target.data);
   const Quotient over(scale);

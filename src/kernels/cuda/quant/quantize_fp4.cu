@@ -12,7 +12,7 @@ constexpr int kWarps = 8;
 
 __global__ void __launch_bounds__(32 * kWarps)
     quantize_fp4_kernel(const __grid_constant__ QuantizeFp4Params params) {
-  wait_for_earlier_kernel();
+  pdl_wait();
   const int row = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / 32);
   if (row >= params.rows) return;
   const auto value_at = [&](int column) {

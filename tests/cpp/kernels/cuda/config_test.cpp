@@ -30,21 +30,21 @@ AttentionProblem packed(int batch, int rows, int heads, int head_dim) {
   return problem;
 }
 
-bool together(const AttentionProblem& problem, bool deterministic = false) {
+bool fused_dq(const AttentionProblem& problem, bool deterministic = false) {
   AttentionBackwardParams params;
   params.problem = problem;
   params.deterministic = deterministic;
-  return runs_together(params, problem.head_dim);
+  return fuses_dq(params, problem.head_dim);
 }
 
 double workspace_over_q(const AttentionProblem& problem) {
-  const BackwardConfig config = backward_config(problem.head_dim, together(problem));
+  const BackwardConfig config = backward_config(problem.head_dim, fused_dq(problem));
   AttentionBackwardParams params;
   params.problem = problem;
-  AttentionVariant variant;
-  variant.value_dim = problem.head_dim;
+  ScoreModParams mod_params;
+  mod_params.value_dim = problem.head_dim;
   return static_cast<double>(
-             cuda::BackwardWorkspace(params, variant, config.cuts(), kMultiprocessors).bytes()) /
+             cuda::BackwardWorkspace(params, mod_params, config.cuts(), kMultiprocessors).bytes()) /
          (2.0 * problem.tensor_batch() * problem.q_rows * problem.heads * problem.head_dim);
 }
 
@@ -67,8 +67,8 @@ TEST(Pairing, NeverJoinsHeadsOfDifferentGroups) {
 
 TEST(BackwardConfig, DeterministicRunsUseNoAtomics) {
   for (const int head_dim : {64, 128}) {
-    EXPECT_TRUE(together(dense(1, 32768, 8, 8, head_dim)));
-    EXPECT_FALSE(together(dense(1, 32768, 8, 8, head_dim), true));
+    EXPECT_TRUE(fused_dq(dense(1, 32768, 8, 8, head_dim)));
+    EXPECT_FALSE(fused_dq(dense(1, 32768, 8, 8, head_dim), true));
   }
 }
 
@@ -84,17 +84,17 @@ TEST(BackwardConfig, SplitsKeysOnlyWhenTheyCannotFillTheGpu) {
 
 TEST(ScoreClass, IsTheLeastThatServes) {
   float number = 0;
-  AttentionVariant variant;
-  variant.sinks.data = &number;
-  EXPECT_EQ(cuda::score_class(variant), ScoreClass::kPlain);
-  variant.softcap = 30;
-  EXPECT_EQ(cuda::score_class(variant), ScoreClass::kArithmetic);
-  EXPECT_EQ(cuda::sole_option(variant, DType::kBFloat16), cuda::SoleOption::kSoftcap);
-  variant.mask.data = &number;
-  EXPECT_EQ(cuda::score_class(variant), ScoreClass::kAll);
-  EXPECT_EQ(cuda::sole_option(variant, DType::kBFloat16), cuda::SoleOption::kNone);
-  variant.softcap = 0;
-  EXPECT_EQ(cuda::score_class(variant), ScoreClass::kLoaded);
+  ScoreModParams mod_params;
+  mod_params.sinks.data = &number;
+  EXPECT_EQ(cuda::score_class(mod_params), ScoreClass::kPlain);
+  mod_params.softcap = 30;
+  EXPECT_EQ(cuda::score_class(mod_params), ScoreClass::kArithmetic);
+  EXPECT_EQ(cuda::single_option(mod_params, DType::kBFloat16), cuda::SingleOption::kSoftcap);
+  mod_params.mask.data = &number;
+  EXPECT_EQ(cuda::score_class(mod_params), ScoreClass::kAll);
+  EXPECT_EQ(cuda::single_option(mod_params, DType::kBFloat16), cuda::SingleOption::kNone);
+  mod_params.softcap = 0;
+  EXPECT_EQ(cuda::score_class(mod_params), ScoreClass::kLoaded);
 }
 
 TEST(Sm80Config, WideHeadsTakeLongStepsUnlessThatCostsABlockOrDoesNotFit) {

@@ -36,18 +36,18 @@ struct Batch {
   }
 };
 
-/// All the workers' pieces. They take turns, as they would at the counter.
+/// All the workers' work items. They take turns, as they would at the counter.
 struct Schedule {
   std::vector<MergeTask> tasks;
-  std::vector<std::vector<Piece>> pieces;
+  std::vector<std::vector<WorkItem>> items;
 
   explicit Schedule(const PagedPlan& plan)
-      : tasks(plan.task_count(), {{}, 0, -1}), pieces(plan.workers) {
-    std::vector<PieceScheduler> schedulers(plan.workers);
+      : tasks(plan.task_count(), {{}, 0, -1}), items(plan.workers) {
+    std::vector<SplitKvScheduler> schedulers(plan.workers);
     PagedWork total{};
-    for (int run = 0; run < PieceScheduler::kRuns; ++run) {
-      total = total.plus(PieceScheduler::work_of_run(plan, run));
-      for (PieceScheduler& scheduler : schedulers) scheduler.set_total(run, total);
+    for (int run = 0; run < SplitKvScheduler::kRuns; ++run) {
+      total = total.plus(SplitKvScheduler::work_of_run(plan, run));
+      for (SplitKvScheduler& scheduler : schedulers) scheduler.set_total(run, total);
     }
     std::set<int> busy;
     for (int worker = 0; worker < plan.workers; ++worker) {
@@ -56,40 +56,41 @@ struct Schedule {
     }
     for (int counter = 0; !busy.empty();) {
       std::erase_if(busy, [&](int worker) {
-        const Piece piece = schedulers[worker].next(plan, tasks.data(), [&] { return counter++; });
-        if (!piece.blocks.empty()) pieces[worker].push_back(piece);
-        return piece.blocks.empty();
+        const WorkItem item =
+            schedulers[worker].next(plan, tasks.data(), [&] { return counter++; });
+        if (!item.blocks.empty()) items[worker].push_back(item);
+        return item.blocks.empty();
       });
     }
   }
 };
 
-/// Checks that a tile's pieces join up, and that the merge finds their results in order.
-void check_tile(const PagedPlan& plan, const Schedule& schedule, std::vector<Piece> pieces) {
-  std::ranges::sort(pieces, {}, [](const Piece& piece) { return piece.blocks.begin; });
-  const Piece& first = pieces.front();
+/// Checks that a tile's work items join up, and that the merge finds their results in order.
+void check_tile(const PagedPlan& plan, const Schedule& schedule, std::vector<WorkItem> items) {
+  std::ranges::sort(items, {}, [](const WorkItem& item) { return item.blocks.begin; });
+  const WorkItem& first = items.front();
   const TileRows rows = first.rows;
   const Range seen = first.sequence.keys_seen_by_any(
       {rows.first / plan.group, (rows.first + rows.count - 1) / plan.group + 1});
   if (!seen.empty()) {
     ASSERT_LE(std::max(first.blocks.begin << kKeyShift, first.keys.begin), seen.begin);
-    ASSERT_GE(std::min(pieces.back().blocks.end << kKeyShift, first.keys.end), seen.end);
+    ASSERT_GE(std::min(items.back().blocks.end << kKeyShift, first.keys.end), seen.end);
   }
   ASSERT_LE(first.keys.end, first.sequence.k_len);
   if (first.slot < 0) {
-    ASSERT_EQ(pieces.size(), 1);
+    ASSERT_EQ(items.size(), 1);
     return;
   }
 
   int block = first.blocks.begin;
   int slot = first.slot;
-  for (const Piece& piece : pieces) {
-    ASSERT_EQ(std::pair(piece.blocks.begin, piece.slot), std::pair(block, slot));
+  for (const WorkItem& item : items) {
+    ASSERT_EQ(std::pair(item.blocks.begin, item.slot), std::pair(block, slot));
     const int first_split = plan.split_of(block).index();
-    block = piece.blocks.end;
+    block = item.blocks.end;
     const int last_split = plan.split_of(block - 1).index();
     slot += plan.invariant ? last_split - first_split + 1 : 1;
-    if (plan.invariant && &piece != &pieces.back()) {
+    if (plan.invariant && &item != &items.back()) {
       ASSERT_EQ(plan.split_of(block).index(), last_split + 1);
     }
   }
@@ -106,18 +107,18 @@ void check_tile(const PagedPlan& plan, const Schedule& schedule, std::vector<Pie
 
 void check(const PagedPlan& plan) {
   const Schedule schedule(plan);
-  std::map<std::tuple<int, int, int>, std::vector<Piece>> tiles;
-  for (const auto& pieces : schedule.pieces) {
-    for (const Piece& piece : pieces) {
-      tiles[{piece.index, piece.kv_head, piece.rows.first}].push_back(piece);
+  std::map<std::tuple<int, int, int>, std::vector<WorkItem>> tiles;
+  for (const auto& items : schedule.items) {
+    for (const WorkItem& item : items) {
+      tiles[{item.index, item.kv_head, item.rows.first}].push_back(item);
     }
   }
   std::int64_t rows = 0;
   int cut = 0;
-  for (const auto& [place, pieces] : tiles) {
-    ASSERT_NO_FATAL_FAILURE(check_tile(plan, schedule, pieces));
-    rows += pieces[0].rows.count;
-    cut += pieces[0].slot >= 0 && pieces[0].kv_head == 0;
+  for (const auto& [place, items] : tiles) {
+    ASSERT_NO_FATAL_FAILURE(check_tile(plan, schedule, items));
+    rows += items[0].rows.count;
+    cut += items[0].slot >= 0 && items[0].kv_head == 0;
   }
   ASSERT_EQ(rows, plan.all_rows());
 
@@ -165,9 +166,9 @@ TEST(PagedSchedule, BalancesTheBytesOfMixedLengths) {
     blocks += ceil_div(length, 1 << kKeyShift);
   }
   const PagedPlan plan(batch.params, kKeyShift, 132);
-  for (const auto& pieces : Schedule(plan).pieces) {
+  for (const auto& items : Schedule(plan).items) {
     int own = 0;
-    for (const Piece& piece : pieces) own += piece.blocks.size();
+    for (const WorkItem& item : items) own += item.blocks.size();
     EXPECT_LE(own, ceil_div(blocks, 16));
   }
 }

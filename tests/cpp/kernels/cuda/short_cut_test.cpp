@@ -9,18 +9,18 @@ using testing::FieldsAre;
 
 constexpr int kMultiprocessors = 132;
 
-TEST(ShortCut, ClustersLittleWorkSpreadsMoreAndLeavesMuchToTheSchedule) {
-  EXPECT_THAT(short_cut(4, 8, kMultiprocessors), FieldsAre(4, true));
-  EXPECT_THAT(short_cut(128, 8, kMultiprocessors), FieldsAre(32, false));
-  EXPECT_THAT(short_cut(4, 200, kMultiprocessors), FieldsAre(1, true));
-  EXPECT_EQ(short_cut(2048, 8, kMultiprocessors).parts, 0);
-  EXPECT_EQ(short_cut(1, 2048, kMultiprocessors).parts, 0);
+TEST(ShortSplit, ClustersLittleWorkSpreadsMoreAndLeavesMuchToTheSchedule) {
+  EXPECT_THAT(short_split(4, 8, kMultiprocessors), FieldsAre(4, true));
+  EXPECT_THAT(short_split(128, 8, kMultiprocessors), FieldsAre(32, false));
+  EXPECT_THAT(short_split(4, 200, kMultiprocessors), FieldsAre(1, true));
+  EXPECT_EQ(short_split(2048, 8, kMultiprocessors).parts, 0);
+  EXPECT_EQ(short_split(1, 2048, kMultiprocessors).parts, 0);
 }
 
-TEST(ShortCut, EveryCutCanBeFoldedAndRunsAllAtOnce) {
+TEST(ShortSplit, EveryCutCanBeFoldedAndRunsAllAtOnce) {
   for (int steps = 1; steps < 300; ++steps) {
     for (int heads = 1; heads < 300; ++heads) {
-      const auto [parts, clustered] = short_cut(steps, heads, kMultiprocessors);
+      const auto [parts, clustered] = short_split(steps, heads, kMultiprocessors);
       if (parts == 0) continue;
       ASSERT_LE(parts * heads, kDecodeBlocks * kMultiprocessors);
       ASSERT_LE(parts, clustered ? 8 : 32);

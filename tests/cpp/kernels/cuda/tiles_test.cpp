@@ -41,8 +41,8 @@ class Meetings {
         counts_(problem.batch * problem.heads * problem.q_rows * problem.k_rows) {}
 
   void add(int batch, int head, Range queries, Range keys) {
-    for (int i = greater(queries.begin, 0); i < lesser(queries.end, problem_.q_rows); ++i) {
-      for (int j = keys.begin; j < lesser(keys.end, problem_.k_rows); ++j) {
+    for (int i = max(queries.begin, 0); i < min(queries.end, problem_.q_rows); ++i) {
+      for (int j = keys.begin; j < min(keys.end, problem_.k_rows); ++j) {
         ++counts_.at(((batch * problem_.heads + head) * problem_.q_rows + i) * problem_.k_rows + j);
       }
     }
@@ -77,7 +77,7 @@ TEST(QueryTiles, MeetEveryVisibleKeyOnceAndWriteEveryRowOnce) {
         ASSERT_GE(first_key, 0);
         meetings.add(tile.sequence.batch, tile.head, {tile.row, tile.row + shape.rows},
                      {first_key, tile.key + shape.keys});
-        rows += Range{greater(tile.row, 0), lesser(tile.row + shape.rows, problem.q_rows)}.size();
+        rows += Range{max(tile.row, 0), min(tile.row + shape.rows, problem.q_rows)}.size();
 
         // The blocks of a cluster must agree on every load.
         const QueryTile twin = tiles.at(block ^ (tiles.cluster() - 1), step);

@@ -18,7 +18,7 @@ constexpr Config config_for(bool narrow, bool keys) {
 /// Pairs are in the order of the products: for S, then for dP.
 struct BackwardArguments {
   SlicedGrid grid;
-  AttentionVariant variant;
+  ScoreModParams mod_params;
   HeadTensor own[2], walked[2];
   cuda::QueryStatistics statistics;
   HeadTensor results[2];  ///< dk and dv, or dq.
@@ -30,9 +30,9 @@ class BackwardBlock {
   FULMEN_DEVICE BackwardBlock(const BackwardArguments& arguments, const cuda::GridTile& tile)
       : arguments_(arguments),
         problem_(arguments.grid.tiles.problem()),
-        variant_(arguments.variant),
+        mod_params_(arguments.mod_params),
         tile_(tile),
-        walk_(kHookBytes<kConfig, kKeys>, arguments.grid.resident),
+        walk_(kScoreModBytes<kConfig, kKeys>, arguments.grid.resident),
         row_(tile.row + walk_.warp_row()),
         column_(arguments.grid.slice() * kConfig.width) {}
 
@@ -51,20 +51,20 @@ class BackwardBlock {
       const auto start_next = [&] {
         if (next.left > 0) enter(next, next.head != step.head);
       };
-      Scores scores, dweights;
+      Scores scores, dprobs;
       walk_.template multiply<cuda::ScoreProduct<!kKeys>>(
           scores, scored, first, active, [&] { walk_.start_multiply(weighed, first); });
-      walk_.template multiply<WeightProduct>(dweights, weighed, first, active, [&] {
+      walk_.template multiply<ProbProduct>(dprobs, weighed, first, active, [&] {
         walk_.start_again(scored.walked, first, column_);
       });
-      if (active) differentiate(scores, dweights, step, view.meets_all(first, kStepRows));
+      if (active) differentiate(scores, dprobs, step, view.meets_all(first, kStepRows));
       if constexpr (kKeys) {
-        walk_.accumulate(results_[0], ones, dweights, scored.walked, first, column_, active,
+        walk_.accumulate(results_[0], ones, dprobs, scored.walked, first, column_, active,
                          [&] { walk_.start_again(weighed.walked, first, column_); });
         walk_.accumulate(results_[1], ones, scores, weighed.walked, first, column_, active,
                          start_next);
       } else {
-        walk_.accumulate(results_[0], ones, dweights, scored.walked, first, column_, active,
+        walk_.accumulate(results_[0], ones, dprobs, scored.walked, first, column_, active,
                          start_next);
       }
       step = next;
@@ -75,12 +75,12 @@ class BackwardBlock {
  private:
   using Scores = typename Walk<kConfig>::Scores;
   /// Sums over wide heads need the finer product for dP too.
-  using WeightProduct =
+  using ProbProduct =
       std::conditional_t<kConfig.narrow(), cuda::ValueProduct, cuda::ScoreProduct<!kKeys>>;
   static constexpr int kResults = kKeys ? 2 : 1;
 
   FULMEN_DEVICE int dim_of(int product) const {
-    return product == 0 ? problem_.head_dim : variant_.value_dim;
+    return product == 0 ? problem_.head_dim : mod_params_.value_dim;
   }
 
   FULMEN_DEVICE Factors<HeadRows, HeadRows> factors(int product, const cuda::Step& step) const {
@@ -116,13 +116,13 @@ class BackwardBlock {
     walk_.start_multiply(factors(0, step), step.first);
     if constexpr (!kConfig.narrow()) {
       if (new_head)
-        own_hook<kKeys>().open(problem_, variant_, tile_.sequence, tile_.index, step.head);
-      own_hook<kKeys>().fetch(variant_, cuda::place_in<kKeys>(step, row_));
+        own_mod<kKeys>().open(problem_, mod_params_, tile_.sequence, tile_.index, step.head);
+      own_mod<kKeys>().fetch(mod_params_, cuda::place_in<kKeys>(step, row_));
     }
   }
 
   /// Leaves P in `scores`, and dS in `dweights`.
-  FULMEN_DEVICE void differentiate(Scores& scores, Scores& dweights, const cuda::Step& step,
+  FULMEN_DEVICE void differentiate(Scores& scores, Scores& dprobs, const cuda::Step& step,
                                    bool whole) {
 #pragma unroll
     for (int i = 0; i < kConfig.tiles; ++i) {
@@ -131,36 +131,36 @@ class BackwardBlock {
       };
       if constexpr (kKeys) {
         const std::int64_t start = padded_row(step.head) + step.first;
-        differentiate_tile(scores[i], dweights[i], step,
+        differentiate_tile(scores[i], dprobs[i], step,
                            cuda::ColumnValues{arguments_.statistics.lse + start},
                            cuda::ColumnValues{arguments_.statistics.delta + start}, hide);
       } else {
-        differentiate_tile(scores[i], dweights[i], step, rows_[i].lse, rows_[i].delta, hide);
+        differentiate_tile(scores[i], dprobs[i], step, rows_[i].lse, rows_[i].delta, hide);
       }
     }
   }
 
   template <typename Values, typename Hide>
   FULMEN_DEVICE void differentiate_tile(Accumulator<kStepRows>& scores,
-                                        Accumulator<kStepRows>& dweights, const cuda::Step& step,
+                                        Accumulator<kStepRows>& dprobs, const cuda::Step& step,
                                         Values lse, Values delta, const Hide& hide) {
     if constexpr (kConfig.narrow()) {
       cuda::finalise_scores(scores, problem_.scale);
       hide(scores);
-      cuda::recompute_final_weights(scores, lse);
+      cuda::recompute_final_probs(scores, lse);
 #pragma unroll
-      for (int i = 0; i < scores.kSize; ++i) dweights[i] = scores[i] * (dweights[i] - delta(i));
+      for (int i = 0; i < scores.kSize; ++i) dprobs[i] = scores[i] * (dprobs[i] - delta(i));
     } else {
       const cuda::ScorePlace place = cuda::place_in<kKeys>(step, row_);
-      auto& hook = own_hook<kKeys>();
-      hook.differentiate(variant_, scores, dweights, place, hook.dropped(variant_, place), lse,
-                         delta, hide);
+      auto& mod = own_mod<kKeys>();
+      mod.differentiate(mod_params_, scores, dprobs, place, mod.dropped(mod_params_, place), lse,
+                        delta, hide);
     }
   }
 
   FULMEN_DEVICE void store() {
     const Sequence& sequence = tile_.sequence;
-    const auto of_head = cuda::ResultFactors::of(problem_, variant_, tile_.index, tile_.kv_head);
+    const auto of_head = cuda::ResultFactors::of(problem_, mod_params_, tile_.index, tile_.kv_head);
 #pragma unroll
     for (int result = 0; result < kResults; ++result) {
       const float factor = result == 0 ? of_head.scores : of_head.values;
@@ -177,7 +177,7 @@ class BackwardBlock {
 
   const BackwardArguments& arguments_;
   const AttentionProblem& problem_;
-  const AttentionVariant& variant_;
+  const ScoreModParams& mod_params_;
   const cuda::GridTile& tile_;
   Walk<kConfig> walk_;
   int row_, column_;                         ///< The warp's first.
@@ -195,30 +195,30 @@ __global__ void __launch_bounds__(kPanelThreads, config_for(kNarrow, kKeys).bloc
 }
 
 cuda::BackwardWorkspace workspace_of(const AttentionBackwardParams& params,
-                                     const AttentionVariant& variant, const cuda::Launch& launch) {
-  const bool narrow = is_narrow(params.problem, variant);
+                                     const ScoreModParams& mod_params, const cuda::Launch& launch) {
+  const bool narrow = is_narrow(params.problem, mod_params);
   return {params,
-          variant,
+          mod_params,
           {config_for(narrow, true).own_rows(), kStepRows, config_for(narrow, false).own_rows(),
            kStepRows},
           2 * launch.multiprocessors};
 }
 
 template <bool kNarrow, bool kKeys>
-void launch_side(const AttentionBackwardParams& params, const AttentionVariant& variant,
+void launch_side(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
                  const cuda::BackwardWorkspace& workspace, const cuda::Launch& launch) {
   constexpr Config kConfig = config_for(kNarrow, kKeys);
   const AttentionProblem& problem = params.problem;
   const auto plan =
-      SharedPlan::of(kConfig, panels_of(problem.head_dim) + panels_of(variant.value_dim),
-                     kHookBytes<kConfig, kKeys>, launch);
+      SharedPlan::of(kConfig, panels_of(problem.head_dim) + panels_of(mod_params.value_dim),
+                     kScoreModBytes<kConfig, kKeys>, launch);
   const SlicedGrid grid{
-      {problem, variant, kKeys ? workspace.key_cut() : workspace.query_cut(),
+      {problem, mod_params, kKeys ? workspace.key_cut() : workspace.query_cut(),
        kKeys ? workspace.key_order() : workspace.query_order(), launch},
-      ceil_div(greater(problem.head_dim, kKeys ? variant.value_dim : 0), kConfig.width),
+      ceil_div(max(problem.head_dim, kKeys ? mod_params.value_dim : 0), kConfig.width),
       plan.resident};
   BackwardArguments arguments{grid,
-                              variant,
+                              mod_params,
                               {params.q, params.dout},
                               {params.k, params.v},
                               workspace.statistics(),
@@ -228,24 +228,25 @@ void launch_side(const AttentionBackwardParams& params, const AttentionVariant& 
       arguments, {grid.size(), kPanelThreads, plan.bytes}, launch, "attention_backward");
 }
 
-std::size_t workspace_bytes(const AttentionBackwardParams& params, const AttentionVariant& variant,
+std::size_t workspace_bytes(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
                             const cuda::Launch& launch) {
-  return workspace_of(params, variant, launch).bytes();
+  return workspace_of(params, mod_params, launch).bytes();
 }
 
-void run(const AttentionBackwardParams& params, const AttentionVariant& variant,
+void run(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
          const cuda::Launch& launch) {
-  const cuda::BackwardWorkspace workspace = workspace_of(params, variant, launch);
-  const bool narrow = is_narrow(params.problem, variant);
+  const cuda::BackwardWorkspace workspace = workspace_of(params, mod_params, launch);
+  const bool narrow = is_narrow(params.problem, mod_params);
   workspace.prepare(launch);
-  (narrow ? launch_side<true, false> : launch_side<false, false>)(params, variant, workspace,
+  (narrow ? launch_side<true, false> : launch_side<false, false>)(params, mod_params, workspace,
                                                                   launch);
-  (narrow ? launch_side<true, true> : launch_side<false, true>)(params, variant, workspace, launch);
+  (narrow ? launch_side<true, true> : launch_side<false, true>)(params, mod_params, workspace,
+                                                                launch);
   workspace.add_parts(launch);
 }
 
 }  // namespace
 
-cuda::BackwardFamily backward_family() { return {workspace_bytes, run}; }
+cuda::BackwardKernel backward_kernels() { return {workspace_bytes, run}; }
 
 }  // namespace fulmen::kernels::fp32

@@ -9,21 +9,22 @@
 
 namespace fulmen::kernels::fp32 {
 
-/// Whether a call can take the narrow builds. The others have the hook of
+/// Whether a call can take the narrow builds. The others have the score modifier of
 /// attention/score_mod/score_mod.cuh.
-inline bool is_narrow(const AttentionProblem& problem, const AttentionVariant& variant) {
-  return greater(problem.head_dim, variant.value_dim) <= kPanelColumns && !variant.changes_scores();
+inline bool is_narrow(const AttentionProblem& problem, const ScoreModParams& mod_params) {
+  return max(problem.head_dim, mod_params.value_dim) <= kPanelColumns &&
+         !mod_params.modifies_scores();
 }
 
-/// The hooks come first in shared memory.
+/// The score modifiers come first in shared memory.
 template <bool kKeys>
-using Hook = cuda::ScoreChanges<kStepRows, kKeys, cuda::ScoreClass::kAll, true>;
+using Mod = cuda::ScoreMod<kStepRows, kKeys, cuda::ScoreClass::kAll, true>;
 template <Config kConfig, bool kKeys>
-inline constexpr int kHookBytes = kConfig.narrow() ? 0 : cuda::kPanelWarps * sizeof(Hook<kKeys>);
+inline constexpr int kScoreModBytes = kConfig.narrow() ? 0 : cuda::kPanelWarps * sizeof(Mod<kKeys>);
 
 template <bool kKeys>
-FULMEN_DEVICE Hook<kKeys>& own_hook() {
-  return cuda::dynamic_shared<Hook<kKeys>[cuda::kPanelWarps]>()[threadIdx.x / 32];
+FULMEN_DEVICE Mod<kKeys>& own_mod() {
+  return cuda::dynamic_shared<Mod<kKeys>[cuda::kPanelWarps]>()[threadIdx.x / 32];
 }
 
 /// A launch's blocks: one for each slice of each tile.
@@ -37,8 +38,8 @@ struct SlicedGrid {
 
   template <bool kKeys>
   FULMEN_DEVICE cuda::GridTile open() const {
-    cuda::let_next_kernel_start();
-    cuda::wait_for_earlier_kernel();
+    cuda::pdl_trigger();
+    cuda::pdl_wait();
     return tiles.at<kKeys>(static_cast<int>(blockIdx.x / slices));
   }
 };

@@ -15,7 +15,7 @@ constexpr Config config_for(bool narrow) {
 
 struct ForwardArguments {
   SlicedGrid grid;
-  AttentionVariant variant;
+  ScoreModParams mod_params;
   HeadTensor q, k, v, out;
   RowTensor lse;
 };
@@ -26,9 +26,9 @@ class ForwardBlock {
   FULMEN_DEVICE ForwardBlock(const ForwardArguments& arguments, const cuda::GridTile& tile)
       : arguments_(arguments),
         problem_(arguments.grid.tiles.problem()),
-        variant_(arguments.variant),
+        mod_params_(arguments.mod_params),
         tile_(tile),
-        walk_(kHookBytes<kConfig, false>, arguments.grid.resident),
+        walk_(kScoreModBytes<kConfig, false>, arguments.grid.resident),
         row_(tile.row + walk_.warp_row()),
         column_(arguments.grid.slice() * kConfig.width) {}
 
@@ -39,17 +39,17 @@ class ForwardBlock {
             .from(tile_.row),
         HeadRows::of<true>(arguments_.k, sequence, tile_.kv_head, problem_.head_dim), 0};
     const HeadRows values =
-        HeadRows::of<true>(arguments_.v, sequence, tile_.kv_head, variant_.value_dim);
+        HeadRows::of<true>(arguments_.v, sequence, tile_.kv_head, mod_params_.value_dim);
     const auto start = [&](const cuda::Step& step) {
       if (step.left == 0) return;
       walk_.start_multiply(factors, step.first);
-      if constexpr (!kConfig.narrow()) own_hook<false>().fetch(variant_, place(step));
+      if constexpr (!kConfig.narrow()) own_mod<false>().fetch(mod_params_, place(step));
     };
 
     cuda::Step step = tile_.steps;
     if (step.left > 0) walk_.keep_own_rows(factors);
     if constexpr (!kConfig.narrow()) {
-      own_hook<false>().open(problem_, variant_, sequence, tile_.index, tile_.result_head);
+      own_mod<false>().open(problem_, mod_params_, sequence, tile_.index, tile_.result_head);
     }
     start(step);
     const cuda::HeldView<false> view(sequence, {row_, row_ + 16 * kConfig.tiles});
@@ -82,19 +82,19 @@ class ForwardBlock {
     for (int i = 0; i < kConfig.tiles; ++i) {
       float scale = problem_.scale;
       if constexpr (!kConfig.narrow())
-        scale = own_hook<false>().apply(variant_, scores[i], place(step));
+        scale = own_mod<false>().apply(mod_params_, scores[i], place(step));
       cuda::finalise_scores(scores[i], scale);
       if (!whole) cuda::hide_unseen_keys(scores[i], tile_.sequence, row_ + 16 * i, step.first);
       softmax_[i].weigh(scores[i], {1.0F, 1.0F}, rescales[i]);
-      if constexpr (!kConfig.narrow()) own_hook<false>().drop(variant_, scores[i], place(step));
+      if constexpr (!kConfig.narrow()) own_mod<false>().drop(mod_params_, scores[i], place(step));
     }
   }
 
   FULMEN_DEVICE void store() {
     const Sequence& sequence = tile_.sequence;
-    const float sink = cuda::sink_of(variant_.sinks, problem_, tile_.index, tile_.result_head);
+    const float sink = cuda::sink_of(mod_params_.sinks, problem_, tile_.index, tile_.result_head);
     const float of_head =
-        cuda::ResultFactors::of(problem_, variant_, tile_.index, tile_.kv_head).values;
+        cuda::ResultFactors::of(problem_, mod_params_, tile_.index, tile_.kv_head).values;
 #pragma unroll
     for (int i = 0; i < kConfig.tiles; ++i) {
       const cuda::RowEnd upper = softmax_[i].row(0).end({1.0F, 1.0F}, of_head);
@@ -104,14 +104,14 @@ class ForwardBlock {
       const int row = row_ + 16 * i;
       const cuda::RowPlace place{sequence.batch, sequence.q_start + row, tile_.result_head,
                                  sequence.q_len - row, column_};
-      store_sums(output_[i], factor, arguments_.out, variant_.value_dim, place);
+      store_sums(output_[i], factor, arguments_.out, mod_params_.value_dim, place);
       if (column_ == 0) cuda::store_lse(lse, arguments_.lse, place);
     }
   }
 
   const ForwardArguments& arguments_;
   const AttentionProblem& problem_;
-  const AttentionVariant& variant_;
+  const ScoreModParams& mod_params_;
   const cuda::GridTile& tile_;
   Walk<kConfig> walk_;
   int row_, column_;  ///< The warp's first.
@@ -133,33 +133,34 @@ cuda::StepCut cut_of(bool narrow) {
 }
 
 template <bool kNarrow>
-void launch_forward(const AttentionForwardParams& params, const AttentionVariant& variant,
+void launch_forward(const AttentionForwardParams& params, const ScoreModParams& mod_params,
                     const cuda::Launch& launch) {
   constexpr Config kConfig = config_for(kNarrow);
   const AttentionProblem& problem = params.problem;
   const auto plan =
-      SharedPlan::of(kConfig, panels_of(problem.head_dim), kHookBytes<kConfig, false>, launch);
-  const SlicedGrid grid{{problem, variant, cut_of(kNarrow), params.workspace, launch},
-                        ceil_div(variant.value_dim, kConfig.width),
+      SharedPlan::of(kConfig, panels_of(problem.head_dim), kScoreModBytes<kConfig, false>, launch);
+  const SlicedGrid grid{{problem, mod_params, cut_of(kNarrow), params.workspace, launch},
+                        ceil_div(mod_params.value_dim, kConfig.width),
                         plan.resident};
   cuda::launch_kernel<forward_kernel<kNarrow>>(
-      ForwardArguments{grid, variant, params.q, params.k, params.v, params.out, params.lse},
+      ForwardArguments{grid, mod_params, params.q, params.k, params.v, params.out, params.lse},
       {grid.size(), kPanelThreads, plan.bytes}, launch, "attention");
 }
 
-std::size_t workspace(const AttentionForwardParams& params, const AttentionVariant& variant,
+std::size_t workspace(const AttentionForwardParams& params, const ScoreModParams& mod_params,
                       const cuda::Launch&) {
-  return cuda::order_bytes(params.problem, variant, cut_of(is_narrow(params.problem, variant)));
+  return cuda::order_bytes(params.problem, mod_params,
+                           cut_of(is_narrow(params.problem, mod_params)));
 }
 
-void run(const AttentionForwardParams& params, const AttentionVariant& variant,
+void run(const AttentionForwardParams& params, const ScoreModParams& mod_params,
          const cuda::Launch& launch) {
-  (is_narrow(params.problem, variant) ? launch_forward<true>
-                                      : launch_forward<false>)(params, variant, launch);
+  (is_narrow(params.problem, mod_params) ? launch_forward<true>
+                                         : launch_forward<false>)(params, mod_params, launch);
 }
 
 }  // namespace
 
-cuda::ForwardFamily forward_family() { return {workspace, run}; }
+cuda::ForwardKernel forward_kernels() { return {workspace, run}; }
 
 }  // namespace fulmen::kernels::fp32

@@ -1,7 +1,7 @@
 // The two products of which all fp32 kernels are made, and the copies that feed them.
 //
 //   multiply:    [own rows, step] = own · walkedᵀ, summed over the head dim
-//   accumulate:  [own rows, width] += weights · walked, summed over the step
+//   accumulate:  [own rows, width] += probabilities · walked, summed over the step
 //
 // Both take one panel of the walked rows at a time. Shared memory has two buffers for those, and
 // after them the own rows: all of their panels if there is room, or else two buffers too.
@@ -162,15 +162,15 @@ class Walk {
     }
   }
 
-  /// results = factors results + weights · walked, for the columns of `walked` from `first_column`
-  /// on, of which there may be none.
+  /// results = factors results + probabilities · walked, for the columns of `walked` from
+  /// `first_column` on, of which there may be none.
   template <typename Walked, typename Then>
-  FULMEN_DEVICE void accumulate(Results& results, const RowFactors& factors, const Scores& weights,
+  FULMEN_DEVICE void accumulate(Results& results, const RowFactors& factors, const Scores& probs,
                                 const Walked& walked, int row, int first_column, bool active,
                                 const Then& then) {
-    const int columns = lesser(walked.dim - first_column, kConfig.width);
-    Weights left;
-    if (active) split_weights(weights, left);
+    const int columns = min(walked.dim - first_column, kConfig.width);
+    Probs left;
+    if (active) split_probs(probs, left);
 #pragma unroll
     for (int column = 0; column < kConfig.width; column += kPanelColumns) {
       if (column > 0 && column >= columns) break;
@@ -191,7 +191,7 @@ class Walk {
  private:
   static constexpr int kOwnRows = kConfig.own_rows();
   using Product = cuda::ValueProduct;
-  using Weights = Product::Left[kTiles][kStep / 8];
+  using Probs = Product::Left[kTiles][kStep / 8];
 
   FULMEN_DEVICE Panel walked_panel(int buffer) const { return memory_.from_row(buffer * kStep); }
   FULMEN_DEVICE Panel own_panel(int index) const {
@@ -205,14 +205,14 @@ class Walk {
     return next_ ^ 1;
   }
 
-  /// A lane's neighbouring columns of the weights stand for the terms t and t + 4 of the product,
-  /// so that they need not change lanes. add_strip takes its rows in the same order.
-  static FULMEN_DEVICE void split_weights(const Scores& weights, Weights& left) {
+  /// A lane's neighbouring columns of the probabilities stand for the terms t and t + 4 of the
+  /// product, so that they need not change lanes. add_strip takes its rows in the same order.
+  static FULMEN_DEVICE void split_probs(const Scores& probs, Probs& left) {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
 #pragma unroll
       for (int i = 0; i < kStep / 8; ++i) {
-        const auto bits = [&](int j) { return __float_as_uint(weights[tile][4 * i + j]); };
+        const auto bits = [&](int j) { return __float_as_uint(probs[tile][4 * i + j]); };
         left[tile][i] = Product::left({bits(0), bits(2), bits(1), bits(3)});
       }
     }
@@ -225,7 +225,7 @@ class Walk {
   }
 
   static FULMEN_DEVICE void add_strip(Results& results, const RowFactors& factors,
-                                      const Weights& left, Panel panel, int column) {
+                                      const Probs& left, Panel panel, int column) {
     const int lane = cuda::lane_index();
     const Panel own{panel.at(lane % 4 * 2, column % kPanelColumns + lane / 4 * 4)};
     Accumulator<kStripColumns> parts[kTiles] = {};

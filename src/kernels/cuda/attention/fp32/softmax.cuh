@@ -8,8 +8,8 @@ namespace fulmen::kernels::fp32 {
 /// For a warp's 16 rows. A row's bits never depend on the others.
 class Softmax {
  public:
-  /// Turns scores, which are -inf where hidden, into weights. Each row's earlier output must be
-  /// multiplied by its `factor`.
+  /// Turns scores, which are -inf where hidden, into probabilities. Each row's earlier output must
+  /// be multiplied by its `factor`.
   template <int kKeys>
   FULMEN_DEVICE void weigh(cuda::Accumulator<kKeys>& scores, cuda::ScoreScale scale,
                            float (&factor)[2]) {
@@ -29,7 +29,7 @@ class Softmax {
     }
   }
 
-  FULMEN_DEVICE cuda::RowWeights row(int half) const {
+  FULMEN_DEVICE cuda::RowProbs row(int half) const {
     return {reference_[half], cuda::quad_sum(sum_[half])};
   }
 

@@ -20,8 +20,8 @@ FULMEN_DEVICE void round_each(Operand<T, kColumns>& target, const Element& eleme
     target.pairs[i] = pack_pair<T>(element(2 * i), element(2 * i + 1));
 }
 
-/// Turns the tanh of each score into its weight, and makes the gradient of tanh's argument times
-/// the cap. centred(i) is dP - delta. Nothing is hidden, and no LSE is huge.
+/// Turns the tanh of each score into its probability, and makes the gradient of tanh's argument
+/// times the cap. centred(i) is dP - delta. Nothing is hidden, and no LSE is huge.
 template <typename T, int kColumns, typename Values, typename Centred>
 FULMEN_DEVICE void capped_gradients(Operand<T, kColumns>& dscores, Accumulator<kColumns>& scores,
                                     float cap, Values lse, const Centred& centred) {
@@ -34,13 +34,13 @@ FULMEN_DEVICE void capped_gradients(Operand<T, kColumns>& dscores, Accumulator<k
 
 /// Scales the scores, and adds ALiBi's term. A lane's two rows meet the same distances 8 columns
 /// apart, so they share the arithmetic. With kExact, a term's bits don't depend on the tiling.
-template <bool kTurned, bool kExact, int kColumns>
+template <bool kTransposed, bool kExact, int kColumns>
 FULMEN_DEVICE void add_alibi(Accumulator<kColumns>& scores, float scale, const HeadState& head,
                              ScorePlace place) {
   const int lane = lane_index();
   const int own = fragment_row(lane, 0) - fragment_column(lane, 0);
   const int corner = head.origin.near + place.query - place.key;
-  const auto start = static_cast<float>((kTurned ? -corner : corner) + own);
+  const auto start = static_cast<float>((kTransposed ? -corner : corner) + own);
   const float slope = -head.slope;
   const float rest = slope * head.origin.beyond;
   const auto add = [&](const auto& term) {

@@ -3,7 +3,8 @@
 // Algorithm. A block takes a tile of 64 x 64. For each term it computes S and dP again, panel by
 // panel (panel.cuh), and adds dS to registers.
 //
-// Shared memory. Each warp's hook; two stages of two panels, which in the end hold the sums.
+// Shared memory. Each warp's score modifier; two stages of two panels, which in the end hold the
+// sums.
 //
 // Barriers. The block's, once for each panel: it has landed, and the other stage is free.
 #pragma once
@@ -22,7 +23,7 @@ class BiasBlock {
   using Term = BiasTerm<kBiasTile, kExact>;
 
   struct Shared {
-    typename Term::Hook hooks[kPanelWarps];
+    typename Term::Mod hooks[kPanelWarps];
     union {
       alignas(16) char panels[2][2][kBiasTile * Panel<T>::kRowBytes];
       float sums[kBiasTile][kBiasTile + 1];
@@ -32,7 +33,7 @@ class BiasBlock {
   FULMEN_DEVICE explicit BiasBlock(const BiasArguments& arguments)
       : arguments_(arguments),
         problem_(arguments.problem),
-        variant_(arguments.variant),
+        mod_params_(arguments.mod_params),
         shared_(dynamic_shared<Shared>()),
         warp_(uniform(static_cast<int>(threadIdx.x / 32))) {}
 
@@ -93,15 +94,16 @@ class BiasBlock {
         Rows::template of<false>(arguments_.q, sequence, head, problem_.head_dim).from(query),
         Rows::template of<true>(arguments_.k, sequence, kv_head, problem_.head_dim).from(key)};
     const Rows weighed[] = {
-        Rows::template of<false>(arguments_.dout, sequence, head, variant_.value_dim).from(query),
-        Rows::template of<true>(arguments_.v, sequence, kv_head, variant_.value_dim).from(key)};
+        Rows::template of<false>(arguments_.dout, sequence, head, mod_params_.value_dim)
+            .from(query),
+        Rows::template of<true>(arguments_.v, sequence, kv_head, mod_params_.value_dim).from(key)};
     start(scored, 0);
     Term term(arguments_, shared_.hooks[warp_], batch, head, query + 16 * warp_, key);
-    Scores scores[1] = {}, dweights[1] = {};
+    Scores scores[1] = {}, dprobs[1] = {};
     multiply<ScoreProduct<>>(scores, scored, [&] { start(weighed, 0); });
-    multiply<ValueProduct>(dweights, weighed, [] {});
+    multiply<ValueProduct>(dprobs, weighed, [] {});
     term.weigh(scores[0]);
-    term.add_to(sums_, scores[0], dweights[0]);
+    term.add_to(sums_, scores[0], dprobs[0]);
   }
 
   /// Adds so many sums, `stride` apart, to the first. Each of kBiasTile threads takes one line.
@@ -127,7 +129,7 @@ class BiasBlock {
     if (arguments_.keys == 1) fold(kBiasTile + 1, 1);
     const int query = tile.queries * kBiasTile;
     const int key = tile.keys * kBiasTile;
-    const int rows = lesser(arguments_.queries - query, int{kBiasTile});
+    const int rows = min(arguments_.queries - query, int{kBiasTile});
     const int columns = arguments_.keys - key;
     const int column = static_cast<int>(threadIdx.x % kBiasTile);
     const ScoreTensor& target = arguments_.target;
@@ -143,7 +145,7 @@ class BiasBlock {
 
   const BiasArguments& arguments_;
   const AttentionProblem& problem_;
-  const AttentionVariant& variant_;
+  const ScoreModParams& mod_params_;
   Shared& shared_;
   int warp_;
   int next_ = 0;  ///< The stage that copies go to.
@@ -154,8 +156,8 @@ template <typename T>
 __global__ void __launch_bounds__(kPanelThreads, sizeof(T) == 2 ? 3 : 2)
     bias_gradient_kernel(const __grid_constant__ BiasArguments arguments) {
   if constexpr (FULMEN_ARCHITECTURE >= 80) {
-    let_next_kernel_start();
-    wait_for_earlier_kernel();
+    pdl_trigger();
+    pdl_wait();
     BiasBlock<T> block(arguments);
     for (std::int64_t item = blockIdx.x; item < arguments.tiles.count() * arguments.parts;
          item += gridDim.x) {

@@ -36,9 +36,9 @@ struct WindowSource {
   }
 };
 
-/// When kTurned, the warp's 16 rows are keys and its columns queries. The window has room for
+/// When kTransposed, the warp's 16 rows are keys and its columns queries. The window has room for
 /// elements of 2 bytes; those of 4 come in two parts, half of the columns in each.
-template <int kColumns, bool kTurned>
+template <int kColumns, bool kTransposed>
 class alignas(16) ScoreWindow {
  public:
   template <typename Element>
@@ -48,8 +48,8 @@ class alignas(16) ScoreWindow {
   template <typename Element>
   FULMEN_DEVICE void fetch(WindowSource source, int part = 0) {
     constexpr int kBytes = sizeof(Element);
-    (kTurned ? source.query : source.key) += part * kPartColumns<Element>;
-    const int keys = uniform(lesser(source.k_len - source.key, kKeys<Element>));
+    (kTransposed ? source.query : source.key) += part * kPartColumns<Element>;
+    const int keys = uniform(min(source.k_len - source.key, kKeys<Element>));
     const bool inside =
         source.query >= 0 && source.query + kQueries<Element> <= uniform(source.q_len);
     if (keys == kKeys<Element> && inside && source.aligned<kBytes>())
@@ -111,7 +111,7 @@ class alignas(16) ScoreWindow {
     constexpr int kBytes = sizeof(Element);
     constexpr int kCount = kPartColumns<Element> / 2;
     const int lane = static_cast<int>(fresh_lane());
-    if constexpr (kTurned) {
+    if constexpr (kTransposed) {
       // Queries 16 apart have the same shift.
       const unsigned char* lines[4];
 #pragma unroll
@@ -164,12 +164,13 @@ class alignas(16) ScoreWindow {
   template <typename T, typename Visit>
   FULMEN_DEVICE void read_aligned(const Visit& visit) const {
     const unsigned lane = fresh_lane();
-    const unsigned row = kTurned ? lane % 8 + lane / 16 * 8 : lane % 16;
+    const unsigned row = kTransposed ? lane % 8 + lane / 16 * 8 : lane % 16;
     const std::uint32_t start =
-        shared_address(bytes_) + row * kPitch<T> + 16 * (kTurned ? lane / 8 % 2 : lane / 16);
+        shared_address(bytes_) + row * kPitch<T> + 16 * (kTransposed ? lane / 8 % 2 : lane / 16);
 #pragma unroll
     for (int step = 0; step < kColumns / 16; ++step) {
-      const Fragment pairs = load_matrices<kTurned>(start + step * (kTurned ? 16 * kPitch<T> : 32));
+      const Fragment pairs =
+          load_matrices<kTransposed>(start + step * (kTransposed ? 16 * kPitch<T> : 32));
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         const float2 pair = unpack_pair<T>(pairs.words[i]);
@@ -184,7 +185,7 @@ class alignas(16) ScoreWindow {
   FULMEN_DEVICE void overlay(const WindowSource& source, const BlockMap& map,
                              const BlockState* states, bool has_dense) {
     using Byte = unsigned char;
-    constexpr int kPieces = kTurned ? 1 : 2;  // Of a row, so that all lanes have work.
+    constexpr int kPieces = kTransposed ? 1 : 2;  // Of a row, so that all lanes have work.
     constexpr int kRun = kKeys<Byte> / kPieces;
 #pragma unroll 1
     for (int item = static_cast<int>(fresh_lane()); item < kQueries<Byte> * kPieces; item += 32) {
@@ -193,11 +194,11 @@ class alignas(16) ScoreWindow {
       const BlockState* blocks = states + query / map.queries * map.states.query_stride;
       Byte* bytes = const_cast<Byte*>(line<Byte>(source, row));
       int key = source.key + item % kPieces * kRun;
-      const int end = lesser(key + kRun, source.k_len);
+      const int end = min(key + kRun, source.k_len);
 #pragma unroll 1
       for (int column = key / map.keys; key < end; ++column) {
         const BlockState state = blocks[column * map.states.key_stride];
-        const int stop = lesser((column + 1) * map.keys, end);
+        const int stop = min((column + 1) * map.keys, end);
         if (!has_dense || state == BlockState::kHidden || state == BlockState::kFull) {
 #pragma unroll 4
           for (; key < stop; ++key) bytes[key - source.key] = state != BlockState::kHidden ? 1 : 0;
@@ -211,19 +212,19 @@ class alignas(16) ScoreWindow {
  private:
   static_assert(kColumns % 32 == 0);
   template <typename Element>
-  static constexpr int kQueries = kTurned ? kPartColumns<Element> : 16;
+  static constexpr int kQueries = kTransposed ? kPartColumns<Element> : 16;
   template <typename Element>
-  static constexpr int kKeys = kTurned ? 16 : kPartColumns<Element>;
+  static constexpr int kKeys = kTransposed ? 16 : kPartColumns<Element>;
   template <typename Element>
   static constexpr int kRowChunks = kKeys<Element> * sizeof(Element) / 16;
   /// The spare chunk also spreads the lanes' reads over the banks.
   template <typename Element>
-  static constexpr int kPitch = kTurned ? (sizeof(Element) == 4 ? 80 : 48) : 2 * kColumns + 16;
+  static constexpr int kPitch = kTransposed ? (sizeof(Element) == 4 ? 80 : 48) : 2 * kColumns + 16;
 
   template <typename Element>
   FULMEN_DEVICE const unsigned char* line(const WindowSource& source, int row) const {
-    // When kTurned, one shift serves several queries, so it mustn't be that of a repeated one.
-    const char* start = source.row<sizeof(Element), !kTurned>(row);
+    // When kTransposed, one shift serves several queries, so it mustn't be that of a repeated one.
+    const char* start = source.row<sizeof(Element), !kTransposed>(row);
     const int shift = static_cast<int>(reinterpret_cast<std::uintptr_t>(start) & 15);
     return bytes_ + row * kPitch<Element> + (source.key_stride == 1 ? shift : 0);
   }
@@ -238,7 +239,7 @@ class alignas(16) ScoreWindow {
       const int key = i % kKeys<Element>;
       reinterpret_cast<Element*>(bytes_ + row * kPitch<Element>)[key] =
           reinterpret_cast<const Element*>(
-              source.row<sizeof(Element)>(row))[lesser(key, keys - 1) * source.key_stride];
+              source.row<sizeof(Element)>(row))[min(key, keys - 1) * source.key_stride];
     }
   }
 

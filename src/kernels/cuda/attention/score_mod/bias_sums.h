@@ -34,7 +34,7 @@ struct ScoreAxes {
 
 struct BiasArguments {
   AttentionProblem problem;
-  AttentionVariant variant;
+  ScoreModParams mod_params;
   HeadTensor q, k, v, dout;
   QueryStatistics statistics;
   ScoreAxes tiles, terms;  ///< On each axis, one of the two has 1.

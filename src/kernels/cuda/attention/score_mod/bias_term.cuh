@@ -10,7 +10,7 @@ namespace fulmen::kernels::cuda {
 template <int kSide, bool kExact>
 class BiasTerm {
  public:
-  using Hook = ScoreChanges<kSide, false, ScoreClass::kAll, kExact>;
+  using Mod = ScoreMod<kSide, false, ScoreClass::kAll, kExact>;
   using Scores = Accumulator<kSide>;
 
   /// Whether any query of the tile sees any of its keys.
@@ -19,45 +19,45 @@ class BiasTerm {
   }
 
   /// Starts to read what the warp needs besides the products. `query` is its first.
-  FULMEN_DEVICE BiasTerm(const BiasArguments& arguments, Hook& hook, int batch, int head, int query,
+  FULMEN_DEVICE BiasTerm(const BiasArguments& arguments, Mod& mod, int batch, int head, int query,
                          int key)
-      : variant_(arguments.variant),
-        hook_(hook),
+      : mod_params_(arguments.mod_params),
+        mod_(mod),
         sequence_(sequence_at(arguments.problem, batch)),
-        place_{query, key, variant_.has_mask() ? StepMask::kBlocks : StepMask::kNone} {
-    hook.open(arguments.problem, variant_, sequence_, batch, head);
-    hook.fetch(variant_, place_);
+        place_{query, key, mod_params_.has_mask() ? StepMask::kBlocks : StepMask::kNone} {
+    mod.open(arguments.problem, mod_params_, sequence_, batch, head);
+    mod.fetch(mod_params_, place_);
     const PaddedRows& padded = arguments.statistics.rows;
     rows_.read(arguments.statistics,
                padded.start(head, padded.first_block(arguments.problem, sequence_, batch)), query,
                sequence_.q_len);
   }
 
-  /// Turns Q K^T into weights.
+  /// Turns Q K^T into probabilities.
   FULMEN_DEVICE void weigh(Scores& scores) {
-    hook_.recompute(
-        variant_, scores, place_, rows_.lse,
+    mod_.recompute(
+        mod_params_, scores, place_, rows_.lse,
         [&](Scores& tile) { hide_unseen_keys(tile, sequence_, place_.query, place_.key); },
         [](int, float) {});
-    dropped_ = hook_.dropped(variant_, place_);
+    dropped_ = mod_.dropped(mod_params_, place_);
   }
 
   /// `dweights` is dO V^T.
-  FULMEN_DEVICE void add_to(Scores& sums, const Scores& weights, Scores& dweights) const {
-    hook_.centre(variant_, dweights, dropped_, rows_.delta);
+  FULMEN_DEVICE void add_to(Scores& sums, const Scores& probs, Scores& dprobs) const {
+    mod_.centre(mod_params_, dprobs, dropped_, rows_.delta);
 #pragma unroll
     for (int i = 0; i < sums.kSize; ++i) {
-      if (weights[i] != 0.0F) sums[i] = fmaf(weights[i], dweights[i], sums[i]);
+      if (probs[i] != 0.0F) sums[i] = fmaf(probs[i], dprobs[i], sums[i]);
     }
   }
 
  private:
-  const AttentionVariant& variant_;
-  Hook& hook_;
+  const ScoreModParams& mod_params_;
+  Mod& mod_;
   Sequence sequence_;
   ScorePlace place_;
   RowStatistics rows_;
-  typename Hook::Dropped dropped_;
+  typename Mod::Dropped dropped_;
 };
 
 }  // namespace fulmen::kernels::cuda

@@ -8,8 +8,8 @@
 
 namespace fulmen::kernels::cuda {
 
-/// A bit for each register of an accumulator. When kTurned, rows are keys and columns queries.
-template <int kColumns, bool kTurned>
+/// A bit for each register of an accumulator. When kTransposed, rows are keys and columns queries.
+template <int kColumns, bool kTransposed>
 class DroppedScores {
  public:
   static constexpr int kWords = ceil_div(kColumns, 64);
@@ -30,8 +30,8 @@ class DroppedScores {
                                               int word) {
     const int lane = lane_index();
     const int square = 4 * word + lane / 8;
-    return stream.dropped(query / 4 + (kTurned ? 4 * square : 0) + lane / 2 % 4,
-                          key / 8 + (kTurned ? 0 : 2 * square) + lane % 2, threshold);
+    return stream.dropped(query / 4 + (kTransposed ? 4 * square : 0) + lane / 2 % 4,
+                          key / 8 + (kTransposed ? 0 : 2 * square) + lane % 2, threshold);
   }
 
   /// cell_of(lane) is that lane's own_cell.
@@ -39,13 +39,13 @@ class DroppedScores {
   FULMEN_DEVICE void gather(int word, const CellOf& cell_of) {
     const int row = fragment_row(lane_index(), 0);
     const int column = fragment_column(lane_index(), 0);
-    const int own_query = kTurned ? column : row;
-    const int own_key = kTurned ? row : column;
+    const int own_query = kTransposed ? column : row;
+    const int own_key = kTransposed ? row : column;
     const int source = DropoutStream::cell_row(own_query) * 2 + DropoutStream::cell_column(own_key);
     const int shift = DropoutStream::bit_of(own_query, own_key);
     words_[word] = 0;
 #pragma unroll
-    for (int i = 0; i < lesser(kColumns / 16 - 4 * word, 4); ++i) {
+    for (int i = 0; i < min(kColumns / 16 - 4 * word, 4); ++i) {
       const std::uint32_t bits = cell_of(8 * i + source);
       words_[word] |=
           __funnelshift_r(bits, bits, shift - kSquareShift * i) & kOwnBits << kSquareShift * i;
@@ -65,8 +65,8 @@ class DroppedScores {
     }
   }
 
-  /// A copy with the dropped weights cleared. prmt spreads a byte's top bit, which makes a pair's
-  /// mask in one instruction, but takes registers that the callers of `clear_in` lack.
+  /// A copy with the dropped probabilities cleared. prmt spreads a byte's top bit, which makes a
+  /// pair's mask in one instruction, but takes registers that the callers of `clear_in` lack.
   template <typename T>
   FULMEN_DEVICE Operand<T, kColumns> kept_of(const Operand<T, kColumns>& tile) const {
     Operand<T, kColumns> kept;
@@ -86,14 +86,14 @@ class DroppedScores {
 
  private:
   /// Lane 0's bits of a cell, and how four squares' bits interleave in a word.
-  static constexpr std::uint32_t kOwnBits = kTurned ? 0x11111111 : 0x03030303;
-  static constexpr int kSquareShift = kTurned ? 1 : 2;
+  static constexpr std::uint32_t kOwnBits = kTransposed ? 0x11111111 : 0x03030303;
+  static constexpr int kSquareShift = kTransposed ? 1 : 2;
 
   /// In its word.
   static FULMEN_DEVICE int bit_of(int i) {
     const int row = fragment_row(0, fragment_half(i));
     const int column = fragment_column(0, i % 8);
-    const int bit = DropoutStream::bit_of(kTurned ? column : row, kTurned ? row : column);
+    const int bit = DropoutStream::bit_of(kTransposed ? column : row, kTransposed ? row : column);
     return bit + i / 8 % 4 * kSquareShift;
   }
 

@@ -21,8 +21,8 @@ struct PartsArguments {
 
 __global__ void __launch_bounds__(kThreads)
     add_parts_kernel(const __grid_constant__ PartsArguments arguments) {
-  let_next_kernel_start();
-  wait_for_earlier_kernel();
+  pdl_trigger();
+  pdl_wait();
   const auto& [parts, count, extents, target] = arguments;
   const std::int64_t element = blockIdx.x * kThreads + threadIdx.x;
   if (element >= extents.count()) return;
@@ -41,8 +41,8 @@ void add_parts(const PartsArguments& arguments, const Launch& launch) {
 
 /// Enough for a few blocks on each multiprocessor, if there are as many terms.
 int parts_for(std::int64_t results, std::int64_t terms, const Launch& launch) {
-  return static_cast<int>(greater<std::int64_t>(
-      lesser(6 * launch.multiprocessors / greater<std::int64_t>(results, 1), terms), 1));
+  return static_cast<int>(
+      max<std::int64_t>(min(6 * launch.multiprocessors / max<std::int64_t>(results, 1), terms), 1));
 }
 
 struct SinkArguments {
@@ -54,12 +54,12 @@ struct SinkArguments {
   float* parts;
 };
 
-/// A sink's gradient is the sum over its rows of its weight times (dlse - out . dout). A block
+/// A sink's gradient is the sum over its rows of its probability times (dlse - out . dout). A block
 /// takes one part of one head, and a warp one row at a time.
 __global__ void __launch_bounds__(kThreads)
     sink_gradient_kernel(const __grid_constant__ SinkArguments arguments) {
-  let_next_kernel_start();
-  wait_for_earlier_kernel();
+  pdl_trigger();
+  pdl_wait();
   const auto& [problem, sinks, out, dout, lse, dlse, value_dim, parts] = arguments;
   const int head = static_cast<int>(blockIdx.x % problem.heads);
   const float sink = load_float(sinks.data, sinks.dtype, sinks.offset(0, head));
@@ -94,14 +94,14 @@ int sink_parts(const AttentionProblem& problem, const Launch& launch) {
                    launch);
 }
 
-void sink_gradient(const AttentionBackwardParams& params, const AttentionVariant& variant,
+void sink_gradient(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
                    const HeadValues& dsinks, const Launch& launch) {
   const AttentionProblem& problem = params.problem;
   const int count = sink_parts(problem, launch);
   auto* parts = static_cast<float*>(params.workspace);
   launch_kernel<sink_gradient_kernel>(
-      SinkArguments{problem, variant.sinks, params.out, params.dout, params.lse, params.dlse,
-                    variant.value_dim, parts},
+      SinkArguments{problem, mod_params.sinks, params.out, params.dout, params.lse, params.dlse,
+                    mod_params.value_dim, parts},
       {count * problem.heads, kThreads, kWarps * sizeof(float)}, launch, kWhat);
   add_parts({parts,
              count,
@@ -117,7 +117,8 @@ struct BiasPlan {
   ScoreAxes extents, tiles, terms;
   int parts;
 
-  BiasPlan(const AttentionProblem& problem, const VariantGradients& gradients, const Launch& launch)
+  BiasPlan(const AttentionProblem& problem, const ScoreModGradients& gradients,
+           const Launch& launch)
       : rows(problem, kBiasTile),
         row_floats(rows.start(problem.heads, 0)),
         extents{gradients.batch, gradients.heads, gradients.queries, gradients.keys},
@@ -135,7 +136,7 @@ struct BiasPlan {
 
 template <typename T>
 void launch_as(const BiasArguments& arguments, const Launch& launch) {
-  const auto blocks = lesser<std::int64_t>(arguments.tiles.count() * arguments.parts, 1 << 30);
+  const auto blocks = min<std::int64_t>(arguments.tiles.count() * arguments.parts, 1 << 30);
   launch_kernel<bias_gradient_kernel<T>>(
       arguments, {static_cast<int>(blocks), kPanelThreads, sizeof(typename BiasBlock<T>::Shared)},
       launch, kWhat);
@@ -147,8 +148,8 @@ void launch_bias_gradient(const BiasArguments& arguments, const Launch& launch) 
   launch_as<__nv_bfloat16>(arguments, launch);
 }
 
-void bias_gradient(const AttentionBackwardParams& params, const AttentionVariant& variant,
-                   const VariantGradients& gradients, BiasKernel faster, const Launch& launch) {
+void bias_gradient(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
+                   const ScoreModGradients& gradients, BiasKernel faster, const Launch& launch) {
   const BiasPlan plan(params.problem, gradients, launch);
   const ScoreAxes& extents = plan.extents;
   if (extents.count() == 0) return;
@@ -158,7 +159,7 @@ void bias_gradient(const AttentionBackwardParams& params, const AttentionVariant
   const std::int64_t plane = std::int64_t{extents.queries} * extents.keys;
   const ScoreTensor first_part{parts, plane * extents.heads, plane, extents.keys, 1};
   const BiasArguments arguments{params.problem,
-                                variant,
+                                mod_params,
                                 params.q,
                                 params.k,
                                 params.v,
@@ -171,25 +172,26 @@ void bias_gradient(const AttentionBackwardParams& params, const AttentionVariant
                                 plan.parts,
                                 plan.parts > 1 ? first_part : gradients.dbias,
                                 extents.count()};
-  prepare_queries(params, variant.value_dim, statistics, nullptr, 0, launch);
+  prepare_queries(params, mod_params.value_dim, statistics, nullptr, 0, launch);
   if (faster == nullptr || !faster(arguments, launch)) launch_bias_gradient(arguments, launch);
   if (plan.parts > 1) add_parts({parts, plan.parts, extents, gradients.dbias}, launch);
 }
 
 }  // namespace
 
-std::size_t variant_gradients_workspace(const AttentionBackwardParams& params,
-                                        const AttentionVariant&, const VariantGradients& gradients,
-                                        const Launch& launch) {
+std::size_t score_mod_gradients_workspace(const AttentionBackwardParams& params,
+                                          const ScoreModParams&, const ScoreModGradients& gradients,
+                                          const Launch& launch) {
   const AttentionProblem& problem = params.problem;
-  return greater(sizeof(float) * problem.heads * sink_parts(problem, launch),
-                 gradients.dbias.present() ? BiasPlan(problem, gradients, launch).bytes() : 0);
+  return max(sizeof(float) * problem.heads * sink_parts(problem, launch),
+             gradients.dbias.present() ? BiasPlan(problem, gradients, launch).bytes() : 0);
 }
 
-void variant_gradients(const AttentionBackwardParams& params, const AttentionVariant& variant,
-                       const VariantGradients& gradients, BiasKernel faster, const Launch& launch) {
-  if (gradients.dsinks.present()) sink_gradient(params, variant, gradients.dsinks, launch);
-  if (gradients.dbias.present()) bias_gradient(params, variant, gradients, faster, launch);
+void score_mod_gradients(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
+                         const ScoreModGradients& gradients, BiasKernel faster,
+                         const Launch& launch) {
+  if (gradients.dsinks.present()) sink_gradient(params, mod_params, gradients.dsinks, launch);
+  if (gradients.dbias.present()) bias_gradient(params, mod_params, gradients, faster, launch);
 }
 
 }  // namespace fulmen::kernels::cuda

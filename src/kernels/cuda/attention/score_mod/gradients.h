@@ -13,11 +13,12 @@ namespace fulmen::kernels::cuda {
 // At least one of the two is asked for. The inputs are as attention/kernels.h says, except that
 // there may be no queries or no keys. This runs after the family's kernels, and reuses their
 // workspace.
-std::size_t variant_gradients_workspace(const AttentionBackwardParams& params,
-                                        const AttentionVariant& variant,
-                                        const VariantGradients& gradients, const Launch& launch);
+std::size_t score_mod_gradients_workspace(const AttentionBackwardParams& params,
+                                          const ScoreModParams& mod_params,
+                                          const ScoreModGradients& gradients, const Launch& launch);
 /// `faster` may be null.
-void variant_gradients(const AttentionBackwardParams& params, const AttentionVariant& variant,
-                       const VariantGradients& gradients, BiasKernel faster, const Launch& launch);
+void score_mod_gradients(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
+                         const ScoreModGradients& gradients, BiasKernel faster,
+                         const Launch& launch);
 
 }  // namespace fulmen::kernels::cuda

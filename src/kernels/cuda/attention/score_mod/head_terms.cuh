@@ -1,4 +1,5 @@
-// What a variant means for the head that a warp works on, as far as that takes no bias or mask.
+// What a score modifier means for the head that a warp works on, as far as that takes no bias or
+// mask.
 #pragma once
 
 #include <cfloat>
@@ -26,9 +27,9 @@ struct ResultFactors {
   float scores;  ///< dq and dk.
 
   static FULMEN_DEVICE ResultFactors of(const AttentionProblem& problem,
-                                        const AttentionVariant& variant, int index, int kv_head) {
-    return {variant.dropout.factor * input_scale(variant.v_scale, problem, index, kv_head),
-            problem.scale * input_scale(variant.k_scale, problem, index, kv_head)};
+                                        const ScoreModParams& mod_params, int index, int kv_head) {
+    return {mod_params.dropout.factor * input_scale(mod_params.v_scale, problem, index, kv_head),
+            problem.scale * input_scale(mod_params.k_scale, problem, index, kv_head)};
   }
 };
 
@@ -41,17 +42,17 @@ struct alignas(16) HeadState {
 };
 
 /// Lies in shared memory, one for each warp, whose lanes all call it. The warp has 16 x kColumns
-/// scores. When kTurned, rows are keys and columns queries.
-template <int kColumns, bool kTurned, ScoreClass kClass = ScoreClass::kAll>
+/// scores. When kTransposed, rows are keys and columns queries.
+template <int kColumns, bool kTransposed, ScoreClass kClass = ScoreClass::kAll>
 class HeadTerms {
  public:
   using Scores = Accumulator<kColumns>;
-  using Dropped = DroppedScores<kColumns, kTurned>;
+  using Dropped = DroppedScores<kColumns, kTransposed>;
   static constexpr bool kArithmetic = has_arithmetic(kClass);
 
   /// `index` is the sequence's, for sequence_at. Every lane works the terms out, because after so
   /// long a branch for one lane the compiler no longer trusts the warp to be together.
-  FULMEN_DEVICE void open(const AttentionProblem& problem, const AttentionVariant& variant,
+  FULMEN_DEVICE void open(const AttentionProblem& problem, const ScoreModParams& mod_params,
                           const Sequence& sequence, int index, int head) {
     HeadState terms;
     terms.scale = problem.scale;
@@ -59,17 +60,17 @@ class HeadTerms {
     terms.q_len = sequence.q_len, terms.k_len = sequence.k_len;
     if constexpr (kArithmetic) {
       const int kv_head = head / (problem.heads / problem.kv_heads);
-      const ResultFactors factors = ResultFactors::of(problem, variant, index, kv_head);
+      const ResultFactors factors = ResultFactors::of(problem, mod_params, index, kv_head);
       if (kClass == ScoreClass::kAll)
-        terms.q_scale = input_scale(variant.q_scale, problem, index, head);
+        terms.q_scale = input_scale(mod_params.q_scale, problem, index, head);
       float scale = factors.scores * terms.q_scale;
-      if (variant.softcap > 0) scale *= fast_reciprocal(bounded_softcap(variant));
+      if (mod_params.softcap > 0) scale *= fast_reciprocal(bounded_softcap(mod_params));
       terms.scale = clamped(scale, -FLT_MAX, FLT_MAX);
       terms.value_factor = factors.values;
-      terms.slope = head_value(variant.alibi_slopes, problem, index, head, 0.0F);
+      terms.slope = head_value(mod_params.alibi_slopes, problem, index, head, 0.0F);
       terms.origin =
           AlibiOrigin::at(index < problem.batch ? first_position(problem, sequence, index) : 0);
-      if (variant.dropout.active()) terms.stream = variant.dropout.stream(index, head);
+      if (mod_params.dropout.active()) terms.stream = mod_params.dropout.stream(index, head);
     }
     __syncwarp();
     if (lane_index() == 0) terms_ = terms;
@@ -78,44 +79,44 @@ class HeadTerms {
 
   FULMEN_DEVICE const HeadState& terms() const { return terms_; }
 
-  static FULMEN_DEVICE bool drops(const AttentionVariant& variant) {
-    return kArithmetic && variant.dropout.threshold.drops;
+  static FULMEN_DEVICE bool drops(const ScoreModParams& mod_params) {
+    return kArithmetic && mod_params.dropout.threshold.drops;
   }
 
   /// What dropout removes. That needs no scores, so it can hide a wait.
-  FULMEN_DEVICE Dropped dropped(const AttentionVariant& variant, ScorePlace place) const {
+  FULMEN_DEVICE Dropped dropped(const ScoreModParams& mod_params, ScorePlace place) const {
     Dropped bits;
-    if (drops(variant)) bits.draw(terms_.stream, variant.dropout.threshold, place.query, place.key);
+    if (drops(mod_params))
+      bits.draw(terms_.stream, mod_params.dropout.threshold, place.query, place.key);
     return bits;
   }
 
-  /// Clears those weights. The factor of the others is in ResultFactors.
-  template <typename Weights>
-  static FULMEN_DEVICE void drop(const AttentionVariant& variant, Weights& weights,
+  /// Clears those probabilities. The factor of the others is in ResultFactors.
+  template <typename Probs>
+  static FULMEN_DEVICE void drop(const ScoreModParams& mod_params, Probs& probs,
                                  const Dropped& bits) {
-    if (drops(variant)) bits.clear_in(weights);
+    if (drops(mod_params)) bits.clear_in(probs);
   }
-  template <typename Weights>
-  FULMEN_DEVICE void drop(const AttentionVariant& variant, Weights& weights,
-                          ScorePlace place) const {
-    if (drops(variant)) dropped(variant, place).clear_in(weights);
+  template <typename Probs>
+  FULMEN_DEVICE void drop(const ScoreModParams& mod_params, Probs& probs, ScorePlace place) const {
+    if (drops(mod_params)) dropped(mod_params, place).clear_in(probs);
   }
 
-  /// Turns raw products dO V^T into the weights' gradients less delta, which the weights then
-  /// multiply to give the gradient of the final scores.
+  /// Turns raw products dO V^T into the probabilities' gradients less delta, which the
+  /// probabilities then multiply to give the gradient of the final scores.
   template <typename Values>
-  FULMEN_DEVICE void centre(const AttentionVariant& variant, Scores& dweights, const Dropped& bits,
+  FULMEN_DEVICE void centre(const ScoreModParams& mod_params, Scores& dprobs, const Dropped& bits,
                             Values delta) const {
-    drop(variant, dweights, bits);
+    drop(mod_params, dprobs, bits);
     const float factor = value_factor();
 #pragma unroll
-    for (int i = 0; i < dweights.kSize; ++i) dweights[i] = fmaf(dweights[i], factor, -delta(i));
+    for (int i = 0; i < dprobs.kSize; ++i) dprobs[i] = fmaf(dprobs[i], factor, -delta(i));
   }
 
   /// q_scale is not among the ResultFactors, as it differs among the heads that add up to one dk.
-  FULMEN_DEVICE void apply_q_scale(const AttentionVariant& variant, Scores& dweights) const {
-    if (kClass == ScoreClass::kAll && !variant.q_scale.is_one())
-      dweights.scale_rows({terms_.q_scale, terms_.q_scale});
+  FULMEN_DEVICE void apply_q_scale(const ScoreModParams& mod_params, Scores& dprobs) const {
+    if (kClass == ScoreClass::kAll && !mod_params.q_scale.is_one())
+      dprobs.scale_rows({terms_.q_scale, terms_.q_scale});
   }
 
  protected:

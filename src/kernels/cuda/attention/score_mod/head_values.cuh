@@ -1,4 +1,4 @@
-// A variant's numbers for one head, and the arithmetic that they take part in.
+// A score modifier's numbers for one head, and the arithmetic that they take part in.
 #pragma once
 
 #include "kernels/cuda/device/elements.cuh"
@@ -37,8 +37,8 @@ FULMEN_DEVICE float sink_of(const HeadValues& sinks, const AttentionProblem& pro
 }
 
 /// Outside these bounds a cap changes no result, but tanh's argument would leave fp32.
-FULMEN_HOST_DEVICE float bounded_softcap(const AttentionVariant& variant) {
-  return clamped(variant.softcap, 0x1p-64F, 0x1p64F);
+FULMEN_HOST_DEVICE float bounded_softcap(const ScoreModParams& mod_params) {
+  return clamped(mod_params.softcap, 0x1p-64F, 0x1p64F);
 }
 
 /// Unless kExact, its relative error is 2^-11, which 16-bit scores have anyway.

@@ -43,8 +43,8 @@ FULMEN_DEVICE std::int64_t first_item() { return blockIdx.x * kWarps + threadIdx
 /// A warp takes one cell at a time.
 __global__ void __launch_bounds__(32 * kWarps)
     mask_cells_kernel(const __grid_constant__ CellArguments arguments) {
-  let_next_kernel_start();
-  wait_for_earlier_kernel();
+  pdl_trigger();
+  pdl_wait();
   const auto& [mask, cells, queries, keys, chunked] = arguments;
   const int lane = lane_index();
   for (std::int64_t cell = first_item(); cell < cells.count(); cell += gridDim.x * kWarps) {
@@ -52,22 +52,22 @@ __global__ void __launch_bounds__(32 * kWarps)
     const auto plane = static_cast<int>(band / cells.rows);
     const int query = static_cast<int>(band % cells.rows) * kCell;
     const int key = static_cast<int>(cell % cells.columns) * kCell;
-    const int last_row = lesser(queries - query, kCell) - 1;
+    const int last_row = min(queries - query, kCell) - 1;
     const auto* start = static_cast<const unsigned char*>(mask.data) +
                         mask.offset(plane / cells.heads, plane % cells.heads, query, key);
     std::uint32_t set = 0, clear = 0;
     if (chunked && key + kCell <= keys) {
 #pragma unroll
       for (int row = 0; row < kCell; row += 8) {
-        const uint4 words = reinterpret_cast<const uint4*>(
-            start + lesser(row + lane / 4, last_row) * mask.query_stride)[lane % 4];
+        const uint4 words = reinterpret_cast<const uint4*>(start + min(row + lane / 4, last_row) *
+                                                                       mask.query_stride)[lane % 4];
         for (const std::uint32_t word : {words.x, words.y, words.z, words.w}) {
           set |= word;
           clear |= (word - 0x01010101U) & ~word & 0x80808080U;
         }
       }
     } else {
-      for (int column = lane; column < lesser(keys - key, kCell); column += 32) {
+      for (int column = lane; column < min(keys - key, kCell); column += 32) {
 #pragma unroll 16
         for (int row = 0; row <= last_row; ++row) {
           const unsigned char byte = start[row * mask.query_stride + column * mask.key_stride];
@@ -93,14 +93,14 @@ struct ListArguments {
   int batch, heads, lists;
   StepLists result;
 
-  ListArguments(const AttentionProblem& attention, const AttentionVariant& variant, StepCut steps)
+  ListArguments(const AttentionProblem& attention, const ScoreModParams& mod_params, StepCut steps)
       : problem(attention),
         cut(steps),
-        map(variant.blocks),
+        map(mod_params.blocks),
         summarised(!map.states.present()),
-        has_dense(variant.mask.present()),
+        has_dense(mod_params.mask.present()),
         group(along_keys() ? problem.heads / problem.kv_heads : 1) {
-    const ScoreTensor& source = summarised ? variant.mask : map.states;
+    const ScoreTensor& source = summarised ? mod_params.mask : map.states;
     batch = source.batch_stride != 0 || problem.q_offsets.data != nullptr ? problem.batch : 1;
     heads = source.head_stride != 0 ? problem.heads / group : 1;
     lists = ceil_div(along_keys() ? problem.k_rows : problem.q_rows, cut.tile.rows) * cut.splits;
@@ -144,8 +144,8 @@ FULMEN_DEVICE int states_in(const ListArguments& arguments, int batch, int head,
 /// A warp makes one list at a time, and each lane looks at one step.
 __global__ void __launch_bounds__(32 * kWarps)
     mask_steps_kernel(const __grid_constant__ ListArguments arguments) {
-  let_next_kernel_start();
-  wait_for_earlier_kernel();
+  pdl_trigger();
+  pdl_wait();
   const StepCut& cut = arguments.cut;
   const bool along_keys = arguments.along_keys();
   const int lane = lane_index();
@@ -157,14 +157,14 @@ __global__ void __launch_bounds__(32 * kWarps)
     const Sequence sequence = sequence_at(arguments.problem, batch);
     const int start = list / cut.splits * cut.tile.rows;
     const Range tile{start,
-                     lesser(start + cut.tile.rows, along_keys ? sequence.k_len : sequence.q_len)};
+                     min(start + cut.tile.rows, along_keys ? sequence.k_len : sequence.q_len)};
     const Range met =
         along_keys ? sequence.queries_seeing_any(tile) : sequence.keys_seen_by_any(tile);
     const int lowest = met.begin / cut.step;
     const int blocks = met.empty() ? 0 : ceil_div(met.end, cut.step) - lowest;
     const int share = ceil_div(blocks * arguments.group, cut.splits);
     const int begin = list % cut.splits * share;
-    const int end = lesser(begin + share, blocks * arguments.group);
+    const int end = min(begin + share, blocks * arguments.group);
 
     MaskStep* entries = arguments.result.entries + item * arguments.result.list_stride;
     int count = 0;
@@ -173,8 +173,8 @@ __global__ void __launch_bounds__(32 * kWarps)
       MaskStep step{};
       if (i < end) {
         step.first = (lowest + (along_keys ? i % blocks : blocks - 1 - i)) * cut.step;
-        const Range own{step.first, lesser(step.first + cut.step,
-                                           along_keys ? sequence.q_len : sequence.k_len)};
+        const Range own{step.first,
+                        min(step.first + cut.step, along_keys ? sequence.q_len : sequence.k_len)};
         found = states_in(arguments, batch, plane % arguments.heads * arguments.group + i / blocks,
                           along_keys ? own : tile, along_keys ? tile : own);
         const StepMask mask = found == kFull                              ? StepMask::kNone
@@ -198,23 +198,23 @@ Grid grid_for(std::int64_t items, const Launch& launch) {
 
 }  // namespace
 
-std::size_t step_lists_bytes(const AttentionProblem& problem, const AttentionVariant& variant,
+std::size_t step_lists_bytes(const AttentionProblem& problem, const ScoreModParams& mod_params,
                              StepCut cut) {
-  if (!variant.has_mask()) return 0;
-  const ListArguments lists(problem, variant, cut);
-  const std::size_t cells = lists.summarised ? Cells(problem, variant.mask, nullptr).count() : 0;
+  if (!mod_params.has_mask()) return 0;
+  const ListArguments lists(problem, mod_params, cut);
+  const std::size_t cells = lists.summarised ? Cells(problem, mod_params.mask, nullptr).count() : 0;
   return kCounterBytes + lists.bytes() + round_up<std::size_t>(cells, 256);
 }
 
-StepLists make_step_lists(const AttentionProblem& problem, const AttentionVariant& variant,
+StepLists make_step_lists(const AttentionProblem& problem, const ScoreModParams& mod_params,
                           StepCut cut, void* memory, const Launch& launch) {
-  if (!variant.has_mask()) return {};
-  ListArguments lists(problem, variant, cut);
+  if (!mod_params.has_mask()) return {};
+  ListArguments lists(problem, mod_params, cut);
   char* entries = static_cast<char*>(memory) + kCounterBytes;
   lists.result.counter = static_cast<int*>(memory);
   lists.result.entries = reinterpret_cast<MaskStep*>(entries);
   if (lists.summarised) {
-    const ScoreTensor& mask = variant.mask;
+    const ScoreTensor& mask = mod_params.mask;
     const Cells cells(problem, mask, entries + lists.bytes());
     const bool chunked = mask.key_stride == 1 &&
                          reinterpret_cast<std::uintptr_t>(mask.data) % 16 == 0 &&

@@ -60,18 +60,18 @@ struct StepLists {
 };
 
 /// A multiple of 256; 0 when there is no mask.
-std::size_t step_lists_bytes(const AttentionProblem& problem, const AttentionVariant& variant,
+std::size_t step_lists_bytes(const AttentionProblem& problem, const ScoreModParams& mod_params,
                              StepCut cut);
 
 /// Room for what orders a launch's work: its lists, or else its plan. A multiple of 256.
-inline std::size_t order_bytes(const AttentionProblem& problem, const AttentionVariant& variant,
+inline std::size_t order_bytes(const AttentionProblem& problem, const ScoreModParams& mod_params,
                                StepCut cut) {
-  return variant.has_mask() ? step_lists_bytes(problem, variant, cut)
-                            : round_up<std::size_t>(plan_bytes(problem, cut.tile), 256);
+  return mod_params.has_mask() ? step_lists_bytes(problem, mod_params, cut)
+                               : round_up<std::size_t>(plan_bytes(problem, cut.tile), 256);
 }
 
 /// Queues the making of the lists in step_lists_bytes of `memory`, if there is a mask.
-StepLists make_step_lists(const AttentionProblem& problem, const AttentionVariant& variant,
+StepLists make_step_lists(const AttentionProblem& problem, const ScoreModParams& mod_params,
                           StepCut cut, void* memory, const Launch& launch);
 
 }  // namespace fulmen::kernels::cuda

@@ -1,5 +1,5 @@
-// The one hook through which a variant (kernels/params/score_mod.h) changes a warp's 16 rows of
-// scores.
+// The one score modifier through which a score modifier (kernels/params/score_mod.h) changes a
+// warp's 16 rows of scores.
 //
 // Each option is a loop over the registers behind a branch that the whole warp takes alike, so one
 // kernel serves every combination and pays only for those in use. All state lies in shared memory
@@ -10,7 +10,7 @@
 //   apply or skip; in the backward pass, differentiate, or its two halves.
 //
 // Causality, windows and the sequence's end remain the kernel's to hide, by selection, after apply.
-// The hook waits for all of the thread's asynchronous copies when it needs its own.
+// The score modifier waits for all of the thread's asynchronous copies when it needs its own.
 #pragma once
 
 #include <cfloat>
@@ -36,10 +36,10 @@ FULMEN_DEVICE ScorePlace place_in(const Step& step, int row) {
 }
 
 /// kExact keeps fp32's accuracy.
-template <int kColumns, bool kTurned = false, ScoreClass kClass = ScoreClass::kAll,
+template <int kColumns, bool kTransposed = false, ScoreClass kClass = ScoreClass::kAll,
           bool kExact = false>
-class ScoreChanges : public HeadTerms<kColumns, kTurned, kClass> {
-  using Terms = HeadTerms<kColumns, kTurned, kClass>;
+class ScoreMod : public HeadTerms<kColumns, kTransposed, kClass> {
+  using Terms = HeadTerms<kColumns, kTransposed, kClass>;
   using Terms::kArithmetic;
   using Terms::terms_;
   static constexpr bool kLoads = has_loads(kClass);
@@ -49,10 +49,10 @@ class ScoreChanges : public HeadTerms<kColumns, kTurned, kClass> {
   using Dropped = typename Terms::Dropped;
 
   /// Starts to copy the step's bias, or else its mask.
-  FULMEN_DEVICE void fetch(const AttentionVariant& variant, ScorePlace place) {
+  FULMEN_DEVICE void fetch(const ScoreModParams& mod_params, ScorePlace place) {
     if constexpr (kLoads) {
-      const ScoreTensor& bias = variant.bias;
-      if (!bias.present()) return fetch_mask(variant, place);
+      const ScoreTensor& bias = mod_params.bias;
+      if (!bias.present()) return fetch_mask(mod_params, place);
       if (bias.dtype == DType::kFloat32) {
         window_.template fetch<float>(source(bias, 4, place));
       } else {
@@ -67,82 +67,82 @@ class ScoreChanges : public HeadTerms<kColumns, kTurned, kClass> {
 
   /// Whether ALiBi lifts these scores above those met before, so that a softmax needs a new
   /// reference. Its walk goes down from the last key, or else starts at the diagonal.
-  FULMEN_DEVICE bool rises(const AttentionVariant& variant, ScorePlace place,
+  FULMEN_DEVICE bool rises(const ScoreModParams& mod_params, ScorePlace place,
                            bool from_last) const {
-    if (!slopes(variant)) return false;
+    if (!slopes(mod_params)) return false;
     const int above = uniform(place.key - terms_.origin.near - place.query);
     return above > -2 * kColumns && (from_last || above < 2 * kColumns);
   }
 
   /// Changes raw products. The result times them gives the final scores.
-  FULMEN_DEVICE float apply(const AttentionVariant& variant, Scores& scores, ScorePlace place) {
-    if (caps(variant)) take_tanh<kExact>(scores, terms_.scale);
-    return add_and_mask(variant, scores, place);
+  FULMEN_DEVICE float apply(const ScoreModParams& mod_params, Scores& scores, ScorePlace place) {
+    if (caps(mod_params)) take_tanh<kExact>(scores, terms_.scale);
+    return add_and_mask(mod_params, scores, place);
   }
 
-  /// Turns raw products into weights before dropout. hide(scores) sets those that the kernel hides
-  /// to -inf. A softcap's derivative goes to chain(i, factor).
+  /// Turns raw products into probabilities before dropout. hide(scores) sets those that the kernel
+  /// hides to -inf. A softcap's derivative goes to chain(i, factor).
   template <typename Values, typename Hide, typename Chain>
-  FULMEN_DEVICE void recompute(const AttentionVariant& variant, Scores& scores, ScorePlace place,
+  FULMEN_DEVICE void recompute(const ScoreModParams& mod_params, Scores& scores, ScorePlace place,
                                Values lse, const Hide& hide, const Chain& chain) {
-    if (caps(variant)) {
+    if (caps(mod_params)) {
       take_tanh<kExact>(scores, terms_.scale);
 #pragma unroll
       for (int i = 0; i < scores.kSize; ++i) chain(i, tanh_slope(scores[i]));
     }
-    weigh_with_care(scores, add_and_mask(variant, scores, place), lse, hide);
+    weigh_with_care(scores, add_and_mask(mod_params, scores, place), lse, hide);
   }
 
-  /// A whole backward step. `scores` becomes dv's factor, the weights after dropout, and `dweights`
-  /// that of dq and dk. ResultFactors has the rest.
+  /// A whole backward step. `scores` becomes dv's factor, the probabilities after dropout, and
+  /// `dweights` that of dq and dk. ResultFactors has the rest.
   template <typename Values, typename Hide>
-  FULMEN_DEVICE void differentiate(const AttentionVariant& variant, Scores& scores,
-                                   Scores& dweights, ScorePlace place, const Dropped& dropped,
-                                   Values lse, Values delta, const Hide& hide) {
-    this->centre(variant, dweights, dropped, delta);
-    this->apply_q_scale(variant, dweights);
-    recompute(variant, scores, place, lse, hide, [&](int i, float by) { dweights[i] *= by; });
+  FULMEN_DEVICE void differentiate(const ScoreModParams& mod_params, Scores& scores, Scores& dprobs,
+                                   ScorePlace place, const Dropped& dropped, Values lse,
+                                   Values delta, const Hide& hide) {
+    this->centre(mod_params, dprobs, dropped, delta);
+    this->apply_q_scale(mod_params, dprobs);
+    recompute(mod_params, scores, place, lse, hide, [&](int i, float by) { dprobs[i] *= by; });
 #pragma unroll
-    for (int i = 0; i < scores.kSize; ++i) dweights[i] *= scores[i];
-    Terms::drop(variant, scores, dropped);
+    for (int i = 0; i < scores.kSize; ++i) dprobs[i] *= scores[i];
+    Terms::drop(mod_params, scores, dropped);
   }
 
   /// The same in two halves, of which the first needs no dP. `careful` says that the kernel hides
   /// some scores, or that an LSE is huge.
   template <typename Values, typename Hide>
-  FULMEN_DEVICE void begin_gradients(const AttentionVariant& variant, Scores& scores,
+  FULMEN_DEVICE void begin_gradients(const ScoreModParams& mod_params, Scores& scores,
                                      ScorePlace place, Values lse, bool careful, const Hide& hide) {
     if constexpr (kClass != ScoreClass::kAll) {
-      if (caps(variant)) return take_tanh<kExact>(scores, terms_.scale);
-      const float scale = add_and_mask(variant, scores, place);
+      if (caps(mod_params)) return take_tanh<kExact>(scores, terms_.scale);
+      const float scale = add_and_mask(mod_params, scores, place);
       if (careful) return weigh_with_care(scores, scale, lse, hide);
-      recompute_weights(scores, scale, lse);
+      recompute_probs(scores, scale, lse);
     }
   }
 
   template <typename T, typename Values, typename Hide>
-  FULMEN_DEVICE void end_gradients(const AttentionVariant& variant, Scores& scores,
-                                   Scores& dweights, ScorePlace place, const Dropped& dropped,
-                                   Values lse, Values delta, bool careful, const Hide& hide,
+  FULMEN_DEVICE void end_gradients(const ScoreModParams& mod_params, Scores& scores, Scores& dprobs,
+                                   ScorePlace place, const Dropped& dropped, Values lse,
+                                   Values delta, bool careful, const Hide& hide,
                                    Operand<T, kColumns>& dscores) {
     if constexpr (kClass == ScoreClass::kAll) {
-      differentiate(variant, scores, dweights, place, dropped, lse, delta, hide);
-      dscores.round_from(dweights);
+      differentiate(mod_params, scores, dprobs, place, dropped, lse, delta, hide);
+      dscores.round_from(dprobs);
     } else {
-      Terms::drop(variant, dweights, dropped);
+      Terms::drop(mod_params, dprobs, dropped);
       const float factor = this->value_factor();
-      const auto centred = [&](int i) { return fmaf(dweights[i], factor, -delta(i)); };
-      if (!caps(variant)) {
+      const auto centred = [&](int i) { return fmaf(dprobs[i], factor, -delta(i)); };
+      if (!caps(mod_params)) {
         round_each(dscores, [&](int i) { return scores[i] * centred(i); });
-      } else if (!careful && !slopes(variant)) {
-        capped_gradients(dscores, scores, bounded_softcap(variant), lse, centred);
+      } else if (!careful && !slopes(mod_params)) {
+        capped_gradients(dscores, scores, bounded_softcap(mod_params), lse, centred);
       } else {
 #pragma unroll
-        for (int i = 0; i < scores.kSize; ++i) dweights[i] = tanh_slope(scores[i]) * centred(i);
-        weigh_with_care(scores, add_and_mask(variant, scores, place), lse, hide);
-        round_each(dscores, [&](int i) { return scores[i] * dweights[i]; });
+        for (int i = 0; i < scores.kSize; ++i) dprobs[i] = tanh_slope(scores[i]) * centred(i);
+        weigh_with_care(scores, add_and_mask(mod_params, scores, place), lse, hide);
+        round_each(dscores, [&](int i) { return scores[i] * dprobs[i]; });
       }
-      Terms::drop(variant, scores, dropped);
+      Terms::drop(mod_params, scores, dropped);
     }
   }
 
@@ -160,26 +160,26 @@ class ScoreChanges : public HeadTerms<kColumns, kTurned, kClass> {
   }
 
  private:
-  static FULMEN_DEVICE bool caps(const AttentionVariant& variant) {
-    return kArithmetic && variant.softcap > 0;
+  static FULMEN_DEVICE bool caps(const ScoreModParams& mod_params) {
+    return kArithmetic && mod_params.softcap > 0;
   }
-  static FULMEN_DEVICE bool slopes(const AttentionVariant& variant) {
-    return kArithmetic && variant.alibi_slopes.present();
+  static FULMEN_DEVICE bool slopes(const ScoreModParams& mod_params) {
+    return kArithmetic && mod_params.alibi_slopes.present();
   }
 
   /// All that comes after the softcap's tanh.
-  FULMEN_DEVICE float add_and_mask(const AttentionVariant& variant, Scores& scores,
+  FULMEN_DEVICE float add_and_mask(const ScoreModParams& mod_params, Scores& scores,
                                    ScorePlace place) {
-    float scale = caps(variant) ? bounded_softcap(variant) : terms_.scale;
+    float scale = caps(mod_params) ? bounded_softcap(mod_params) : terms_.scale;
     if constexpr (kLoads) {
-      if (variant.bias.present()) {
-        add_bias(variant.bias, scores, scale, place);
-        fetch_mask(variant, place);
+      if (mod_params.bias.present()) {
+        add_bias(mod_params.bias, scores, scale, place);
+        fetch_mask(mod_params, place);
         scale = 1.0F;
       }
     }
-    if (slopes(variant)) {
-      add_alibi<kTurned, kExact>(scores, scale, terms_, place);
+    if (slopes(mod_params)) {
+      add_alibi<kTransposed, kExact>(scores, scale, terms_, place);
       scale = 1.0F;
     }
     if constexpr (kLoads) {
@@ -188,7 +188,7 @@ class ScoreChanges : public HeadTerms<kColumns, kTurned, kClass> {
         finalise_scores(scores, scale);
         scale = 1.0F;
       }
-      if (place.mask != StepMask::kNone) hide(variant, scores, place);
+      if (place.mask != StepMask::kNone) hide(mod_params, scores, place);
     }
     return scale;
   }
@@ -198,12 +198,12 @@ class ScoreChanges : public HeadTerms<kColumns, kTurned, kClass> {
                                             const Hide& hide) {
     finalise_scores(scores, scale);
     hide(scores);
-    recompute_final_weights(scores, lse);
+    recompute_final_probs(scores, lse);
   }
 
-  FULMEN_DEVICE void fetch_mask(const AttentionVariant& variant, ScorePlace place) {
-    if (place.mask == StepMask::kNone || !variant.mask.present()) return;
-    window_.template fetch<std::uint8_t>(source(variant.mask, 1, place));
+  FULMEN_DEVICE void fetch_mask(const ScoreModParams& mod_params, ScorePlace place) {
+    if (place.mask == StepMask::kNone || !mod_params.mask.present()) return;
+    window_.template fetch<std::uint8_t>(source(mod_params.mask, 1, place));
   }
 
   FULMEN_DEVICE void add_bias(const ScoreTensor& bias, Scores& scores, float scale,
@@ -223,21 +223,21 @@ class ScoreChanges : public HeadTerms<kColumns, kTurned, kClass> {
     }
   }
 
-  FULMEN_DEVICE void hide(const AttentionVariant& variant, Scores& scores, ScorePlace place) {
-    const WindowSource from = source(variant.mask, 1, place);
+  FULMEN_DEVICE void hide(const ScoreModParams& mod_params, Scores& scores, ScorePlace place) {
+    const WindowSource from = source(mod_params.mask, 1, place);
     window_.wait();
-    const BlockMap& map = variant.blocks;
+    const BlockMap& map = mod_params.blocks;
     if (place.mask == StepMask::kBlocks && map.states.present()) {
       window_.overlay(from, map,
                       static_cast<const BlockState*>(map.states.data) +
                           map.states.offset(terms_.batch, terms_.head, 0, 0),
-                      variant.mask.present());
+                      mod_params.mask.present());
     }
     window_.template read<std::uint8_t>(
         from, [&](int i, std::uint8_t kept) { scores[i] = kept != 0 ? scores[i] : -kInfinity; });
   }
 
-  Optional<kLoads, ScoreWindow<kColumns, kTurned>> window_;
+  Optional<kLoads, ScoreWindow<kColumns, kTransposed>> window_;
 };
 
 }  // namespace fulmen::kernels::cuda

@@ -12,7 +12,7 @@ namespace fulmen::kernels::sm80 {
 /// Pairs are in the order of the products: for S, then for dP.
 struct BackwardArguments {
   cuda::TileGrid grid;
-  AttentionVariant variant;
+  ScoreModParams mod_params;
   HeadTensor held[2], streamed[2];
   cuda::QueryStatistics statistics;
   cuda::RowSink results[2];  ///< dk and dv, or dq.
@@ -29,10 +29,9 @@ struct BackwardShared {
   SharedTile<T, kConfig.held, kConfig.head_dim> held[2];
   SharedTile<T, kConfig.step, kConfig.head_dim> streamed[kConfig.stages][2];
   cuda::Optional<kKeys, Square> dscores;
-  cuda::Optional<!kConfig.direct(), Square> weights;
+  cuda::Optional<!kConfig.direct(), Square> probs;
   alignas(16) float statistics[kConfig.stages][2][kConfig.step];  ///< LSEs, and deltas.
-  cuda::Optional<kConfig.varied, cuda::ScoreChanges<kConfig.scores.columns, kKeys>[kConfig.warps]>
-      changes;
+  cuda::Optional<kConfig.varied, cuda::ScoreMod<kConfig.scores.columns, kKeys>[kConfig.warps]> mod;
 };
 
 /// Where a warp's Share lies in a product that has kRows. Warps fill the rows first.
@@ -54,7 +53,7 @@ class BackwardBlock {
   FULMEN_DEVICE BackwardBlock(const BackwardArguments& arguments, const cuda::GridTile& tile)
       : arguments_(arguments),
         problem_(arguments.grid.problem()),
-        variant_(arguments.variant),
+        mod_params_(arguments.mod_params),
         tile_(tile),
         shared_(dynamic_shared<BackwardShared<T, kConfig>>()),
         warp_(cuda::uniform(static_cast<int>(threadIdx.x / 32))),
@@ -85,8 +84,7 @@ class BackwardBlock {
       if constexpr (!kConfig.direct()) {
         __syncthreads();
         const int row = Summer(warp_).row;
-        add_gradients<kStep>(rows_of(shared_.dscores, row), rows_of(shared_.weights, row), stage,
-                             0);
+        add_gradients<kStep>(rows_of(shared_.dscores, row), rows_of(shared_.probs, row), stage, 0);
       }
       if (kConfig.stages == 1 || (kConfig.direct() && adds_dq)) __syncthreads();
       if (kConfig.stages == 1 && next.left > 0) load_step(next, 0);
@@ -106,15 +104,15 @@ class BackwardBlock {
   static constexpr bool kKeys = kConfig.holds_keys();
   static constexpr int kThreads = 32 * kConfig.warps;
   static constexpr int kStep = kConfig.step;
-  static constexpr int kSlabs = kConfig.scores.slabs;
+  static constexpr int kKTiles = kConfig.scores.slabs;
   static constexpr int kColumns = kConfig.scores.columns;
   static_assert(Summer::kAcross == kConfig.head_dim);
-  static_assert(!kConfig.direct() || kSlabs == kConfig.gradients.slabs);
+  static_assert(!kConfig.direct() || kKTiles == kConfig.gradients.slabs);
   static_assert(!kConfig.varied ||
-                (kSlabs == 1 && kConfig.stages == 1 && Scorer::kAcross >= kStep));
+                (kKTiles == 1 && kConfig.stages == 1 && Scorer::kAcross >= kStep));
 
   FULMEN_DEVICE int dim_of(int product) const {
-    return product == 0 ? problem_.head_dim : variant_.value_dim;
+    return product == 0 ? problem_.head_dim : mod_params_.value_dim;
   }
   /// A small tile has scores for only some warps.
   FULMEN_DEVICE bool scores_at(int column) const {
@@ -140,7 +138,7 @@ class BackwardBlock {
     enter(step, true);
     if constexpr (!kKeys) {
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
+      for (int slab = 0; slab < kKTiles; ++slab) {
         rows_[slab].read(arguments_.statistics, padded_row(step.head, 0), scored_row(slab),
                          tile_.sequence.q_len);
       }
@@ -150,9 +148,9 @@ class BackwardBlock {
   FULMEN_DEVICE void enter(const cuda::Step& step, bool new_head) {
     if constexpr (kConfig.varied) {
       if (!scores_at(0)) return;
-      auto& changes = shared_.changes[warp_];
-      if (new_head) changes.open(problem_, variant_, tile_.sequence, tile_.index, step.head);
-      changes.fetch(variant_, place(step));
+      auto& mod = shared_.mod[warp_];
+      if (new_head) mod.open(problem_, mod_params_, tile_.sequence, tile_.index, step.head);
+      mod.fetch(mod_params_, place(step));
     }
   }
 
@@ -176,12 +174,12 @@ class BackwardBlock {
   FULMEN_DEVICE void score(const cuda::Step& step, int stage, int column, bool adds_dq) {
     const int first = step.first + column;
     const float* lse = shared_.statistics[stage][0] + column;
-    const cuda::HeldView<kKeys> view(tile_.sequence, {scored_row(0), scored_row(kSlabs)});
+    const cuda::HeldView<kKeys> view(tile_.sequence, {scored_row(0), scored_row(kKTiles)});
     const bool whole = view.meets_all(first, kColumns);
-    HeldRows<T, kSlabs, kColumns> weights, dscores;
+    HeldRows<T, kKTiles, kColumns> probs, dscores;
     // The products come after the branch, so that the compiler can weave P's arithmetic into dP's.
     const auto make = [&]<bool kCareful>() {
-      Scores products[2][kSlabs];
+      Scores products[2][kKTiles];
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         clear(products[i]);
@@ -189,7 +187,7 @@ class BackwardBlock {
                                    rows_of(shared_.streamed[stage][i], column));
       }
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
+      for (int slab = 0; slab < kKTiles; ++slab) {
         const auto hide = [&](Scores& scores) {
           if (!whole) view.hide(scores, tile_.sequence, scored_row(slab), first);
         };
@@ -199,7 +197,7 @@ class BackwardBlock {
         };
         if constexpr (kKeys) {
           with(cuda::ColumnValues{lse}, cuda::ColumnValues{lse + kStep});
-          weights.slabs[slab].round_from(products[0][slab]);
+          probs.slabs[slab].round_from(products[0][slab]);
         } else {
           with(rows_[slab].lse, rows_[slab].delta);
         }
@@ -212,49 +210,49 @@ class BackwardBlock {
     }
     if constexpr (kKeys) {
 #pragma unroll
-      for (int slab = 0; slab < kSlabs; ++slab) {
+      for (int slab = 0; slab < kKTiles; ++slab) {
         const int row = Scorer(warp_).row + 16 * slab;
-        if constexpr (!kConfig.direct()) shared_.weights.write(row, column, weights.slabs[slab]);
+        if constexpr (!kConfig.direct()) shared_.probs.write(row, column, probs.slabs[slab]);
         if (!kConfig.direct() || adds_dq) shared_.dscores.write(row, column, dscores.slabs[slab]);
       }
     }
-    if constexpr (kConfig.direct()) add_gradients<kColumns>(dscores, weights, stage, column);
+    if constexpr (kConfig.direct()) add_gradients<kColumns>(dscores, probs, stage, column);
   }
 
   FULMEN_DEVICE bool any_huge(const float* lse) const {
     if constexpr (kKeys) return cuda::any_huge<kColumns>(lse);
-    return rows_[0].any_huge() || rows_[kSlabs - 1].any_huge();
+    return rows_[0].any_huge() || rows_[kKTiles - 1].any_huge();
   }
 
   /// Leaves P in `scores`.
   template <bool kCareful, typename Values, typename Hide>
-  FULMEN_DEVICE void differentiate(const cuda::Step& step, Scores& scores, Scores& dweights,
+  FULMEN_DEVICE void differentiate(const cuda::Step& step, Scores& scores, Scores& dprobs,
                                    Operand<T, kColumns>& dscores, Values lse, Values delta,
                                    const Hide& hide) {
     if constexpr (kConfig.varied) {
-      auto& changes = shared_.changes[warp_];
-      changes.differentiate(variant_, scores, dweights, place(step),
-                            changes.dropped(variant_, place(step)), lse, delta, hide);
-      dscores.round_from(dweights);
+      auto& mod = shared_.mod[warp_];
+      mod.differentiate(mod_params_, scores, dprobs, place(step),
+                        mod.dropped(mod_params_, place(step)), lse, delta, hide);
+      dscores.round_from(dprobs);
     } else {
       if constexpr (kCareful) {
         cuda::finalise_scores(scores, problem_.scale);
         hide(scores);
-        cuda::recompute_final_weights(scores, lse);
+        cuda::recompute_final_probs(scores, lse);
       } else {
-        cuda::recompute_weights(scores, problem_.scale, lse);
+        cuda::recompute_probs(scores, problem_.scale, lse);
       }
-      cuda::score_gradients(dscores, scores, dweights, delta);
+      cuda::score_gradients(dscores, scores, dprobs, delta);
     }
   }
 
   /// Over kDepth of the step's rows, from `first` on.
   template <int kDepth, typename Left>
-  FULMEN_DEVICE void add_gradients(const Left& dscores, const Left& weights, int stage, int first) {
+  FULMEN_DEVICE void add_gradients(const Left& dscores, const Left& probs, int stage, int first) {
     const auto& streamed = shared_.streamed[stage];
     const int column = Summer(warp_).column;
     if constexpr (kKeys)
-      multiply<kDepth>(gradients_[1], weights, columns_of(streamed[1], first, column));
+      multiply<kDepth>(gradients_[1], probs, columns_of(streamed[1], first, column));
     multiply<kDepth>(gradients_[0], dscores, columns_of(streamed[0], first, column));
   }
 
@@ -285,7 +283,7 @@ class BackwardBlock {
 
   FULMEN_DEVICE void store() {
     const Sequence& sequence = tile_.sequence;
-    const auto factors = cuda::ResultFactors::of(problem_, variant_, tile_.index, tile_.kv_head);
+    const auto factors = cuda::ResultFactors::of(problem_, mod_params_, tile_.index, tile_.kv_head);
     const Summer own(warp_);
 #pragma unroll
     for (int i = 0; i < kResults; ++i) {
@@ -306,13 +304,13 @@ class BackwardBlock {
 
   const BackwardArguments& arguments_;
   const AttentionProblem& problem_;
-  const AttentionVariant& variant_;
+  const ScoreModParams& mod_params_;
   const cuda::GridTile& tile_;
   BackwardShared<T, kConfig>& shared_;
   int warp_;
   int first_block_;  ///< The sequence's, in PaddedRows.
 
-  cuda::RowStatistics rows_[kSlabs];  ///< For a tile of queries.
+  cuda::RowStatistics rows_[kKTiles];  ///< For a tile of queries.
   Accumulator<kConfig.gradients.columns> gradients_[kResults][kConfig.gradients.slabs];
 };
 

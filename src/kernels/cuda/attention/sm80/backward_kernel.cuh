@@ -9,7 +9,7 @@
 // same kernel runs once more with the sides exchanged: it holds Q and dO, and sums only dq.
 //
 // Shared memory. The held rows; one or two stages of streamed rows, with their LSEs and deltas;
-// dS^T; P^T, unless it stays in registers; in a varied build, each warp's hook.
+// dS^T; P^T, unless it stays in registers; in a varied build, each warp's score modifier.
 //
 // Barriers. The block's: when a step's rows have landed, when P^T and dS^T are written, and with
 // one stage, when it is free for the next copies, which then run during the product for dq.
@@ -31,15 +31,15 @@ __global__ void __launch_bounds__(32 * Named::kConfig.warps, Named::kConfig.bloc
   }
 }
 
-template <int kHeadDim, bool kVaried, bool kRoomy>
+template <int kHeadDim, bool kScoreMod, bool kRoomy>
 struct DkvFor {
-  static constexpr BackwardConfig kConfig = dkv_config(kHeadDim, kVaried, kRoomy);
+  static constexpr BackwardConfig kConfig = dkv_config(kHeadDim, kScoreMod, kRoomy);
   static constexpr int kLimit = kRoomy ? kRoomyShared : kTightShared;
 };
 
-template <int kHeadDim, bool kVaried>
+template <int kHeadDim, bool kScoreMod>
 struct DqFor {
-  static constexpr BackwardConfig kConfig = dq_config(kHeadDim, kVaried);
+  static constexpr BackwardConfig kConfig = dq_config(kHeadDim, kScoreMod);
   static constexpr int kLimit = kTightShared;
 };
 
@@ -53,31 +53,32 @@ void launch_tiles(const BackwardArguments& arguments, const cuda::Launch& launch
 }
 
 template <typename T, typename Dkv>
-void launch_backward_as(const AttentionBackwardParams& params, const AttentionVariant& variant,
+void launch_backward_as(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
                         const cuda::Launch& launch) {
   constexpr BackwardConfig kConfig = Dkv::kConfig;
   const AttentionProblem& problem = params.problem;
   const cuda::BackwardWorkspace workspace(
-      params, variant, backward_cuts(kConfig, params.deterministic), launch.multiprocessors);
+      params, mod_params, backward_cuts(kConfig, params.deterministic), launch.multiprocessors);
   const cuda::QueryStatistics statistics = workspace.statistics();
   workspace.prepare(launch);
-  launch_tiles<T, Dkv>({{problem, variant, workspace.key_cut(), workspace.key_order(), launch},
-                        variant,
-                        {params.k, params.v},
-                        {params.q, params.dout},
-                        statistics,
-                        {{workspace.dk(), problem.head_dim}, {workspace.dv(), variant.value_dim}},
-                        workspace.dq_sums()},
-                       launch);
+  launch_tiles<T, Dkv>(
+      {{problem, mod_params, workspace.key_cut(), workspace.key_order(), launch},
+       mod_params,
+       {params.k, params.v},
+       {params.q, params.dout},
+       statistics,
+       {{workspace.dk(), problem.head_dim}, {workspace.dv(), mod_params.value_dim}},
+       workspace.dq_sums()},
+      launch);
   workspace.add_parts(launch);
   if (!params.deterministic) {
-    return finish_dq(params, variant, statistics.rows, workspace.dq_sums(), kConfig.head_dim,
+    return finish_dq(params, mod_params, statistics.rows, workspace.dq_sums(), kConfig.head_dim,
                      launch);
   }
   const cuda::RowSink dq{params.dq, problem.head_dim};
   launch_tiles<T, DqFor<kConfig.head_dim, kConfig.varied>>(
-      {{problem, variant, workspace.query_cut(), workspace.query_order(), launch},
-       variant,
+      {{problem, mod_params, workspace.query_cut(), workspace.query_order(), launch},
+       mod_params,
        {params.q, params.dout},
        {params.k, params.v},
        statistics,
@@ -87,15 +88,15 @@ void launch_backward_as(const AttentionBackwardParams& params, const AttentionVa
 }
 
 template <typename T, int kHeadDim, cuda::ScoreClass kClass>
-void launch_backward(const AttentionBackwardParams& params, const AttentionVariant& variant,
+void launch_backward(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
                      const cuda::Launch& launch) {
-  constexpr bool kVaried = has_hook(kClass);
-  if constexpr (has_roomy_backward(kHeadDim, kVaried)) {
+  constexpr bool kScoreMod = has_score_mod(kClass);
+  if constexpr (has_roomy_backward(kHeadDim, kScoreMod)) {
     if (is_roomy(launch)) {
-      return launch_backward_as<T, DkvFor<kHeadDim, kVaried, true>>(params, variant, launch);
+      return launch_backward_as<T, DkvFor<kHeadDim, kScoreMod, true>>(params, mod_params, launch);
     }
   }
-  launch_backward_as<T, DkvFor<kHeadDim, kVaried, false>>(params, variant, launch);
+  launch_backward_as<T, DkvFor<kHeadDim, kScoreMod, false>>(params, mod_params, launch);
 }
 
 }  // namespace fulmen::kernels::sm80

@@ -15,9 +15,9 @@ struct ForwardConfig {
   int keys = 64;
   int stages = 1;  ///< Of K and of V. With one, each is loaded while the other is in use.
   bool holds_queries = false;  ///< In registers.
-  bool varied =
-      false;       ///< Whether scores go through the hook of attention/score_mod/score_mod.cuh.
-  int blocks = 2;  ///< For each multiprocessor, as far as registers go.
+  bool varied = false;         ///< Whether scores go through the score modifier of
+                               ///< attention/score_mod/score_mod.cuh.
+  int blocks = 2;              ///< For each multiprocessor, as far as registers go.
 
   [[nodiscard]] constexpr int rows() const { return 16 * slabs * warps; }
   [[nodiscard]] constexpr cuda::StepCut cut() const {
@@ -31,7 +31,7 @@ constexpr bool has_two_step_sizes(int head_dim) { return head_dim > 128; }
 inline bool takes_long_steps(int head_dim, const cuda::Launch& launch) {
   constexpr int kBesideTiles = 3 << 10;
   const auto blocks = [&](int keys) {
-    return lesser(launch.shared_bytes / (2 * head_dim * (64 + 2 * keys) + kBesideTiles), 2);
+    return min(launch.shared_bytes / (2 * head_dim * (64 + 2 * keys) + kBesideTiles), 2);
   };
   return blocks(64) > 0 && blocks(64) == blocks(32);
 }

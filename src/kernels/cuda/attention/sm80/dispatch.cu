@@ -1,4 +1,4 @@
-// Picks the kernel for a dtype, a head dim and a variant, and sizes its workspace.
+// Picks the kernel for a dtype, a head dim and a score modifier, and sizes its workspace.
 #include "kernels/cuda/attention/dispatch.cuh"
 #include "kernels/cuda/attention/kernels.h"
 #include "kernels/cuda/attention/sm80/config.h"
@@ -7,47 +7,47 @@
 namespace fulmen::kernels::sm80 {
 namespace {
 
-std::size_t forward_workspace(const AttentionForwardParams& params, const AttentionVariant& variant,
-                              const cuda::Launch& launch) {
+std::size_t forward_workspace(const AttentionForwardParams& params,
+                              const ScoreModParams& mod_params, const cuda::Launch& launch) {
   std::size_t bytes = 0;
-  cuda::with_build(params, variant, [&]<typename, int kHeadDim, cuda::ScoreClass kClass>() {
+  cuda::with_build(params, mod_params, [&]<typename, int kHeadDim, cuda::ScoreClass kClass>() {
     const ForwardConfig config =
-        forward_config(kHeadDim, has_hook(kClass), takes_long_steps(kHeadDim, launch));
-    bytes = cuda::order_bytes(params.problem, variant, config.cut());
+        forward_config(kHeadDim, has_score_mod(kClass), takes_long_steps(kHeadDim, launch));
+    bytes = cuda::order_bytes(params.problem, mod_params, config.cut());
   });
   return bytes;
 }
 
-void forward(const AttentionForwardParams& params, const AttentionVariant& variant,
+void forward(const AttentionForwardParams& params, const ScoreModParams& mod_params,
              const cuda::Launch& launch) {
-  cuda::with_build(params, variant, [&]<typename T, int kHeadDim, cuda::ScoreClass kClass>() {
-    launch_forward<T, kHeadDim, kClass>(params, variant, launch);
+  cuda::with_build(params, mod_params, [&]<typename T, int kHeadDim, cuda::ScoreClass kClass>() {
+    launch_forward<T, kHeadDim, kClass>(params, mod_params, launch);
   });
 }
 
 std::size_t backward_workspace(const AttentionBackwardParams& params,
-                               const AttentionVariant& variant, const cuda::Launch& launch) {
+                               const ScoreModParams& mod_params, const cuda::Launch& launch) {
   std::size_t bytes = 0;
-  cuda::with_build(params, variant, [&]<typename, int kHeadDim, cuda::ScoreClass kClass>() {
-    const BackwardConfig config = dkv_config(kHeadDim, has_hook(kClass), is_roomy(launch));
-    bytes = cuda::BackwardWorkspace(params, variant, backward_cuts(config, params.deterministic),
+  cuda::with_build(params, mod_params, [&]<typename, int kHeadDim, cuda::ScoreClass kClass>() {
+    const BackwardConfig config = dkv_config(kHeadDim, has_score_mod(kClass), is_roomy(launch));
+    bytes = cuda::BackwardWorkspace(params, mod_params, backward_cuts(config, params.deterministic),
                                     launch.multiprocessors)
                 .bytes();
   });
   return bytes;
 }
 
-void backward(const AttentionBackwardParams& params, const AttentionVariant& variant,
+void backward(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
               const cuda::Launch& launch) {
-  cuda::with_build(params, variant, [&]<typename T, int kHeadDim, cuda::ScoreClass kClass>() {
-    launch_backward<T, kHeadDim, kClass>(params, variant, launch);
+  cuda::with_build(params, mod_params, [&]<typename T, int kHeadDim, cuda::ScoreClass kClass>() {
+    launch_backward<T, kHeadDim, kClass>(params, mod_params, launch);
   });
 }
 
 }  // namespace
 
-cuda::ForwardFamily forward_family() { return {forward_workspace, forward}; }
+cuda::ForwardKernel forward_kernels() { return {forward_workspace, forward}; }
 
-cuda::BackwardFamily backward_family() { return {backward_workspace, backward}; }
+cuda::BackwardKernel backward_kernels() { return {backward_workspace, backward}; }
 
 }  // namespace fulmen::kernels::sm80

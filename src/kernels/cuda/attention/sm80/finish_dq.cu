@@ -10,7 +10,7 @@ constexpr int kStrip = 32;
 
 struct FinishArguments {
   AttentionProblem problem;
-  AttentionVariant variant;
+  ScoreModParams mod_params;
   cuda::PaddedRows rows;
   const float* sums;
   int columns;
@@ -21,7 +21,7 @@ struct FinishArguments {
 /// which finds the latest sums still in L2.
 template <typename T>
 __global__ void finish_dq_kernel(const __grid_constant__ FinishArguments arguments) {
-  const auto& [problem, variant, rows, all_sums, columns, dq] = arguments;
+  const auto& [problem, mod_params, rows, all_sums, columns, dq] = arguments;
   const int item = static_cast<int>(gridDim.x - 1 - blockIdx.x);
   const int head = item % problem.heads;
   const int block = item / problem.heads;
@@ -31,7 +31,7 @@ __global__ void finish_dq_kernel(const __grid_constant__ FinishArguments argumen
   const int row = place.row + first;
   if (row >= sequence.q_len) return;
   const int kv_head = head / (problem.heads / problem.kv_heads);
-  const float factor = cuda::ResultFactors::of(problem, variant, place.index, kv_head).scores;
+  const float factor = cuda::ResultFactors::of(problem, mod_params, place.index, kv_head).scores;
   const float* sums = all_sums + (rows.start(head, block) + first) * columns + cuda::lane_index();
   for (int column = 0; column < problem.head_dim; column += kStrip) {
     Accumulator<kStrip> tile;
@@ -44,12 +44,12 @@ __global__ void finish_dq_kernel(const __grid_constant__ FinishArguments argumen
 
 }  // namespace
 
-void finish_dq(const AttentionBackwardParams& params, const AttentionVariant& variant,
+void finish_dq(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
                const cuda::PaddedRows& rows, const float* sums, int columns,
                const cuda::Launch& launch) {
   const AttentionProblem& problem = params.problem;
-  const FinishArguments arguments{problem, variant, rows,
-                                  sums,    columns, {params.dq, problem.head_dim}};
+  const FinishArguments arguments{problem, mod_params, rows,
+                                  sums,    columns,    {params.dq, problem.head_dim}};
   const cuda::Grid grid{rows.idle_block() * problem.heads, 2 * rows.block_rows()};
   if (params.q.dtype == DType::kFloat16) {
     cuda::launch_kernel<finish_dq_kernel<__half>>(arguments, grid, launch, "attention_backward");

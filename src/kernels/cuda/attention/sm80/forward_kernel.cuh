@@ -4,7 +4,7 @@
 // each step down the keys it computes S = Q K^T, turns that into P, and adds P V. Where there is
 // room for two blocks on a multiprocessor, one's softmax runs beside the other's products.
 //
-// Shared memory. Q; one or two stages of K and of V; in a varied build, each warp's hook.
+// Shared memory. Q; one or two stages of K and of V; in a varied build, each warp's score modifier.
 //
 // Barriers. The block's, after a wait for the copies. With two stages there is one for each step.
 // With one there are two: V is loaded while K is in use, and the next K while V is.
@@ -21,7 +21,7 @@ namespace fulmen::kernels::sm80 {
 
 struct ForwardArguments {
   cuda::TileGrid grid;
-  AttentionVariant variant;
+  ScoreModParams mod_params;
   HeadTensor q, k, v;
   cuda::RowSink out;
   RowTensor lse;
@@ -34,14 +34,14 @@ struct ForwardTiles {
 };
 
 template <typename T, ForwardConfig kConfig>
-struct TilesAndHooks : ForwardTiles<T, kConfig> {
-  cuda::ScoreChanges<kConfig.keys> changes[kConfig.warps];
+struct TilesAndMods : ForwardTiles<T, kConfig> {
+  cuda::ScoreMod<kConfig.keys> mod[kConfig.warps];
 };
 
 /// Some plain builds' tiles fill a Turing card's shared memory to the byte.
 template <typename T, ForwardConfig kConfig>
 using ForwardShared =
-    std::conditional_t<kConfig.varied, TilesAndHooks<T, kConfig>, ForwardTiles<T, kConfig>>;
+    std::conditional_t<kConfig.varied, TilesAndMods<T, kConfig>, ForwardTiles<T, kConfig>>;
 
 template <typename T, ForwardConfig kConfig>
 class ForwardBlock {
@@ -49,13 +49,13 @@ class ForwardBlock {
   FULMEN_DEVICE ForwardBlock(const ForwardArguments& arguments, const cuda::GridTile& tile)
       : arguments_(arguments),
         problem_(arguments.grid.problem()),
-        variant_(arguments.variant),
+        mod_params_(arguments.mod_params),
         tile_(tile),
         shared_(dynamic_shared<ForwardShared<T, kConfig>>()),
         warp_(cuda::uniform(static_cast<int>(threadIdx.x / 32))),
         keys_(Rows::template of<true>(arguments.k, tile.sequence, tile.kv_head, problem_.head_dim)),
         values_(Rows::template of<true>(arguments.v, tile.sequence, tile.kv_head,
-                                        variant_.value_dim)) {}
+                                        mod_params_.value_dim)) {}
 
   FULMEN_DEVICE void run() {
     clear(output_);
@@ -70,12 +70,12 @@ class ForwardBlock {
       } else if (next.left > 0) {
         load_step(next, stage ^ 1);
       }
-      const bool seen = view(0, kSlabs).meets(step.first, kKeys);
-      Accumulator<kKeys> scores[kSlabs];
+      const bool seen = view(0, kKTiles).meets(step.first, kKeys);
+      Accumulator<kKeys> scores[kKTiles];
       float scale = problem_.scale;
       if (seen) {
         multiply_keys(scores, stage);
-        if constexpr (kConfig.varied) scale = changes().apply(variant_, scores[0], place(step));
+        if constexpr (kConfig.varied) scale = mod().apply(mod_params_, scores[0], place(step));
       }
       if (kConfig.stages == 1) {
         meet();
@@ -90,10 +90,10 @@ class ForwardBlock {
  private:
   using Rows = cuda::HeadRows<T>;
   static constexpr int kThreads = 32 * kConfig.warps;
-  static constexpr int kSlabs = kConfig.slabs;
+  static constexpr int kKTiles = kConfig.slabs;
   static constexpr int kKeys = kConfig.keys;
   static constexpr int kHeadDim = kConfig.head_dim;
-  static_assert(!kConfig.varied || (kSlabs == 1 && kConfig.stages == 1));
+  static_assert(!kConfig.varied || (kKTiles == 1 && kConfig.stages == 1));
 
   static FULMEN_DEVICE void meet() {
     cuda::wait_for_all_chunks();
@@ -104,22 +104,22 @@ class ForwardBlock {
     return kConfig.varied ? tile_.steps.after(step) : cuda::Step{step.left - 1, step.first - kKeys};
   }
 
-  FULMEN_DEVICE int row(int slab) const { return tile_.row + 16 * (kSlabs * warp_ + slab); }
+  FULMEN_DEVICE int row(int slab) const { return tile_.row + 16 * (kKTiles * warp_ + slab); }
   FULMEN_DEVICE cuda::HeldView<false> view(int slab, int slabs = 1) const {
     return {tile_.sequence, {row(slab), row(slab + slabs)}};
   }
-  FULMEN_DEVICE auto& changes() const { return shared_.changes[warp_]; }
+  FULMEN_DEVICE auto& mod() const { return shared_.mod[warp_]; }
   FULMEN_DEVICE cuda::ScorePlace place(const cuda::Step& step) const {
     return cuda::place_in<false>(step, row(0));
   }
-  FULMEN_DEVICE auto own_queries() const { return rows_of(shared_.q, 16 * kSlabs * warp_); }
+  FULMEN_DEVICE auto own_queries() const { return rows_of(shared_.q, 16 * kKTiles * warp_); }
 
   FULMEN_DEVICE void start(const cuda::Step& step) {
     const Rows queries = Rows::template of<false>(arguments_.q, tile_.sequence, tile_.result_head,
                                                   problem_.head_dim);
     copy_rows<kThreads>(shared_.q, queries.from(tile_.row));
     if constexpr (kConfig.varied) {
-      changes().open(problem_, variant_, tile_.sequence, tile_.index, tile_.result_head);
+      mod().open(problem_, mod_params_, tile_.sequence, tile_.index, tile_.result_head);
     }
     load_step(step, 0);
     if constexpr (kConfig.holds_queries) {
@@ -131,10 +131,10 @@ class ForwardBlock {
   FULMEN_DEVICE void load_step(const cuda::Step& step, int stage) {
     copy_rows<kThreads>(shared_.k[stage], keys_.from(step.first));
     if (kConfig.stages > 1) copy_rows<kThreads>(shared_.v[stage], values_.from(step.first));
-    if constexpr (kConfig.varied) changes().fetch(variant_, place(step));
+    if constexpr (kConfig.varied) mod().fetch(mod_params_, place(step));
   }
 
-  FULMEN_DEVICE void multiply_keys(Accumulator<kKeys> (&scores)[kSlabs], int stage) const {
+  FULMEN_DEVICE void multiply_keys(Accumulator<kKeys> (&scores)[kKTiles], int stage) const {
     clear(scores);
     if constexpr (kConfig.holds_queries) {
       multiply<kHeadDim>(scores, queries_, rows_of(shared_.k[stage]));
@@ -143,34 +143,34 @@ class ForwardBlock {
     }
   }
 
-  FULMEN_DEVICE void add_values(Accumulator<kKeys> (&scores)[kSlabs], float scale,
+  FULMEN_DEVICE void add_values(Accumulator<kKeys> (&scores)[kKTiles], float scale,
                                 const cuda::Step& step, int stage) {
-    HeldRows<T, kSlabs, kKeys> weights;
+    HeldRows<T, kKTiles, kKeys> probs;
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
+    for (int slab = 0; slab < kKTiles; ++slab) {
       const bool whole = view(slab).meets_all(step.first, kKeys);
       if (started_ && whole &&
-          softmax_[slab].try_weights(scores[slab], scale * cuda::kLog2E, weights.slabs[slab])) {
+          softmax_[slab].try_probs(scores[slab], scale * cuda::kLog2E, probs.slabs[slab])) {
         continue;
       }
       cuda::finalise_scores(scores[slab], scale);
       if (!whole) cuda::hide_unseen_keys(scores[slab], tile_.sequence, row(slab), step.first);
-      softmax_[slab].rebase(scores[slab], weights.slabs[slab], output_[slab]);
+      softmax_[slab].rebase(scores[slab], probs.slabs[slab], output_[slab]);
     }
     started_ = true;
-    if constexpr (kConfig.varied) changes().drop(variant_, weights.slabs[0], place(step));
-    multiply<kKeys>(output_, weights, columns_of(shared_.v[stage]));
+    if constexpr (kConfig.varied) mod().drop(mod_params_, probs.slabs[0], place(step));
+    multiply<kKeys>(output_, probs, columns_of(shared_.v[stage]));
   }
 
   FULMEN_DEVICE void store() {
     const Sequence& sequence = tile_.sequence;
-    const float sink = cuda::sink_of(variant_.sinks, problem_, tile_.index, tile_.result_head);
+    const float sink = cuda::sink_of(mod_params_.sinks, problem_, tile_.index, tile_.result_head);
     const float of_head =
         kConfig.varied
-            ? cuda::ResultFactors::of(problem_, variant_, tile_.index, tile_.kv_head).values
+            ? cuda::ResultFactors::of(problem_, mod_params_, tile_.index, tile_.kv_head).values
             : 1.0F;
 #pragma unroll
-    for (int slab = 0; slab < kSlabs; ++slab) {
+    for (int slab = 0; slab < kKTiles; ++slab) {
       float factor[2], lse[2];
       softmax_[slab].finish(factor, lse);
       cuda::add_sink(sink, factor, lse);
@@ -184,15 +184,15 @@ class ForwardBlock {
 
   const ForwardArguments& arguments_;
   const AttentionProblem& problem_;
-  const AttentionVariant& variant_;
+  const ScoreModParams& mod_params_;
   const cuda::GridTile& tile_;
   ForwardShared<T, kConfig>& shared_;
   int warp_;
   Rows keys_, values_;
 
-  cuda::Optional<kConfig.holds_queries, HeldRows<T, kSlabs, kHeadDim>> queries_;
-  Accumulator<kHeadDim> output_[kSlabs];
-  cuda::OnlineSoftmax softmax_[kSlabs];
+  cuda::Optional<kConfig.holds_queries, HeldRows<T, kKTiles, kHeadDim>> queries_;
+  Accumulator<kHeadDim> output_[kKTiles];
+  cuda::OnlineSoftmax softmax_[kKTiles];
   bool started_ = false;  ///< Whether the softmax has a reference.
 };
 
@@ -206,39 +206,40 @@ __global__ void __launch_bounds__(32 * Named::kConfig.warps, Named::kConfig.bloc
   }
 }
 
-template <int kHeadDim, bool kVaried, bool kLongSteps>
+template <int kHeadDim, bool kScoreMod, bool kLongSteps>
 struct ForwardFor {
-  static constexpr ForwardConfig kConfig = forward_config(kHeadDim, kVaried, kLongSteps);
+  static constexpr ForwardConfig kConfig = forward_config(kHeadDim, kScoreMod, kLongSteps);
 };
 
 template <typename T, typename Named>
-void launch_forward_as(const AttentionForwardParams& params, const AttentionVariant& variant,
+void launch_forward_as(const AttentionForwardParams& params, const ScoreModParams& mod_params,
                        const cuda::Launch& launch) {
   constexpr ForwardConfig kConfig = Named::kConfig;
   constexpr int kBytes = sizeof(ForwardShared<T, kConfig>);
   require_shared(launch, kBytes, "attention", "this head dim, with these options,");
   const ForwardArguments arguments{
-      {params.problem, variant, kConfig.cut(), params.workspace, launch},
-      variant,
+      {params.problem, mod_params, kConfig.cut(), params.workspace, launch},
+      mod_params,
       params.q,
       params.k,
       params.v,
-      {params.out, variant.value_dim},
+      {params.out, mod_params.value_dim},
       params.lse};
   cuda::launch_kernel<forward_kernel<T, Named>>(
       arguments, {arguments.grid.size(), 32 * kConfig.warps, kBytes}, launch, "attention");
 }
 
 template <typename T, int kHeadDim, cuda::ScoreClass kClass>
-void launch_forward(const AttentionForwardParams& params, const AttentionVariant& variant,
+void launch_forward(const AttentionForwardParams& params, const ScoreModParams& mod_params,
                     const cuda::Launch& launch) {
-  constexpr bool kVaried = has_hook(kClass);
-  if constexpr (has_two_step_sizes(kHeadDim) && !kVaried) {
+  constexpr bool kScoreMod = has_score_mod(kClass);
+  if constexpr (has_two_step_sizes(kHeadDim) && !kScoreMod) {
     if (takes_long_steps(kHeadDim, launch)) {
-      return launch_forward_as<T, ForwardFor<kHeadDim, kVaried, true>>(params, variant, launch);
+      return launch_forward_as<T, ForwardFor<kHeadDim, kScoreMod, true>>(params, mod_params,
+                                                                         launch);
     }
   }
-  launch_forward_as<T, ForwardFor<kHeadDim, kVaried, false>>(params, variant, launch);
+  launch_forward_as<T, ForwardFor<kHeadDim, kScoreMod, false>>(params, mod_params, launch);
 }
 
 }  // namespace fulmen::kernels::sm80

@@ -9,15 +9,15 @@
 namespace fulmen::kernels::sm80 {
 
 template <typename T, int kHeadDim, cuda::ScoreClass kClass>
-void launch_forward(const AttentionForwardParams& params, const AttentionVariant& variant,
+void launch_forward(const AttentionForwardParams& params, const ScoreModParams& mod_params,
                     const cuda::Launch& launch);
 
 template <typename T, int kHeadDim, cuda::ScoreClass kClass>
-void launch_backward(const AttentionBackwardParams& params, const AttentionVariant& variant,
+void launch_backward(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
                      const cuda::Launch& launch);
 
 /// Scales and rounds the fp32 sums of dq, which have `columns` for each padded row.
-void finish_dq(const AttentionBackwardParams& params, const AttentionVariant& variant,
+void finish_dq(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
                const cuda::PaddedRows& rows, const float* sums, int columns,
                const cuda::Launch& launch);
 

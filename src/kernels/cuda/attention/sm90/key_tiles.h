@@ -40,8 +40,8 @@ struct KeyTile : KeyPlace {
   QuerySteps steps;  ///< None ends the work.
 };
 
-/// Its steps go head by head, because a variant has terms of its own for each.
-struct VariedKeyTile : KeyPlace {
+/// Its steps go head by head, because a score modifier has terms of its own for each.
+struct ModKeyTile : KeyPlace {
   cuda::TileSteps steps;
 };
 
@@ -87,12 +87,12 @@ class KeyTiles {
                                  ceil_div(slot.sequence.k_len, keys_), result_heads(), section));
   }
 
-  [[nodiscard]] FULMEN_HOST_DEVICE VariedKeyTile varied(const KeyTile& plain,
-                                                        const cuda::StepLists& lists) const {
+  [[nodiscard]] FULMEN_HOST_DEVICE ModKeyTile varied(const KeyTile& plain,
+                                                     const cuda::StepLists& lists) const {
     if (plain.steps.left == 0) return {};
-    VariedKeyTile tile{plain, cuda::steps_up_queries(plain.sequence, plain.key, plain.kv_head,
-                                                     problem_.heads / problem_.kv_heads,
-                                                     plain.result_head % splits_, cut(), lists)};
+    ModKeyTile tile{plain, cuda::steps_up_queries(plain.sequence, plain.key, plain.kv_head,
+                                                  problem_.heads / problem_.kv_heads,
+                                                  plain.result_head % splits_, cut(), lists)};
     if (tile.steps.left == 0) tile.steps = {{1, make_idle(tile) * rows_.block_rows()}};
     return tile;
   }
@@ -107,7 +107,7 @@ class KeyTiles {
   }
 
   [[nodiscard]] FULMEN_HOST_DEVICE Range blocks_seeing(const Sequence& sequence, int key) const {
-    const Range queries = sequence.queries_seeing_any({key, lesser(key + keys_, sequence.k_len)});
+    const Range queries = sequence.queries_seeing_any({key, min(key + keys_, sequence.k_len)});
     if (queries.empty()) return {};
     return {queries.begin / rows_.block_rows(), ceil_div(queries.end, rows_.block_rows())};
   }
@@ -136,7 +136,7 @@ class KeyTiles {
       tile.scratch_block = rows_.first_block(problem_, sequence, index);
       const Range heads{tile.kv_head * group, (tile.kv_head + 1) * group};
       const int block = work.leads ? blocks.end - 1 - first / group : blocks.begin + first / group;
-      tile.steps = {lesser(share, steps - first), heads.begin + first % group, block, heads,
+      tile.steps = {min(share, steps - first), heads.begin + first % group, block, heads,
                     work.leads ? -1 : 1};
     }
     return tile;

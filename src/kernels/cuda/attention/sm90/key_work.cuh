@@ -21,7 +21,7 @@ struct KeyWork {
   KeyWork(const KeyTiles& key_tiles, int most_workers, void* memory, const cuda::Launch& launch,
           bool may_plan = true)
       : tiles(key_tiles),
-        workers(static_cast<int>(lesser<std::int64_t>(
+        workers(static_cast<int>(min<std::int64_t>(
             cuda::most_tiles(problem(), tiles.cut().tile) * tiles.result_heads(), most_workers))) {
     if (!cuda::needs_plan(problem())) {
       schedule = tiles.dense_schedule(workers);
@@ -42,20 +42,20 @@ struct KeyWork {
 };
 
 /// Under a mask, tiles are dealt from a counter, head by head, and every worker is a block.
-struct VariedKeyWork : KeyWork {
-  using Tile = VariedKeyTile;
+struct ModKeyWork : KeyWork {
+  using Tile = ModKeyTile;
 
-  AttentionVariant variant;
+  ScoreModParams mod_params;
   cuda::StepLists lists;
 
   /// Queues the making of the lists, or else of a plan, in `memory`.
-  VariedKeyWork(const KeyTiles& key_tiles, const AttentionVariant& changes, int most_workers,
-                void* memory, const cuda::Launch& launch)
-      : KeyWork(key_tiles, most_workers, memory, launch, !changes.has_mask()),
-        variant(changes),
-        lists(cuda::make_step_lists(problem(), changes, tiles.cut(), memory, launch)) {}
+  ModKeyWork(const KeyTiles& key_tiles, const ScoreModParams& mod, int most_workers, void* memory,
+             const cuda::Launch& launch)
+      : KeyWork(key_tiles, most_workers, memory, launch, !mod.has_mask()),
+        mod_params(mod),
+        lists(cuda::make_step_lists(problem(), mod, tiles.cut(), memory, launch)) {}
 
-  FULMEN_DEVICE VariedKeyTile fetch(int step, int worker) const {
+  FULMEN_DEVICE ModKeyTile fetch(int step, int worker) const {
     return tiles.varied(
         plan == nullptr ? tiles.dense(dense_work(step, worker)) : KeyWork::fetch(step, worker),
         lists);
@@ -70,7 +70,7 @@ struct VariedKeyWork : KeyWork {
       return {item / count, count - 1 - item % count};
     }
     cuda::Work work = schedule.at(worker, step);
-    if (work.exists() && shares_bias(problem(), variant)) {
+    if (work.exists() && shares_bias(problem(), mod_params)) {
       work.head = batch_first(work.head, problem().batch, tiles.result_heads());
     }
     return work;

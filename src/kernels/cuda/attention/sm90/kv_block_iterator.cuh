@@ -27,7 +27,7 @@ struct QueryWork {
       const cuda::Cut cut{cuda::Cut::Along::kQueries, shape.rows};
       if (may_plan) plan = cuda::make_plan(problem, cut, memory, launch);
       blocks = static_cast<int>(
-          lesser<std::int64_t>(most_tiles(problem, cut) * problem.heads, launch.multiprocessors));
+          min<std::int64_t>(most_tiles(problem, cut) * problem.heads, launch.multiprocessors));
     } else {
       dense = {problem, shape, pairing, launch.multiprocessors};
       blocks = dense.blocks();
@@ -111,12 +111,12 @@ FULMEN_DEVICE void load_key_blocks(const Work& work, QueryQueue& queue, const CU
 
 /// A consumer warp's way down a tile's blocks of keys.
 template <int kKeys>
-class KeyWalk {
+class KvBlockIterator {
  public:
   /// Returns false when the tile ends the work.
   FULMEN_DEVICE bool open(const QueryTile& tile, int warp) {
     const int row = tile.row + warp / 4 * kGroupRows;
-    const Range rows{row, lesser(row + kGroupRows, tile.sequence.q_len)};
+    const Range rows{row, min(row + kGroupRows, tile.sequence.q_len)};
     const Range any = tile.sequence.keys_seen_by_any(rows);
     const Range all = tile.sequence.keys_seen_by_all(rows);
     seen_by_any_ = {cuda::uniform(any.begin), cuda::uniform(row < 0 ? 0 : any.end)};

@@ -8,11 +8,11 @@
 namespace fulmen::kernels::sm90 {
 
 template <typename T, int kHeadDim, cuda::ScoreClass kClass>
-void launch_forward(const AttentionForwardParams& params, const AttentionVariant& variant,
+void launch_forward(const AttentionForwardParams& params, const ScoreModParams& mod_params,
                     const cuda::Launch& launch);
 
 template <typename T, int kHeadDim, cuda::ScoreClass kClass>
-void launch_backward(const AttentionBackwardParams& params, const AttentionVariant& variant,
+void launch_backward(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
                      const cuda::Launch& launch);
 
 }  // namespace fulmen::kernels::sm90

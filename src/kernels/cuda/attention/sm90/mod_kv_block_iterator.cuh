@@ -1,4 +1,4 @@
-// kv_block_iterator.cuh for calls whose variant changes the scores.
+// kv_block_iterator.cuh for calls whose score modifier changes the scores.
 #pragma once
 
 #include "kernels/cuda/attention/score_mod/single_mod.cuh"
@@ -7,17 +7,17 @@
 
 namespace fulmen::kernels::sm90 {
 
-/// For a hook that loads nothing.
+/// For a score modifier that loads nothing.
 struct ArithmeticQueryWork : QueryWork {
-  AttentionVariant variant;
+  ScoreModParams mod_params;
 
   static constexpr bool kPutsOff = true;
 
   FULMEN_DEVICE QueryTile fetch(int step, TileShape shape) const {
     QueryTile tile = QueryWork::fetch(step, shape);
-    if (variant.dropout.active())
+    if (mod_params.dropout.active())
       tile = with_aligned_keys(tile, shape.keys, DropoutStream::kSquare);
-    if (variant.alibi_slopes.present() && tile.blocks > 1) {
+    if (mod_params.alibi_slopes.present() && tile.blocks > 1) {
       // Starting at the diagonal, where ALiBi's scores peak, spares the softmax new references.
       const int end = tile.row + (dense.pairs_rows() ? 2 - cluster_rank() : 1) * shape.rows;
       const int last =
@@ -30,23 +30,23 @@ struct ArithmeticQueryWork : QueryWork {
 
 /// Under a mask, tiles start at multiples of their height and are dealt from a counter, head by
 /// head. Blocks are never paired.
-struct VariedQueryWork : QueryWork {
-  AttentionVariant variant;
+struct ModQueryWork : QueryWork {
+  ScoreModParams mod_params;
   cuda::StepLists lists;
 
   /// Queues the making of the lists, or else of a plan, in `memory`.
-  VariedQueryWork(const AttentionProblem& attention, const AttentionVariant& changes,
-                  TileShape shape, void* memory, const cuda::Launch& launch)
-      : QueryWork(attention, shape, Pairing::kNone, memory, launch, !changes.has_mask()),
-        variant(changes),
-        lists(cuda::make_step_lists(attention, changes, shape.cut(), memory, launch)) {}
+  ModQueryWork(const AttentionProblem& attention, const ScoreModParams& mod, TileShape shape,
+               void* memory, const cuda::Launch& launch)
+      : QueryWork(attention, shape, Pairing::kNone, memory, launch, !mod.has_mask()),
+        mod_params(mod),
+        lists(cuda::make_step_lists(attention, mod, shape.cut(), memory, launch)) {}
 
   FULMEN_HOST_DEVICE int cluster() const { return 1; }
 
   FULMEN_DEVICE QueryTile fetch(int step, TileShape shape) const {
     QueryTile tile = lists.present() ? dealt(step, shape) : QueryWork::fetch(step, shape);
     if (tile.blocks == 0) return tile;
-    if (!lists.present() && shares_bias(problem, variant)) {
+    if (!lists.present() && shares_bias(problem, mod_params)) {
       const int number =
           batch_first(tile.index * problem.heads + tile.head, problem.batch, problem.heads);
       tile.index = tile.sequence.batch = number / problem.heads;
@@ -55,7 +55,7 @@ struct VariedQueryWork : QueryWork {
     const cuda::TileSteps steps =
         cuda::steps_down_keys(tile.sequence, tile.row, tile.head, shape.cut(), lists);
     tile.key = steps.left > 0 ? steps.first : tile.sequence.k_len;
-    tile.blocks = greater(steps.left, 1);
+    tile.blocks = max(steps.left, 1);
     return tile;
   }
 
@@ -82,12 +82,12 @@ struct VariedQueryWork : QueryWork {
 
 /// Queues the making of what orders the work in `memory`.
 template <ScoreClass kClass>
-auto query_work(const AttentionProblem& problem, const AttentionVariant& variant, TileShape shape,
+auto query_work(const AttentionProblem& problem, const ScoreModParams& mod_params, TileShape shape,
                 Pairing pairing, void* memory, const cuda::Launch& launch) {
   if constexpr (has_loads(kClass)) {
-    return VariedQueryWork(problem, variant, shape, memory, launch);
-  } else if constexpr (has_hook(kClass)) {
-    return ArithmeticQueryWork{{problem, shape, pairing, memory, launch}, variant};
+    return ModQueryWork(problem, mod_params, shape, memory, launch);
+  } else if constexpr (has_score_mod(kClass)) {
+    return ArithmeticQueryWork{{problem, shape, pairing, memory, launch}, mod_params};
   } else {
     return QueryWork(problem, shape, pairing, memory, launch);
   }
@@ -96,15 +96,15 @@ auto query_work(const AttentionProblem& problem, const AttentionVariant& variant
 template <ScoreClass kClass>
 using QueryWorkFor = decltype(query_work<kClass>({}, {}, {}, {}, nullptr, {}));
 
-/// A KeyWalk that keeps the warp's hook in step.
+/// A KvBlockIterator that keeps the warp's score modifier in step.
 template <int kKeys, ScoreClass kClass>
-class VariedKeyWalk : public KeyWalk<kKeys> {
+class ModKvBlockIterator : public KvBlockIterator<kKeys> {
  public:
-  using Changes = cuda::ScoreChanges<kKeys, false, kClass>;
+  using Mod = cuda::ScoreMod<kKeys, false, kClass>;
 
   FULMEN_DEVICE bool open(const QueryWorkFor<kClass>& work, const QueryTile& tile, int warp,
-                          Changes& changes) {
-    if (!KeyWalk<kKeys>::open(tile, warp)) return false;
+                          Mod& mod) {
+    if (!KvBlockIterator<kKeys>::open(tile, warp)) return false;
     query_ = cuda::uniform(tile.row + 16 * warp);
     if constexpr (has_loads(kClass)) {
       listed_ = work.list_of(tile);
@@ -116,16 +116,16 @@ class VariedKeyWalk : public KeyWalk<kKeys> {
       put_off_ = cuda::uniform(tile.put_off);
       this->key_ -= put_off_ * kKeys;
     }
-    changes.open(work.problem, work.variant, tile.sequence, tile.index, tile.head);
-    changes.fetch(work.variant, place());
+    mod.open(work.problem, work.mod_params, tile.sequence, tile.index, tile.head);
+    mod.fetch(work.mod_params, place());
     return true;
   }
 
   FULMEN_DEVICE cuda::ScorePlace place() const { return {query_, this->key_, mask_}; }
 
   /// Once the present block's scores are changed.
-  FULMEN_DEVICE void fetch_next(const AttentionVariant& variant, Changes& changes) const {
-    if (has_loads(kClass) && !this->last()) changes.fetch(variant, next_place());
+  FULMEN_DEVICE void fetch_next(const ScoreModParams& mod_params, Mod& mod) const {
+    if (has_loads(kClass) && !this->last()) mod.fetch(mod_params, next_place());
   }
 
   FULMEN_DEVICE void advance() {
@@ -137,24 +137,23 @@ class VariedKeyWalk : public KeyWalk<kKeys> {
       look_ahead();
     } else {
       const bool turns = this->blocks_left_ == put_off_;
-      KeyWalk<kKeys>::advance();
+      KvBlockIterator<kKeys>::advance();
       if (turns) this->key_ = cuda::uniform(tile_->key);
     }
   }
 
   /// How many of the next blocks hide nothing from the warpgroup, and have another such after them.
-  /// For a hook with no lists.
+  /// For a score modifier with no lists.
   FULMEN_DEVICE int plain_run(const QueryTile& tile, int warp) const {
     const int row = tile.row + warp / 4 * kGroupRows;
     const bool inside = row >= 0 && row + kGroupRows <= tile.sequence.q_len;
     if (!cuda::uniform(int{inside}) || this->key_ > this->seen_by_all_.end) return 0;
     const int before_turn = !has_loads(kClass) && this->blocks_left_ >= put_off_ ? put_off_ : 0;
-    return lesser((this->key_ - this->seen_by_all_.begin) / kKeys,
-                  this->blocks_left_ - before_turn) -
+    return min((this->key_ - this->seen_by_all_.begin) / kKeys, this->blocks_left_ - before_turn) -
            1;
   }
 
-  FULMEN_DEVICE void step_down() { KeyWalk<kKeys>::advance(); }
+  FULMEN_DEVICE void step_down() { KvBlockIterator<kKeys>::advance(); }
   FULMEN_DEVICE cuda::ScorePlace place_below() const { return {query_, this->key_ - kKeys}; }
 
  private:
@@ -178,7 +177,8 @@ class VariedKeyWalk : public KeyWalk<kKeys> {
 };
 
 template <int kKeys, ScoreClass kClass>
-using KeyWalkFor =
-    std::conditional_t<has_hook(kClass), VariedKeyWalk<kKeys, kClass>, KeyWalk<kKeys>>;
+using KvBlockIteratorFor =
+    std::conditional_t<has_score_mod(kClass), ModKvBlockIterator<kKeys, kClass>,
+                       KvBlockIterator<kKeys>>;
 
 }  // namespace fulmen::kernels::sm90

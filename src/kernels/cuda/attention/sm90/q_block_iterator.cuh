@@ -16,7 +16,7 @@ FULMEN_DEVICE Range queries_seeing_warp(const KeyPlace& tile, int first) {
 }
 
 template <int kQueries>
-class QueryWalk {
+class QBlockIterator {
  public:
   /// Returns false when the tile ends the work.
   FULMEN_DEVICE bool open(const KeyTile& tile, int first) {
@@ -34,21 +34,21 @@ class QueryWalk {
   FULMEN_DEVICE bool last() const { return steps_.left == 1; }
   FULMEN_DEVICE void advance() { steps_.advance(); }
 
-  /// Whether this step needs the slow way to its weights.
+  /// Whether this step needs the slow way to its probabilities.
   FULMEN_DEVICE bool needs_care(const float (&lse)[kQueries]) const {
     return cuda::any_huge<kQueries>(lse) || row() < seeing_all_.begin ||
            row() + kQueries > seeing_all_.end;
   }
 
-  /// Turns raw products into weights.
+  /// Turns raw products into probabilities.
   FULMEN_DEVICE void weigh(Accumulator<kQueries>& scores, const KeyTile& tile, int first,
                            float scale, const float* lse, bool careful) const {
     if (!careful) {
-      cuda::recompute_weights(scores, scale, cuda::ColumnValues{lse});
+      cuda::recompute_probs(scores, scale, cuda::ColumnValues{lse});
     } else {
       cuda::finalise_scores(scores, scale);
       cuda::hide_unseen_queries(scores, tile.sequence, tile.key + first, row());
-      cuda::recompute_final_weights(scores, cuda::ColumnValues{lse});
+      cuda::recompute_final_probs(scores, cuda::ColumnValues{lse});
     }
   }
 
@@ -59,20 +59,19 @@ class QueryWalk {
   Range seeing_all_;
 };
 
-/// The same for calls whose variant changes the scores. It keeps the warp's hook in step, which is
-/// a ScoreChanges, or just HeadTerms.
+/// The same for calls whose score modifier changes the scores. It keeps the warp's score modifier
+/// in step, which is a ScoreMod, or just HeadTerms.
 template <int kQueries>
-class VariedQueryWalk {
+class ModQBlockIterator {
  public:
-  template <typename Hook>
-  FULMEN_DEVICE bool open(const VariedKeyWork& work, const VariedKeyTile& tile, int first,
-                          Hook& hook) {
+  template <typename Mod>
+  FULMEN_DEVICE bool open(const ModKeyWork& work, const ModKeyTile& tile, int first, Mod& mod) {
     tile_ = &tile;
     step_ = cuda::uniform(tile.steps);
     if (step_.left == 0) return false;
     key_ = cuda::uniform(tile.key + first);
     seeing_all_ = queries_seeing_warp(tile, first);
-    enter(work, step_, true, hook);
+    enter(work, step_, true, mod);
     look_ahead();
     return true;
   }
@@ -84,12 +83,12 @@ class VariedQueryWalk {
   }
   FULMEN_DEVICE cuda::ScorePlace place() const { return {step_.first, key_, step_.mask}; }
 
-  /// Once the hook has done all its work on the present step.
-  template <typename Hook>
-  FULMEN_DEVICE void prepare_next(const VariedKeyWork& work, Hook& hook) const {
+  /// Once the score modifier has done all its work on the present step.
+  template <typename Mod>
+  FULMEN_DEVICE void prepare_next(const ModKeyWork& work, Mod& mod) const {
     if (last()) return;
     const cuda::Step step = next();
-    enter(work, step, step.head != step_.head, hook);
+    enter(work, step, step.head != step_.head, mod);
   }
 
   /// How many of the next steps hide nothing from the 64 keys from `first` on, and have another
@@ -99,7 +98,7 @@ class VariedQueryWalk {
     const Range all = tile_->sequence.queries_seeing_all(keys);
     const int next = step_.first + kQueries;
     const bool starts = keys.end <= tile_->sequence.k_len && next >= all.begin;
-    return cuda::uniform(starts ? lesser((all.end - next) / kQueries, step_.left - 1) - 1 : 0);
+    return cuda::uniform(starts ? min((all.end - next) / kQueries, step_.left - 1) - 1 : 0);
   }
 
   /// Through such a run. look_ahead must follow its last step.
@@ -128,16 +127,17 @@ class VariedQueryWalk {
     return step;
   }
 
-  template <typename Hook>
-  FULMEN_DEVICE void enter(const VariedKeyWork& work, const cuda::Step& step, bool new_head,
-                           Hook& hook) const {
-    if (new_head) hook.open(work.problem(), work.variant, tile_->sequence, tile_->index, step.head);
-    if constexpr (requires { &Hook::fetch; }) {
-      hook.fetch(work.variant, {step.first, key_, step.mask});
+  template <typename Mod>
+  FULMEN_DEVICE void enter(const ModKeyWork& work, const cuda::Step& step, bool new_head,
+                           Mod& mod) const {
+    if (new_head)
+      mod.open(work.problem(), work.mod_params, tile_->sequence, tile_->index, step.head);
+    if constexpr (requires { &Mod::fetch; }) {
+      mod.fetch(work.mod_params, {step.first, key_, step.mask});
     }
   }
 
-  const VariedKeyTile* tile_;
+  const ModKeyTile* tile_;
   cuda::Step step_, next_;
   int key_;
   Range seeing_all_;

@@ -59,7 +59,7 @@ FULMEN_HOST_DEVICE QueryTile query_tile(const Sequence& sequence, int head, int 
   const int tiles = ceil_div(sequence.q_len, shape.rows);
   const int row = round_up(sequence.q_len, kGroupRows) - (tiles - index) * shape.rows;
   const Range keys =
-      sequence.keys_seen_by_any({greater(row, 0), lesser(row + shape.rows, sequence.q_len)});
+      sequence.keys_seen_by_any({max(row, 0), min(row + shape.rows, sequence.q_len)});
   if (keys.empty()) return {sequence, head, row, sequence.k_len, 1};
   const int blocks = ceil_div(keys.size(), shape.keys);
   return {sequence, head, row, keys.begin + (blocks - 1) * shape.keys, blocks};
@@ -80,8 +80,8 @@ FULMEN_HOST_DEVICE QueryTile with_aligned_keys(QueryTile tile, int keys, int mul
 /// Whether alike sequences read the same bias. Taking them side by side then reads it from memory
 /// only once.
 FULMEN_HOST_DEVICE bool shares_bias(const AttentionProblem& problem,
-                                    const AttentionVariant& variant) {
-  return variant.bias.present() && variant.bias.batch_stride == 0 &&
+                                    const ScoreModParams& mod_params) {
+  return mod_params.bias.present() && mod_params.bias.batch_stride == 0 &&
          problem.q_offsets.data == nullptr;
 }
 
@@ -101,7 +101,7 @@ class DenseQueryTiles {
         heads_(pairing == Pairing::kHeads ? problem.heads / 2 : problem.heads),
         pairing_(pairing) {
     const int tiles = ceil_div(problem.q_rows, span_.rows);
-    const int workers = lesser(problem.batch * heads_ * tiles, multiprocessors / cluster());
+    const int workers = min(problem.batch * heads_ * tiles, multiprocessors / cluster());
     const bool sloped = 4 * std::int64_t{query_tile(sequence_, 0, 0, span_).blocks} <
                         3 * std::int64_t{query_tile(sequence_, 0, tiles - 1, span_).blocks};
     schedule_ = {problem.batch * heads_, tiles, workers, sloped,

@@ -221,10 +221,10 @@ class Cursor {
 /// Warpgroups take turns to issue their products, in a circle. Left to themselves they fall into
 /// step, and then all do their arithmetic at once while the tensor cores stand idle.
 template <int kGroups>
-class Turns {
+class PingPong {
  public:
   /// Uses named barriers 1 to kGroups. Group 0 goes first.
-  FULMEN_DEVICE explicit Turns(int group) : group_(group) {
+  FULMEN_DEVICE explicit PingPong(int group) : group_(group) {
     if (group == kGroups - 1) pass();
   }
   FULMEN_DEVICE void wait() const { named_sync(1 + group_, 2 * kWarpgroup); }

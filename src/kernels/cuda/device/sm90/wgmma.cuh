@@ -1,7 +1,7 @@
 // Products of tiles on the tensor cores. A warpgroup computes 64 rows, 16 in each warp.
 //
-// `multiply` only issues a product. Its registers belong to the tensor cores from begin_products
-// until wait_products has covered it; `hold` stops the compiler from moving their uses across.
+// `multiply` only issues a product. Its registers belong to the tensor cores from wgmma_fence
+// until wgmma_wait has covered it; `hold` stops the compiler from moving their uses across.
 #pragma once
 
 #include <cstdint>
@@ -12,13 +12,13 @@
 namespace fulmen::kernels::sm90 {
 
 /// An operand in shared memory. The product sums along the tile's columns, or along its rows when
-/// kTurned.
-template <typename Tile, bool kIsTurned>
+/// kTransposed.
+template <typename Tile, bool kIsTransposed>
 class Factor {
  public:
   using Element = typename Tile::Element;
-  static constexpr bool kTurned = kIsTurned;
-  static constexpr int kDepth = kTurned ? Tile::kRows : Tile::kColumns;
+  static constexpr bool kTransposed = kIsTransposed;
+  static constexpr int kDepth = kTransposed ? Tile::kRows : Tile::kColumns;
 
   FULMEN_DEVICE Factor(const Tile& tile, int row, int column)
       : low_(((tile.address() & 0x3ffff) + Tile::plain_offset(row, column)) / 16 +
@@ -29,7 +29,8 @@ class Factor {
 
   /// The descriptor of one instruction's terms: 16 of 16 bits, or as many bytes of another type.
   FULMEN_DEVICE std::uint64_t descriptor(int step) const {
-    const int bytes = kTurned ? Tile::plain_offset(16 * step, 0) : Tile::plain_offset(0, 16 * step);
+    const int bytes =
+        kTransposed ? Tile::plain_offset(16 * step, 0) : Tile::plain_offset(0, 16 * step);
     return std::uint64_t{Tile::kDescriptorHigh} << 32 | (low_ + bytes / 16);
   }
 
@@ -69,19 +70,17 @@ FULMEN_DEVICE void hold(Operand<T, kColumns>& tile) {
 
 /// Comes before products that use these register tiles.
 template <typename... Tiles>
-FULMEN_DEVICE void begin_products(Tiles&... tiles) {
+FULMEN_DEVICE void wgmma_fence(Tiles&... tiles) {
   (hold(tiles), ...);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
 /// Closes a group of products.
-FULMEN_DEVICE void commit_products() {
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-}
+FULMEN_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 /// Waits until at most kPending groups are running, and takes these register tiles back.
 template <int kPending, typename... Tiles>
-FULMEN_DEVICE void wait_products(Tiles&... tiles) {
+FULMEN_DEVICE void wgmma_wait(Tiles&... tiles) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
   (hold(tiles), ...);
 }
@@ -95,19 +94,19 @@ FULMEN_DEVICE void multiply(Accumulator<kColumns>& result, const Operand<T, kDep
   static_assert(kDepth <= Right::kDepth);
 #pragma unroll
   for (int step = 0; step < kDepth / 16; ++step) {
-    Wgmma<kColumns>::template run<T, Right::kTurned>(
+    Wgmma<kColumns>::template run<T, Right::kTransposed>(
         result.values, &left.pairs[4 * step], right.descriptor(step), step > 0 || sum == Sum::kAdd);
   }
 }
 
 /// result (+)= left right, with both in shared memory.
-template <int kColumns, typename Value, typename Tile, bool kTurned, typename Right>
-FULMEN_DEVICE void multiply(Accumulator<kColumns, Value>& result, const Factor<Tile, kTurned>& left,
-                            const Right& right, Sum sum) {
-  static_assert(Factor<Tile, kTurned>::kDepth == Right::kDepth);
+template <int kColumns, typename Value, typename Tile, bool kTransposed, typename Right>
+FULMEN_DEVICE void multiply(Accumulator<kColumns, Value>& result,
+                            const Factor<Tile, kTransposed>& left, const Right& right, Sum sum) {
+  static_assert(Factor<Tile, kTransposed>::kDepth == Right::kDepth);
 #pragma unroll
   for (int step = 0; step < Right::kDepth / 16; ++step) {
-    Wgmma<kColumns>::template run<typename Tile::Element, kTurned, Right::kTurned>(
+    Wgmma<kColumns>::template run<typename Tile::Element, kTransposed, Right::kTransposed>(
         result.values, left.descriptor(step), right.descriptor(step), step > 0 || sum == Sum::kAdd);
   }
 }

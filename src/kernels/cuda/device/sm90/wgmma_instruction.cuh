@@ -37,11 +37,12 @@ struct WgmmaTypes<float> {
 };
 
 /// The operands that say whether a and b are turned, which only 16-bit types have.
-template <typename T, bool kTurnA, bool kTurnB>
-struct WgmmaTurns {
-  static_assert(sizeof(T) == 2 || !(kTurnA || kTurnB));
+template <typename T, bool kTransposeA, bool kTransposeB>
+struct WgmmaTransposes {
+  static_assert(sizeof(T) == 2 || !(kTransposeA || kTransposeB));
   static constexpr char text(char character) { return sizeof(T) == 2 ? character : ' '; }
-  static constexpr char kText[] = {text(','), text('0' + kTurnA), text(','), text('0' + kTurnB), 0};
+  static constexpr char kText[] = {text(','), text('0' + kTransposeA), text(','),
+                                   text('0' + kTransposeB), 0};
 };
 
 /// d = a b, plus d if `add`. A descriptor stands for an operand in shared memory.
@@ -88,30 +89,30 @@ struct Wgmma;
 #define FULMEN_WGMMA(N, TYPES, ADD, B, TURNS, A0, A1, A2, A3)                                      \
   template <>                                                                                      \
   struct Wgmma<N> {                                                                                \
-    template <typename T, bool kTurnA, bool kTurnB>                                                \
+    template <typename T, bool kTransposeA, bool kTransposeB>                                                \
     static FULMEN_DEVICE void run(float (&d)[N / 2], std::uint64_t a, std::uint64_t b, bool add) { \
       asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ADD ", 0;"                                  \
                    "wgmma.mma_async.sync.aligned.m64n" #N "%" #TYPES " {" FULMEN_NAMES_##N         \
                    "}, %" #A0 ", %" #B ", p, 1, 1 %" #TURNS "; }"                                  \
                    : FULMEN_BIND_##N("+f")                                                         \
                    : "C"(WgmmaTypes<T>::kName), "r"(int{add}), "l"(b),                             \
-                     "C"(WgmmaTurns<T, kTurnA, kTurnB>::kText), "l"(a));                           \
+                     "C"(WgmmaTransposes<T, kTransposeA, kTransposeB>::kText), "l"(a));                           \
     }                                                                                              \
-    template <typename T, bool kTurnA, bool kTurnB>                                                \
+    template <typename T, bool kTransposeA, bool kTransposeB>                                                \
     static FULMEN_DEVICE void run(int (&d)[N / 2], std::uint64_t a, std::uint64_t b, bool add) {   \
       asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ADD ", 0;"                                  \
                    "wgmma.mma_async.sync.aligned.m64n" #N "k32.s32.s8.s8 {" FULMEN_NAMES_##N       \
                    "}, %" #TYPES ", %" #B ", p; }"                                                 \
                    : FULMEN_BIND_##N("+r") : "l"(a), "r"(int{add}), "l"(b));                       \
     }                                                                                              \
-    template <typename T, bool kTurnB>                                                             \
+    template <typename T, bool kTransposeB>                                                             \
     static FULMEN_DEVICE void run(float (&d)[N / 2], const std::uint32_t* a, std::uint64_t b,      \
                                   bool add) {                                                      \
       asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #ADD ", 0;"                                  \
                    "wgmma.mma_async.sync.aligned.m64n" #N "%" #TYPES " {" FULMEN_NAMES_##N         \
                    "}, {%" #A0 ",%" #A1 ",%" #A2 ",%" #A3 "}, %" #B ", p, 1, 1, %" #TURNS "; }"    \
                    : FULMEN_BIND_##N("+f")                                                         \
-                   : "C"(WgmmaTypes<T>::kName), "r"(int{add}), "l"(b), "n"(int{kTurnB}),           \
+                   : "C"(WgmmaTypes<T>::kName), "r"(int{add}), "l"(b), "n"(int{kTransposeB}),           \
                      "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                                  \
     }                                                                                              \
   };

@@ -20,20 +20,20 @@ namespace {
 
 using BlockSums = WarpSums[kWeightWarps];
 
-FULMEN_HOST_DEVICE int tile_columns(const WeightProduct& params) {
+FULMEN_HOST_DEVICE int tile_columns(const WeightGemmParams& params) {
   return params.activation == Activation::kSwiglu ? kWeightRows / 2 : kWeightRows;
 }
 
-FULMEN_HOST_DEVICE int tiles_across(const WeightProduct& params) {
+FULMEN_HOST_DEVICE int tiles_across(const WeightGemmParams& params) {
   return ceil_div(params.out_columns(), tile_columns(params));
 }
 
 /// For a whole warp. With groups, it waits for the kernel before.
 template <int kRows>
-FULMEN_DEVICE WeightTile own_tile(const WeightProduct& params) {
+FULMEN_DEVICE WeightTile own_tile(const WeightGemmParams& params) {
   const int block = static_cast<int>(blockIdx.x);
   if (params.ends.data != nullptr) {
-    wait_for_earlier_kernel();
+    pdl_wait();
   } else if (params.m <= kRows) {
     return {0, {0, params.m}, block * tile_columns(params)};
   }
@@ -42,7 +42,7 @@ FULMEN_DEVICE WeightTile own_tile(const WeightProduct& params) {
 }
 
 /// A warp has one row of the result, and each lane the sum for one row of the weight.
-FULMEN_DEVICE void finish_row(const WeightProduct& params, const WeightTile& tile, int row,
+FULMEN_DEVICE void finish_row(const WeightGemmParams& params, const WeightTile& tile, int row,
                               float sum) {
   float value[] = {sum};
   float up = __shfl_down_sync(kWholeWarp, value[0], kWeightRows / 2);
@@ -61,7 +61,7 @@ FULMEN_DEVICE void finish_row(const WeightProduct& params, const WeightTile& til
 
 template <typename Sums>
 __global__ void __launch_bounds__(32 * kWeightWarps, Sums::kNeighbours)
-    weight_product_kernel(const __grid_constant__ WeightProduct params) {
+    gemv_kernel(const __grid_constant__ WeightGemmParams params) {
   constexpr int kStepsAhead = 4;
   auto& shared = dynamic_shared<BlockSums>();
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
@@ -72,9 +72,9 @@ __global__ void __launch_bounds__(32 * kWeightWarps, Sums::kNeighbours)
   if (tile.group < params.groups) {
     ReadAhead ahead(params, tile);
     if (Sums::kReadsAhead) ahead.advance(kStepsAhead);
-    wait_for_earlier_kernel();
+    pdl_wait();
     // Any sooner, and later kernels would read ahead at this one's cost.
-    let_next_kernel_start();
+    pdl_trigger();
     if (warp < tile.rows.size()) {
       terms = ColumnTerms::of(params, tile.group, tile.weight_row(params, lane_index()));
     }
@@ -96,19 +96,19 @@ __global__ void __launch_bounds__(32 * kWeightWarps, Sums::kNeighbours)
 }
 
 template <typename Sums>
-void launch_with(const WeightProduct& params, const Launch& launch) {
+void launch_with(const WeightGemmParams& params, const Launch& launch) {
   const int blocks = most_group_tiles(params, Sums::kRows, tiles_across(params));
   // Blocks that start beside the kernel before are put in pairs while multiprocessors stay free,
   // and widening 4 bits then takes twice as long. Over half of the shared memory keeps them apart.
   const bool alone =
       params.has_4_bits() && launch.architecture >= 90 && blocks <= launch.multiprocessors;
-  const int bytes = greater<int>(sizeof(BlockSums), alone ? launch.shared_bytes / 2 + 1024 : 0);
-  launch_kernel<weight_product_kernel<Sums>>(params, {blocks, 32 * kWeightWarps, bytes}, launch,
-                                             "a product with a weight");
+  const int bytes = max<int>(sizeof(BlockSums), alone ? launch.shared_bytes / 2 + 1024 : 0);
+  launch_kernel<gemv_kernel<Sums>>(params, {blocks, 32 * kWeightWarps, bytes}, launch,
+                                   "a product with a weight");
 }
 
 template <typename T, DType kStored>
-void launch_stored(const WeightProduct& params, const Launch& launch) {
+void launch_stored(const WeightGemmParams& params, const Launch& launch) {
   if (params.m <= 8) {
     launch_with<TensorSums<T, kStored, 1>>(params, launch);
   } else if (params.m <= 16 || params.has_small_groups()) {
@@ -119,7 +119,7 @@ void launch_stored(const WeightProduct& params, const Launch& launch) {
 }
 
 template <typename T>
-void launch_as(const WeightProduct& params, const Launch& launch) {
+void launch_as(const WeightGemmParams& params, const Launch& launch) {
   if (params.has_4_bits()) return launch_stored<T, DType::kUInt8>(params, launch);
   if (params.b.dtype == DType::kInt8) return launch_stored<T, DType::kInt8>(params, launch);
   if (params.b.dtype == DType::kFloat8E4M3) {
@@ -130,7 +130,7 @@ void launch_as(const WeightProduct& params, const Launch& launch) {
 
 }  // namespace
 
-bool suits_tensor_cores(const WeightProduct& params) {
+bool suits_tensor_cores(const WeightGemmParams& params) {
   // A lane reads the scales of 32 terms at once.
   const Matrix& scales = params.block_scales;
   const int block = fp4::block_size(scales.dtype);
@@ -140,7 +140,7 @@ bool suits_tensor_cores(const WeightProduct& params) {
          lies_in_runs(params.b, stored, 16 / size_of(params.b.dtype));
 }
 
-bool is_faster_narrow(const WeightProduct& params) {
+bool is_faster_narrow(const WeightGemmParams& params) {
   if (params.batch_invariant || params.batch > 1 || !suits_tensor_cores(params)) return false;
   // Narrow tiles fill the GPU even when only a few groups have rows.
   constexpr int kMostGroupedRows = 32;
@@ -155,8 +155,8 @@ bool is_faster_narrow(const WeightProduct& params) {
          params.k <= kMostTerms;
 }
 
-void weight_product(const WeightProduct& params, const Launch& launch) {
-  if (!suits_tensor_cores(params)) return launch_with<GeneralSums>(params, launch);
+void weight_gemm(const WeightGemmParams& params, const Launch& launch) {
+  if (!suits_tensor_cores(params)) return launch_with<SimtSums>(params, launch);
   if (params.a.dtype == DType::kFloat16) return launch_as<__half>(params, launch);
   launch_as<__nv_bfloat16>(params, launch);
 }

@@ -1,4 +1,4 @@
-// One warp's share of the sums of a WeightProduct's tile: 32 rows of a weight by a few of a.
+// One warp's share of the sums of a WeightGemmParams's tile: 32 rows of a weight by a few of a.
 //
 // The block's warps take turns along K. Each kind of sums has `add`, which walks the warp's share,
 // and `write`, which puts the sums of eight rows of a into shared memory.
@@ -29,7 +29,7 @@ class TensorSums {
     return size_of(kStored) == 2 || (kOctets == 1 && kStored != DType::kUInt8) ? 3 : 2;
   }();
 
-  FULMEN_DEVICE void add(const WeightProduct& params, const WeightTile& tile, int warp,
+  FULMEN_DEVICE void add(const WeightGemmParams& params, const WeightTile& tile, int warp,
                          ReadAhead& ahead) {
     if constexpr (has_products<T>()) {
       const T* a[kOctets];
@@ -71,7 +71,7 @@ class TensorSums {
     uint4 a[kParts];          ///< Of the first octet.
   };
 
-  static FULMEN_DEVICE bool is_mx(const WeightProduct& params) {
+  static FULMEN_DEVICE bool is_mx(const WeightGemmParams& params) {
     return params.block_scales.dtype == DType::kUInt8;
   }
 
@@ -81,7 +81,7 @@ class TensorSums {
     const std::uint8_t* scales[4];
     int scale_bytes;
 
-    FULMEN_DEVICE Source(const WeightProduct& params, const WeightTile& tile, int chunk)
+    FULMEN_DEVICE Source(const WeightGemmParams& params, const WeightTile& tile, int chunk)
         : scale_bytes(is_mx(params) ? 1 : 2) {
 #pragma unroll
       for (int r = 0; r < 4; ++r) {
@@ -125,7 +125,7 @@ class TensorSums {
       return {pair(0), pair(1), pair(2), pair(3)};
     } else if constexpr (kBytes) {
       const auto four = [](std::uint32_t bytes) {
-        return kStored == DType::kInt8 ? widen_int8<T>(bytes) : widen_fp8<T>(bytes);
+        return kStored == DType::kInt8 ? dequantize_int8<T>(bytes) : dequantize_fp8<T>(bytes);
       };
       const uint2 low = four(words[2 * part]);
       const uint2 high = four(words[2 * part + 1]);
@@ -135,7 +135,7 @@ class TensorSums {
     }
   }
 
-  FULMEN_DEVICE void multiply(const WeightProduct& params, const WeightTile& tile,
+  FULMEN_DEVICE void multiply(const WeightGemmParams& params, const WeightTile& tile,
                               const Piece& piece, const T* (&a)[kOctets], int first, int own) {
     std::uint32_t block_scales[4] = {};
 #pragma unroll
@@ -185,13 +185,13 @@ class TensorSums {
 };
 
 /// For any dtypes and strides, with no tensor cores. A lane has one row of the weight.
-class GeneralSums {
+class SimtSums {
  public:
   static constexpr int kRows = 8;
   static constexpr bool kReadsAhead = false;
   static constexpr int kNeighbours = 3;
 
-  FULMEN_DEVICE void add(const WeightProduct& params, const WeightTile& tile, int warp,
+  FULMEN_DEVICE void add(const WeightGemmParams& params, const WeightTile& tile, int warp,
                          ReadAhead&) {
     const int row = tile.weight_row(params, lane_index());
     std::int64_t starts[kRows];
@@ -214,7 +214,8 @@ class GeneralSums {
   }
 
  private:
-  static FULMEN_DEVICE float weight_at(const WeightProduct& params, int group, int row, int term) {
+  static FULMEN_DEVICE float weight_at(const WeightGemmParams& params, int group, int row,
+                                       int term) {
     const Matrix& b = params.b;
     if (!params.has_4_bits()) {
       const float value = load_number(b.data, b.dtype, b.offset(group, row, term));

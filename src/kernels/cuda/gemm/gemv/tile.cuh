@@ -1,4 +1,4 @@
-// A block's tile of a WeightProduct, and how it reads ahead in the weight.
+// A block's tile of a WeightGemmParams, and how it reads ahead in the weight.
 #pragma once
 
 #include "kernels/cuda/device/async_copy.cuh"
@@ -16,18 +16,18 @@ struct WeightTile {
   int column;
 
   /// With SwiGLU, 16 gates and then their partners. Rows past the end repeat the last.
-  FULMEN_DEVICE int weight_row(const WeightProduct& params, int i) const {
+  FULMEN_DEVICE int weight_row(const WeightGemmParams& params, int i) const {
     const int last = params.out_columns() - 1;
-    if (params.activation != Activation::kSwiglu) return lesser(column + i, last);
-    return lesser(column + i % 16, last) + i / 16 * params.out_columns();
+    if (params.activation != Activation::kSwiglu) return min(column + i, last);
+    return min(column + i % 16, last) + i / 16 * params.out_columns();
   }
   /// Of the weight, or of its blocks' scales.
   FULMEN_DEVICE const std::uint8_t* start_of(const Matrix& matrix, int row) const {
     return static_cast<const std::uint8_t*>(matrix.data) +
            matrix.offset(group, row, 0) * size_of(matrix.dtype);
   }
-  FULMEN_DEVICE std::int64_t a_offset(const WeightProduct& params, int i) const {
-    return params.a.offset(0, params.source_of(lesser(rows.begin + i, rows.end - 1)), 0);
+  FULMEN_DEVICE std::int64_t a_offset(const WeightGemmParams& params, int i) const {
+    return params.a.offset(0, params.source_of(min(rows.begin + i, rows.end - 1)), 0);
   }
 };
 
@@ -36,7 +36,7 @@ struct WeightTile {
 class ReadAhead {
  public:
   /// Asks for all the scales of 4-bit weights.
-  FULMEN_DEVICE ReadAhead(const WeightProduct& params, const WeightTile& tile) {
+  FULMEN_DEVICE ReadAhead(const WeightGemmParams& params, const WeightTile& tile) {
     const int row = tile.weight_row(params, static_cast<int>(threadIdx.x) / kWeightWarps);
     const int own = static_cast<int>(threadIdx.x) % kWeightWarps * kOwnBytes;
     const std::uint8_t* values = tile.start_of(params.b, row);

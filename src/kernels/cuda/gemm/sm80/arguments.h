@@ -21,10 +21,10 @@ struct GemmArguments {
 
 /// Both factors are of type T, where float stands for TF32.
 template <typename T>
-void launch_product(const GemmArguments& arguments, const cuda::Launch& launch);
+void launch_gemm(const GemmArguments& arguments, const cuda::Launch& launch);
 
 /// T has 16 bits, and b has 8.
 template <typename T>
-void launch_widened_product(const GemmArguments& arguments, const cuda::Launch& launch);
+void launch_dequantizing_gemm(const GemmArguments& arguments, const cuda::Launch& launch);
 
 }  // namespace fulmen::kernels::sm80

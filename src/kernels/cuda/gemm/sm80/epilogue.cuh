@@ -24,7 +24,7 @@ class Finisher {
         count_(params_.out_columns() - column) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int own = column + lesser(i, count_ - 1);
+      const int own = column + min(i, count_ - 1);
       terms_[i] = cuda::ColumnTerms::of(params_, batch, own);
       if (gates()) up_terms_[i] = cuda::ColumnTerms::of(params_, batch, params_.n / 2 + own);
     }
@@ -88,7 +88,7 @@ class Finisher {
     for (int i = 0; i < kRows; ++i) {
       const Bits* row =
           static_cast<const Bits*>(c.data) + c.offset(batch_, rows.nearest(i), column_);
-      const auto at = [&](int j) { return row[lesser(j, count_ - 1) * c.column_stride]; };
+      const auto at = [&](int j) { return row[min(j, count_ - 1) * c.column_stride]; };
       if (!arguments_.c_in_fours) {
         words[i] = {at(0), at(1), at(2), at(3)};
       } else if constexpr (sizeof(Bits) == 4) {

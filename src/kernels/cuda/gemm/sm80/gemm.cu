@@ -37,8 +37,8 @@ __global__ void __launch_bounds__(kThreads)
   const cuda::TileOrder::Place place = product.order.at(index);
   const int row = place.row * tile.tokens + token;
   const int column = 4 * (place.column * arguments.team + thread % arguments.team);
-  cuda::let_next_kernel_start();
-  cuda::wait_for_earlier_kernel();
+  cuda::pdl_trigger();
+  cuda::pdl_wait();
   if (row >= product.params.m || column >= product.params.out_columns()) return;
 
   const int stride = tile.sum_count() / 4;
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kThreads)
 void add_splits(const GemmArguments& product, const cuda::Launch& launch) {
   const GemmTile& tile = kGemmTiles[product.plan.tile];
   const Divisor team(Finisher::team_of(product.params, tile.weights));
-  const Divisor blocks(ceil_div(lesser(tile.tokens, product.params.m) * team, kThreads));
+  const Divisor blocks(ceil_div(min(tile.tokens, product.params.m) * team, kThreads));
   cuda::launch_kernel<add_splits_kernel>(SplitArguments{product, tile, team, blocks},
                                          {product.plan.tiles * blocks, kThreads}, launch, "gemm");
 }
@@ -80,15 +80,15 @@ auto launcher_for(const GemmParams& params) {
   const bool widens = params.a.dtype != params.b.dtype;
   switch (params.a.dtype) {
     case DType::kFloat16:
-      return widens ? launch_widened_product<__half> : launch_product<__half>;
+      return widens ? launch_dequantizing_gemm<__half> : launch_gemm<__half>;
     case DType::kBFloat16:
-      return widens ? launch_widened_product<__nv_bfloat16> : launch_product<__nv_bfloat16>;
+      return widens ? launch_dequantizing_gemm<__nv_bfloat16> : launch_gemm<__nv_bfloat16>;
     case DType::kFloat8E4M3:
-      return launch_product<__nv_fp8_e4m3>;
+      return launch_gemm<__nv_fp8_e4m3>;
     case DType::kInt8:
-      return launch_product<std::int8_t>;
+      return launch_gemm<std::int8_t>;
     default:
-      return launch_product<float>;
+      return launch_gemm<float>;
   }
 }
 
@@ -99,10 +99,10 @@ std::size_t gemm_workspace(const GemmParams& params, const cuda::Launch& launch)
 }
 
 void gemm(const GemmParams& params, void* workspace, const cuda::Launch& launch) {
-  if (!uses_tensor_cores(params)) return cuda::general_gemm(params, launch);
+  if (!uses_tensor_cores(params)) return cuda::simt_gemm(params, launch);
   const GemmPlan plan = plan_gemm(params, launch);
   const auto turned = [&](const Matrix& factor, int rows) {
-    return cuda::layout_of(params, factor, rows) == cuda::FactorLayout::kTurned;
+    return cuda::layout_of(params, factor, rows) == cuda::OperandLayout::kTransposed;
   };
   const GemmArguments arguments{
       .params = params,

@@ -14,11 +14,11 @@ namespace fulmen::kernels::sm80 {
 /// Eight lines put a chunk in eight different places, as ldmatrix wants, and four lines put a pair
 /// of chunks in four, as loads of 8 bytes want.
 FULMEN_HOST_DEVICE constexpr int slab_offset(int line, int chunk) {
-  return line * kSlabBytes + 16 * (chunk ^ ((line & 3) << 1 | (line >> 2 & 1)));
+  return line * kKTileBytes + 16 * (chunk ^ ((line & 3) << 1 | (line >> 2 & 1)));
 }
 
 /// Which rows of a factor a tile has.
-struct SlabRows {
+struct KTileRows {
   int first;
   int count;     ///< Those that exist from `first` on, which may be more than the tile has.
   int gap = 0;   ///< Skipped after the first half of the places.
@@ -29,14 +29,14 @@ struct SlabRows {
 };
 
 /// A thread's share of the copies, a chunk in each pass. It goes from slab to slab by itself.
-template <typename Element, int kRows, int kPanels, int kThreads, bool kTurned>
-class SlabLoader {
+template <typename Element, int kRows, int kPanels, int kThreads, bool kTransposed>
+class KTileLoader {
  public:
   static constexpr int kPasses = kRows * kPanels * 8 / kThreads;
 
-  FULMEN_DEVICE SlabLoader(const Matrix& factor, int batch, SlabRows rows, int slab)
-      : row_stride_(kTurned ? kBytes : factor.row_stride * kBytes),
-        term_stride_(kTurned ? factor.column_stride * kBytes : kBytes),
+  FULMEN_DEVICE KTileLoader(const Matrix& factor, int batch, KTileRows rows, int slab)
+      : row_stride_(kTransposed ? kBytes : factor.row_stride * kBytes),
+        term_stride_(kTransposed ? factor.column_stride * kBytes : kBytes),
         gap_(rows.gap),
         target_(slab_offset(threadIdx.x / 8, threadIdx.x % 8)) {
     const Spot spot = own_spot();
@@ -55,7 +55,7 @@ class SlabLoader {
     for (int pass = 0; pass < kPasses; ++pass) {
       const int left =
           (present_ >> pass & 1) == 0 ? 0 : terms - own_spot().term - spot_of(pass).term;
-      const int bytes = left * (kTurned ? 16 : kBytes);
+      const int bytes = left * (kTransposed ? 16 : kBytes);
       if (bytes < 16) cuda::store_chunk(target_of(slab, pass), {});
       cuda::copy_chunk_start(target_of(slab, pass), source, bytes);
       source += step_after(pass);
@@ -94,15 +94,15 @@ class SlabLoader {
 
  private:
   static constexpr int kBytes = sizeof(Element);
-  static constexpr int kTerms = kPanels * kSlabBytes / kBytes;
+  static constexpr int kTerms = kPanels * kKTileBytes / kBytes;
 
   struct Spot {
     int place, term;
   };
 
   static FULMEN_DEVICE constexpr Spot spot_at(int line, int chunk) {
-    if (kTurned) return {line / 64 * 64 + 8 * chunk, line % 64};
-    return {line % kRows, (line / kRows * kSlabBytes + 16 * chunk) / kBytes};
+    if (kTransposed) return {line / 64 * 64 + 8 * chunk, line % 64};
+    return {line % kRows, (line / kRows * kKTileBytes + 16 * chunk) / kBytes};
   }
   static FULMEN_DEVICE Spot own_spot() { return spot_at(threadIdx.x / 8, threadIdx.x % 8); }
   /// What a pass adds to every thread's spot. The one after the last is in the next slab.
@@ -136,21 +136,21 @@ class SlabLoader {
 enum class Side : std::uint8_t { kWeights, kTokens };
 
 /// Reads 16 rows by 32 bytes: a left operand, or two right ones. A warp's rows lie within one 64.
-template <Side kSide, bool kTurned>
+template <Side kSide, bool kTransposed>
 class DirectReader {
  public:
   FULMEN_DEVICE explicit DirectReader(int first_place) {
     const int lane = cuda::lane_index();
     const int far_rows = kSide == Side::kWeights ? lane / 8 % 2 : lane / 16;
     const int far_terms = kSide == Side::kWeights ? lane / 16 : lane / 8 % 2;
-    offset_ = kTurned ? slab_offset(first_place / 64 * 64 + 8 * far_terms + lane % 8,
-                                    first_place % 64 / 8 + far_rows)
-                      : slab_offset(first_place + 8 * far_rows + lane % 8, far_terms);
+    offset_ = kTransposed ? slab_offset(first_place / 64 * 64 + 8 * far_terms + lane % 8,
+                                        first_place % 64 / 8 + far_rows)
+                          : slab_offset(first_place + 8 * far_rows + lane % 8, far_terms);
   }
 
   FULMEN_DEVICE Fragment read(std::uint32_t slab, int group, int step) const {
-    return load_matrices<kTurned>(slab + (offset_ ^ 32 * (kTurned ? group : step)) +
-                                  16 * kSlabBytes * (kTurned ? step : group));
+    return load_matrices<kTransposed>(slab + (offset_ ^ 32 * (kTransposed ? group : step)) +
+                                      16 * kKTileBytes * (kTransposed ? step : group));
   }
   static FULMEN_DEVICE Fragment operand(Fragment loaded) { return loaded; }
 
@@ -165,16 +165,16 @@ FULMEN_DEVICE const unsigned char* shared_pointer(std::uint32_t address) {
 /// Reads 16 rows by 16 terms of 8 bits, and widens them to T. A lane gets four neighbouring terms,
 /// which is not mma.sync's order; any order will do that both sides share.
 template <Side kSide, typename Element, typename T>
-class WideningReader {
+class DequantizingReader {
  public:
-  FULMEN_DEVICE explicit WideningReader(int first_place)
+  FULMEN_DEVICE explicit DequantizingReader(int first_place)
       : offset_(slab_offset(first_place + cuda::lane_index() / 4, 0) + cuda::lane_index() % 4 * 4) {
   }
 
   FULMEN_DEVICE uint2 read(std::uint32_t slab, int group, int step) const {
     const auto* words = reinterpret_cast<const std::uint32_t*>(
-        shared_pointer(slab + (offset_ ^ 16 * step)) + 16 * kSlabBytes * group);
-    return {words[0], words[8 * kSlabBytes / 4]};
+        shared_pointer(slab + (offset_ ^ 16 * step)) + 16 * kKTileBytes * group);
+    return {words[0], words[8 * kKTileBytes / 4]};
   }
 
   static FULMEN_DEVICE Fragment operand(uint2 words) {
@@ -186,13 +186,14 @@ class WideningReader {
 
  private:
   static FULMEN_DEVICE uint2 widen(std::uint32_t bytes) {
-    return std::is_integral_v<Element> ? cuda::widen_int8<T>(bytes) : cuda::widen_fp8<T>(bytes);
+    return std::is_integral_v<Element> ? cuda::dequantize_int8<T>(bytes)
+                                       : cuda::dequantize_fp8<T>(bytes);
   }
 
   std::uint32_t offset_;
 };
 
-/// Reads 16 tokens by 16 terms of 16 bits, from two panels, in a WideningReader's order.
+/// Reads 16 tokens by 16 terms of 16 bits, from two panels, in a DequantizingReader's order.
 template <int kRows>
 class MatchingReader {
  public:
@@ -203,9 +204,9 @@ class MatchingReader {
   FULMEN_DEVICE Fragment read(std::uint32_t slab, int group, int step) const {
     const auto* words =
         reinterpret_cast<const uint2*>(shared_pointer(slab + (offset_ ^ step % 4 * 32)) +
-                                       (step / 4 * kRows + 16 * group) * kSlabBytes);
+                                       (step / 4 * kRows + 16 * group) * kKTileBytes);
     const uint2 near = words[0];
-    const uint2 far = words[8 * kSlabBytes / 8];
+    const uint2 far = words[8 * kKTileBytes / 8];
     return {{near.x, near.y, far.x, far.y}};
   }
   static FULMEN_DEVICE Fragment operand(Fragment loaded) { return loaded; }

@@ -20,14 +20,15 @@
 namespace fulmen::kernels::sm80 {
 
 /// Dtypes and layouts that change only the loop are branches, and share the kernel's end.
-template <typename T, bool kWidens, int kTile>
+template <typename T, bool kDequantizes, int kTile>
 FULMEN_DEVICE void sum_tile(const GemmArguments& arguments, const BlockWork& work,
                             std::uint32_t* shared) {
-  const auto sum = [&]<typename B, bool kTurnedA = false, bool kTurnedB = false>() {
-    BlockSums<T, B, kTile, kTurnedA, kTurnedB>(arguments, work, cuda::shared_address(shared))
+  const auto sum = [&]<typename B, bool kTransposedA = false, bool kTransposedB = false>() {
+    BlockSums<T, B, kTile, kTransposedA, kTransposedB>(arguments, work,
+                                                       cuda::shared_address(shared))
         .run(shared);
   };
-  if constexpr (kWidens) {
+  if constexpr (kDequantizes) {
     if (arguments.params.b.dtype == DType::kInt8) return sum.template operator()<std::int8_t>();
     sum.template operator()<__nv_fp8_e4m3>();
   } else {
@@ -49,7 +50,7 @@ FULMEN_DEVICE void store_partial_sums(const GemmArguments& arguments, const Bloc
   constexpr int kFours = kTile.weights / 4;
   uint4* target =
       reinterpret_cast<uint4*>(arguments.partial_sums) + blockIdx.x * (kTile.sum_count() / 4);
-  const unsigned count = lesser(work.tokens.count, int{kTile.tokens}) * kFours;
+  const unsigned count = min(work.tokens.count, int{kTile.tokens}) * kFours;
 #pragma unroll 2
   for (unsigned i = threadIdx.x; i < count; i += kTile.threads()) {
     target[i] = sums[i / kFours * (kTile.sum_pitch() / 4) + i % kFours];
@@ -66,7 +67,7 @@ FULMEN_DEVICE void finish_tile(const GemmArguments& arguments, const BlockWork& 
   const int member = static_cast<int>(threadIdx.x) % team;
   if (4 * member >= work.weights.count) return;
   const Finisher finisher(arguments, work.place.batch, work.weights.first + 4 * member);
-  const int tokens = lesser(work.tokens.count, int{kTile.tokens});
+  const int tokens = min(work.tokens.count, int{kTile.tokens});
 #pragma unroll 1
   for (int token = static_cast<int>(threadIdx.x) / team; token < tokens; token += kRows * step) {
     finisher.run<kRows>(work.tokens.first + token, step, [&](int i, int half) {
@@ -82,15 +83,16 @@ FULMEN_DEVICE constexpr bool is_built() {
                                                                    FULMEN_ARCHITECTURE >= 80);
 }
 
-template <typename T, bool kWidens, int kTile>
+template <typename T, bool kDequantizes, int kTile>
 __global__ void __launch_bounds__(kGemmTiles[kTile].threads(), kGemmTiles[kTile].neighbours)
     gemm_kernel(const __grid_constant__ GemmArguments arguments) {
   if constexpr (is_built<T, kTile>()) {
     extern __shared__ __align__(128) uint4 gemm_shared[];
     constexpr GemmTile kShape = kGemmTiles[kTile];
     const BlockWork work(arguments, kShape);
-    sum_tile<T, kWidens, kTile>(arguments, work, reinterpret_cast<std::uint32_t*>(gemm_shared));
-    cuda::let_next_kernel_start();
+    sum_tile<T, kDequantizes, kTile>(arguments, work,
+                                     reinterpret_cast<std::uint32_t*>(gemm_shared));
+    cuda::pdl_trigger();
     __syncthreads();
     if (arguments.splits > 1) return store_partial_sums<kTile>(arguments, work, gemm_shared);
     finish_tile<kTile>(arguments, work, gemm_shared);
@@ -99,25 +101,25 @@ __global__ void __launch_bounds__(kGemmTiles[kTile].threads(), kGemmTiles[kTile]
   }
 }
 
-template <typename T, bool kWidens, int kTile = kNarrowestTile>
+template <typename T, bool kDequantizes, int kTile = kNarrowestTile>
 void launch_tile(const GemmArguments& arguments, const cuda::Launch& launch) {
-  constexpr bool kDirect = !kWidens && !std::is_same_v<T, __nv_fp8_e4m3>;
+  constexpr bool kDirect = !kDequantizes && !std::is_same_v<T, __nv_fp8_e4m3>;
   const GemmPlan& plan = arguments.plan;
   if constexpr (kTile > (kDirect ? kLargestTile : kLargestTile + 1)) {
-    if (plan.tile < kTile) return launch_tile<T, kWidens, kTile - 1>(arguments, launch);
+    if (plan.tile < kTile) return launch_tile<T, kDequantizes, kTile - 1>(arguments, launch);
   }
-  cuda::launch_kernel<gemm_kernel<T, kWidens, kTile>>(
+  cuda::launch_kernel<gemm_kernel<T, kDequantizes, kTile>>(
       arguments, {plan.tiles * plan.splits, kGemmTiles[kTile].threads(), plan.shared_bytes}, launch,
       "gemm");
 }
 
 template <typename T>
-void launch_product(const GemmArguments& arguments, const cuda::Launch& launch) {
+void launch_gemm(const GemmArguments& arguments, const cuda::Launch& launch) {
   launch_tile<T, false>(arguments, launch);
 }
 
 template <typename T>
-void launch_widened_product(const GemmArguments& arguments, const cuda::Launch& launch) {
+void launch_dequantizing_gemm(const GemmArguments& arguments, const cuda::Launch& launch) {
   launch_tile<T, true>(arguments, launch);
 }
 

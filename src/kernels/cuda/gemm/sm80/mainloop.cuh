@@ -13,7 +13,7 @@ namespace fulmen::kernels::sm80 {
 struct BlockWork {
   cuda::TileOrder::Place place;
   Range slabs;
-  SlabRows tokens, weights;
+  KTileRows tokens, weights;
 
   FULMEN_DEVICE BlockWork(const GemmArguments& arguments, GemmTile tile)
       : place(arguments.order.at(static_cast<int>(blockIdx.x) / arguments.splits)) {
@@ -29,7 +29,8 @@ struct BlockWork {
 };
 
 /// A and B are the types that the factors are stored in.
-template <typename A, typename B, int kTileIndex, bool kTurnedA = false, bool kTurnedB = false>
+template <typename A, typename B, int kTileIndex, bool kTransposedA = false,
+          bool kTransposedB = false>
 class BlockSums {
  public:
   FULMEN_DEVICE BlockSums(const GemmArguments& arguments, const BlockWork& work, std::uint32_t ring)
@@ -79,35 +80,36 @@ class BlockSums {
   static constexpr GemmTile kTile = kGemmTiles[kTileIndex];
   static constexpr int kPanels = sizeof(A) / sizeof(B);
   static constexpr int kStageBytes = kTile.stage_bytes(kPanels);
-  static constexpr int kTokenStart = kTile.weights * kSlabBytes;
+  static constexpr int kTokenStart = kTile.weights * kKTileBytes;
   static constexpr int kTokenGroups = kTile.tokens / kTile.token_warps / 16;
   static constexpr int kWeightGroups = kTile.weights / kTile.weight_warps / 16;
   static constexpr bool kAllFp8 = std::is_same_v<A, __nv_fp8_e4m3>;
-  static constexpr bool kWidens = kAllFp8 || kPanels > 1;
+  static constexpr bool kDequantizes = kAllFp8 || kPanels > 1;
   static constexpr bool kMayScale = sizeof(B) == 1 && kTileIndex != kLargestTile;
-  static constexpr int kSteps = kWidens ? 8 : 4;
+  static constexpr int kSteps = kDequantizes ? 8 : 4;
   static constexpr int kLoadingSteps = 3;
 
   /// What the tensor cores multiply. fp16 holds every FP8 value.
   using T = std::conditional_t<kAllFp8, __half, A>;
   using Sum = SumOf<T>;
-  using WeightReader = std::conditional_t<kWidens, WideningReader<Side::kWeights, B, T>,
-                                          DirectReader<Side::kWeights, kTurnedB>>;
-  using TokenReader = std::conditional_t<kAllFp8, WideningReader<Side::kTokens, A, T>,
-                                         std::conditional_t<kWidens, MatchingReader<kTile.tokens>,
-                                                            DirectReader<Side::kTokens, kTurnedA>>>;
+  using WeightReader = std::conditional_t<kDequantizes, DequantizingReader<Side::kWeights, B, T>,
+                                          DirectReader<Side::kWeights, kTransposedB>>;
+  using TokenReader =
+      std::conditional_t<kAllFp8, DequantizingReader<Side::kTokens, A, T>,
+                         std::conditional_t<kDequantizes, MatchingReader<kTile.tokens>,
+                                            DirectReader<Side::kTokens, kTransposedA>>>;
 
   struct Fragments {
-    std::conditional_t<kWidens, uint2, Fragment> weights[kWeightGroups];
+    std::conditional_t<kDequantizes, uint2, Fragment> weights[kWeightGroups];
     std::conditional_t<kAllFp8, uint2, Fragment> tokens[kTokenGroups];
   };
 
   /// The last slab comes first, so that the loop never meets a ragged one.
   FULMEN_DEVICE void fill_ring() {
     const int ahead = work_.slabs.size() - 1;
-    const int terms = lesser<int>(
-        arguments_.params.k - (work_.slabs.end - 1) * (kSlabBytes / sizeof(B)), kSlabBytes);
-    cuda::wait_for_earlier_kernel();
+    const int terms = min<int>(
+        arguments_.params.k - (work_.slabs.end - 1) * (kKTileBytes / sizeof(B)), kKTileBytes);
+    cuda::pdl_wait();
     weight_loader_.load_ragged(ring_, ahead, terms);
     token_loader_.load_ragged(ring_ + kTokenStart, ahead, terms);
     cuda::commit_chunks();
@@ -176,8 +178,8 @@ class BlockSums {
   /// Moves a slab's sums to the totals, times their scales.
   FULMEN_DEVICE void promote(int slab) {
     const GemmParams& params = arguments_.params;
-    const auto scale_at = [&](const FactorScale& scale, int row, int rows) {
-      row = lesser(row, rows - 1);
+    const auto scale_at = [&](const OperandScale& scale, int row, int rows) {
+      row = min(row, rows - 1);
       // Otherwise the compiler keeps every scale's address, and runs out of registers.
       asm volatile("" : "+r"(row));
       return scale.at(work_.place.batch, row, slab);
@@ -223,8 +225,8 @@ class BlockSums {
   const BlockWork& work_;
   std::uint32_t ring_;
   int first_token_, first_weight_;  ///< The warp's.
-  SlabLoader<A, kTile.tokens, kPanels, kTile.threads(), kTurnedA> token_loader_;
-  SlabLoader<B, kTile.weights, 1, kTile.threads(), kTurnedB> weight_loader_;
+  KTileLoader<A, kTile.tokens, kPanels, kTile.threads(), kTransposedA> token_loader_;
+  KTileLoader<B, kTile.weights, 1, kTile.threads(), kTransposedB> weight_loader_;
   TokenReader token_reader_;
   WeightReader weight_reader_;
   Accumulator<16 * kTokenGroups, Sum> sums_[kWeightGroups] = {};

@@ -16,14 +16,14 @@ class Planner {
   Planner(const GemmParams& params, const cuda::Launch& launch)
       : params_(params),
         launch_(launch),
-        slabs_(ceil_div(params.k, kSlabBytes / size_of(params.b.dtype))),
+        slabs_(ceil_div(params.k, kKTileBytes / size_of(params.b.dtype))),
         token_panels_(size_of(params.a.dtype) / size_of(params.b.dtype)) {}
 
   /// Memory sets the pace, and wants a few blocks on every multiprocessor.
   [[nodiscard]] GemmPlan for_few_rows() const {
     const int tiles = tile_count(kNarrowestTile);
     const int splits = tiles >= launch_.multiprocessors ? 1 : 2 * launch_.multiprocessors / tiles;
-    return plan_of(kNarrowestTile, lesser(splits, most_splits()));
+    return plan_of(kNarrowestTile, min(splits, most_splits()));
   }
 
   [[nodiscard]] GemmPlan for_many_rows() const {
@@ -54,7 +54,7 @@ class Planner {
   /// The ring ends up holding the sums.
   [[nodiscard]] int bytes_of(int tile, int stages) const {
     const GemmTile& shape = kGemmTiles[tile];
-    return greater(stages * shape.stage_bytes(token_panels_), 4 * shape.tokens * shape.sum_pitch());
+    return max(stages * shape.stage_bytes(token_panels_), 4 * shape.tokens * shape.sum_pitch());
   }
 
   /// Without cp.async a slab waits in registers, and more than two stages would gain nothing.
@@ -77,12 +77,11 @@ class Planner {
   /// The ring is as deep as the blocks that share a multiprocessor allow.
   [[nodiscard]] GemmPlan plan_of(int tile, int splits) const {
     const int tiles = tile_count(tile);
-    const int together =
-        lesser(ceil_div(tiles * splits, launch_.multiprocessors), neighbours(tile));
+    const int together = min(ceil_div(tiles * splits, launch_.multiprocessors), neighbours(tile));
     const int room = (launch_.shared_bytes + kReservedBytes) / together - kReservedBytes;
     const bool flexible = tile >= kFirstFlexibleTile && launch_.architecture >= 80;
-    const int stages = lesser(room / kGemmTiles[tile].stage_bytes(token_panels_),
-                              flexible ? kMostStages : usual_stages());
+    const int stages = min(room / kGemmTiles[tile].stage_bytes(token_panels_),
+                           flexible ? kMostStages : usual_stages());
     return {tile, tiles, slabs_, splits, stages, bytes_of(tile, stages)};
   }
 
@@ -111,7 +110,7 @@ class Planner {
 
 GemmPlan plan_gemm(const GemmParams& params, const cuda::Launch& launch) {
   const bool few_rows = params.m <= kGemmTiles[kNarrowestTile].tokens &&
-                        cuda::layout_of(params, params.a, params.m) == cuda::FactorLayout::kPlain;
+                        cuda::layout_of(params, params.a, params.m) == cuda::OperandLayout::kPlain;
   const Planner planner(params, launch);
   return few_rows ? planner.for_few_rows() : planner.for_many_rows();
 }

@@ -10,7 +10,7 @@
 namespace fulmen::kernels::sm80 {
 
 /// Factors move in slabs, which have this many bytes of terms of every row of b.
-inline constexpr int kSlabBytes = 128;
+inline constexpr int kKTileBytes = 128;
 
 /// Tokens are rows of a, and weights are rows of b.
 struct GemmTile {
@@ -27,7 +27,7 @@ struct GemmTile {
   [[nodiscard]] constexpr int sum_pitch() const { return weights + 4; }
   /// `token_panels` is 2 when a has twice the bits of b.
   [[nodiscard]] constexpr int stage_bytes(int token_panels) const {
-    return (tokens * token_panels + weights) * kSlabBytes;
+    return (tokens * token_panels + weights) * kKTileBytes;
   }
 };
 

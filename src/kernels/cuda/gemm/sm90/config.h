@@ -14,8 +14,8 @@ using cuda::lies_in_runs;
 using cuda::TileOrder;
 
 /// Factors move in slabs: 64 rows by 128 bytes of terms, or the transpose of that.
-inline constexpr int kSlabRows = 64;
-inline constexpr int kSlabBytes = 128;
+inline constexpr int kKTileRows = 64;
+inline constexpr int kKTileBytes = 128;
 
 /// Hopper sums FP8 products with about 14 bits, which drifts over a long sum. So they are added to
 /// fp32 sums after this many slabs, or after each when it has scales of its own.
@@ -28,9 +28,9 @@ struct GemmTile {
   /// What a slab of terms costs, in cycles. Smaller tiles wait for L2 rather than the tensor cores.
   int cycles = 0;
 
-  [[nodiscard]] constexpr int rows() const { return groups * kSlabRows; }
+  [[nodiscard]] constexpr int rows() const { return groups * kKTileRows; }
   [[nodiscard]] constexpr int stages() const {
-    return 192 * 1024 / kSlabBytes / (rows() + columns);
+    return 192 * 1024 / kKTileBytes / (rows() + columns);
   }
 };
 
@@ -39,13 +39,13 @@ inline constexpr GemmTile kGemmTiles[] = {{2, 256, 1024}, {2, 128, 580}, {1, 128
 /// The row of b at which a tile's slab starts. With kSwiglu the second half of the slabs are what
 /// the gates in the first half multiply.
 FULMEN_HOST_DEVICE int slab_row(const GemmParams& params, int tile, int slab, int slabs) {
-  if (params.activation != Activation::kSwiglu) return (tile * slabs + slab) * kSlabRows;
+  if (params.activation != Activation::kSwiglu) return (tile * slabs + slab) * kKTileRows;
   const int gates = slabs / 2;
-  return (tile * gates + slab % gates) * kSlabRows + slab / gates * (params.n / 2);
+  return (tile * gates + slab % gates) * kKTileRows + slab / gates * (params.n / 2);
 }
 
 inline int depth_slabs(const GemmParams& params) {
-  return ceil_div(params.k, kSlabBytes / size_of(params.b.dtype));
+  return ceil_div(params.k, kKTileBytes / size_of(params.b.dtype));
 }
 
 /// The index of the tile that finishes first, among the first `choices` of kGemmTiles.
@@ -69,28 +69,28 @@ inline int best_tile(const GemmParams& params, int multiprocessors,
 }
 
 /// Whether the tensor cores set a grouped product's pace, rather than reading its weights.
-inline bool has_large_groups(const WeightProduct& params) {
+inline bool has_large_groups(const WeightGemmParams& params) {
   constexpr int kLeastRows = 512;
   return params.m / params.groups >= kLeastRows;
 }
 
 /// The kernel for few rows takes so many rows of b, and up to so many of a.
-inline constexpr int kStreamedRows = 2 * kSlabRows;
-inline constexpr int kFewRows = 128;
+inline constexpr int kStreamedRows = 2 * kKTileRows;
+inline constexpr int kDecodeRows = 128;
 inline constexpr int kLargestCluster = 8;
 
 /// With 16-bit factors and a long sum it takes up to twice as many. Tiles small enough to fill the
 /// GPU would then wait for L2, where this kernel cuts the sum instead.
 inline bool streams_more_rows(const GemmParams& params) {
   constexpr int kLeastSlabs = 32;
-  return size_of(params.b.dtype) == 2 && params.m <= 2 * kFewRows && params.batch == 1 &&
+  return size_of(params.b.dtype) == 2 && params.m <= 2 * kDecodeRows && params.batch == 1 &&
          depth_slabs(params) >= kLeastSlabs;
 }
 
 /// Into how many parts that kernel cuts the sum, to make up to `blocks` blocks.
 inline int depth_splits(const GemmParams& params, int tiles, int blocks) {
   constexpr int kLeastSlabs = 2;
-  return clamped(lesser(blocks / tiles, depth_slabs(params) / kLeastSlabs), 1, kLargestCluster);
+  return clamped(min(blocks / tiles, depth_slabs(params) / kLeastSlabs), 1, kLargestCluster);
 }
 
 /// Clusters can't fill every multiprocessor.
@@ -110,7 +110,7 @@ FULMEN_HOST_DEVICE Range split_slabs(int slabs, int split, Divisor splits) {
 }
 
 /// b as TMA sees it: with a matrix for each group, and 4-bit terms counted in bytes.
-inline GemmParams as_stored(const WeightProduct& params) {
+inline GemmParams as_stored(const WeightGemmParams& params) {
   GemmParams stored = params;
   stored.batch *= params.groups;
   if (params.has_4_bits()) stored.k /= 2;

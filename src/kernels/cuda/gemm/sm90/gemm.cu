@@ -13,25 +13,25 @@ namespace fulmen::kernels::sm90 {
 namespace {
 
 __global__ void clear_counter_kernel(int* counter) {
-  cuda::let_next_kernel_start();
-  cuda::wait_for_earlier_kernel();
+  cuda::pdl_trigger();
+  cuda::pdl_wait();
   *counter = 0;
 }
 
 }  // namespace
 
 void gemm(const GemmParams& params, const cuda::Launch& launch) {
-  const FactorLayout left = layout_of(params, params.a, params.m);
-  if (!cuda::wants_tensor_cores(params) || left == FactorLayout::kUnreachable ||
+  const OperandLayout left = layout_of(params, params.a, params.m);
+  if (!cuda::wants_tensor_cores(params) || left == OperandLayout::kUnreachable ||
       !cuda::reads_in_place(params, params.b, params.n)) {
-    return cuda::general_gemm(params, launch);
+    return cuda::simt_gemm(params, launch);
   }
   const bool scaled_integers = params.a.dtype == DType::kInt8 && cuda::scales_by_depth(params);
-  const bool few_rows = params.m <= kFewRows || streams_more_rows(params);
+  const bool few_rows = params.m <= kDecodeRows || streams_more_rows(params);
   const bool streamed = params.a.dtype != params.b.dtype ||
-                        (few_rows && left == FactorLayout::kPlain && !scaled_integers);
+                        (few_rows && left == OperandLayout::kPlain && !scaled_integers);
   const auto run = [&]<typename T>(T) {
-    streamed ? launch_streamed<T>({params}, launch) : launch_tiled<T>({params}, launch);
+    streamed ? launch_small_m<T>({params}, launch) : launch_large_m<T>({params}, launch);
   };
   switch (params.a.dtype) {
     case DType::kFloat16:
@@ -47,9 +47,9 @@ void gemm(const GemmParams& params, const cuda::Launch& launch) {
   }
 }
 
-bool takes(const WeightProduct& params) {
+bool takes(const WeightGemmParams& params) {
   if (params.k == 0 || size_of(params.a.dtype) != 2 || params.sources.data != nullptr ||
-      layout_of(params, params.a, params.m) != FactorLayout::kPlain ||
+      layout_of(params, params.a, params.m) != OperandLayout::kPlain ||
       !cuda::reads_in_place(as_stored(params), params.b, params.n)) {
     return false;
   }
@@ -62,11 +62,11 @@ bool takes(const WeightProduct& params) {
          places % (64 / fp4::block_size(scales.dtype)) == 0;
 }
 
-void weight_product(const WeightProduct& params, const cuda::Launch& launch) {
+void weight_gemm(const WeightGemmParams& params, const cuda::Launch& launch) {
   const auto run = [&]<typename T>(T) {
-    if (params.b.dtype != params.a.dtype) return launch_streamed<T>(params, launch);
+    if (params.b.dtype != params.a.dtype) return launch_small_m<T>(params, launch);
     cuda::launch_kernel<clear_counter_kernel>(params.counter, {1, 1}, launch, "grouped_gemm");
-    launch_tiled<T>(params, launch);
+    launch_large_m<T>(params, launch);
   };
   params.a.dtype == DType::kFloat16 ? run(__half{}) : run(__nv_bfloat16{});
 }

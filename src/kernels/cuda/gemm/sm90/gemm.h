@@ -10,7 +10,7 @@ namespace fulmen::kernels::sm90 {
 void gemm(const GemmParams& params, const cuda::Launch& launch);
 
 /// Whether the same kernels can read a product with groups or 4-bit weights.
-bool takes(const WeightProduct& params);
-void weight_product(const WeightProduct& params, const cuda::Launch& launch);
+bool takes(const WeightGemmParams& params);
+void weight_gemm(const WeightGemmParams& params, const cuda::Launch& launch);
 
 }  // namespace fulmen::kernels::sm90

@@ -13,21 +13,21 @@ namespace fulmen::kernels::sm90 {
 
 /// Slabs on top of each other. A SharedTile counts columns of 16 bits, whatever T is.
 template <typename T, int kRows>
-using Slabs = SharedTile<T, kRows, kSlabBytes / 2>;
+using KTiles = SharedTile<T, kRows, kKTileBytes / 2>;
 
-inline constexpr int kWholeSlab = kSlabRows * kSlabBytes;
+inline constexpr int kWholeSlab = kKTileRows * kKTileBytes;
 
-/// Where a slab starts, in a FactorMap's coordinates.
-struct SlabPlace {
+/// Where a slab starts, in a OperandMap's coordinates.
+struct KTilePlace {
   int inner, outer, batch;
 
-  FULMEN_DEVICE SlabPlace(const FactorMap& factor, int index, int row, int term)
+  FULMEN_DEVICE KTilePlace(const OperandMap& factor, int index, int row, int term)
       : inner(factor.turned ? row : term),
         outer(factor.turned ? term : row),
         batch(factor.batched ? index : 0) {}
 };
 
-FULMEN_DEVICE void load_slab(std::uint32_t target, const FactorMap& factor, SlabPlace place,
+FULMEN_DEVICE void load_slab(std::uint32_t target, const OperandMap& factor, KTilePlace place,
                              Barrier& barrier, Reuse reuse) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
@@ -39,25 +39,25 @@ FULMEN_DEVICE void load_slab(std::uint32_t target, const FactorMap& factor, Slab
 
 /// Brings a slab to L2. That is safe while the kernel before may still write it, as every write
 /// goes through L2 too.
-FULMEN_DEVICE void prefetch_slab(const FactorMap& factor, SlabPlace place) {
+FULMEN_DEVICE void prefetch_slab(const OperandMap& factor, KTilePlace place) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&factor.map),
                "r"(place.inner), "r"(place.outer), "r"(place.batch)
                : "memory");
 }
 
 /// One side's scales for a slab of terms. Rows past the factor's end get its last row's.
-struct SlabScales {
-  const FactorScale& scale;
+struct KTileScales {
+  const OperandScale& scale;
   int rows;
   int batch;
   int slab;
 
-  FULMEN_DEVICE float at(int row) const { return scale.at(batch, lesser(row, rows - 1), slab); }
+  FULMEN_DEVICE float at(int row) const { return scale.at(batch, min(row, rows - 1), slab); }
 
   /// Whether the 64 rows from `first` on have one scale.
   FULMEN_DEVICE bool alike(int first) const {
     return scale.values == nullptr || scale.row_stride == 0 ||
-           (scale.blocked_rows && first % kSlabRows == 0);
+           (scale.blocked_rows && first % kKTileRows == 0);
   }
 };
 

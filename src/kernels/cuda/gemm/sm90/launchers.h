@@ -9,10 +9,10 @@ namespace fulmen::kernels::sm90 {
 
 /// Both factors are of type T, where float stands for TF32. Only 16-bit ones may have groups.
 template <typename T>
-void launch_tiled(const WeightProduct& params, const cuda::Launch& launch);
+void launch_large_m(const WeightGemmParams& params, const cuda::Launch& launch);
 
 /// The same with no groups; or T has 16 bits and b fewer. The terms of a are contiguous.
 template <typename T>
-void launch_streamed(const WeightProduct& params, const cuda::Launch& launch);
+void launch_small_m(const WeightGemmParams& params, const cuda::Launch& launch);
 
 }  // namespace fulmen::kernels::sm90

@@ -6,8 +6,8 @@
 
 namespace fulmen::kernels::sm90 {
 
-FactorMap::FactorMap(const GemmParams& params, const Matrix& factor, int rows, int box_rows)
-    : turned(layout_of(params, factor, rows) == FactorLayout::kTurned),
+OperandMap::OperandMap(const GemmParams& params, const Matrix& factor, int rows, int box_rows)
+    : turned(layout_of(params, factor, rows) == OperandLayout::kTransposed),
       batched(factor.batch_stride != 0) {
   const int size = size_of(factor.dtype);
   const int batch = batched ? params.batch : 1;
@@ -16,7 +16,7 @@ FactorMap::FactorMap(const GemmParams& params, const Matrix& factor, int rows, i
   const std::array strides{turned ? stride_bytes(factor.column_stride, params.k, size)
                                   : stride_bytes(factor.row_stride, rows, size),
                            stride_bytes(factor.batch_stride, batch, size)};
-  map = encode_map(factor.data, size, extents, strides, {box_rows, kSlabBytes / size});
+  map = encode_map(factor.data, size, extents, strides, {box_rows, kKTileBytes / size});
 }
 
 }  // namespace fulmen::kernels::sm90

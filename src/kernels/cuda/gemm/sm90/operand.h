@@ -7,16 +7,16 @@
 
 namespace fulmen::kernels::sm90 {
 
-using cuda::FactorLayout;
 using cuda::layout_of;
+using cuda::OperandLayout;
 
-struct FactorMap {
+struct OperandMap {
   CUtensorMap map;
   bool turned;
   bool batched;
 
   /// One instruction brings `box_rows` rows of a slab; a turned factor takes only whole slabs.
-  FactorMap(const GemmParams& params, const Matrix& factor, int rows, int box_rows);
+  OperandMap(const GemmParams& params, const Matrix& factor, int rows, int box_rows);
 };
 
 }  // namespace fulmen::kernels::sm90

@@ -37,26 +37,27 @@ inline DecodeConfig decode_config(const PagedAttentionParams& params) {
   return {params.problem.head_dim, size_of(params.cache.k.dtype) == 1};
 }
 
-/// With both, the kernels for few rows take the decode steps and a backend's mixed kernel the rest.
+/// With both, the kernels for few rows take the decode steps and a backend's unified kernel the
+/// rest.
 struct PagedRoute {
   bool few_rows, mixed;
 
-  [[nodiscard]] int least_mixed_rows() const { return few_rows ? kDecodeRows + 1 : 0; }
+  [[nodiscard]] int least_unified_rows() const { return few_rows ? kDecodeRows + 1 : 0; }
 };
 
-PagedRoute route_of(const PagedAttentionParams& params, const AttentionVariant& variant);
+PagedRoute route_of(const PagedAttentionParams& params, const ScoreModParams& mod_params);
 
 // The rest is for calls that are routed here.
 
-std::size_t few_rows_workspace(const PagedAttentionParams& params, const Launch& launch);
+std::size_t decode_workspace(const PagedAttentionParams& params, const Launch& launch);
 
 /// Computes the sequences that have at most kDecodeRows, and leaves the others alone.
-void launch_few_rows(const PagedAttentionParams& params, const AttentionVariant& variant,
-                     const Launch& launch);
+void launch_decode_kernels(const PagedAttentionParams& params, const ScoreModParams& mod_params,
+                           const Launch& launch);
 
 /// CMake compiles each dtype as a unit of its own.
 template <typename T>
-void launch_few_rows_as(const PagedAttentionParams& params, const AttentionVariant& variant,
-                        const PagedPlan& plan, ShortCut cut, const Launch& launch);
+void launch_decode_kernels_as(const PagedAttentionParams& params, const ScoreModParams& mod_params,
+                              const PagedPlan& plan, ShortSplit cut, const Launch& launch);
 
 }  // namespace fulmen::kernels::cuda

@@ -7,10 +7,10 @@
 namespace fulmen::kernels::cuda {
 
 template <typename T>
-void launch_few_rows_as(const PagedAttentionParams& params, const AttentionVariant& variant,
-                        const PagedPlan& plan, ShortCut cut, const Launch& launch) {
+void launch_decode_kernels_as(const PagedAttentionParams& params, const ScoreModParams& mod_params,
+                              const PagedPlan& plan, ShortSplit cut, const Launch& launch) {
   const DecodeConfig config = decode_config(params);
-  const PagedCall call(params, variant, plan, PagedWorkspace(plan, config.head_dim));
+  const PagedCall call(params, mod_params, plan, PagedWorkspace(plan, config.head_dim));
   const auto try_build = [&]<int kHeadDim, bool kFp8>() {
     if constexpr (DecodeConfig{kHeadDim, kFp8}.exists()) {
       if (config.head_dim != kHeadDim || config.fp8 != kFp8) return;

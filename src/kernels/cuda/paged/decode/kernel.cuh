@@ -1,12 +1,12 @@
 // Attention over a paged cache when every sequence has only a few rows for each key/value head.
 //
-// Algorithm. Small blocks work through pieces (paged/split_kv.h). Each of a block's warps takes
-// every fourth step of a piece by itself (warp.cuh), and the block then folds their results.
-// Loads wait in registers. While one block folds or plans, its neighbours keep memory busy.
+// Algorithm. Small blocks work through work items (paged/split_kv.h). Each of a block's warps takes
+// every fourth step of a work item by itself (warp.cuh), and the block then merges their results.
+// Loads wait in registers. While one block merges or plans, its neighbours keep memory busy.
 //
-// Shared memory. The warps' results, the piece, and the scheduler's state.
+// Shared memory. The warps' results, the work item, and the scheduler's state.
 //
-// Barriers. The block's, once when the piece is known and once when the results are written.
+// Barriers. The block's, once when the work item is known and once when the results are written.
 #pragma once
 
 #include "kernels/cuda/device/launch.cuh"
@@ -19,23 +19,23 @@ namespace fulmen::kernels::cuda {
 template <int kHeadDim>
 struct DecodeShared {
   alignas(16) float results[kDecodeWarps][kDecodeRows][kHeadDim + 4];
-  Piece pieces[2];
-  PieceScheduler scheduler;
+  WorkItem items[2];
+  SplitKvScheduler scheduler;
 };
 
 template <int kHeadDim>
-FULMEN_DEVICE void close_piece(const PagedCall& call, const DecodeShared<kHeadDim>& shared,
-                               const Piece& piece) {
-  const ScoreScale scale = call.score_scale(piece.kv_head);
-  for (int i = static_cast<int>(threadIdx.x); i < piece.rows.count * (kHeadDim / 4);
+FULMEN_DEVICE void close_item(const PagedCall& call, const DecodeShared<kHeadDim>& shared,
+                              const WorkItem& item) {
+  const ScoreScale scale = call.score_scale(item.kv_head);
+  for (int i = static_cast<int>(threadIdx.x); i < item.rows.count * (kHeadDim / 4);
        i += 32 * kDecodeWarps) {
     const int row = i / (kHeadDim / 4);
     const int column = i % (kHeadDim / 4) * 4;
-    const RowPart part = fold_warps(shared.results, row, column, scale);
-    if (piece.slot < 0) {
-      call.finish(piece.rows, row, piece.kv_head, column, part);
+    const RowPart part = merge_warps(shared.results, row, column, scale);
+    if (item.slot < 0) {
+      call.finish(item.rows, row, item.kv_head, column, part);
     } else {
-      part.write(call.partials.at(piece.slot, piece.kv_head, row), column, kHeadDim);
+      part.write(call.partials.at(item.slot, item.kv_head, row), column, kHeadDim);
     }
   }
 }
@@ -45,22 +45,22 @@ __global__ void __launch_bounds__(32 * kDecodeWarps, kDecodeBlocks)
     decode_kernel(const __grid_constant__ PagedCall call) {
   auto& shared = dynamic_shared<DecodeShared<kHeadDim>>();
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
-  let_next_kernel_start();
+  pdl_trigger();
   if (warp > 0)
     prefetch_first_keys(call, static_cast<int>(threadIdx.x) - 32, 32 * (kDecodeWarps - 1));
-  wait_for_earlier_kernel();
+  pdl_wait();
   if (warp == 0) start_scheduler(shared.scheduler, call.plan);
 
   for (int step = 0;; step ^= 1) {
-    Piece& piece = shared.pieces[step];
-    if (threadIdx.x == 0) piece = shared.scheduler.next_in_share(call.plan, call.tasks);
+    WorkItem& item = shared.items[step];
+    if (threadIdx.x == 0) item = shared.scheduler.next_in_share(call.plan, call.tasks);
     __syncthreads();
-    if (piece.blocks.empty()) return;
-    DecodeWarp<T, kHeadDim, kFp8> own(call, piece);
-    own.run(piece, warp);
+    if (item.blocks.empty()) return;
+    DecodeWarp<T, kHeadDim, kFp8> own(call, item);
+    own.run(item, warp);
     own.write(shared.results[warp]);
     __syncthreads();
-    close_piece(call, shared, piece);
+    close_item(call, shared, item);
   }
 }
 

@@ -2,13 +2,13 @@
 // reading.
 //
 // Algorithm. The keys of each sequence and key/value head are cut into equal parts, one for each
-// block. Warps work as in the decode kernel (warp.cuh), and the block folds their results.
+// block. Warps work as in the decode kernel (warp.cuh), and the block merges their results.
 // If the parts are a cluster, each block then finishes a share of the rows' columns from the
 // results of all. Otherwise merge_parts does.
 //
 // Shared memory. The warps' results, and the block's.
 //
-// Barriers. The block's, when the warps have written. Two of the cluster's enclose its fold.
+// Barriers. The block's, when the warps have written. Two of the cluster's enclose its merge.
 #pragma once
 
 #include "kernels/cuda/device/cluster.cuh"
@@ -35,9 +35,9 @@ struct ShortShared {
 
 /// A team of lanes takes four columns, and each of its lanes reads them from one block.
 template <int kHeadDim>
-FULMEN_DEVICE void fold_cluster(const ShortArguments& arguments,
-                                const ShortShared<kHeadDim>& shared, const TileRows& rows,
-                                int kv_head, int part) {
+FULMEN_DEVICE void merge_cluster(const ShortArguments& arguments,
+                                 const ShortShared<kHeadDim>& shared, const TileRows& rows,
+                                 int kv_head, int part) {
   const int thread = part * kShortThreads + static_cast<int>(threadIdx.x);
   const int source = thread % arguments.parts;
   arguments.parts > 1 ? sync_cluster() : __syncthreads();
@@ -47,10 +47,10 @@ FULMEN_DEVICE void fold_cluster(const ShortArguments& arguments,
     const bool exists = row < rows.count;
     const float* result = shared.block[exists ? row : 0];
     const uint4 sums = load_from_block(result + column, source, exists);
-    const uint4 weights = load_from_block(result + kHeadDim, source, exists);
+    const uint4 probs = load_from_block(result + kHeadDim, source, exists);
     const RowPart own{{__uint_as_float(sums.x), __uint_as_float(sums.y), __uint_as_float(sums.z),
                        __uint_as_float(sums.w)},
-                      {__uint_as_float(weights.x), __uint_as_float(weights.y)}};
+                      {__uint_as_float(probs.x), __uint_as_float(probs.y)}};
     const RowPart all = own.over_team(arguments.parts, arguments.call.score_scale(kv_head));
     if (exists && source == 0) arguments.call.finish(rows, row, kv_head, column, all);
   }
@@ -74,34 +74,34 @@ __global__ void __launch_bounds__(kShortThreads, kDecodeBlocks)
     const Range blocks = plan.share_of(plan.blocks_of(keys), part, arguments.parts);
     const int first = blocks.begin << plan.key_shift;
     prefetch_keys(call, sequence, kv_head, keys,
-                  {first + thread, lesser(first + call.early_keys, blocks.end << plan.key_shift)},
+                  {first + thread, min(first + call.early_keys, blocks.end << plan.key_shift)},
                   kShortThreads);
   }
-  wait_for_earlier_kernel();
+  pdl_wait();
   // Any sooner, and several kernels' prefetches would crowd each other out of L2.
-  let_next_kernel_start();
+  pdl_trigger();
 
-  const Piece piece = plan.part_of(sequence, kv_head, part, arguments.parts);
-  if (piece.rows.count == 0) return;
-  DecodeWarp<T, kHeadDim, kFp8> own(call, piece);
-  own.run(piece, warp);
+  const WorkItem item = plan.part_of(sequence, kv_head, part, arguments.parts);
+  if (item.rows.count == 0) return;
+  DecodeWarp<T, kHeadDim, kFp8> own(call, item);
+  own.run(item, warp);
   own.write(shared.warps[warp]);
   __syncthreads();
 
   const ScoreScale scale = call.score_scale(kv_head);
-  for (int i = thread; i < piece.rows.count * (kHeadDim / 4); i += kShortThreads) {
+  for (int i = thread; i < item.rows.count * (kHeadDim / 4); i += kShortThreads) {
     const int row = i / (kHeadDim / 4);
     const int column = i % (kHeadDim / 4) * 4;
     float* target = arguments.clustered
                         ? shared.block[row]
                         : call.partials.at(sequence * arguments.parts + part, kv_head, row);
-    fold_warps(shared.warps, row, column, scale).write(target, column, kHeadDim);
+    merge_warps(shared.warps, row, column, scale).write(target, column, kHeadDim);
   }
-  if (arguments.clustered) fold_cluster(arguments, shared, piece.rows, kv_head, part);
+  if (arguments.clustered) merge_cluster(arguments, shared, item.rows, kv_head, part);
 }
 
 template <typename T, int kHeadDim, bool kFp8>
-void launch_short(PagedCall call, ShortCut cut, const Launch& launch) {
+void launch_short(PagedCall call, ShortSplit cut, const Launch& launch) {
   const int blocks = sequence_count(call.plan.problem) * call.plan.kv_heads * cut.parts;
   call.start_early(24 << 20, blocks);  // About half of an H100's L2.
   launch_kernel<short_decode_kernel<T, kHeadDim, kFp8>>(

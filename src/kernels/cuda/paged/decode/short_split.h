@@ -12,10 +12,10 @@ namespace fulmen::kernels::cuda {
 inline constexpr int kDecodeBlocks = 2;
 
 /// For each sequence and key/value head.
-struct ShortCut {
+struct ShortSplit {
   int parts = 0;  ///< 0 if the call is not for that kernel.
   /// Whether the parts' blocks are a cluster, and then a power of two. Otherwise a second kernel
-  /// folds their results.
+  /// merges their results.
   bool clustered = false;
 };
 
@@ -25,17 +25,17 @@ struct ShortCut {
 /// The kernel doesn't balance sequences, so it must be quick even for such a one. A cluster saves a
 /// launch, but its blocks share one group of multiprocessors, which reads only a fifth as fast as
 /// the whole GPU.
-inline ShortCut short_cut(int steps, std::int64_t heads, int multiprocessors,
-                          bool has_clusters = true) {
+inline ShortSplit short_split(int steps, std::int64_t heads, int multiprocessors,
+                              bool has_clusters = true) {
   constexpr int kMostSteps = 8;
   constexpr int kMostClusteredSteps = 2;
   constexpr int kLargestCluster = 8;
-  constexpr int kMostParts = 32;  // A warp folds them.
+  constexpr int kMostParts = 32;  // A warp merges them.
   const auto room = static_cast<int>(kDecodeBlocks * multiprocessors / heads);
-  const int parts = lesser(lesser(room, steps), kMostParts);
+  const int parts = min(min(room, steps), kMostParts);
   if (steps > kMostSteps * parts) return {};
   const auto cluster =
-      static_cast<int>(std::bit_floor(static_cast<unsigned>(lesser(parts, kLargestCluster))));
+      static_cast<int>(std::bit_floor(static_cast<unsigned>(min(parts, kLargestCluster))));
   const bool few =
       has_clusters && steps <= kMostClusteredSteps * cluster && heads * cluster <= multiprocessors;
   if (parts == 1 || few) return {cluster, true};

@@ -1,5 +1,5 @@
 fulmen_kernel_units(
-  few_rows
+  paged_decode
   HEADER paged/decode/dispatch.cuh
-  LAUNCHER cuda::launch_few_rows_as
+  LAUNCHER cuda::launch_decode_kernels_as
   DTYPES fp16 bf16)

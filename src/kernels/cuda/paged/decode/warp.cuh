@@ -1,4 +1,4 @@
-// One warp's attention of up to 8 rows over its steps of a piece, with no shared memory.
+// One warp's attention of up to 8 rows over its steps of a work item, with no shared memory.
 //
 // Keys and values are used once, so they go from global memory straight into mma.sync's operands.
 // A product doesn't care in which order its terms, rows or columns come, so every lane simply loads
@@ -7,8 +7,8 @@
 //   S = Q K^T       lane has quarter t of every 64 bytes of key g; gets row g at keys 2t, 2t + 1
 //   O^T += V^T P^T  lane has eighth g of every 128 bytes of those keys; gets rows 2t, 2t + 1
 //
-// An FP8 cache is widened to fp16, for which there is an instruction. bf16 queries follow it there,
-// scaled by a power of two.
+// An FP8 cache is dequantised to fp16, for which there is an instruction. bf16 queries follow it
+// there, scaled by a power of two.
 #pragma once
 
 #include "kernels/cuda/device/mma.cuh"
@@ -52,25 +52,25 @@ class DecodeWarp {
   /// A row's partial result, as in PartialResults.
   using Row = float[kHeadDim + 4];
 
-  FULMEN_DEVICE DecodeWarp(const PagedCall& call, const Piece& piece)
+  FULMEN_DEVICE DecodeWarp(const PagedCall& call, const WorkItem& item)
       : call_(call),
-        sequence_(piece.index),
-        readable_(piece.keys),
-        scale_(call.score_scale(piece.kv_head)),
-        k_start_(call.k.at(0, 0, piece.kv_head) + lane_index() % 4 * 16),
-        v_start_(call.v.at(0, 0, piece.kv_head) + lane_index() / 4 * 4 * kValueRun) {}
+        sequence_(item.index),
+        readable_(item.keys),
+        scale_(call.score_scale(item.kv_head)),
+        k_start_(call.k.at(0, 0, item.kv_head) + lane_index() % 4 * 16),
+        v_start_(call.v.at(0, 0, item.kv_head) + lane_index() / 4 * 4 * kValueRun) {}
 
   /// Each step's keys are asked for as soon as the last step's are used, and so are its values.
-  FULMEN_DEVICE void run(const Piece& piece, int warp) {
+  FULMEN_DEVICE void run(const WorkItem& item, int warp) {
     constexpr int kStride = 1 << kConfig.key_shift();
-    int first = piece.blocks.begin * kStride + warp * kKeys;
-    const int end = readable_.empty() ? 0 : lesser(piece.blocks.end * kStride, readable_.end);
+    int first = item.blocks.begin * kStride + warp * kKeys;
+    const int end = readable_.empty() ? 0 : min(item.blocks.end * kStride, readable_.end);
     if (first >= end) return;
     fetch_entries(first);
     locate(first, first + kStride);
     load_keys();
     load_values();
-    load_queries(piece);
+    load_queries(item);
 #pragma unroll 1
     for (; first < end; first += kStride) {
       const bool more = first + kStride < end;
@@ -79,7 +79,7 @@ class DecodeWarp {
       locate(first + kStride, first + 2 * kStride);
       if (more) load_keys();
       const int key = first + lane_index() % 4 * 2;
-      if (call_.changes_scores) change(scores, key);
+      if (call_.modifies_scores) change(scores, key);
       mask(scores, key);
       weigh(scores);
       multiply_values(scores);
@@ -96,8 +96,8 @@ class DecodeWarp {
       *reinterpret_cast<float2*>(&rows[lane % 4 * 2][dim]) = {output_[i][0], output_[i][2]};
       *reinterpret_cast<float2*>(&rows[lane % 4 * 2 + 1][dim]) = {output_[i][1], output_[i][3]};
     }
-    const float2 weights{reference_, quad_sum(sum_)};
-    if (lane % 4 == 0) *reinterpret_cast<float2*>(&rows[lane / 4][kHeadDim]) = weights;
+    const float2 probs{reference_, quad_sum(sum_)};
+    if (lane % 4 == 0) *reinterpret_cast<float2*>(&rows[lane / 4][kHeadDim]) = probs;
   }
 
  private:
@@ -106,7 +106,7 @@ class DecodeWarp {
   static constexpr int kKeys = kConfig.step_keys();
   static constexpr int kTiles = kKeys / 16;
   static constexpr int kOwnKeys = ceil_div(kKeys, 32);
-  static constexpr int kValueRun = lesser(kRowBytes / 32, 4);  ///< In words.
+  static constexpr int kValueRun = min(kRowBytes / 32, 4);  ///< In words.
 
   /// A key that must not be read stands for the nearest that may, and is then masked.
   FULMEN_DEVICE int own_key(int first, int i) const {
@@ -161,23 +161,23 @@ class DecodeWarp {
   }
 
   /// Rows past the tile's end repeat its last.
-  FULMEN_DEVICE void load_queries(const Piece& piece) {
+  FULMEN_DEVICE void load_queries(const WorkItem& item) {
     constexpr int kRun = kFp8 ? 2 : 1;
     const int lane = lane_index();
     const TokenHead place =
-        call_.place_of(piece.rows, lesser(lane / 4, piece.rows.count - 1), piece.kv_head);
+        call_.place_of(item.rows, min(lane / 4, item.rows.count - 1), item.kv_head);
     const auto* row =
-        reinterpret_cast<const uint4*>(call_.q.at(piece.rows.batch, place.token, place.head));
+        reinterpret_cast<const uint4*>(call_.q.at(item.rows.batch, place.token, place.head));
 #pragma unroll
     for (int i = 0; i < kHeadDim / 32; ++i) {
       const uint4 words = row[(i / kRun * 4 + lane % 4) * kRun + i % kRun];
       queries_[2 * i] = make_uint2(words.x, words.y);
       queries_[2 * i + 1] = make_uint2(words.z, words.w);
     }
-    const int token = place.token - piece.rows.q_start;
-    seen_ = piece.sequence.keys_seen_by_any({token, token + 1});
+    const int token = place.token - item.rows.q_start;
+    seen_ = item.sequence.keys_seen_by_any({token, token + 1});
     unscale_ = scale_.sign;
-    if (call_.changes_scores) changes_ = call_.changes_of(piece, lane / 4);
+    if (call_.modifies_scores) score_mod_ = call_.score_mod_of(item, lane / 4);
     if constexpr (!std::is_same_v<T, Half>) narrow_queries();
   }
 
@@ -189,7 +189,7 @@ class DecodeWarp {
       largest = __vmaxu2(largest, __vmaxu2(queries_[i].x & 0x7fff7fff, queries_[i].y & 0x7fff7fff));
     }
     const float2 both = unpack_pair<T>(largest);
-    const int exponent = greater(__float_as_int(quad_max(fmaxf(both.x, both.y))) >> 23, 15);
+    const int exponent = max(__float_as_int(quad_max(fmaxf(both.x, both.y))) >> 23, 15);
     const float factor = __int_as_float((268 - exponent) << 23);
     unscale_ *= __int_as_float((exponent - 14) << 23);
     const auto narrow = [&](std::uint32_t pair) {
@@ -210,7 +210,7 @@ class DecodeWarp {
       for (int step = 0; step < kHeadDim / 16; ++step) {
         const uint4 left{queries_[step].x, 0, queries_[step].y, 0};
         if constexpr (kFp8) {
-          multiply_add<Half>(sums, left, widen_fp8<Half>(keys_[i][step]));
+          multiply_add<Half>(sums, left, dequantize_fp8<Half>(keys_[i][step]));
         } else {
           multiply_add<Half>(sums, left, {keys_[i][2 * step], keys_[i][2 * step + 1]});
         }
@@ -224,12 +224,12 @@ class DecodeWarp {
   static FULMEN_DEVICE int key_of(int i) { return i / 2 * 8 + i % 2; }
 
   FULMEN_DEVICE void change(float (&scores)[4 * kTiles], int key) const {
-    const auto distance = static_cast<float>(changes_.position - key);
+    const auto distance = static_cast<float>(score_mod_.position - key);
 #pragma unroll
     for (int i = 0; i < 4 * kTiles; ++i) {
       const float score =
-          call_.softcap > 0.0F ? changes_.capped(scores[i]) : changes_.uncapped(scores[i]);
-      scores[i] = changes_.sloped(score, distance - static_cast<float>(key_of(i)));
+          call_.softcap > 0.0F ? score_mod_.capped(scores[i]) : score_mod_.uncapped(scores[i]);
+      scores[i] = score_mod_.sloped(score, distance - static_cast<float>(key_of(i)));
     }
   }
 
@@ -263,11 +263,11 @@ class DecodeWarp {
     }
   }
 
-  FULMEN_DEVICE void multiply_values(const float (&weights)[4 * kTiles]) {
+  FULMEN_DEVICE void multiply_values(const float (&probs)[4 * kTiles]) {
 #pragma unroll
     for (int i = 0; i < 4 * kTiles; i += 4) {
-      const uint2 right{pack_pair<Half>(weights[i], weights[i + 1]),
-                        pack_pair<Half>(weights[i + 2], weights[i + 3])};
+      const uint2 right{pack_pair<Half>(probs[i], probs[i + 1]),
+                        pack_pair<Half>(probs[i + 2], probs[i + 3])};
 #pragma unroll
       for (int pair = 0; pair < kHeadDim / 16; ++pair) {
         const uint2 near = paired(values_[i], values_[i + 1], pair);
@@ -281,7 +281,7 @@ class DecodeWarp {
   static FULMEN_DEVICE uint2 paired(const std::uint32_t* one, const std::uint32_t* other,
                                     int pair) {
     if constexpr (kFp8) {
-      return widen_fp8<Half>(
+      return dequantize_fp8<Half>(
           __byte_perm(one[pair / 2], other[pair / 2], pair % 2 == 0 ? 0x5140 : 0x7362));
     } else {
       return {__byte_perm(one[pair], other[pair], 0x5410),
@@ -294,7 +294,7 @@ class DecodeWarp {
   Range readable_, seen_;
   ScoreScale scale_;
   float unscale_;
-  RowChanges changes_{};
+  RowMod score_mod_{};
   const char* k_start_;
   const char* v_start_;
 
@@ -310,14 +310,14 @@ class DecodeWarp {
 
 /// Folds what a block's warps wrote.
 template <int kRowFloats>
-FULMEN_DEVICE RowPart fold_warps(const float (&results)[kDecodeWarps][kDecodeRows][kRowFloats],
-                                 int row, int column, ScoreScale scale) {
+FULMEN_DEVICE RowPart merge_warps(const float (&results)[kDecodeWarps][kDecodeRows][kRowFloats],
+                                  int row, int column, ScoreScale scale) {
   RowPart part;
 #pragma unroll
   for (int warp = 0; warp < kDecodeWarps; ++warp) {
     const float* result = results[warp][row];
     const float4 later = *reinterpret_cast<const float4*>(result + column);
-    const auto blend = part.weights.fold({result[kRowFloats - 4], result[kRowFloats - 3]}, scale);
+    const auto blend = part.probs.fold({result[kRowFloats - 4], result[kRowFloats - 3]}, scale);
     part.sums = {blend(part.sums.x, later.x), blend(part.sums.y, later.y),
                  blend(part.sums.z, later.z), blend(part.sums.w, later.w)};
   }

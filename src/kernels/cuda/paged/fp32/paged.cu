@@ -1,8 +1,8 @@
 // Attention over a paged cache in fp32.
 //
-// Algorithm. Blocks work through pieces (paged/split_kv.h), and through each once for every slice
-// of the output's columns. attention/fp32/mainloop.cuh has the products, the shared memory and the
-// barriers.
+// Algorithm. Blocks work through work items (paged/split_kv.h), and through each once for every
+// slice of the output's columns. attention/fp32/mainloop.cuh has the products, the shared memory
+// and the barriers.
 #include "kernels/cuda/attention/fp32/mainloop.cuh"
 #include "kernels/cuda/attention/fp32/softmax.cuh"
 #include "kernels/cuda/attention/kernels.h"
@@ -52,40 +52,40 @@ FULMEN_DEVICE void copy_panel(Panel to, const GatheredRows<StartOf>& from, int f
 
 class PagedBlock {
  public:
-  FULMEN_DEVICE PagedBlock(const PagedArguments& arguments, const cuda::Piece& piece)
+  FULMEN_DEVICE PagedBlock(const PagedArguments& arguments, const cuda::WorkItem& item)
       : call_(arguments.call),
-        piece_(piece),
-        walk_(sizeof(cuda::PieceLoop), arguments.resident),
+        item_(item),
+        walk_(sizeof(cuda::WorkLoop), arguments.resident),
         row_(walk_.warp_row()),
-        scale_(call_.score_scale(piece.kv_head)),
-        seen_(call_.seen_by(piece, row_, 16)) {}
+        scale_(call_.score_scale(item.kv_head)),
+        seen_(call_.seen_by(item, row_, 16)) {}
 
   FULMEN_DEVICE void run() {
     walk_.keep_own_rows(factors());
-    const int end = piece_.blocks.end * kStepRows;
+    const int end = item_.blocks.end * kStepRows;
 #pragma unroll 1
     for (int column = 0; column < call_.out.head_dim; column += kConfig.width) {
       Sums<kConfig.width> folded = {};
-      cuda::RowWeights weights[2];
+      cuda::RowProbs probs[2];
 #pragma unroll 1
-      for (int key = piece_.blocks.begin * kStepRows, slot = piece_.slot; key < end;) {
+      for (int key = item_.blocks.begin * kStepRows, slot = item_.slot; key < end;) {
         const Range keys{key, call_.plan.end_of_split(key, end)};
         Walk<kConfig>::Results sums = {};
         Softmax softmax;
         sum_split(keys, column, sums, softmax);
         key = keys.end;
-        const cuda::RowWeights own[] = {softmax.row(0), softmax.row(1)};
-        if (piece_.slot >= 0) {
+        const cuda::RowProbs own[] = {softmax.row(0), softmax.row(1)};
+        if (item_.slot >= 0) {
           store_partial(sums[0], own, slot++, column);
           continue;
         }
-        const cuda::RowWeights::Blend blends[] = {weights[0].fold(own[0], scale_),
-                                                  weights[1].fold(own[1], scale_)};
+        const cuda::RowProbs::Blend blends[] = {probs[0].fold(own[0], scale_),
+                                                probs[1].fold(own[1], scale_)};
 #pragma unroll
         for (int i = 0; i < folded.kSize; ++i)
           folded[i] = blends[cuda::fragment_half(i)](folded[i], sums[0][i]);
       }
-      if (piece_.slot < 0) finish(folded, weights, column);
+      if (item_.slot < 0) finish(folded, probs, column);
     }
   }
 
@@ -94,9 +94,9 @@ class PagedBlock {
     const PagedBlock& block;
 
     FULMEN_DEVICE const char* operator()(int row) const {
-      const cuda::TileRows& rows = block.piece_.rows;
+      const cuda::TileRows& rows = block.item_.rows;
       if (row >= rows.count) return nullptr;
-      const cuda::TokenHead place = block.call_.place_of(rows, row, block.piece_.kv_head);
+      const cuda::TokenHead place = block.call_.place_of(rows, row, block.item_.kv_head);
       return block.call_.q.at(rows.batch, place.token, place.head);
     }
   };
@@ -106,11 +106,11 @@ class PagedBlock {
     const cuda::RowSource& pool;
 
     FULMEN_DEVICE const char* operator()(int key) const {
-      const cuda::Piece& piece = block.piece_;
+      const cuda::WorkItem& item = block.item_;
       const cuda::PagedPlan& plan = block.call_.plan;
-      if (key < piece.keys.begin || key >= piece.keys.end) return nullptr;
-      const int page = clamped(*plan.entry_of(piece.index, key), 0, plan.table.pages - 1);
-      return pool.at(page, key % plan.page_size, piece.kv_head);
+      if (key < item.keys.begin || key >= item.keys.end) return nullptr;
+      const int page = clamped(*plan.entry_of(item.index, key), 0, plan.table.pages - 1);
+      return pool.at(page, key % plan.page_size, item.kv_head);
     }
   };
 
@@ -131,7 +131,7 @@ class PagedBlock {
       walk_.multiply<cuda::ScoreProduct<>>(scores, factors(), key, active,
                                            [&] { walk_.start_accumulate(values, key, column); });
       if (active) {
-        call_.change_and_hide<true>(scores[0], piece_, seen_, row_, key, scale_);
+        call_.modify_and_mask<true>(scores[0], item_, seen_, row_, key, scale_);
         scores[0].scale_rows({scale_.sign, scale_.sign});
         softmax.weigh(scores[0], scale_, rescales[0]);
       }
@@ -146,29 +146,28 @@ class PagedBlock {
   }
 
   FULMEN_DEVICE void store_partial(const Sums<kConfig.width>& sums,
-                                   const cuda::RowWeights (&weights)[2], int slot,
-                                   int column) const {
+                                   const cuda::RowProbs (&probs)[2], int slot, int column) const {
     const int columns = call_.partials.columns;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (own_row(half) >= piece_.rows.count) continue;
-      float* target = call_.partials.at(slot, piece_.kv_head, own_row(half));
+      if (own_row(half) >= item_.rows.count) continue;
+      float* target = call_.partials.at(slot, item_.kv_head, own_row(half));
       sums.store_row(half, 1.0F, target + column, 1, columns - column);
       if (column == 0 && cuda::lane_index() % 4 == 0) {
-        *reinterpret_cast<cuda::RowWeights*>(target + columns) = weights[half];
+        *reinterpret_cast<cuda::RowProbs*>(target + columns) = probs[half];
       }
     }
   }
 
-  FULMEN_DEVICE void finish(const Sums<kConfig.width>& sums, const cuda::RowWeights (&weights)[2],
+  FULMEN_DEVICE void finish(const Sums<kConfig.width>& sums, const cuda::RowProbs (&probs)[2],
                             int column) const {
-    const cuda::TileRows& rows = piece_.rows;
+    const cuda::TileRows& rows = item_.rows;
     const HeadTensor& out = call_.out.tensor;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (own_row(half) >= rows.count) continue;
-      const cuda::TokenHead place = call_.place_of(rows, own_row(half), piece_.kv_head);
-      const cuda::RowEnd end = call_.end_of(rows, place.head, piece_.kv_head, weights[half]);
+      const cuda::TokenHead place = call_.place_of(rows, own_row(half), item_.kv_head);
+      const cuda::RowEnd end = call_.end_of(rows, place.head, item_.kv_head, probs[half]);
       sums.store_row(half, end.factor,
                      out.at<float>(rows.batch, place.token, place.head) + column * out.dim_stride,
                      out.dim_stride, call_.out.head_dim - column);
@@ -179,7 +178,7 @@ class PagedBlock {
   }
 
   const cuda::PagedCall& call_;
-  const cuda::Piece& piece_;
+  const cuda::WorkItem& item_;
   Walk<kConfig> walk_;
   int row_;  ///< The warp's first.
   cuda::ScoreScale scale_;
@@ -189,8 +188,8 @@ class PagedBlock {
 __global__ void __launch_bounds__(kPanelThreads, kConfig.blocks)
     paged_kernel(const __grid_constant__ PagedArguments arguments) {
   if constexpr (cuda::has_products<float>()) {
-    cuda::dynamic_shared<cuda::PieceLoop>().run(
-        arguments.call, [&](const cuda::Piece& piece) { PagedBlock(arguments, piece).run(); });
+    cuda::dynamic_shared<cuda::WorkLoop>().run(
+        arguments.call, [&](const cuda::WorkItem& item) { PagedBlock(arguments, item).run(); });
   }
 }
 
@@ -198,27 +197,27 @@ cuda::PagedPlan plan_of(const PagedAttentionParams& params, const cuda::Launch& 
   return {params, kKeyShift, kConfig.blocks * launch.multiprocessors, {kConfig.own_rows()}};
 }
 
-cuda::PagedWorkspace workspace_of(const cuda::PagedPlan& plan, const AttentionVariant& variant) {
-  return {plan, round_up(variant.value_dim, 4)};
+cuda::PagedWorkspace workspace_of(const cuda::PagedPlan& plan, const ScoreModParams& mod_params) {
+  return {plan, round_up(mod_params.value_dim, 4)};
 }
 
-std::size_t workspace_bytes(const PagedAttentionParams& params, const AttentionVariant& variant,
+std::size_t workspace_bytes(const PagedAttentionParams& params, const ScoreModParams& mod_params,
                             const cuda::Launch& launch) {
-  return workspace_of(plan_of(params, launch), variant).bytes;
+  return workspace_of(plan_of(params, launch), mod_params).bytes;
 }
 
-void run(const PagedAttentionParams& params, const AttentionVariant& variant,
+void run(const PagedAttentionParams& params, const ScoreModParams& mod_params,
          const cuda::Launch& launch) {
   const cuda::PagedPlan plan = plan_of(params, launch);
   const auto shared =
-      SharedPlan::of(kConfig, panels_of(params.problem.head_dim), sizeof(cuda::PieceLoop), launch);
-  const PagedArguments arguments{{params, variant, plan, workspace_of(plan, variant)},
+      SharedPlan::of(kConfig, panels_of(params.problem.head_dim), sizeof(cuda::WorkLoop), launch);
+  const PagedArguments arguments{{params, mod_params, plan, workspace_of(plan, mod_params)},
                                  shared.resident};
-  cuda::launch_pieces<paged_kernel>(arguments, kPanelThreads, shared.bytes, launch);
+  cuda::launch_items<paged_kernel>(arguments, kPanelThreads, shared.bytes, launch);
 }
 
 }  // namespace
 
-cuda::PagedFamily paged_family() { return {workspace_bytes, run}; }
+cuda::PagedKernel paged_kernels() { return {workspace_bytes, run}; }
 
 }  // namespace fulmen::kernels::fp32

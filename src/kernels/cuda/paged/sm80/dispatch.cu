@@ -7,40 +7,41 @@
 namespace fulmen::kernels::sm80 {
 namespace {
 
-/// Calls visit<T, D>(plan) for the mixed kernel's build.
+/// Calls visit<T, D>(plan) for the unified kernel's build.
 template <typename Visit>
-void with_mixed(const PagedAttentionParams& params, const AttentionVariant& variant,
-                cuda::PagedRoute route, const cuda::Launch& launch, const Visit& visit) {
+void with_unified(const PagedAttentionParams& params, const ScoreModParams& mod_params,
+                  cuda::PagedRoute route, const cuda::Launch& launch, const Visit& visit) {
   if (!route.mixed) return;
   cuda::with_kernel<FULMEN_HEAD_DIMS>(params.q.dtype,
-                                      greater(params.problem.head_dim, variant.value_dim),
+                                      max(params.problem.head_dim, mod_params.value_dim),
                                       [&]<typename T, int kHeadDim>() {
-                                        visit.template operator()<T, kHeadDim>(MixedPlan::of(
-                                            params, kHeadDim, route.least_mixed_rows(), launch));
+                                        visit.template operator()<T, kHeadDim>(UnifiedPlan::of(
+                                            params, kHeadDim, route.least_unified_rows(), launch));
                                       });
 }
 
-std::size_t workspace(const PagedAttentionParams& params, const AttentionVariant& variant,
+std::size_t workspace(const PagedAttentionParams& params, const ScoreModParams& mod_params,
                       const cuda::Launch& launch) {
-  const cuda::PagedRoute route = cuda::route_of(params, variant);
-  std::size_t bytes = route.few_rows ? cuda::few_rows_workspace(params, launch) : 0;
-  with_mixed(params, variant, route, launch, [&]<typename, int>(const MixedPlan& plan) {
-    bytes = greater(bytes, plan.workspace.bytes + plan.fold_bytes);
+  const cuda::PagedRoute route = cuda::route_of(params, mod_params);
+  std::size_t bytes = route.few_rows ? cuda::decode_workspace(params, launch) : 0;
+  with_unified(params, mod_params, route, launch, [&]<typename, int>(const UnifiedPlan& plan) {
+    bytes = max(bytes, plan.workspace.bytes + plan.merge_bytes);
   });
   return bytes;
 }
 
-void run(const PagedAttentionParams& params, const AttentionVariant& variant,
+void run(const PagedAttentionParams& params, const ScoreModParams& mod_params,
          const cuda::Launch& launch) {
-  const cuda::PagedRoute route = cuda::route_of(params, variant);
-  if (route.few_rows) cuda::launch_few_rows(params, variant, launch);
-  with_mixed(params, variant, route, launch, [&]<typename T, int kHeadDim>(const MixedPlan& plan) {
-    launch_paged<T, kHeadDim>(params, variant, plan, launch);
-  });
+  const cuda::PagedRoute route = cuda::route_of(params, mod_params);
+  if (route.few_rows) cuda::launch_decode_kernels(params, mod_params, launch);
+  with_unified(params, mod_params, route, launch,
+               [&]<typename T, int kHeadDim>(const UnifiedPlan& plan) {
+                 launch_paged<T, kHeadDim>(params, mod_params, plan, launch);
+               });
 }
 
 }  // namespace
 
-cuda::PagedFamily paged_family() { return {workspace, run}; }
+cuda::PagedKernel paged_kernels() { return {workspace, run}; }
 
 }  // namespace fulmen::kernels::sm80

@@ -1,8 +1,8 @@
-// The mixed kernel for a paged cache, with mma.sync: decode and prefill in one arithmetic.
+// The unified kernel for a paged cache, with mma.sync: decode and prefill in one arithmetic.
 //
-// Algorithm. Blocks work through pieces (paged/split_kv.h). Each warp computes 16 of a tile's rows,
-// and gathers a quarter of every block of keys and of values, with zeros for the slots that must
-// not be read. An FP8 cache is widened on its way.
+// Algorithm. Blocks work through work items (paged/split_kv.h). Each warp computes 16 of a tile's
+// rows, and gathers a quarter of every block of keys and of values, with zeros for the slots that
+// must not be read. An FP8 cache is dequantised on its way.
 //
 // Shared memory. The scheduler; the tile's Q; a ring of blocks, keys and values by turns, as deep
 // as the GPU has room for.
@@ -28,24 +28,24 @@ template <typename T, int kHeadDim>
 struct PagedShared {
   using Block = SharedTile<T, 1 << paged_key_shift(kHeadDim), kHeadDim>;
 
-  alignas(kSchedulerBytes) cuda::PieceLoop pieces;
+  alignas(kSchedulerBytes) cuda::WorkLoop items;
   alignas(kSchedulerBytes) SharedTile<T, kPagedRows, kHeadDim> q;
   Block first_block;
 
   FULMEN_DEVICE Block& block(int stage) { return (&first_block)[stage]; }
 };
 
-/// Fills the ring with a piece's blocks.
+/// Fills the ring with a work item's blocks.
 template <typename T, int kHeadDim>
 class PagedLoader {
  public:
-  FULMEN_DEVICE PagedLoader(const PagedArguments& arguments, const cuda::Piece& piece, int warp)
+  FULMEN_DEVICE PagedLoader(const PagedArguments& arguments, const cuda::WorkItem& item, int warp)
       : call_(arguments.call),
-        piece_(piece),
+        item_(item),
         stages_(arguments.stages),
         row_(warp * kRows),
-        key_(piece.blocks.begin * Block::kRows + row_ + cuda::lane_index() % kRows),
-        turns_left_(2 * piece.blocks.size()),
+        key_(item.blocks.begin * Block::kRows + row_ + cuda::lane_index() % kRows),
+        turns_left_(2 * item.blocks.size()),
         entry_(fetch_entry(key_)) {}
 
   /// Starts the next block, if there is one, as a group of chunks.
@@ -55,14 +55,14 @@ class PagedLoader {
       const cuda::RowSource& pool = values ? call_.v : call_.k;
       const int page = clamped(entry_, 0, call_.plan.table.pages - 1);
       const char* start =
-          readable(key_) ? pool.at(page, key_ % call_.plan.page_size, piece_.kv_head) : nullptr;
+          readable(key_) ? pool.at(page, key_ % call_.plan.page_size, item_.kv_head) : nullptr;
       if (values) entry_ = fetch_entry(key_ += Block::kRows);
       const std::uint32_t block = dynamic_shared<Shared>().block(stage_).address();
       const auto target = [&](int, auto place) {
         return block + Block::offset(row_ + place.row, place.chunk);
       };
       if (pool.element_bytes == 1) {
-        cuda::gather_widened<T, kRows, Block::kChunks>(pool, start, target);
+        cuda::gather_dequantized<T, kRows, Block::kChunks>(pool, start, target);
       } else {
         cuda::gather_rows<kRows, Block::kChunks>(pool, start, target);
       }
@@ -77,14 +77,14 @@ class PagedLoader {
   static constexpr int kRows = Block::kRows / kPagedWarps;
 
   FULMEN_DEVICE bool readable(int key) const {
-    return key >= piece_.keys.begin && key < piece_.keys.end;
+    return key >= item_.keys.begin && key < item_.keys.end;
   }
   FULMEN_DEVICE int fetch_entry(int key) const {
-    return readable(key) ? *call_.plan.entry_of(piece_.index, key) : 0;
+    return readable(key) ? *call_.plan.entry_of(item_.index, key) : 0;
   }
 
   const cuda::PagedCall& call_;
-  const cuda::Piece& piece_;
+  const cuda::WorkItem& item_;
   int stages_;
   int row_;  ///< The warp's first in a block.
   int key_;  ///< The lane's, in the next block.
@@ -96,43 +96,43 @@ class PagedLoader {
 template <typename T, int kHeadDim>
 class PagedBlock {
  public:
-  FULMEN_DEVICE PagedBlock(const PagedArguments& arguments, const cuda::Piece& piece)
+  FULMEN_DEVICE PagedBlock(const PagedArguments& arguments, const cuda::WorkItem& item)
       : arguments_(arguments),
         call_(arguments.call),
-        piece_(piece),
+        item_(item),
         warp_(cuda::uniform(static_cast<int>(threadIdx.x / 32))),
-        loader_(arguments, piece, warp_) {}
+        loader_(arguments, item, warp_) {}
 
   FULMEN_DEVICE void run() {
     const int row = 16 * warp_;
     load_queries(row);
 #pragma unroll 1
     for (int i = 1; i < arguments_.stages; ++i) loader_.load();
-    const cuda::ScoreScale scale = call_.score_scale(piece_.kv_head);
-    const cuda::Seen seen = call_.seen_by(piece_, row, 16);
+    const cuda::ScoreScale scale = call_.score_scale(item_.kv_head);
+    const cuda::Seen seen = call_.seen_by(item_, row, 16);
     float4* room = arguments_.folds + (blockIdx.x * kPagedWarps + warp_) * Results::kWarpWords;
     Results results;
-    results.open_piece();
+    results.open_item();
 
-    const int end = piece_.blocks.end * kKeys;
+    const int end = item_.blocks.end * kKeys;
 #pragma unroll 1
-    for (int key = piece_.blocks.begin * kKeys; key < end;) {
+    for (int key = item_.blocks.begin * kKeys; key < end;) {
       Accumulator<kHeadDim> output[1] = {};
       cuda::RowSoftmax softmax;
 #pragma unroll 1
       for (const int stop = call_.plan.end_of_split(key, end); key < stop; key += kKeys) {
-        HeldRows<T, 1, kKeys> weights;
+        HeldRows<T, 1, kKeys> probs;
         const Block& keys = take_block();
         if (seen.meets(key, kKeys)) {
           Accumulator<kKeys> scores[1] = {};
           multiply<kHeadDim>(scores, rows_of(shared().q, row), rows_of(keys));
-          call_.change_and_hide(scores[0], piece_, seen, row, key, scale);
-          softmax.weigh(scores[0], scale, weights.slabs[0], output[0], call_.slopes.present());
+          call_.modify_and_mask(scores[0], item_, seen, row, key, scale);
+          softmax.weigh(scores[0], scale, probs.slabs[0], output[0], call_.slopes.present());
         }
         const Block& values = take_block();
-        if (seen.meets(key, kKeys)) multiply<kKeys>(output, weights, columns_of(values));
+        if (seen.meets(key, kKeys)) multiply<kKeys>(output, probs, columns_of(values));
       }
-      results.template close<T>(call_, piece_, row, 0, scale, softmax, output[0], room, key < end);
+      results.template close<T>(call_, item_, row, 0, scale, softmax, output[0], room, key < end);
     }
   }
 
@@ -145,12 +145,12 @@ class PagedBlock {
   static FULMEN_DEVICE Shared& shared() { return dynamic_shared<Shared>(); }
 
   FULMEN_DEVICE void load_queries(int first) const {
-    if (first >= piece_.rows.count) return;
+    if (first >= item_.rows.count) return;
     const int row = first + cuda::lane_index() % 16;
-    const cuda::TokenHead place = call_.place_of(piece_.rows, row, piece_.kv_head);
-    const char* start = call_.q.at(piece_.rows.batch, place.token, place.head);
+    const cuda::TokenHead place = call_.place_of(item_.rows, row, item_.kv_head);
+    const char* start = call_.q.at(item_.rows.batch, place.token, place.head);
     cuda::gather_rows<16, Block::kChunks>(
-        call_.q, row < piece_.rows.count ? start : nullptr, [&](int, auto chunk) {
+        call_.q, row < item_.rows.count ? start : nullptr, [&](int, auto chunk) {
           return shared().q.address() + shared().q.offset(first + chunk.row, chunk.chunk);
         });
   }
@@ -171,7 +171,7 @@ class PagedBlock {
 
   const PagedArguments& arguments_;
   const cuda::PagedCall& call_;
-  const cuda::Piece& piece_;
+  const cuda::WorkItem& item_;
   int warp_;
   PagedLoader<T, kHeadDim> loader_;
   int stage_ = 0;
@@ -181,22 +181,22 @@ template <typename T, int kHeadDim>
 __global__ void __launch_bounds__(32 * kPagedWarps, 2)
     paged_kernel(const __grid_constant__ PagedArguments arguments) {
   if constexpr (has_products<T>()) {
-    dynamic_shared<PagedShared<T, kHeadDim>>().pieces.run(
+    dynamic_shared<PagedShared<T, kHeadDim>>().items.run(
         arguments.call,
-        [&](const cuda::Piece& piece) { PagedBlock<T, kHeadDim>(arguments, piece).run(); });
+        [&](const cuda::WorkItem& item) { PagedBlock<T, kHeadDim>(arguments, item).run(); });
   }
 }
 
 template <typename T, int kHeadDim>
-void launch_paged(const PagedAttentionParams& params, const AttentionVariant& variant,
-                  const MixedPlan& plan, const cuda::Launch& launch) {
-  static_assert(sizeof(cuda::PieceLoop) <= kSchedulerBytes);
+void launch_paged(const PagedAttentionParams& params, const ScoreModParams& mod_params,
+                  const UnifiedPlan& plan, const cuda::Launch& launch) {
+  static_assert(sizeof(cuda::WorkLoop) <= kSchedulerBytes);
   char* folds = static_cast<char*>(params.workspace) + plan.workspace.bytes;
-  const PagedArguments arguments{{params, variant, plan.schedule, plan.workspace},
+  const PagedArguments arguments{{params, mod_params, plan.schedule, plan.workspace},
                                  reinterpret_cast<float4*>(folds),
                                  plan.stages};
-  cuda::launch_pieces<paged_kernel<T, kHeadDim>>(arguments, 32 * kPagedWarps, plan.shared_bytes,
-                                                 launch);
+  cuda::launch_items<paged_kernel<T, kHeadDim>>(arguments, 32 * kPagedWarps, plan.shared_bytes,
+                                                launch);
 }
 
 }  // namespace fulmen::kernels::sm80

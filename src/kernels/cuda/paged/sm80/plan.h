@@ -1,4 +1,4 @@
-// The builds of the mixed kernel, and how a call is shared out among its blocks.
+// The builds of the unified kernel, and how a call is shared out among its blocks.
 #pragma once
 
 #include <cstddef>
@@ -17,16 +17,16 @@ inline constexpr int kSchedulerBytes = 1024;
 
 constexpr int paged_key_shift(int head_dim) { return head_dim <= 128 ? 6 : 5; }
 
-struct MixedPlan {
+struct UnifiedPlan {
   int stages;  ///< Of keys and values together.
   int shared_bytes;
   cuda::PagedPlan schedule;
   cuda::PagedWorkspace workspace;
-  std::size_t fold_bytes;  ///< For the invariant mode's folded outputs. They come last.
+  std::size_t merge_bytes;  ///< For the invariant mode's merged outputs. They come last.
 
   /// It takes the sequences that have at least `least_rows` for each key/value head.
-  static MixedPlan of(const PagedAttentionParams& params, int head_dim, int least_rows,
-                      const cuda::Launch& launch) {
+  static UnifiedPlan of(const PagedAttentionParams& params, int head_dim, int least_rows,
+                        const cuda::Launch& launch) {
     constexpr int kMostStages = 8;
     const int fixed = kSchedulerBytes + 2 * kPagedRows * head_dim;
     const int stage = 2 * head_dim << paged_key_shift(head_dim);
@@ -46,7 +46,7 @@ struct MixedPlan {
 
 /// CMake compiles each dtype and head dim as a unit of its own.
 template <typename T, int kHeadDim>
-void launch_paged(const PagedAttentionParams& params, const AttentionVariant& variant,
-                  const MixedPlan& plan, const cuda::Launch& launch);
+void launch_paged(const PagedAttentionParams& params, const ScoreModParams& mod_params,
+                  const UnifiedPlan& plan, const cuda::Launch& launch);
 
 }  // namespace fulmen::kernels::sm80

@@ -1,4 +1,4 @@
-// The builds of the mixed kernel, and how a call is shared out among its blocks.
+// The builds of the unified kernel, and how a call is shared out among its blocks.
 #pragma once
 
 #include <cstddef>
@@ -13,31 +13,31 @@ struct PagedConfig {
   int key_dim = 0;
   int key_shift = 0;
   int stages = 0;      ///< Of keys and values together.
-  int raw_stages = 0;  ///< The same for FP8 blocks. With none they are widened in place.
+  int raw_stages = 0;  ///< The same for FP8 blocks. With none they are dequantised in place.
   int groups = 2;      ///< Consumer warpgroups.
 
   /// The warpgroups then have the same rows, and half of the output's columns each.
   [[nodiscard]] constexpr bool wide() const { return key_dim > kMaxHeadDim; }
-  [[nodiscard]] constexpr int value_dim() const { return lesser(key_dim, int{kMaxWideHeadDim}); }
+  [[nodiscard]] constexpr int value_dim() const { return min(key_dim, int{kMaxWideHeadDim}); }
   [[nodiscard]] constexpr int group_columns() const { return wide() ? value_dim() / 2 : key_dim; }
   [[nodiscard]] constexpr int tile_rows() const { return wide() ? 64 : 64 * groups; }
   [[nodiscard]] constexpr int keys() const { return 1 << key_shift; }
   /// The rows of a page that one TMA instruction brings.
-  [[nodiscard]] constexpr int box_rows() const { return lesser(keys() / 4, 16); }
-  /// How many FP8 blocks a loader is ahead of what it has widened. With more than 5 that could be
-  /// more pieces than the queue holds, and in place the consumers must be left two blocks.
+  [[nodiscard]] constexpr int box_rows() const { return min(keys() / 4, 16); }
+  /// How many FP8 blocks a loader is ahead of what it has dequantised. With more than 5 that could
+  /// be more work items than the queue holds, and in place the consumers must be left two blocks.
   [[nodiscard]] constexpr int raw_lead() const { return raw_stages > 0 ? raw_stages : stages - 2; }
 
   /// S, P and O, and 56 beside them. The loaders get the rest.
   [[nodiscard]] constexpr int consumer_registers() const {
     const int wanted = keys() * 3 / 4 + group_columns() / 2 + 56;
-    return groups == 2 ? clamped(wanted, 192, 216) : lesser(wanted, 160);
+    return groups == 2 ? clamped(wanted, 192, 216) : min(wanted, 160);
   }
   [[nodiscard]] constexpr int loader_registers() const {
     return 512 / (groups + 1) / 8 * 8 * (groups + 1) - groups * consumer_registers();
   }
   /// Whether the room for FP8 blocks holds a tile's output in fp32.
-  [[nodiscard]] constexpr bool folds_fit() const { return raw_stages * keys() >= tile_rows() * 4; }
+  [[nodiscard]] constexpr bool merges_fit() const { return raw_stages * keys() >= tile_rows() * 4; }
 };
 
 constexpr PagedConfig paged_config(int head_dim) {
@@ -49,24 +49,24 @@ constexpr PagedConfig paged_config(int head_dim) {
   return {kMaxWideKeyDim, /*key_shift=*/5, /*stages=*/4};
 }
 
-/// What the host settles for the mixed kernel.
-struct MixedPlan {
+/// What the host settles for the unified kernel.
+struct UnifiedPlan {
   cuda::PagedPlan schedule;
   /// A small invariant call needs no schedule. It has so many blocks for each sequence and
   /// key/value head: one, or one for each of the table's splits. Otherwise 0.
   int direct_parts;
   cuda::PagedWorkspace workspace;
-  /// For the invariant mode's folded outputs, where shared memory has no room. They come last.
-  std::size_t fold_bytes = 0;
+  /// For the invariant mode's merged outputs, where shared memory has no room. They come last.
+  std::size_t merge_bytes = 0;
 
   /// It takes the sequences that have at least `least_rows` for each key/value head.
-  MixedPlan(const PagedAttentionParams& params, PagedConfig config, int least_rows,
-            int multiprocessors)
+  UnifiedPlan(const PagedAttentionParams& params, PagedConfig config, int least_rows,
+              int multiprocessors)
       : schedule(params, config.key_shift, multiprocessors, {config.tile_rows(), least_rows}),
         direct_parts(direct_parts_of(schedule)),
         workspace(schedule, config.value_dim()) {
-    if (schedule.invariant && (size_of(params.cache.k.dtype) == 1 || !config.folds_fit())) {
-      fold_bytes = sizeof(float) * multiprocessors * config.tile_rows() * config.value_dim();
+    if (schedule.invariant && (size_of(params.cache.k.dtype) == 1 || !config.merges_fit())) {
+      merge_bytes = sizeof(float) * multiprocessors * config.tile_rows() * config.value_dim();
     }
   }
 

@@ -17,13 +17,13 @@ class PagedConsumer {
         call_(arguments.call),
         shared_(shared),
         warp_(warp),
-        pieces_(shared.queue.pipeline),
+        items_(shared.queue.pipeline),
         blocks_(shared.pipeline),
         turns_(warp / 4) {}
 
   FULMEN_DEVICE void run() {
-    load_queries(pieces_);
-    if (!open_piece(piece())) return;
+    load_queries(items_);
+    if (!open_item(item())) return;
     output_.clear();
     start_rows();
     take_turn(false, true);
@@ -34,22 +34,22 @@ class PagedConsumer {
       for (;; next_block(seen(), [&] { return seen(); })) {
         weigh_block();
         // Most blocks take this loop, which has no code to jump over.
-        const int plain_end = seen_.meets_all(key_, kKeys) && !call_.changes_scores
-                                  ? lesser(seen_.by_all.end, lesser(split_end, end_ - kKeys))
+        const int plain_end = seen_.meets_all(key_, kKeys) && !call_.modifies_scores
+                                  ? min(seen_.by_all.end, min(split_end, end_ - kKeys))
                                   : 0;
         while (key_ + 2 * kKeys <= plain_end) {
           next_block(true, [] { return true; });
           await_scores();
-          softmax_.weigh(scores_, scale_, weights_, output_);
+          softmax_.weigh(scores_, scale_, probs_, output_);
         }
         if (key_ + kKeys == split_end) break;
       }
 
-      // The first scores of the next split, or piece, run while this one is put away.
+      // The first scores of the next split, or work item, run while this one is put away.
       const bool last = split_end == end_;
       const bool was_seen = seen();
       key_ += kKeys;
-      if (last) more = open_piece(shared_.queue.at(pieces_.next()));
+      if (last) more = open_item(shared_.queue.at(items_.next()));
       take_turn(true, more);
       issue_values(was_seen);
       if (more) {
@@ -60,11 +60,11 @@ class PagedConsumer {
       release_values();
       close_split(!last);
       if (last && more) {
-        pieces_.release();
+        items_.release();
         start_rows();
       }
     }
-    wait_products<0>(scores_);
+    wgmma_wait<0>(scores_);
   }
 
  private:
@@ -76,16 +76,16 @@ class PagedConsumer {
   static constexpr int kQueryBarrier = 1 + kConfig.groups;
   static constexpr int kQueryThreads = kWide ? 2 * kWarpgroup : kWarpgroup;
 
-  FULMEN_DEVICE const cuda::Piece& piece() const { return shared_.queue.at(pieces_); }
+  FULMEN_DEVICE const cuda::WorkItem& item() const { return shared_.queue.at(items_); }
   FULMEN_DEVICE int row_group() const { return kWide ? 0 : warp_ / 4; }
   FULMEN_DEVICE int first_row() const { return (kWide ? warp_ % 4 : warp_) * 16; }
   FULMEN_DEVICE int first_column() const { return kWide ? warp_ / 4 * kColumns : 0; }
   FULMEN_DEVICE bool values_in_keys() const { return kWide && arguments_.values_in_keys; }
 
-  /// Starts the copy of the warp's share of a piece's rows.
-  FULMEN_DEVICE void load_queries(const PieceQueue::Reader& reader) {
+  /// Starts the copy of the warp's share of a work item's rows.
+  FULMEN_DEVICE void load_queries(const WorkQueue::Reader& reader) {
     constexpr int kRows = kConfig.tile_rows() / Shared::kWarps;
-    const cuda::Piece& next = shared_.queue.wait(reader);
+    const cuda::WorkItem& next = shared_.queue.wait(reader);
     if (cuda::uniform(next.blocks.empty() ? 0 : next.rows.count) <= row_group() * 64) return;
     const int row = warp_ * kRows + cuda::lane_index() % kRows;
     const cuda::TokenHead place = call_.place_of(next.rows, row, next.kv_head);
@@ -95,13 +95,13 @@ class PagedConsumer {
     cuda::commit_chunks();
   }
 
-  /// Moves to the piece's first block, and waits for its queries; the next turn shows them to the
-  /// warpgroup. Returns false when the piece ends the work.
-  FULMEN_DEVICE bool open_piece(const cuda::Piece& piece) {
-    key_ = cuda::uniform(piece.blocks.begin) * kKeys;
-    end_ = cuda::uniform(piece.blocks.end) * kKeys;
+  /// Moves to the work item's first block, and waits for its queries; the next turn shows them to
+  /// the warpgroup. Returns false when the work item ends the work.
+  FULMEN_DEVICE bool open_item(const cuda::WorkItem& item) {
+    key_ = cuda::uniform(item.blocks.begin) * kKeys;
+    end_ = cuda::uniform(item.blocks.end) * kKeys;
     if (end_ <= key_) return false;
-    seen_ = call_.seen_by(piece, row_group() * 64, 64);
+    seen_ = call_.seen_by(item, row_group() * 64, 64);
     cuda::wait_chunks<0>();
     if (kWide) {
       fence_shared_for_async();
@@ -111,8 +111,8 @@ class PagedConsumer {
   }
 
   FULMEN_DEVICE void start_rows() {
-    scale_ = call_.score_scale(piece().kv_head);
-    results_.open_piece();
+    scale_ = call_.score_scale(item().kv_head);
+    results_.open_item();
   }
 
   /// Whether any of the warpgroup's rows sees any key of the block.
@@ -136,22 +136,22 @@ class PagedConsumer {
     release_values();
   }
 
-  /// Starts a turn with output += weights V.
+  /// Starts a turn with output += probabilities V.
   FULMEN_DEVICE void issue_values(bool seen) {
     if (!seen) return;
-    begin_products(output_, weights_);
-    multiply(output_, weights_, columns_of(shared_.blocks[blocks_.stage()], first_column()),
+    wgmma_fence(output_, probs_);
+    multiply(output_, probs_, columns_of(shared_.blocks[blocks_.stage()], first_column()),
              Sum::kAdd);
-    commit_products();
+    wgmma_commit();
   }
 
   /// Ends the turn with scores = Q K^T.
   FULMEN_DEVICE void issue_scores(bool seen) {
     if (!seen) return end_turn<0>();
-    begin_products(scores_);
+    wgmma_fence(scores_);
     multiply(scores_, rows_of(shared_.q, row_group() * 64), rows_of(shared_.blocks[keys_stage_]),
              Sum::kReplace);
-    commit_products();
+    wgmma_commit();
     end_turn<1>();
   }
 
@@ -159,30 +159,30 @@ class PagedConsumer {
   template <int kPending>
   FULMEN_DEVICE void end_turn() {
     turns_.pass();
-    wait_products<kPending>();
+    wgmma_wait<kPending>();
   }
 
   FULMEN_DEVICE void release_values() {
     hold(output_);
-    hold(weights_);
+    hold(probs_);
     blocks_.release();
   }
 
   FULMEN_DEVICE void await_scores() {
-    wait_products<0>(scores_);
+    wgmma_wait<0>(scores_);
     if (!values_in_keys()) blocks_.release();
   }
 
-  /// The next piece's queries arrive during this one's last softmax.
+  /// The next work item's queries arrive during this one's last softmax.
   FULMEN_DEVICE void weigh_block() {
     await_scores();
     if (key_ + kKeys == end_) {
       named_sync(kQueryBarrier + row_group(), kQueryThreads);
-      load_queries(pieces_.next());
+      load_queries(items_.next());
     }
     if (!seen()) return;
-    call_.change_and_hide(scores_, piece(), seen_, first_row(), key_, scale_);
-    softmax_.weigh(scores_, scale_, weights_, output_, call_.slopes.present());
+    call_.modify_and_mask(scores_, item(), seen_, first_row(), key_, scale_);
+    softmax_.weigh(scores_, scale_, probs_, output_, call_.slopes.present());
   }
 
   /// Puts the warp's result over one split where it belongs, and starts afresh.
@@ -191,7 +191,7 @@ class PagedConsumer {
     float4* room = arguments_.folds == nullptr
                        ? reinterpret_cast<float4*>(shared_.raw)
                        : arguments_.folds + blockIdx.x * Shared::kWarps * kWarpWords;
-    results_.template close<T>(call_, piece(), first_row(), first_column(), scale_, softmax_,
+    results_.template close<T>(call_, item(), first_row(), first_column(), scale_, softmax_,
                                output_, room + warp_ * kWarpWords, more);
     output_.clear();
     softmax_ = {};
@@ -202,18 +202,18 @@ class PagedConsumer {
   Shared& shared_;
   int warp_;  ///< Among the consumers.
 
-  PieceQueue::Reader pieces_;
+  WorkQueue::Reader items_;
   Cursor<kConfig.stages> blocks_;  ///< The first that the warp has not released.
   int keys_stage_;                 ///< Of this turn.
-  Turns<kConfig.groups> turns_;
+  PingPong<kConfig.groups> turns_;
 
   int key_;  ///< The first of the block in `scores_`.
-  int end_;  ///< Of the piece's blocks.
+  int end_;  ///< Of the work item's blocks.
   cuda::Seen seen_;
   cuda::ScoreScale scale_;
 
   Accumulator<kKeys> scores_;
-  Operand<T, kKeys> weights_;
+  Operand<T, kKeys> probs_;
   Accumulator<kColumns> output_;
   cuda::RowSoftmax softmax_;
   cuda::SplitResults<kColumns> results_;

@@ -23,45 +23,47 @@ PagedAttentionParams with_groups_that_fit(PagedAttentionParams params, int tile_
   return params;
 }
 
-/// Calls visit<T, D>(params, plan) for the mixed kernel's build.
+/// Calls visit<T, D>(params, plan) for the unified kernel's build.
 template <typename Visit>
-void with_mixed(const PagedAttentionParams& params, const AttentionVariant& variant, Route route,
-                const cuda::Launch& launch, const Visit& visit) {
+void with_unified(const PagedAttentionParams& params, const ScoreModParams& mod_params, Route route,
+                  const cuda::Launch& launch, const Visit& visit) {
   if (!route.mixed) return;
   cuda::with_kernel<FULMEN_HEAD_DIMS, kMaxWideKeyDim>(
-      params.q.dtype, greater(params.problem.head_dim, variant.value_dim),
+      params.q.dtype, max(params.problem.head_dim, mod_params.value_dim),
       [&]<typename T, int kHeadDim>() {
         constexpr PagedConfig kConfig = paged_config(kHeadDim);
         const PagedAttentionParams fitted = with_groups_that_fit(params, kConfig.tile_rows());
         visit.template operator()<T, kHeadDim>(
-            fitted, MixedPlan(fitted, kConfig, route.least_mixed_rows(), launch.multiprocessors));
+            fitted,
+            UnifiedPlan(fitted, kConfig, route.least_unified_rows(), launch.multiprocessors));
       });
 }
 
 std::size_t paged_attention_workspace(const PagedAttentionParams& params,
-                                      const AttentionVariant& variant, const cuda::Launch& launch) {
-  const Route route = cuda::route_of(params, variant);
-  std::size_t bytes = route.few_rows ? cuda::few_rows_workspace(params, launch) : 0;
-  with_mixed(params, variant, route, launch,
-             [&]<typename, int>(const PagedAttentionParams&, const MixedPlan& plan) {
-               bytes = greater(bytes, plan.workspace.bytes + plan.fold_bytes);
-             });
+                                      const ScoreModParams& mod_params,
+                                      const cuda::Launch& launch) {
+  const Route route = cuda::route_of(params, mod_params);
+  std::size_t bytes = route.few_rows ? cuda::decode_workspace(params, launch) : 0;
+  with_unified(params, mod_params, route, launch,
+               [&]<typename, int>(const PagedAttentionParams&, const UnifiedPlan& plan) {
+                 bytes = max(bytes, plan.workspace.bytes + plan.merge_bytes);
+               });
   return bytes;
 }
 
-void paged_attention(const PagedAttentionParams& params, const AttentionVariant& variant,
+void paged_attention(const PagedAttentionParams& params, const ScoreModParams& mod_params,
                      const cuda::Launch& launch) {
-  const Route route = cuda::route_of(params, variant);
-  if (route.few_rows) cuda::launch_few_rows(params, variant, launch);
-  with_mixed(
-      params, variant, route, launch,
-      [&]<typename T, int kHeadDim>(const PagedAttentionParams& fitted, const MixedPlan& plan) {
-        launch_paged<T, kHeadDim>(fitted, variant, plan, launch);
+  const Route route = cuda::route_of(params, mod_params);
+  if (route.few_rows) cuda::launch_decode_kernels(params, mod_params, launch);
+  with_unified(
+      params, mod_params, route, launch,
+      [&]<typename T, int kHeadDim>(const PagedAttentionParams& fitted, const UnifiedPlan& plan) {
+        launch_paged<T, kHeadDim>(fitted, mod_params, plan, launch);
       });
 }
 
 }  // namespace
 
-cuda::PagedFamily paged_family() { return {paged_attention_workspace, paged_attention}; }
+cuda::PagedKernel paged_kernels() { return {paged_attention_workspace, paged_attention}; }
 
 }  // namespace fulmen::kernels::sm90

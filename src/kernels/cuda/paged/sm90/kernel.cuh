@@ -1,16 +1,16 @@
-// The mixed kernel for a paged cache: decode and prefill in one kernel, and so in one
+// The unified kernel for a paged cache: decode and prefill in one kernel, and so in one
 // arithmetic.
 //
-// Algorithm. A block stays on its multiprocessor and works through pieces (paged/split_kv.h). Its
-// warpgroups compute 64 rows each and take turns, and as in the forward kernel the stream of
-// products runs on from one piece into the next. A decode step fills only a few rows of one; the
-// tensor cores are still four times as fast as memory. Above head dim 256 a warpgroup has room for
-// only half of the output's columns, so two compute the same scores. One more warpgroup loads:
+// Algorithm. A block stays on its multiprocessor and works through work items (paged/split_kv.h).
+// Its warpgroups compute 64 rows each and take turns, and as in the forward kernel the stream of
+// products runs on from one work item into the next. A decode step fills only a few rows of one;
+// the tensor cores are still four times as fast as memory. Above head dim 256 a warpgroup has room
+// for only half of the output's columns, so two compute the same scores. One more warpgroup loads:
 // whole pages by TMA, and anything else 16 bytes at a time, with zeros for the slots that must not
-// be read. It also widens an FP8 cache to 16 bits.
+// be read. It also dequantises an FP8 cache to 16 bits.
 //
 // Shared memory (layout.cuh). The tile's Q; a ring of K and V blocks; FP8 blocks on their
-// way; the scheduler's state and a ring of pieces.
+// way; the scheduler's state and a ring of work items.
 //
 // Barriers. Every ring is a Pipeline. A block is `full` when the four loading warps have arrived
 // and all that they asked for is in. Consumers load the next Q themselves, once a named barrier has
@@ -33,7 +33,7 @@ FULMEN_DEVICE void prefetch_start(const PagedArguments& arguments, int thread, i
   const auto [sequence, kv_head, part] = arguments.direct_place();
   if (sequence >= call.plan.problem.batch) return;
   const int first = cuda::Split::start_of(part);
-  const int end = lesser(first + call.early_keys, cuda::Split::start_of(part + 1));
+  const int end = min(first + call.early_keys, cuda::Split::start_of(part + 1));
   cuda::prefetch_keys(call, sequence, kv_head, cuda::guess_keys(call.plan, sequence),
                       {first + thread, end}, threads);
 }
@@ -64,23 +64,23 @@ __global__ void __launch_bounds__(block_threads(paged_config(kHeadDim).groups), 
 }
 
 inline bool values_lie_in_keys(const PagedAttentionParams& params,
-                               const AttentionVariant& variant) {
+                               const ScoreModParams& mod_params) {
   const HeadTensor& k = params.cache.k;
   const HeadTensor& v = params.cache.v;
-  return variant.value_dim <= params.problem.head_dim && k.data == v.data &&
+  return mod_params.value_dim <= params.problem.head_dim && k.data == v.data &&
          k.batch_stride == v.batch_stride && k.row_stride == v.row_stride &&
          k.head_stride == v.head_stride && k.dim_stride == v.dim_stride;
 }
 
 template <typename T, int kHeadDim>
-void launch_paged(const PagedAttentionParams& params, const AttentionVariant& variant,
-                  const MixedPlan& plan, const cuda::Launch& launch) {
+void launch_paged(const PagedAttentionParams& params, const ScoreModParams& mod_params,
+                  const UnifiedPlan& plan, const cuda::Launch& launch) {
   using Shared = PagedShared<T, kHeadDim>;
   constexpr PagedConfig kConfig = Shared::kConfig;
   static_assert(sizeof(Shared) <= kSharedMemoryLimit);
   const PagePools& cache = params.cache;
   const HeadShape keys = pool_shape(params);
-  const HeadShape values = cuda::value_pool_shape(params, variant);
+  const HeadShape values = cuda::value_pool_shape(params, mod_params);
   // With a single page for each sequence, no box can cross a page's end whatever its size.
   const bool by_tma = cache.table.capacity >= kConfig.keys() &&
                       (keys.rows % kConfig.box_rows() == 0 || cache.table.capacity == keys.rows) &&
@@ -94,12 +94,12 @@ void launch_paged(const PagedAttentionParams& params, const AttentionVariant& va
   PagedArguments arguments{
       .k_map = map_of(cache.k, keys),
       .v_map = map_of(cache.v, values),
-      .call = {params, variant, plan.schedule, plan.workspace},
-      .folds = plan.fold_bytes > 0 ? reinterpret_cast<float4*>(folds) : nullptr,
+      .call = {params, mod_params, plan.schedule, plan.workspace},
+      .folds = plan.merge_bytes > 0 ? reinterpret_cast<float4*>(folds) : nullptr,
       .by_tma = by_tma,
-      .values_in_keys = kConfig.wide() && values_lie_in_keys(params, variant),
+      .values_in_keys = kConfig.wide() && values_lie_in_keys(params, mod_params),
       .direct = plan.direct_parts > 0,
-      .direct_parts = Divisor(greater(plan.direct_parts, 1))};
+      .direct_parts = Divisor(max(plan.direct_parts, 1))};
   if (plan.schedule.taken_rows.begin == 0 && (arguments.direct || plan.merges())) {
     arguments.call.start_early(24 << 20, plan.blocks());
   }

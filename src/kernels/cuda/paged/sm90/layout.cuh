@@ -9,7 +9,7 @@
 
 namespace fulmen::kernels::sm90 {
 
-using PieceQueue = TileQueue<cuda::Piece>;
+using WorkQueue = TileQueue<cuda::WorkItem>;
 
 /// A block's work in a call with no schedule.
 struct DirectPlace {
@@ -41,12 +41,12 @@ struct PagedShared {
 
   SharedTile<T, kConfig.tile_rows(), kConfig.key_dim> q;
   Block blocks[kConfig.stages];  ///< Keys and values by turns.
-  /// FP8 blocks before they are widened, as 16 bytes for each loading thread after another. Under a
-  /// 16-bit cache it may hold the invariant mode's folded outputs instead.
-  uint4 raw[greater(kConfig.raw_stages * Block::kBytes / 32, 1)];
+  /// FP8 blocks before they are dequantised, as 16 bytes for each loading thread after another.
+  /// Under a 16-bit cache it may hold the invariant mode's merged outputs instead.
+  uint4 raw[max(kConfig.raw_stages * Block::kBytes / 32, 1)];
 
-  cuda::PieceScheduler scheduler;
-  PieceQueue queue;
+  cuda::SplitKvScheduler scheduler;
+  WorkQueue queue;
   Pipeline<kConfig.stages> pipeline;
 
   FULMEN_DEVICE void init_barriers() {

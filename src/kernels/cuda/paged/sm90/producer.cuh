@@ -26,21 +26,21 @@ class PagedLoader {
     if (warp_ == 0 && !arguments_.direct) cuda::start_scheduler(shared_.scheduler, call_.plan);
     announce(0);
     for (int step = 0;; ++step) {
-      PieceQueue::Reader reader(shared_.queue.pipeline, step);
-      const cuda::Piece& piece = shared_.queue.wait(reader);
-      if (piece.blocks.empty()) break;
-      if (step > 0) prefetch_queries(piece);
+      WorkQueue::Reader reader(shared_.queue.pipeline, step);
+      const cuda::WorkItem& item = shared_.queue.wait(reader);
+      if (item.blocks.empty()) break;
+      if (step > 0) prefetch_queries(item);
       if (is_fp8()) {
-        load_piece<true>(piece, step);
+        load_item<true>(item, step);
       } else {
-        load_piece<false>(piece, step);
+        load_item<false>(item, step);
       }
       reader.release();
     }
     cuda::wait_chunks<0>();
     if (!is_fp8()) return;
 #pragma unroll 1
-    for (int turn = greater(turn_ - kRawLead, 0); turn < turn_; ++turn) widen(turn);
+    for (int turn = max(turn_ - kRawLead, 0); turn < turn_; ++turn) widen(turn);
   }
 
  private:
@@ -57,52 +57,52 @@ class PagedLoader {
   FULMEN_DEVICE bool is_fp8() const { return call_.k.element_bytes == 1; }
   FULMEN_DEVICE auto cursor_at(int turn) const { return Cursor(shared_.pipeline, turn); }
 
-  FULMEN_DEVICE cuda::Piece direct_piece() const {
+  FULMEN_DEVICE cuda::WorkItem direct_item() const {
     const auto [sequence, kv_head, part] = arguments_.direct_place();
-    const cuda::Piece tile = call_.plan.tile_of(sequence, kv_head);
-    return arguments_.direct_parts == 1 ? tile : call_.plan.split_piece(tile, part, call_.tasks);
+    const cuda::WorkItem tile = call_.plan.tile_of(sequence, kv_head);
+    return arguments_.direct_parts == 1 ? tile : call_.plan.split_item(tile, part, call_.tasks);
   }
 
-  FULMEN_DEVICE cuda::Piece next_piece(int step) {
-    if (arguments_.direct) return step == 0 ? direct_piece() : cuda::Piece{};
+  FULMEN_DEVICE cuda::WorkItem next_item(int step) {
+    if (arguments_.direct) return step == 0 ? direct_item() : cuda::WorkItem{};
     return shared_.scheduler.next(call_.plan, call_.tasks,
                                   [&] { return atomicAdd(call_.counter, 1); });
   }
 
   FULMEN_DEVICE void announce(int step) {
-    if (threadIdx.x == 0) shared_.queue.push(step, next_piece(step));
+    if (threadIdx.x == 0) shared_.queue.push(step, next_item(step));
     __syncwarp();
   }
 
   /// The consumers have only one softmax's time to load them.
-  FULMEN_DEVICE void prefetch_queries(const cuda::Piece& piece) const {
+  FULMEN_DEVICE void prefetch_queries(const cuda::WorkItem& item) const {
     if (!call_.q.chunked) return;
 #pragma unroll 1
-    for (int row = static_cast<int>(threadIdx.x); row < piece.rows.count; row += kWarpgroup) {
-      const cuda::TokenHead place = call_.place_of(piece.rows, row, piece.kv_head);
-      cuda::prefetch_row(call_.q, piece.rows.batch, place.token, place.head);
+    for (int row = static_cast<int>(threadIdx.x); row < item.rows.count; row += kWarpgroup) {
+      const cuda::TokenHead place = call_.place_of(item.rows, row, item.kv_head);
+      cuda::prefetch_row(call_.q, item.rows.batch, place.token, place.head);
     }
   }
 
   template <bool kFp8>
-  FULMEN_DEVICE void load_piece(const cuda::Piece& piece, int step) {
+  FULMEN_DEVICE void load_item(const cuda::WorkItem& item, int step) {
     const PageTable& table = call_.plan.table;
-    const Range keys{cuda::uniform(piece.keys.begin), cuda::uniform(piece.keys.end)};
-    const int end = cuda::uniform(piece.blocks.end) * kKeys;
-    const int head = cuda::uniform(piece.kv_head);
+    const Range keys{cuda::uniform(item.keys.begin), cuda::uniform(item.keys.end)};
+    const int end = cuda::uniform(item.blocks.end) * kKeys;
+    const int head = cuda::uniform(item.kv_head);
     const bool shares_keys = call_.plan.kv_heads > 1 && call_.k.tensor.head_stride == 0;
     const Reuse reuse =
-        cuda::uniform(piece.read_once) && !shares_keys ? Reuse::kNone : Reuse::kNormal;
+        cuda::uniform(item.read_once) && !shares_keys ? Reuse::kNone : Reuse::kNormal;
     const int own_row = warp_ * kRows + cuda::lane_index() % kRows;
     const auto readable = [&](int key) { return key >= keys.begin && key < keys.end; };
     // The entry is only fetched here; it is first looked at a block later, when it has come.
     const auto fetch_entry = [&](int key) {
-      return readable(key) ? *call_.plan.entry_of(piece.index, key) : 0;
+      return readable(key) ? *call_.plan.entry_of(item.index, key) : 0;
     };
 
-    int first = cuda::uniform(piece.blocks.begin) * kKeys;
-    // The consumers need the next piece as soon as they have this one's last scores.
-    const int announce_after = greater(first, end - 2 * kKeys);
+    int first = cuda::uniform(item.blocks.begin) * kKeys;
+    // The consumers need the next work item as soon as they have this one's last scores.
+    const int announce_after = max(first, end - 2 * kKeys);
     for (int entry = fetch_entry(first + own_row); first < end; first += kKeys) {
       const int key = first + own_row;
       const MapPlace place{key % call_.plan.page_size, head, clamped(entry, 0, table.pages - 1)};
@@ -172,7 +172,7 @@ class PagedLoader {
     }
   }
 
-  /// A thread widens the very chunks that it loaded, so raw blocks need no barrier.
+  /// A thread dequantises the very chunks that it loaded, so raw blocks need no barrier.
   FULMEN_DEVICE void load_raw(const cuda::RowSource& pool, const char* start) {
     if (turn_ >= kRawLead) {
       cuda::wait_chunks<kRawLead - 1>();
@@ -186,7 +186,7 @@ class PagedLoader {
   }
 
   FULMEN_DEVICE void widen(int turn) {
-    constexpr int kAhead = lesser(kRawSteps, 2);
+    constexpr int kAhead = min(kRawSteps, 2);
     const unsigned lane = cuda::fresh_lane();
     uint4 chunks[kRawSteps];
     const auto fetch = [&](int step) { chunks[step] = *raw_chunk(turn, step, {step, lane}); };
@@ -209,8 +209,8 @@ class PagedLoader {
   }
 
   static FULMEN_DEVICE uint4 widened(std::uint32_t low, std::uint32_t high) {
-    const uint2 first = cuda::widen_fp8<T>(low);
-    const uint2 second = cuda::widen_fp8<T>(high);
+    const uint2 first = cuda::dequantize_fp8<T>(low);
+    const uint2 second = cuda::dequantize_fp8<T>(high);
     return {first.x, first.y, second.x, second.y};
   }
 

@@ -4,7 +4,8 @@
 // each consumer warpgroup holds 64 rows in registers. For each term it computes S and then dP
 // again, 64 columns of the head at a time, and adds dS.
 //
-// Shared memory. A ring of panels of Q and K, or of dO and V; each warp's hook; a ring of tasks.
+// Shared memory. A ring of panels of Q and K, or of dO and V; each warp's score modifier; a ring of
+// tasks.
 //
 // Barriers. Both rings are Pipelines, which one thread fills.
 #include "kernels/cuda/attention/sm90/backward/bias_gradient.h"
@@ -46,7 +47,7 @@ struct Shared {
   };
 
   Stage stages[kStages];
-  Term::Hook hooks[kWarps];
+  Term::Mod hooks[kWarps];
   TileQueue<Task> queue;
   Pipeline<kStages> pipeline;
 };
@@ -90,7 +91,7 @@ FULMEN_DEVICE void schedule_and_load(const Arguments& arguments, Shared<T>& shar
       if (!Term::exists(sequence_at(problem, task.batch), query, key)) continue;
       shared.queue.push(step++, task);
       load(task, arguments.q, arguments.k, problem.head_dim);
-      load(task, arguments.dout, arguments.v, sums.variant.value_dim);
+      load(task, arguments.dout, arguments.v, sums.mod_params.value_dim);
     }
     shared.queue.push(
         step++, {Task::Kind::kStore, part * sums.tiles.batch + tile.batch, tile.heads, query, key});
@@ -110,10 +111,10 @@ FULMEN_DEVICE void sum_terms(const Arguments& arguments, Shared<T>& shared, int 
     for (int column = 0; column < dim; column += kPanelColumns) {
       const auto& stage = shared.stages[ring.stage()];
       ring.wait_full();
-      begin_products(result);
+      wgmma_fence(result);
       multiply(result, rows_of(stage.left, warp / 4 * 64), rows_of(stage.right), Sum::kAdd);
-      commit_products();
-      wait_products<0>(result);
+      wgmma_commit();
+      wgmma_wait<0>(result);
       ring.release();
     }
     return result;
@@ -135,11 +136,11 @@ FULMEN_DEVICE void sum_terms(const Arguments& arguments, Shared<T>& shared, int 
     }
     Term term(call, shared.hooks[warp], cuda::uniform(task.batch), cuda::uniform(task.head), query,
               key);
-    Scores weights = product(call.problem.head_dim);
-    term.weigh(weights);
-    hold(weights);
-    Scores dweights = product(call.variant.value_dim);
-    term.add_to(sums, weights, dweights);
+    Scores probs = product(call.problem.head_dim);
+    term.weigh(probs);
+    hold(probs);
+    Scores dprobs = product(call.mod_params.value_dim);
+    term.add_to(sums, probs, dprobs);
   }
 }
 
@@ -153,8 +154,8 @@ __global__ void __launch_bounds__(block_threads(2), 1)
     shared.pipeline.init(1, arrivals_of(kWarps));
   }
   publish_barriers(false);
-  cuda::let_next_kernel_start();
-  cuda::wait_for_earlier_kernel();
+  cuda::pdl_trigger();
+  cuda::pdl_wait();
   if (warp < 4) {
     give_registers<producer_registers(2)>();
     if (warp == 0 && elect_one()) schedule_and_load(arguments, shared);
@@ -169,8 +170,8 @@ void launch_as(const Arguments& arguments, const cuda::Launch& launch) {
   static_assert(sizeof(Shared<T>) <= kSharedMemoryLimit);
   const int items = static_cast<int>(arguments.sums.tiles.count()) * arguments.sums.parts;
   launch_kernel<bias_gradient_kernel<T>>(
-      arguments, {lesser(items, launch.multiprocessors), block_threads(2), sizeof(Shared<T>)},
-      launch, "attention_backward");
+      arguments, {min(items, launch.multiprocessors), block_threads(2), sizeof(Shared<T>)}, launch,
+      "attention_backward");
 }
 
 }  // namespace
@@ -180,7 +181,7 @@ bool try_bias_gradient(const cuda::BiasArguments& sums, const cuda::Launch& laun
   const DType dtype = sums.q.dtype;
   if (size_of(dtype) != 2 || (target.dtype != dtype && target.dtype != DType::kFloat32) ||
       sums.queries == 1 || sums.keys == 1 || sums.terms.count() == 0 ||
-      greater(sums.terms.count(), sums.tiles.count() * sums.parts) > kMaxExtent) {
+      max(sums.terms.count(), sums.tiles.count() * sums.parts) > kMaxExtent) {
     return false;
   }
   const AttentionProblem& problem = sums.problem;
@@ -188,8 +189,8 @@ bool try_bias_gradient(const cuda::BiasArguments& sums, const cuda::Launch& laun
   constexpr Box kBox{kTile, kPanelColumns};
   Arguments arguments{.q = query_map(problem, sums.q, kBox),
                       .k = key_map(problem, sums.k, kBox),
-                      .dout = query_map(problem, sums.dout, kBox, sums.variant.value_dim),
-                      .v = key_map(problem, sums.v, kBox, sums.variant.value_dim),
+                      .dout = query_map(problem, sums.dout, kBox, sums.mod_params.value_dim),
+                      .v = key_map(problem, sums.v, kBox, sums.mod_params.value_dim),
                       .sums = sums,
                       .target = {{target.data, target.batch_stride, target.query_stride,
                                   target.head_stride, target.key_stride, target.dtype},

@@ -79,7 +79,7 @@ FULMEN_DEVICE void load_query_blocks(const Arguments& arguments, Queue& queue, L
 
 template <typename T, typename Named>
 __global__ void __launch_bounds__(block_threads(2), 1) attention_dkv_kernel(
-    const __grid_constant__ DkvArguments<has_hook(Named::kConfig.scores)> arguments) {
+    const __grid_constant__ DkvArguments<has_score_mod(Named::kConfig.scores)> arguments) {
   constexpr BackwardConfig kConfig = Named::kConfig;
   // With dq at this width the register tiles are 208 words, which takes all that can be had.
   constexpr int kExtra = kConfig.dkv.with_dq() && kConfig.head_dim == 128 ? 8 : 0;
@@ -116,10 +116,10 @@ __global__ void __launch_bounds__(block_threads(2), 1) attention_dkv_kernel(
     }
   } else {
     take_registers<consumer_registers(2) + kExtra>();
-    if constexpr (kConfig.dkv.team == DkvTeam::kTogether) {
-      TogetherConsumer<T, kConfig>(arguments, shared, warp - 4).run();
-    } else if constexpr (kConfig.dkv.team == DkvTeam::kHalves) {
-      HalvesConsumer<T, kConfig>(arguments, shared, warp - 4).run();
+    if constexpr (kConfig.dkv.split == DkvSplit::kKeysFusedDq) {
+      FusedDqConsumer<T, kConfig>(arguments, shared, warp - 4).run();
+    } else if constexpr (kConfig.dkv.split == DkvSplit::kKeys) {
+      SplitKeysConsumer<T, kConfig>(arguments, shared, warp - 4).run();
     } else if (warp < 8) {
       RoleConsumer<T, kConfig, Role::kValues>(arguments, shared, warp - 4).run();
     } else {

@@ -16,13 +16,13 @@
 namespace fulmen::kernels::sm90 {
 
 template <typename T, BackwardConfig kConfig>
-class TogetherConsumer {
+class FusedDqConsumer {
  public:
   using Shared = DkvShared<T, kConfig>;
   using TileReader = typename Shared::Queue::Reader;
 
-  FULMEN_DEVICE TogetherConsumer(const DkvArguments<has_hook(kConfig.scores)>& arguments,
-                                 Shared& shared, int warp)
+  FULMEN_DEVICE FusedDqConsumer(const DkvArguments<has_score_mod(kConfig.scores)>& arguments,
+                                Shared& shared, int warp)
       : arguments_(arguments),
         shared_(shared),
         warp_(warp),
@@ -69,7 +69,7 @@ class TogetherConsumer {
       turns_.pass();
       // This waits for dK too, so that P can take the registers of dS.
       weigh<1>(next_tile, queries_.next());
-      wait_products<1>(dk_, dscores_);
+      wgmma_wait<1>(dk_, dscores_);
       queries_.release();
       add_dq(dq_row);
       if (first) close_tile();
@@ -102,25 +102,25 @@ class TogetherConsumer {
   /// scores = K Q^T
   template <typename Keys, typename Queries>
   FULMEN_DEVICE void issue_scores(const Keys& keys, const Queries& queries) {
-    begin_products(scores_);
+    wgmma_fence(scores_);
     multiply(scores_, rows_of(shared_.k[keys.stage()], group() * 64),
              rows_of(shared_.q[queries.stage()]), Sum::kReplace);
-    commit_products();
+    wgmma_commit();
   }
 
   FULMEN_DEVICE void issue_dk() {
-    begin_products(dk_, dscores_);
+    wgmma_fence(dk_, dscores_);
     multiply(dk_, dscores_, columns_of(shared_.q[queries_.stage()]), Sum::kAdd);
-    commit_products();
+    wgmma_commit();
   }
 
   /// The groups share a block's dq by rows or by columns, whichever it has 128 of.
   FULMEN_DEVICE void issue_dq() {
     await_group_1(kScoresWritten);
-    begin_products(dq_);
+    wgmma_fence(dq_);
     multiply(dq_, columns_of(shared_.dscores, group() * (kQueries - 64)),
              columns_of(shared_.k[keys_.stage()], group() * (kHeadDim - 64)), Sum::kReplace);
-    commit_products();
+    wgmma_commit();
   }
 
   /// Waits for the scores, with kPending later groups of products still running, and makes P^T.
@@ -128,27 +128,27 @@ class TogetherConsumer {
   FULMEN_DEVICE void weigh(const TileReader& tile, const Queries& queries) {
     const auto& lse = shared_.lse[queries.stage()];
     const bool careful = walk_.needs_care(lse);
-    wait_products<kPending>(scores_);
+    wgmma_wait<kPending>(scores_);
     walk_.weigh(scores_, shared_.queue.at(tile), warp_ * 16, arguments_.work.problem().scale, lse,
                 careful);
-    weights_.round_from(scores_);
-    hold(weights_);
+    probs_.round_from(scores_);
+    hold(probs_);
   }
 
   /// Issues dP^T and dV, and waits for dP^T.
-  FULMEN_DEVICE void first_turn(Operand<T, kQueries>& weights) {
+  FULMEN_DEVICE void first_turn(Operand<T, kQueries>& probs) {
     const auto& dout = shared_.dout[douts_.stage()];
-    if (kConfig.drops) hold(weights);
+    if (kConfig.drops) hold(probs);
     turns_.wait();
-    begin_products(scores_, dv_, weights);
+    wgmma_fence(scores_, dv_, probs);
     multiply(scores_, rows_of(shared_.v[values_.stage()], group() * 64), rows_of(dout),
              Sum::kReplace);
-    commit_products();
-    multiply(dv_, weights, columns_of(dout), Sum::kAdd);
-    commit_products();
+    wgmma_commit();
+    multiply(dv_, probs, columns_of(dout), Sum::kAdd);
+    wgmma_commit();
     turns_.pass();
 
-    wait_products<1>(scores_);
+    wgmma_wait<1>(scores_);
     if (walk_.last()) values_.release();
   }
 
@@ -160,24 +160,24 @@ class TogetherConsumer {
     if constexpr (kConfig.drops) {
       static_assert(kConfig.dkv.do_stages == 2, "the stage is the parity of the step");
       const auto dropped = shared_.cells[group()].take(warp_ % 4, douts_.stage());
-      // The weights that dropout keeps borrow the registers of dS, which is rounded after dV.
-      dscores_ = dropped.kept_of(weights_);
+      // The probabilities that dropout keeps borrow the registers of dS, which is rounded after dV.
+      dscores_ = dropped.kept_of(probs_);
       first_turn(dscores_);
       dropped.clear_in(scores_);
 #pragma unroll
       for (int i = 0; i < scores_.kSize; ++i) {
-        const float2 weights = cuda::pair_of(weights_, i / 2);
-        scores_[i] = (i % 2 == 0 ? weights.x : weights.y) *
+        const float2 probs = cuda::pair_of(probs_, i / 2);
+        scores_[i] = (i % 2 == 0 ? probs.x : probs.y) *
                      fmaf(scores_[i], arguments_.dropout.factor, -delta(i));
       }
       hold(scores_);
-      wait_products<0>(dv_, dscores_);
+      wgmma_wait<0>(dv_, dscores_);
       dscores_.round_from(scores_);
     } else {
-      first_turn(weights_);
-      cuda::score_gradients(dscores_, weights_, scores_, delta);
+      first_turn(probs_);
+      cuda::score_gradients(dscores_, probs_, scores_, delta);
       hold(dscores_);
-      wait_products<0>(dv_, weights_);
+      wgmma_wait<0>(dv_, probs_);
     }
     douts_.release();
     await_group_1(kScoresRead);
@@ -188,7 +188,7 @@ class TogetherConsumer {
 
   FULMEN_DEVICE void add_dq(std::int64_t scratch_row) {
     DqPart* sums = reinterpret_cast<DqPart*>(arguments_.dq_sums + scratch_row * kHeadDim) + warp_;
-    wait_products<0>(dq_);
+    wgmma_wait<0>(dq_);
     signal_group_0(kScoresRead);
     DqPart& part = shared_.dq_parts[warp_];
     wait_stores_read();
@@ -210,7 +210,7 @@ class TogetherConsumer {
     tiles_.release();
   }
 
-  const DkvArguments<has_hook(kConfig.scores)>& arguments_;
+  const DkvArguments<has_score_mod(kConfig.scores)>& arguments_;
   Shared& shared_;
   int warp_;  ///< Among the consumers.
 
@@ -219,12 +219,12 @@ class TogetherConsumer {
   Cursor<kConfig.dkv.v_stages> values_;
   Cursor<kConfig.dkv.q_stages> queries_;
   Cursor<kConfig.dkv.do_stages> douts_;
-  Turns<2> turns_;
+  PingPong<2> turns_;
   static_assert(kConfig.dkv.k_stages > 1, "a tile's keys are held into the next tile's first step");
 
-  QueryWalk<kQueries> walk_;
+  QBlockIterator<kQueries> walk_;
   Accumulator<kQueries> scores_;  ///< S^T, and later dP^T.
-  Operand<T, kQueries> weights_, dscores_;
+  Operand<T, kQueries> probs_, dscores_;
   Accumulator<kHeadDim> dk_, dv_;
   Accumulator<DqPart::kColumns> dq_;
 };

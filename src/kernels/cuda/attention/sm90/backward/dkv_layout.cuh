@@ -9,17 +9,17 @@
 
 namespace fulmen::kernels::sm90 {
 
-template <bool kVaried>
-using KeyWorkFor = std::conditional_t<kVaried, VariedKeyWork, KeyWork>;
+template <bool kScoreMod>
+using KeyWorkFor = std::conditional_t<kScoreMod, ModKeyWork, KeyWork>;
 
-template <bool kVaried>
+template <bool kScoreMod>
 struct DkvArguments {
   CUtensorMap q, dout, k, v;
-  KeyWorkFor<kVaried> work;
+  KeyWorkFor<kScoreMod> work;
   cuda::QueryStatistics statistics;
   float* dq_sums;
   cuda::RowSink dk, dv;
-  cuda::SoleOption sole;
+  cuda::SingleOption sole;
   DropoutPlan dropout;
 };
 
@@ -41,13 +41,13 @@ struct QueryRing {
 template <typename T, BackwardConfig kConfig>
 struct DkvShared {
   static constexpr DkvConfig kDkv = kConfig.dkv;
-  static constexpr bool kRoles = kDkv.team == DkvTeam::kRoles;
+  static constexpr bool kGradients = kDkv.split == DkvSplit::kGradients;
   static constexpr int kWarps = 8;
   static constexpr int kHandovers = 2;
-  using Tile = typename KeyWorkFor<has_hook(kConfig.scores)>::Tile;
+  using Tile = typename KeyWorkFor<has_score_mod(kConfig.scores)>::Tile;
   using Queue = TileQueue<Tile>;
-  using Walk = std::conditional_t<has_hook(kConfig.scores), VariedQueryWalk<kDkv.queries>,
-                                  QueryWalk<kDkv.queries>>;
+  using Walk = std::conditional_t<has_score_mod(kConfig.scores), ModQBlockIterator<kDkv.queries>,
+                                  QBlockIterator<kDkv.queries>>;
   using Keys = SharedTile<T, kDkv.keys(), kConfig.head_dim>;
   using Block = SharedTile<T, kDkv.queries, kConfig.head_dim>;
 
@@ -58,14 +58,14 @@ struct DkvShared {
   Optional<kDkv.with_dq(), SharedTile<T, kDkv.keys(), kDkv.queries>> dscores;
   Optional<kDkv.with_dq(), DqPart[kWarps]> dq_parts;
   /// P on its way from one role to the other, in register order.
-  Optional<kRoles, uint4[kHandovers][kDkv.queries / 16][kWarpgroup]> weights;
+  Optional<kGradients, uint4[kHandovers][kDkv.queries / 16][kWarpgroup]> probs;
   alignas(16) float lse[kDkv.q_stages][kDkv.queries];
   alignas(16) float delta[kDkv.do_stages][kDkv.queries];
   /// The role that has dP needs no scores, and so no window.
-  Optional<has_hook(kConfig.scores),
-           cuda::ScoreChanges<kDkv.queries, true, kConfig.scores>[kRoles ? 4 : kWarps]>
-      changes;
-  Optional<has_hook(kConfig.scores) && kRoles,
+  Optional<has_score_mod(kConfig.scores),
+           cuda::ScoreMod<kDkv.queries, true, kConfig.scores>[kGradients ? 4 : kWarps]>
+      mod;
+  Optional<has_score_mod(kConfig.scores) && kGradients,
            cuda::HeadTerms<kDkv.queries, true, kConfig.scores>[4]>
       terms;
 
@@ -74,7 +74,7 @@ struct DkvShared {
   Pipeline<kDkv.v_stages> v_pipeline;
   Pipeline<kDkv.q_stages> q_pipeline;
   Pipeline<kDkv.do_stages> do_pipeline;
-  Pipeline<kHandovers> weight_pipeline;
+  Pipeline<kHandovers> prob_pipeline;
   Optional<kConfig.drops, DrawnCells<kDkv.queries>[2]> cells;
 
   FULMEN_DEVICE QueryRing<Block, kDkv.q_stages> q_ring() { return {q, lse, q_pipeline}; }
@@ -86,11 +86,11 @@ struct DkvShared {
     if constexpr (kConfig.drops) {
       for (auto& group : cells) group.init_barriers();
     }
-    k_pipeline.init(1, arrivals_of(kRoles ? 4 : kWarps));
-    v_pipeline.init(1, arrivals_of(kRoles ? 4 : kWarps));
+    k_pipeline.init(1, arrivals_of(kGradients ? 4 : kWarps));
+    v_pipeline.init(1, arrivals_of(kGradients ? 4 : kWarps));
     q_pipeline.init(1, arrivals_of(kWarps));
     do_pipeline.init(1, arrivals_of(kWarps));
-    weight_pipeline.init(arrivals_of(4), arrivals_of(4));
+    prob_pipeline.init(arrivals_of(4), arrivals_of(4));
   }
 };
 
@@ -98,8 +98,8 @@ struct DkvShared {
 FULMEN_DEVICE cuda::ResultFactors factors_of(const KeyWork& work, const KeyPlace&) {
   return {1.0F, work.problem().scale};
 }
-FULMEN_DEVICE cuda::ResultFactors factors_of(const VariedKeyWork& work, const KeyPlace& tile) {
-  return cuda::ResultFactors::of(work.problem(), work.variant, tile.index, tile.kv_head);
+FULMEN_DEVICE cuda::ResultFactors factors_of(const ModKeyWork& work, const KeyPlace& tile) {
+  return cuda::ResultFactors::of(work.problem(), work.mod_params, tile.index, tile.kv_head);
 }
 
 /// Stores a warp's 16 keys of a gradient, and clears it.

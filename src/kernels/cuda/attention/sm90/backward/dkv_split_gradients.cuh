@@ -21,7 +21,7 @@ class RoleConsumer {
   using Shared = DkvShared<T, kConfig>;
   using TileReader = typename Shared::Queue::Reader;
 
-  FULMEN_DEVICE RoleConsumer(const DkvArguments<has_hook(kConfig.scores)>& arguments,
+  FULMEN_DEVICE RoleConsumer(const DkvArguments<has_score_mod(kConfig.scores)>& arguments,
                              Shared& shared, int warp)
       : arguments_(arguments),
         shared_(shared),
@@ -30,7 +30,7 @@ class RoleConsumer {
         held_(kValues ? shared.k_pipeline : shared.v_pipeline),
         scored_(scored_ring().pipeline),
         summed_(summed_ring().pipeline),
-        handover_(shared.weight_pipeline),
+        handover_(shared.prob_pipeline),
         turns_(kValues ? 0 : 1) {}
 
   FULMEN_DEVICE void run() {
@@ -41,7 +41,7 @@ class RoleConsumer {
     turns_.wait();
     issue_scores();
     turns_.pass();
-    make_factor();
+    make_operand();
 
     for (;;) {
       // After the last tile, the scores of a step that doesn't exist are made and ignored.
@@ -54,20 +54,20 @@ class RoleConsumer {
       }
       summed_.wait_full();
       turns_.wait();
-      begin_products(gradient_, factor_);
+      wgmma_fence(gradient_, factor_);
       multiply(gradient_, factor_, columns_of(summed_ring().blocks[summed_.stage()]), Sum::kAdd);
-      commit_products();
+      wgmma_commit();
       if (first && more) held_.wait_full();
       if (more) scored_.wait_full();
       issue_scores();
       turns_.pass();
-      wait_products<1>(gradient_, factor_);
+      wgmma_wait<1>(gradient_, factor_);
       summed_.release();
       if (first) close_tile();
       if (!more) break;
-      make_factor();
+      make_operand();
     }
-    wait_products<0>(scores_);
+    wgmma_wait<0>(scores_);
   }
 
  private:
@@ -92,9 +92,9 @@ class RoleConsumer {
     }
   }
 
-  FULMEN_DEVICE auto& hook() const {
+  FULMEN_DEVICE auto& mod() const {
     if constexpr (kValues) {
-      return shared_.changes[warp_];
+      return shared_.mod[warp_];
     } else {
       return shared_.terms[warp_];
     }
@@ -102,22 +102,22 @@ class RoleConsumer {
 
   FULMEN_DEVICE bool open_tile(const TileReader& cursor) {
     const auto& tile = shared_.queue.wait(cursor);
-    if constexpr (has_hook(kConfig.scores)) {
-      return walk_.open(arguments_.work, tile, warp_ * 16, hook());
+    if constexpr (has_score_mod(kConfig.scores)) {
+      return walk_.open(arguments_.work, tile, warp_ * 16, mod());
     } else {
       return walk_.open(tile, warp_ * 16);
     }
   }
 
   FULMEN_DEVICE void issue_scores() {
-    begin_products(scores_);
+    wgmma_fence(scores_);
     multiply(scores_, rows_of((kValues ? shared_.k : shared_.v)[held_.stage()]),
              rows_of(scored_ring().blocks[scored_.stage()]), Sum::kReplace);
-    commit_products();
+    wgmma_commit();
   }
 
   /// Makes the second product's left factor: P^T, or dS^T.
-  FULMEN_DEVICE void make_factor() requires(!has_hook(kConfig.scores)) {
+  FULMEN_DEVICE void make_operand() requires(!has_score_mod(kConfig.scores)) {
     const auto& statistics = scored_ring().statistics[scored_.stage()];
     if constexpr (kValues) {
       const bool careful = walk_.needs_care(statistics);
@@ -126,51 +126,51 @@ class RoleConsumer {
       walk_.weigh(scores_, shared_.queue.at(tiles_), warp_ * 16, arguments_.work.problem().scale,
                   statistics, careful);
       factor_.round_from(scores_);
-      give_weights();
+      give_probs();
     } else {
       await_scores();
-      take_weights();
+      take_probs();
       cuda::score_gradients(factor_, factor_, scores_, cuda::ColumnValues{statistics});
       handover_.release();
     }
     scored_.release();
   }
 
-  FULMEN_DEVICE void make_factor() requires(has_hook(kConfig.scores)) {
-    const AttentionVariant& variant = arguments_.work.variant;
+  FULMEN_DEVICE void make_operand() requires(has_score_mod(kConfig.scores)) {
+    const ScoreModParams& mod_params = arguments_.work.mod_params;
     const cuda::ColumnValues statistics{scored_ring().statistics[scored_.stage()]};
-    const auto dropped = hook().dropped(variant, walk_.place());
+    const auto dropped = mod().dropped(mod_params, walk_.place());
     await_scores();
     if constexpr (kValues) {
       Accumulator<kQueries> sloped;
       for (float& slope : sloped.values) slope = 1.0F;
-      hook().recompute(
-          variant, scores_, walk_.place(), statistics,
+      mod().recompute(
+          mod_params, scores_, walk_.place(), statistics,
           [&](Accumulator<kQueries>& scores) { walk_.hide(scores); },
           [&](int i, float slope) { sloped[i] = slope; });
 #pragma unroll
       for (int i = 0; i < sloped.kSize; ++i) sloped[i] *= scores_[i];
       factor_.round_from(sloped);
       handover_.wait_empty();
-      give_weights();
-      hook().drop(variant, scores_, dropped);
+      give_probs();
+      mod().drop(mod_params, scores_, dropped);
       factor_.round_from(scores_);
     } else {
-      hook().centre(variant, scores_, dropped, statistics);
-      hook().apply_q_scale(variant, scores_);
-      take_weights();
+      mod().centre(mod_params, scores_, dropped, statistics);
+      mod().apply_q_scale(mod_params, scores_);
+      take_probs();
       cuda::score_gradients(factor_, factor_, scores_, cuda::RowValues{});
       handover_.release();
     }
     scored_.release();
-    walk_.prepare_next(arguments_.work, hook());
+    walk_.prepare_next(arguments_.work, mod());
   }
 
   FULMEN_DEVICE uint4& handed_over(int pair) const {
-    return shared_.weights[handover_.stage()][pair / 4][warp_ * 32 + cuda::lane_index()];
+    return shared_.probs[handover_.stage()][pair / 4][warp_ * 32 + cuda::lane_index()];
   }
 
-  FULMEN_DEVICE void give_weights() {
+  FULMEN_DEVICE void give_probs() {
     const auto& pairs = factor_.pairs;
 #pragma unroll
     for (int i = 0; i < factor_.kSize; i += 4) {
@@ -180,7 +180,7 @@ class RoleConsumer {
     handover_.advance();
   }
 
-  FULMEN_DEVICE void take_weights() {
+  FULMEN_DEVICE void take_probs() {
     auto& pairs = factor_.pairs;
     handover_.wait_full();
 #pragma unroll
@@ -191,20 +191,20 @@ class RoleConsumer {
   }
 
   FULMEN_DEVICE void await_scores() {
-    wait_products<0>(scores_);
+    wgmma_wait<0>(scores_);
     if (walk_.last()) held_.release();
   }
 
   FULMEN_DEVICE void close_tile() {
     const cuda::ResultFactors factors = factors_of(arguments_.work, shared_.queue.at(tiles_));
     const float factor = kValues ? factors.values : factors.scores;
-    if (!kValues || has_hook(kConfig.scores)) gradient_.scale_rows({factor, factor});
+    if (!kValues || has_score_mod(kConfig.scores)) gradient_.scale_rows({factor, factor});
     store_key_gradient<T>(gradient_, kValues ? arguments_.dv : arguments_.dk,
                           shared_.queue.at(tiles_), warp_ * 16);
     tiles_.release();
   }
 
-  const DkvArguments<has_hook(kConfig.scores)>& arguments_;
+  const DkvArguments<has_score_mod(kConfig.scores)>& arguments_;
   Shared& shared_;
   int warp_;  ///< In the warpgroup.
 
@@ -213,7 +213,7 @@ class RoleConsumer {
   Cursor<kScoredStages> scored_;
   Cursor<kSummedStages> summed_;
   Cursor<Shared::kHandovers> handover_;
-  Turns<2> turns_;
+  PingPong<2> turns_;
 
   typename Shared::Walk walk_;
   Accumulator<kQueries> scores_;

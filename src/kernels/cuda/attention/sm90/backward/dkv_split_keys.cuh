@@ -10,13 +10,13 @@
 namespace fulmen::kernels::sm90 {
 
 template <typename T, BackwardConfig kConfig>
-class HalvesConsumer {
+class SplitKeysConsumer {
  public:
   using Shared = DkvShared<T, kConfig>;
   using TileReader = typename Shared::Queue::Reader;
 
-  FULMEN_DEVICE HalvesConsumer(const DkvArguments<has_hook(kConfig.scores)>& arguments,
-                               Shared& shared, int warp)
+  FULMEN_DEVICE SplitKeysConsumer(const DkvArguments<has_score_mod(kConfig.scores)>& arguments,
+                                  Shared& shared, int warp)
       : arguments_(arguments),
         shared_(shared),
         warp_(warp),
@@ -35,14 +35,14 @@ class HalvesConsumer {
     douts_.wait_full();
     turns_.wait();
     issue(scores_, shared_.k[keys_.stage()], shared_.q[queries_.stage()]);
-    issue(dweights_, shared_.v[values_.stage()], shared_.dout[douts_.stage()]);
+    issue(dprobs_, shared_.v[values_.stage()], shared_.dout[douts_.stage()]);
     turns_.pass();
     anticipate(queries_.stage());
-    wait_products<1>(scores_);
+    wgmma_wait<1>(scores_);
     differentiate();
 
     for (;;) {
-      if constexpr (has_sole_options(kConfig.scores)) run_plainly();
+      if constexpr (has_single_options(kConfig.scores)) run_plainly();
       issue_gradients();
 
       // After the last tile, the products of a step that doesn't exist are issued and ignored.
@@ -64,7 +64,7 @@ class HalvesConsumer {
       if (!more) break;
       differentiate();
     }
-    wait_products<0>(scores_, dweights_);
+    wgmma_wait<0>(scores_, dprobs_);
   }
 
  private:
@@ -74,8 +74,8 @@ class HalvesConsumer {
 
   FULMEN_DEVICE bool open_tile(const TileReader& cursor) {
     const auto& tile = shared_.queue.wait(cursor);
-    if constexpr (has_hook(kConfig.scores)) {
-      if (!walk_.open(arguments_.work, tile, warp_ * 16, shared_.changes[warp_])) return false;
+    if constexpr (has_score_mod(kConfig.scores)) {
+      if (!walk_.open(arguments_.work, tile, warp_ * 16, shared_.mod[warp_])) return false;
     } else {
       if (!walk_.open(tile, warp_ * 16)) return false;
     }
@@ -86,11 +86,11 @@ class HalvesConsumer {
 
   /// Takes the next steps, as far as they hide nothing, in a loop for the call's one option.
   FULMEN_DEVICE void run_plainly() {
-    if (arguments_.sole == cuda::SoleOption::kNone) return;
+    if (arguments_.sole == cuda::SingleOption::kNone) return;
     int steps = walk_.plain_run(warp_ / 4 * 64);
     if (steps <= 0) return;
-    cuda::with_sole_change<T>(
-        arguments_.sole, shared_.changes[warp_], arguments_.work.variant, walk_.place_above(),
+    cuda::with_single_mod<T>(
+        arguments_.sole, shared_.mod[warp_], arguments_.work.mod_params, walk_.place_above(),
         [&](auto change) {
 #pragma unroll 1
           for (; steps > 0; --steps) {
@@ -105,10 +105,10 @@ class HalvesConsumer {
             end_turn();
             change.begin_gradients(scores_, walk_.place(), lse, huge);
             hold(scores_);
-            wait_products<0>(dweights_);
-            change.end_gradients(scores_, dweights_, dropped, lse,
+            wgmma_wait<0>(dprobs_);
+            change.end_gradients(scores_, dprobs_, dropped, lse,
                                  cuda::ColumnValues{shared_.delta[douts_.stage()]}, dscores_);
-            weights_.round_from(scores_);
+            probs_.round_from(scores_);
           }
         });
     walk_.look_ahead();
@@ -117,66 +117,65 @@ class HalvesConsumer {
   /// Starts a turn.
   FULMEN_DEVICE void issue_gradients() {
     turns_.wait();
-    begin_products(dk_, dv_, dscores_, weights_);
+    wgmma_fence(dk_, dv_, dscores_, probs_);
     multiply(dk_, dscores_, columns_of(shared_.q[queries_.stage()]), Sum::kAdd);
-    multiply(dv_, weights_, columns_of(shared_.dout[douts_.stage()]), Sum::kAdd);
-    commit_products();
+    multiply(dv_, probs_, columns_of(shared_.dout[douts_.stage()]), Sum::kAdd);
+    wgmma_commit();
   }
 
   /// Issues dP, which takes the registers of P and dS, moves on to its step, and waits for S.
   FULMEN_DEVICE void end_turn() {
-    wait_products<1>(dk_, dv_, dscores_, weights_);
-    issue(dweights_, shared_.v[values_.stage()], shared_.dout[douts_.next().stage()]);
+    wgmma_wait<1>(dk_, dv_, dscores_, probs_);
+    issue(dprobs_, shared_.v[values_.stage()], shared_.dout[douts_.next().stage()]);
     turns_.pass();
     queries_.release();
     douts_.release();
-    wait_products<1>(scores_);
+    wgmma_wait<1>(scores_);
   }
 
   /// result = (the group's half of `held`) block^T
   FULMEN_DEVICE void issue(Accumulator<kQueries>& result, const typename Shared::Keys& held,
                            const typename Shared::Block& block) {
-    begin_products(result);
+    wgmma_fence(result);
     multiply(result, rows_of(held, warp_ / 4 * 64), rows_of(block), Sum::kReplace);
-    commit_products();
+    wgmma_commit();
   }
 
   /// Does what needs no scores while they are on their way.
   FULMEN_DEVICE void anticipate(int stage) {
-    if constexpr (has_hook(kConfig.scores)) {
+    if constexpr (has_score_mod(kConfig.scores)) {
       careful_ = cuda::any_huge<kQueries>(shared_.lse[stage]) || walk_.masked();
-      dropped_ = shared_.changes[warp_].dropped(arguments_.work.variant, walk_.place());
+      dropped_ = shared_.mod[warp_].dropped(arguments_.work.mod_params, walk_.place());
     }
   }
 
   /// Makes the step's P^T and dS^T.
-  FULMEN_DEVICE void differentiate() requires(!has_hook(kConfig.scores)) {
+  FULMEN_DEVICE void differentiate() requires(!has_score_mod(kConfig.scores)) {
     const auto& lse = shared_.lse[queries_.stage()];
     walk_.weigh(scores_, tile(), warp_ * 16, arguments_.work.problem().scale, lse,
                 walk_.needs_care(lse));
-    await_dweights();
-    cuda::score_gradients(dscores_, scores_, dweights_,
+    await_dprobs();
+    cuda::score_gradients(dscores_, scores_, dprobs_,
                           cuda::ColumnValues{shared_.delta[douts_.stage()]});
-    weights_.round_from(scores_);
+    probs_.round_from(scores_);
   }
 
-  FULMEN_DEVICE void differentiate() requires(has_hook(kConfig.scores)) {
-    const AttentionVariant& variant = arguments_.work.variant;
-    auto& changes = shared_.changes[warp_];
+  FULMEN_DEVICE void differentiate() requires(has_score_mod(kConfig.scores)) {
+    const ScoreModParams& mod_params = arguments_.work.mod_params;
+    auto& mod = shared_.mod[warp_];
     const cuda::ColumnValues lse{shared_.lse[queries_.stage()]};
     const auto hide = [&](Accumulator<kQueries>& scores) { walk_.hide(scores); };
-    changes.begin_gradients(variant, scores_, walk_.place(), lse, careful_, hide);
-    if (kConfig.scores == ScoreClass::kLoaded) walk_.prepare_next(arguments_.work, changes);
-    await_dweights();
-    changes.end_gradients(variant, scores_, dweights_, walk_.place(), dropped_, lse,
-                          cuda::ColumnValues{shared_.delta[douts_.stage()]}, careful_, hide,
-                          dscores_);
-    weights_.round_from(scores_);
-    if (kConfig.scores != ScoreClass::kLoaded) walk_.prepare_next(arguments_.work, changes);
+    mod.begin_gradients(mod_params, scores_, walk_.place(), lse, careful_, hide);
+    if (kConfig.scores == ScoreClass::kLoaded) walk_.prepare_next(arguments_.work, mod);
+    await_dprobs();
+    mod.end_gradients(mod_params, scores_, dprobs_, walk_.place(), dropped_, lse,
+                      cuda::ColumnValues{shared_.delta[douts_.stage()]}, careful_, hide, dscores_);
+    probs_.round_from(scores_);
+    if (kConfig.scores != ScoreClass::kLoaded) walk_.prepare_next(arguments_.work, mod);
   }
 
-  FULMEN_DEVICE void await_dweights() {
-    wait_products<0>(dweights_);
+  FULMEN_DEVICE void await_dprobs() {
+    wgmma_wait<0>(dprobs_);
     if (walk_.last()) {
       keys_.release();
       values_.release();
@@ -192,7 +191,7 @@ class HalvesConsumer {
     tiles_.release();
   }
 
-  const DkvArguments<has_hook(kConfig.scores)>& arguments_;
+  const DkvArguments<has_score_mod(kConfig.scores)>& arguments_;
   Shared& shared_;
   int warp_;  ///< Among the consumers.
 
@@ -201,13 +200,13 @@ class HalvesConsumer {
   Cursor<kConfig.dkv.v_stages> values_;
   Cursor<kConfig.dkv.q_stages> queries_;
   Cursor<kConfig.dkv.do_stages> douts_;
-  Turns<2> turns_;
+  PingPong<2> turns_;
 
   typename Shared::Walk walk_;
   bool careful_;
   cuda::DroppedScores<kQueries, true> dropped_;
-  Accumulator<kQueries> scores_, dweights_;
-  Operand<T, kQueries> weights_, dscores_;
+  Accumulator<kQueries> scores_, dprobs_;
+  Operand<T, kQueries> probs_, dscores_;
   Accumulator<kConfig.head_dim> dk_, dv_;
 };
 

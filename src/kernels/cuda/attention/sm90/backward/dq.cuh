@@ -24,7 +24,7 @@ struct DqArguments {
   QueryWorkFor<kClass> work;
   cuda::QueryStatistics statistics;
   cuda::RowSink dq;
-  cuda::SoleOption sole;
+  cuda::SingleOption sole;
 };
 
 template <typename T, BackwardConfig kConfig>
@@ -36,9 +36,9 @@ struct DqShared {
   GroupBuffers<SharedTile<T, kGroupRows, kConfig.head_dim>, kGroups, 1> q, dout;
   Block k[kConfig.dq.k_stages];
   Block v[kConfig.dq.v_stages];
-  Optional<has_hook(kConfig.scores),
-           cuda::ScoreChanges<kConfig.dq.keys, false, kConfig.scores>[kWarps]>
-      changes;
+  Optional<has_score_mod(kConfig.scores),
+           cuda::ScoreMod<kConfig.dq.keys, false, kConfig.scores>[kWarps]>
+      mod;
 
   QueryQueue queue;
   Pipeline<1> q_pipelines[kGroups], do_pipelines[kGroups];
@@ -82,7 +82,7 @@ class DqConsumer {
     differentiate(true);
 
     for (;;) {
-      if constexpr (has_sole_options(kConfig.scores) && !kDpTurn) run_plainly();
+      if constexpr (has_single_options(kConfig.scores) && !kDpTurn) run_plainly();
       // After the last tile, the products of a block that doesn't exist are issued and ignored.
       const bool first = walk_.last();
       bool more = true;
@@ -95,14 +95,14 @@ class DqConsumer {
       issue_scores(keys_.next(), first, more);
       if (kDpTurn) turns_.pass();
       // dP takes the registers of dS.
-      wait_products<1>(dq_, dscores_);
+      wgmma_wait<1>(dq_, dscores_);
       keys_.release_to_cluster(arguments_.work.cluster());
       if (!kDpTurn) end_turn(first, more);
       if (first) close_tile();
       if (!more) break;
       differentiate(first);
     }
-    wait_products<0>(scores_, dweights_);
+    wgmma_wait<0>(scores_, dprobs_);
   }
 
  private:
@@ -112,8 +112,8 @@ class DqConsumer {
 
   FULMEN_DEVICE bool open_tile(const QueryQueue::Reader& cursor) {
     const QueryTile& tile = shared_.queue.wait(cursor);
-    if constexpr (has_hook(kConfig.scores)) {
-      if (!walk_.open(arguments_.work, tile, warp_, shared_.changes[warp_])) return false;
+    if constexpr (has_score_mod(kConfig.scores)) {
+      if (!walk_.open(arguments_.work, tile, warp_, shared_.mod[warp_])) return false;
     } else {
       if (!walk_.open(tile, warp_)) return false;
     }
@@ -126,39 +126,39 @@ class DqConsumer {
 
   /// Takes the next blocks, as far as they hide nothing, in a loop for the call's one option.
   FULMEN_DEVICE void run_plainly() {
-    if (arguments_.sole == cuda::SoleOption::kNone) return;
+    if (arguments_.sole == cuda::SingleOption::kNone) return;
     int blocks = walk_.plain_run(shared_.queue.at(tiles_), warp_);
     if (blocks <= 0) return;
     const bool huge = rows_.any_huge();
-    cuda::with_sole_change<T>(arguments_.sole, shared_.changes[warp_], arguments_.work.variant,
-                              walk_.place_below(), [&](auto change) {
+    cuda::with_single_mod<T>(arguments_.sole, shared_.mod[warp_], arguments_.work.mod_params,
+                             walk_.place_below(), [&](auto change) {
 #pragma unroll 1
-                                for (; blocks > 0; --blocks) {
-                                  walk_.step_down();
-                                  issue_dq();
-                                  issue_scores(keys_.next(), false, true);
-                                  wait_products<1>(dq_, dscores_);
-                                  keys_.release_to_cluster(1);
-                                  issue_dweights(false, true);
-                                  turns_.pass();
-                                  const auto dropped = change.dropped(walk_.place());
-                                  wait_products<1>(scores_);
-                                  change.begin_gradients(scores_, walk_.place(), rows_.lse, huge);
-                                  hold(scores_);
-                                  wait_products<0>(dweights_);
-                                  values_.release_to_cluster(1);
-                                  change.end_gradients(scores_, dweights_, dropped, rows_.lse,
-                                                       rows_.delta, dscores_);
-                                }
-                              });
+                               for (; blocks > 0; --blocks) {
+                                 walk_.step_down();
+                                 issue_dq();
+                                 issue_scores(keys_.next(), false, true);
+                                 wgmma_wait<1>(dq_, dscores_);
+                                 keys_.release_to_cluster(1);
+                                 issue_dprobs(false, true);
+                                 turns_.pass();
+                                 const auto dropped = change.dropped(walk_.place());
+                                 wgmma_wait<1>(scores_);
+                                 change.begin_gradients(scores_, walk_.place(), rows_.lse, huge);
+                                 hold(scores_);
+                                 wgmma_wait<0>(dprobs_);
+                                 values_.release_to_cluster(1);
+                                 change.end_gradients(scores_, dprobs_, dropped, rows_.lse,
+                                                      rows_.delta, dscores_);
+                               }
+                             });
   }
 
   /// Starts a turn with dq += dS K.
   FULMEN_DEVICE void issue_dq() {
     turns_.wait();
-    begin_products(dq_, dscores_);
+    wgmma_fence(dq_, dscores_);
     multiply(dq_, dscores_, columns_of(shared_.k[keys_.stage()]), Sum::kAdd);
-    commit_products();
+    wgmma_commit();
   }
 
   /// scores = Q K^T
@@ -169,70 +169,70 @@ class DqConsumer {
   }
 
   /// dweights = dO V^T
-  FULMEN_DEVICE void issue_dweights(bool first, bool real) {
+  FULMEN_DEVICE void issue_dprobs(bool first, bool real) {
     if (first && real) douts_.wait_full();
     if (real) values_.wait_full();
-    issue(dweights_, shared_.dout.tiles[warp_ / 4][0], shared_.v[values_.stage()]);
+    issue(dprobs_, shared_.dout.tiles[warp_ / 4][0], shared_.v[values_.stage()]);
   }
 
   template <typename Rows>
   FULMEN_DEVICE void issue(Accumulator<kKeys>& result, const Rows& rows,
                            const typename Shared::Block& block) {
-    begin_products(result);
+    wgmma_fence(result);
     multiply(result, rows_of(rows), rows_of(block), Sum::kReplace);
-    commit_products();
+    wgmma_commit();
   }
 
   FULMEN_DEVICE void end_turn(bool first, bool real) {
-    if (!kDpTurn) issue_dweights(first, real);
+    if (!kDpTurn) issue_dprobs(first, real);
     turns_.pass();
-    if constexpr (has_hook(kConfig.scores) && !kDpTurn) {
-      dropped_ = shared_.changes[warp_].dropped(arguments_.work.variant, walk_.place());
+    if constexpr (has_score_mod(kConfig.scores) && !kDpTurn) {
+      dropped_ = shared_.mod[warp_].dropped(arguments_.work.mod_params, walk_.place());
     }
-    if (!kDpTurn) wait_products<1>(scores_);
+    if (!kDpTurn) wgmma_wait<1>(scores_);
   }
 
   /// Makes the block's dS.
   FULMEN_DEVICE void differentiate(bool first) {
     const bool careful = rows_.any_huge() || walk_.masked();
     const auto hide = [&](Accumulator<kKeys>& scores) {
-      if (!has_hook(kConfig.scores) || walk_.masked())
+      if (!has_score_mod(kConfig.scores) || walk_.masked())
         walk_.mask(scores, shared_.queue.at(tiles_), warp_);
     };
-    if (kDpTurn) wait_products<0>(scores_);
+    if (kDpTurn) wgmma_wait<0>(scores_);
     if (walk_.last()) queries_.release();
-    if constexpr (has_hook(kConfig.scores)) {
-      const AttentionVariant& variant = arguments_.work.variant;
-      auto& changes = shared_.changes[warp_];
-      if (kDpTurn) dropped_ = changes.dropped(variant, walk_.place());
-      changes.begin_gradients(variant, scores_, walk_.place(), rows_.lse, careful, hide);
-      if (kConfig.scores == ScoreClass::kLoaded) walk_.fetch_next(variant, changes);
-      await_dweights(first);
-      changes.end_gradients(variant, scores_, dweights_, walk_.place(), dropped_, rows_.lse,
-                            rows_.delta, careful, hide, dscores_);
-      if (kConfig.scores == ScoreClass::kAll) walk_.fetch_next(variant, changes);
+    if constexpr (has_score_mod(kConfig.scores)) {
+      const ScoreModParams& mod_params = arguments_.work.mod_params;
+      auto& mod = shared_.mod[warp_];
+      if (kDpTurn) dropped_ = mod.dropped(mod_params, walk_.place());
+      mod.begin_gradients(mod_params, scores_, walk_.place(), rows_.lse, careful, hide);
+      if (kConfig.scores == ScoreClass::kLoaded) walk_.fetch_next(mod_params, mod);
+      await_dprobs(first);
+      mod.end_gradients(mod_params, scores_, dprobs_, walk_.place(), dropped_, rows_.lse,
+                        rows_.delta, careful, hide, dscores_);
+      if (kConfig.scores == ScoreClass::kAll) walk_.fetch_next(mod_params, mod);
     } else {
       const float scale = arguments_.work.problem.scale;
       if (careful) {
         cuda::finalise_scores(scores_, scale);
         hide(scores_);
-        cuda::recompute_final_weights(scores_, rows_.lse);
+        cuda::recompute_final_probs(scores_, rows_.lse);
       } else {
-        cuda::recompute_weights(scores_, scale, rows_.lse);
+        cuda::recompute_probs(scores_, scale, rows_.lse);
       }
-      await_dweights(first);
-      cuda::score_gradients(dscores_, scores_, dweights_, rows_.delta);
+      await_dprobs(first);
+      cuda::score_gradients(dscores_, scores_, dprobs_, rows_.delta);
     }
   }
 
-  FULMEN_DEVICE void await_dweights(bool first) {
+  FULMEN_DEVICE void await_dprobs(bool first) {
     hold(scores_);
     if constexpr (kDpTurn) {
       turns_.wait();
-      issue_dweights(first, true);
+      issue_dprobs(first, true);
       turns_.pass();
     }
-    wait_products<0>(dweights_);
+    wgmma_wait<0>(dprobs_);
     values_.release_to_cluster(arguments_.work.cluster());
     if (walk_.last()) douts_.release();
   }
@@ -243,7 +243,8 @@ class DqConsumer {
     if constexpr (has_arithmetic(kConfig.scores)) {
       const QueryTile& tile = shared_.queue.at(tiles_);
       const int kv_head = tile.head / (problem.heads / problem.kv_heads);
-      scale = cuda::ResultFactors::of(problem, arguments_.work.variant, tile.index, kv_head).scores;
+      scale =
+          cuda::ResultFactors::of(problem, arguments_.work.mod_params, tile.index, kv_head).scores;
     }
     dq_.scale_rows({scale, scale});
     cuda::store_rows<T>(dq_, arguments_.dq, warp_rows(shared_.queue.at(tiles_), warp_));
@@ -259,12 +260,12 @@ class DqConsumer {
   Cursor<1> queries_, douts_;
   Cursor<kConfig.dq.k_stages> keys_;  ///< At the block in `dscores_`.
   Cursor<kConfig.dq.v_stages> values_;
-  Turns<Shared::kGroups> turns_;
+  PingPong<Shared::kGroups> turns_;
 
-  KeyWalkFor<kKeys, kConfig.scores> walk_;
+  KvBlockIteratorFor<kKeys, kConfig.scores> walk_;
   cuda::RowStatistics rows_;
   cuda::DroppedScores<kKeys, false> dropped_;
-  Accumulator<kKeys> scores_, dweights_;
+  Accumulator<kKeys> scores_, dprobs_;
   Operand<T, kKeys> dscores_;
   Accumulator<kHeadDim> dq_;
 };

@@ -22,8 +22,8 @@ struct FinishArguments {
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     finish_kernel(const __grid_constant__ FinishArguments arguments) {
-  cuda::let_next_kernel_start();
-  cuda::wait_for_earlier_kernel();
+  cuda::pdl_trigger();
+  cuda::pdl_wait();
   const AttentionProblem& problem = arguments.problem;
   const int item = static_cast<int>(gridDim.x - 1 - blockIdx.x);
   const int head = item % problem.heads;

@@ -3,7 +3,7 @@
 // Apart:    prepare -> dq -> dk and dv.          Seven products, and the same bits on every run.
 // Together: prepare -> dk, dv and dq -> finish.  Five products, but fp32 sums of dq in memory.
 //
-// Calls whose variant changes the scores run apart, unless it is just dropout.
+// Calls whose score modifier changes the scores run apart, unless it is just dropout.
 #pragma once
 
 #include "kernels/cuda/attention/sm90/backward/dkv.cuh"
@@ -16,13 +16,13 @@ namespace fulmen::kernels::sm90 {
 template <typename T, typename Named>
 class BackwardPass {
  public:
-  BackwardPass(const AttentionBackwardParams& params, const AttentionVariant& variant,
+  BackwardPass(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
                const cuda::Launch& launch)
       : params_(params),
         problem_(params.problem),
-        variant_(variant),
+        mod_params_(mod_params),
         launch_(launch),
-        workspace_(params, variant, kConfig.cuts(), launch.multiprocessors) {}
+        workspace_(params, mod_params, kConfig.cuts(), launch.multiprocessors) {}
 
   void run() const {
     // First, because the dk and dv kernel waits for nothing after dq's start.
@@ -41,15 +41,15 @@ class BackwardPass {
 
  private:
   static constexpr BackwardConfig kConfig = Named::kConfig;
-  static constexpr bool kVaried = has_hook(kConfig.scores);
+  static constexpr bool kScoreMod = has_score_mod(kConfig.scores);
   static constexpr int kColumns = panel_columns(kConfig.head_dim);
   static constexpr const char* kWhat = "attention_backward";
 
-  [[nodiscard]] KeyWorkFor<kVaried> key_work() const {
+  [[nodiscard]] KeyWorkFor<kScoreMod> key_work() const {
     const KeyTiles tiles(problem_, workspace_.statistics().rows, kConfig.dkv.keys(),
                          workspace_.key_cut().splits);
-    if constexpr (kVaried) {
-      return {tiles, variant_, launch_.multiprocessors, workspace_.key_order(), launch_};
+    if constexpr (kScoreMod) {
+      return {tiles, mod_params_, launch_.multiprocessors, workspace_.key_order(), launch_};
     } else {
       return {tiles, launch_.multiprocessors, workspace_.key_order(), launch_};
     }
@@ -62,67 +62,68 @@ class BackwardPass {
     const Box keys{kConfig.dq.keys, kColumns};
     const DqArguments<kConfig.scores> arguments{
         .q = query_map(problem_, params_.q, rows),
-        .dout = query_map(problem_, params_.dout, rows, variant_.value_dim),
+        .dout = query_map(problem_, params_.dout, rows, mod_params_.value_dim),
         .k = key_map(problem_, params_.k, keys),
-        .v = key_map(problem_, params_.v, keys, variant_.value_dim),
-        .work = query_work<kConfig.scores>(problem_, variant_, kConfig.dq.tile(), Pairing::kNone,
+        .v = key_map(problem_, params_.v, keys, mod_params_.value_dim),
+        .work = query_work<kConfig.scores>(problem_, mod_params_, kConfig.dq.tile(), Pairing::kNone,
                                            workspace_.query_order(), launch_),
         .statistics = workspace_.statistics(),
         .dq = {params_.dq, problem_.head_dim},
-        .sole = cuda::sole_option(variant_, params_.q.dtype)};
+        .sole = cuda::single_option(mod_params_, params_.q.dtype)};
     launch_kernel<attention_dq_kernel<T, Named>>(
         arguments, {arguments.work.blocks, block_threads(2), sizeof(Shared)}, launch_, kWhat);
   }
 
-  void launch_dkv(const KeyWorkFor<kVaried>& work) const {
+  void launch_dkv(const KeyWorkFor<kScoreMod>& work) const {
     using Shared = DkvShared<T, kConfig>;
     static_assert(sizeof(Shared) <= kSharedMemoryLimit);
     const Box rows{kConfig.dkv.queries, kColumns};
     const Box keys{kConfig.dkv.keys(), kColumns};
-    const DkvArguments<kVaried> arguments{
+    const DkvArguments<kScoreMod> arguments{
         .q = query_map(problem_, params_.q, rows),
-        .dout = query_map(problem_, params_.dout, rows, variant_.value_dim),
+        .dout = query_map(problem_, params_.dout, rows, mod_params_.value_dim),
         .k = key_map(problem_, params_.k, keys),
-        .v = key_map(problem_, params_.v, keys, variant_.value_dim),
+        .v = key_map(problem_, params_.v, keys, mod_params_.value_dim),
         .work = work,
         .statistics = workspace_.statistics(),
         .dq_sums = workspace_.dq_sums(),
         .dk = {workspace_.dk(), problem_.head_dim},
-        .dv = {workspace_.dv(), variant_.value_dim},
-        .sole = cuda::sole_option(variant_, params_.q.dtype),
-        .dropout = variant_.dropout};
+        .dv = {workspace_.dv(), mod_params_.value_dim},
+        .sole = cuda::single_option(mod_params_, params_.q.dtype),
+        .dropout = mod_params_.dropout};
     launch_kernel<attention_dkv_kernel<T, Named>>(
         arguments, {work.workers, block_threads(2), sizeof(Shared)}, launch_, kWhat);
   }
 
   const AttentionBackwardParams& params_;
   const AttentionProblem& problem_;
-  const AttentionVariant& variant_;
+  const ScoreModParams& mod_params_;
   const cuda::Launch& launch_;
   cuda::BackwardWorkspace workspace_;
 };
 
 template <int kHeadDim, bool kDrops>
-struct TogetherFor {
+struct FusedDqFor {
   static constexpr BackwardConfig kConfig{
       .head_dim = kHeadDim, .dkv = backward_config(kHeadDim, true).dkv, .drops = kDrops};
 };
 
 template <int kHeadDim, ScoreClass kClass>
-struct ApartFor {
-  static constexpr BackwardConfig kConfig = apart_config(kHeadDim, kClass);
+struct TwoPassFor {
+  static constexpr BackwardConfig kConfig = two_pass_config(kHeadDim, kClass);
 };
 
 template <typename T, int kHeadDim, ScoreClass kClass>
-void launch_backward(const AttentionBackwardParams& params, const AttentionVariant& variant,
+void launch_backward(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
                      const cuda::Launch& launch) {
-  if constexpr (!has_loads(kClass) && can_run_together(kHeadDim)) {
-    if (runs_together(params, variant, kHeadDim)) {
-      return BackwardPass<T, TogetherFor<kHeadDim, has_hook(kClass)>>(params, variant, launch)
+  if constexpr (!has_loads(kClass) && can_fuse_dq(kHeadDim)) {
+    if (fuses_dq(params, mod_params, kHeadDim)) {
+      return BackwardPass<T, FusedDqFor<kHeadDim, has_score_mod(kClass)>>(params, mod_params,
+                                                                          launch)
           .run();
     }
   }
-  BackwardPass<T, ApartFor<kHeadDim, kClass>>(params, variant, launch).run();
+  BackwardPass<T, TwoPassFor<kHeadDim, kClass>>(params, mod_params, launch).run();
 }
 
 }  // namespace fulmen::kernels::sm90

@@ -4,7 +4,7 @@
 #include "kernels/cuda/attention/sm90/d512/layout.cuh"
 #include "kernels/cuda/device/sm90/wgmma.cuh"
 
-namespace fulmen::kernels::sm90::wide {
+namespace fulmen::kernels::sm90::d512 {
 
 template <typename T, Config kConfig>
 class Adder {
@@ -54,11 +54,11 @@ class Adder {
     for (int own = 0; own < kOwnSlices; ++own) {
       if (slice_of(own) >= arguments_.added.slices) break;
       slices_.wait_full();
-      begin_products(sums_[own]);
+      wgmma_fence(sums_[own]);
       multiply(sums_[own], rows_of(shared_.factors[factors_.stage()]),
                columns_of(shared_.added[warp_ / 4][slices_.stage()]), Sum::kAdd);
-      commit_products();
-      wait_products<0>(sums_[own]);
+      wgmma_commit();
+      wgmma_wait<0>(sums_[own]);
       slices_.release_to_cluster(arguments_.side.cluster());
     }
   }
@@ -89,4 +89,4 @@ class Adder {
   Accumulator<kSliceColumns> sums_[kOwnSlices];
 };
 
-}  // namespace fulmen::kernels::sm90::wide
+}  // namespace fulmen::kernels::sm90::d512

@@ -7,7 +7,7 @@
 #include "kernels/cuda/attention/sm90/query_tiles.h"
 #include "kernels/params/score_mod.h"
 
-namespace fulmen::kernels::sm90::wide {
+namespace fulmen::kernels::sm90::d512 {
 
 /// What a launch computes. 64 rows of one result fill half of a multiprocessor's registers.
 enum class Result : std::uint8_t { kOut, kDq, kDk, kDv };
@@ -30,8 +30,8 @@ struct Config {
   int register_slices = 0;  ///< Of the tile's Q or K, which the scorer keeps in registers.
   int scored_stages = 0;
   int added_stages = 0;  ///< For each adder.
-  bool varied =
-      false;  ///< Whether scores go through the hook of attention/score_mod/score_mod.cuh.
+  bool varied = false;   ///< Whether scores go through the score modifier of
+                         ///< attention/score_mod/score_mod.cuh.
 
   [[nodiscard]] constexpr bool holds_keys() const {
     return result == Result::kDk || result == Result::kDv;
@@ -45,11 +45,11 @@ struct Config {
   }
 };
 
-/// Shared memory has room for 13 slices, or for 12 and the hook's windows.
+/// Shared memory has room for 13 slices, or for 12 and the score modifier's windows.
 constexpr Config config_for(Result result, bool varied) {
   const bool two = Config{result}.products() == 2;
   if (varied) return {result, 0, two ? 2 : 4, two ? 1 : 2, true};
   return two ? Config{result, kRegisterSlices, 5, 1} : Config{result, kRegisterSlices, 5, 3};
 }
 
-}  // namespace fulmen::kernels::sm90::wide
+}  // namespace fulmen::kernels::sm90::d512

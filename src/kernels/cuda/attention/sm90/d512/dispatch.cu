@@ -7,38 +7,39 @@
 namespace fulmen::kernels::sm90 {
 namespace {
 
-std::size_t forward_workspace(const AttentionForwardParams& params, const AttentionVariant& variant,
-                              const cuda::Launch&) {
-  return cuda::order_bytes(params.problem, variant, wide::kTile.cut());
+std::size_t forward_workspace(const AttentionForwardParams& params,
+                              const ScoreModParams& mod_params, const cuda::Launch&) {
+  return cuda::order_bytes(params.problem, mod_params, d512::kTile.cut());
 }
 
-void forward(const AttentionForwardParams& params, const AttentionVariant& variant,
+void forward(const AttentionForwardParams& params, const ScoreModParams& mod_params,
              const cuda::Launch& launch) {
   cuda::with_kernel<kMaxWideHeadDim>(
       params.q.dtype, params.problem.head_dim, [&]<typename T, int>() {
-        (variant.changes_scores() ? wide::launch_forward<T, true>
-                                  : wide::launch_forward<T, false>)(params, variant, launch);
+        (mod_params.modifies_scores() ? d512::launch_forward<T, true>
+                                      : d512::launch_forward<T, false>)(params, mod_params, launch);
       });
 }
 
 std::size_t backward_workspace(const AttentionBackwardParams& params,
-                               const AttentionVariant& variant, const cuda::Launch& launch) {
-  return cuda::BackwardWorkspace(params, variant, wide::kCuts, launch.multiprocessors).bytes();
+                               const ScoreModParams& mod_params, const cuda::Launch& launch) {
+  return cuda::BackwardWorkspace(params, mod_params, d512::kCuts, launch.multiprocessors).bytes();
 }
 
-void backward(const AttentionBackwardParams& params, const AttentionVariant& variant,
+void backward(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
               const cuda::Launch& launch) {
   cuda::with_kernel<kMaxWideHeadDim>(
       params.q.dtype, params.problem.head_dim, [&]<typename T, int>() {
-        (variant.changes_scores() ? wide::launch_backward<T, true>
-                                  : wide::launch_backward<T, false>)(params, variant, launch);
+        (mod_params.modifies_scores()
+             ? d512::launch_backward<T, true>
+             : d512::launch_backward<T, false>)(params, mod_params, launch);
       });
 }
 
 }  // namespace
 
-cuda::ForwardFamily wide_forward_family() { return {forward_workspace, forward}; }
+cuda::ForwardKernel d512_forward_kernels() { return {forward_workspace, forward}; }
 
-cuda::BackwardFamily wide_backward_family() { return {backward_workspace, backward}; }
+cuda::BackwardKernel d512_backward_kernels() { return {backward_workspace, backward}; }
 
 }  // namespace fulmen::kernels::sm90

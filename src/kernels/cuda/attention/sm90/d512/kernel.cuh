@@ -29,7 +29,7 @@
 #include "kernels/cuda/attention/sm90/d512/scorer.cuh"
 #include "kernels/cuda/device/sm90/launch.cuh"
 
-namespace fulmen::kernels::sm90::wide {
+namespace fulmen::kernels::sm90::d512 {
 
 inline constexpr int kConsumers = 1 + kAdders;
 
@@ -44,15 +44,15 @@ __global__ void __launch_bounds__(block_threads(kConsumers), 1)
   publish_barriers(arguments.side.cluster() > 1);
   // Once dq has started, all that dk and dv read is ready, so they fill the multiprocessors that it
   // leaves early. They wait before they end instead, for the sake of whatever comes next.
-  if (!kConfig.holds_keys()) cuda::wait_for_earlier_kernel();
-  cuda::let_next_kernel_start();
+  if (!kConfig.holds_keys()) cuda::pdl_wait();
+  cuda::pdl_trigger();
 
   if (warp < 4) {
     give_registers<producer_registers(kConsumers)>();
     if (!elect_one()) return;
     if (warp == 0) {
       schedule_and_load_held(arguments, shared);
-      if (kConfig.holds_keys()) cuda::wait_for_earlier_kernel();
+      if (kConfig.holds_keys()) cuda::pdl_wait();
     } else if (warp == 1) {
       load_scored(arguments, shared);
     } else {
@@ -68,4 +68,4 @@ __global__ void __launch_bounds__(block_threads(kConsumers), 1)
   }
 }
 
-}  // namespace fulmen::kernels::sm90::wide
+}  // namespace fulmen::kernels::sm90::d512

@@ -5,14 +5,14 @@
 #include "kernels/params/score_mod.h"
 #include "runtime/cuda/launch.h"
 
-namespace fulmen::kernels::sm90::wide {
+namespace fulmen::kernels::sm90::d512 {
 
-template <typename T, bool kVaried>
-void launch_forward(const AttentionForwardParams& params, const AttentionVariant& variant,
+template <typename T, bool kScoreMod>
+void launch_forward(const AttentionForwardParams& params, const ScoreModParams& mod_params,
                     const cuda::Launch& launch);
 
-template <typename T, bool kVaried>
-void launch_backward(const AttentionBackwardParams& params, const AttentionVariant& variant,
+template <typename T, bool kScoreMod>
+void launch_backward(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
                      const cuda::Launch& launch);
 
-}  // namespace fulmen::kernels::sm90::wide
+}  // namespace fulmen::kernels::sm90::d512

@@ -5,7 +5,7 @@
 
 #include "kernels/cuda/attention/sm90/d512/tiles.cuh"
 
-namespace fulmen::kernels::sm90::wide {
+namespace fulmen::kernels::sm90::d512 {
 
 /// One of q, k, v and dout. The map's box is one panel.
 struct Source {
@@ -53,7 +53,7 @@ struct Shared {
   Optional<kForward, RowFactors[kHandovers]> rescales, normalisers;
   /// The LSEs of a block of queries, and their deltas.
   alignas(16) Optional<kConfig.holds_keys(), float[kStatisticsStages][2][kRows]> statistics;
-  Optional<kConfig.varied, cuda::ScoreChanges<kRows, kConfig.holds_keys()>[4]> changes;
+  Optional<kConfig.varied, cuda::ScoreMod<kRows, kConfig.holds_keys()>[4]> mod;
 
   Queue queue;
   Pipeline<1> held_pipeline;
@@ -74,4 +74,4 @@ struct Shared {
   }
 };
 
-}  // namespace fulmen::kernels::sm90::wide
+}  // namespace fulmen::kernels::sm90::d512

@@ -3,7 +3,7 @@
 
 #include "kernels/cuda/attention/sm90/d512/layout.cuh"
 
-namespace fulmen::kernels::sm90::wide {
+namespace fulmen::kernels::sm90::d512 {
 
 /// Loads slice `index` of the rows at `place`; `barrier` must expect all of its bytes. When it is
 /// `common` to both blocks of a cluster, each loads one of its two panels for both.
@@ -136,4 +136,4 @@ FULMEN_DEVICE void load_added(const ArgumentsFor<kConfig>& arguments, Shared<T, 
   if (clustered) ring.drain();
 }
 
-}  // namespace fulmen::kernels::sm90::wide
+}  // namespace fulmen::kernels::sm90::d512

@@ -4,7 +4,7 @@
 #include "kernels/cuda/attention/sm90/d512/layout.cuh"
 #include "kernels/cuda/device/sm90/wgmma.cuh"
 
-namespace fulmen::kernels::sm90::wide {
+namespace fulmen::kernels::sm90::d512 {
 
 template <typename T, Config kConfig>
 class Scorer {
@@ -29,7 +29,7 @@ class Scorer {
         // step's arithmetic takes, instead of running beside its products and ending with them.
         if (!first) hand_over();
         await_products();
-        make_factor();
+        make_operand();
       }
       close_tile();
     }
@@ -47,18 +47,17 @@ class Scorer {
   FULMEN_DEVICE cuda::Step next_step() const { return cuda::uniform(tile().steps.after(step_)); }
 
   // For a varied build.
-  FULMEN_DEVICE const AttentionVariant& variant() const { return arguments_.side.work.variant; }
-  FULMEN_DEVICE auto& changes() const { return shared_.changes[warp_]; }
+  FULMEN_DEVICE const ScoreModParams& mod_params() const { return arguments_.side.work.mod_params; }
+  FULMEN_DEVICE auto& mod() const { return shared_.mod[warp_]; }
   FULMEN_DEVICE cuda::ScorePlace place() const {
     return cuda::place_in<kHoldsKeys>(step_, warp_row());
   }
 
   FULMEN_DEVICE void enter(const cuda::Step& step, bool new_head) const {
     if (new_head) {
-      changes().open(arguments_.side.problem(), variant(), tile().sequence, tile().index,
-                     step.head);
+      mod().open(arguments_.side.problem(), mod_params(), tile().sequence, tile().index, step.head);
     }
-    changes().fetch(variant(), cuda::place_in<kHoldsKeys>(step, warp_row()));
+    mod().fetch(mod_params(), cuda::place_in<kHoldsKeys>(step, warp_row()));
   }
 
   /// Returns false when the tile ends the work.
@@ -97,12 +96,12 @@ class Scorer {
   FULMEN_DEVICE void issue_slice(Accumulator<kRows>& result, const Left& left, Sum sum,
                                  bool follows) {
     next_.wait_full();
-    begin_products();
+    wgmma_fence();
     multiply(result, left, rows_of(shared_.scored[next_.stage()]), sum);
-    commit_products();
+    wgmma_commit();
     next_.advance();
     if (follows) {
-      wait_products<1>();
+      wgmma_wait<1>();
       release_slice();
     }
   }
@@ -110,7 +109,7 @@ class Scorer {
   /// S, then dP.
   FULMEN_DEVICE void issue_products() {
     hold(scores_);
-    if constexpr (kWithDp) hold(dweights_);
+    if constexpr (kWithDp) hold(dprobs_);
     if constexpr (kInRegisters > 0) {
 #pragma unroll
       for (int i = 0; i < kInRegisters; ++i) issue_slice(scores_, kept_[i], Sum{i > 0}, i > 0);
@@ -118,22 +117,22 @@ class Scorer {
       issue_slice(scores_, rows_of(shared_.held[0]), Sum::kReplace, false);
     }
 #pragma unroll 1
-    for (int i = greater(int{kInRegisters}, 1); i < arguments_.held[0].slices; ++i) {
+    for (int i = max(int{kInRegisters}, 1); i < arguments_.held[0].slices; ++i) {
       issue_slice(scores_, rows_of(shared_.held[i - kInRegisters]), Sum::kAdd, true);
     }
     if constexpr (kWithDp) {
       int i = 0;
 #pragma unroll 1
       do {
-        issue_slice(dweights_, rows_of(shared_.held[kMostSlices - kInRegisters + i]), Sum{i > 0},
+        issue_slice(dprobs_, rows_of(shared_.held[kMostSlices - kInRegisters + i]), Sum{i > 0},
                     true);
       } while (++i < arguments_.held[1].slices);
     }
   }
 
   FULMEN_DEVICE void await_products() {
-    wait_products<0>(scores_);
-    if constexpr (kWithDp) hold(dweights_);
+    wgmma_wait<0>(scores_);
+    if constexpr (kWithDp) hold(dprobs_);
     release_slice();
     if (step_.left == 1) held_.release();
   }
@@ -149,16 +148,16 @@ class Scorer {
   }
 
   /// Makes P against the softmax's reference, and gives what the output so far must be scaled by.
-  FULMEN_DEVICE float2 weigh(Operand<T, kRows>& weights) {
+  FULMEN_DEVICE float2 weigh(Operand<T, kRows>& probs) {
     float scale = arguments_.side.problem().scale;
-    if constexpr (kConfig.varied) scale = changes().apply(variant(), scores_, place());
+    if constexpr (kConfig.varied) scale = mod().apply(mod_params(), scores_, place());
     Accumulator<8> output{{1.0F, 1.0F, 1.0F, 1.0F}};
-    if (masked() || !softmax_.try_weights(scores_, scale * cuda::kLog2E, weights)) {
+    if (masked() || !softmax_.try_probs(scores_, scale * cuda::kLog2E, probs)) {
       cuda::finalise_scores(scores_, scale);
       hide(scores_);
-      softmax_.rebase(scores_, weights, output);
+      softmax_.rebase(scores_, probs, output);
     }
-    if constexpr (kConfig.varied) changes().drop(variant(), weights, place());
+    if constexpr (kConfig.varied) mod().drop(mod_params(), probs, place());
     return {output[0], output[2]};
   }
 
@@ -170,12 +169,12 @@ class Scorer {
     if (masked() || huge) {
       cuda::finalise_scores(scores_, scale);
       hide(scores_);
-      cuda::recompute_final_weights(scores_, lse);
+      cuda::recompute_final_probs(scores_, lse);
     } else {
-      cuda::recompute_weights(scores_, scale, lse);
+      cuda::recompute_probs(scores_, scale, lse);
     }
     if constexpr (kWithDp) {
-      cuda::score_gradients(factor, scores_, dweights_, delta);
+      cuda::score_gradients(factor, scores_, dprobs_, delta);
     } else {
       factor.round_from(scores_);
     }
@@ -188,17 +187,17 @@ class Scorer {
       if (masked()) hide(scores);
     };
     if constexpr (kWithDp) {
-      changes().differentiate(variant(), scores_, dweights_, place(),
-                              changes().dropped(variant(), place()), lse, delta, hide_unseen);
-      factor.round_from(dweights_);
+      mod().differentiate(mod_params(), scores_, dprobs_, place(),
+                          mod().dropped(mod_params(), place()), lse, delta, hide_unseen);
+      factor.round_from(dprobs_);
     } else {
-      changes().recompute(variant(), scores_, place(), lse, hide_unseen, [](int, float) {});
+      mod().recompute(mod_params(), scores_, place(), lse, hide_unseen, [](int, float) {});
       factor.round_from(scores_);
-      changes().drop(variant(), factor, place());
+      mod().drop(mod_params(), factor, place());
     }
   }
 
-  FULMEN_DEVICE void make_factor() {
+  FULMEN_DEVICE void make_operand() {
     Operand<T, kRows> factor;
     if constexpr (kForward) {
       const float2 rescale = weigh(factor);
@@ -254,10 +253,10 @@ class Scorer {
   Cursor<Shared<T, kConfig>::kHandovers> factors_;
   cuda::Step step_;
 
-  Optional<(kInRegisters > 0), Operand<T, kSliceColumns>[greater(int{kInRegisters}, 1)]> kept_;
-  Accumulator<kRows> scores_, dweights_;
+  Optional<(kInRegisters > 0), Operand<T, kSliceColumns>[max(int{kInRegisters}, 1)]> kept_;
+  Accumulator<kRows> scores_, dprobs_;
   cuda::OnlineSoftmax softmax_;
   cuda::RowStatistics rows_;
 };
 
-}  // namespace fulmen::kernels::sm90::wide
+}  // namespace fulmen::kernels::sm90::d512

@@ -5,7 +5,7 @@
 #include "kernels/cuda/attention/sm90/key_work.cuh"
 #include "kernels/cuda/attention/sm90/mod_kv_block_iterator.cuh"
 
-namespace fulmen::kernels::sm90::wide {
+namespace fulmen::kernels::sm90::d512 {
 
 /// 64 rows that a block holds, and the blocks of the other side that stream past them.
 struct Tile {
@@ -28,16 +28,16 @@ struct Tile {
 using Queue = TileQueue<Tile>;
 
 /// The tiles of queries of one launch.
-template <bool kVaried>
+template <bool kScoreMod>
 struct QuerySide {
-  static constexpr ScoreClass kClass = kVaried ? ScoreClass::kAll : ScoreClass::kPlain;
+  static constexpr ScoreClass kClass = kScoreMod ? ScoreClass::kAll : ScoreClass::kPlain;
 
   QueryWorkFor<kClass> work;
 
-  static QuerySide of(const AttentionProblem& problem, const AttentionVariant& variant,
+  static QuerySide of(const AttentionProblem& problem, const ScoreModParams& mod_params,
                       void* memory, const cuda::Launch& launch) {
-    return {
-        query_work<kClass>(problem, variant, kTile, best_pairing(problem, kTile), memory, launch)};
+    return {query_work<kClass>(problem, mod_params, kTile, best_pairing(problem, kTile), memory,
+                               launch)};
   }
 
   [[nodiscard]] FULMEN_HOST_DEVICE int cluster() const { return work.cluster(); }
@@ -49,7 +49,8 @@ struct QuerySide {
     if (tile.blocks == 0) return {};
     const MapPlace keys = work.block_place(tile).below(-tile.key);
     cuda::ResultFactors factors{1.0F, problem().scale};
-    if constexpr (kVaried) factors = factors.of(problem(), work.variant, tile.index, keys.head);
+    if constexpr (kScoreMod)
+      factors = factors.of(problem(), work.mod_params, tile.index, keys.head);
     const cuda::MaskStep* listed = work.list_of(tile);
     return {.sequence = tile.sequence,
             .index = tile.index,
@@ -68,41 +69,42 @@ struct QuerySide {
 /// The tiles of keys of one launch. The two blocks of a cluster take the halves of a taller tile.
 struct KeySide {
   int cluster_size;
-  VariedKeyWork work;
+  ModKeyWork work;
 
-  KeySide(const AttentionProblem& problem, const AttentionVariant& variant,
+  KeySide(const AttentionProblem& problem, const ScoreModParams& mod_params,
           const cuda::BackwardWorkspace& workspace, void* memory, const cuda::Launch& launch)
-      : cluster_size(pairs(problem, variant) ? 2 : 1),
+      : cluster_size(pairs(problem, mod_params) ? 2 : 1),
         work({problem, workspace.statistics().rows, cluster_size * kRows,
               workspace.key_cut().splits},
-             variant, launch.multiprocessors / cluster_size, memory, launch) {}
+             mod_params, launch.multiprocessors / cluster_size, memory, launch) {}
 
   [[nodiscard]] FULMEN_HOST_DEVICE int cluster() const { return cluster_size; }
   [[nodiscard]] int blocks() const { return work.workers * cluster_size; }
   FULMEN_DEVICE const AttentionProblem& problem() const { return work.problem(); }
 
   FULMEN_DEVICE Tile fetch(int step, const cuda::PaddedRows&) const {
-    const VariedKeyTile tile = work.fetch(step, static_cast<int>(blockIdx.x) >> (cluster_size - 1));
+    const ModKeyTile tile = work.fetch(step, static_cast<int>(blockIdx.x) >> (cluster_size - 1));
     const Sequence& s = tile.sequence;
     const int key = tile.key + cluster_rank() * kRows;
-    return {.sequence = s,
-            .index = tile.index,
-            .row = key,
-            .scratch_block = tile.scratch_block,
-            .result = {s.batch, s.k_start + key, tile.result_head, s.k_len - key},
-            .factors = cuda::ResultFactors::of(problem(), work.variant, tile.index, tile.kv_head),
-            // An idle tile may be spare rows that hold anything, so it reads the zeros past them.
-            .held = key_place(problem(), s, tile.kv_head).below(tile.idle ? s.k_len : key),
-            .streamed = query_place(problem(), s, 0),
-            .steps = tile.steps};
+    return {
+        .sequence = s,
+        .index = tile.index,
+        .row = key,
+        .scratch_block = tile.scratch_block,
+        .result = {s.batch, s.k_start + key, tile.result_head, s.k_len - key},
+        .factors = cuda::ResultFactors::of(problem(), work.mod_params, tile.index, tile.kv_head),
+        // An idle tile may be spare rows that hold anything, so it reads the zeros past them.
+        .held = key_place(problem(), s, tile.kv_head).below(tile.idle ? s.k_len : key),
+        .streamed = query_place(problem(), s, 0),
+        .steps = tile.steps};
   }
 
  private:
   /// Whether it costs little that both halves meet the queries of either.
-  static bool pairs(const AttentionProblem& problem, const AttentionVariant& variant) {
-    return !cuda::needs_plan(problem) && !variant.changes_scores() &&
+  static bool pairs(const AttentionProblem& problem, const ScoreModParams& mod_params) {
+    return !cuda::needs_plan(problem) && !mod_params.modifies_scores() &&
            cuda::typical_workload(problem).keys_per_query >= 32 * kRows;
   }
 };
 
-}  // namespace fulmen::kernels::sm90::wide
+}  // namespace fulmen::kernels::sm90::d512

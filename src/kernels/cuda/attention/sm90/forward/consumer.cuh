@@ -9,10 +9,11 @@ namespace fulmen::kernels::sm90 {
 
 template <typename T, ForwardConfig kConfig>
 class ForwardConsumer
-    : public BlockStream<ForwardConsumer<T, kConfig>, kConfig, ForwardArguments<kConfig.scores>,
-                         ForwardShared<T, kConfig>, KeyWalkFor<kConfig.keys, kConfig.scores>,
-                         Operand<T, kConfig.keys>> {
-  using Stream = typename ForwardConsumer::BlockStream;
+    : public ForwardMainloop<ForwardConsumer<T, kConfig>, kConfig, ForwardArguments<kConfig.scores>,
+                             ForwardShared<T, kConfig>,
+                             KvBlockIteratorFor<kConfig.keys, kConfig.scores>,
+                             Operand<T, kConfig.keys>> {
+  using Stream = typename ForwardConsumer::ForwardMainloop;
   friend Stream;
 
  public:
@@ -22,11 +23,11 @@ class ForwardConsumer
     if (!open_tile(tiles_)) return;
     Stream::start();
     do {
-      if constexpr (has_hook(kConfig.scores)) {
-        // The hook is long, so the instruction cache gets only one copy of it.
+      if constexpr (has_score_mod(kConfig.scores)) {
+        // The score modifier is long, so the instruction cache gets only one copy of it.
         for (;; Stream::next_block()) {
           weigh_block();
-          if constexpr (has_sole_options(kConfig.scores)) run_plainly();
+          if constexpr (has_single_options(kConfig.scores)) run_plainly();
           if (walk_.last()) break;
         }
       } else {
@@ -42,12 +43,12 @@ class ForwardConsumer
 
  private:
   using Stream::arguments_, Stream::shared_, Stream::warp_, Stream::tiles_, Stream::tile;
-  using Stream::walk_, Stream::started_, Stream::scores_, Stream::weights_, Stream::output_;
+  using Stream::walk_, Stream::started_, Stream::scores_, Stream::probs_, Stream::output_;
 
   FULMEN_DEVICE bool open_tile(const QueryQueue::Reader& cursor) {
     const QueryTile& tile = shared_.queue.wait(cursor);
-    if constexpr (has_hook(kConfig.scores)) {
-      return walk_.open(arguments_.work, tile, warp_, shared_.changes[warp_]);
+    if constexpr (has_score_mod(kConfig.scores)) {
+      return walk_.open(arguments_.work, tile, warp_, shared_.mod[warp_]);
     } else {
       return walk_.open(tile, warp_);
     }
@@ -55,65 +56,64 @@ class ForwardConsumer
 
   /// Takes the next blocks, as far as they hide nothing, in a loop for the call's one option.
   FULMEN_DEVICE void run_plainly() {
-    if (arguments_.sole == cuda::SoleOption::kNone) return;
+    if (arguments_.sole == cuda::SingleOption::kNone) return;
     int blocks = walk_.plain_run(tile(), warp_);
     if (blocks <= 0) return;
     started_ = true;
-    cuda::with_sole_change<T>(
-        arguments_.sole, shared_.changes[warp_], arguments_.work.variant, walk_.place_below(),
-        [&](auto change) {
+    cuda::with_single_mod<T>(arguments_.sole, shared_.mod[warp_], arguments_.work.mod_params,
+                             walk_.place_below(), [&](auto change) {
 #pragma unroll 1
-          for (; blocks > 0; --blocks) {
-            Stream::template next_block</*kPlain=*/true>();
-            const auto dropped = change.dropped(walk_.place());
-            Stream::template await_scores</*kPlain=*/true>();
-            const float scale = change.apply(scores_, walk_.place());
-            if (!softmax_.try_weights(scores_, scale * cuda::kLog2E, weights_)) {
-              cuda::finalise_scores(scores_, scale);
-              softmax_.rebase(scores_, weights_, output_);
-            }
-            change.drop(weights_, dropped);
-          }
-        });
+                               for (; blocks > 0; --blocks) {
+                                 Stream::template next_block</*kPlain=*/true>();
+                                 const auto dropped = change.dropped(walk_.place());
+                                 Stream::template await_scores</*kPlain=*/true>();
+                                 const float scale = change.apply(scores_, walk_.place());
+                                 if (!softmax_.try_probs(scores_, scale * cuda::kLog2E, probs_)) {
+                                   cuda::finalise_scores(scores_, scale);
+                                   softmax_.rebase(scores_, probs_, output_);
+                                 }
+                                 change.drop(probs_, dropped);
+                               }
+                             });
   }
 
   template <typename Block>
   FULMEN_DEVICE void add_values(const Block& values) {
-    multiply(output_, weights_, columns_of(values), Sum::kAdd);
+    multiply(output_, probs_, columns_of(values), Sum::kAdd);
   }
 
-  /// Turns the block's scores into weights.
-  FULMEN_DEVICE void weigh_block() requires(!has_hook(kConfig.scores)) {
+  /// Turns the block's scores into probabilities.
+  FULMEN_DEVICE void weigh_block() requires(!has_score_mod(kConfig.scores)) {
     Stream::await_scores();
     if (walk_.seen()) weigh(arguments_.work.problem.scale, false);
   }
 
-  FULMEN_DEVICE void weigh_block() requires(has_hook(kConfig.scores)) {
-    const AttentionVariant& variant = arguments_.work.variant;
-    auto& changes = shared_.changes[warp_];
-    const auto dropped = changes.dropped(variant, walk_.place());
-    const bool rising = changes.rises(variant, walk_.place(), has_loads(kConfig.scores));
+  FULMEN_DEVICE void weigh_block() requires(has_score_mod(kConfig.scores)) {
+    const ScoreModParams& mod_params = arguments_.work.mod_params;
+    auto& mod = shared_.mod[warp_];
+    const auto dropped = mod.dropped(mod_params, walk_.place());
+    const bool rising = mod.rises(mod_params, walk_.place(), has_loads(kConfig.scores));
     Stream::await_scores();
     float scale = 1.0F;
     if (walk_.seen()) {
-      scale = changes.apply(variant, scores_, walk_.place());
+      scale = mod.apply(mod_params, scores_, walk_.place());
     } else {
-      changes.skip();
+      mod.skip();
     }
-    walk_.fetch_next(variant, changes);
+    walk_.fetch_next(mod_params, mod);
     if (!walk_.seen()) return;
     weigh(scale, rising);
-    changes.drop(variant, weights_, dropped);
+    mod.drop(mod_params, probs_, dropped);
   }
 
   FULMEN_DEVICE void weigh(float scale, bool rising) {
     if (started_ && !rising && !walk_.masked() &&
-        softmax_.try_weights(scores_, scale * cuda::kLog2E, weights_)) {
+        softmax_.try_probs(scores_, scale * cuda::kLog2E, probs_)) {
       return;
     }
     cuda::finalise_scores(scores_, scale);
     if (walk_.masked()) walk_.mask(scores_, tile(), warp_);
-    softmax_.rebase(scores_, weights_, output_);
+    softmax_.rebase(scores_, probs_, output_);
     started_ = true;
   }
 
@@ -127,7 +127,7 @@ class ForwardConsumer
     if constexpr (has_arithmetic(kConfig.scores)) {
       const int kv_head = tile().head / (problem.heads / problem.kv_heads);
       const auto of_head =
-          cuda::ResultFactors::of(problem, arguments_.work.variant, tile().index, kv_head);
+          cuda::ResultFactors::of(problem, arguments_.work.mod_params, tile().index, kv_head);
       for (float& of_row : factor) of_row *= of_head.values;
     }
     output_.scale_rows(factor);

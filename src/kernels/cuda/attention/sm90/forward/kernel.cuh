@@ -7,8 +7,8 @@
 // may be the next tile's first, so there is no prologue or epilogue to wait for.
 //
 // Shared memory (layout.cuh). Q for each warpgroup; a ring of K blocks and one of V blocks;
-// 16 rows of output for each warp; a ring of tile descriptions. A varied build has the hook of
-// attention/score_mod/score_mod.cuh for each warp too.
+// 16 rows of output for each warp; a ring of tile descriptions. A varied build has the score
+// modifier of attention/score_mod/score_mod.cuh for each warp too.
 //
 // Barriers. Every ring is a Pipeline with a thread of its own to fill it: `full` ends when TMA's
 // bytes are in, and `empty` when every warp that reads the stage has arrived. In a cluster of two,
@@ -68,17 +68,17 @@ __global__ void __launch_bounds__(block_threads(Named::kConfig.groups), 1) atten
 }
 
 template <typename T, typename Named>
-void launch_forward_as(const AttentionForwardParams& params, const AttentionVariant& variant,
+void launch_forward_as(const AttentionForwardParams& params, const ScoreModParams& mod_params,
                        const cuda::Launch& launch) {
   constexpr ForwardConfig kConfig = Named::kConfig;
   using Shared = ForwardShared<T, kConfig>;
   static_assert(sizeof(Shared) <= kSharedMemoryLimit);
   const AttentionProblem& problem = params.problem;
-  const int value_dim = variant.value_dim;
+  const int value_dim = mod_params.value_dim;
   // Narrow heads are bound by their exponentials, and gain nothing from shared loads.
   const Pairing pairing =
       kConfig.head_dim >= 128 ? best_pairing(problem, kConfig.tile()) : Pairing::kNone;
-  const auto work = query_work<kConfig.scores>(problem, variant, kConfig.tile(), pairing,
+  const auto work = query_work<kConfig.scores>(problem, mod_params, kConfig.tile(), pairing,
                                                params.workspace, launch);
   const Grid grid{work.blocks, block_threads(kConfig.groups), sizeof(Shared), work.cluster()};
 
@@ -93,11 +93,11 @@ void launch_forward_as(const AttentionForwardParams& params, const AttentionVari
       .v = key_map(problem, params.v, key_box, value_dim),
       .out_map = out_by_tma ? query_map(problem, params.out, {16, kColumns}, value_dim) : q,
       .work = work,
-      .sinks = variant.sinks,
+      .sinks = mod_params.sinks,
       .out = {params.out, value_dim},
       .lse = params.lse,
       .out_by_tma = out_by_tma,
-      .sole = cuda::sole_option(variant, params.q.dtype)};
+      .sole = cuda::single_option(mod_params, params.q.dtype)};
   launch_kernel<attention_forward_kernel<T, Named>>(arguments, grid, launch, "attention");
 }
 
@@ -108,14 +108,14 @@ struct ForwardFor {
 };
 
 template <typename T, int kHeadDim, ScoreClass kClass>
-void launch_forward(const AttentionForwardParams& params, const AttentionVariant& variant,
+void launch_forward(const AttentionForwardParams& params, const ScoreModParams& mod_params,
                     const cuda::Launch& launch) {
-  if constexpr (!has_hook(kClass) && has_tall_build(kHeadDim)) {
+  if constexpr (!has_score_mod(kClass) && has_tall_build(kHeadDim)) {
     if (wants_tall(params.problem)) {
-      return launch_forward_as<T, ForwardFor<kHeadDim, true>>(params, variant, launch);
+      return launch_forward_as<T, ForwardFor<kHeadDim, true>>(params, mod_params, launch);
     }
   }
-  launch_forward_as<T, ForwardFor<kHeadDim, kClass>>(params, variant, launch);
+  launch_forward_as<T, ForwardFor<kHeadDim, kClass>>(params, mod_params, launch);
 }
 
 }  // namespace fulmen::kernels::sm90

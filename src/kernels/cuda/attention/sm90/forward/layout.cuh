@@ -14,7 +14,7 @@ struct ForwardArguments {
   cuda::RowSink out;
   RowTensor lse;
   bool out_by_tma;
-  cuda::SoleOption sole;
+  cuda::SingleOption sole;
 };
 
 template <typename T, ForwardConfig kConfig>
@@ -26,9 +26,9 @@ struct ForwardShared {
   Block k[kConfig.k_stages];
   Block v[kConfig.v_stages];
   SharedTile<T, 16, kConfig.staged_columns()> out[kWarps][kConfig.staging_buffers];
-  Optional<has_hook(kConfig.scores),
-           cuda::ScoreChanges<kConfig.keys, false, kConfig.scores>[kWarps]>
-      changes;
+  Optional<has_score_mod(kConfig.scores),
+           cuda::ScoreMod<kConfig.keys, false, kConfig.scores>[kWarps]>
+      mod;
 
   QueryQueue queue;
   Pipeline<kConfig.q_stages> q_pipelines[kConfig.groups];

@@ -7,7 +7,7 @@
 
 namespace fulmen::kernels::sm90 {
 
-/// For the rings that a BlockStream empties. The loaders of K and V read the queue too.
+/// For the rings that a ForwardMainloop empties. The loaders of K and V read the queue too.
 template <typename Shared>
 FULMEN_DEVICE void init_stream_barriers(Shared& shared, int cluster) {
   shared.queue.pipeline.init(1, arrivals_of(Shared::kWarps) + 2);
@@ -20,13 +20,13 @@ FULMEN_DEVICE void init_stream_barriers(Shared& shared, int cluster) {
 
 /// Consumer derives from this, and has:
 /// - open_tile(cursor), which moves `walk_` to a tile's first block or returns false;
-/// - add_values(block), which issues output += weights V;
+/// - add_values(block), which issues output += probabilities V;
 /// - close_tile(), which stores the output and clears it.
 template <typename Consumer, auto kConfig, typename Arguments, typename Shared, typename Walk,
-          typename Weights>
-class BlockStream {
+          typename Probs>
+class ForwardMainloop {
  public:
-  FULMEN_DEVICE BlockStream(const Arguments& arguments, Shared& shared, int warp)
+  FULMEN_DEVICE ForwardMainloop(const Arguments& arguments, Shared& shared, int warp)
       : arguments_(arguments),
         shared_(shared),
         warp_(warp),
@@ -45,8 +45,8 @@ class BlockStream {
     issue_scores();
   }
 
-  /// Closes a tile whose last weights are made, and returns whether there is another. That one's
-  /// first scores run while this one's output is stored.
+  /// Closes a tile whose last probabilities are made, and returns whether there is another. That
+  /// one's first scores run while this one's output is stored.
   FULMEN_DEVICE bool next_tile() {
     issue_values();
     const bool more = consumer().open_tile(tiles_.next());
@@ -62,7 +62,7 @@ class BlockStream {
   }
 
   FULMEN_DEVICE void finish() {
-    wait_products<0>(scores_);
+    wgmma_wait<0>(scores_);
     wait_stores_read();
   }
 
@@ -85,7 +85,7 @@ class BlockStream {
   /// With kPlain the caller knows that the block isn't the tile's last.
   template <bool kPlain = false>
   FULMEN_DEVICE void await_scores() {
-    wait_products<0>(scores_);
+    wgmma_wait<0>(scores_);
     keys_.release_to_cluster(arguments_.work.cluster());
     if (!kPlain && walk_.last()) queries_.release();
   }
@@ -98,16 +98,16 @@ class BlockStream {
  private:
   FULMEN_DEVICE Consumer& consumer() { return static_cast<Consumer&>(*this); }
 
-  /// Starts a turn with output += weights V. Both products of a block that only other warpgroups
-  /// see are left out.
+  /// Starts a turn with output += probabilities V. Both products of a block that only other
+  /// warpgroups see are left out.
   template <bool kSeen = false>
   FULMEN_DEVICE void issue_values() {
     values_.wait_full();
     turns_.wait();
     if (!kSeen && !walk_.seen()) return;
-    begin_products(output_, weights_);
+    wgmma_fence(output_, probs_);
     consumer().add_values(shared_.v[values_.stage()]);
-    commit_products();
+    wgmma_commit();
   }
 
   /// Ends the turn with scores = Q K^T.
@@ -115,10 +115,10 @@ class BlockStream {
   FULMEN_DEVICE void issue_scores() {
     keys_.wait_full();
     if (!kSeen && !walk_.seen()) return end_turn<0>();
-    begin_products(scores_);
+    wgmma_fence(scores_);
     multiply(scores_, rows_of(shared_.q.tiles[warp_ / 4][queries_.stage()]),
              rows_of(shared_.k[keys_.stage()]), Sum::kReplace);
-    commit_products();
+    wgmma_commit();
     end_turn<1>();
   }
 
@@ -126,26 +126,26 @@ class BlockStream {
   template <int kPending>
   FULMEN_DEVICE void end_turn() {
     turns_.pass();
-    wait_products<kPending>();
+    wgmma_wait<kPending>();
   }
 
   FULMEN_DEVICE void release_values() {
     hold(output_);
-    hold(weights_);
+    hold(probs_);
     values_.release_to_cluster(arguments_.work.cluster());
   }
 
   Cursor<kConfig.q_stages> queries_;
   Cursor<kConfig.k_stages> keys_;
   Cursor<kConfig.v_stages> values_;
-  Turns<kConfig.groups> turns_;
+  PingPong<kConfig.groups> turns_;
 
  protected:
   Walk walk_;             ///< At the block in `scores_`.
   bool started_ = false;  ///< Whether the softmax has a reference.
 
   Accumulator<kConfig.keys> scores_;
-  Weights weights_;
+  Probs probs_;
   Accumulator<kConfig.head_dim> output_;
 };
 

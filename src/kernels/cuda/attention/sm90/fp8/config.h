@@ -28,15 +28,15 @@ constexpr Config config_for(int head_dim) {
 }
 
 /// The head dim of the smallest build that has room for both q and v.
-inline int built_head_dim(const AttentionProblem& problem, const AttentionVariant& variant) {
-  const int needed = greater(problem.head_dim, variant.value_dim);
+inline int built_head_dim(const AttentionProblem& problem, const ScoreModParams& mod_params) {
+  const int needed = max(problem.head_dim, mod_params.value_dim);
   if (needed <= 64) return 64;
   return needed <= 128 ? 128 : 256;
 }
 
 /// CMake compiles each head dim as a unit of its own.
 template <int kHeadDim>
-void launch_forward(const AttentionForwardParams& params, const AttentionVariant& variant,
+void launch_forward(const AttentionForwardParams& params, const ScoreModParams& mod_params,
                     const cuda::Launch& launch);
 
 }  // namespace fulmen::kernels::sm90::fp8

@@ -9,9 +9,9 @@
 namespace fulmen::kernels::sm90::fp8 {
 
 template <Config kConfig>
-class Consumer : public BlockStream<Consumer<kConfig>, kConfig, Arguments, Shared<kConfig>,
-                                    KeyWalk<kConfig.keys>, Weights<kConfig.keys>> {
-  using Stream = typename Consumer::BlockStream;
+class Consumer : public ForwardMainloop<Consumer<kConfig>, kConfig, Arguments, Shared<kConfig>,
+                                        KvBlockIterator<kConfig.keys>, Probs<kConfig.keys>> {
+  using Stream = typename Consumer::ForwardMainloop;
   friend Stream;
 
  public:
@@ -35,7 +35,7 @@ class Consumer : public BlockStream<Consumer<kConfig>, kConfig, Arguments, Share
 
  private:
   using Stream::arguments_, Stream::shared_, Stream::warp_, Stream::tiles_, Stream::tile;
-  using Stream::walk_, Stream::started_, Stream::scores_, Stream::weights_, Stream::output_;
+  using Stream::walk_, Stream::started_, Stream::scores_, Stream::probs_, Stream::output_;
 
   static constexpr int kKeys = kConfig.keys;
   static constexpr int kHeadDim = kConfig.head_dim;
@@ -47,27 +47,27 @@ class Consumer : public BlockStream<Consumer<kConfig>, kConfig, Arguments, Share
   }
 
   FULMEN_DEVICE void add_values(const typename Shared<kConfig>::ValueBlock& values) {
-    add_weighted(output_, weights_, values);
+    add_weighted(output_, probs_, values);
   }
 
-  /// Turns the block's scores into weights.
+  /// Turns the block's scores into probabilities.
   FULMEN_DEVICE void weigh_block(bool deposits) {
     const float scale = head().score_scale;
     Stream::await_scores();
     // Any earlier, while the scores are running, and ptxas serialises the products.
-    if (deposits) bank_.deposit(output_, shared_.out[warp_]);
+    if (deposits) promoted_.deposit(output_, shared_.out[warp_]);
     if (!walk_.seen()) return;
 
     if (started_ && !walk_.masked() &&
-        softmax_.try_weights(scores_, scale * cuda::kLog2E, deposits, weights_)) {
+        softmax_.try_probs(scores_, scale * cuda::kLog2E, deposits, probs_)) {
       return;
     }
     cuda::finalise_scores(scores_, scale);
     if (walk_.masked()) walk_.mask(scores_, tile(), warp_);
     float factor[2];
-    softmax_.rebase(scores_, deposits, weights_, factor);
+    softmax_.rebase(scores_, deposits, probs_, factor);
     if (started_) output_.scale_rows(factor);
-    bank_.scale_rows(factor);
+    promoted_.scale_rows(factor);
     started_ = true;
   }
 
@@ -78,7 +78,7 @@ class Consumer : public BlockStream<Consumer<kConfig>, kConfig, Arguments, Share
     cuda::add_sink(head().sink, factor, lse);
     factor[0] *= head().value_scale;
     factor[1] *= head().value_scale;
-    bank_.withdraw(output_, shared_.out[warp_]);
+    promoted_.withdraw(output_, shared_.out[warp_]);
     output_.scale_rows(factor);
 
     const cuda::RowPlace place = warp_rows(tile(), warp_);
@@ -111,7 +111,7 @@ class Consumer : public BlockStream<Consumer<kConfig>, kConfig, Arguments, Share
     }
   }
 
-  Bank<kHeadDim> bank_;
+  PromotedAccumulator<kHeadDim> promoted_;
   Softmax<kKeys> softmax_;
 };
 

@@ -8,31 +8,31 @@ namespace fulmen::kernels::sm90 {
 namespace {
 
 /// The transposed values, and then the plan.
-std::size_t workspace(const AttentionForwardParams& params, const AttentionVariant& variant,
+std::size_t workspace(const AttentionForwardParams& params, const ScoreModParams& mod_params,
                       const cuda::Launch& /*launch*/) {
   const AttentionProblem& problem = params.problem;
-  return fp8::ValuePanels(problem, fp8::built_head_dim(problem, variant)).bytes() +
+  return fp8::ValuePanels(problem, fp8::built_head_dim(problem, mod_params)).bytes() +
          cuda::plan_bytes(problem, {cuda::Cut::Along::kQueries, kGroupRows});
 }
 
-void run(const AttentionForwardParams& params, const AttentionVariant& variant,
+void run(const AttentionForwardParams& params, const ScoreModParams& mod_params,
          const cuda::Launch& launch) {
-  switch (fp8::built_head_dim(params.problem, variant)) {
+  switch (fp8::built_head_dim(params.problem, mod_params)) {
     case 64:
-      return fp8::launch_forward<64>(params, variant, launch);
+      return fp8::launch_forward<64>(params, mod_params, launch);
     case 128:
-      return fp8::launch_forward<128>(params, variant, launch);
+      return fp8::launch_forward<128>(params, mod_params, launch);
     default:
-      return fp8::launch_forward<256>(params, variant, launch);
+      return fp8::launch_forward<256>(params, mod_params, launch);
   }
 }
 
 }  // namespace
 
-cuda::ForwardFamily fp8_forward_family() { return {workspace, run}; }
+cuda::ForwardKernel fp8_forward_kernels() { return {workspace, run}; }
 
-bool takes_fp8(const AttentionProblem& problem, const AttentionVariant& variant) {
-  return !variant.reshapes_weights() && greater(problem.head_dim, variant.value_dim) <= kMaxHeadDim;
+bool takes_fp8(const AttentionProblem& problem, const ScoreModParams& mod_params) {
+  return !mod_params.reshapes_probs() && max(problem.head_dim, mod_params.value_dim) <= kMaxHeadDim;
 }
 
 }  // namespace fulmen::kernels::sm90

@@ -54,7 +54,7 @@ inline HeadTensor in_pairs(const HeadTensor& tensor) {
 }
 
 template <int kHeadDim>
-void launch_forward(const AttentionForwardParams& params, const AttentionVariant& variant,
+void launch_forward(const AttentionForwardParams& params, const ScoreModParams& mod_params,
                     const cuda::Launch& launch) {
   constexpr Config kConfig = config_for(kHeadDim);
   static_assert(sizeof(Shared<kConfig>) <= kSharedMemoryLimit);
@@ -64,7 +64,7 @@ void launch_forward(const AttentionForwardParams& params, const AttentionVariant
   // Narrow heads are bound by their exponentials, and gain nothing from shared loads.
   const Pairing pairing = kHeadDim >= 128 ? best_pairing(problem, kConfig.tile()) : Pairing::kNone;
   const QueryWork work(problem, kConfig.tile(), pairing, values + panels.bytes(), launch);
-  transpose_values(problem, params.v, variant.value_dim, panels, values, launch);
+  transpose_values(problem, params.v, mod_params.value_dim, panels, values, launch);
 
   constexpr int kColumns = panel_columns(kConfig.head_dim / 2);
   const int pairs = ceil_div(problem.head_dim, 2);
@@ -72,20 +72,20 @@ void launch_forward(const AttentionForwardParams& params, const AttentionVariant
   const Box key_box{kConfig.keys / work.cluster(), kColumns};
   // TMA stores whole 16-byte chunks, even at the end of a row.
   const bool out_by_tma =
-      cuda::is_plain_16_bit(params.out, query_shape(problem, variant.value_dim));
+      cuda::is_plain_16_bit(params.out, query_shape(problem, mod_params.value_dim));
   const Box out_box{16, panel_columns(kConfig.head_dim)};
   const Arguments arguments{
       .q = q,
       .k = key_map(problem, in_pairs(params.k), key_box, pairs),
-      .out_map = out_by_tma ? query_map(problem, params.out, out_box, variant.value_dim) : q,
+      .out_map = out_by_tma ? query_map(problem, params.out, out_box, mod_params.value_dim) : q,
       .work = work,
       .panels = panels,
       .values = values,
-      .q_scale = variant.q_scale,
-      .k_scale = variant.k_scale,
-      .v_scale = variant.v_scale,
-      .sinks = variant.sinks,
-      .out = {params.out, variant.value_dim},
+      .q_scale = mod_params.q_scale,
+      .k_scale = mod_params.k_scale,
+      .v_scale = mod_params.v_scale,
+      .sinks = mod_params.sinks,
+      .out = {params.out, mod_params.value_dim},
       .lse = params.lse,
       .out_by_tma = out_by_tma,
   };

@@ -36,7 +36,7 @@ struct Shared {
   GroupBuffers<Fp8Tile<kGroupRows, kConfig.head_dim>, kConfig.groups, kConfig.q_stages> q;
   Fp8Tile<kConfig.keys, kConfig.head_dim> k[kConfig.k_stages];
   ValueBlock v[kConfig.v_stages];
-  typename Bank<kConfig.head_dim>::Buffer out[kWarps];
+  typename PromotedAccumulator<kConfig.head_dim>::Buffer out[kWarps];
 
   QueryQueue queue;
   HeadNumbers heads[QueryQueue::kStages];  ///< Come and go with the queue's tiles.

@@ -1,4 +1,4 @@
-// The weights P in e4m3, and their product with V.
+// The probabilities P in e4m3, and their product with V.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -15,16 +15,16 @@ using Fp8Tile = SharedTile<__nv_fp8_e4m3, kRows, kElements / 2>;
 
 /// A warp's 16 x kKeys. Each 16 keys are in lane_order.
 template <int kKeys>
-using Weights = Operand<__nv_fp8_e4m3, kKeys / 2>;
+using Probs = Operand<__nv_fp8_e4m3, kKeys / 2>;
 
 template <int kKeys>
-FULMEN_DEVICE void round_weights(const Accumulator<kKeys>& powers, Weights<kKeys>& weights) {
+FULMEN_DEVICE void round_probs(const Accumulator<kKeys>& powers, Probs<kKeys>& probs) {
 #pragma unroll
-  for (int word = 0; word < weights.kSize; ++word) {
+  for (int word = 0; word < probs.kSize; ++word) {
     const int i = word / 2 * 8 + word % 2 * 2;
     asm("{ .reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
         "  cvt.rn.satfinite.e4m3x2.f32 high, %4, %3; mov.b32 %0, {low, high}; }"
-        : "=r"(weights.pairs[word])
+        : "=r"(probs.pairs[word])
         : "f"(powers[i]), "f"(powers[i + 1]), "f"(powers[i + 4]), "f"(powers[i + 5]));
   }
 }
@@ -42,14 +42,14 @@ FULMEN_ADD_PRODUCT(128, 64, 65, 66, 67, 68)
 FULMEN_ADD_PRODUCT(256, 128, 129, 130, 131, 132)
 #undef FULMEN_ADD_PRODUCT
 
-/// Issues output += weights V, where V has a row for each dim.
+/// Issues output += probabilities V, where V has a row for each dim.
 template <int kHeadDim, typename Tile>
 FULMEN_DEVICE void add_weighted(Accumulator<kHeadDim>& output,
-                                const Weights<2 * Tile::kColumns>& weights, const Tile& values) {
+                                const Probs<2 * Tile::kColumns>& probs, const Tile& values) {
   const auto factor = rows_of(values);
 #pragma unroll
-  for (int step = 0; step < weights.kSize / 4; ++step) {
-    add_product(output.values, &weights.pairs[4 * step], factor.descriptor(step));
+  for (int step = 0; step < probs.kSize / 4; ++step) {
+    add_product(output.values, &probs.pairs[4 * step], factor.descriptor(step));
   }
 }
 

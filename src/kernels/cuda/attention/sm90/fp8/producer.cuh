@@ -50,7 +50,7 @@ FULMEN_DEVICE void load_for_cluster(void* target, const void* source, int bytes,
 }
 
 /// One thread's whole job: every block of values of every tile. Panels that were not written come
-/// from the zeros instead, because a weight of 0 would not hide a NaN.
+/// from the zeros instead, because a probability of 0 would not hide a NaN.
 template <Config kConfig>
 FULMEN_DEVICE void load_value_blocks(const Arguments& arguments, Shared<kConfig>& shared) {
   using Block = typename Shared<kConfig>::ValueBlock;

@@ -17,7 +17,7 @@ inline constexpr int kDepositKeys = 960;
 
 /// A warp's 16 rows. Each lane keeps its own elements, so only a change of use needs the others.
 template <int kHeadDim>
-class Bank {
+class PromotedAccumulator {
  public:
   using Buffer = SharedTile<__nv_bfloat16, 16, kHeadDim>;
 

@@ -1,8 +1,9 @@
-// attention/softmax.cuh for weights in e4m3, which spans only 2^-9 to 448.
+// attention/softmax.cuh for probabilities in e4m3, which spans only 2^-9 to 448.
 //
 // As there, a row's reference stays until a block's sum shows that it is too low. Here it can also
-// be too high: after one large score, the weights of all other keys would round to 0, however many
-// they are. So the reference may come down again, whenever the caller has emptied the accumulator.
+// be too high: after one large score, the probabilities of all other keys would round to 0, however
+// many they are. So the reference may come down again, whenever the caller has emptied the
+// accumulator.
 #pragma once
 
 #include "kernels/cuda/attention/sm90/fp8/probabilities.cuh"
@@ -13,15 +14,15 @@ namespace fulmen::kernels::sm90::fp8 {
 template <int kKeys>
 class Softmax {
  public:
-  /// Tries to turn unscaled scores into weights against the present reference. Returns false, for
-  /// the whole warp and with the state unchanged, when `rebase` must do it instead.
-  FULMEN_DEVICE bool try_weights(const Accumulator<kKeys>& scores, float scale_log2, bool may_fall,
-                                 Weights<kKeys>& weights) {
+  /// Tries to turn unscaled scores into probabilities against the present reference. Returns false,
+  /// for the whole warp and with the state unchanged, when `rebase` must do it instead.
+  FULMEN_DEVICE bool try_probs(const Accumulator<kKeys>& scores, float scale_log2, bool may_fall,
+                               Probs<kKeys>& probs) {
     Accumulator<kKeys> powers = scores;
     cuda::exponentiate(powers, scale_log2, offset_);
     float sums[2];
-    collect(powers, weights, sums);
-    const bool fit = sums[0] <= kLargestWeight && sums[1] <= kLargestWeight;
+    collect(powers, probs, sums);
+    const bool fit = sums[0] <= kLargestProb && sums[1] <= kLargestProb;
     const bool faint = may_fall && fminf(sums[0], sums[1]) < kFaintSum;
     if (cuda::any_lane(!fit || faint)) return false;
     sum_[0] += sums[0];
@@ -29,9 +30,9 @@ class Softmax {
     return true;
   }
 
-  /// Turns final scores (scaled, and -inf where hidden) into weights against a reference moved to
-  /// their maximum. Each row's earlier output must be multiplied by its `factor`.
-  FULMEN_DEVICE void rebase(Accumulator<kKeys>& scores, bool may_fall, Weights<kKeys>& weights,
+  /// Turns final scores (scaled, and -inf where hidden) into probabilities against a reference
+  /// moved to their maximum. Each row's earlier output must be multiplied by its `factor`.
+  FULMEN_DEVICE void rebase(Accumulator<kKeys>& scores, bool may_fall, Probs<kKeys>& probs,
                             float (&factor)[2]) {
     float least[2] = {reference_[0], reference_[1]};
     if (may_fall) {
@@ -47,7 +48,7 @@ class Softmax {
     for (int half = 0; half < 2; ++half) {
       shift[half] = top[half] == -cuda::kInfinity ? 0.0F : top[half];
       factor[half] = cuda::fast_exp2((reference_[half] - shift[half]) * cuda::kLog2E);
-      offset[half] = fmaf(shift[half], -cuda::kLog2E, kLog2TopWeight);
+      offset[half] = fmaf(shift[half], -cuda::kLog2E, kLog2TopProb);
       huge |= fabsf(shift[half]) >= cuda::kHugeScore;
       reference_[half] = top[half];
       offset_[half] = fabsf(top[half]) < cuda::kHugeScore ? offset[half] : cuda::kInfinity;
@@ -55,11 +56,11 @@ class Softmax {
     if (cuda::any_lane(huge)) {
 #pragma unroll
       for (int i = 0; i < scores.kSize; ++i) scores[i] -= shift[cuda::fragment_half(i)];
-      offset[0] = offset[1] = kLog2TopWeight;
+      offset[0] = offset[1] = kLog2TopProb;
     }
     cuda::exponentiate(scores, cuda::kLog2E, offset);
     float sums[2];
-    collect(scores, weights, sums);
+    collect(scores, probs, sums);
     sum_[0] = sum_[0] * factor[0] + sums[0];
     sum_[1] = sum_[1] * factor[1] + sums[1];
   }
@@ -75,30 +76,31 @@ class Softmax {
   }
 
  private:
-  static constexpr float kLargestWeight = 448.0F;
-  /// The reference's own weight is 8: the most at which a lane's sum of equal weights still fits.
-  static constexpr float kLog2TopWeight = 3.0F;
-  static_assert(kKeys / 4 * 8 <= kLargestWeight);
-  /// A lane's weights average twice the smallest normal number.
+  static constexpr float kLargestProb = 448.0F;
+  /// The reference's own probability is 8: the most at which a lane's sum of equal probabilities
+  /// still fits.
+  static constexpr float kLog2TopProb = 3.0F;
+  static_assert(kKeys / 4 * 8 <= kLargestProb);
+  /// A lane's probabilities average twice the smallest normal number.
   static constexpr float kFaintSum = kKeys / 4 / 32.0F;
   /// How far below the LSE a reference may lie. Keys that are lower still add nothing.
   static constexpr float kDeepestFall = 14.0F;
 
   FULMEN_DEVICE float log_sum(int half, float sum) const {
-    return reference_[half] + (cuda::fast_log2(sum) - kLog2TopWeight) * cuda::kLn2;
+    return reference_[half] + (cuda::fast_log2(sum) - kLog2TopProb) * cuda::kLn2;
   }
 
-  /// Rounds the weights, and gives this lane's share of each row's sum.
-  static FULMEN_DEVICE void collect(const Accumulator<kKeys>& powers, Weights<kKeys>& weights,
+  /// Rounds the probabilities, and gives this lane's share of each row's sum.
+  static FULMEN_DEVICE void collect(const Accumulator<kKeys>& powers, Probs<kKeys>& probs,
                                     float (&sums)[2]) {
-    round_weights(powers, weights);
+    round_probs(powers, probs);
     cuda::sum_rows(powers, sums);
   }
 
   float reference_[2] = {-cuda::kInfinity, -cuda::kInfinity};
   /// What try_weights adds to a score in base 2, or +inf, which makes it fail.
   float offset_[2] = {cuda::kInfinity, cuda::kInfinity};
-  /// This lane's share of each row's sum of weights.
+  /// This lane's share of each row's sum of probabilities.
   float sum_[2] = {0.0F, 0.0F};
 };
 

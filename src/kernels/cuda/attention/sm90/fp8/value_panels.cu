@@ -92,8 +92,8 @@ FULMEN_DEVICE void transpose_slice(const Arguments& arguments, std::int64_t pane
 
 __global__ void __launch_bounds__(32 * kWarps)
     transpose_values_kernel(const __grid_constant__ Arguments arguments) {
-  cuda::wait_for_earlier_kernel();
-  cuda::let_next_kernel_start();
+  cuda::pdl_wait();
+  cuda::pdl_trigger();
   if (blockIdx.x == 0) {
     const int chunks = ValuePanels::kZeroPanels * arguments.panels.panel_bytes() / 16;
     for (int i = static_cast<int>(threadIdx.x); i < chunks; i += 32 * kWarps) {
@@ -116,7 +116,7 @@ void transpose_values(const AttentionProblem& problem, const HeadTensor& v, int 
                       const ValuePanels& panels, std::byte* target, const cuda::Launch& launch) {
   constexpr std::int64_t kMaxBlocks = 1 << 20;
   const Arguments arguments{problem, v, value_dim, panels, target};
-  const auto blocks = lesser(ceil_div<std::int64_t>(arguments.slices(), kWarps), kMaxBlocks);
+  const auto blocks = min(ceil_div<std::int64_t>(arguments.slices(), kWarps), kMaxBlocks);
   launch_kernel<transpose_values_kernel>(
       arguments, {static_cast<int>(blocks), 32 * kWarps, sizeof(Shared)}, launch, "attention");
 }

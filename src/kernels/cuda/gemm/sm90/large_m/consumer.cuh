@@ -8,17 +8,17 @@ namespace fulmen::kernels::sm90 {
 
 /// With kPromoted, the tensor cores only make short sums, which are added up in fp32.
 template <typename T, GemmTile kTile, bool kPromoted, bool kGrouped>
-class TiledConsumer {
+class LargeMConsumer {
  public:
-  using Shared = TiledShared<T, kTile>;
+  using Shared = LargeMShared<T, kTile>;
 
-  FULMEN_DEVICE TiledConsumer(const TiledArguments& arguments, Shared& shared, int warp)
+  FULMEN_DEVICE LargeMConsumer(const LargeMArguments& arguments, Shared& shared, int warp)
       : arguments_(arguments), shared_(shared), warp_(warp), ring_(shared.pipeline) {}
 
   FULMEN_DEVICE void run() {
     Cursor terms(shared_.terms_pipeline);
     int stored = 0;
-    for_each_tile<kGrouped, false, false>(arguments_, shared_, [&](const TiledWork& tile) {
+    for_each_tile<kGrouped, false, false>(arguments_, shared_, [&](const LargeMWork& tile) {
       sum_tile(tile);
       if (arguments_.has_terms) terms.wait_full();
       TileStore<T, kTile, kGrouped>(arguments_, shared_, warp_, tile).run(sums_, stored);
@@ -33,7 +33,7 @@ class TiledConsumer {
   using Part = Accumulator<kPartColumns, SumOf<T>>;
   using Ring = Cursor<Shared::kStages>;
 
-  FULMEN_DEVICE void sum_tile(const TiledWork& tile) {
+  FULMEN_DEVICE void sum_tile(const LargeMWork& tile) {
     if (kGrouped && tile.row_slabs <= warp_ / 4) return pass_over();
     if constexpr (!kPromoted) {
       sum_slabs(sums_, arguments_.slabs);
@@ -83,24 +83,24 @@ class TiledConsumer {
   }
 
   /// A slab's products are issued before those of the one before are waited for.
-  template <bool kTurnedA, bool kTurnedB, typename Sums>
+  template <bool kTransposedA, bool kTransposedB, typename Sums>
   FULMEN_DEVICE void sum_directly(Sums& sums, int slabs) {
-    using Right = std::conditional_t<kTurnedB, SharedTile<T, kSlabRows, kTile.columns>,
-                                     Slabs<T, kTile.columns>>;
+    using Right = std::conditional_t<kTransposedB, SharedTile<T, kKTileRows, kTile.columns>,
+                                     KTiles<T, kTile.columns>>;
     Ring running = ring_;
 #pragma unroll 1
     for (int slab = 0; slab < slabs; ++slab, ring_.advance()) {
       const auto& stage = shared_.stages[ring_.stage()];
       ring_.wait_full();
-      begin_products(sums);
-      multiply(sums, Factor<Slabs<T, kSlabRows>, kTurnedA>(stage.left[warp_ / 4], 0, 0),
-               Factor<Right, kTurnedB>(reinterpret_cast<const Right&>(stage.right), 0, 0),
+      wgmma_fence(sums);
+      multiply(sums, Factor<KTiles<T, kKTileRows>, kTransposedA>(stage.left[warp_ / 4], 0, 0),
+               Factor<Right, kTransposedB>(reinterpret_cast<const Right&>(stage.right), 0, 0),
                slab == 0 ? Sum::kReplace : Sum::kAdd);
-      commit_products();
-      wait_products<1>();
+      wgmma_commit();
+      wgmma_wait<1>();
       if (slab > 0) running.release();
     }
-    wait_products<0>(sums);
+    wgmma_wait<0>(sums);
     running.release();
   }
 
@@ -120,18 +120,18 @@ class TiledConsumer {
         const bool last = column + kPartColumns == kTile.columns;
         Part part;
         if (column == 0) ring_.wait_full();
-        begin_products(part);
+        wgmma_fence(part);
         issue_part(part, ring_, column, Sum::kReplace);
-        commit_products();
+        wgmma_commit();
         if (column == 0) second.wait_full();
-        begin_products();
+        wgmma_fence();
         issue_part(part, second, column, Sum::kAdd);
-        commit_products();
+        wgmma_commit();
         if (last) {
-          wait_products<1>();
+          wgmma_wait<1>();
           ring_.release();
         }
-        wait_products<0>(part);
+        wgmma_wait<0>(part);
         if (last) ring_.release();
         promote(sums_, column, part);
         hold(sums_);
@@ -143,32 +143,33 @@ class TiledConsumer {
     const GemmParams& params = arguments_.params;
     const int row = tile.rows.begin + warp_ * 16 + cuda::lane_index() / 4;
     const auto start_of = [&](int column) {
-      return slab_row(params, tile.column, column / kSlabRows, Shared::kRightSlabs);
+      return slab_row(params, tile.column, column / kKTileRows, Shared::kRightSlabs);
     };
 #pragma unroll 1
     for (int slab = 0; slab < arguments_.slabs; ++slab) {
-      const SlabScales left{params.a_scale, params.m, tile.group, slab};
-      const SlabScales right{params.b_scale, params.n, tile.group, slab};
+      const KTileScales left{params.a_scale, params.m, tile.group, slab};
+      const KTileScales right{params.b_scale, params.n, tile.group, slab};
       ring_.wait_full();
       const float row_scales[] = {left.at(row), left.at(row + 8)};
 #pragma unroll
       for (int column = 0; column < kTile.columns; column += kPartColumns) {
-        const float scales[] = {right.at(start_of(column)), right.at(start_of(column + kSlabRows))};
+        const float scales[] = {right.at(start_of(column)),
+                                right.at(start_of(column + kKTileRows))};
         Part part;
-        begin_products(part);
+        wgmma_fence(part);
         issue_part(part, ring_, column, Sum::kReplace);
-        commit_products();
-        wait_products<0>(part);
+        wgmma_commit();
+        wgmma_wait<0>(part);
         if (column + kPartColumns == kTile.columns) ring_.release();
 #pragma unroll
-        for (int first = 0; first < kPartColumns; first += kSlabRows) {
+        for (int first = 0; first < kPartColumns; first += kKTileRows) {
           const int start = start_of(column + first);
           if (right.alike(start)) {
-            promote_scaled<kSlabRows>(sums_, column, part, first, row_scales,
-                                      [&](int) { return scales[first / kSlabRows]; });
+            promote_scaled<kKTileRows>(sums_, column, part, first, row_scales,
+                                       [&](int) { return scales[first / kKTileRows]; });
           } else {
-            promote_scaled<kSlabRows>(sums_, column, part, first, row_scales,
-                                      [&](int j) { return right.at(start + j); });
+            promote_scaled<kKTileRows>(sums_, column, part, first, row_scales,
+                                       [&](int j) { return right.at(start + j); });
           }
         }
         hold(sums_);
@@ -176,7 +177,7 @@ class TiledConsumer {
     }
   }
 
-  const TiledArguments& arguments_;
+  const LargeMArguments& arguments_;
   Shared& shared_;
   int warp_;  ///< Among the consumers.
   Ring ring_;

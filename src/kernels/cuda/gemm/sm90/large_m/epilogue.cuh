@@ -12,9 +12,9 @@ namespace fulmen::kernels::sm90 {
 template <typename T, GemmTile kTile, bool kGrouped>
 class TileStore {
  public:
-  using Shared = TiledShared<T, kTile>;
+  using Shared = LargeMShared<T, kTile>;
 
-  FULMEN_DEVICE TileStore(const TiledArguments& arguments, Shared& shared, int warp,
+  FULMEN_DEVICE TileStore(const LargeMArguments& arguments, Shared& shared, int warp,
                           const GroupTile& tile)
       : arguments_(arguments),
         params_(arguments.params),
@@ -32,7 +32,7 @@ class TileStore {
     const int chunks = gates ? Shared::kRightSlabs / 2 : Shared::kRightSlabs;
 #pragma unroll 1
     for (int index = 0; index < chunks; ++index) {
-      const int column = (column_ * chunks + index) * kSlabRows;
+      const int column = (column_ * chunks + index) * kKTileRows;
       if (row_ >= end_ || column >= params_.out_columns()) return;
       if constexpr (std::is_integral_v<Value>) {
         if (params_.out.dtype == DType::kInt32) {
@@ -52,12 +52,12 @@ class TileStore {
   }
 
  private:
-  using Chunk = Accumulator<kSlabRows>;
+  using Chunk = Accumulator<kKTileRows>;
 
   /// Registers can't be indexed, so this is a branch to one of several runs of moves.
   template <typename Value>
   static FULMEN_DEVICE auto chunk_of(const Accumulator<kTile.columns, Value>& sums, int index) {
-    Accumulator<kSlabRows, Value> chunk;
+    Accumulator<kKTileRows, Value> chunk;
     const auto take = [&](int known) {
       // Keeps the branch: selecting from all the chunks would cost more.
       asm volatile("");
@@ -77,14 +77,14 @@ class TileStore {
   }
 
   template <typename Value>
-  FULMEN_DEVICE Chunk with_terms(const Accumulator<kSlabRows, Value>& sums, int index) const {
+  FULMEN_DEVICE Chunk with_terms(const Accumulator<kKTileRows, Value>& sums, int index) const {
     Chunk x;
 #pragma unroll
     for (int i = 0; i < x.kSize; ++i) x[i] = static_cast<float>(sums[i]);
     if (!arguments_.has_terms) return x;
     const float* factors = &shared_.row_factors[warp_ * 16 + cuda::lane_index() / 4];
-    const cuda::ColumnValues scales{&shared_.column_scales[index * kSlabRows]};
-    const cuda::ColumnValues biases{&shared_.biases[index * kSlabRows]};
+    const cuda::ColumnValues scales{&shared_.column_scales[index * kKTileRows]};
+    const cuda::ColumnValues biases{&shared_.biases[index * kKTileRows]};
 #pragma unroll
     for (int i = 0; i < x.kSize; ++i) {
       x[i] =
@@ -113,7 +113,7 @@ class TileStore {
       const int left = row < end_ ? params_.out_columns() - first : 0;
       Element* start = static_cast<Element*>(matrix.data) + matrix.offset(batch_, row, first);
 #pragma unroll
-      for (int step = 0; step < kSlabRows / 8; ++step) {
+      for (int step = 0; step < kKTileRows / 8; ++step) {
         visit(4 * step + 2 * half, start, left - 8 * step);
         start += 8 * matrix.column_stride;
         // Otherwise the compiler works out every address first, and runs out of registers.
@@ -154,7 +154,7 @@ class TileStore {
   }
 
   template <typename Element, typename Value>
-  FULMEN_DEVICE void store_directly(const Accumulator<kSlabRows, Value>& x, int column) const {
+  FULMEN_DEVICE void store_directly(const Accumulator<kKTileRows, Value>& x, int column) const {
     if (sizeof(Element) == 4 && arguments_.out_in_pairs) {
       for_each_pair<Element>(params_.out, column, [&](int i, Element* target, int count) {
         if (count > 0) *reinterpret_cast<Pair<Element>*>(target) = {x[i], x[i + 1]};
@@ -175,8 +175,8 @@ class TileStore {
       return store_directly<Half>(x, column);
     }
     auto& buffer =
-        reinterpret_cast<SharedTile<Half, 16, kSlabRows>&>(shared_.out[warp_][stored++ & 1]);
-    Operand<Half, kSlabRows> rounded;
+        reinterpret_cast<SharedTile<Half, 16, kKTileRows>&>(shared_.out[warp_][stored++ & 1]);
+    Operand<Half, kKTileRows> rounded;
     rounded.round_from(x);
     wait_stores_read<1>();
     __syncwarp();
@@ -194,8 +194,8 @@ class TileStore {
     store_halves<__nv_bfloat16>(x, column, stored);
   }
 
-  const TiledArguments& arguments_;
-  const WeightProduct& params_;
+  const LargeMArguments& arguments_;
+  const WeightGemmParams& params_;
   Shared& shared_;
   int warp_;
   int batch_;

@@ -13,14 +13,14 @@ FULMEN_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 /// Without groups, `group` is the index in the batch, and `rows` go on to the matrix's end.
 using cuda::GroupTile;
 
-struct TiledWork : GroupTile {
+struct LargeMWork : GroupTile {
   int row_slabs;  ///< How many of the consumer warpgroups multiply.
 };
 
-struct TiledArguments {
-  FactorMap a, b;
+struct LargeMArguments {
+  OperandMap a, b;
   CUtensorMap out_map;
-  WeightProduct params;
+  WeightGemmParams params;
   TileOrder order;  ///< Blocks take its tiles in turn.
   int slabs;        ///< Along the sum.
   Divisor splits;   ///< Of a sum of 16-bit factors.
@@ -32,18 +32,18 @@ struct TiledArguments {
 };
 
 template <typename T, GemmTile kTile>
-struct TiledShared {
+struct LargeMShared {
   static constexpr int kWarps = 4 * kTile.groups;
   static constexpr int kStages = kTile.stages();
-  static constexpr int kRightSlabs = kTile.columns / kSlabRows;
+  static constexpr int kRightSlabs = kTile.columns / kKTileRows;
 
   struct Stage {
-    Slabs<T, kSlabRows> left[kTile.groups];
-    Slabs<T, kTile.columns> right;
+    KTiles<T, kKTileRows> left[kTile.groups];
+    KTiles<T, kTile.columns> right;
   };
 
   Stage stages[kStages];
-  SharedTile<__half, 16, kSlabRows> out[kWarps][2];
+  SharedTile<__half, 16, kKTileRows> out[kWarps][2];
   /// The tile's epilogue terms, with the columns in lane_order.
   alignas(16) float column_scales[kTile.columns];
   alignas(16) float biases[kTile.columns];
@@ -52,7 +52,7 @@ struct TiledShared {
   Pipeline<kStages> pipeline;
   Pipeline<1> terms_pipeline;
   // Only with groups.
-  TileQueue<TiledWork> queue;
+  TileQueue<LargeMWork> queue;
   Barrier tile_wanted;
 
   FULMEN_DEVICE void init_barriers(bool grouped, bool has_terms) {

@@ -8,12 +8,12 @@ namespace fulmen::kernels::sm90 {
 /// Calls visit(tile) for each, in a whole warp or with kAlone in one thread. It waits for the
 /// kernel before if kWaits, once it has worked out what it can.
 template <bool kGrouped, bool kAlone, bool kWaits, typename T, GemmTile kTile, typename Visit>
-FULMEN_DEVICE void for_each_tile(const TiledArguments& arguments, TiledShared<T, kTile>& shared,
+FULMEN_DEVICE void for_each_tile(const LargeMArguments& arguments, LargeMShared<T, kTile>& shared,
                                  const Visit& visit) {
   if constexpr (kGrouped) {
     if (kWaits) cudaGridDependencySynchronize();
     for (Cursor cursor(shared.queue.pipeline);; cursor.advance()) {
-      TiledWork tile = shared.queue.wait(cursor);
+      LargeMWork tile = shared.queue.wait(cursor);
       if constexpr (kAlone) {
         cursor.empty().arrive();
       } else {
@@ -29,14 +29,14 @@ FULMEN_DEVICE void for_each_tile(const TiledArguments& arguments, TiledShared<T,
     if (kWaits) cudaGridDependencySynchronize();
     for (int index = block_index(); index < arguments.order.count(); index += block_count()) {
       if (!kAlone || index != block_index()) place = arguments.order.at(index);
-      visit(TiledWork{{place.batch, {place.row * kTile.rows(), arguments.params.m}, place.column},
-                      kTile.groups});
+      visit(LargeMWork{{place.batch, {place.row * kTile.rows(), arguments.params.m}, place.column},
+                       kTile.groups});
     }
   }
 }
 
 /// How many of the last tiles are cut into two of half the height, so that blocks end together.
-FULMEN_DEVICE int halved_tiles(const TiledArguments& arguments, int tiles) {
+FULMEN_DEVICE int halved_tiles(const LargeMArguments& arguments, int tiles) {
   if (!arguments.in_step) return block_count() / 3;
   const int last_round = tiles % block_count();
   return 2 * last_round <= block_count() ? last_round : 0;
@@ -49,10 +49,11 @@ FULMEN_DEVICE int halved_tiles(const TiledArguments& arguments, int tiles) {
 /// end them early drift apart. With large groups under a lasting load that costs about 5%, more
 /// than the work it saves, so there a short tile takes as long as any.
 template <typename T, GemmTile kTile>
-FULMEN_DEVICE void schedule_groups(const TiledArguments& arguments, TiledShared<T, kTile>& shared) {
+FULMEN_DEVICE void schedule_groups(const LargeMArguments& arguments,
+                                   LargeMShared<T, kTile>& shared) {
   static_assert(kTile.groups == 2);
   using Tiles = cuda::GroupTiles<kTile.rows()>;
-  const WeightProduct& params = arguments.params;
+  const WeightGemmParams& params = arguments.params;
   Tiles tiles(params, arguments.across);
   cudaGridDependencySynchronize();
   for (int taken = 0, step = 0, whole = INT_MAX;; ++taken) {
@@ -62,14 +63,14 @@ FULMEN_DEVICE void schedule_groups(const TiledArguments& arguments, TiledShared<
     GroupTile tile = tiles.at(halved ? whole + (index - whole) / 2 : index);
     const bool ends = tile.rows.empty();
     if (halved) {
-      const int middle = tile.rows.begin + lesser(tile.rows.size(), int{kSlabRows});
+      const int middle = tile.rows.begin + min(tile.rows.size(), int{kKTileRows});
       ((index - whole) % 2 == 0 ? tile.rows.end : tile.rows.begin) = middle;
     }
     const bool announces = ends || (tile.group < params.groups && !tile.rows.empty());
     if (!announces) {
       cuda::clear_tile(params, tile, kTile.columns >> (params.activation == Activation::kSwiglu));
     } else if (cuda::lane_index() == 0) {
-      const bool is_short = tile.rows.size() <= kSlabRows && (halved || !arguments.in_step);
+      const bool is_short = tile.rows.size() <= kKTileRows && (halved || !arguments.in_step);
       shared.queue.push(step, {tile, is_short ? 1 : 2});
     }
     __syncwarp();
@@ -77,7 +78,7 @@ FULMEN_DEVICE void schedule_groups(const TiledArguments& arguments, TiledShared<
     // The first round doesn't wait for the count, so its tiles are whole.
     if (taken == 0) {
       const int count = Tiles(params, arguments.across).count();
-      whole = greater(count - halved_tiles(arguments, count), block_count());
+      whole = max(count - halved_tiles(arguments, count), block_count());
     }
     if (announces) shared.tile_wanted.wait(step++ % 2);
   }

@@ -9,10 +9,10 @@
 namespace fulmen::kernels::sm90 {
 
 template <typename Shared>
-class StreamedStore {
+class SmallMEpilogue {
  public:
-  FULMEN_DEVICE StreamedStore(const StreamedArguments& arguments, Shared& shared,
-                              const StreamedWork& work, int warp)
+  FULMEN_DEVICE SmallMEpilogue(const SmallMArguments& arguments, Shared& shared,
+                               const SmallMWork& work, int warp)
       : arguments_(arguments),
         params_(arguments.params),
         shared_(shared),
@@ -24,13 +24,13 @@ class StreamedStore {
     column_ = gates() && lane >= 16 ? params_.n : row;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      terms_[i] = cuda::ColumnTerms::of(params_, tile_.group, lesser(row + i, params_.n - 1));
+      terms_[i] = cuda::ColumnTerms::of(params_, tile_.group, min(row + i, params_.n - 1));
     }
   }
 
   FULMEN_DEVICE void run() const {
     const int first_row = tile_.rows.begin;
-    const int tokens = lesser(tile_.rows.end - first_row, int{Shared::kTokens});
+    const int tokens = min(tile_.rows.end - first_row, int{Shared::kTokens});
     const int count = params_.out_columns() - column_;
     if (Shared::kTokens > 16 && is_plain()) {
       if (params_.out.dtype == DType::kBFloat16) return run_plain<__nv_bfloat16>(tokens, count);
@@ -117,7 +117,7 @@ class StreamedStore {
   }
 
   FULMEN_DEVICE void activate(Four<float>& x) const {
-    if (Shared::kWidens && !params_.gate.is_plain()) {
+    if (Shared::kDequantizes && !params_.gate.is_plain()) {
       for (float& value : x.at) {
         float up = value;
         params_.gate.prepare(value, up);
@@ -140,7 +140,7 @@ class StreamedStore {
       data += c.offset(tile_.group, row, column_);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const Element value = data[lesser(i, count - 1) * c.column_stride];
+        const Element value = data[min(i, count - 1) * c.column_stride];
         x.at[i] = fmaf(params_.beta, static_cast<float>(value), x.at[i]);
       }
     };
@@ -163,8 +163,8 @@ class StreamedStore {
     }
   }
 
-  const StreamedArguments& arguments_;
-  const WeightProduct& params_;
+  const SmallMArguments& arguments_;
+  const WeightGemmParams& params_;
   Shared& shared_;
   cuda::GroupTile tile_;
   int first_token_;

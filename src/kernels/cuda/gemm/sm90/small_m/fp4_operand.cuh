@@ -11,22 +11,22 @@
 namespace fulmen::kernels::sm90 {
 
 template <typename T>
-class Nibbles {
+class Fp4Operand {
  public:
-  static constexpr int kTerms = 2 * kSlabBytes;
+  static constexpr int kTerms = 2 * kKTileBytes;
   using FewTokens = SharedTile<T, 16, kTerms>;
 
   /// `row` is the lane's upper one, of the weight.
-  FULMEN_DEVICE Nibbles(const WeightProduct& params, const StreamedWork& work, int row)
+  FULMEN_DEVICE Fp4Operand(const WeightGemmParams& params, const SmallMWork& work, int row)
       : is_mx_(params.block_scales.dtype == DType::kUInt8),
         term_(work.slabs.begin * kTerms + cuda::lane_index() % 4 * (kTerms / 4)),
-        end_(lesser(params.k, work.slabs.end * kTerms)) {
+        end_(min(params.k, work.slabs.end * kTerms)) {
     const Matrix& scales = params.block_scales;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       rows_[half] =
           static_cast<const std::uint8_t*>(scales.data) +
-          scales.offset(work.tile.group, lesser(row + 8 * half, params.n - 1), term_ >> shift());
+          scales.offset(work.tile.group, min(row + 8 * half, params.n - 1), term_ >> shift());
     }
   }
 
@@ -45,7 +45,7 @@ class Nibbles {
     const auto held = [&](int value) { return __shfl_sync(cuda::kWholeWarp, value, lane); };
     const int quarter = lane % 4;
     const int term = 64 * quarter + 16 * quarter;
-    first_weights_ = held(Slabs<T, kSlabRows>::offset(warp % 4 * 16 + lane / 4, term / 4));
+    first_weights_ = held(KTiles<T, kKTileRows>::offset(warp % 4 * 16 + lane / 4, term / 4));
     first_tokens_ = held(FewTokens::offset(lane / 4, term));
     first_scale_ = held(0x1010 + 0x2222 * quarter);
   }
@@ -63,7 +63,7 @@ class Nibbles {
   /// free, so a lane keeps its own quarter of the slab, which takes a third fewer instructions than
   /// `widen`. The lanes of a quad go through theirs in different orders, and so meet in no bank.
   template <int kOctets>
-  FULMEN_DEVICE void multiply(const Slabs<T, kSlabRows>& slab, const FewTokens& tokens,
+  FULMEN_DEVICE void multiply(const KTiles<T, kKTileRows>& slab, const FewTokens& tokens,
                               Accumulator<16>& sums) const {
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
@@ -72,7 +72,7 @@ class Nibbles {
       std::uint32_t scales[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        words[half] = *reinterpret_cast<const uint2*>(&slab.bytes[place + half * 8 * kSlabBytes]);
+        words[half] = *reinterpret_cast<const uint2*>(&slab.bytes[place + half * 8 * kKTileBytes]);
         scales[half] = __byte_perm(scales_[half].x, scales_[half].y, first_scale_ ^ 0x2222 * step);
       }
 #pragma unroll
@@ -87,7 +87,7 @@ class Nibbles {
 #pragma unroll
         for (int octet = 0; octet < kOctets; ++octet) {
           const uint4 x =
-              *reinterpret_cast<const uint4*>(&tokens.bytes[terms + octet * 8 * kSlabBytes]);
+              *reinterpret_cast<const uint4*>(&tokens.bytes[terms + octet * 8 * kKTileBytes]);
           cuda::mma<T>(&sums.values[4 * octet], left[0], x.x, x.y);
           cuda::mma<T>(&sums.values[4 * octet], left[1], x.z, x.w);
         }
@@ -98,7 +98,7 @@ class Nibbles {
   /// The kWidth terms from `first` on, as wgmma's left operand. Of every eight terms of a row, a
   /// lane needs one byte's.
   template <int kWidth>
-  FULMEN_DEVICE void widen(const Slabs<T, kSlabRows>& slab, int warp, int first,
+  FULMEN_DEVICE void widen(const KTiles<T, kKTileRows>& slab, int warp, int first,
                            Operand<T, kWidth>& wide) const {
     const int lane = cuda::lane_index();
     const int start = slab.offset(warp % 4 * 16 + lane / 4, 0);
@@ -108,7 +108,7 @@ class Nibbles {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const uint4 words = *reinterpret_cast<const uint4*>(
-            &slab.bytes[(start ^ 16 * chunk) + half * 8 * kSlabBytes]);
+            &slab.bytes[(start ^ 16 * chunk) + half * 8 * kKTileBytes]);
         const std::uint32_t eights[] = {words.x, words.y, words.z, words.w};
         const std::uint32_t scales = __shfl_sync(
             cuda::kWholeWarp, chunk % 2 == 0 ? scales_[half].x : scales_[half].y, chunk / 2, 4);

@@ -7,11 +7,11 @@
 namespace fulmen::kernels::sm90 {
 
 /// Two consumer warpgroups, and then a warp that loads.
-inline constexpr int kStreamedThreads = 2 * kWarpgroup + 32;
+inline constexpr int kSmallMThreads = 2 * kWarpgroup + 32;
 
-struct StreamedArguments {
-  FactorMap a, b;
-  WeightProduct params;
+struct SmallMArguments {
+  OperandMap a, b;
+  WeightGemmParams params;
   TileOrder order;
   int across;  ///< In tiles.
   int slabs;   ///< Along the sum.
@@ -21,9 +21,9 @@ struct StreamedArguments {
 };
 
 /// What b holds. Only a is of the kernel's type, unless it is kSame.
-enum class Stored : std::uint8_t { kSame, kBytes, kNibbles };
+enum class Stored : std::uint8_t { kSame, kBytes, kFp4 };
 
-struct StreamedWork {
+struct SmallMWork {
   /// Without groups, `group` is the index in the batch, and `rows` go on to the matrix's end.
   cuda::GroupTile tile;
   int split;
@@ -31,9 +31,9 @@ struct StreamedWork {
 
   /// For a whole warp.
   template <typename Shared>
-  static FULMEN_DEVICE StreamedWork of(const StreamedArguments& arguments) {
+  static FULMEN_DEVICE SmallMWork of(const SmallMArguments& arguments) {
     const int block = static_cast<int>(blockIdx.x);
-    if (Shared::kWidens && arguments.params.ends.data != nullptr) {
+    if (Shared::kDequantizes && arguments.params.ends.data != nullptr) {
       cudaGridDependencySynchronize();
       return {cuda::GroupTiles<Shared::kTokens>(arguments.params, arguments.across).at(block),
               0,
@@ -48,17 +48,17 @@ struct StreamedWork {
 };
 
 template <typename T, int kTileTokens, Stored kStored>
-struct StreamedShared {
+struct SmallMShared {
   using Value = SumOf<T>;
   static constexpr int kTokens = kTileTokens;
-  static constexpr bool kWidens = kStored != Stored::kSame;
+  static constexpr bool kDequantizes = kStored != Stored::kSame;
   /// A slab's depth in b's stored elements, and in terms.
-  static constexpr int kElements = kWidens ? kSlabBytes : kSlabBytes / sizeof(T);
-  static constexpr int kTerms = kStored == Stored::kNibbles ? 2 * kElements : kElements;
+  static constexpr int kElements = kDequantizes ? kKTileBytes : kKTileBytes / sizeof(T);
+  static constexpr int kTerms = kStored == Stored::kFp4 ? 2 * kElements : kElements;
 
   struct Stage {
-    Slabs<T, kSlabRows> weights[2];
-    SharedTile<T, kTokens, kWidens ? kTerms : kSlabBytes / 2> tokens;
+    KTiles<T, kKTileRows> weights[2];
+    SharedTile<T, kTokens, kDequantizes ? kTerms : kKTileBytes / 2> tokens;
   };
 
   /// Blocks on a multiprocessor.
