@@ -128,9 +128,9 @@ SamplingParams sampling_params(const nb::dict& given) {
 
 /// `progress` is called with the GIL, and may raise to end the load.
 Engine* open_engine(const nb::bytes& folder, const nb::dict& given, nb::handle progress,
-                    nb::handle team) {
+                    nb::handle group) {
   EngineOptions options = engine_options(given);
-  if (!team.is_none()) options.ranks = ranks_of(team);
+  if (!group.is_none()) options.ranks = ranks_of(group);
   options.progress = [progress](std::int64_t done, std::int64_t total) {
     const nb::gil_scoped_acquire gil;
     progress(done, total);
@@ -220,7 +220,7 @@ void define_engine(nb::module_& module) {
       .def("info", &info)
       .def("stats", &stats);
   module.def("check_family", &check_family, "folder"_a);
-  module.def("open_engine", &open_engine, "folder"_a, "options"_a, "progress"_a, "team"_a.none(),
+  module.def("open_engine", &open_engine, "folder"_a, "options"_a, "progress"_a, "group"_a.none(),
              nb::rv_policy::take_ownership);
 }
 

@@ -15,13 +15,13 @@ nb::object view_of(std::span<const std::byte> bytes) {
 
 class PythonRanks : public Ranks {
  public:
-  explicit PythonRanks(nb::handle team)
-      : team_(team.inc_ref()),
-        rank_(nb::cast<int>(team.attr("rank"))),
-        size_(nb::cast<int>(team.attr("size"))) {}
+  explicit PythonRanks(nb::handle group)
+      : group_(group.inc_ref()),
+        rank_(nb::cast<int>(group.attr("rank"))),
+        size_(nb::cast<int>(group.attr("size"))) {}
   ~PythonRanks() override {
     const nb::gil_scoped_acquire gil;
-    team_.dec_ref();
+    group_.dec_ref();
   }
   PythonRanks(const PythonRanks&) = delete;
   PythonRanks& operator=(const PythonRanks&) = delete;
@@ -39,7 +39,7 @@ class PythonRanks : public Ranks {
   void call(const char* method, Spans... spans) {
     const nb::gil_scoped_acquire gil;
     try {
-      team_.attr(method)(view_of(spans)...);
+      group_.attr(method)(view_of(spans)...);
     } catch (const nb::python_error& error) {
       if (!error.matches(PyExc_KeyboardInterrupt))
         throw Error(Error::Kind::kDevice, nb::str(error.value()).c_str());
@@ -48,13 +48,13 @@ class PythonRanks : public Ranks {
     }
   }
 
-  nb::handle team_;
+  nb::handle group_;
   int rank_;
   int size_;
 };
 
 }  // namespace
 
-std::shared_ptr<Ranks> ranks_of(nb::handle team) { return std::make_shared<PythonRanks>(team); }
+std::shared_ptr<Ranks> ranks_of(nb::handle group) { return std::make_shared<PythonRanks>(group); }
 
 }  // namespace fulmen::python

@@ -9,7 +9,7 @@
 
 namespace fulmen::python {
 
-/// `team` has `rank`, `size`, `broadcast(bytes)` and `gather(own, all)`, which take memoryviews.
-std::shared_ptr<Ranks> ranks_of(nanobind::handle team);
+/// `group` has `rank`, `size`, `broadcast(bytes)` and `gather(own, all)`, which take memoryviews.
+std::shared_ptr<Ranks> ranks_of(nanobind::handle group);
 
 }  // namespace fulmen::python

@@ -75,5 +75,5 @@ class Engine:
 
 def check_family(folder: bytes) -> None: ...
 def open_engine(
-    folder: bytes, options: dict[str, object], progress: Callable[[int, int], None], team: object
+    folder: bytes, options: dict[str, object], progress: Callable[[int, int], None], group: object
 ) -> Engine: ...

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from fulmen import _core
 from fulmen.llm.grammar import grammar_of
-from fulmen.llm.guides import Grammar, Guides
+from fulmen.llm.grammar_matchers import Grammar, GrammarMatchers
 from fulmen.llm.params import SamplingParams
 from fulmen.llm.results import Delta
 from fulmen.llm.tokenizer import Tokenizer
@@ -34,10 +34,12 @@ class Dispatcher:
     """Lets streams and threads share one engine. It has no thread of its own: either callers
     `wait`, or one of them calls `step` and sees that its updates reach `route` in order."""
 
-    def __init__(self, engine: _core.Engine, tokenizer: Tokenizer, guides: Guides) -> None:
+    def __init__(
+        self, engine: _core.Engine, tokenizer: Tokenizer, matchers: GrammarMatchers
+    ) -> None:
         self._engine: _core.Engine | None = engine
         self._tokenizer = tokenizer
-        self.guides = guides
+        self.matchers = matchers
         self._open: dict[int, Request] = {}
         # Its lock is reentrant, as the garbage collector may close a stream at any point.
         self._changed = threading.Condition(threading.RLock())
@@ -62,9 +64,9 @@ class Dispatcher:
         if params.stop_strings():
             self._tokenizer.require("stop strings")
         if grammar is None and params.structured_outputs is not None:
-            grammar = self.guides.compile(grammar_of(params.structured_outputs))
+            grammar = self.matchers.compile(grammar_of(params.structured_outputs))
         with self._changed:
-            request_id = self.guides.add(self.engine, prompt, params, grammar)
+            request_id = self.matchers.add(self.engine, prompt, params, grammar)
             try:
                 ids = list(map(int, prompt))
                 writers = [Writer(i, ids, params, self._tokenizer) for i in range(params.n)]
@@ -77,7 +79,7 @@ class Dispatcher:
     def step(self) -> "list[_core.Update]":
         engine = self.engine
         updates = engine.step()
-        self.guides.advance(engine, updates)
+        self.matchers.advance(engine, updates)
         return updates
 
     def route(self, updates: "list[_core.Update]") -> None:
@@ -146,7 +148,7 @@ class Dispatcher:
 
     def _drop(self, request_id: int) -> None:
         self._open.pop(request_id, None)
-        self.guides.forget(request_id)
+        self.matchers.forget(request_id)
         self.engine.cancel(request_id)
 
     def _fail_all(self, reason: str) -> None:

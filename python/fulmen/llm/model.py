@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fulmen import _core
 from fulmen.llm.dispatch import Dispatcher, Request, Stream
-from fulmen.llm.guides import Guides
+from fulmen.llm.grammar_matchers import GrammarMatchers
 from fulmen.llm.hub import Source
 from fulmen.llm.launchers import launched_place
 from fulmen.llm.params import SamplingParams, unsigned_seed
@@ -172,8 +172,8 @@ class LLM:
             self._leader = leader = _parallel().Leader(tensor_parallel_size, place)
             engine = leader.open_engine(folder, options, _show_progress)
         self.info = EngineInfo(*engine.info())
-        guides = Guides(self.tokenizer, self.info.vocab_size, self.info.eos_token_ids)
-        self.dispatcher = Dispatcher(engine, self.tokenizer, guides)
+        matchers = GrammarMatchers(self.tokenizer, self.info.vocab_size, self.info.eos_token_ids)
+        self.dispatcher = Dispatcher(engine, self.tokenizer, matchers)
         if self._leader is not None:  # A stream may outlive this object.
             weakref.finalize(self.dispatcher, self._leader.close)
 

@@ -23,7 +23,7 @@ import torch.distributed as dist
 import fulmen
 from fulmen import _core
 from fulmen.llm.launchers import Place
-from fulmen.llm.team import RANK_LOST, Team
+from fulmen.llm.process_group import RANK_LOST, ProcessGroup
 
 Options = dict[str, Any]
 
@@ -89,15 +89,15 @@ def _follow(
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
     _meet(store, place)
-    team = Team(store, place, end, on_loopback=not is_launched)
+    group = ProcessGroup(store, place, end, on_loopback=not is_launched)
     try:
         own = _options_at(place, options, is_launched=is_launched)
-        _core.open_engine(os.fsencode(folder), own, lambda _done, _total: None, team).follow()
+        _core.open_engine(os.fsencode(folder), own, lambda _done, _total: None, group).follow()
     except Exception as error:
         if not is_launched and RANK_LOST not in str(error):
             store.set("fulmen/problem", f"rank {place.rank}: {error}")
         end(str(error))
-    team.wait()
+    group.wait()
     end(None)
 
 
@@ -138,11 +138,11 @@ class Leader:
         try:
             self._store = _launched_store(place) if is_launched else self._start(folder, options)
             _meet(self._store, place, self._check_workers)
-            team = Team(self._store, place, self._on_end, on_loopback=not is_launched)
-            self._cleanup.callback(team.close)
+            group = ProcessGroup(self._store, place, self._on_end, on_loopback=not is_launched)
+            self._cleanup.callback(group.close)
             own = _options_at(place, options, is_launched=is_launched)
             try:
-                engine = _core.open_engine(os.fsencode(folder), own, progress, team)
+                engine = _core.open_engine(os.fsencode(folder), own, progress, group)
             except RuntimeError as error:
                 raise RuntimeError(self._explained(str(error))) from None
         except BaseException:

@@ -4,6 +4,6 @@ The process:   command, settings, lifecycle, served
 HTTP:          app, errors, responses, metrics
 Requests in:   body, fields, options, completions, chat, messages, prompts, tools, grammars,
                tokens
-The engine:    pump, job
+The engine:    engine_thread, job
 Answers out:   choices, logprobs, reply, harmony
 """

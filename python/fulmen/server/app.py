@@ -18,11 +18,11 @@ from fulmen.server import tokens
 from fulmen.server.body import parse_object, read_body
 from fulmen.server.chat import read_chat
 from fulmen.server.completions import read_completion
+from fulmen.server.engine_thread import EngineThread
 from fulmen.server.errors import ApiError, shown
 from fulmen.server.fields import Fields
 from fulmen.server.metrics import Metrics
 from fulmen.server.options import Order
-from fulmen.server.pump import Pump
 from fulmen.server.responses import json_response, stream_response, whole_response
 from fulmen.server.served import Served, log
 from fulmen.server.settings import Settings
@@ -55,13 +55,13 @@ def _error_response(error: ApiError) -> web.Response:
 
 class Api:
     served: Served
-    pump: Pump
+    engine: EngineThread
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.metrics = Metrics()
         self.unavailable: str | None = "the model is still loading"
-        """Why requests get a 503. `served` and `pump` are set before this is cleared."""
+        """Why requests get a 503. `served` and `engine` are set before this is cleared."""
         self.open_requests = 0
         self.metrics.open_requests.set_function(lambda: self.open_requests)
         # Their own, so that slow grammars hold up no request that has none.
@@ -164,7 +164,7 @@ class Api:
         arrival = time.perf_counter()
         with self._admitted():
             order = await self._read(request, read)
-            with self.pump.job_for(order, arrival) as job:
+            with self.engine.job_for(order, arrival) as job:
                 if order.delivery.stream:
                     return await stream_response(request, order, job)
                 await job.take()

@@ -18,8 +18,8 @@ from aiohttp.http import HttpProcessingError
 
 from fulmen.llm import LLM
 from fulmen.server.app import Api
+from fulmen.server.engine_thread import EngineThread, post
 from fulmen.server.errors import ApiError
-from fulmen.server.pump import Pump, post
 from fulmen.server.served import Served, log
 from fulmen.server.settings import Settings
 
@@ -59,11 +59,11 @@ class _Server:
         self._settings = settings
         self._load = load
         self._api = Api(settings)
-        self._pump: Pump | None = None
+        self._engine: EngineThread | None = None
         self._signals = 0
         self._fault: BaseException | None = None
         self._ending = asyncio.Event()
-        self._engine_thread: threading.Thread | None = None
+        self._thread: threading.Thread | None = None
 
     async def run(self) -> int:
         loop = asyncio.get_running_loop()
@@ -82,10 +82,10 @@ class _Server:
             await web.TCPSite(runner, settings.host, settings.port, backlog=_BACKLOG).start()
             host, port = runner.addresses[0][:2]
             log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
-            self._engine_thread = threading.Thread(
+            self._thread = threading.Thread(
                 target=self._run_engine, args=[loop], name="fulmen-engine", daemon=True
             )
-            self._engine_thread.start()
+            self._thread.start()
             assert runner.server is not None
             watch = asyncio.create_task(self._watch(runner.server))
             await self._ending.wait()
@@ -93,16 +93,16 @@ class _Server:
             watch.cancel()
         finally:
             await runner.cleanup()
-        if self._fault is not None and self._pump is None:
+        if self._fault is not None and self._engine is None:
             raise self._fault
         return 0 if self._fault is None else 1
 
     def close(self) -> bool:
         """Frees the model, unless its thread is still busy with it."""
-        if self._pump is None or self._engine_thread is None:
+        if self._engine is None or self._thread is None:
             return False
-        self._engine_thread.join(_FLUSH_SECONDS)
-        if self._engine_thread.is_alive():
+        self._thread.join(_FLUSH_SECONDS)
+        if self._thread.is_alive():
             return False
         self._api.served.llm.close()
         return True
@@ -117,13 +117,13 @@ class _Server:
         gc.collect()
         gc.freeze()  # Full collections then skip the libraries' objects, and pause far less.
         self._api.metrics.watch(served.llm)
-        pump = Pump(served, self._api.metrics, loop, self._on_fault)
-        post(loop, self._open, served, pump)
-        pump.run()
+        engine = EngineThread(served, self._api.metrics, loop, self._on_fault)
+        post(loop, self._open, served, engine)
+        engine.run()
 
-    def _open(self, served: Served, pump: Pump) -> None:
+    def _open(self, served: Served, engine: EngineThread) -> None:
         self._api.served = served
-        self._api.pump = self._pump = pump
+        self._api.engine = self._engine = engine
         if not self._ending.is_set():
             self._api.unavailable = None
             log.info("Serving %s", ", ".join(self._settings.served_model_name))
@@ -138,9 +138,9 @@ class _Server:
             return
         self._fault = error
         self._api.unavailable = "the engine has failed"
-        if self._pump is not None:
+        if self._engine is not None:
             log.error("fulmen: error: the engine failed: %s: %s", type(error).__name__, error)
-            self._pump.stop(ApiError("the engine has failed", status=500, code="engine_failed"))
+            self._engine.stop(ApiError("the engine has failed", status=500, code="engine_failed"))
         self._ending.set()
 
     async def _watch(self, server: web.Server) -> None:
@@ -149,9 +149,9 @@ class _Server:
         while True:
             await asyncio.sleep(_WATCH_SECONDS)
             stalls.check()
-            if self._pump is not None and (failure := self._api.served.llm.failure):
+            if self._engine is not None and (failure := self._api.served.llm.failure):
                 self._on_fault(RuntimeError(failure))
-            if self._pump is not None and self._pump.seconds_in_step() > limit:
+            if self._engine is not None and self._engine.seconds_in_step() > limit:
                 self._on_fault(TimeoutError(f"a step has run past --step-timeout, {limit:g} s"))
 
     async def _drain(self, server: web.Server) -> None:
@@ -167,8 +167,8 @@ class _Server:
         deadline = time.monotonic() + self._settings.shutdown_timeout
         while is_busy() and time.monotonic() < deadline and self._signals < 2 and not self._fault:
             await asyncio.sleep(0.01)
-        if self._pump is not None:
-            self._pump.stop(ApiError("the server shut down", status=503, code="shutting_down"))
+        if self._engine is not None:
+            self._engine.stop(ApiError("the server shut down", status=503, code="shutting_down"))
 
 
 def _is_not_bad_http(record: logging.LogRecord) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 from fulmen.llm import SamplingParams
 from fulmen.llm.grammar import json_rule, rule_of
-from fulmen.llm.guides import Grammar
+from fulmen.llm.grammar_matchers import Grammar
 from fulmen.server import settings
 from fulmen.server.choices import Choice, Extras
 from fulmen.server.errors import ApiError, blaming, shown, unexpected

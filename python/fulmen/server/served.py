@@ -4,7 +4,7 @@ import logging
 import time
 
 from fulmen.llm import LLM
-from fulmen.llm.guides import Grammar
+from fulmen.llm.grammar_matchers import Grammar
 from fulmen.server.errors import ApiError, blaming, shown
 from fulmen.server.fields import Fields
 from fulmen.server.harmony import is_harmony
@@ -30,7 +30,7 @@ class Served:
         self._vocabulary = None
         if self.tokenizer.exists:
             try:
-                self._vocabulary = self.dispatcher.guides.vocabulary
+                self._vocabulary = self.dispatcher.matchers.vocabulary
             except ValueError as error:
                 log.warning("Structured output is off, as it can't read the tokenizer: %s", error)
         self.spelling = Spelling(self.tokenizer, self._vocabulary)
@@ -65,7 +65,7 @@ class Served:
             raise ApiError(message, param, code="context_length_exceeded")
 
     def special_token(self, text: str) -> int | None:
-        return None if self._vocabulary is None else self.dispatcher.guides.special_token(text)
+        return None if self._vocabulary is None else self.dispatcher.matchers.special_token(text)
 
     def compile(self, source: str, param: str) -> Grammar:
         if self._vocabulary is None:
@@ -74,4 +74,4 @@ class Served:
             message = f"{param} makes a grammar of {len(source)} characters; expected at most"
             raise ApiError(f"{message} {LONGEST_GRAMMAR}", param)
         with blaming(param):
-            return self.dispatcher.guides.compile(source, param, GRAMMAR_SECONDS)
+            return self.dispatcher.matchers.compile(source, param, GRAMMAR_SECONDS)

@@ -11,7 +11,7 @@ from servers import HELLO, MODEL, TAGS, TEMPLATE, Server, eventually, save_chat_
 from tokenizers import Tokenizer
 
 from fulmen import LLM, SamplingParams
-from fulmen.llm.guides import Guides
+from fulmen.llm.grammar_matchers import GrammarMatchers
 from fulmen.llm.tokenizer import Tokenizer as FulmenTokenizer
 from fulmen.server.grammars import reply_grammar
 from fulmen.server.reply import Reasoning
@@ -239,9 +239,9 @@ def test_a_reply_s_grammar_whether_or_not_its_tags_are_tokens(
     tokenizer = FulmenTokenizer(tmp_path)
     tool = Tool("f", {"type": "object", "additionalProperties": False}, strict=True)
     use = call_format and ToolUse([tool], call_format, required, parallel=True)
-    guides = Guides(tokenizer, 300, [EOS])
-    source = reply_grammar(answer, use, Reasoning[reasoning], guides.special_token)
-    grammar = guides.compile(source)
+    matchers = GrammarMatchers(tokenizer, 300, [EOS])
+    source = reply_grammar(answer, use, Reasoning[reasoning], matchers.special_token)
+    grammar = matchers.compile(source)
 
     def accepts(text):
         matcher = grammar.matcher.deep_copy()

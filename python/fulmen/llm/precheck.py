@@ -42,7 +42,7 @@ def _survives_trial(source: str, seconds: int) -> bool:
     return trial.returncode == 0
 
 
-def vet(source: str, name: str, seconds: int) -> None:
+def precheck(source: str, name: str, seconds: int) -> None:
     """`name` is what the error calls the grammar."""
     if len(source) > _HARMLESS_LENGTH and not _survives_trial(source, seconds):
         message = f"{name} is too complex: its rules are chained too deeply, or take over"

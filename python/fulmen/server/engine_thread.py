@@ -29,7 +29,7 @@ def post(loop: asyncio.AbstractEventLoop, callback: Callable[..., None], *given:
         loop.call_soon_threadsafe(callback, *given)
 
 
-class Pump:
+class EngineThread:
     """`on_fault` is called on the loop if the engine can't go on."""
 
     def __init__(

@@ -35,7 +35,7 @@ def _tensor(view: memoryview) -> torch.Tensor:
     return torch.frombuffer(view, dtype=torch.uint8)
 
 
-class Team:
+class ProcessGroup:
     """A thread of its own calls `on_end`: with None once rank 0 has closed, or with a fault."""
 
     def __init__(

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from fulmen import _core
 from fulmen.llm.params import SamplingParams
+from fulmen.llm.precheck import precheck
 from fulmen.llm.tokenizer import Tokenizer
-from fulmen.llm.vetting import vet
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher, LLTokenizer
@@ -30,7 +30,7 @@ def _mask_bytes(tokens: int) -> int:
     return (tokens + 31) // 32 * 4
 
 
-class Guides:
+class GrammarMatchers:
     """The matchers of one engine's requests. Until it gets a grammar, it imports nothing."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: list[int]) -> None:
@@ -72,7 +72,7 @@ class Guides:
             grammar = LLMatcher.grammar_from_lark(source)
         except UnicodeEncodeError:
             raise ValueError(f"{name} has a lone surrogate; expected valid Unicode") from None
-        vet(source, name, seconds)
+        precheck(source, name, seconds)
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self.vocabulary, grammar, log_level=0, limits=limits)
         mask = matcher.compute_bitmask()
