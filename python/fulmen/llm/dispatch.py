@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Sequence
 from fulmen import _core
 from fulmen.llm.grammar import grammar_of
 from fulmen.llm.grammar_matchers import Grammar, GrammarMatchers
+from fulmen.llm.output_processor import OutputProcessor
 from fulmen.llm.params import SamplingParams
 from fulmen.llm.results import Delta
 from fulmen.llm.tokenizer import Tokenizer
-from fulmen.llm.writer import Writer
 
 Listener = Callable[[Delta], None]
 
@@ -20,11 +20,15 @@ class Request:
     """A prompt's completions, and the deltas that its stream has not yet taken."""
 
     def __init__(
-        self, request_id: int, writers: list[Writer], streamed: bool, listener: Listener | None
+        self,
+        request_id: int,
+        outputs: list[OutputProcessor],
+        streamed: bool,
+        listener: Listener | None,
     ) -> None:
         self.id = request_id
-        self.writers = writers
-        self.unfinished = len(writers)
+        self.outputs = outputs
+        self.unfinished = len(outputs)
         self.deltas: deque[Delta] = deque(maxlen=None if streamed else 0)
         self.deliver = listener or self.deltas.append
         self.failure: str | None = None
@@ -69,8 +73,10 @@ class Dispatcher:
             request_id = self.matchers.add(self.engine, prompt, params, grammar)
             try:
                 ids = list(map(int, prompt))
-                writers = [Writer(i, ids, params, self._tokenizer) for i in range(params.n)]
-                request = self._open[request_id] = Request(request_id, writers, streamed, listener)
+                outputs = [
+                    OutputProcessor(i, ids, params, self._tokenizer) for i in range(params.n)
+                ]
+                request = self._open[request_id] = Request(request_id, outputs, streamed, listener)
             except BaseException:
                 self._drop(request_id)
                 raise
@@ -88,10 +94,10 @@ class Dispatcher:
                 request_id, index = update[:2]
                 if (request := self._open.get(request_id)) is None:
                     continue
-                writer = request.writers[index]
-                if writer.completion.finish_reason:  # A later step ran before its stop was seen.
+                output = request.outputs[index]
+                if output.completion.finish_reason:  # A later step ran before its stop was seen.
                     continue
-                delta = writer.write(*update[2:])
+                delta = output.process(*update[2:])
                 request.deliver(delta)
                 if delta.finish_reason is None:
                     continue

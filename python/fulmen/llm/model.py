@@ -20,7 +20,7 @@ from fulmen.llm.results import Completion
 from fulmen.llm.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from fulmen.llm.chat import ChatTemplate
+    from fulmen.chat.template import ChatTemplate
     from fulmen.llm.parallel import Leader
 
 Prompt = str | Sequence[int]
@@ -206,7 +206,7 @@ class LLM:
         finally:
             for request in requests:
                 self.dispatcher.cancel(request)
-        return [writer.completion for request in requests for writer in request.writers]
+        return [output.completion for request in requests for output in request.outputs]
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
         """Queues a request, and yields a delta for each token. Closing it cancels the request."""
@@ -260,7 +260,7 @@ class LLM:
 
     @functools.cached_property
     def chat_template(self) -> "ChatTemplate":
-        from fulmen.llm.chat import ChatTemplate
+        from fulmen.chat.template import ChatTemplate
 
         return ChatTemplate(self._text_folder, self._chat_source)
 

@@ -23,7 +23,7 @@ from fulmen.server.errors import ApiError, shown
 from fulmen.server.fields import Fields
 from fulmen.server.metrics import Metrics
 from fulmen.server.options import Order
-from fulmen.server.responses import json_response, stream_response, whole_response
+from fulmen.server.sending import json_response, stream_response, whole_response
 from fulmen.server.served import Served, log
 from fulmen.server.settings import Settings
 

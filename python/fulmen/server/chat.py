@@ -2,15 +2,15 @@
 
 from typing import Any
 
+from fulmen.chat.formats.harmony import HarmonyReader
+from fulmen.chat.reader import THINK_CLOSING, THINK_OPENING, Reasoning, ReplyReader
 from fulmen.llm import SamplingParams
 from fulmen.server.choices import ChatChoice
 from fulmen.server.errors import ApiError, blaming
 from fulmen.server.fields import Fields
 from fulmen.server.grammars import harmony_grammar, reply_grammar
-from fulmen.server.harmony import HarmonyReader
 from fulmen.server.messages import read_messages
 from fulmen.server.options import SAME_NAMES, Order, read_answer_rule, read_delivery, read_sampling
-from fulmen.server.reply import THINK_CLOSING, THINK_OPENING, Reasoning, ReplyReader
 from fulmen.server.served import Served
 from fulmen.server.tools import read_tool_use, read_tools
 

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
+from fulmen.chat.reader import CallPart, ReplyReader
 from fulmen.llm import Completion, Delta, SamplingParams, TokenLogprobs
 from fulmen.server import logprobs
-from fulmen.server.reply import CallPart, ReplyReader
 
 Json = dict[str, Any]
 

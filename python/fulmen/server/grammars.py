@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from fulmen.chat.formats import harmony
+from fulmen.chat.reader import THINK_CLOSING, THINK_OPENING, Reasoning
 from fulmen.llm.grammar import json_rule, literal
-from fulmen.server import harmony
-from fulmen.server.reply import THINK_CLOSING, THINK_OPENING, Reasoning
 from fulmen.server.tools import PYTHON_TAG, Tool, ToolUse
 
 SpecialToken = Callable[[str], int | None]

@@ -27,7 +27,7 @@ class Job:
 
     @property
     def completions(self) -> list[Completion]:
-        return [writer.completion for request in self.requests for writer in request.writers]
+        return [output.completion for request in self.requests for output in request.outputs]
 
     def receive(self, first_index: int, delta: Delta) -> None:
         """`first_index` is the number of the first choice of the delta's prompt."""

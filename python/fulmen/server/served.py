@@ -3,14 +3,14 @@
 import logging
 import time
 
+from fulmen.chat.formats.harmony import is_harmony
+from fulmen.chat.prompts import Prompter
+from fulmen.chat.reader import THINK_CLOSING
 from fulmen.llm import LLM
 from fulmen.llm.grammar_matchers import Grammar
 from fulmen.server.errors import ApiError, blaming, shown
 from fulmen.server.fields import Fields
-from fulmen.server.harmony import is_harmony
 from fulmen.server.logprobs import Spelling
-from fulmen.server.prompts import Prompter
-from fulmen.server.reply import THINK_CLOSING
 from fulmen.server.settings import GRAMMAR_SECONDS, LONGEST_GRAMMAR, Settings
 from fulmen.server.tools import CALL_FORMATS, HARMONY, detect_format
 

@@ -12,8 +12,8 @@ from servers import HELLO, MODEL, Server, save_chat_model, save_scripted
 from test_server_structured import SCHEMA, TOOLS
 from tokenizers import Tokenizer
 
-from fulmen.server.harmony import HarmonyReader
-from fulmen.server.reply import Reasoning
+from fulmen.chat.formats.harmony import HarmonyReader
+from fulmen.chat.reader import Reasoning
 from fulmen.server.tools import HARMONY, Tool, ToolUse
 
 TAGS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from servers import HELLO, MODEL, Server, save_scripted
 
+from fulmen.chat.reader import Reasoning, ReplyReader
 from fulmen.llm.text import Detokenizer
-from fulmen.server.reply import Reasoning, ReplyReader
 from fulmen.server.tools import HERMES, LLAMA, Tool, ToolUse, detect_format
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "}é\\""}}\n</tool_call>'

@@ -11,10 +11,10 @@ from servers import HELLO, MODEL, TAGS, TEMPLATE, Server, eventually, save_chat_
 from tokenizers import Tokenizer
 
 from fulmen import LLM, SamplingParams
+from fulmen.chat.reader import Reasoning
 from fulmen.llm.grammar_matchers import GrammarMatchers
 from fulmen.llm.tokenizer import Tokenizer as FulmenTokenizer
 from fulmen.server.grammars import reply_grammar
-from fulmen.server.reply import Reasoning
 from fulmen.server.tools import HERMES, LLAMA, Tool, ToolUse
 
 SCHEMA = {

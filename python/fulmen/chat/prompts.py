@@ -7,9 +7,9 @@ import re
 import secrets
 from typing import Any
 
-from fulmen.llm.chat import ChatTemplate
+from fulmen.chat.formats.harmony import with_thinking
+from fulmen.chat.template import ChatTemplate
 from fulmen.llm.tokenizer import Tokenizer
-from fulmen.server.harmony import with_thinking
 
 
 class Prompter:

@@ -9,7 +9,7 @@ A call is a message whose header names it, as `to=functions.NAME`, and whose tex
 import re
 from typing import Any
 
-from fulmen.server.reply import Reading, Reasoning, ReplyReader
+from fulmen.chat.reader import Reading, Reasoning, ReplyReader
 
 START, CHANNEL, CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
 MESSAGE, END = "<|message|>", "<|end|>"

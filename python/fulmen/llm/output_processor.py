@@ -15,7 +15,7 @@ def _logprobs_of(raw: RawLogprobs) -> TokenLogprobs:
     return TokenLogprobs(token, logprob, dict(top))
 
 
-class Writer:
+class OutputProcessor:
     """Builds one completion from the engine's updates."""
 
     def __init__(
@@ -32,7 +32,7 @@ class Writer:
         self._detokenizer = Detokenizer(decode, prompt)
         self._scanner = StopScanner(params.stop_strings(), params.include_stop_str_in_output)
 
-    def write(
+    def process(
         self,
         token: int | None,
         logprobs: RawLogprobs | None,
