@@ -37,31 +37,33 @@ __all__ = [
 ]
 
 _NEED_TORCH = {
-    **dict.fromkeys(("attention", "attention_backward", "merge_attention"), "fulmen._attention"),
-    **dict.fromkeys(("gemm", "linear", "quantize"), "fulmen._gemm"),
-    **dict.fromkeys(("grouped_gemm", "mixture_of_experts"), "fulmen._experts"),
-    **dict.fromkeys(("append_kv", "paged_attention"), "fulmen._paged"),
-    "BlockMask": "fulmen._block_mask",
+    **dict.fromkeys(
+        ("attention", "attention_backward", "merge_attention"), "fulmen._torch.attention"
+    ),
+    **dict.fromkeys(("gemm", "linear", "quantize"), "fulmen._torch.gemm"),
+    **dict.fromkeys(("grouped_gemm", "mixture_of_experts"), "fulmen._torch.experts"),
+    **dict.fromkeys(("append_kv", "paged_attention"), "fulmen._torch.paged"),
+    "BlockMask": "fulmen._torch.block_mask",
     "QuantizedWeight": "fulmen._quantized",
     "compat": "fulmen.compat",
-    "dropout_seed_on": "fulmen._variant",
-    "quantize_heads": "fulmen._fp8",
-    "register_flash_attention_impl": "fulmen._torch_flash",
-    "scaled_dot_product_attention": "fulmen._sdpa",
+    "dropout_seed_on": "fulmen._torch.variant",
+    "quantize_heads": "fulmen._torch.fp8",
+    "register_flash_attention_impl": "fulmen._torch.torch_flash",
+    "scaled_dot_product_attention": "fulmen._torch.sdpa",
 }
 
 if TYPE_CHECKING:
     from fulmen import compat
-    from fulmen._attention import attention, attention_backward, merge_attention
-    from fulmen._block_mask import BlockMask
-    from fulmen._experts import grouped_gemm, mixture_of_experts
-    from fulmen._fp8 import quantize_heads
-    from fulmen._gemm import gemm, linear, quantize
-    from fulmen._paged import append_kv, paged_attention
     from fulmen._quantized import QuantizedWeight
-    from fulmen._sdpa import scaled_dot_product_attention
-    from fulmen._torch_flash import register_flash_attention_impl
-    from fulmen._variant import dropout_seed_on
+    from fulmen._torch.attention import attention, attention_backward, merge_attention
+    from fulmen._torch.block_mask import BlockMask
+    from fulmen._torch.experts import grouped_gemm, mixture_of_experts
+    from fulmen._torch.fp8 import quantize_heads
+    from fulmen._torch.gemm import gemm, linear, quantize
+    from fulmen._torch.paged import append_kv, paged_attention
+    from fulmen._torch.sdpa import scaled_dot_product_attention
+    from fulmen._torch.torch_flash import register_flash_attention_impl
+    from fulmen._torch.variant import dropout_seed_on
 else:
 
     def __getattr__(name: str) -> object:

@@ -3,7 +3,7 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from fulmen._options import Option
+from fulmen._torch.options import Option
 
 def version() -> str: ...
 def built_backends() -> list[str]: ...

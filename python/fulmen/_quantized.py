@@ -5,7 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fulmen import _core, _launch
+from fulmen import _core
+from fulmen._torch import launch
 
 SCALE_BLOCK = 128
 BYTE_FORMATS = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
@@ -72,7 +73,7 @@ def new_quantized(weight: Tensor, format: str) -> tuple[Tensor, Tensor, Tensor]:
     scales = weight.new_empty(weight.shape[:1], dtype=torch.float32)
     if format in BYTE_FORMATS:
         nothing = weight.new_empty(0, dtype=torch.uint8)
-        return _launch.new_like(weight, BYTE_FORMATS[format]), scales, nothing
+        return launch.new_like(weight, BYTE_FORMATS[format]), scales, nothing
     if format not in BLOCK_FORMATS:
         raise ValueError(
             f'quantize: format is "{format}"; expected "fp8", "int8", "mxfp4" or "nvfp4"'

@@ -14,7 +14,8 @@ import torch
 from target import Target
 
 import fulmen
-from fulmen import _core, _gemm_launch, _launch
+from fulmen import _core
+from fulmen._torch import gemm_launch, launch
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 GPU_BACKENDS = ("sm80", "sm90")
@@ -160,9 +161,9 @@ def llms_on_target(target, monkeypatch, llms_on_the_cpu):
 @pytest.fixture
 def without_exchange_api():
     """Makes the binding work as it does under a torch that has no DLPack C interface."""
-    assert not _launch.connect_torch(exchange_api=False)
+    assert not launch.connect_torch(exchange_api=False)
     yield
-    _launch.connect_torch()
+    launch.connect_torch()
 
 
 @pytest.fixture
@@ -190,12 +191,12 @@ def fences(monkeypatch):
 
     with monkeypatch.context() as patch:
         for name in ("new_like", "new_lse", "new_output", "new_workspace"):
-            patch.setattr(_launch, name, fenced(getattr(_launch, name)))
+            patch.setattr(launch, name, fenced(getattr(launch, name)))
         for name in ("new_gemm_result", "new_linear_result", "new_grouped_result"):
-            patch.setattr(_gemm_launch, name, fenced(getattr(_gemm_launch, name)))
-        _launch.connect_torch(exchange_api=False)
+            patch.setattr(gemm_launch, name, fenced(getattr(gemm_launch, name)))
+        launch.connect_torch(exchange_api=False)
         yield check
-    _launch.connect_torch()
+    launch.connect_torch()
 
 
 @pytest.fixture

@@ -12,12 +12,13 @@ from accuracy import assert_equal
 from cases import Case, each
 
 import fulmen
-from fulmen import _core, _launch
-from fulmen._options import flatten_options
+from fulmen import _core
+from fulmen._torch import launch
+from fulmen._torch.options import flatten_options
 
 
 def test_the_exchange_api_is_used_where_torch_has_it():
-    assert _launch.connect_torch() == hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+    assert launch.connect_torch() == hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
 
 
 @each("case", {"dense": cases.SMALL, "packed": cases.PACKED, "empty": Case(0, 5)})

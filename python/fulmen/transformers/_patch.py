@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from fulmen._options import refuse
+from fulmen._torch.options import refuse
 from fulmen.transformers._forward import attention_forward
 from fulmen.transformers._mask import Mask
 

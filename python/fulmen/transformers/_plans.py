@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fulmen._attention import attention
-from fulmen._row_pool import RowPool, row_pool
+from fulmen._torch.attention import attention
+from fulmen._torch.row_pool import RowPool, row_pool
 from fulmen.transformers._rule import Rule
 
 Window = tuple[int | None, int | None]

@@ -9,8 +9,9 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fulmen
-from fulmen import _core, ops
-from fulmen._options import flatten_options
+from fulmen import _core
+from fulmen._torch import ops
+from fulmen._torch.options import flatten_options
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fulmen
-from fulmen import _launch, ops
+from fulmen._torch import launch, ops
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -27,7 +27,7 @@ def forbid(monkeypatch, module, name):
 def test_a_plain_call_skips_the_dispatcher_and_the_lse(target, monkeypatch):
     (q, k, v), options = cases.PACKED.build(target)
     forbid(monkeypatch, ops, "attention")
-    forbid(monkeypatch, _launch, "new_lse")
+    forbid(monkeypatch, launch, "new_lse")
     target.attention(q, k, v, **options)
     with torch.no_grad():
         assert not target.attention(torch.nn.Parameter(q), k, v, **options).requires_grad

@@ -12,10 +12,11 @@ from test_errors import assert_refused, both_paths, given, good_arguments, one
 from variants import dropout_options, random_mask, score_options
 
 import fulmen
-from fulmen import BlockMask, ops
-from fulmen._options import flatten_options
-from fulmen._paged_options import flatten_paged_options
-from fulmen._variant import flatten_paged_variant, flatten_variant
+from fulmen import BlockMask
+from fulmen._torch import ops
+from fulmen._torch.options import flatten_options
+from fulmen._torch.paged_options import flatten_paged_options
+from fulmen._torch.variant import flatten_paged_variant, flatten_variant
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 

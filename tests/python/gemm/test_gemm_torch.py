@@ -14,7 +14,7 @@ from cases import each
 from products import ACTIVATIONS, FLOATS, SCALES, Product, reference
 
 import fulmen
-from fulmen import ops
+from fulmen._torch import ops
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 

@@ -18,8 +18,8 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fulmen
-from fulmen import _launch, ops
-from fulmen._paged_options import flatten_append_options, flatten_paged_options
+from fulmen._torch import launch, ops
+from fulmen._torch.paged_options import flatten_append_options, flatten_paged_options
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -48,7 +48,7 @@ def assert_same_step(function, tokens, cache, options):
 
 
 def test_a_plain_call_skips_the_dispatcher_and_the_lse(target, monkeypatch):
-    for module, name in ((ops, "append_kv"), (ops, "paged_attention"), (_launch, "new_lse")):
+    for module, name in ((ops, "append_kv"), (ops, "paged_attention"), (launch, "new_lse")):
         monkeypatch.setattr(module, name, None)
     tokens, cache, options = SMALL_PACKED.but(fp8=True).for_append(target, rotary_dim=8)
     step(*tokens, *cache, options)

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fulmen._options import refuse
+from fulmen._torch.options import refuse
 
 
 def score_options(

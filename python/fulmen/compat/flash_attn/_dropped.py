@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen._attention import attention
+from fulmen._torch.attention import attention
 
 _BLOCK = 128
 

@@ -6,9 +6,9 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from fulmen._options import refuse, require_tensors
-from fulmen._paged import append_kv, paged_attention
-from fulmen._row_pool import RowPool, row_pool
+from fulmen._torch.options import refuse, require_tensors
+from fulmen._torch.paged import append_kv, paged_attention
+from fulmen._torch.row_pool import RowPool, row_pool
 from fulmen.compat.flash_attn._conventions import flash_lse, score_options
 
 _OPERATION = "flash_attn_with_kvcache"

@@ -7,9 +7,10 @@ don't fit pass, for C++ to refuse.
 import torch
 from torch import Tensor
 
-from fulmen import _core, _launch
-from fulmen._gemm_options import ACTIVATION
-from fulmen._options import Option
+from fulmen import _core
+from fulmen._torch import launch
+from fulmen._torch.gemm_options import ACTIVATION
+from fulmen._torch.options import Option
 
 
 def new_gemm_result(
@@ -68,6 +69,6 @@ def grouped_gemm(a: Tensor, b: Tensor, out_dtype: torch.dtype | None, *options: 
 
 def mixture_of_experts(x: Tensor, up: Tensor, down: Tensor, *options: Option) -> Tensor:
     """The options are those of EXPERTS_OPTIONS_SCHEMA."""
-    out = _launch.new_like(x, x.dtype)
+    out = launch.new_like(x, x.dtype)
     _core.mixture_of_experts(x, up, down, out, *options)
     return out

@@ -1,4 +1,4 @@
-"""How an operator gets its fake, autograd and autocast kernels. fulmen.ops lists the operators."""
+"""How an operator gets its fake, autograd and autocast kernels. `ops` lists the operators."""
 
 from collections.abc import Callable
 from typing import Any, NoReturn

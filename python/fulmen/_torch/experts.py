@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from fulmen import _gemm_launch, ops
-from fulmen._eager import can_skip_dispatcher
-from fulmen._gemm_options import FLOATS, check_shared_options, given, number, refuse_out_dtype
-from fulmen._options import refuse, require_tensors
 from fulmen._quantized import QuantizedWeight, parts_of
+from fulmen._torch import gemm_launch, ops
+from fulmen._torch.eager import can_skip_dispatcher
+from fulmen._torch.gemm_options import FLOATS, check_shared_options, given, number, refuse_out_dtype
+from fulmen._torch.options import refuse, require_tensors
 
 
 def grouped_gemm(
@@ -44,7 +44,7 @@ def grouped_gemm(
         refuse_out_dtype(name, out_dtype)
     options = (group_ends, bias, scales, blocks, activation, batch_invariant, backend)
     if can_skip_dispatcher((a, values, group_ends), optional=options[1:4]):
-        return _gemm_launch.grouped_gemm(a, values, out_dtype, *options)
+        return gemm_launch.grouped_gemm(a, values, out_dtype, *options)
     optional = given(bias=bias, scales=scales, block_scales=blocks)
     require_tensors(name, a=a, b=values, group_ends=group_ends, **optional)
     out: Tensor = ops.grouped_gemm(a, values, out_dtype, *options)
@@ -104,7 +104,7 @@ def mixture_of_experts(
     optional = (up_bias, down_bias, *up_scales, *down_scales)
     options = (router_logits, *optional, top_k, renormalize, *gate, batch_invariant, backend)
     if can_skip_dispatcher((x, first, second, router_logits), optional=optional):
-        return _gemm_launch.mixture_of_experts(x, first, second, *options)
+        return gemm_launch.mixture_of_experts(x, first, second, *options)
     biases = given(up_bias=up_bias, down_bias=down_bias)
     require_tensors(name, x=x, router_logits=router_logits, up=first, down=second, **biases)
     out: Tensor = ops.mixture_of_experts(x, first, second, *options)

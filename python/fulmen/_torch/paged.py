@@ -6,11 +6,11 @@ from typing import Literal, TypedDict, overload
 from torch import Tensor
 from typing_extensions import Unpack
 
-from fulmen import _launch, ops
-from fulmen._eager import can_skip_dispatcher
-from fulmen._options import require_tensors
-from fulmen._paged_options import flatten_append_options, flatten_paged_options
-from fulmen._variant import flatten_paged_variant
+from fulmen._torch import launch, ops
+from fulmen._torch.eager import can_skip_dispatcher
+from fulmen._torch.options import require_tensors
+from fulmen._torch.paged_options import flatten_append_options, flatten_paged_options
+from fulmen._torch.variant import flatten_paged_variant
 
 
 class _CacheKeywords(TypedDict, total=False):
@@ -132,8 +132,8 @@ def paged_attention(
         optional += _tensors_among(alibi_slopes, sinks)
     if can_skip_dispatcher((*optional, *cache, q)):
         if return_lse:
-            return _launch.paged_attention(q, *cache, *options)
-        return _launch.paged_attention_without_lse(q, cache, options)
+            return launch.paged_attention(q, *cache, *options)
+        return launch.paged_attention_without_lse(q, cache, options)
     _require_cache("paged_attention", cache, q=q)
     out: Tensor
     out, lse = operator(q, *cache, *options)
@@ -212,10 +212,10 @@ def append_kv(
     q_out = None
     if q is not None:
         require_tensors("append_kv", q=q)
-        q_out = _launch.new_like(q)
+        q_out = launch.new_like(q)
     optional = _tensors_among(cu_seqlens, q, cos, sin, k_scale, v_scale)
     if can_skip_dispatcher((*optional, *cache, v, k)):
-        _launch.append_kv(k, v, *cache, q, q_out, *options)
+        launch.append_kv(k, v, *cache, q, q_out, *options)
     else:
         _require_cache("append_kv", cache, k=k, v=v)
         ops.append_kv(k, v, *cache, q, q_out, *options)

@@ -3,17 +3,17 @@
 import torch
 from torch import Tensor
 
-from fulmen import _gemm_launch, ops
-from fulmen._eager import can_skip_dispatcher
-from fulmen._gemm_options import (
+from fulmen._quantized import BLOCK_FORMATS, QuantizedWeight, parts_of
+from fulmen._torch import gemm_launch, ops
+from fulmen._torch.eager import can_skip_dispatcher
+from fulmen._torch.gemm_options import (
     FLOATS,
     check_shared_options,
     flatten_factors,
     given,
     refuse_out_dtype,
 )
-from fulmen._options import Option, refuse, require_tensors
-from fulmen._quantized import BLOCK_FORMATS, QuantizedWeight, parts_of
+from fulmen._torch.options import Option, refuse, require_tensors
 
 
 def gemm(
@@ -62,7 +62,7 @@ def gemm(
     if out_dtype is not None and out_dtype not in (*FLOATS, torch.int32):
         refuse_out_dtype("gemm", out_dtype, ", or torch.int32 for int8 factors")
     if can_skip_dispatcher((a, b), optional=options[:4]) and a.ndim <= 3 and b.ndim <= 3:
-        return _gemm_launch.gemm(a, b, out_dtype, *options)
+        return gemm_launch.gemm(a, b, out_dtype, *options)
     require_tensors("gemm", a=a, b=b, **given(bias=bias, c=c))
     if min(a.dim(), b.dim()) >= 2 and max(a.dim(), b.dim()) > 3:
         return _gemm_of_many_axes(a, b, out_dtype, options)
@@ -106,7 +106,7 @@ def linear(
     if out_dtype is not None and out_dtype not in FLOATS:
         refuse_out_dtype("linear", out_dtype)
     if can_skip_dispatcher((x, values), optional=options[:4]) and 2 <= x.ndim <= 3:
-        return _gemm_launch.linear(x, values, out_dtype, *options)
+        return gemm_launch.linear(x, values, out_dtype, *options)
     optional = given(bias=bias, residual=residual, scales=scales, block_scales=blocks)
     require_tensors("linear", x=x, weight=values, **optional)
     if values.dim() == 2 and (x.dim() == 1 or x.dim() > 3):

@@ -9,8 +9,8 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from fulmen._block_mask import BlockMask
-from fulmen._options import Option, refuse, tensor_or_number
+from fulmen._torch.block_mask import BlockMask
+from fulmen._torch.options import Option, refuse, tensor_or_number
 
 VARIANT_SCHEMA = (
     "Tensor? bias, Tensor? sinks, Tensor? alibi_slopes, Tensor? mask, Tensor? block_states, "

@@ -17,7 +17,7 @@ from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 
-from fulmen._options import Option
+from fulmen._torch.options import Option
 
 
 def can_skip_dispatcher(

@@ -7,17 +7,17 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from fulmen import _launch, ops
-from fulmen._block_mask import BlockMask
-from fulmen._eager import can_skip_dispatcher
-from fulmen._options import (
+from fulmen._torch import launch, ops
+from fulmen._torch.block_mask import BlockMask
+from fulmen._torch.eager import can_skip_dispatcher
+from fulmen._torch.options import (
     TENSOR_OPTIONS,
     Option,
     flatten_options,
     require_dtype_or_none,
     require_tensors,
 )
-from fulmen._variant import VARIANT_TENSORS, flatten_variant
+from fulmen._torch.variant import VARIANT_TENSORS, flatten_variant
 
 
 class _Keywords(TypedDict, total=False):
@@ -163,8 +163,8 @@ def attention(
         options += variant
     if direct:
         if return_lse:
-            return _launch.attention(q, k, v, out_dtype, *options)
-        return _launch.attention_without_lse(q, k, v, out_dtype, options)
+            return launch.attention(q, k, v, out_dtype, *options)
+        return launch.attention_without_lse(q, k, v, out_dtype, options)
     require_tensors("attention", q=q, k=k, v=v)
     require_dtype_or_none("attention", out_dtype)
     out: Tensor
@@ -258,7 +258,7 @@ def attention_backward(
     if can_skip_dispatcher(
         tuple(tensors.values()), options[:TENSOR_OPTIONS], variant[:VARIANT_TENSORS]
     ):
-        return _launch.attention_backward(*arguments, *options, *variant)
+        return launch.attention_backward(*arguments, *options, *variant)
     require_tensors(operation, **tensors)
     require_dtype_or_none(operation, out_dtype)
     if variant:
@@ -280,7 +280,7 @@ def merge_attention(
     results are differentiable.
     """
     if can_skip_dispatcher((out_a, lse_a, out_b, lse_b)):
-        return _launch.merge_attention(out_a, lse_a, out_b, lse_b)
+        return launch.merge_attention(out_a, lse_a, out_b, lse_b)
     require_tensors("merge_attention", out_a=out_a, lse_a=lse_a, out_b=out_b, lse_b=lse_b)
     out, lse = ops.merge_attention(out_a, lse_a, out_b, lse_b)
     return out, lse

@@ -8,7 +8,7 @@ from numbers import Real
 import torch
 from torch import Tensor
 
-from fulmen._options import Option, refuse
+from fulmen._torch.options import Option, refuse
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 

@@ -5,7 +5,7 @@ The schemas list the items in the order that the operators and the binding take 
 
 from torch import Tensor
 
-from fulmen._options import Option, flatten_options, refuse, tensor_or_number
+from fulmen._torch.options import Option, flatten_options, refuse, tensor_or_number
 
 _SHARED = "Tensor? k_scales, Tensor? v_scales, float k_scale, float v_scale, str? backend"
 

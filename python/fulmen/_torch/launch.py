@@ -11,7 +11,7 @@ from torch.autograd.graph import increment_version
 from torch.utils.dlpack import to_dlpack
 
 from fulmen import _core
-from fulmen._options import OPTION_COUNT, Option
+from fulmen._torch.options import OPTION_COUNT, Option
 
 _DENSE = torch.contiguous_format
 _FP8 = torch.float8_e4m3fn

@@ -6,8 +6,8 @@ import sys
 import torch
 from torch import Tensor
 
-from fulmen._attention import attention
-from fulmen._options import refuse, require_tensors
+from fulmen._torch.attention import attention
+from fulmen._torch.options import refuse, require_tensors
 
 _OPERATION = "scaled_dot_product_attention"
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fulmen._options import refuse, require_tensors
+from fulmen._torch.options import refuse, require_tensors
 
 _FULL = 2
 

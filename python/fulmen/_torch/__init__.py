@@ -1,0 +1,1 @@
+"""The PyTorch front: public functions, the operators behind them, and their launches."""
