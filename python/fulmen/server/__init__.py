@@ -1,7 +1,7 @@
 """`fulmen serve`: OpenAI's completion and chat interfaces over HTTP.
 
 The process:   command, settings, lifecycle, served
-HTTP:          app, errors, sending, metrics
+HTTP:          app, routes, errors, sending, metrics
 Requests in:   body, fields, options, completions, chat, messages, tools, grammars,
                tokens
 The engine:    engine_thread, job

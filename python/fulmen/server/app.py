@@ -14,21 +14,18 @@ from aiohttp.typedefs import Handler
 from prometheus_client.exposition import choose_encoder
 
 import fulmen
-from fulmen.server import tokens
 from fulmen.server.body import parse_object, read_body
-from fulmen.server.chat import read_chat
-from fulmen.server.completions import read_completion
 from fulmen.server.engine_thread import EngineThread
 from fulmen.server.errors import ApiError, shown
 from fulmen.server.fields import Fields
 from fulmen.server.metrics import Metrics
 from fulmen.server.options import Order
+from fulmen.server.routes import CONVERTING, GENERATING, Reader, error_body
 from fulmen.server.sending import json_response, stream_response, whole_response
 from fulmen.server.served import Served, log
 from fulmen.server.settings import Settings
 
 T = TypeVar("T")
-Reader = Callable[[Fields, Served], T]
 
 # A small request is read on the event loop, which is quicker than going to a worker and back.
 _SMALL_BODY = 4096
@@ -46,8 +43,8 @@ async def _run(work: Callable[[], T], *, is_slow: bool) -> T:
     return await asyncio.to_thread(work) if is_slow else work()
 
 
-def _error_response(error: ApiError) -> web.Response:
-    response = json_response(error.body(), error.status)
+def _error_response(request: web.Request, error: ApiError) -> web.Response:
+    response = json_response(error_body(request.path, error), error.status)
     if header := _ERROR_HEADERS.get(error.status):
         response.headers.add(*header)
     return response
@@ -75,10 +72,8 @@ class Api:
         app = web.Application(middlewares=[guard], client_max_size=self.settings.max_body_bytes)
         app.add_routes(
             [
-                web.post("/v1/completions", partial(self._generate, read_completion)),
-                web.post("/v1/chat/completions", partial(self._generate, read_chat)),
-                web.post("/tokenize", partial(self._convert, tokens.tokenize)),
-                web.post("/detokenize", partial(self._convert, tokens.detokenize)),
+                *(web.post(p, partial(self._generate, read)) for p, read in GENERATING.items()),
+                *(web.post(p, partial(self._convert, read)) for p, read in CONVERTING.items()),
                 web.get("/v1/models", self._models),
                 web.get("/v1/models/{name:.+}", self._model),
                 web.get("/health", self._health),
@@ -113,10 +108,10 @@ class Api:
                 raise ApiError(self.unavailable, status=503)
             return await handler(request)
         except ApiError as error:
-            return _error_response(error)
+            return _error_response(request, error)
         except web.HTTPException as error:
             message = f"{error.reason}: {request.method} {shown(request.path)}"
-            response = _error_response(ApiError(message, status=error.status))
+            response = _error_response(request, ApiError(message, status=error.status))
             if "Allow" in error.headers:
                 response.headers["Allow"] = error.headers["Allow"]
             return response
@@ -126,7 +121,8 @@ class Api:
             if request.writer.output_size:  # aiohttp logs it, and breaks the connection.
                 raise
             log.exception("A request to %s failed", route)
-            return _error_response(ApiError("the server failed; its log says why", status=500))
+            failure = ApiError("the server failed; its log says why", status=500)
+            return _error_response(request, failure)
 
     def _check_key(self, request: web.Request) -> None:
         if not self.settings.api_key:

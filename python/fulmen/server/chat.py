@@ -1,5 +1,6 @@
 """Reads a request to /v1/chat/completions."""
 
+from functools import partial
 from typing import Any
 
 from fulmen.chat.formats.harmony import HarmonyReader
@@ -11,6 +12,7 @@ from fulmen.server.fields import Fields
 from fulmen.server.grammars import harmony_grammar, reply_grammar
 from fulmen.server.messages import read_messages
 from fulmen.server.options import SAME_NAMES, Order, read_answer_rule, read_delivery, read_sampling
+from fulmen.server.sending import ChoiceList
 from fulmen.server.served import Served
 from fulmen.server.tools import read_tool_use, read_tools
 
@@ -94,12 +96,11 @@ def read_chat(fields: Fields, served: Served) -> Order:
         return ChatChoice(index, served.spelling, params, delivery.extras, reader)
 
     return Order(
-        is_chat=True,
         model=model,
         prompts=[prompt],
         params=params,
         grammar=served.compile(source, blamed) if source else None,
         delivery=delivery,
         field_names=names,
-        new_choice=new_choice,
+        new_answer=partial(ChoiceList, True, new_choice),
     )

@@ -1,10 +1,13 @@
 """Reads a request to /v1/completions."""
 
+from functools import partial
+
 from fulmen.llm import SamplingParams
 from fulmen.server.choices import TextChoice
 from fulmen.server.errors import ApiError, blaming, unexpected
 from fulmen.server.fields import Fields, token_ids
 from fulmen.server.options import SAME_NAMES, Order, read_answer_rule, read_delivery, read_sampling
+from fulmen.server.sending import ChoiceList
 from fulmen.server.served import Served
 
 _USUAL_MAX_TOKENS = 16  # OpenAI's.
@@ -57,12 +60,11 @@ def read_completion(fields: Fields, served: Served) -> Order:
         return TextChoice(index, served.spelling, params, delivery.extras, echoed)
 
     return Order(
-        is_chat=False,
         model=model,
         prompts=prompts,
         params=params,
         grammar=served.compile(f"start: {answer[0]}", answer[1]) if answer else None,
         delivery=delivery,
         field_names=SAME_NAMES,
-        new_choice=new_choice,
+        new_answer=partial(ChoiceList, False, new_choice),
     )

@@ -1,14 +1,14 @@
 """The fields that completions and chats share. Types are checked here, ranges by the engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
-from fulmen.llm import SamplingParams
+from fulmen.llm import Completion, Delta, SamplingParams
 from fulmen.llm.grammar import json_rule, rule_of
 from fulmen.llm.grammar_matchers import Grammar
 from fulmen.server import settings
-from fulmen.server.choices import Choice, Extras
+from fulmen.server.choices import Extras
 from fulmen.server.errors import ApiError, blaming, shown, unexpected
 from fulmen.server.fields import Fields, token_ids, typed
 
@@ -39,11 +39,21 @@ class Delivery:
     extras: Extras
 
 
+class Answer(Protocol):
+    """Writes an order's completions in one API's form: as `whole` JSON, or as server-sent events,
+    which are an `opening`, the `events` of the deltas, and then a `closing` or a `failure`."""
+
+    def whole(self) -> str: ...
+    def opening(self) -> str: ...
+    def events(self, deltas: list[tuple[int, Delta]]) -> str: ...
+    def closing(self) -> str: ...
+    def failure(self, error: ApiError) -> str: ...
+
+
 @dataclass(frozen=True, kw_only=True)
 class Order:
     """A request that is ready for the engine."""
 
-    is_chat: bool
     model: str
     prompts: list[list[int]]
     params: SamplingParams
@@ -51,8 +61,8 @@ class Order:
     delivery: Delivery
     field_names: dict[str, str]
     """What the request calls each of the engine's options."""
-    new_choice: Callable[[int], Choice]
-    """Each prompt has n choices, and they are numbered through."""
+    new_answer: "Callable[[Order, Sequence[Completion]], Answer]"
+    """Each prompt has n completions, and they are numbered through."""
 
 
 def _stop_strings(fields: Fields) -> list[str]:
