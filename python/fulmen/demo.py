@@ -8,8 +8,8 @@ from torch.nn.functional import scaled_dot_product_attention
 import fulmen
 from fulmen import cli
 from fulmen.bench import machine, timing
+from fulmen.bench.attention.shapes import Shape
 from fulmen.bench.inputs import DTYPES
-from fulmen.bench.shapes import Shape
 from fulmen.llm.hub import Source
 
 GPU_SHAPE = Shape(lengths=(4096,) * 4, heads=16, kv_heads=16, head_dim=128, causal=True)

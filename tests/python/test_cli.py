@@ -10,8 +10,8 @@ import torch
 
 import fulmen
 from fulmen import demo
+from fulmen.bench.attention.shapes import parse_shape
 from fulmen.bench.records import Report
-from fulmen.bench.shapes import parse_shape
 from fulmen.cli import main
 
 TINY = ["bench", "attention", "--device", "cpu", "--rounds", "1", "--shape", "s=24,h=2,d=8"]

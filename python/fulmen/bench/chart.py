@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from fulmen.bench import tables
+from fulmen.bench.attention.shapes import Shape
 from fulmen.bench.records import DEFAULT, DENSE, DETERMINISTIC, FULMEN, READ, AnyShape, Report, Row
-from fulmen.bench.shapes import Shape
 
 SHAPES_PER_PANEL = 6
 COLOURS = {

@@ -7,12 +7,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fulmen.bench import engine, runner, serve, suites, tables
+from fulmen.bench import runner, tables
+from fulmen.bench.attention import suites
+from fulmen.bench.attention.shapes import SHAPE_EXAMPLE, VARIANTS, Shape, parse_shape
 from fulmen.bench.cases import Case, Catalogue
 from fulmen.bench.decode.suites import DECODE
+from fulmen.bench.engine import offline, serve
 from fulmen.bench.gemm.suites import GEMM
 from fulmen.bench.records import HOST_SUITE, Report
-from fulmen.bench.shapes import SHAPE_EXAMPLE, VARIANTS, Shape, parse_shape
+from fulmen.bench.shapes import default_dtype
 from fulmen.bench.worker import Worker
 
 CHART_SUFFIXES = (".png", ".svg", ".pdf")
@@ -71,7 +74,7 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     _add_attention_flags(attention)
     _add_benchmark(commands.add_parser("decode", help=DECODE.about), DECODE)
     _add_benchmark(commands.add_parser("gemm", help=GEMM.about), GEMM)
-    engine.add_flags(
+    offline.add_flags(
         commands.add_parser("engine", help="time the engine beside transformers"), positive
     )
     serve.add_flags(commands.add_parser("serve", help="put a running server under load"), positive)
@@ -176,7 +179,7 @@ def _select_shapes(args: argparse.Namespace, device: str, threads: int) -> dict[
         raise UsageError(f"the {stranded[0]} suite needs a GPU; on the CPU there are host and cpu")
     shapes = {name: suites.shapes_of(name, device, threads) for name in names}
     try:
-        given = [parse_shape(text, suites.default_dtype(device)) for text in args.shape]
+        given = [parse_shape(text, default_dtype(device)) for text in args.shape]
     except ValueError as error:
         raise UsageError(error) from error
     shapes["custom"] = given
@@ -213,7 +216,7 @@ def _run_attention(args: argparse.Namespace) -> int:
     require("torch", "`fulmen bench attention`")
     import torch
 
-    from fulmen.bench.attention import AttentionBenchmark
+    from fulmen.bench.attention.measure import AttentionBenchmark
 
     here = Worker(isolated=False)
     cases = select_cases(args, choose_device(args.device, here), torch.get_num_threads())

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fulmen.bench import timing
+from fulmen.bench.attention.contenders import refusal
 from fulmen.bench.check import WrongResultError
-from fulmen.bench.contenders import refusal
 from fulmen.bench.records import Result, describe, first_line, is_peer
 
 

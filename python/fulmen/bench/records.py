@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from fulmen.bench.attention.shapes import Shape
 from fulmen.bench.decode.shapes import DecodeShape
 from fulmen.bench.gemm.shapes import GemmShape
-from fulmen.bench.shapes import Shape
 
 FORMAT = 1
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
+from fulmen.bench.attention.shapes import Shape
 from fulmen.bench.gemm.shapes import GemmShape
 from fulmen.bench.records import (
     DEFAULT,
@@ -19,7 +20,6 @@ from fulmen.bench.records import (
     is_peer,
     summarize,
 )
-from fulmen.bench.shapes import Shape
 
 LABELS = {
     FULMEN: "Fulmen",

@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from fulmen.bench import shapes, suites
+from fulmen.bench.attention import shapes
 from fulmen.bench.cases import Case
 from fulmen.bench.command import UsageError, choose_device, positive, require
 from fulmen.bench.decode import shapes as decode_shapes
 from fulmen.bench.gemm import shapes as gemm_shapes
 from fulmen.bench.records import FULMEN
+from fulmen.bench.shapes import default_dtype
 from fulmen.bench.worker import Worker
 from fulmen.llm import SamplingParams
 from fulmen.llm.command import add_engine_flags, open_llm, reporting_errors
@@ -84,7 +85,7 @@ def _profile_call(args: argparse.Namespace) -> int:
     from fulmen.profile import measure
 
     device = choose_device(args.device, Worker(isolated=False))
-    shape = _SHAPES[args.what].parse_shape(args.shape, suites.default_dtype(device))
+    shape = _SHAPES[args.what].parse_shape(args.shape, default_dtype(device))
     case: Case[Any] = Case("profile", shape, args.backward, device, (FULMEN,))
     if args.inside:
         measure.launch_in_range(case, CALL_RANGE)

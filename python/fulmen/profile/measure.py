@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 
-from fulmen.bench import attention, plans, runner
+from fulmen.bench import plans, runner
+from fulmen.bench.attention import measure as attention
+from fulmen.bench.attention.shapes import Shape
 from fulmen.bench.bandwidth import read_plan
 from fulmen.bench.cases import Case
 from fulmen.bench.decode.shapes import DecodeShape
 from fulmen.bench.gemm.shapes import ITEM_BYTES, GemmShape
 from fulmen.bench.records import FULMEN, READ, Result
-from fulmen.bench.shapes import Shape
 from fulmen.profile.roofline import Roofline
 
 ROUNDS = 3

@@ -7,12 +7,13 @@ import pytest
 import torch
 from bench_runs import needs_gpu, statuses
 
-from fulmen.bench import attention, timing
-from fulmen.bench.attention import AttentionBenchmark
+from fulmen.bench import timing
+from fulmen.bench.attention import measure as attention
+from fulmen.bench.attention.contenders import CONTENDERS, Contender
+from fulmen.bench.attention.measure import AttentionBenchmark
+from fulmen.bench.attention.shapes import Shape
+from fulmen.bench.attention.suites import make_case
 from fulmen.bench.cases import Case
-from fulmen.bench.contenders import CONTENDERS, Contender
-from fulmen.bench.shapes import Shape
-from fulmen.bench.suites import make_case
 
 SHAPE = Shape((50, 50), heads=4, kv_heads=2, head_dim=16, causal=True, dtype="fp32")
 both_passes = pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from fulmen.bench import tables
+from fulmen.bench.attention.shapes import Shape
 from fulmen.bench.records import Report, Result, Row, summarize
-from fulmen.bench.shapes import Shape
 
 
 def row(head_dim=64, *, suite="grid", **rates):

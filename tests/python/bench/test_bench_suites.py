@@ -4,9 +4,10 @@ import argparse
 
 import pytest
 
-from fulmen.bench import command, suites
-from fulmen.bench.inputs import copies_needed
-from fulmen.bench.shapes import SHAPE_EXAMPLE, Shape, parse_shape
+from fulmen.bench import command
+from fulmen.bench.attention import suites
+from fulmen.bench.attention.inputs import copies_needed
+from fulmen.bench.attention.shapes import SHAPE_EXAMPLE, Shape, parse_shape
 
 
 def select(*flags, device="cuda"):

@@ -286,7 +286,7 @@ def test_the_benchmark_reports_what_the_server_did(server, tmp_path, capsys):
 
 
 def test_percentiles_are_by_nearest_rank():
-    from fulmen.bench.serve import spread
+    from fulmen.bench.engine.serve import spread
 
     expected = {"mean": 100.5, "p50": 100, "p90": 180, "p99": 198, "max": 200}
     assert spread([i / 1e3 for i in range(200, 0, -1)]) == pytest.approx(expected)

@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 import torch
 
 import fulmen
+from fulmen.bench.attention.contenders import CONTENDERS
+from fulmen.bench.attention.shapes import Shape
 from fulmen.bench.bandwidth import read_plan
 from fulmen.bench.cases import Case
-from fulmen.bench.contenders import CONTENDERS
 from fulmen.bench.decode.problem import Problem
 from fulmen.bench.decode.shapes import DecodeShape
 from fulmen.bench.graphs import Compute
 from fulmen.bench.inputs import clones, copies_for
 from fulmen.bench.plans import Plan
 from fulmen.bench.records import DEFAULT, DENSE, FULMEN, READ
-from fulmen.bench.shapes import Shape
 
 # With one query, the heads of a group can pose as the rows of a single head, which then reads
 # its keys once. FlashAttention-2 does this by itself; the memory-efficient kernel has no other way.

@@ -5,7 +5,7 @@ from dataclasses import replace
 from fulmen.bench.cases import Catalogue, Suite, spread_lengths
 from fulmen.bench.decode.shapes import SHAPE_EXAMPLE, DecodeShape, parse_shape
 from fulmen.bench.records import DEFAULT, DENSE, READ
-from fulmen.bench.suites import default_dtype
+from fulmen.bench.shapes import default_dtype
 
 K = 1024
 

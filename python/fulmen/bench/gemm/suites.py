@@ -2,7 +2,7 @@
 
 from fulmen.bench.cases import Catalogue, Suite
 from fulmen.bench.gemm.shapes import SHAPE_EXAMPLE, GemmShape, parse_shape
-from fulmen.bench.suites import default_dtype
+from fulmen.bench.shapes import default_dtype
 
 CUBLAS = ("cublas",)
 # cuBLAS can leave FP8 sums in the tensor cores' short accumulators, which is faster.

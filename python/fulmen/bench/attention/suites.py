@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fulmen.bench.attention.shapes import Shape
 from fulmen.bench.cases import Case, spread_lengths
 from fulmen.bench.records import DENSE, DETERMINISTIC, FULMEN, HOST_SUITE, PLAIN, VARIANT_SUITES
-from fulmen.bench.shapes import Shape
+from fulmen.bench.shapes import default_dtype
 
 GPU_PEERS = ("cudnn", "flash", "efficient", "flex")
 # "sdpa" is whichever kernel torch picks by itself.
@@ -119,10 +120,6 @@ def cpu(threads: int) -> list[Shape]:
         for causal in (False, True)
         for length in (1024, 2048, 4096)
     ]
-
-
-def default_dtype(device: str) -> str:
-    return "fp32" if device == "cpu" else "bf16"
 
 
 def shapes_of(suite: str, device: str, threads: int) -> list[Shape]:

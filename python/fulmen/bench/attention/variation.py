@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
+from fulmen.bench.attention.shapes import Shape
 from fulmen.bench.inputs import DTYPES
-from fulmen.bench.shapes import Shape
 
 BLOCK = 128
 KEPT_BLOCKS = 0.1

@@ -9,14 +9,14 @@ from typing import NamedTuple
 import torch
 
 from fulmen.bench import timing
+from fulmen.bench.attention.contenders import CONTENDERS, Contender
+from fulmen.bench.attention.inputs import Inputs, copies_needed, make_inputs
+from fulmen.bench.attention.reference import Reference
+from fulmen.bench.attention.shapes import Shape
+from fulmen.bench.attention.variation import variation_of
 from fulmen.bench.cases import Case
-from fulmen.bench.check import Reference
-from fulmen.bench.contenders import CONTENDERS, Contender
 from fulmen.bench.entries import Entry, fastest, set_up, time_entries
-from fulmen.bench.inputs import Inputs, copies_needed, make_inputs
 from fulmen.bench.records import DENSE, FULMEN, HOST_SUITE, PLAIN, Result, Row
-from fulmen.bench.shapes import Shape
-from fulmen.bench.variation import variation_of
 
 # A peer that compiles is not compiled again for shapes like one where it failed, or was under
 # this share of the best peer.

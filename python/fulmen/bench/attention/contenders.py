@@ -11,10 +11,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import fulmen
-from fulmen.bench.inputs import offsets
+from fulmen.bench.attention.inputs import offsets
+from fulmen.bench.attention.shapes import Shape
+from fulmen.bench.attention.variation import BLOCK, variation_of
 from fulmen.bench.records import DENSE, DETERMINISTIC, FULMEN, PLAIN
-from fulmen.bench.shapes import Shape
-from fulmen.bench.variation import BLOCK, variation_of
 
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 Index = torch.Tensor

@@ -12,7 +12,7 @@ from fulmen.llm.command import reporting_errors
 from fulmen.server.command import API_KEY_VARIABLE
 
 if TYPE_CHECKING:
-    from fulmen.bench.traffic import Outcome
+    from fulmen.bench.engine.traffic import Outcome
 
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
 _LATENCIES = {
@@ -100,7 +100,7 @@ def _print(summary: dict[str, Any]) -> None:
 def _run(args: argparse.Namespace) -> int:
     import asyncio
 
-    from fulmen.bench.traffic import Load, send
+    from fulmen.bench.engine.traffic import Load, send
 
     if args.json and not args.json.parent.is_dir():
         raise ValueError(f"--json: there is no folder {args.json.parent}")

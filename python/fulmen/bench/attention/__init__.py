@@ -1,0 +1,1 @@
+"""`fulmen bench attention`: the forward and backward passes."""
