@@ -1,4 +1,5 @@
-// How an attention call differs from plain attention. Plain kernels never see these structs.
+// Score modifiers: how an attention call differs from plain attention. Plain kernels never see
+// these structs.
 //
 //   score  = scale q·k, then softcap, then + bias, then - slope |p - j|, then the masks
 //   probability = exp(score) / (exp(sink) + the sum of exp(score)), then dropout

@@ -135,7 +135,7 @@ void run_on_gpu(const Checks& check, Backend backend, AttentionForwardParams par
                 ScoreModParams mod_params, const Context& context) {
   check_tile_count(check, params.problem, cuda::Cut::Along::kQueries);
   const DType dtype = computed_dtype(backend, params, mod_params);
-  const auto family = forward_kernels(backend, dtype, is_wide(params.problem, mod_params));
+  const auto kernel = forward_kernels(backend, dtype, is_wide(params.problem, mod_params));
   GpuCall call(check, context);
   if (backend == Backend::kSm80) {
     check_attention_on_sm80(check, dtype, widest_dim(params.problem, mod_params), call.launch());
@@ -144,9 +144,9 @@ void run_on_gpu(const Checks& check, Backend backend, AttentionForwardParams par
   stage_inputs(check, params, mod_params.value_dim, dtype, staging);
   const bool keyless = params.problem.k_rows == 0;
   if (keyless) add_unseen_key(params, mod_params);
-  params.workspace = staging.copy(call, family.workspace(params, mod_params, call.launch()));
+  params.workspace = staging.copy(call, kernel.workspace(params, mod_params, call.launch()));
   if (keyless) params.k.data = params.v.data = params.q.data;  // A staged q has only now a place.
-  family.run(params, mod_params, call.launch());
+  kernel.run(params, mod_params, call.launch());
 }
 
 void run_on_gpu(const Checks& check, Backend backend, AttentionBackwardParams params,
@@ -155,7 +155,7 @@ void run_on_gpu(const Checks& check, Backend backend, AttentionBackwardParams pa
   const AttentionProblem& problem = params.problem;
   check_tile_count(check, problem, cuda::Cut::Along::kQueries);
   check_tile_count(check, problem, cuda::Cut::Along::kKeys);
-  const auto family = backward_kernels(backend, params.q.dtype, is_wide(problem, mod_params));
+  const auto kernel = backward_kernels(backend, params.q.dtype, is_wide(problem, mod_params));
   GpuCall call(check, context);
   const cuda::Launch& launch = call.launch();
   if (backend == Backend::kSm80) {
@@ -175,12 +175,12 @@ void run_on_gpu(const Checks& check, Backend backend, AttentionBackwardParams pa
   const bool meet = problem.q_rows > 0 && problem.k_rows > 0 && problem.tensor_batch() > 0;
   const bool goes_further = further.dbias.present() || further.dsinks.present();
   params.workspace = staging.copy(
-      call, std::max(meet ? family.workspace(params, mod_params, launch) : 0,
+      call, std::max(meet ? kernel.workspace(params, mod_params, launch) : 0,
                      goes_further
                          ? cuda::score_mod_gradients_workspace(params, mod_params, further, launch)
                          : 0));
   if (meet) {
-    family.run(params, mod_params, launch);
+    kernel.run(params, mod_params, launch);
   } else {
     clear_gradients(params, mod_params.value_dim, launch);
   }

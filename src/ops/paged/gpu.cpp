@@ -63,7 +63,7 @@ void warn_of_slow_pools(const kernels::PagedAttentionParams& params, int value_d
 
 void run_on_gpu(const Checks& check, Backend backend, kernels::PagedAttentionParams params,
                 const kernels::ScoreModParams& mod_params, const Context& context) {
-  const cuda::PagedKernel family = paged_kernels(backend, params.q.dtype);
+  const cuda::PagedKernel kernel = paged_kernels(backend, params.q.dtype);
   warn_of_slow_pools(params, mod_params.value_dim);
   GpuCall call(check, context);
   if (backend == Backend::kSm80) {
@@ -71,8 +71,8 @@ void run_on_gpu(const Checks& check, Backend backend, kernels::PagedAttentionPar
                             std::max(params.problem.head_dim, mod_params.value_dim), call.launch());
   }
   check_size(check, params, call.launch());
-  params.workspace = call.workspace(family.workspace(params, mod_params, call.launch()));
-  family.run(params, mod_params, call.launch());
+  params.workspace = call.workspace(kernel.workspace(params, mod_params, call.launch()));
+  kernel.run(params, mod_params, call.launch());
 }
 
 }  // namespace fulmen::ops

@@ -55,7 +55,7 @@ class TaskRows {
     }
   }
 
-  /// Folds the partial results of all splits into the output.
+  /// Merges the partial results of all splits into the output.
   void finish(const RunningSoftmax& partials) {
     clear(all_.running, all_.count);
     for (std::int64_t i = 0; i < task_.splits.size(); ++i) {

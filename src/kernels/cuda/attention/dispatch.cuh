@@ -26,7 +26,7 @@ void with_kernel(DType dtype, int head_dim, const Visit& visit) {
 /// Calls visit<T, D, class>() for the build of a dense kernel that a call needs. A backend has the
 /// plain class, that for all options, and perhaps kLesser ones. The narrower of k and v is padded
 /// with zeros as it is loaded.
-template <ScoreClass... kLesser, typename Params, typename Visit>
+template <ScoreClass... kNarrower, typename Params, typename Visit>
 void with_build(const Params& params, const ScoreModParams& mod_params, const Visit& visit) {
   const auto with_class = [&]<ScoreClass kClass, int... kHeadDims>() {
     with_kernel<kHeadDims...>(
@@ -37,8 +37,8 @@ void with_build(const Params& params, const ScoreModParams& mod_params, const Vi
   const ScoreClass needed = score_class(mod_params);
   if (needed == ScoreClass::kPlain) {
     with_class.template operator()<ScoreClass::kPlain, FULMEN_HEAD_DIMS>();
-  } else if (!((needed == kLesser &&
-                with_class.template operator()<kLesser, FULMEN_SCORE_MOD_HEAD_DIMS>()) ||
+  } else if (!((needed == kNarrower &&
+                with_class.template operator()<kNarrower, FULMEN_SCORE_MOD_HEAD_DIMS>()) ||
                ...)) {
     with_class.template operator()<ScoreClass::kAll, FULMEN_SCORE_MOD_HEAD_DIMS>();
   }

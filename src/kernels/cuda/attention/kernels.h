@@ -1,8 +1,8 @@
-// The sets of attention kernels on the GPU. The operations choose one for each call.
+// The attention kernels on the GPU. The operations choose one for each call.
 //
 // Dense kernels: q, k, v and dout have the same dtype and are `addressable`, and there are queries
 // and keys. All other tensors may have any strides. Paged kernels read q and the pools in place,
-// whatever their strides. The score modifier's value dim is never 0. The workspace is aligned to
+// whatever their strides. The value dim is never 0. The workspace is aligned to
 // 256 bytes and may hold anything.
 #pragma once
 
@@ -29,7 +29,7 @@ using PagedKernel = Kernel<PagedAttentionParams>;
 
 }  // namespace cuda
 
-/// Hopper, in fp16 and bf16. The wide families take the head dims above kMaxHeadDim.
+/// Hopper, in fp16 and bf16. The d512 kernels take the head dims above kMaxHeadDim.
 namespace sm90 {
 cuda::ForwardKernel forward_kernels();
 cuda::BackwardKernel backward_kernels();

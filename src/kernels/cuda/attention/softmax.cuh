@@ -123,9 +123,9 @@ class OnlineSoftmax {
     }
   }
 
- private:
+ protected:
   float reference_[2] = {-kInfinity, -kInfinity};
-  /// -reference * log2(e), or +inf, which makes try_weights fail, when that is unusable.
+  /// -reference * log2(e), or +inf, which makes try_probs fail, when that is unusable.
   float offset_[2] = {kInfinity, kInfinity};
   /// This lane's share of each row's sum of probabilities.
   float sum_[2] = {0.0F, 0.0F};

@@ -1,4 +1,5 @@
-// Plans the tiles of sequences whose lengths or offsets only the GPU knows. See tile_scheduler.h.
+// Plans the tiles of varlen batches: sequences whose lengths or offsets only the GPU knows. See
+// tile_scheduler.h.
 #pragma once
 
 #include <cstddef>

@@ -34,16 +34,16 @@ struct RowPart {
     if (column == 0) *reinterpret_cast<RowProbs*>(row + columns) = probs;
   }
 
-  /// Folds the parts of `team` neighbouring lanes, a power of two. The whole warp calls it.
-  FULMEN_DEVICE RowPart over_team(int split, ScoreScale scale) const {
+  /// Merges the parts of `lanes` neighbouring lanes, a power of two. The whole warp calls it.
+  FULMEN_DEVICE RowPart over_lanes(int lanes, ScoreScale scale) const {
     float top = probs.reference;
-    for (int distance = 1; distance < split; distance *= 2) {
+    for (int distance = 1; distance < lanes; distance *= 2) {
       top = fmaxf(top, __shfl_xor_sync(kWholeWarp, top, distance));
     }
     const float factor = scale.factor(probs.reference, top);
     float x[] = {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor,
                  probs.sum * factor};
-    for (int distance = 1; distance < split; distance *= 2) {
+    for (int distance = 1; distance < lanes; distance *= 2) {
 #pragma unroll
       for (float& term : x) term += __shfl_xor_sync(kWholeWarp, term, distance);
     }

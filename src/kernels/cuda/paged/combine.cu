@@ -63,7 +63,7 @@ FULMEN_DEVICE void merge_run(const PagedCall& call, const MergeTask& task, int k
     total.reference = __shfl_sync(kWholeWarp, top, kBatch - 1);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (i % 4 == 0 && i >= left) break;  // Folding in nothing changes no bit.
+      if (i % 4 == 0 && i >= left) break;  // Merging in nothing changes no bit.
       const RowProbs::Blend blend{__shfl_sync(kWholeWarp, earlier, i),
                                   __shfl_sync(kWholeWarp, later, i)};
       total.sum = blend(total.sum, __shfl_sync(kWholeWarp, own.sum, i));
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(32 * kWarps)
     own = {*reinterpret_cast<const float4*>(partial + column),
            *reinterpret_cast<const RowProbs*>(partial + call.partials.columns)};
   }
-  const RowPart all = own.over_team(arguments.split, call.score_scale(kv_head));
+  const RowPart all = own.over_lanes(arguments.split, call.score_scale(kv_head));
   if (row < rows.count && part == 0) call.finish(rows, row, kv_head, column, all);
 }
 

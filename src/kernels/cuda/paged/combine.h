@@ -9,7 +9,7 @@ struct PagedCall;
 
 void clear_counter(int* counter, const Launch& launch);
 
-/// Finishes the tiles that were cut, folding their partial results in the order of their keys.
+/// Finishes the tiles that were cut, merging their partial results in the order of their keys.
 void merge_partials(const PagedCall& call, const Launch& launch);
 
 /// Finishes a short kernel's rows, each of which has so many partial results, 32 at most.

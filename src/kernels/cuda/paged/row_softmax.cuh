@@ -48,7 +48,7 @@ struct alignas(8) RowProbs {
   };
 
   /// Takes in later keys, and gives what does the same to the outputs.
-  FULMEN_DEVICE Blend fold(RowProbs later, ScoreScale scale) {
+  FULMEN_DEVICE Blend merge(RowProbs later, ScoreScale scale) {
     const float top = fmaxf(reference, later.reference);
     const Blend blend{scale.factor(reference, top), scale.factor(later.reference, top)};
     *this = {top, blend(sum, later.sum)};
@@ -84,8 +84,9 @@ class RowSoftmax {
   /// `output` where a reference rises. Scores that are `rising` from block to block skip the first
   /// try.
   template <typename T, int kKeys, int kHeadDim>
-  FULMEN_DEVICE void weigh(Accumulator<kKeys>& scores, ScoreScale scale, Operand<T, kKeys>& probs,
-                           Accumulator<kHeadDim>& output, bool rising = false) {
+  FULMEN_DEVICE void to_probs(Accumulator<kKeys>& scores, ScoreScale scale,
+                              Operand<T, kKeys>& probs, Accumulator<kHeadDim>& output,
+                              bool rising = false) {
     float sums[2] = {kInfinity, kInfinity};
     if (started_ && !rising) {
       Accumulator<kKeys> powers = scores;

@@ -1,4 +1,4 @@
-// Cuts paged attention into work items, from lengths that only the GPU knows.
+// Split-KV: cuts paged attention into work items, from lengths that only the GPU knows.
 //
 // A row is one head of one token, and a tile is some rows that read the same key/value head.
 // Tiles are of two kinds:

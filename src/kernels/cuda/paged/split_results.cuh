@@ -54,8 +54,8 @@ class SplitResults {
   /// A thread's words are in register order, 32 apart.
   FULMEN_DEVICE void merge_in(const float4* earlier, ScoreScale scale,
                               Accumulator<kColumns>& output, RowProbs (&rows)[2]) {
-    const auto upper = merged_[0].fold(rows[0], scale);
-    const auto lower = merged_[1].fold(rows[1], scale);
+    const auto upper = merged_[0].merge(rows[0], scale);
+    const auto lower = merged_[1].merge(rows[1], scale);
     rows[0] = merged_[0];
     rows[1] = merged_[1];
 #pragma unroll

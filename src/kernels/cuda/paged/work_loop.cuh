@@ -10,7 +10,7 @@ namespace fulmen::kernels::cuda {
 /// Lies in shared memory.
 class alignas(16) WorkLoop {
  public:
-  /// Calls visit(work item) from all threads, with a barrier before each.
+  /// Calls visit(item) from all threads, with a barrier before each.
   template <typename Visit>
   FULMEN_DEVICE void run(const PagedCall& call, const Visit& visit) {
     pdl_trigger();

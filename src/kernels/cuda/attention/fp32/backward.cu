@@ -32,15 +32,15 @@ class BackwardBlock {
         problem_(arguments.grid.tiles.problem()),
         mod_params_(arguments.mod_params),
         tile_(tile),
-        walk_(kScoreModBytes<kConfig, kKeys>, arguments.grid.resident),
-        row_(tile.row + walk_.warp_row()),
+        mainloop_(kScoreModBytes<kConfig, kKeys>, arguments.grid.resident),
+        row_(tile.row + mainloop_.warp_row()),
         column_(arguments.grid.slice() * kConfig.width) {}
 
   FULMEN_DEVICE void run() {
     cuda::Step step = tile_.steps;
     if (step.left > 0) start(step);
     const cuda::HeldView<kKeys> view(tile_.sequence, {row_, row_ + 16 * kConfig.tiles});
-    typename Walk<kConfig>::RowFactors ones;
+    typename Mainloop<kConfig>::RowFactors ones;
     for (auto& pair : ones) pair[0] = pair[1] = 1.0F;
 #pragma unroll 1
     while (step.left > 0) {
@@ -52,20 +52,20 @@ class BackwardBlock {
         if (next.left > 0) enter(next, next.head != step.head);
       };
       Scores scores, dprobs;
-      walk_.template multiply<cuda::ScoreProduct<!kKeys>>(
-          scores, scored, first, active, [&] { walk_.start_multiply(weighed, first); });
-      walk_.template multiply<ProbProduct>(dprobs, weighed, first, active, [&] {
-        walk_.start_again(scored.walked, first, column_);
+      mainloop_.template multiply<cuda::ScoreProduct<!kKeys>>(
+          scores, scored, first, active, [&] { mainloop_.start_multiply(weighed, first); });
+      mainloop_.template multiply<ProbProduct>(dprobs, weighed, first, active, [&] {
+        mainloop_.start_again(scored.walked, first, column_);
       });
       if (active) differentiate(scores, dprobs, step, view.meets_all(first, kStepRows));
       if constexpr (kKeys) {
-        walk_.accumulate(results_[0], ones, dprobs, scored.walked, first, column_, active,
-                         [&] { walk_.start_again(weighed.walked, first, column_); });
-        walk_.accumulate(results_[1], ones, scores, weighed.walked, first, column_, active,
-                         start_next);
+        mainloop_.accumulate(results_[0], ones, dprobs, scored.walked, first, column_, active,
+                             [&] { mainloop_.start_again(weighed.walked, first, column_); });
+        mainloop_.accumulate(results_[1], ones, scores, weighed.walked, first, column_, active,
+                             start_next);
       } else {
-        walk_.accumulate(results_[0], ones, dprobs, scored.walked, first, column_, active,
-                         start_next);
+        mainloop_.accumulate(results_[0], ones, dprobs, scored.walked, first, column_, active,
+                             start_next);
       }
       step = next;
     }
@@ -73,7 +73,7 @@ class BackwardBlock {
   }
 
  private:
-  using Scores = typename Walk<kConfig>::Scores;
+  using Scores = typename Mainloop<kConfig>::Scores;
   /// Sums over wide heads need the finer product for dP too.
   using ProbProduct =
       std::conditional_t<kConfig.narrow(), cuda::ValueProduct, cuda::ScoreProduct<!kKeys>>;
@@ -100,8 +100,8 @@ class BackwardBlock {
   }
 
   FULMEN_DEVICE void start(const cuda::Step& step) {
-    walk_.keep_own_rows(factors(0, step));
-    walk_.keep_own_rows(factors(1, step));
+    mainloop_.keep_own_rows(factors(0, step));
+    mainloop_.keep_own_rows(factors(1, step));
     enter(step, true);
     if constexpr (!kKeys) {
 #pragma unroll
@@ -113,7 +113,7 @@ class BackwardBlock {
   }
 
   FULMEN_DEVICE void enter(const cuda::Step& step, bool new_head) {
-    walk_.start_multiply(factors(0, step), step.first);
+    mainloop_.start_multiply(factors(0, step), step.first);
     if constexpr (!kConfig.narrow()) {
       if (new_head)
         own_mod<kKeys>().open(problem_, mod_params_, tile_.sequence, tile_.index, step.head);
@@ -121,7 +121,7 @@ class BackwardBlock {
     }
   }
 
-  /// Leaves P in `scores`, and dS in `dweights`.
+  /// Leaves P in `scores`, and dS in `dprobs`.
   FULMEN_DEVICE void differentiate(Scores& scores, Scores& dprobs, const cuda::Step& step,
                                    bool whole) {
 #pragma unroll
@@ -179,10 +179,10 @@ class BackwardBlock {
   const AttentionProblem& problem_;
   const ScoreModParams& mod_params_;
   const cuda::GridTile& tile_;
-  Walk<kConfig> walk_;
+  Mainloop<kConfig> mainloop_;
   int row_, column_;                         ///< The warp's first.
   cuda::RowStatistics rows_[kConfig.tiles];  ///< For a tile of queries.
-  typename Walk<kConfig>::Results results_[kResults] = {};
+  typename Mainloop<kConfig>::Results results_[kResults] = {};
 };
 
 template <bool kNarrow, bool kKeys>

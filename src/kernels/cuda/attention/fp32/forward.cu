@@ -28,8 +28,8 @@ class ForwardBlock {
         problem_(arguments.grid.tiles.problem()),
         mod_params_(arguments.mod_params),
         tile_(tile),
-        walk_(kScoreModBytes<kConfig, false>, arguments.grid.resident),
-        row_(tile.row + walk_.warp_row()),
+        mainloop_(kScoreModBytes<kConfig, false>, arguments.grid.resident),
+        row_(tile.row + mainloop_.warp_row()),
         column_(arguments.grid.slice() * kConfig.width) {}
 
   FULMEN_DEVICE void run() {
@@ -42,12 +42,12 @@ class ForwardBlock {
         HeadRows::of<true>(arguments_.v, sequence, tile_.kv_head, mod_params_.value_dim);
     const auto start = [&](const cuda::Step& step) {
       if (step.left == 0) return;
-      walk_.start_multiply(factors, step.first);
+      mainloop_.start_multiply(factors, step.first);
       if constexpr (!kConfig.narrow()) own_mod<false>().fetch(mod_params_, place(step));
     };
 
     cuda::Step step = tile_.steps;
-    if (step.left > 0) walk_.keep_own_rows(factors);
+    if (step.left > 0) mainloop_.keep_own_rows(factors);
     if constexpr (!kConfig.narrow()) {
       own_mod<false>().open(problem_, mod_params_, sequence, tile_.index, tile_.result_head);
     }
@@ -57,14 +57,14 @@ class ForwardBlock {
     while (step.left > 0) {
       const cuda::Step next = tile_.steps.after(step);
       const bool active = view.meets(step.first, kStepRows);
-      typename Walk<kConfig>::Scores scores;
-      typename Walk<kConfig>::RowFactors rescales;
-      walk_.template multiply<cuda::ScoreProduct<>>(scores, factors, step.first, active, [&] {
-        walk_.start_accumulate(values, step.first, column_);
+      typename Mainloop<kConfig>::Scores scores;
+      typename Mainloop<kConfig>::RowFactors rescales;
+      mainloop_.template multiply<cuda::ScoreProduct<>>(scores, factors, step.first, active, [&] {
+        mainloop_.start_accumulate(values, step.first, column_);
       });
-      if (active) weigh(scores, rescales, step, view.meets_all(step.first, kStepRows));
-      walk_.accumulate(output_, rescales, scores, values, step.first, column_, active,
-                       [&] { start(next); });
+      if (active) to_probs(scores, rescales, step, view.meets_all(step.first, kStepRows));
+      mainloop_.accumulate(output_, rescales, scores, values, step.first, column_, active,
+                           [&] { start(next); });
       step = next;
     }
     store();
@@ -75,9 +75,9 @@ class ForwardBlock {
     return cuda::place_in<false>(step, row_);
   }
 
-  FULMEN_DEVICE void weigh(typename Walk<kConfig>::Scores& scores,
-                           typename Walk<kConfig>::RowFactors& rescales, const cuda::Step& step,
-                           bool whole) {
+  FULMEN_DEVICE void to_probs(typename Mainloop<kConfig>::Scores& scores,
+                              typename Mainloop<kConfig>::RowFactors& rescales,
+                              const cuda::Step& step, bool whole) {
 #pragma unroll
     for (int i = 0; i < kConfig.tiles; ++i) {
       float scale = problem_.scale;
@@ -85,7 +85,7 @@ class ForwardBlock {
         scale = own_mod<false>().apply(mod_params_, scores[i], place(step));
       cuda::finalise_scores(scores[i], scale);
       if (!whole) cuda::hide_unseen_keys(scores[i], tile_.sequence, row_ + 16 * i, step.first);
-      softmax_[i].weigh(scores[i], {1.0F, 1.0F}, rescales[i]);
+      softmax_[i].to_probs(scores[i], {1.0F, 1.0F}, rescales[i]);
       if constexpr (!kConfig.narrow()) own_mod<false>().drop(mod_params_, scores[i], place(step));
     }
   }
@@ -113,9 +113,9 @@ class ForwardBlock {
   const AttentionProblem& problem_;
   const ScoreModParams& mod_params_;
   const cuda::GridTile& tile_;
-  Walk<kConfig> walk_;
+  Mainloop<kConfig> mainloop_;
   int row_, column_;  ///< The warp's first.
-  typename Walk<kConfig>::Results output_ = {};
+  typename Mainloop<kConfig>::Results output_ = {};
   Softmax softmax_[kConfig.tiles];
 };
 

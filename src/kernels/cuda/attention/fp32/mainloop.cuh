@@ -86,7 +86,7 @@ struct Sums : Accumulator<kWidth> {
 };
 
 template <Config kConfig>
-class Walk {
+class Mainloop {
  public:
   static constexpr int kTiles = kConfig.tiles;
   static constexpr int kStep = kStepRows;
@@ -95,7 +95,7 @@ class Walk {
   using RowFactors = float[kTiles][2];
 
   /// The first `before` bytes of shared memory are the kernel's.
-  FULMEN_DEVICE Walk(int before, bool resident)
+  FULMEN_DEVICE Mainloop(int before, bool resident)
       : memory_{cuda::shared_address(&cuda::dynamic_shared<char>()) + before},
         resident_(kConfig.narrow() || resident) {}
 

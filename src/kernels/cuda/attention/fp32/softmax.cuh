@@ -11,8 +11,8 @@ class Softmax {
   /// Turns scores, which are -inf where hidden, into probabilities. Each row's earlier output must
   /// be multiplied by its `factor`.
   template <int kKeys>
-  FULMEN_DEVICE void weigh(cuda::Accumulator<kKeys>& scores, cuda::ScoreScale scale,
-                           float (&factor)[2]) {
+  FULMEN_DEVICE void to_probs(cuda::Accumulator<kKeys>& scores, cuda::ScoreScale scale,
+                              float (&factor)[2]) {
     float top[2];
     cuda::row_maxima(scores, reference_, top);
 #pragma unroll

@@ -23,7 +23,7 @@ class BiasBlock {
   using Term = BiasTerm<kBiasTile, kExact>;
 
   struct Shared {
-    typename Term::Mod hooks[kPanelWarps];
+    typename Term::Mod mods[kPanelWarps];
     union {
       alignas(16) char panels[2][2][kBiasTile * Panel<T>::kRowBytes];
       float sums[kBiasTile][kBiasTile + 1];
@@ -98,16 +98,16 @@ class BiasBlock {
             .from(query),
         Rows::template of<true>(arguments_.v, sequence, kv_head, mod_params_.value_dim).from(key)};
     start(scored, 0);
-    Term term(arguments_, shared_.hooks[warp_], batch, head, query + 16 * warp_, key);
+    Term term(arguments_, shared_.mods[warp_], batch, head, query + 16 * warp_, key);
     Scores scores[1] = {}, dprobs[1] = {};
     multiply<ScoreProduct<>>(scores, scored, [&] { start(weighed, 0); });
     multiply<ValueProduct>(dprobs, weighed, [] {});
-    term.weigh(scores[0]);
+    term.to_probs(scores[0]);
     term.add_to(sums_, scores[0], dprobs[0]);
   }
 
   /// Adds so many sums, `stride` apart, to the first. Each of kBiasTile threads takes one line.
-  FULMEN_DEVICE void fold(int line_stride, int stride) {
+  FULMEN_DEVICE void merge(int line_stride, int stride) {
     if (threadIdx.x < kBiasTile) {
       float* line = &shared_.sums[0][0] + threadIdx.x * line_stride;
       float sum = 0.0F;
@@ -125,8 +125,8 @@ class BiasBlock {
                   [fragment_column(lane_index(), i)] = sums_[i];
     }
     __syncthreads();
-    if (arguments_.queries == 1) fold(1, kBiasTile + 1);
-    if (arguments_.keys == 1) fold(kBiasTile + 1, 1);
+    if (arguments_.queries == 1) merge(1, kBiasTile + 1);
+    if (arguments_.keys == 1) merge(kBiasTile + 1, 1);
     const int query = tile.queries * kBiasTile;
     const int key = tile.keys * kBiasTile;
     const int rows = min(arguments_.queries - query, int{kBiasTile});

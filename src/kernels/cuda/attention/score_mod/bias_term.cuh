@@ -34,7 +34,7 @@ class BiasTerm {
   }
 
   /// Turns Q K^T into probabilities.
-  FULMEN_DEVICE void weigh(Scores& scores) {
+  FULMEN_DEVICE void to_probs(Scores& scores) {
     mod_.recompute(
         mod_params_, scores, place_, rows_.lse,
         [&](Scores& tile) { hide_unseen_keys(tile, sequence_, place_.query, place_.key); },
@@ -42,7 +42,7 @@ class BiasTerm {
     dropped_ = mod_.dropped(mod_params_, place_);
   }
 
-  /// `dweights` is dO V^T.
+  /// `dprobs` is dO V^T.
   FULMEN_DEVICE void add_to(Scores& sums, const Scores& probs, Scores& dprobs) const {
     mod_.centre(mod_params_, dprobs, dropped_, rows_.delta);
 #pragma unroll

@@ -1,4 +1,4 @@
-// The gradients of the bias and of the sinks, for every family of backward kernels.
+// The gradients of the bias and of the sinks, for every backward kernel.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@
 namespace fulmen::kernels::cuda {
 
 // At least one of the two is asked for. The inputs are as attention/kernels.h says, except that
-// there may be no queries or no keys. This runs after the family's kernels, and reuses their
+// there may be no queries or no keys. This runs after the backward kernels, and reuses their
 // workspace.
 std::size_t score_mod_gradients_workspace(const AttentionBackwardParams& params,
                                           const ScoreModParams& mod_params,

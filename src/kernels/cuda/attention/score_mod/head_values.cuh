@@ -25,9 +25,9 @@ FULMEN_DEVICE void add_sink(float sink, float (&factor)[2], float (&lse)[2]) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const bool leads = lse[half] < sink;
-    const float lesser_share = fast_exp2(-fabsf(lse[half] - sink) * kLog2E);
-    factor[half] *= (leads ? lesser_share : 1.0F) * fast_reciprocal(1.0F + lesser_share);
-    lse[half] = (leads ? sink : lse[half]) + fast_log2(1.0F + lesser_share) * kLn2;
+    const float smaller_share = fast_exp2(-fabsf(lse[half] - sink) * kLog2E);
+    factor[half] *= (leads ? smaller_share : 1.0F) * fast_reciprocal(1.0F + smaller_share);
+    lse[half] = (leads ? sink : lse[half]) + fast_log2(1.0F + smaller_share) * kLn2;
   }
 }
 

@@ -1,5 +1,4 @@
-// The one score modifier through which a score modifier (kernels/params/score_mod.h) changes a
-// warp's 16 rows of scores.
+// Applies the score modifiers of kernels/params/score_mod.h to a warp's 16 rows of scores.
 //
 // Each option is a loop over the registers behind a branch that the whole warp takes alike, so one
 // kernel serves every combination and pays only for those in use. All state lies in shared memory
@@ -90,11 +89,11 @@ class ScoreMod : public HeadTerms<kColumns, kTransposed, kClass> {
 #pragma unroll
       for (int i = 0; i < scores.kSize; ++i) chain(i, tanh_slope(scores[i]));
     }
-    weigh_with_care(scores, add_and_mask(mod_params, scores, place), lse, hide);
+    exact_probs(scores, add_and_mask(mod_params, scores, place), lse, hide);
   }
 
   /// A whole backward step. `scores` becomes dv's factor, the probabilities after dropout, and
-  /// `dweights` that of dq and dk. ResultFactors has the rest.
+  /// `dprobs` that of dq and dk. ResultFactors has the rest.
   template <typename Values, typename Hide>
   FULMEN_DEVICE void differentiate(const ScoreModParams& mod_params, Scores& scores, Scores& dprobs,
                                    ScorePlace place, const Dropped& dropped, Values lse,
@@ -115,7 +114,7 @@ class ScoreMod : public HeadTerms<kColumns, kTransposed, kClass> {
     if constexpr (kClass != ScoreClass::kAll) {
       if (caps(mod_params)) return take_tanh<kExact>(scores, terms_.scale);
       const float scale = add_and_mask(mod_params, scores, place);
-      if (careful) return weigh_with_care(scores, scale, lse, hide);
+      if (careful) return exact_probs(scores, scale, lse, hide);
       recompute_probs(scores, scale, lse);
     }
   }
@@ -139,7 +138,7 @@ class ScoreMod : public HeadTerms<kColumns, kTransposed, kClass> {
       } else {
 #pragma unroll
         for (int i = 0; i < scores.kSize; ++i) dprobs[i] = tanh_slope(scores[i]) * centred(i);
-        weigh_with_care(scores, add_and_mask(mod_params, scores, place), lse, hide);
+        exact_probs(scores, add_and_mask(mod_params, scores, place), lse, hide);
         round_each(dscores, [&](int i) { return scores[i] * dprobs[i]; });
       }
       Terms::drop(mod_params, scores, dropped);
@@ -194,8 +193,7 @@ class ScoreMod : public HeadTerms<kColumns, kTransposed, kClass> {
   }
 
   template <typename Values, typename Hide>
-  static FULMEN_DEVICE void weigh_with_care(Scores& scores, float scale, Values lse,
-                                            const Hide& hide) {
+  static FULMEN_DEVICE void exact_probs(Scores& scores, float scale, Values lse, const Hide& hide) {
     finalise_scores(scores, scale);
     hide(scores);
     recompute_final_probs(scores, lse);

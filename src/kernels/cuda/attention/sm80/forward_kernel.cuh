@@ -4,7 +4,8 @@
 // each step down the keys it computes S = Q K^T, turns that into P, and adds P V. Where there is
 // room for two blocks on a multiprocessor, one's softmax runs beside the other's products.
 //
-// Shared memory. Q; one or two stages of K and of V; in a varied build, each warp's score modifier.
+// Shared memory. Q; one or two stages of K and of V; in a score_mod build, each warp's score
+// modifier.
 //
 // Barriers. The block's, after a wait for the copies. With two stages there is one for each step.
 // With one there are two: V is loaded while K is in use, and the next K while V is.
@@ -41,7 +42,7 @@ struct TilesAndMods : ForwardTiles<T, kConfig> {
 /// Some plain builds' tiles fill a Turing card's shared memory to the byte.
 template <typename T, ForwardConfig kConfig>
 using ForwardShared =
-    std::conditional_t<kConfig.varied, TilesAndMods<T, kConfig>, ForwardTiles<T, kConfig>>;
+    std::conditional_t<kConfig.score_mod, TilesAndMods<T, kConfig>, ForwardTiles<T, kConfig>>;
 
 template <typename T, ForwardConfig kConfig>
 class ForwardBlock {
@@ -70,12 +71,12 @@ class ForwardBlock {
       } else if (next.left > 0) {
         load_step(next, stage ^ 1);
       }
-      const bool seen = view(0, kKTiles).meets(step.first, kKeys);
-      Accumulator<kKeys> scores[kKTiles];
+      const bool seen = view(0, kSlabs).meets(step.first, kKeys);
+      Accumulator<kKeys> scores[kSlabs];
       float scale = problem_.scale;
       if (seen) {
         multiply_keys(scores, stage);
-        if constexpr (kConfig.varied) scale = mod().apply(mod_params_, scores[0], place(step));
+        if constexpr (kConfig.score_mod) scale = mod().apply(mod_params_, scores[0], place(step));
       }
       if (kConfig.stages == 1) {
         meet();
@@ -90,10 +91,10 @@ class ForwardBlock {
  private:
   using Rows = cuda::HeadRows<T>;
   static constexpr int kThreads = 32 * kConfig.warps;
-  static constexpr int kKTiles = kConfig.slabs;
+  static constexpr int kSlabs = kConfig.slabs;
   static constexpr int kKeys = kConfig.keys;
   static constexpr int kHeadDim = kConfig.head_dim;
-  static_assert(!kConfig.varied || (kKTiles == 1 && kConfig.stages == 1));
+  static_assert(!kConfig.score_mod || (kSlabs == 1 && kConfig.stages == 1));
 
   static FULMEN_DEVICE void meet() {
     cuda::wait_for_all_chunks();
@@ -101,10 +102,11 @@ class ForwardBlock {
   }
 
   FULMEN_DEVICE cuda::Step after(const cuda::Step& step) const {
-    return kConfig.varied ? tile_.steps.after(step) : cuda::Step{step.left - 1, step.first - kKeys};
+    return kConfig.score_mod ? tile_.steps.after(step)
+                             : cuda::Step{step.left - 1, step.first - kKeys};
   }
 
-  FULMEN_DEVICE int row(int slab) const { return tile_.row + 16 * (kKTiles * warp_ + slab); }
+  FULMEN_DEVICE int row(int slab) const { return tile_.row + 16 * (kSlabs * warp_ + slab); }
   FULMEN_DEVICE cuda::HeldView<false> view(int slab, int slabs = 1) const {
     return {tile_.sequence, {row(slab), row(slab + slabs)}};
   }
@@ -112,13 +114,13 @@ class ForwardBlock {
   FULMEN_DEVICE cuda::ScorePlace place(const cuda::Step& step) const {
     return cuda::place_in<false>(step, row(0));
   }
-  FULMEN_DEVICE auto own_queries() const { return rows_of(shared_.q, 16 * kKTiles * warp_); }
+  FULMEN_DEVICE auto own_queries() const { return rows_of(shared_.q, 16 * kSlabs * warp_); }
 
   FULMEN_DEVICE void start(const cuda::Step& step) {
     const Rows queries = Rows::template of<false>(arguments_.q, tile_.sequence, tile_.result_head,
                                                   problem_.head_dim);
     copy_rows<kThreads>(shared_.q, queries.from(tile_.row));
-    if constexpr (kConfig.varied) {
+    if constexpr (kConfig.score_mod) {
       mod().open(problem_, mod_params_, tile_.sequence, tile_.index, tile_.result_head);
     }
     load_step(step, 0);
@@ -131,10 +133,10 @@ class ForwardBlock {
   FULMEN_DEVICE void load_step(const cuda::Step& step, int stage) {
     copy_rows<kThreads>(shared_.k[stage], keys_.from(step.first));
     if (kConfig.stages > 1) copy_rows<kThreads>(shared_.v[stage], values_.from(step.first));
-    if constexpr (kConfig.varied) mod().fetch(mod_params_, place(step));
+    if constexpr (kConfig.score_mod) mod().fetch(mod_params_, place(step));
   }
 
-  FULMEN_DEVICE void multiply_keys(Accumulator<kKeys> (&scores)[kKTiles], int stage) const {
+  FULMEN_DEVICE void multiply_keys(Accumulator<kKeys> (&scores)[kSlabs], int stage) const {
     clear(scores);
     if constexpr (kConfig.holds_queries) {
       multiply<kHeadDim>(scores, queries_, rows_of(shared_.k[stage]));
@@ -143,11 +145,11 @@ class ForwardBlock {
     }
   }
 
-  FULMEN_DEVICE void add_values(Accumulator<kKeys> (&scores)[kKTiles], float scale,
+  FULMEN_DEVICE void add_values(Accumulator<kKeys> (&scores)[kSlabs], float scale,
                                 const cuda::Step& step, int stage) {
-    HeldRows<T, kKTiles, kKeys> probs;
+    HeldRows<T, kSlabs, kKeys> probs;
 #pragma unroll
-    for (int slab = 0; slab < kKTiles; ++slab) {
+    for (int slab = 0; slab < kSlabs; ++slab) {
       const bool whole = view(slab).meets_all(step.first, kKeys);
       if (started_ && whole &&
           softmax_[slab].try_probs(scores[slab], scale * cuda::kLog2E, probs.slabs[slab])) {
@@ -158,7 +160,7 @@ class ForwardBlock {
       softmax_[slab].rebase(scores[slab], probs.slabs[slab], output_[slab]);
     }
     started_ = true;
-    if constexpr (kConfig.varied) mod().drop(mod_params_, probs.slabs[0], place(step));
+    if constexpr (kConfig.score_mod) mod().drop(mod_params_, probs.slabs[0], place(step));
     multiply<kKeys>(output_, probs, columns_of(shared_.v[stage]));
   }
 
@@ -166,11 +168,11 @@ class ForwardBlock {
     const Sequence& sequence = tile_.sequence;
     const float sink = cuda::sink_of(mod_params_.sinks, problem_, tile_.index, tile_.result_head);
     const float of_head =
-        kConfig.varied
+        kConfig.score_mod
             ? cuda::ResultFactors::of(problem_, mod_params_, tile_.index, tile_.kv_head).values
             : 1.0F;
 #pragma unroll
-    for (int slab = 0; slab < kKTiles; ++slab) {
+    for (int slab = 0; slab < kSlabs; ++slab) {
       float factor[2], lse[2];
       softmax_[slab].finish(factor, lse);
       cuda::add_sink(sink, factor, lse);
@@ -190,9 +192,9 @@ class ForwardBlock {
   int warp_;
   Rows keys_, values_;
 
-  cuda::Optional<kConfig.holds_queries, HeldRows<T, kKTiles, kHeadDim>> queries_;
-  Accumulator<kHeadDim> output_[kKTiles];
-  cuda::OnlineSoftmax softmax_[kKTiles];
+  cuda::Optional<kConfig.holds_queries, HeldRows<T, kSlabs, kHeadDim>> queries_;
+  Accumulator<kHeadDim> output_[kSlabs];
+  cuda::OnlineSoftmax softmax_[kSlabs];
   bool started_ = false;  ///< Whether the softmax has a reference.
 };
 

@@ -87,8 +87,8 @@ class KeyTiles {
                                  ceil_div(slot.sequence.k_len, keys_), result_heads(), section));
   }
 
-  [[nodiscard]] FULMEN_HOST_DEVICE ModKeyTile varied(const KeyTile& plain,
-                                                     const cuda::StepLists& lists) const {
+  [[nodiscard]] FULMEN_HOST_DEVICE ModKeyTile score_mod(const KeyTile& plain,
+                                                        const cuda::StepLists& lists) const {
     if (plain.steps.left == 0) return {};
     ModKeyTile tile{plain, cuda::steps_up_queries(plain.sequence, plain.key, plain.kv_head,
                                                   problem_.heads / problem_.kv_heads,

@@ -56,7 +56,7 @@ struct ModKeyWork : KeyWork {
         lists(cuda::make_step_lists(problem(), mod, tiles.cut(), memory, launch)) {}
 
   FULMEN_DEVICE ModKeyTile fetch(int step, int worker) const {
-    return tiles.varied(
+    return tiles.score_mod(
         plan == nullptr ? tiles.dense(dense_work(step, worker)) : KeyWork::fetch(step, worker),
         lists);
   }

@@ -1,4 +1,4 @@
-// kv_block_iterator.cuh for calls whose score modifier changes the scores.
+// kv_block_iterator.cuh for calls with a score modifier.
 #pragma once
 
 #include "kernels/cuda/attention/score_mod/single_mod.cuh"
@@ -144,7 +144,7 @@ class ModKvBlockIterator : public KvBlockIterator<kKeys> {
 
   /// How many of the next blocks hide nothing from the warpgroup, and have another such after them.
   /// For a score modifier with no lists.
-  FULMEN_DEVICE int plain_run(const QueryTile& tile, int warp) const {
+  FULMEN_DEVICE int unmasked_run(const QueryTile& tile, int warp) const {
     const int row = tile.row + warp / 4 * kGroupRows;
     const bool inside = row >= 0 && row + kGroupRows <= tile.sequence.q_len;
     if (!cuda::uniform(int{inside}) || this->key_ > this->seen_by_all_.end) return 0;

@@ -41,8 +41,8 @@ class QBlockIterator {
   }
 
   /// Turns raw products into probabilities.
-  FULMEN_DEVICE void weigh(Accumulator<kQueries>& scores, const KeyTile& tile, int first,
-                           float scale, const float* lse, bool careful) const {
+  FULMEN_DEVICE void to_probs(Accumulator<kQueries>& scores, const KeyTile& tile, int first,
+                              float scale, const float* lse, bool careful) const {
     if (!careful) {
       cuda::recompute_probs(scores, scale, cuda::ColumnValues{lse});
     } else {
@@ -59,7 +59,7 @@ class QBlockIterator {
   Range seeing_all_;
 };
 
-/// The same for calls whose score modifier changes the scores. It keeps the warp's score modifier
+/// The same for calls with a score modifier. It keeps the warp's score modifier
 /// in step, which is a ScoreMod, or just HeadTerms.
 template <int kQueries>
 class ModQBlockIterator {
@@ -93,7 +93,7 @@ class ModQBlockIterator {
 
   /// How many of the next steps hide nothing from the 64 keys from `first` on, and have another
   /// such in the same head after them. For a call with no lists.
-  FULMEN_DEVICE int plain_run(int first) const {
+  FULMEN_DEVICE int unmasked_run(int first) const {
     const Range keys{tile_->key + first, tile_->key + first + 64};
     const Range all = tile_->sequence.queries_seeing_all(keys);
     const int next = step_.first + kQueries;

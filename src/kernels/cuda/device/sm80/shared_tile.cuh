@@ -80,16 +80,16 @@ FULMEN_DEVICE Factor<Tile, true> columns_of(const Tile& tile, unsigned row = 0,
 }
 
 /// A left factor in registers, as slabs of 16 rows.
-template <typename T, int kKTiles, int kColumns>
+template <typename T, int kSlabs, int kColumns>
 struct HeldRows {
-  Operand<T, kColumns> slabs[kKTiles];
+  Operand<T, kColumns> slabs[kSlabs];
 
   FULMEN_DEVICE Fragment left(int slab, int step) const { return fragment_of(slabs[slab], step); }
 
   template <typename Source>
   FULMEN_DEVICE void read(const Source& source) {
 #pragma unroll
-    for (int slab = 0; slab < kKTiles; ++slab) {
+    for (int slab = 0; slab < kSlabs; ++slab) {
 #pragma unroll
       for (int step = 0; step < kColumns / 16; ++step) {
         const Fragment fragment = source.left(slab, step);
@@ -100,28 +100,28 @@ struct HeldRows {
   }
 };
 
-template <int kKTiles, int kColumns, typename Value>
-FULMEN_DEVICE void clear(Accumulator<kColumns, Value> (&sums)[kKTiles]) {
+template <int kSlabs, int kColumns, typename Value>
+FULMEN_DEVICE void clear(Accumulator<kColumns, Value> (&sums)[kSlabs]) {
 #pragma unroll
-  for (int slab = 0; slab < kKTiles; ++slab) sums[slab].clear();
+  for (int slab = 0; slab < kSlabs; ++slab) sums[slab].clear();
 }
 
 /// sums += left right, over kDepth elements. Each fragment is loaded once, so shared memory
 /// limits the speed less the more slabs there are.
-template <int kDepth, int kKTiles, int kColumns, typename Value, typename Left, typename Right>
-FULMEN_DEVICE void multiply(Accumulator<kColumns, Value> (&sums)[kKTiles], const Left& left,
+template <int kDepth, int kSlabs, int kColumns, typename Value, typename Left, typename Right>
+FULMEN_DEVICE void multiply(Accumulator<kColumns, Value> (&sums)[kSlabs], const Left& left,
                             const Right& right) {
   using T = typename Right::Element;
 #pragma unroll
   for (int step = 0; step < kDepth * static_cast<int>(sizeof(T)) / 32; ++step) {
-    Fragment rows[kKTiles];
+    Fragment rows[kSlabs];
 #pragma unroll
-    for (int slab = 0; slab < kKTiles; ++slab) rows[slab] = left.left(slab, step);
+    for (int slab = 0; slab < kSlabs; ++slab) rows[slab] = left.left(slab, step);
 #pragma unroll
     for (int group = 0; group < kColumns / 16; ++group) {
       const Fragment columns = right.right(group, step);
 #pragma unroll
-      for (int slab = 0; slab < kKTiles; ++slab) {
+      for (int slab = 0; slab < kSlabs; ++slab) {
         mma<T>(&sums[slab].values[8 * group], rows[slab], columns);
       }
     }

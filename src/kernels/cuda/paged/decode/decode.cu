@@ -58,8 +58,8 @@ PagedRoute route_of(const PagedAttentionParams& params, const ScoreModParams& mo
   const AttentionProblem& problem = params.problem;
   if (!suits_decode_kernels(params, mod_params)) return {false, true};
   if (has_only_decode_rows(problem)) return {true, false};
-  // Mixed kernels can't dequantise FP8 at the speed of memory. Over this many bytes, that outweighs
-  // two more launches.
+  // Unified kernels can't dequantise FP8 at the speed of memory. Over this many bytes, that
+  // outweighs two more launches.
   constexpr double kLeastBytes = 32 << 20;
   const double bytes =
       2.0 * (problem.batch - 1) * params.cache.table.capacity * problem.kv_heads * problem.head_dim;

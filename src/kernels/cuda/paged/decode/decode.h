@@ -40,9 +40,9 @@ inline DecodeConfig decode_config(const PagedAttentionParams& params) {
 /// With both, the kernels for few rows take the decode steps and a backend's unified kernel the
 /// rest.
 struct PagedRoute {
-  bool few_rows, mixed;
+  bool decode, unified;
 
-  [[nodiscard]] int least_unified_rows() const { return few_rows ? kDecodeRows + 1 : 0; }
+  [[nodiscard]] int least_unified_rows() const { return decode ? kDecodeRows + 1 : 0; }
 };
 
 PagedRoute route_of(const PagedAttentionParams& params, const ScoreModParams& mod_params);

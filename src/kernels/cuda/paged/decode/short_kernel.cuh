@@ -51,7 +51,7 @@ FULMEN_DEVICE void merge_cluster(const ShortArguments& arguments,
     const RowPart own{{__uint_as_float(sums.x), __uint_as_float(sums.y), __uint_as_float(sums.z),
                        __uint_as_float(sums.w)},
                       {__uint_as_float(probs.x), __uint_as_float(probs.y)}};
-    const RowPart all = own.over_team(arguments.parts, arguments.call.score_scale(kv_head));
+    const RowPart all = own.over_lanes(arguments.parts, arguments.call.score_scale(kv_head));
     if (exists && source == 0) arguments.call.finish(rows, row, kv_head, column, all);
   }
   if (arguments.parts > 1) meet_cluster();

@@ -81,7 +81,7 @@ class DecodeWarp {
       const int key = first + lane_index() % 4 * 2;
       if (call_.modifies_scores) change(scores, key);
       mask(scores, key);
-      weigh(scores);
+      to_probs(scores);
       multiply_values(scores);
       if (more) load_values();
     }
@@ -241,7 +241,7 @@ class DecodeWarp {
     }
   }
 
-  FULMEN_DEVICE void weigh(float (&scores)[4 * kTiles]) {
+  FULMEN_DEVICE void to_probs(float (&scores)[4 * kTiles]) {
     float top = reference_;
 #pragma unroll
     for (int i = 0; i < 4 * kTiles; ++i) top = fmaxf(top, scores[i]);
@@ -308,7 +308,7 @@ class DecodeWarp {
   float sum_ = 0.0F;  ///< This lane's share.
 };
 
-/// Folds what a block's warps wrote.
+/// Merges what a block's warps wrote.
 template <int kRowFloats>
 FULMEN_DEVICE RowPart merge_warps(const float (&results)[kDecodeWarps][kDecodeRows][kRowFloats],
                                   int row, int column, ScoreScale scale) {
@@ -317,7 +317,7 @@ FULMEN_DEVICE RowPart merge_warps(const float (&results)[kDecodeWarps][kDecodeRo
   for (int warp = 0; warp < kDecodeWarps; ++warp) {
     const float* result = results[warp][row];
     const float4 later = *reinterpret_cast<const float4*>(result + column);
-    const auto blend = part.probs.fold({result[kRowFloats - 4], result[kRowFloats - 3]}, scale);
+    const auto blend = part.probs.merge({result[kRowFloats - 4], result[kRowFloats - 3]}, scale);
     part.sums = {blend(part.sums.x, later.x), blend(part.sums.y, later.y),
                  blend(part.sums.z, later.z), blend(part.sums.w, later.w)};
   }

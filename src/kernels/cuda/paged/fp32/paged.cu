@@ -55,13 +55,13 @@ class PagedBlock {
   FULMEN_DEVICE PagedBlock(const PagedArguments& arguments, const cuda::WorkItem& item)
       : call_(arguments.call),
         item_(item),
-        walk_(sizeof(cuda::WorkLoop), arguments.resident),
-        row_(walk_.warp_row()),
+        mainloop_(sizeof(cuda::WorkLoop), arguments.resident),
+        row_(mainloop_.warp_row()),
         scale_(call_.score_scale(item.kv_head)),
         seen_(call_.seen_by(item, row_, 16)) {}
 
   FULMEN_DEVICE void run() {
-    walk_.keep_own_rows(factors());
+    mainloop_.keep_own_rows(factors());
     const int end = item_.blocks.end * kStepRows;
 #pragma unroll 1
     for (int column = 0; column < call_.out.head_dim; column += kConfig.width) {
@@ -70,7 +70,7 @@ class PagedBlock {
 #pragma unroll 1
       for (int key = item_.blocks.begin * kStepRows, slot = item_.slot; key < end;) {
         const Range keys{key, call_.plan.end_of_split(key, end)};
-        Walk<kConfig>::Results sums = {};
+        Mainloop<kConfig>::Results sums = {};
         Softmax softmax;
         sum_split(keys, column, sums, softmax);
         key = keys.end;
@@ -79,8 +79,8 @@ class PagedBlock {
           store_partial(sums[0], own, slot++, column);
           continue;
         }
-        const cuda::RowProbs::Blend blends[] = {probs[0].fold(own[0], scale_),
-                                                probs[1].fold(own[1], scale_)};
+        const cuda::RowProbs::Blend blends[] = {probs[0].merge(own[0], scale_),
+                                                probs[1].merge(own[1], scale_)};
 #pragma unroll
         for (int i = 0; i < folded.kSize; ++i)
           folded[i] = blends[cuda::fragment_half(i)](folded[i], sums[0][i]);
@@ -119,24 +119,24 @@ class PagedBlock {
     return {{call_.q, dim, {*this}}, {call_.k, dim, {*this, call_.k}}, 0};
   }
 
-  FULMEN_DEVICE void sum_split(Range keys, int column, Walk<kConfig>::Results& sums,
+  FULMEN_DEVICE void sum_split(Range keys, int column, Mainloop<kConfig>::Results& sums,
                                Softmax& softmax) {
     const GatheredRows<SlotStart> values{call_.v, call_.out.head_dim, {*this, call_.v}};
-    walk_.start_multiply(factors(), keys.begin);
+    mainloop_.start_multiply(factors(), keys.begin);
 #pragma unroll 1
     for (int key = keys.begin; key < keys.end; key += kStepRows) {
       const bool active = seen_.meets(key, kStepRows);
-      Walk<kConfig>::Scores scores;
-      Walk<kConfig>::RowFactors rescales;
-      walk_.multiply<cuda::ScoreProduct<>>(scores, factors(), key, active,
-                                           [&] { walk_.start_accumulate(values, key, column); });
+      Mainloop<kConfig>::Scores scores;
+      Mainloop<kConfig>::RowFactors rescales;
+      mainloop_.multiply<cuda::ScoreProduct<>>(
+          scores, factors(), key, active, [&] { mainloop_.start_accumulate(values, key, column); });
       if (active) {
         call_.modify_and_mask<true>(scores[0], item_, seen_, row_, key, scale_);
         scores[0].scale_rows({scale_.sign, scale_.sign});
-        softmax.weigh(scores[0], scale_, rescales[0]);
+        softmax.to_probs(scores[0], scale_, rescales[0]);
       }
-      walk_.accumulate(sums, rescales, scores, values, key, column, active, [&] {
-        if (key + kStepRows < keys.end) walk_.start_multiply(factors(), key + kStepRows);
+      mainloop_.accumulate(sums, rescales, scores, values, key, column, active, [&] {
+        if (key + kStepRows < keys.end) mainloop_.start_multiply(factors(), key + kStepRows);
       });
     }
   }
@@ -179,7 +179,7 @@ class PagedBlock {
 
   const cuda::PagedCall& call_;
   const cuda::WorkItem& item_;
-  Walk<kConfig> walk_;
+  Mainloop<kConfig> mainloop_;
   int row_;  ///< The warp's first.
   cuda::ScoreScale scale_;
   cuda::Seen seen_;

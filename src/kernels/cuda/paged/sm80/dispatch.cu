@@ -11,7 +11,7 @@ namespace {
 template <typename Visit>
 void with_unified(const PagedAttentionParams& params, const ScoreModParams& mod_params,
                   cuda::PagedRoute route, const cuda::Launch& launch, const Visit& visit) {
-  if (!route.mixed) return;
+  if (!route.unified) return;
   cuda::with_kernel<FULMEN_HEAD_DIMS>(params.q.dtype,
                                       max(params.problem.head_dim, mod_params.value_dim),
                                       [&]<typename T, int kHeadDim>() {
@@ -23,7 +23,7 @@ void with_unified(const PagedAttentionParams& params, const ScoreModParams& mod_
 std::size_t workspace(const PagedAttentionParams& params, const ScoreModParams& mod_params,
                       const cuda::Launch& launch) {
   const cuda::PagedRoute route = cuda::route_of(params, mod_params);
-  std::size_t bytes = route.few_rows ? cuda::decode_workspace(params, launch) : 0;
+  std::size_t bytes = route.decode ? cuda::decode_workspace(params, launch) : 0;
   with_unified(params, mod_params, route, launch, [&]<typename, int>(const UnifiedPlan& plan) {
     bytes = max(bytes, plan.workspace.bytes + plan.merge_bytes);
   });
@@ -33,7 +33,7 @@ std::size_t workspace(const PagedAttentionParams& params, const ScoreModParams& 
 void run(const PagedAttentionParams& params, const ScoreModParams& mod_params,
          const cuda::Launch& launch) {
   const cuda::PagedRoute route = cuda::route_of(params, mod_params);
-  if (route.few_rows) cuda::launch_decode_kernels(params, mod_params, launch);
+  if (route.decode) cuda::launch_decode_kernels(params, mod_params, launch);
   with_unified(params, mod_params, route, launch,
                [&]<typename T, int kHeadDim>(const UnifiedPlan& plan) {
                  launch_paged<T, kHeadDim>(params, mod_params, plan, launch);

@@ -20,7 +20,7 @@ namespace fulmen::kernels::sm80 {
 
 struct PagedArguments {
   cuda::PagedCall call;
-  float4* folds;
+  float4* merged;
   int stages;
 };
 
@@ -110,7 +110,7 @@ class PagedBlock {
     for (int i = 1; i < arguments_.stages; ++i) loader_.load();
     const cuda::ScoreScale scale = call_.score_scale(item_.kv_head);
     const cuda::Seen seen = call_.seen_by(item_, row, 16);
-    float4* room = arguments_.folds + (blockIdx.x * kPagedWarps + warp_) * Results::kWarpWords;
+    float4* room = arguments_.merged + (blockIdx.x * kPagedWarps + warp_) * Results::kWarpWords;
     Results results;
     results.open_item();
 
@@ -127,7 +127,7 @@ class PagedBlock {
           Accumulator<kKeys> scores[1] = {};
           multiply<kHeadDim>(scores, rows_of(shared().q, row), rows_of(keys));
           call_.modify_and_mask(scores[0], item_, seen, row, key, scale);
-          softmax.weigh(scores[0], scale, probs.slabs[0], output[0], call_.slopes.present());
+          softmax.to_probs(scores[0], scale, probs.slabs[0], output[0], call_.slopes.present());
         }
         const Block& values = take_block();
         if (seen.meets(key, kKeys)) multiply<kKeys>(output, probs, columns_of(values));
@@ -191,9 +191,9 @@ template <typename T, int kHeadDim>
 void launch_paged(const PagedAttentionParams& params, const ScoreModParams& mod_params,
                   const UnifiedPlan& plan, const cuda::Launch& launch) {
   static_assert(sizeof(cuda::WorkLoop) <= kSchedulerBytes);
-  char* folds = static_cast<char*>(params.workspace) + plan.workspace.bytes;
+  char* merged = static_cast<char*>(params.workspace) + plan.workspace.bytes;
   const PagedArguments arguments{{params, mod_params, plan.schedule, plan.workspace},
-                                 reinterpret_cast<float4*>(folds),
+                                 reinterpret_cast<float4*>(merged),
                                  plan.stages};
   cuda::launch_items<paged_kernel<T, kHeadDim>>(arguments, 32 * kPagedWarps, plan.shared_bytes,
                                                 launch);

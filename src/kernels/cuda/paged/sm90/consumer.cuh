@@ -19,7 +19,7 @@ class PagedConsumer {
         warp_(warp),
         items_(shared.queue.pipeline),
         blocks_(shared.pipeline),
-        turns_(warp / 4) {}
+        ping_pong_(warp / 4) {}
 
   FULMEN_DEVICE void run() {
     load_queries(items_);
@@ -32,7 +32,7 @@ class PagedConsumer {
     for (bool more = true; more;) {
       const int split_end = call_.plan.end_of_split(key_, end_);
       for (;; next_block(seen(), [&] { return seen(); })) {
-        weigh_block();
+        softmax_block();
         // Most blocks take this loop, which has no code to jump over.
         const int plain_end = seen_.meets_all(key_, kKeys) && !call_.modifies_scores
                                   ? min(seen_.by_all.end, min(split_end, end_ - kKeys))
@@ -40,7 +40,7 @@ class PagedConsumer {
         while (key_ + 2 * kKeys <= plain_end) {
           next_block(true, [] { return true; });
           await_scores();
-          softmax_.weigh(scores_, scale_, probs_, output_);
+          softmax_.to_probs(scores_, scale_, probs_, output_);
         }
         if (key_ + kKeys == split_end) break;
       }
@@ -124,7 +124,7 @@ class PagedConsumer {
     if (with_values && with_keys) blocks_.next().wait_full();
     keys_stage_ = with_values ? blocks_.next().stage() : blocks_.stage();
     fence_shared_for_async();
-    turns_.wait();
+    ping_pong_.wait();
   }
 
   template <typename IsSeen>
@@ -158,7 +158,7 @@ class PagedConsumer {
   /// Waits for the output, behind which kPending groups of products were issued.
   template <int kPending>
   FULMEN_DEVICE void end_turn() {
-    turns_.pass();
+    ping_pong_.pass();
     wgmma_wait<kPending>();
   }
 
@@ -174,7 +174,7 @@ class PagedConsumer {
   }
 
   /// The next work item's queries arrive during this one's last softmax.
-  FULMEN_DEVICE void weigh_block() {
+  FULMEN_DEVICE void softmax_block() {
     await_scores();
     if (key_ + kKeys == end_) {
       named_sync(kQueryBarrier + row_group(), kQueryThreads);
@@ -182,15 +182,15 @@ class PagedConsumer {
     }
     if (!seen()) return;
     call_.modify_and_mask(scores_, item(), seen_, first_row(), key_, scale_);
-    softmax_.weigh(scores_, scale_, probs_, output_, call_.slopes.present());
+    softmax_.to_probs(scores_, scale_, probs_, output_, call_.slopes.present());
   }
 
   /// Puts the warp's result over one split where it belongs, and starts afresh.
   FULMEN_DEVICE void close_split(bool more) {
     constexpr int kWarpWords = decltype(results_)::kWarpWords;
-    float4* room = arguments_.folds == nullptr
+    float4* room = arguments_.merged == nullptr
                        ? reinterpret_cast<float4*>(shared_.raw)
-                       : arguments_.folds + blockIdx.x * Shared::kWarps * kWarpWords;
+                       : arguments_.merged + blockIdx.x * Shared::kWarps * kWarpWords;
     results_.template close<T>(call_, item(), first_row(), first_column(), scale_, softmax_,
                                output_, room + warp_ * kWarpWords, more);
     output_.clear();
@@ -205,7 +205,7 @@ class PagedConsumer {
   WorkQueue::Reader items_;
   Cursor<kConfig.stages> blocks_;  ///< The first that the warp has not released.
   int keys_stage_;                 ///< Of this turn.
-  PingPong<kConfig.groups> turns_;
+  PingPong<kConfig.groups> ping_pong_;
 
   int key_;  ///< The first of the block in `scores_`.
   int end_;  ///< Of the work item's blocks.

@@ -11,8 +11,9 @@ namespace {
 
 using Route = cuda::PagedRoute;
 
-/// A single key/value head with more query heads than a tile has rows, as in latent attention, acts
-/// as several at the same address. Their blocks then read the same keys at the same time.
+/// A single key/value head with more query heads than a tile has rows, as in latent attention
+/// (MLA), acts as several at the same address. Their blocks then read the same keys at the same
+/// time.
 PagedAttentionParams with_groups_that_fit(PagedAttentionParams params, int tile_rows) {
   AttentionProblem& problem = params.problem;
   const int copies = ceil_div(problem.heads, tile_rows);
@@ -27,7 +28,7 @@ PagedAttentionParams with_groups_that_fit(PagedAttentionParams params, int tile_
 template <typename Visit>
 void with_unified(const PagedAttentionParams& params, const ScoreModParams& mod_params, Route route,
                   const cuda::Launch& launch, const Visit& visit) {
-  if (!route.mixed) return;
+  if (!route.unified) return;
   cuda::with_kernel<FULMEN_HEAD_DIMS, kMaxWideKeyDim>(
       params.q.dtype, max(params.problem.head_dim, mod_params.value_dim),
       [&]<typename T, int kHeadDim>() {
@@ -43,7 +44,7 @@ std::size_t paged_attention_workspace(const PagedAttentionParams& params,
                                       const ScoreModParams& mod_params,
                                       const cuda::Launch& launch) {
   const Route route = cuda::route_of(params, mod_params);
-  std::size_t bytes = route.few_rows ? cuda::decode_workspace(params, launch) : 0;
+  std::size_t bytes = route.decode ? cuda::decode_workspace(params, launch) : 0;
   with_unified(params, mod_params, route, launch,
                [&]<typename, int>(const PagedAttentionParams&, const UnifiedPlan& plan) {
                  bytes = max(bytes, plan.workspace.bytes + plan.merge_bytes);
@@ -54,7 +55,7 @@ std::size_t paged_attention_workspace(const PagedAttentionParams& params,
 void paged_attention(const PagedAttentionParams& params, const ScoreModParams& mod_params,
                      const cuda::Launch& launch) {
   const Route route = cuda::route_of(params, mod_params);
-  if (route.few_rows) cuda::launch_decode_kernels(params, mod_params, launch);
+  if (route.decode) cuda::launch_decode_kernels(params, mod_params, launch);
   with_unified(
       params, mod_params, route, launch,
       [&]<typename T, int kHeadDim>(const PagedAttentionParams& fitted, const UnifiedPlan& plan) {

@@ -90,12 +90,12 @@ void launch_paged(const PagedAttentionParams& params, const ScoreModParams& mod_
     const Box box{kConfig.box_rows(), Shared::Block::kPanelColumns};
     return by_tma ? make_tensor_map(tensor, shape, false, box) : CUtensorMap{};
   };
-  char* folds = static_cast<char*>(params.workspace) + plan.workspace.bytes;
+  char* merged = static_cast<char*>(params.workspace) + plan.workspace.bytes;
   PagedArguments arguments{
       .k_map = map_of(cache.k, keys),
       .v_map = map_of(cache.v, values),
       .call = {params, mod_params, plan.schedule, plan.workspace},
-      .folds = plan.merge_bytes > 0 ? reinterpret_cast<float4*>(folds) : nullptr,
+      .merged = plan.merge_bytes > 0 ? reinterpret_cast<float4*>(merged) : nullptr,
       .by_tma = by_tma,
       .values_in_keys = kConfig.wide() && values_lie_in_keys(params, mod_params),
       .direct = plan.direct_parts > 0,

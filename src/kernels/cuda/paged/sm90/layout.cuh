@@ -19,7 +19,7 @@ struct DirectPlace {
 struct PagedArguments {
   CUtensorMap k_map, v_map;
   cuda::PagedCall call;
-  float4* folds;  ///< Where shared memory has no room for them.
+  float4* merged;  ///< Where shared memory has no room for them.
   bool by_tma;
   bool values_in_keys;  ///< A key starts with its value, so one block serves as both.
   bool direct;

@@ -40,7 +40,7 @@ class PagedLoader {
     cuda::wait_chunks<0>();
     if (!is_fp8()) return;
 #pragma unroll 1
-    for (int turn = max(turn_ - kRawLead, 0); turn < turn_; ++turn) widen(turn);
+    for (int turn = max(turn_ - kRawLead, 0); turn < turn_; ++turn) dequantize(turn);
   }
 
  private:
@@ -158,14 +158,14 @@ class PagedLoader {
   }
 
   /// Where in a block the first half that a lane writes goes. The other lies beside it.
-  FULMEN_DEVICE int widened_offset(RawPlace place) const {
+  FULMEN_DEVICE int dequantized_offset(RawPlace place) const {
     return Block::offset(warp_ * kRows + place.row, 16 * place.chunk + (swaps(place) ? 8 : 0));
   }
 
   FULMEN_DEVICE uint4* raw_chunk(int turn, int step, RawPlace place) const {
     if constexpr (kWide) {
       return reinterpret_cast<uint4*>(shared_.blocks[cursor_at(turn).stage()].bytes +
-                                      widened_offset(place));
+                                      dequantized_offset(place));
     } else {
       return shared_.raw + turn % kRawLead * kRawSteps * kWarpgroup + threadIdx.x +
              step * kWarpgroup;
@@ -176,7 +176,7 @@ class PagedLoader {
   FULMEN_DEVICE void load_raw(const cuda::RowSource& pool, const char* start) {
     if (turn_ >= kRawLead) {
       cuda::wait_chunks<kRawLead - 1>();
-      widen(turn_ - kRawLead);
+      dequantize(turn_ - kRawLead);
     }
     if (kWide) claim(turn_);
     cuda::gather_rows<kRows, kRawChunks>(pool, start, [&](int step, RawPlace place) {
@@ -185,7 +185,7 @@ class PagedLoader {
     cuda::commit_chunks();
   }
 
-  FULMEN_DEVICE void widen(int turn) {
+  FULMEN_DEVICE void dequantize(int turn) {
     constexpr int kAhead = min(kRawSteps, 2);
     const unsigned lane = cuda::fresh_lane();
     uint4 chunks[kRawSteps];
@@ -201,14 +201,14 @@ class PagedLoader {
       const RawPlace place(step, lane);
       uint4 bytes = chunks[step];
       if (swaps(place)) bytes = {bytes.z, bytes.w, bytes.x, bytes.y};
-      const std::uint32_t first = block + widened_offset(place);
-      cuda::store_chunk(first, widened(bytes.x, bytes.y));
-      cuda::store_chunk(first ^ 16, widened(bytes.z, bytes.w));
+      const std::uint32_t first = block + dequantized_offset(place);
+      cuda::store_chunk(first, dequantized(bytes.x, bytes.y));
+      cuda::store_chunk(first ^ 16, dequantized(bytes.z, bytes.w));
     }
     cursor_at(turn).full().arrive_as_warp();
   }
 
-  static FULMEN_DEVICE uint4 widened(std::uint32_t low, std::uint32_t high) {
+  static FULMEN_DEVICE uint4 dequantized(std::uint32_t low, std::uint32_t high) {
     const uint2 first = cuda::dequantize_fp8<T>(low);
     const uint2 second = cuda::dequantize_fp8<T>(high);
     return {first.x, first.y, second.x, second.y};

@@ -47,7 +47,7 @@ struct Shared {
   };
 
   Stage stages[kStages];
-  Term::Mod hooks[kWarps];
+  Term::Mod mods[kWarps];
   TileQueue<Task> queue;
   Pipeline<kStages> pipeline;
 };
@@ -134,10 +134,10 @@ FULMEN_DEVICE void sum_terms(const Arguments& arguments, Shared<T>& shared, int 
       sums.clear();
       continue;
     }
-    Term term(call, shared.hooks[warp], cuda::uniform(task.batch), cuda::uniform(task.head), query,
+    Term term(call, shared.mods[warp], cuda::uniform(task.batch), cuda::uniform(task.head), query,
               key);
     Scores probs = product(call.problem.head_dim);
-    term.weigh(probs);
+    term.to_probs(probs);
     hold(probs);
     Scores dprobs = product(call.mod_params.value_dim);
     term.add_to(sums, probs, dprobs);

@@ -45,7 +45,7 @@ struct BackwardConfig {
   DkvConfig dkv;
   DqConfig dq;  ///< Unused when `dkv` computes dq as well.
   ScoreClass scores = ScoreClass::kPlain;
-  bool drops = false;  ///< Together, which has no score modifier, can do dropout.
+  bool drops = false;  ///< The fused-dq kernel, which has no ScoreMod, can do dropout.
 
   [[nodiscard]] constexpr cuda::BackwardCuts cuts() const {
     if (dkv.with_dq()) return {dkv.keys(), dkv.queries, 0, 0, head_dim};
@@ -92,7 +92,7 @@ constexpr BackwardConfig two_pass_config(int head_dim, ScoreClass scores) {
   return config;
 }
 
-/// Running together saves two products in seven, but clears, adds to and reads back fp32 sums for
+/// Fusing dq saves two products in seven, but clears, adds to and reads back fp32 sums for
 /// every query, however few keys it sees, and for the padding of every sequence.
 /// The sums of a group of heads stay in L2 only while its tiles walk in step, which planned tiles
 /// don't.

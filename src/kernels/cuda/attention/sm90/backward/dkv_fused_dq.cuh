@@ -1,4 +1,4 @@
-// dk, dv and dq together. Each warpgroup takes 64 of the tile's keys.
+// dk and dv with dq fused in. Each warpgroup takes 64 of the tile's keys.
 //
 // A step has two turns. In the first a warpgroup issues dP^T = V dO^T and dV += P^T dO, and then
 // makes dS^T. In the second it issues S^T = K Q^T for the next step and dK += dS^T Q, and then
@@ -31,44 +31,44 @@ class FusedDqConsumer {
         values_(shared.v_pipeline),
         queries_(shared.q_pipeline),
         douts_(shared.do_pipeline),
-        turns_(warp / 4) {}
+        ping_pong_(warp / 4) {}
 
   FULMEN_DEVICE void run() {
-    if (!walk_.open(shared_.queue.wait(tiles_), warp_ * 16)) return;
+    if (!iterator_.open(shared_.queue.wait(tiles_), warp_ * 16)) return;
     dk_.clear();
     dv_.clear();
     signal_group_0(kScoresRead);
     keys_.wait_full();
     queries_.wait_full();
-    turns_.wait();
+    ping_pong_.wait();
     issue_scores(keys_, queries_);
-    turns_.pass();
-    weigh<0>(tiles_, queries_);
+    ping_pong_.pass();
+    to_probs<0>(tiles_, queries_);
 
     for (bool first = true, more = true; more;) {
       differentiate(first);
 
       // After the last tile, the scores of a step that doesn't exist are made and ignored.
       const std::int64_t dq_row = scratch_row();
-      first = walk_.last();
+      first = iterator_.last();
       const auto next_tile = first ? tiles_.next() : tiles_;
       const auto next_keys = first ? keys_.next() : keys_;
       if (first) {
         if (kConfig.drops) dv_.scale_rows({arguments_.dropout.factor, arguments_.dropout.factor});
         store_key_gradient<T>(dv_, arguments_.dv, tile(), warp_ * 16);
-        more = walk_.open(shared_.queue.wait(next_tile), warp_ * 16);
+        more = iterator_.open(shared_.queue.wait(next_tile), warp_ * 16);
         if (more) next_keys.wait_full();
       } else {
-        walk_.advance();
+        iterator_.advance();
       }
       if (more) queries_.next().wait_full();
-      turns_.wait();
+      ping_pong_.wait();
       issue_scores(next_keys, queries_.next());
       issue_dk();
       issue_dq();
-      turns_.pass();
+      ping_pong_.pass();
       // This waits for dK too, so that P can take the registers of dS.
-      weigh<1>(next_tile, queries_.next());
+      to_probs<1>(next_tile, queries_.next());
       wgmma_wait<1>(dk_, dscores_);
       queries_.release();
       add_dq(dq_row);
@@ -95,8 +95,8 @@ class FusedDqConsumer {
   }
 
   FULMEN_DEVICE std::int64_t scratch_row() const {
-    return arguments_.statistics.rows.start(walk_.steps().head,
-                                            tile().scratch_block + walk_.steps().block);
+    return arguments_.statistics.rows.start(iterator_.steps().head,
+                                            tile().scratch_block + iterator_.steps().block);
   }
 
   /// scores = K Q^T
@@ -125,12 +125,12 @@ class FusedDqConsumer {
 
   /// Waits for the scores, with kPending later groups of products still running, and makes P^T.
   template <int kPending, typename Queries>
-  FULMEN_DEVICE void weigh(const TileReader& tile, const Queries& queries) {
+  FULMEN_DEVICE void to_probs(const TileReader& tile, const Queries& queries) {
     const auto& lse = shared_.lse[queries.stage()];
-    const bool careful = walk_.needs_care(lse);
+    const bool careful = iterator_.needs_care(lse);
     wgmma_wait<kPending>(scores_);
-    walk_.weigh(scores_, shared_.queue.at(tile), warp_ * 16, arguments_.work.problem().scale, lse,
-                careful);
+    iterator_.to_probs(scores_, shared_.queue.at(tile), warp_ * 16, arguments_.work.problem().scale,
+                       lse, careful);
     probs_.round_from(scores_);
     hold(probs_);
   }
@@ -139,17 +139,17 @@ class FusedDqConsumer {
   FULMEN_DEVICE void first_turn(Operand<T, kQueries>& probs) {
     const auto& dout = shared_.dout[douts_.stage()];
     if (kConfig.drops) hold(probs);
-    turns_.wait();
+    ping_pong_.wait();
     wgmma_fence(scores_, dv_, probs);
     multiply(scores_, rows_of(shared_.v[values_.stage()], group() * 64), rows_of(dout),
              Sum::kReplace);
     wgmma_commit();
     multiply(dv_, probs, columns_of(dout), Sum::kAdd);
     wgmma_commit();
-    turns_.pass();
+    ping_pong_.pass();
 
     wgmma_wait<1>(scores_);
-    if (walk_.last()) values_.release();
+    if (iterator_.last()) values_.release();
   }
 
   /// The step's first turn, and dS^T.
@@ -219,10 +219,10 @@ class FusedDqConsumer {
   Cursor<kConfig.dkv.v_stages> values_;
   Cursor<kConfig.dkv.q_stages> queries_;
   Cursor<kConfig.dkv.do_stages> douts_;
-  PingPong<2> turns_;
+  PingPong<2> ping_pong_;
   static_assert(kConfig.dkv.k_stages > 1, "a tile's keys are held into the next tile's first step");
 
-  QBlockIterator<kQueries> walk_;
+  QBlockIterator<kQueries> iterator_;
   Accumulator<kQueries> scores_;  ///< S^T, and later dP^T.
   Operand<T, kQueries> probs_, dscores_;
   Accumulator<kHeadDim> dk_, dv_;

@@ -19,7 +19,7 @@ struct DkvArguments {
   cuda::QueryStatistics statistics;
   float* dq_sums;
   cuda::RowSink dk, dv;
-  cuda::SingleOption sole;
+  cuda::SingleOption single_option;
   DropoutPlan dropout;
 };
 
@@ -46,8 +46,9 @@ struct DkvShared {
   static constexpr int kHandovers = 2;
   using Tile = typename KeyWorkFor<has_score_mod(kConfig.scores)>::Tile;
   using Queue = TileQueue<Tile>;
-  using Walk = std::conditional_t<has_score_mod(kConfig.scores), ModQBlockIterator<kDkv.queries>,
-                                  QBlockIterator<kDkv.queries>>;
+  using Iterator =
+      std::conditional_t<has_score_mod(kConfig.scores), ModQBlockIterator<kDkv.queries>,
+                         QBlockIterator<kDkv.queries>>;
   using Keys = SharedTile<T, kDkv.keys(), kConfig.head_dim>;
   using Block = SharedTile<T, kDkv.queries, kConfig.head_dim>;
 

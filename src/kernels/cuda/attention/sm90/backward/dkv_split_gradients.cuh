@@ -31,36 +31,36 @@ class RoleConsumer {
         scored_(scored_ring().pipeline),
         summed_(summed_ring().pipeline),
         handover_(shared.prob_pipeline),
-        turns_(kValues ? 0 : 1) {}
+        ping_pong_(kValues ? 0 : 1) {}
 
   FULMEN_DEVICE void run() {
     if (!open_tile(tiles_)) return;
     gradient_.clear();
     held_.wait_full();
     scored_.wait_full();
-    turns_.wait();
+    ping_pong_.wait();
     issue_scores();
-    turns_.pass();
+    ping_pong_.pass();
     make_operand();
 
     for (;;) {
       // After the last tile, the scores of a step that doesn't exist are made and ignored.
-      const bool first = walk_.last();
+      const bool first = iterator_.last();
       bool more = true;
       if (first) {
         more = open_tile(tiles_.next());
       } else {
-        walk_.advance();
+        iterator_.advance();
       }
       summed_.wait_full();
-      turns_.wait();
+      ping_pong_.wait();
       wgmma_fence(gradient_, factor_);
       multiply(gradient_, factor_, columns_of(summed_ring().blocks[summed_.stage()]), Sum::kAdd);
       wgmma_commit();
       if (first && more) held_.wait_full();
       if (more) scored_.wait_full();
       issue_scores();
-      turns_.pass();
+      ping_pong_.pass();
       wgmma_wait<1>(gradient_, factor_);
       summed_.release();
       if (first) close_tile();
@@ -103,9 +103,9 @@ class RoleConsumer {
   FULMEN_DEVICE bool open_tile(const TileReader& cursor) {
     const auto& tile = shared_.queue.wait(cursor);
     if constexpr (has_score_mod(kConfig.scores)) {
-      return walk_.open(arguments_.work, tile, warp_ * 16, mod());
+      return iterator_.open(arguments_.work, tile, warp_ * 16, mod());
     } else {
-      return walk_.open(tile, warp_ * 16);
+      return iterator_.open(tile, warp_ * 16);
     }
   }
 
@@ -120,11 +120,11 @@ class RoleConsumer {
   FULMEN_DEVICE void make_operand() requires(!has_score_mod(kConfig.scores)) {
     const auto& statistics = scored_ring().statistics[scored_.stage()];
     if constexpr (kValues) {
-      const bool careful = walk_.needs_care(statistics);
+      const bool careful = iterator_.needs_care(statistics);
       handover_.wait_empty();
       await_scores();
-      walk_.weigh(scores_, shared_.queue.at(tiles_), warp_ * 16, arguments_.work.problem().scale,
-                  statistics, careful);
+      iterator_.to_probs(scores_, shared_.queue.at(tiles_), warp_ * 16,
+                         arguments_.work.problem().scale, statistics, careful);
       factor_.round_from(scores_);
       give_probs();
     } else {
@@ -139,14 +139,14 @@ class RoleConsumer {
   FULMEN_DEVICE void make_operand() requires(has_score_mod(kConfig.scores)) {
     const ScoreModParams& mod_params = arguments_.work.mod_params;
     const cuda::ColumnValues statistics{scored_ring().statistics[scored_.stage()]};
-    const auto dropped = mod().dropped(mod_params, walk_.place());
+    const auto dropped = mod().dropped(mod_params, iterator_.place());
     await_scores();
     if constexpr (kValues) {
       Accumulator<kQueries> sloped;
       for (float& slope : sloped.values) slope = 1.0F;
       mod().recompute(
-          mod_params, scores_, walk_.place(), statistics,
-          [&](Accumulator<kQueries>& scores) { walk_.hide(scores); },
+          mod_params, scores_, iterator_.place(), statistics,
+          [&](Accumulator<kQueries>& scores) { iterator_.hide(scores); },
           [&](int i, float slope) { sloped[i] = slope; });
 #pragma unroll
       for (int i = 0; i < sloped.kSize; ++i) sloped[i] *= scores_[i];
@@ -163,7 +163,7 @@ class RoleConsumer {
       handover_.release();
     }
     scored_.release();
-    walk_.prepare_next(arguments_.work, mod());
+    iterator_.prepare_next(arguments_.work, mod());
   }
 
   FULMEN_DEVICE uint4& handed_over(int pair) const {
@@ -192,7 +192,7 @@ class RoleConsumer {
 
   FULMEN_DEVICE void await_scores() {
     wgmma_wait<0>(scores_);
-    if (walk_.last()) held_.release();
+    if (iterator_.last()) held_.release();
   }
 
   FULMEN_DEVICE void close_tile() {
@@ -213,9 +213,9 @@ class RoleConsumer {
   Cursor<kScoredStages> scored_;
   Cursor<kSummedStages> summed_;
   Cursor<Shared::kHandovers> handover_;
-  PingPong<2> turns_;
+  PingPong<2> ping_pong_;
 
-  typename Shared::Walk walk_;
+  typename Shared::Iterator iterator_;
   Accumulator<kQueries> scores_;
   Operand<T, kQueries> factor_;
   Accumulator<kConfig.head_dim> gradient_;

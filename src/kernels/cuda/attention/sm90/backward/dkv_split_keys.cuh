@@ -25,7 +25,7 @@ class SplitKeysConsumer {
         values_(shared.v_pipeline),
         queries_(shared.q_pipeline),
         douts_(shared.do_pipeline),
-        turns_(warp / 4) {}
+        ping_pong_(warp / 4) {}
 
   FULMEN_DEVICE void run() {
     if (!open_tile(tiles_)) return;
@@ -33,25 +33,25 @@ class SplitKeysConsumer {
     dv_.clear();
     queries_.wait_full();
     douts_.wait_full();
-    turns_.wait();
+    ping_pong_.wait();
     issue(scores_, shared_.k[keys_.stage()], shared_.q[queries_.stage()]);
     issue(dprobs_, shared_.v[values_.stage()], shared_.dout[douts_.stage()]);
-    turns_.pass();
+    ping_pong_.pass();
     anticipate(queries_.stage());
     wgmma_wait<1>(scores_);
     differentiate();
 
     for (;;) {
-      if constexpr (has_single_options(kConfig.scores)) run_plainly();
+      if constexpr (has_single_options(kConfig.scores)) run_unmasked();
       issue_gradients();
 
       // After the last tile, the products of a step that doesn't exist are issued and ignored.
-      const bool first = walk_.last();
+      const bool first = iterator_.last();
       bool more = true;
       if (first) {
         more = open_tile(tiles_.next());
       } else {
-        walk_.advance();
+        iterator_.advance();
       }
       if (more) {
         queries_.next().wait_full();
@@ -75,9 +75,9 @@ class SplitKeysConsumer {
   FULMEN_DEVICE bool open_tile(const TileReader& cursor) {
     const auto& tile = shared_.queue.wait(cursor);
     if constexpr (has_score_mod(kConfig.scores)) {
-      if (!walk_.open(arguments_.work, tile, warp_ * 16, shared_.mod[warp_])) return false;
+      if (!iterator_.open(arguments_.work, tile, warp_ * 16, shared_.mod[warp_])) return false;
     } else {
-      if (!walk_.open(tile, warp_ * 16)) return false;
+      if (!iterator_.open(tile, warp_ * 16)) return false;
     }
     keys_.wait_full();
     values_.wait_full();
@@ -85,25 +85,25 @@ class SplitKeysConsumer {
   }
 
   /// Takes the next steps, as far as they hide nothing, in a loop for the call's one option.
-  FULMEN_DEVICE void run_plainly() {
-    if (arguments_.sole == cuda::SingleOption::kNone) return;
-    int steps = walk_.plain_run(warp_ / 4 * 64);
+  FULMEN_DEVICE void run_unmasked() {
+    if (arguments_.single_option == cuda::SingleOption::kNone) return;
+    int steps = iterator_.unmasked_run(warp_ / 4 * 64);
     if (steps <= 0) return;
     cuda::with_single_mod<T>(
-        arguments_.sole, shared_.mod[warp_], arguments_.work.mod_params, walk_.place_above(),
-        [&](auto change) {
+        arguments_.single_option, shared_.mod[warp_], arguments_.work.mod_params,
+        iterator_.place_above(), [&](auto change) {
 #pragma unroll 1
           for (; steps > 0; --steps) {
             issue_gradients();
-            walk_.step_up();
+            iterator_.step_up();
             queries_.next().wait_full();
             douts_.next().wait_full();
             issue(scores_, shared_.k[keys_.stage()], shared_.q[queries_.next().stage()]);
             const cuda::ColumnValues lse{shared_.lse[queries_.next().stage()]};
             const bool huge = change.kMindsHuge && cuda::any_huge<kQueries>(lse.values);
-            const auto dropped = change.dropped(walk_.place());
+            const auto dropped = change.dropped(iterator_.place());
             end_turn();
-            change.begin_gradients(scores_, walk_.place(), lse, huge);
+            change.begin_gradients(scores_, iterator_.place(), lse, huge);
             hold(scores_);
             wgmma_wait<0>(dprobs_);
             change.end_gradients(scores_, dprobs_, dropped, lse,
@@ -111,12 +111,12 @@ class SplitKeysConsumer {
             probs_.round_from(scores_);
           }
         });
-    walk_.look_ahead();
+    iterator_.look_ahead();
   }
 
   /// Starts a turn.
   FULMEN_DEVICE void issue_gradients() {
-    turns_.wait();
+    ping_pong_.wait();
     wgmma_fence(dk_, dv_, dscores_, probs_);
     multiply(dk_, dscores_, columns_of(shared_.q[queries_.stage()]), Sum::kAdd);
     multiply(dv_, probs_, columns_of(shared_.dout[douts_.stage()]), Sum::kAdd);
@@ -127,7 +127,7 @@ class SplitKeysConsumer {
   FULMEN_DEVICE void end_turn() {
     wgmma_wait<1>(dk_, dv_, dscores_, probs_);
     issue(dprobs_, shared_.v[values_.stage()], shared_.dout[douts_.next().stage()]);
-    turns_.pass();
+    ping_pong_.pass();
     queries_.release();
     douts_.release();
     wgmma_wait<1>(scores_);
@@ -144,16 +144,16 @@ class SplitKeysConsumer {
   /// Does what needs no scores while they are on their way.
   FULMEN_DEVICE void anticipate(int stage) {
     if constexpr (has_score_mod(kConfig.scores)) {
-      careful_ = cuda::any_huge<kQueries>(shared_.lse[stage]) || walk_.masked();
-      dropped_ = shared_.mod[warp_].dropped(arguments_.work.mod_params, walk_.place());
+      careful_ = cuda::any_huge<kQueries>(shared_.lse[stage]) || iterator_.masked();
+      dropped_ = shared_.mod[warp_].dropped(arguments_.work.mod_params, iterator_.place());
     }
   }
 
   /// Makes the step's P^T and dS^T.
   FULMEN_DEVICE void differentiate() requires(!has_score_mod(kConfig.scores)) {
     const auto& lse = shared_.lse[queries_.stage()];
-    walk_.weigh(scores_, tile(), warp_ * 16, arguments_.work.problem().scale, lse,
-                walk_.needs_care(lse));
+    iterator_.to_probs(scores_, tile(), warp_ * 16, arguments_.work.problem().scale, lse,
+                       iterator_.needs_care(lse));
     await_dprobs();
     cuda::score_gradients(dscores_, scores_, dprobs_,
                           cuda::ColumnValues{shared_.delta[douts_.stage()]});
@@ -164,19 +164,19 @@ class SplitKeysConsumer {
     const ScoreModParams& mod_params = arguments_.work.mod_params;
     auto& mod = shared_.mod[warp_];
     const cuda::ColumnValues lse{shared_.lse[queries_.stage()]};
-    const auto hide = [&](Accumulator<kQueries>& scores) { walk_.hide(scores); };
-    mod.begin_gradients(mod_params, scores_, walk_.place(), lse, careful_, hide);
-    if (kConfig.scores == ScoreClass::kLoaded) walk_.prepare_next(arguments_.work, mod);
+    const auto hide = [&](Accumulator<kQueries>& scores) { iterator_.hide(scores); };
+    mod.begin_gradients(mod_params, scores_, iterator_.place(), lse, careful_, hide);
+    if (kConfig.scores == ScoreClass::kLoaded) iterator_.prepare_next(arguments_.work, mod);
     await_dprobs();
-    mod.end_gradients(mod_params, scores_, dprobs_, walk_.place(), dropped_, lse,
+    mod.end_gradients(mod_params, scores_, dprobs_, iterator_.place(), dropped_, lse,
                       cuda::ColumnValues{shared_.delta[douts_.stage()]}, careful_, hide, dscores_);
     probs_.round_from(scores_);
-    if (kConfig.scores != ScoreClass::kLoaded) walk_.prepare_next(arguments_.work, mod);
+    if (kConfig.scores != ScoreClass::kLoaded) iterator_.prepare_next(arguments_.work, mod);
   }
 
   FULMEN_DEVICE void await_dprobs() {
     wgmma_wait<0>(dprobs_);
-    if (walk_.last()) {
+    if (iterator_.last()) {
       keys_.release();
       values_.release();
     }
@@ -200,9 +200,9 @@ class SplitKeysConsumer {
   Cursor<kConfig.dkv.v_stages> values_;
   Cursor<kConfig.dkv.q_stages> queries_;
   Cursor<kConfig.dkv.do_stages> douts_;
-  PingPong<2> turns_;
+  PingPong<2> ping_pong_;
 
-  typename Shared::Walk walk_;
+  typename Shared::Iterator iterator_;
   bool careful_;
   cuda::DroppedScores<kQueries, true> dropped_;
   Accumulator<kQueries> scores_, dprobs_;

@@ -24,7 +24,7 @@ struct DqArguments {
   QueryWorkFor<kClass> work;
   cuda::QueryStatistics statistics;
   cuda::RowSink dq;
-  cuda::SingleOption sole;
+  cuda::SingleOption single_option;
 };
 
 template <typename T, BackwardConfig kConfig>
@@ -71,29 +71,29 @@ class DqConsumer {
         douts_(shared.do_pipelines[warp / 4]),
         keys_(shared.k_pipeline),
         values_(shared.v_pipeline),
-        turns_(warp / 4) {}
+        ping_pong_(warp / 4) {}
 
   FULMEN_DEVICE void run() {
     if (!open_tile(tiles_)) return;
     dq_.clear();
-    turns_.wait();
+    ping_pong_.wait();
     issue_scores(keys_, true, true);
     end_turn(true, true);
     differentiate(true);
 
     for (;;) {
-      if constexpr (has_single_options(kConfig.scores) && !kDpTurn) run_plainly();
+      if constexpr (has_single_options(kConfig.scores) && !kDpTurn) run_unmasked();
       // After the last tile, the products of a block that doesn't exist are issued and ignored.
-      const bool first = walk_.last();
+      const bool first = iterator_.last();
       bool more = true;
       if (first) {
         more = open_tile(tiles_.next());
       } else {
-        walk_.advance();
+        iterator_.advance();
       }
       issue_dq();
       issue_scores(keys_.next(), first, more);
-      if (kDpTurn) turns_.pass();
+      if (kDpTurn) ping_pong_.pass();
       // dP takes the registers of dS.
       wgmma_wait<1>(dq_, dscores_);
       keys_.release_to_cluster(arguments_.work.cluster());
@@ -113,9 +113,9 @@ class DqConsumer {
   FULMEN_DEVICE bool open_tile(const QueryQueue::Reader& cursor) {
     const QueryTile& tile = shared_.queue.wait(cursor);
     if constexpr (has_score_mod(kConfig.scores)) {
-      if (!walk_.open(arguments_.work, tile, warp_, shared_.mod[warp_])) return false;
+      if (!iterator_.open(arguments_.work, tile, warp_, shared_.mod[warp_])) return false;
     } else {
-      if (!walk_.open(tile, warp_)) return false;
+      if (!iterator_.open(tile, warp_)) return false;
     }
     const cuda::QueryStatistics& statistics = arguments_.statistics;
     const std::int64_t start = statistics.rows.start(
@@ -125,37 +125,37 @@ class DqConsumer {
   }
 
   /// Takes the next blocks, as far as they hide nothing, in a loop for the call's one option.
-  FULMEN_DEVICE void run_plainly() {
-    if (arguments_.sole == cuda::SingleOption::kNone) return;
-    int blocks = walk_.plain_run(shared_.queue.at(tiles_), warp_);
+  FULMEN_DEVICE void run_unmasked() {
+    if (arguments_.single_option == cuda::SingleOption::kNone) return;
+    int blocks = iterator_.unmasked_run(shared_.queue.at(tiles_), warp_);
     if (blocks <= 0) return;
     const bool huge = rows_.any_huge();
-    cuda::with_single_mod<T>(arguments_.sole, shared_.mod[warp_], arguments_.work.mod_params,
-                             walk_.place_below(), [&](auto change) {
+    cuda::with_single_mod<T>(
+        arguments_.single_option, shared_.mod[warp_], arguments_.work.mod_params,
+        iterator_.place_below(), [&](auto change) {
 #pragma unroll 1
-                               for (; blocks > 0; --blocks) {
-                                 walk_.step_down();
-                                 issue_dq();
-                                 issue_scores(keys_.next(), false, true);
-                                 wgmma_wait<1>(dq_, dscores_);
-                                 keys_.release_to_cluster(1);
-                                 issue_dprobs(false, true);
-                                 turns_.pass();
-                                 const auto dropped = change.dropped(walk_.place());
-                                 wgmma_wait<1>(scores_);
-                                 change.begin_gradients(scores_, walk_.place(), rows_.lse, huge);
-                                 hold(scores_);
-                                 wgmma_wait<0>(dprobs_);
-                                 values_.release_to_cluster(1);
-                                 change.end_gradients(scores_, dprobs_, dropped, rows_.lse,
-                                                      rows_.delta, dscores_);
-                               }
-                             });
+          for (; blocks > 0; --blocks) {
+            iterator_.step_down();
+            issue_dq();
+            issue_scores(keys_.next(), false, true);
+            wgmma_wait<1>(dq_, dscores_);
+            keys_.release_to_cluster(1);
+            issue_dprobs(false, true);
+            ping_pong_.pass();
+            const auto dropped = change.dropped(iterator_.place());
+            wgmma_wait<1>(scores_);
+            change.begin_gradients(scores_, iterator_.place(), rows_.lse, huge);
+            hold(scores_);
+            wgmma_wait<0>(dprobs_);
+            values_.release_to_cluster(1);
+            change.end_gradients(scores_, dprobs_, dropped, rows_.lse, rows_.delta, dscores_);
+          }
+        });
   }
 
   /// Starts a turn with dq += dS K.
   FULMEN_DEVICE void issue_dq() {
-    turns_.wait();
+    ping_pong_.wait();
     wgmma_fence(dq_, dscores_);
     multiply(dq_, dscores_, columns_of(shared_.k[keys_.stage()]), Sum::kAdd);
     wgmma_commit();
@@ -168,7 +168,7 @@ class DqConsumer {
     issue(scores_, shared_.q.tiles[warp_ / 4][0], shared_.k[keys.stage()]);
   }
 
-  /// dweights = dO V^T
+  /// dprobs = dO V^T
   FULMEN_DEVICE void issue_dprobs(bool first, bool real) {
     if (first && real) douts_.wait_full();
     if (real) values_.wait_full();
@@ -185,32 +185,32 @@ class DqConsumer {
 
   FULMEN_DEVICE void end_turn(bool first, bool real) {
     if (!kDpTurn) issue_dprobs(first, real);
-    turns_.pass();
+    ping_pong_.pass();
     if constexpr (has_score_mod(kConfig.scores) && !kDpTurn) {
-      dropped_ = shared_.mod[warp_].dropped(arguments_.work.mod_params, walk_.place());
+      dropped_ = shared_.mod[warp_].dropped(arguments_.work.mod_params, iterator_.place());
     }
     if (!kDpTurn) wgmma_wait<1>(scores_);
   }
 
   /// Makes the block's dS.
   FULMEN_DEVICE void differentiate(bool first) {
-    const bool careful = rows_.any_huge() || walk_.masked();
+    const bool careful = rows_.any_huge() || iterator_.masked();
     const auto hide = [&](Accumulator<kKeys>& scores) {
-      if (!has_score_mod(kConfig.scores) || walk_.masked())
-        walk_.mask(scores, shared_.queue.at(tiles_), warp_);
+      if (!has_score_mod(kConfig.scores) || iterator_.masked())
+        iterator_.mask(scores, shared_.queue.at(tiles_), warp_);
     };
     if (kDpTurn) wgmma_wait<0>(scores_);
-    if (walk_.last()) queries_.release();
+    if (iterator_.last()) queries_.release();
     if constexpr (has_score_mod(kConfig.scores)) {
       const ScoreModParams& mod_params = arguments_.work.mod_params;
       auto& mod = shared_.mod[warp_];
-      if (kDpTurn) dropped_ = mod.dropped(mod_params, walk_.place());
-      mod.begin_gradients(mod_params, scores_, walk_.place(), rows_.lse, careful, hide);
-      if (kConfig.scores == ScoreClass::kLoaded) walk_.fetch_next(mod_params, mod);
+      if (kDpTurn) dropped_ = mod.dropped(mod_params, iterator_.place());
+      mod.begin_gradients(mod_params, scores_, iterator_.place(), rows_.lse, careful, hide);
+      if (kConfig.scores == ScoreClass::kLoaded) iterator_.fetch_next(mod_params, mod);
       await_dprobs(first);
-      mod.end_gradients(mod_params, scores_, dprobs_, walk_.place(), dropped_, rows_.lse,
+      mod.end_gradients(mod_params, scores_, dprobs_, iterator_.place(), dropped_, rows_.lse,
                         rows_.delta, careful, hide, dscores_);
-      if (kConfig.scores == ScoreClass::kAll) walk_.fetch_next(mod_params, mod);
+      if (kConfig.scores == ScoreClass::kAll) iterator_.fetch_next(mod_params, mod);
     } else {
       const float scale = arguments_.work.problem.scale;
       if (careful) {
@@ -228,13 +228,13 @@ class DqConsumer {
   FULMEN_DEVICE void await_dprobs(bool first) {
     hold(scores_);
     if constexpr (kDpTurn) {
-      turns_.wait();
+      ping_pong_.wait();
       issue_dprobs(first, true);
-      turns_.pass();
+      ping_pong_.pass();
     }
     wgmma_wait<0>(dprobs_);
     values_.release_to_cluster(arguments_.work.cluster());
-    if (walk_.last()) douts_.release();
+    if (iterator_.last()) douts_.release();
   }
 
   FULMEN_DEVICE void close_tile() {
@@ -260,9 +260,9 @@ class DqConsumer {
   Cursor<1> queries_, douts_;
   Cursor<kConfig.dq.k_stages> keys_;  ///< At the block in `dscores_`.
   Cursor<kConfig.dq.v_stages> values_;
-  PingPong<Shared::kGroups> turns_;
+  PingPong<Shared::kGroups> ping_pong_;
 
-  KvBlockIteratorFor<kKeys, kConfig.scores> walk_;
+  KvBlockIteratorFor<kKeys, kConfig.scores> iterator_;
   cuda::RowStatistics rows_;
   cuda::DroppedScores<kKeys, false> dropped_;
   Accumulator<kKeys> scores_, dprobs_;

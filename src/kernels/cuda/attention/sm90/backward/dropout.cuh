@@ -1,4 +1,4 @@
-// Dropout for the backward kernel that runs together. Its consumers have no time to spare, so each
+// Dropout for the fused-dq backward kernel. Its consumers have no time to spare, so each
 // warpgroup has a warp that draws a step's bits for it, and leaves them in shared memory. One warp
 // for both can't keep up.
 #pragma once

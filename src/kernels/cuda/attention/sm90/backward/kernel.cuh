@@ -1,9 +1,9 @@
 // Attention backward on Hopper: which kernels run, and in what order.
 //
-// Apart:    prepare -> dq -> dk and dv.          Seven products, and the same bits on every run.
-// Together: prepare -> dk, dv and dq -> finish.  Five products, but fp32 sums of dq in memory.
+// Two-pass: preprocess -> dq -> dk and dv.          Seven products, and the same bits on every run.
+// Fused dq: preprocess -> dk, dv and dq -> finish.  Five, but fp32 sums of dq in memory.
 //
-// Calls whose score modifier changes the scores run apart, unless it is just dropout.
+// Calls with a score modifier take two passes, unless it is just dropout.
 #pragma once
 
 #include "kernels/cuda/attention/sm90/backward/dkv.cuh"
@@ -69,7 +69,7 @@ class BackwardPass {
                                            workspace_.query_order(), launch_),
         .statistics = workspace_.statistics(),
         .dq = {params_.dq, problem_.head_dim},
-        .sole = cuda::single_option(mod_params_, params_.q.dtype)};
+        .single_option = cuda::single_option(mod_params_, params_.q.dtype)};
     launch_kernel<attention_dq_kernel<T, Named>>(
         arguments, {arguments.work.blocks, block_threads(2), sizeof(Shared)}, launch_, kWhat);
   }
@@ -89,7 +89,7 @@ class BackwardPass {
         .dq_sums = workspace_.dq_sums(),
         .dk = {workspace_.dk(), problem_.head_dim},
         .dv = {workspace_.dv(), mod_params_.value_dim},
-        .sole = cuda::single_option(mod_params_, params_.q.dtype),
+        .single_option = cuda::single_option(mod_params_, params_.q.dtype),
         .dropout = mod_params_.dropout};
     launch_kernel<attention_dkv_kernel<T, Named>>(
         arguments, {work.workers, block_threads(2), sizeof(Shared)}, launch_, kWhat);

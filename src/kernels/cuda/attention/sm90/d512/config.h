@@ -29,9 +29,9 @@ struct Config {
   Result result = Result::kOut;
   int register_slices = 0;  ///< Of the tile's Q or K, which the scorer keeps in registers.
   int scored_stages = 0;
-  int added_stages = 0;  ///< For each adder.
-  bool varied = false;   ///< Whether scores go through the score modifier of
-                         ///< attention/score_mod/score_mod.cuh.
+  int added_stages = 0;    ///< For each adder.
+  bool score_mod = false;  ///< Whether scores go through the score modifier of
+                           ///< attention/score_mod/score_mod.cuh.
 
   [[nodiscard]] constexpr bool holds_keys() const {
     return result == Result::kDk || result == Result::kDv;
@@ -46,9 +46,9 @@ struct Config {
 };
 
 /// Shared memory has room for 13 slices, or for 12 and the score modifier's windows.
-constexpr Config config_for(Result result, bool varied) {
+constexpr Config config_for(Result result, bool score_mod) {
   const bool two = Config{result}.products() == 2;
-  if (varied) return {result, 0, two ? 2 : 4, two ? 1 : 2, true};
+  if (score_mod) return {result, 0, two ? 2 : 4, two ? 1 : 2, true};
   return two ? Config{result, kRegisterSlices, 5, 1} : Config{result, kRegisterSlices, 5, 3};
 }
 

@@ -26,7 +26,7 @@ struct Arguments {
 
 template <Config kConfig>
 using ArgumentsFor =
-    Arguments<std::conditional_t<kConfig.holds_keys(), KeySide, QuerySide<kConfig.varied>>>;
+    Arguments<std::conditional_t<kConfig.holds_keys(), KeySide, QuerySide<kConfig.score_mod>>>;
 
 template <typename T>
 using Slice = SharedTile<T, kRows, kSliceColumns>;
@@ -53,7 +53,7 @@ struct Shared {
   Optional<kForward, RowFactors[kHandovers]> rescales, normalisers;
   /// The LSEs of a block of queries, and their deltas.
   alignas(16) Optional<kConfig.holds_keys(), float[kStatisticsStages][2][kRows]> statistics;
-  Optional<kConfig.varied, cuda::ScoreMod<kRows, kConfig.holds_keys()>[4]> mod;
+  Optional<kConfig.score_mod, cuda::ScoreMod<kRows, kConfig.holds_keys()>[4]> mod;
 
   Queue queue;
   Pipeline<1> held_pipeline;

@@ -46,7 +46,7 @@ class Scorer {
   FULMEN_DEVICE int warp_row() const { return tile().row + 16 * warp_; }
   FULMEN_DEVICE cuda::Step next_step() const { return cuda::uniform(tile().steps.after(step_)); }
 
-  // For a varied build.
+  // For a score_mod build.
   FULMEN_DEVICE const ScoreModParams& mod_params() const { return arguments_.side.work.mod_params; }
   FULMEN_DEVICE auto& mod() const { return shared_.mod[warp_]; }
   FULMEN_DEVICE cuda::ScorePlace place() const {
@@ -64,7 +64,7 @@ class Scorer {
   FULMEN_DEVICE bool open_tile() {
     step_ = cuda::uniform(shared_.queue.wait(tiles_).steps);
     if (step_.left == 0) return false;
-    if constexpr (kConfig.varied) enter(step_, true);
+    if constexpr (kConfig.score_mod) enter(step_, true);
     if constexpr (kForward) softmax_ = {};
     if constexpr (kConfig.result == Result::kDq) read_row_statistics();
     if constexpr (kInRegisters > 0) {
@@ -148,23 +148,23 @@ class Scorer {
   }
 
   /// Makes P against the softmax's reference, and gives what the output so far must be scaled by.
-  FULMEN_DEVICE float2 weigh(Operand<T, kRows>& probs) {
+  FULMEN_DEVICE float2 to_probs(Operand<T, kRows>& probs) {
     float scale = arguments_.side.problem().scale;
-    if constexpr (kConfig.varied) scale = mod().apply(mod_params(), scores_, place());
+    if constexpr (kConfig.score_mod) scale = mod().apply(mod_params(), scores_, place());
     Accumulator<8> output{{1.0F, 1.0F, 1.0F, 1.0F}};
     if (masked() || !softmax_.try_probs(scores_, scale * cuda::kLog2E, probs)) {
       cuda::finalise_scores(scores_, scale);
       hide(scores_);
       softmax_.rebase(scores_, probs, output);
     }
-    if constexpr (kConfig.varied) mod().drop(mod_params(), probs, place());
+    if constexpr (kConfig.score_mod) mod().drop(mod_params(), probs, place());
     return {output[0], output[2]};
   }
 
   /// Makes P from the LSE, and from it dS if the result needs that.
   template <typename Values>
   FULMEN_DEVICE void recompute(Operand<T, kRows>& factor, Values lse, Values delta,
-                               bool huge) requires(!kConfig.varied) {
+                               bool huge) requires(!kConfig.score_mod) {
     const float scale = arguments_.side.problem().scale;
     if (masked() || huge) {
       cuda::finalise_scores(scores_, scale);
@@ -182,7 +182,7 @@ class Scorer {
 
   template <typename Values>
   FULMEN_DEVICE void recompute(Operand<T, kRows>& factor, Values lse, Values delta,
-                               bool /*huge*/) requires(kConfig.varied) {
+                               bool /*huge*/) requires(kConfig.score_mod) {
     const auto hide_unseen = [&](Accumulator<kRows>& scores) {
       if (masked()) hide(scores);
     };
@@ -200,7 +200,7 @@ class Scorer {
   FULMEN_DEVICE void make_operand() {
     Operand<T, kRows> factor;
     if constexpr (kForward) {
-      const float2 rescale = weigh(factor);
+      const float2 rescale = to_probs(factor);
       factors_.wait_empty();
       shared_.rescales[factors_.stage()].own() = rescale;
     } else if constexpr (kConfig.holds_keys()) {
@@ -216,7 +216,7 @@ class Scorer {
     }
     shared_.factors[factors_.stage()].write(16 * warp_, 0, factor);
     fence_shared_for_async();
-    if constexpr (kConfig.varied) {
+    if constexpr (kConfig.score_mod) {
       const cuda::Step next = next_step();
       if (next.left > 0) enter(next, next.head != step_.head);
     }

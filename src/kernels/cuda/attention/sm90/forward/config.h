@@ -18,12 +18,12 @@ struct ForwardConfig {
   int k_stages = 2;
   int v_stages = 2;
   int q_stages = 1;
-  /// The output leaves through shared memory and TMA, in this many work items.
-  int out_items = 1;
+  /// The output leaves through shared memory and TMA, in this many parts.
+  int out_parts = 1;
   int staging_buffers = 1;
   ScoreClass scores = ScoreClass::kPlain;
 
-  [[nodiscard]] constexpr int staged_columns() const { return head_dim / out_items; }
+  [[nodiscard]] constexpr int staged_columns() const { return head_dim / out_parts; }
   [[nodiscard]] constexpr TileShape tile() const { return {groups * kGroupRows, keys}; }
 };
 
@@ -42,8 +42,8 @@ constexpr ForwardConfig forward_config(int head_dim, bool tall) {
     return {.head_dim = 128, .groups = 3, .keys = 80, .k_stages = 3, .v_stages = 3};
   }
   if (head_dim == 128) return {.head_dim = 128, .keys = 128, .q_stages = 2};
-  if (head_dim == 192) return {.head_dim = 192, .keys = 96, .out_items = 3};
-  return {.head_dim = 256, .keys = 64, .out_items = 4, .staging_buffers = 2};
+  if (head_dim == 192) return {.head_dim = 192, .keys = 96, .out_parts = 3};
+  return {.head_dim = 256, .keys = 64, .out_parts = 4, .staging_buffers = 2};
 }
 
 /// Arithmetic on the scores is worth a third warpgroup at any length. A score modifier that loads
@@ -54,7 +54,7 @@ constexpr ForwardConfig forward_config(int head_dim, ScoreClass scores) {
   if (!has_loads(scores)) return config;
   config.groups = 2;
   config.staging_buffers = 1;
-  if (head_dim == 128) config.q_stages = 1, config.out_items = 2;
+  if (head_dim == 128) config.q_stages = 1, config.out_parts = 2;
   return config;
 }
 

@@ -1,13 +1,13 @@
 // Attention forward on Hopper.
 //
-// Algorithm. A block stays on its multiprocessor and works through tiles of queries. Each consumer
+// Algorithm. A persistent, warp-specialised block works through tiles of queries. Each consumer
 // warpgroup owns 64 of a tile's queries and streams through its blocks of keys. In its turn it
 // issues O += P V for one block and S = Q K^T for the next; then it turns S into P (softmax.cuh)
-// while the other warpgroups have the tensor cores. The stream runs on across tiles: the next block
-// may be the next tile's first, so there is no prologue or epilogue to wait for.
+// while the other warpgroups have the tensor cores (ping-pong). The stream runs on across tiles:
+// the next block may be the next tile's first, so there is no prologue or epilogue to wait for.
 //
-// Shared memory (layout.cuh). Q for each warpgroup; a ring of K blocks and one of V blocks;
-// 16 rows of output for each warp; a ring of tile descriptions. A varied build has the score
+// Shared memory. Q for each warpgroup; a ring of K blocks and one of V blocks;
+// 16 rows of output for each warp; a ring of tile descriptions. A score_mod build has the score
 // modifier of attention/score_mod/score_mod.cuh for each warp too.
 //
 // Barriers. Every ring is a Pipeline with a thread of its own to fill it: `full` ends when TMA's
@@ -16,12 +16,208 @@
 // pass the turn round the warpgroups.
 #pragma once
 
-#include "kernels/cuda/attention/sm90/forward/consumer.cuh"
+#include "kernels/cuda/attention/sm90/forward/config.h"
+#include "kernels/cuda/attention/sm90/forward/mainloop.cuh"
 #include "kernels/cuda/attention/sm90/launchers.h"
+#include "kernels/cuda/attention/sm90/mod_kv_block_iterator.cuh"
+#include "kernels/cuda/attention/softmax.cuh"
 #include "kernels/cuda/device/sm90/launch.cuh"
 #include "kernels/cuda/device/sm90/tensor_map.h"
 
 namespace fulmen::kernels::sm90 {
+
+template <ScoreClass kClass>
+struct ForwardArguments {
+  CUtensorMap q, k, v, out_map;
+  QueryWorkFor<kClass> work;
+  HeadValues sinks;
+  cuda::RowSink out;
+  RowTensor lse;
+  bool out_by_tma;
+  cuda::SingleOption single_option;
+};
+
+template <typename T, ForwardConfig kConfig>
+struct ForwardShared {
+  static constexpr int kWarps = 4 * kConfig.groups;
+  using Block = SharedTile<T, kConfig.keys, kConfig.head_dim>;
+
+  GroupBuffers<SharedTile<T, kGroupRows, kConfig.head_dim>, kConfig.groups, kConfig.q_stages> q;
+  Block k[kConfig.k_stages];
+  Block v[kConfig.v_stages];
+  SharedTile<T, 16, kConfig.staged_columns()> out[kWarps][kConfig.staging_buffers];
+  Optional<has_score_mod(kConfig.scores),
+           cuda::ScoreMod<kConfig.keys, false, kConfig.scores>[kWarps]>
+      mod;
+
+  QueryQueue queue;
+  Pipeline<kConfig.q_stages> q_pipelines[kConfig.groups];
+  Pipeline<kConfig.k_stages> k_pipeline;
+  Pipeline<kConfig.v_stages> v_pipeline;
+};
+
+template <typename T, ForwardConfig kConfig>
+class ForwardConsumer
+    : public ForwardMainloop<ForwardConsumer<T, kConfig>, kConfig, ForwardArguments<kConfig.scores>,
+                             ForwardShared<T, kConfig>,
+                             KvBlockIteratorFor<kConfig.keys, kConfig.scores>,
+                             Operand<T, kConfig.keys>> {
+  using Mainloop = typename ForwardConsumer::ForwardMainloop;
+  friend Mainloop;
+
+ public:
+  using Mainloop::Mainloop;
+
+  FULMEN_DEVICE void run() {
+    if (!open_tile(tiles_)) return;
+    Mainloop::start();
+    do {
+      if constexpr (has_score_mod(kConfig.scores)) {
+        // The score modifier is long, so the instruction cache gets only one copy of it.
+        for (;; Mainloop::next_block()) {
+          softmax_block();
+          if constexpr (has_single_options(kConfig.scores)) run_unmasked();
+          if (iterator_.last()) break;
+        }
+      } else {
+        softmax_block();
+        while (!iterator_.last()) {
+          Mainloop::next_block();
+          softmax_block();
+        }
+      }
+    } while (Mainloop::next_tile());
+    Mainloop::finish();
+  }
+
+ private:
+  using Mainloop::arguments_, Mainloop::shared_, Mainloop::warp_, Mainloop::tiles_, Mainloop::tile;
+  using Mainloop::iterator_, Mainloop::started_, Mainloop::scores_, Mainloop::probs_,
+      Mainloop::output_;
+
+  FULMEN_DEVICE bool open_tile(const QueryQueue::Reader& cursor) {
+    const QueryTile& tile = shared_.queue.wait(cursor);
+    if constexpr (has_score_mod(kConfig.scores)) {
+      return iterator_.open(arguments_.work, tile, warp_, shared_.mod[warp_]);
+    } else {
+      return iterator_.open(tile, warp_);
+    }
+  }
+
+  /// Takes the next blocks, as far as they hide nothing, in a loop for the call's one option.
+  FULMEN_DEVICE void run_unmasked() {
+    if (arguments_.single_option == cuda::SingleOption::kNone) return;
+    int blocks = iterator_.unmasked_run(tile(), warp_);
+    if (blocks <= 0) return;
+    started_ = true;
+    cuda::with_single_mod<T>(arguments_.single_option, shared_.mod[warp_],
+                             arguments_.work.mod_params, iterator_.place_below(), [&](auto change) {
+#pragma unroll 1
+                               for (; blocks > 0; --blocks) {
+                                 Mainloop::template next_block</*kPlain=*/true>();
+                                 const auto dropped = change.dropped(iterator_.place());
+                                 Mainloop::template await_scores</*kPlain=*/true>();
+                                 const float scale = change.apply(scores_, iterator_.place());
+                                 if (!softmax_.try_probs(scores_, scale * cuda::kLog2E, probs_)) {
+                                   cuda::finalise_scores(scores_, scale);
+                                   softmax_.rebase(scores_, probs_, output_);
+                                 }
+                                 change.drop(probs_, dropped);
+                               }
+                             });
+  }
+
+  template <typename Block>
+  FULMEN_DEVICE void add_values(const Block& values) {
+    multiply(output_, probs_, columns_of(values), Sum::kAdd);
+  }
+
+  /// Turns the block's scores into probabilities.
+  FULMEN_DEVICE void softmax_block() requires(!has_score_mod(kConfig.scores)) {
+    Mainloop::await_scores();
+    if (iterator_.seen()) to_probs(arguments_.work.problem.scale, false);
+  }
+
+  FULMEN_DEVICE void softmax_block() requires(has_score_mod(kConfig.scores)) {
+    const ScoreModParams& mod_params = arguments_.work.mod_params;
+    auto& mod = shared_.mod[warp_];
+    const auto dropped = mod.dropped(mod_params, iterator_.place());
+    const bool rising = mod.rises(mod_params, iterator_.place(), has_loads(kConfig.scores));
+    Mainloop::await_scores();
+    float scale = 1.0F;
+    if (iterator_.seen()) {
+      scale = mod.apply(mod_params, scores_, iterator_.place());
+    } else {
+      mod.skip();
+    }
+    iterator_.fetch_next(mod_params, mod);
+    if (!iterator_.seen()) return;
+    to_probs(scale, rising);
+    mod.drop(mod_params, probs_, dropped);
+  }
+
+  FULMEN_DEVICE void to_probs(float scale, bool rising) {
+    if (started_ && !rising && !iterator_.masked() &&
+        softmax_.try_probs(scores_, scale * cuda::kLog2E, probs_)) {
+      return;
+    }
+    cuda::finalise_scores(scores_, scale);
+    if (iterator_.masked()) iterator_.mask(scores_, tile(), warp_);
+    softmax_.rebase(scores_, probs_, output_);
+    started_ = true;
+  }
+
+  /// Stores the warp's rows of the output and the LSE, and starts afresh.
+  FULMEN_DEVICE void close_tile() {
+    float factor[2], lse[2];
+    softmax_.finish(factor, lse);
+    const AttentionProblem& problem = arguments_.work.problem;
+    cuda::add_sink(cuda::sink_of(arguments_.sinks, problem, tile().index, tile().head), factor,
+                   lse);
+    if constexpr (has_arithmetic(kConfig.scores)) {
+      const int kv_head = tile().head / (problem.heads / problem.kv_heads);
+      const auto of_head =
+          cuda::ResultFactors::of(problem, arguments_.work.mod_params, tile().index, kv_head);
+      for (float& of_row : factor) of_row *= of_head.values;
+    }
+    output_.scale_rows(factor);
+
+    const cuda::RowPlace place = warp_rows(tile(), warp_);
+    if (arguments_.out_by_tma) {
+      const MapPlace start = query_place(problem, tile().sequence, place.head);
+      store_by_tma(start.below(tile().row + warp_ * 16), place.rows);
+    } else {
+      cuda::store_rows<T>(output_, arguments_.out, place);
+    }
+    cuda::store_lse(lse, arguments_.lse, place);
+
+    tiles_.release();
+    output_.clear();
+    softmax_ = {};
+    started_ = false;
+  }
+
+  /// Each warp has its own buffer and its own store, so warps never wait for each other.
+  FULMEN_DEVICE void store_by_tma(MapPlace place, int rows) {
+    constexpr int kColumns = kConfig.staged_columns();
+#pragma unroll
+    for (int column = 0; column < kConfig.head_dim; column += kColumns) {
+      auto& buffer = shared_.out[warp_][column / kColumns % kConfig.staging_buffers];
+      Operand<T, kColumns> rounded;
+      rounded.round_from(output_, column);
+      wait_stores_read<kConfig.staging_buffers - 1>();
+      __syncwarp();
+      buffer.write(0, 0, rounded);
+      fence_shared_for_async();
+      __syncwarp();
+      if (rows > 0 && cuda::lane_index() == 0) {
+        store_tile(buffer, arguments_.out_map, place, column, Reuse::kNone);
+      }
+    }
+  }
+
+  cuda::OnlineSoftmax softmax_;
+};
 
 /// One thread's whole job: announces the block's tiles one by one, and loads their queries.
 template <typename T, ForwardConfig kConfig>
@@ -46,7 +242,7 @@ __global__ void __launch_bounds__(block_threads(Named::kConfig.groups), 1) atten
   auto& shared = dynamic_shared<ForwardShared<T, kConfig>>();
   const auto& work = arguments.work;
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
-  if (warp == 0 && elect_one()) init_stream_barriers(shared, work.cluster());
+  if (warp == 0 && elect_one()) init_mainloop_barriers(shared, work.cluster());
   if (warp == 1 && elect_one()) {
     prefetch_map(arguments.q);
     prefetch_map(arguments.k);
@@ -97,7 +293,7 @@ void launch_forward_as(const AttentionForwardParams& params, const ScoreModParam
       .out = {params.out, value_dim},
       .lse = params.lse,
       .out_by_tma = out_by_tma,
-      .sole = cuda::single_option(mod_params, params.q.dtype)};
+      .single_option = cuda::single_option(mod_params, params.q.dtype)};
   launch_kernel<attention_forward_kernel<T, Named>>(arguments, grid, launch, "attention");
 }
 

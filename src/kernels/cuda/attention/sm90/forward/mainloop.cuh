@@ -9,7 +9,7 @@ namespace fulmen::kernels::sm90 {
 
 /// For the rings that a ForwardMainloop empties. The loaders of K and V read the queue too.
 template <typename Shared>
-FULMEN_DEVICE void init_stream_barriers(Shared& shared, int cluster) {
+FULMEN_DEVICE void init_mainloop_barriers(Shared& shared, int cluster) {
   shared.queue.pipeline.init(1, arrivals_of(Shared::kWarps) + 2);
 #pragma unroll
   for (int group = 0; group < Shared::kWarps / 4; ++group)
@@ -19,10 +19,10 @@ FULMEN_DEVICE void init_stream_barriers(Shared& shared, int cluster) {
 }
 
 /// Consumer derives from this, and has:
-/// - open_tile(cursor), which moves `walk_` to a tile's first block or returns false;
+/// - open_tile(cursor), which moves `iterator_` to a tile's first block or returns false;
 /// - add_values(block), which issues output += probabilities V;
 /// - close_tile(), which stores the output and clears it.
-template <typename Consumer, auto kConfig, typename Arguments, typename Shared, typename Walk,
+template <typename Consumer, auto kConfig, typename Arguments, typename Shared, typename Iterator,
           typename Probs>
 class ForwardMainloop {
  public:
@@ -34,14 +34,14 @@ class ForwardMainloop {
         queries_(shared.q_pipelines[warp / 4]),
         keys_(shared.k_pipeline),
         values_(shared.v_pipeline),
-        turns_(warp / 4) {}
+        ping_pong_(warp / 4) {}
 
  protected:
   /// Issues the first scores of the first tile, which is open.
   FULMEN_DEVICE void start() {
     output_.clear();
     queries_.wait_full();
-    turns_.wait();
+    ping_pong_.wait();
     issue_scores();
   }
 
@@ -74,9 +74,9 @@ class ForwardMainloop {
   FULMEN_DEVICE void next_block() {
     issue_values<kPlain>();
     if constexpr (kPlain) {
-      walk_.step_down();
+      iterator_.step_down();
     } else {
-      walk_.advance();
+      iterator_.advance();
     }
     issue_scores<kPlain>();
     release_values();
@@ -87,7 +87,7 @@ class ForwardMainloop {
   FULMEN_DEVICE void await_scores() {
     wgmma_wait<0>(scores_);
     keys_.release_to_cluster(arguments_.work.cluster());
-    if (!kPlain && walk_.last()) queries_.release();
+    if (!kPlain && iterator_.last()) queries_.release();
   }
 
   const Arguments& arguments_;
@@ -103,8 +103,8 @@ class ForwardMainloop {
   template <bool kSeen = false>
   FULMEN_DEVICE void issue_values() {
     values_.wait_full();
-    turns_.wait();
-    if (!kSeen && !walk_.seen()) return;
+    ping_pong_.wait();
+    if (!kSeen && !iterator_.seen()) return;
     wgmma_fence(output_, probs_);
     consumer().add_values(shared_.v[values_.stage()]);
     wgmma_commit();
@@ -114,7 +114,7 @@ class ForwardMainloop {
   template <bool kSeen = false>
   FULMEN_DEVICE void issue_scores() {
     keys_.wait_full();
-    if (!kSeen && !walk_.seen()) return end_turn<0>();
+    if (!kSeen && !iterator_.seen()) return end_turn<0>();
     wgmma_fence(scores_);
     multiply(scores_, rows_of(shared_.q.tiles[warp_ / 4][queries_.stage()]),
              rows_of(shared_.k[keys_.stage()]), Sum::kReplace);
@@ -125,7 +125,7 @@ class ForwardMainloop {
   /// Waits for the output, behind which kPending groups of products were issued.
   template <int kPending>
   FULMEN_DEVICE void end_turn() {
-    turns_.pass();
+    ping_pong_.pass();
     wgmma_wait<kPending>();
   }
 
@@ -138,10 +138,10 @@ class ForwardMainloop {
   Cursor<kConfig.q_stages> queries_;
   Cursor<kConfig.k_stages> keys_;
   Cursor<kConfig.v_stages> values_;
-  PingPong<kConfig.groups> turns_;
+  PingPong<kConfig.groups> ping_pong_;
 
  protected:
-  Walk walk_;             ///< At the block in `scores_`.
+  Iterator iterator_;     ///< At the block in `scores_`.
   bool started_ = false;  ///< Whether the softmax has a reference.
 
   Accumulator<kConfig.keys> scores_;

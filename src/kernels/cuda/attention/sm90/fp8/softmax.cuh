@@ -98,7 +98,7 @@ class Softmax {
   }
 
   float reference_[2] = {-cuda::kInfinity, -cuda::kInfinity};
-  /// What try_weights adds to a score in base 2, or +inf, which makes it fail.
+  /// What try_probs adds to a score in base 2, or +inf, which makes it fail.
   float offset_[2] = {cuda::kInfinity, cuda::kInfinity};
   /// This lane's share of each row's sum of probabilities.
   float sum_[2] = {0.0F, 0.0F};
