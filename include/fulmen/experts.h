@@ -1,4 +1,4 @@
-// Products in which each group of rows has a weight of its own, and a layer of experts made of
+// GEMMs in which each group of rows has a weight of its own, and a layer of experts made of
 // them.
 //
 // Group sizes and routes stay on the device, so a captured graph follows their values.
@@ -57,7 +57,7 @@ struct ExpertsOptions {
 /// Sends each token through the SwiGLU MLPs of its `top_k` experts, and writes their weighted sum.
 ///
 /// `x` and `out` are [T, C], and `router_logits` is [T, E], for up to 4,096 experts. `up` is
-/// [E, 2 I, C], with each gate's rows first, and `down` is [E, C, I]. Both products are rounded to
+/// [E, 2 I, C], with each gate's rows first, and `down` is [E, C, I]. Both GEMMs are rounded to
 /// x's dtype.
 void mixture_of_experts(const TensorView& x, const TensorView& router_logits, const Weight& up,
                         const Weight& down, const TensorView& out, const ExpertsOptions& options,

@@ -1,10 +1,10 @@
-// Matrix products with a fused epilogue.
+// GEMMs with a fused epilogue.
 //
 //   a or x       b or weight    out
 //   fp32         fp32           any float
 //   fp16, bf16   a's dtype      any float
 //   e4m3         e4m3           any float
-//   int8         int8           any float; or int32, exact, with nothing but the product
+//   int8         int8           any float; or int32, exact, with nothing but the GEMM
 //   any float    e4m3 or int8   any float
 //   any float    4 bits         any float; not for `gemm`
 //
@@ -30,12 +30,12 @@ enum class Activation : std::uint8_t { kNone, kGelu, kGeluTanh, kSilu, kSwiglu }
 /// From "gelu", "gelu_tanh", "silu" or "swiglu". Throws for any other name.
 Activation activation_named(std::string_view name);
 
-/// Multiplies the stored values of an 8-bit factor: a number, or an fp32 tensor.
+/// Multiplies the stored values of an 8-bit operand: a number, or an fp32 tensor.
 ///
 ///   one scale for            of a [M, K]          of b [K, N]
 ///   the tensor               one element          one element
 ///   a row or column          [M] or [M, 1]        [N] or [1, N]
-///   128 terms of one         [M, K / 128]         [K / 128, N]
+///   128 elements of one         [M, K / 128]         [K / 128, N]
 ///   a block of 128 x 128     [M / 128, K / 128]   [K / 128, N / 128]
 ///
 /// Divisions round up. A scale with two dimensions may have the batch before them.
@@ -51,7 +51,7 @@ struct GemmOptions {
   Activation activation = Activation::kNone;
   GemmScale a_scale;
   GemmScale b_scale;
-  /// Lets a GPU round fp32 factors to TF32, which its tensor cores take.
+  /// Lets a GPU round fp32 operands to TF32, which its tensor cores take.
   bool allow_tf32 = false;
   /// A row's bits don't depend on the other rows of `a`, or on how many there are.
   bool batch_invariant = false;

@@ -1,4 +1,4 @@
-// The contract between the operations and the matrix-product kernels of every backend.
+// The contract between the operations and the GEMM kernels of every backend.
 //
 // The operations have checked every shape and dtype.
 #pragma once
@@ -27,38 +27,38 @@ struct Matrix {
 /// The side of a block that shares one scale.
 inline constexpr int kScaleBlock = 128;
 
-/// What multiplies a factor's stored elements: `values` if present, else `value`.
+/// What multiplies an operand's stored elements: `values` if present, else `value`.
 struct OperandScale {
   const float* values = nullptr;  ///< On the tensors' device.
   float value = 1.0F;
   std::int64_t batch_stride = 0;
-  std::int64_t row_stride = 0;    ///< 0 when all rows share a scale.
-  std::int64_t depth_stride = 0;  ///< Between blocks of kScaleBlock terms; 0 when they share one.
-  bool blocked_rows = false;      ///< Whether row_stride steps over kScaleBlock rows, or over one.
+  std::int64_t row_stride = 0;  ///< 0 when all rows share a scale.
+  std::int64_t k_stride = 0;    ///< Between blocks of kScaleBlock elements; 0 when they share one.
+  bool blocked_rows = false;    ///< Whether row_stride steps over kScaleBlock rows, or over one.
 
-  [[nodiscard]] FULMEN_HOST_DEVICE bool varies_with_depth() const {
-    return values != nullptr && depth_stride != 0;
+  [[nodiscard]] FULMEN_HOST_DEVICE bool varies_along_k() const {
+    return values != nullptr && k_stride != 0;
   }
-  [[nodiscard]] FULMEN_HOST_DEVICE float at(int batch, int row, int depth_block) const {
+  [[nodiscard]] FULMEN_HOST_DEVICE float at(int batch, int row, int k_block) const {
     if (values == nullptr) return value;
     return values[batch * batch_stride + (blocked_rows ? row / kScaleBlock : row) * row_stride +
-                  depth_block * depth_stride];
+                  k_block * k_stride];
   }
 };
 
 enum class Activation : std::uint8_t { kNone, kGelu, kGeluTanh, kSilu, kSwiglu };
 
-/// out = activation(alpha a b^T + bias) + beta c. Both factors have the summed axis as their
+/// out = activation(alpha a b^T + bias) + beta c. Both operands have the summed axis as their
 /// columns, whichever way they lie in memory.
 ///
 ///   a            b                   out
 ///   fp32         fp32                any float
 ///   fp16, bf16   a's dtype           any float
 ///   e4m3         e4m3                any float
-///   int8         int8                any float; or int32, with nothing but the product
+///   int8         int8                any float; or int32, with nothing but the GEMM
 ///   any float    e4m3 or int8        any float
 ///
-/// "Any float" is fp32, fp16 or bf16, and holds for `bias` and `c` too. Only 8-bit factors have
+/// "Any float" is fp32, fp16 or bf16, and holds for `bias` and `c` too. Only 8-bit operands have
 /// scales. `out` has at least one element, and k may be 0.
 struct GemmParams {
   int batch = 1;

@@ -1,4 +1,4 @@
-// The contract of the products that kernels/params/gemm.h doesn't cover: those with a 4-bit weight,
+// The contract of the GEMMs that kernels/params/gemm.h doesn't cover: those with a 4-bit weight,
 // and those in which each group of rows has a weight of its own.
 #pragma once
 
@@ -34,7 +34,7 @@ struct WeightGemmParams : GemmParams {
   int groups = 1;
   /// Where each group's rows end. Rows past the last get zeros. Absent for one group of all rows.
   IndexList ends = {};
-  /// If present, row i of the product is this row of `a`.
+  /// If present, row i of the GEMM is this row of `a`.
   IndexList sources = {};
   Gate gate = {};
   /// With groups on a GPU, a word of workspace from which blocks take their tiles.

@@ -1,4 +1,4 @@
-// Matrix products: check the arguments, choose a backend, launch.
+// GEMMs: check the arguments, choose a backend, launch.
 #include "fulmen/gemm.h"
 
 #include <cstddef>

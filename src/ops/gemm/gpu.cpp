@@ -16,10 +16,10 @@ namespace fulmen::ops {
 
 using kernels::Matrix;
 
-OperandCopy plan_operand_copy(const Matrix& source, int batch, int rows, int depth) {
+OperandCopy plan_operand_copy(const Matrix& source, int batch, int rows, int k) {
   constexpr int kRowAlignment = 16;
   const int element = size_of(source.dtype);
-  const std::int64_t row_stride = kernels::round_up(depth, kRowAlignment / element);
+  const std::int64_t row_stride = kernels::round_up(k, kRowAlignment / element);
   const std::int64_t matrix_size = rows * row_stride;
   const bool shared = source.batch_stride == 0;
   const int copies = shared ? 1 : batch;
@@ -40,8 +40,8 @@ void warn_once(std::atomic<bool>& warned, const Checks& check, const char* name,
                const char* consequence) {
   if (warned.exchange(true)) return;
   warn(concat(check.operation(), ": ", name, consequence,
-              ", because the tensor cores read a factor in place only when one of its axes has "
-              "stride 1 (K, for 8-bit and float32 factors), and its address and other strides are "
+              ", because the tensor cores read an operand in place only when one of its axes has "
+              "stride 1 (K, for 8-bit and float32 operands), and its address and other strides are "
               "multiples of 16 bytes. This warning is given once."));
 }
 
@@ -52,31 +52,31 @@ void suit_older_gpus(const Checks& check, GemmParams& params, const cuda::Launch
   if (params.a.dtype == DType::kBFloat16) {
     require_architecture(launch, 80, check.operation(), "bfloat16");
   } else if (params.a.dtype == DType::kInt8) {
-    require_architecture(launch, 75, check.operation(), "a product of int8 factors");
+    require_architecture(launch, 75, check.operation(), "a product of int8 operands");
   }
 }
 
-/// A factor that is copied to workspace, or nothing.
+/// An operand that is copied to workspace, or nothing.
 class StagedOperand {
  public:
-  /// Gives `factor`, which is part of `params`, the layout of its copy if it needs one.
-  void plan(const Checks& check, const char* name, const GemmParams& params, Matrix& factor,
+  /// Gives `operand`, which is part of `params`, the layout of its copy if it needs one.
+  void plan(const Checks& check, const char* name, const GemmParams& params, Matrix& operand,
             int rows) {
-    if (cuda::reads_in_place(params, factor, rows)) return;
+    if (cuda::reads_in_place(params, operand, rows)) return;
     static std::atomic<bool> warned{false};
     warn_once(warned, check, name, " is copied to padded workspace on every call");
-    source_ = factor;
+    source_ = operand;
     rows_ = rows;
-    copy_ = plan_operand_copy(factor, params.batch, rows, params.k);
-    factor = copy_.layout;
+    copy_ = plan_operand_copy(operand, params.batch, rows, params.k);
+    operand = copy_.layout;
   }
 
   [[nodiscard]] std::size_t bytes() const { return copy_.bytes; }
 
-  void copy(Matrix& factor, int depth, std::byte* memory, const GpuCall& call) const {
+  void copy(Matrix& operand, int k, std::byte* memory, const GpuCall& call) const {
     if (bytes() == 0) return;
-    factor.data = memory;
-    cuda::copy_matrix(source_, factor, copy_.batch, rows_, depth, call.launch());
+    operand.data = memory;
+    cuda::copy_matrix(source_, operand, copy_.batch, rows_, k, call.launch());
   }
 
  private:
@@ -102,7 +102,7 @@ void run_on_gpu(const Checks& check, Backend backend, GemmParams params, RightOp
       a.plan(check, "x", params, params.a, params.m);
     } else {
       static std::atomic<bool> warned{false};
-      warn_once(warned, check, "weight", " is read by a much slower general kernel");
+      warn_once(warned, check, "weight", " is read by a much slower SIMT kernel");
     }
   }
 

@@ -1,4 +1,4 @@
-// Runs a matrix product on a GPU: stages the factors that the tensor cores can't read
+// Runs a GEMM on a GPU: stages the operands that the tensor cores can't read
 // in place, takes workspace, launches.
 #pragma once
 
@@ -21,7 +21,7 @@ struct OperandCopy {
 };
 
 /// K is contiguous and rows are padded to 16 bytes. A broadcast batch stays broadcast.
-OperandCopy plan_operand_copy(const kernels::Matrix& source, int batch, int rows, int depth);
+OperandCopy plan_operand_copy(const kernels::Matrix& source, int batch, int rows, int k);
 
 void run_on_gpu(const Checks& check, Backend backend, kernels::GemmParams params,
                 RightOperand right, const Context& context);

@@ -18,22 +18,22 @@ int extent_from_end(const TensorView& view, int place) {
   return place <= view.rank ? static_cast<int>(view.shape[view.rank - place]) : 1;
 }
 
-bool has_8_bits(Argument factor) {
-  return factor.view.dtype == DType::kFloat8E4M3 || factor.view.dtype == DType::kInt8;
+bool has_8_bits(Argument operand) {
+  return operand.view.dtype == DType::kFloat8E4M3 || operand.view.dtype == DType::kInt8;
 }
 
-/// A factor, and which of its last two axes is summed.
-struct Factor {
+/// An operand, and which of its last two axes is summed.
+struct GemmOperand {
   Argument tensor;
-  bool depth_is_last;
+  bool k_is_last;
 
   [[nodiscard]] int batch() const { return extent_from_end(tensor.view, 3); }
-  [[nodiscard]] int rows() const { return extent_from_end(tensor.view, depth_is_last ? 2 : 1); }
-  [[nodiscard]] int depth() const { return extent_from_end(tensor.view, depth_is_last ? 1 : 2); }
+  [[nodiscard]] int rows() const { return extent_from_end(tensor.view, k_is_last ? 2 : 1); }
+  [[nodiscard]] int k() const { return extent_from_end(tensor.view, k_is_last ? 1 : 2); }
 
   [[nodiscard]] Matrix matrix() const {
     Matrix result = matrix_of(tensor.view);
-    if (!depth_is_last) std::swap(result.row_stride, result.column_stride);
+    if (!k_is_last) std::swap(result.row_stride, result.column_stride);
     return result;
   }
 };
@@ -56,13 +56,13 @@ void check_operand_dtypes(const Checks& check, Argument a, Argument b) {
   }
 }
 
-GemmParams product_of(const Checks& check, const Factor& a, const Factor& b) {
+GemmParams gemm_of(const Checks& check, const GemmOperand& a, const GemmOperand& b) {
   check_operand_dtypes(check, a.tensor, b.tensor);
   const auto refuse = [&](const auto&... expected) {
     check.bad_value(a.tensor.name, " has shape ", shape_of(a.tensor.view), " and ", b.tensor.name,
                     " has shape ", shape_of(b.tensor.view), "; expected ", expected...);
   };
-  if (a.depth() != b.depth()) refuse("the same K, not ", a.depth(), " and ", b.depth());
+  if (a.k() != b.k()) refuse("the same K, not ", a.k(), " and ", b.k());
   if (a.batch() != b.batch() && a.batch() != 1 && b.batch() != 1) {
     refuse("the same batch, or a batch of 1");
   }
@@ -70,54 +70,55 @@ GemmParams product_of(const Checks& check, const Factor& a, const Factor& b) {
   params.batch = a.batch() == 1 ? b.batch() : a.batch();
   params.m = a.rows();
   params.n = b.rows();
-  params.k = a.depth();
+  params.k = a.k();
   params.a = a.matrix();
   params.b = b.matrix();
   return params;
 }
 
-void check_takes_scale(const Checks& check, const char* name, const Factor& factor) {
-  if (has_8_bits(factor.tensor)) return;
-  check.bad_value(name, " came with ", factor.tensor.name, " of dtype ", factor.tensor.view.dtype,
+void check_takes_scale(const Checks& check, const char* name, const GemmOperand& operand) {
+  if (has_8_bits(operand.tensor)) return;
+  check.bad_value(name, " came with ", operand.tensor.name, " of dtype ", operand.tensor.view.dtype,
                   "; expected a scale only for float8_e4m3fn or int8");
 }
 
-OperandScale tensor_scale(const Checks& check, Argument scale, const Factor& factor, int batch) {
-  check_takes_scale(check, scale.name, factor);
+OperandScale tensor_scale(const Checks& check, Argument scale, const GemmOperand& operand,
+                          int batch) {
+  check_takes_scale(check, scale.name, operand);
   check.input(scale);
   check.dtype(scale, DType::kFloat32);
-  const Factor grid{scale, factor.depth_is_last && scale.view.rank > 1};
-  const int row_blocks = kernels::ceil_div(factor.rows(), kernels::kScaleBlock);
-  const int depth_blocks = kernels::ceil_div(factor.depth(), kernels::kScaleBlock);
+  const GemmOperand grid{scale, operand.k_is_last && scale.view.rank > 1};
+  const int row_blocks = kernels::ceil_div(operand.rows(), kernels::kScaleBlock);
+  const int k_blocks = kernels::ceil_div(operand.k(), kernels::kScaleBlock);
   if (scale.view.rank > 3 || (grid.batch() != 1 && grid.batch() != batch) ||
-      (grid.rows() != 1 && grid.rows() != factor.rows() && grid.rows() != row_blocks) ||
-      (grid.depth() != 1 && grid.depth() != depth_blocks)) {
-    check.bad_value(scale.name, " has shape ", shape_of(scale.view), " and ", factor.tensor.name,
-                    " has shape ", shape_of(factor.tensor.view), "; expected 1, ", row_blocks,
-                    " or ", factor.rows(), " scales along ", factor.depth_is_last ? "M" : "N",
-                    ", 1 or ", depth_blocks, " along K, and a batch of 1 or ", batch);
+      (grid.rows() != 1 && grid.rows() != operand.rows() && grid.rows() != row_blocks) ||
+      (grid.k() != 1 && grid.k() != k_blocks)) {
+    check.bad_value(scale.name, " has shape ", shape_of(scale.view), " and ", operand.tensor.name,
+                    " has shape ", shape_of(operand.tensor.view), "; expected 1, ", row_blocks,
+                    " or ", operand.rows(), " scales along ", operand.k_is_last ? "M" : "N",
+                    ", 1 or ", k_blocks, " along K, and a batch of 1 or ", batch);
   }
   if (is_empty(scale.view)) return {};
   const Matrix strides = grid.matrix();
   return {.values = static_cast<const float*>(scale.view.data),
           .batch_stride = strides.batch_stride,
           .row_stride = grid.rows() == 1 ? 0 : strides.row_stride,
-          .depth_stride = grid.depth() == 1 ? 0 : strides.column_stride,
-          .blocked_rows = grid.rows() != 1 && grid.rows() != factor.rows()};
+          .k_stride = grid.k() == 1 ? 0 : strides.column_stride,
+          .blocked_rows = grid.rows() != 1 && grid.rows() != operand.rows()};
 }
 
 OperandScale operand_scale(const Checks& check, const char* name, const GemmScale& scale,
-                           const Factor& factor, int batch) {
+                           const GemmOperand& operand, int batch) {
   if (const auto* tensor = std::get_if<TensorView>(&scale)) {
-    return tensor_scale(check, {name, *tensor}, factor, batch);
+    return tensor_scale(check, {name, *tensor}, operand, batch);
   }
   const float* number = std::get_if<float>(&scale);
   if (number == nullptr) return {};
-  check_takes_scale(check, name, factor);
+  check_takes_scale(check, name, operand);
   return {.value = *number};
 }
 
-void set_bias(const Checks& check, const std::optional<TensorView>& view, const Factor& b,
+void set_bias(const Checks& check, const std::optional<TensorView>& view, const GemmOperand& b,
               GemmParams& params) {
   if (!view) return;
   const Argument bias{"bias", *view};
@@ -146,8 +147,8 @@ kernels::Activation kernel_activation(const Checks& check, Activation activation
   check.bad_value("activation is ", static_cast<int>(activation), "; expected an Activation");
 }
 
-void set_result(const Checks& check, const TensorView& view, const Factor& a, const Factor& b,
-                Activation activation, GemmParams& params) {
+void set_result(const Checks& check, const TensorView& view, const GemmOperand& a,
+                const GemmOperand& b, Activation activation, GemmParams& params) {
   params.activation = kernel_activation(check, activation);
   const bool gated = activation == Activation::kSwiglu;
   if (gated && params.n % 2 != 0) {
@@ -163,9 +164,9 @@ void set_result(const Checks& check, const TensorView& view, const Factor& a, co
   } else {
     check.shape(out, {params.m, params.out_columns()}, gated ? "[M, N / 2]" : "[M, N]");
   }
-  for (const Argument& factor : {a.tensor, b.tensor}) {
-    if (view.data == factor.view.data && !is_empty(view) && params.k > 0) {
-      check.bad_value("out shares memory with ", factor.name, "; expected memory of its own");
+  for (const Argument& operand : {a.tensor, b.tensor}) {
+    if (view.data == operand.view.data && !is_empty(view) && params.k > 0) {
+      check.bad_value("out shares memory with ", operand.name, "; expected memory of its own");
     }
   }
   params.out = matrix_of(view);
@@ -223,11 +224,11 @@ Matrix matrix_of(const TensorView& view) {
 
 GemmParams gemm_params(const Checks& check, const TensorView& a, const TensorView& b,
                        const TensorView& out, const GemmOptions& options) {
-  const Factor left{{"a", a}, true};
-  const Factor right{{"b", b}, false};
+  const GemmOperand left{{"a", a}, true};
+  const GemmOperand right{{"b", b}, false};
   check_matrix_or_batch(check, left.tensor, "[M, K] (or [B, M, K])");
   check_matrix_or_batch(check, right.tensor, "[K, N] (or [B, K, N])");
-  GemmParams params = product_of(check, left, right);
+  GemmParams params = gemm_of(check, left, right);
   params.a_scale = operand_scale(check, "a_scale", options.a_scale, left, params.batch);
   params.b_scale = operand_scale(check, "b_scale", options.b_scale, right, params.batch);
   params.alpha = options.alpha;
@@ -246,11 +247,11 @@ GemmParams gemm_params(const Checks& check, const TensorView& a, const TensorVie
 
 GemmParams linear_params(const Checks& check, Argument x, Argument weight, const TensorView& out,
                          const LinearOptions& options) {
-  const Factor left{x, true};
-  const Factor right{weight, true};
+  const GemmOperand left{x, true};
+  const GemmOperand right{weight, true};
   check_matrix_or_batch(check, left.tensor, "[M, K] (or [B, M, K])");
   check.floating(left.tensor);
-  GemmParams params = product_of(check, left, right);
+  GemmParams params = gemm_of(check, left, right);
   set_bias(check, options.bias, right, params);
   set_result(check, out, left, right, options.activation, params);
   if (options.residual) set_addend(check, {"residual", *options.residual}, 1, out, params);

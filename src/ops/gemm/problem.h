@@ -1,4 +1,4 @@
-// Checks the arguments of a matrix product, and turns them into the kernels' parameters.
+// Checks the arguments of a GEMM, and turns them into the kernels' parameters.
 #pragma once
 
 #include "fulmen/gemm.h"
@@ -18,7 +18,7 @@ kernels::GemmParams gemm_params(const Checks& check, const TensorView& a, const 
 kernels::GemmParams linear_params(const Checks& check, Argument x, Argument weight,
                                   const TensorView& out, const LinearOptions& options);
 
-/// Makes one product of a batch that shares b, if its rows are evenly spaced, so that b is read
+/// Makes one GEMM of a batch that shares b, if its rows are evenly spaced, so that b is read
 /// once.
 void fold_batch_into_rows(kernels::GemmParams& params);
 

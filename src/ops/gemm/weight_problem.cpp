@@ -70,14 +70,14 @@ void CheckedWeight::check_scales(const Checks& check, const TensorView& scales) 
   const int last = elements_.rank - 1;
   TensorView expected = with_last_extent(
       elements_, kernels::ceil_div<std::int64_t>(elements_.shape[last], kernels::kScaleBlock));
-  const bool by_depth = scales.rank == elements_.rank && values_.dtype != DType::kUInt8;
-  if (!by_depth) --expected.rank;
-  check.same_shape(given, {by_depth ? "the weight's blocks" : "the weight's rows", expected});
+  const bool along_k = scales.rank == elements_.rank && values_.dtype != DType::kUInt8;
+  if (!along_k) --expected.rank;
+  check.same_shape(given, {along_k ? "the weight's blocks" : "the weight's rows", expected});
   if (is_empty(scales)) return;
   scale_ = {.values = static_cast<const float*>(scales.data),
             .batch_stride = last == 2 ? scales.strides[0] : 0,
             .row_stride = scales.strides[last - 1],
-            .depth_stride = by_depth && scales.shape[last] > 1 ? scales.strides[last] : 0};
+            .k_stride = along_k && scales.shape[last] > 1 ? scales.strides[last] : 0};
 }
 
 void CheckedWeight::fill_in(kernels::WeightGemmParams& params) const {
@@ -124,7 +124,7 @@ OptionalGpuCall::OptionalGpuCall(const Checks& check, Backend option, const Cont
 bool OptionalGpuCall::uses_hopper(const kernels::WeightGemmParams& params) const {
   if constexpr (runtime::kBuild.sm90) {
     return backend_ == Backend::kSm90 && kernels::sm90::takes(params) &&
-           !kernels::cuda::is_faster_narrow(params);
+           !kernels::cuda::prefers_gemv(params);
   }
   return false;
 }
@@ -146,8 +146,8 @@ void run_weight_gemm(const Checks& check, const kernels::WeightGemmParams& param
     if (!kernels::cuda::suits_tensor_cores(params) && !warned.exchange(true)) {
       warn(concat(
           check.operation(),
-          ": the weight is read by a much slower general kernel, because the tensor cores "
-          "take 16-bit rows, and both factors with stride 1 along K and with addresses, "
+          ": the weight is read by a much slower SIMT kernel, because the tensor cores "
+          "take 16-bit rows, and both operands with stride 1 along K and with addresses, "
           "strides and lengths that are multiples of 16 bytes. This warning is given once."));
     }
     kernels::cuda::weight_gemm(params, launch);

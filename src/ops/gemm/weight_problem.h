@@ -1,4 +1,4 @@
-// Checks a weight and its scales, and runs the products that the GEMM kernels don't take.
+// Checks a weight and its scales, and runs the GEMMs that the GEMM kernels don't take.
 #pragma once
 
 #include <memory>
@@ -32,7 +32,7 @@ class CheckedWeight {
   kernels::OperandScale scale_;
 };
 
-/// A grouped product, but for its `ends`. `bias` is [E, N].
+/// A grouped GEMM, but for its `ends`. `bias` is [E, N].
 kernels::WeightGemmParams grouped_params(const Checks& check, Argument a,
                                          const CheckedWeight& weight, const char* bias_name,
                                          const std::optional<TensorView>& bias,
@@ -45,7 +45,7 @@ class OptionalGpuCall {
 
   /// Null on the CPU.
   [[nodiscard]] GpuCall* get() const { return call_.get(); }
-  /// Whether the product goes to Hopper's GEMM kernels, and not to the one that all GPUs share.
+  /// Whether the GEMM goes to Hopper's GEMM kernels, and not to the one that all GPUs share.
   [[nodiscard]] bool uses_hopper(const kernels::WeightGemmParams& params) const;
 
  private:

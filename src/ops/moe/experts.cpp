@@ -1,4 +1,4 @@
-// Grouped products, and the layer of experts: route, two grouped products, combine.
+// Grouped products, and the layer of experts: route, two grouped GEMMs, combine.
 #include "fulmen/experts.h"
 
 #include <cmath>
@@ -71,7 +71,7 @@ kernels::Routing routing_of(const Checks& check, Argument logits, std::int64_t t
           ops::matrix_of(logits.view)};
 }
 
-/// The lists of a routing, and the counter and results of both products.
+/// The lists of a routing, and the counter and results of both GEMMs.
 class LayerMemory {
  public:
   LayerMemory(kernels::Routing& routing, const TensorView& x, std::int64_t width,
@@ -196,7 +196,7 @@ void mixture_of_experts(const TensorView& x, const TensorView& router_logits, co
     kernels::cpu::combine(combination, ops::cpu_threads(check, context));
   } else if constexpr (runtime::kBuild.cuda) {
     kernels::cuda::route(routing, call.get()->launch());
-    // TMA can't gather. The rows lie meanwhile where the second product will write.
+    // TMA can't gather. The rows lie meanwhile where the second GEMM will write.
     WeightGemmParams on_copies = gates;
     on_copies.a = sums.out;
     on_copies.sources = {};

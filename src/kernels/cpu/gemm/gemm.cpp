@@ -1,4 +1,4 @@
-// Matrix products: cuts them into tasks (gemm_task.h), and shares those among the threads.
+// GEMMs: cuts them into tasks (gemm_task.h), and shares those among the threads.
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -39,8 +39,8 @@ void move_to(Matrix& matrix, int batch, int row) {
   if (matrix.data != nullptr) matrix.data = elements_at(matrix, batch, row, {}).data;
 }
 
-/// One group, as a product of its own. The rows that are left over have no terms, and so give 0.
-WeightGemmParams product_of_group(WeightGemmParams params, int group, Range rows) {
+/// One group, as a GEMM of its own. The rows that are left over have no elements, and so give 0.
+WeightGemmParams gemm_of_group(WeightGemmParams params, int group, Range rows) {
   params.m = rows.size();
   move_to(params.out, 0, rows.begin);
   move_to(params.c, 0, rows.begin);
@@ -71,7 +71,7 @@ void gemm(const GemmParams& params, int threads) {
 
   std::optional<BlockProducts> blocks;
   int last_threads = plan.threads;
-  if (plan.splits_depth) {
+  if (plan.splits_k) {
     const int count = ceil_div(params.k, plan.depth);
     blocks.emplace(params, count);
     parallel_for(count * tasks, plan.threads, [&](std::int64_t index) {
@@ -92,7 +92,7 @@ void weight_gemm(const WeightGemmParams& params, int threads) {
   for (int group = 0, begin = 0; begin < params.m; ++group) {
     const Range rows{begin, params.end_of(group)};
     if (rows.empty()) continue;
-    const WeightGemmParams own = product_of_group(params, group, rows);
+    const WeightGemmParams own = gemm_of_group(params, group, rows);
     products.push_back({own, plan_gemm(own, threads)});
     first_tasks.push_back(first_tasks.back() + products.back().tasks());
     wanted_threads += products.back().plan.threads;

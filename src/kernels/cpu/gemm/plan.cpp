@@ -9,7 +9,7 @@ namespace {
 constexpr int kMostRowsForDots = 36;
 constexpr int kMostRowsForSums = 18;
 
-/// fp32 sums of int8 products are exact up to this many terms.
+/// fp32 sums of int8 products are exact up to this many elements.
 constexpr int kExactDepth = 1024;
 /// So many floats stay in the L2 cache.
 constexpr int kCachedElements = 1 << 16;
@@ -39,7 +39,7 @@ GemmPlan largest_task(GemmWay way, int m) {
 
 /// Threads that share out the columns of a [K, N] matrix would each read short pieces of its rows,
 /// at half the speed of memory.
-bool should_split_depth(const GemmParams& params, const GemmPlan& plan) {
+bool should_split_k(const GemmParams& params, const GemmPlan& plan) {
   constexpr int kMostRows = 4;
   constexpr int kLongPiece = 4096;
   return plan.way == GemmWay::kStreamedSums && plan.threads > 1 && params.batch == 1 &&
@@ -51,26 +51,26 @@ bool should_split_depth(const GemmParams& params, const GemmPlan& plan) {
 GemmPlan plan_gemm(const GemmParams& params, int threads) {
   GemmPlan plan = largest_task(way_for(params), params.m);
   if (params.a.dtype == DType::kInt8) plan.depth = min(plan.depth, kExactDepth);
-  if (params.a_scale.varies_with_depth() || params.b_scale.varies_with_depth()) {
+  if (params.a_scale.varies_along_k() || params.b_scale.varies_along_k()) {
     plan.depth = kScaleBlock;
   }
   constexpr double kRowsPerLoad = 8;  // Reading an element of b takes as long as so many rows do.
   const double cost = (params.m + kRowsPerLoad) * (params.k + kCostPerElement) * params.n;
   plan.threads = useful_threads(cost * params.batch, threads);
 
-  plan.splits_depth = should_split_depth(params, plan);
-  const int depth_parts = plan.splits_depth ? ceil_div(params.k, plan.depth) : 1;
+  plan.splits_k = should_split_k(params, plan);
+  const int k_parts = plan.splits_k ? ceil_div(params.k, plan.depth) : 1;
 
   // Cut further until the threads get equal shares, or so many that a spare one doesn't matter.
   // Whole rows of a split depth are worth more than equal shares.
-  const double enough = (plan.splits_depth ? 1.0 : 8.0) * plan.threads;
+  const double enough = (plan.splits_k ? 1.0 : 8.0) * plan.threads;
   const int columns = params.out_columns();
   int row_parts = ceil_div(params.m, plan.rows);
   int column_parts = ceil_div(columns, plan.columns);
   while (true) {
     plan.rows = round_up(ceil_div(params.m, row_parts), kRowMultiple);
     plan.columns = round_up(ceil_div(columns, column_parts), kMaxLanes);
-    const double tasks = static_cast<double>(params.batch) * row_parts * column_parts * depth_parts;
+    const double tasks = static_cast<double>(params.batch) * row_parts * column_parts * k_parts;
     if (tasks >= enough || static_cast<int>(tasks) % plan.threads == 0) break;
     if (plan.rows > plan.columns) {
       ++row_parts;

@@ -1,4 +1,4 @@
-// How a matrix product is cut into tasks, and which way a task multiplies.
+// How a GEMM is cut into tasks, and which way a task multiplies.
 #pragma once
 
 #include <cstdint>
@@ -7,7 +7,7 @@
 
 namespace fulmen::kernels::cpu {
 
-/// With `batch_invariant`, kStreamedSums adds each sum's terms in the order of kPacked.
+/// With `batch_invariant`, kStreamedSums adds each sum's elements in the order of kPacked.
 /// kStreamedDots has an order of its own, so it then takes any number of rows.
 enum class GemmWay : std::uint8_t {
   kPacked,        ///< Blocks of b are converted to fp32 panels first.
@@ -19,7 +19,7 @@ enum class GemmWay : std::uint8_t {
 inline constexpr int kPackedDepth = 256;
 inline constexpr int kPanelColumns = 64;
 
-/// A task owns `rows` x `columns` of one matrix of the result, and sums `depth` terms at a time.
+/// A task owns `rows` x `columns` of one matrix of the result, and sums `depth` elements at a time.
 struct GemmPlan {
   GemmWay way = GemmWay::kPacked;
   int rows = 0;
@@ -27,7 +27,7 @@ struct GemmPlan {
   int depth = 0;
   int threads = 1;
   /// Whether the blocks of K are multiplied first, by tasks of their own. The bits stay the same.
-  bool splits_depth = false;
+  bool splits_k = false;
 };
 
 GemmPlan plan_gemm(const GemmParams& params, int threads);

@@ -1,4 +1,4 @@
-// One task of a matrix product. It owns a block of the result: it walks K a block at a time, adds
+// One task of a GEMM. It owns a block of the result: it walks K a block at a time, adds
 // each block's product to fp32 sums, and then runs the epilogue on them. Blocks are always added in
 // rising order, so the bits don't depend on the threads.
 //
@@ -28,7 +28,7 @@ inline int halves_of(const GemmParams& params) {
   return params.activation == Activation::kSwiglu ? 2 : 1;
 }
 
-/// The products of all blocks of K, for a plan that splits the depth.
+/// The GEMMs of all blocks of K, for a plan that splits the depth.
 class BlockProducts {
  public:
   BlockProducts(const GemmParams& params, int blocks)
@@ -66,7 +66,7 @@ class GemmTask {
         columns_(columns),
         halves_(halves_of(params)),
         exact_(params.out.dtype == DType::kInt32),
-        scales_blocks_(params.a_scale.varies_with_depth() || params.b_scale.varies_with_depth()) {
+        scales_blocks_(params.a_scale.varies_along_k() || params.b_scale.varies_along_k()) {
     const int depth = min(plan.depth, params.k);
     a_ = scratch_.tile(round_up(rows.size(), 4), depth);
     strip_ = scratch_.tile(isa.lanes, max(rows.size(), min(depth, kPackedDepth)));
@@ -86,9 +86,9 @@ class GemmTask {
     }
   }
 
-  /// Writes the product of one block of K, for a later task to add.
+  /// Writes the GEMM of one block of K, for a later task to add.
   void multiply_block(int block, const BlockProducts& products) {
-    load_a(terms_of(block));
+    load_a(k_range_of(block));
     for (int half = 0; half < halves_; ++half) {
       set_to_product(half, block, products.at(block, half).from(rows_.begin, columns_.begin));
     }
@@ -97,7 +97,7 @@ class GemmTask {
   /// Multiplies the blocks of K itself, unless `products` has them.
   void run(const BlockProducts* products) {
     for (int block = 0; block < ceil_div(params_.k, plan_.depth); ++block) {
-      if (products == nullptr) load_a(terms_of(block));
+      if (products == nullptr) load_a(k_range_of(block));
       for (int half = 0; half < halves_; ++half) {
         if (products != nullptr) {
           add_block(half, block, products->at(block, half).from(rows_.begin, columns_.begin));
@@ -105,7 +105,7 @@ class GemmTask {
           set_to_product(half, block, block_);
           add_block(half, block, block_);
         } else {
-          add_product(b_rows(half), terms_of(block), sums_[half]);
+          add_product(b_rows(half), k_range_of(block), sums_[half]);
         }
       }
     }
@@ -128,7 +128,7 @@ class GemmTask {
     return exact_ || scales_blocks_ || plan_.way == GemmWay::kStreamedSums;
   }
 
-  [[nodiscard]] Range terms_of(int block) const {
+  [[nodiscard]] Range k_range_of(int block) const {
     return {block * plan_.depth, min((block + 1) * plan_.depth, params_.k)};
   }
 
@@ -138,7 +138,7 @@ class GemmTask {
     return {columns_.begin + offset, columns_.end + offset};
   }
 
-  /// Converts a block of a factor, whose rows get zeros up to a whole vector.
+  /// Converts a block of an operand, whose rows get zeros up to a whole vector.
   void load(const Matrix& matrix, Range rows, Range columns, Tile to) {
     if (!lies_in_columns(matrix)) {
       isa_.load_rows(rows_at(matrix, batch_, rows, columns), to);
@@ -153,41 +153,41 @@ class GemmTask {
     }
   }
 
-  void load_a(Range terms) {
-    if (params_.sources.data == nullptr) return load(params_.a, rows_, terms, a_);
+  void load_a(Range ks) {
+    if (params_.sources.data == nullptr) return load(params_.a, rows_, ks, a_);
     for (int i = 0; i < rows_.size(); ++i) {
-      isa_.load(elements_at(params_.a, 0, params_.sources[rows_.begin + i], terms), a_.row(i));
+      isa_.load(elements_at(params_.a, 0, params_.sources[rows_.begin + i], ks), a_.row(i));
     }
   }
 
-  [[nodiscard]] Fp4Rows fp4_rows(Range b_rows, Range terms) const {
+  [[nodiscard]] Fp4Rows fp4_rows(Range b_rows, Range ks) const {
     const int block = fp4::block_size(params_.block_scales.dtype);
     return {static_cast<const std::uint8_t*>(params_.b.data) +
-                params_.b.offset(0, b_rows.begin, terms.begin / 2),
+                params_.b.offset(0, b_rows.begin, ks.begin / 2),
             params_.b.row_stride,
-            rows_at(params_.block_scales, 0, b_rows, {terms.begin / block, terms.end / block})};
+            rows_at(params_.block_scales, 0, b_rows, {ks.begin / block, ks.end / block})};
   }
 
-  void load_panel(Range b_rows, Range terms) {
-    if (!params_.has_4_bits()) return load(transposed(params_.b), terms, b_rows, panel_);
+  void load_panel(Range b_rows, Range ks) {
+    if (!params_.has_4_bits()) return load(transposed(params_.b), ks, b_rows, panel_);
     for (int first = b_rows.begin; first < b_rows.end; first += isa_.lanes) {
       const Range strip{first, min(first + isa_.lanes, b_rows.end)};
-      isa_.load_fp4(fp4_rows(strip, terms), unpacked_);
+      isa_.load_fp4(fp4_rows(strip, ks), unpacked_);
       fill_with_zeros(unpacked_.from(strip.size()), isa_.lanes - strip.size());
-      isa_.transpose(unpacked_, terms.size(), panel_.from(0, first - b_rows.begin));
+      isa_.transpose(unpacked_, ks.size(), panel_.from(0, first - b_rows.begin));
     }
   }
 
-  void add_fp4_dots(Range b_rows, Range terms, Tile to) {
+  void add_fp4_dots(Range b_rows, Range ks, Tile to) {
     if (rows_.size() <= kMostFp4DotRows) {
-      return isa_.dot_fp4(a_, rows_.size(), fp4_rows(b_rows, terms), to);
+      return isa_.dot_fp4(a_, rows_.size(), fp4_rows(b_rows, ks), to);
     }
     for (int row = b_rows.begin; row < b_rows.end; row += kUnpackedRows) {
       const int count = min(kUnpackedRows, b_rows.end - row);
-      for (int first = terms.begin; first < terms.end; first += kDotTerms) {
-        const Range piece{first, min(first + kDotTerms, terms.end)};
+      for (int first = ks.begin; first < ks.end; first += kDotTerms) {
+        const Range piece{first, min(first + kDotTerms, ks.end)};
         isa_.load_fp4(fp4_rows({row, row + count}, piece), unpacked_);
-        isa_.dot_streamed({a_.from(0, first - terms.begin),
+        isa_.dot_streamed({a_.from(0, first - ks.begin),
                            {{unpacked_.data, 1, piece.size()}, unpacked_.stride, count, count},
                            {to.data + (row - b_rows.begin), to.stride},
                            rows_.size()});
@@ -198,7 +198,7 @@ class GemmTask {
   void set_to_product(int half, int block, Tile to) {
     const int padded = round_up(columns_.size(), kMaxLanes);
     for (int i = 0; i < rows_.size(); ++i) std::fill_n(to.row(i), padded, 0.0F);
-    add_product(b_rows(half), terms_of(block), to);
+    add_product(b_rows(half), k_range_of(block), to);
   }
 
   /// With `scales_blocks_`, the blocks of K are those of the scales.
@@ -215,25 +215,25 @@ class GemmTask {
     }
   }
 
-  void add_product(Range b_rows, Range terms, Tile to) {
+  void add_product(Range b_rows, Range ks, Tile to) {
     const int rows = rows_.size();
     if (plan_.way == GemmWay::kStreamedDots && params_.has_4_bits()) {
-      add_fp4_dots(b_rows, terms, to);
+      add_fp4_dots(b_rows, ks, to);
     } else if (plan_.way == GemmWay::kStreamedDots) {
-      isa_.dot_streamed({a_, rows_at(params_.b, batch_, b_rows, terms), to, rows});
+      isa_.dot_streamed({a_, rows_at(params_.b, batch_, b_rows, ks), to, rows});
     } else if (plan_.way == GemmWay::kStreamedSums) {
-      const ElementRows b = rows_at(transposed(params_.b), batch_, terms, b_rows);
+      const ElementRows b = rows_at(transposed(params_.b), batch_, ks, b_rows);
       isa_.add_streamed({a_, b, to, rows, params_.batch_invariant});
     } else {
       for (int first = b_rows.begin; first < b_rows.end; first += kPanelColumns) {
         const Range panel{first, min(first + kPanelColumns, b_rows.end)};
-        load_panel(panel, terms);
+        load_panel(panel, ks);
         isa_.multiply({.a = a_,
                        .b = panel_,
                        .c = to.from(0, first - b_rows.begin),
                        .rows = rows,
                        .columns = panel.size(),
-                       .depth = terms.size(),
+                       .depth = ks.size(),
                        .accumulate = true});
       }
     }
@@ -317,7 +317,7 @@ class GemmTask {
   Tile panel_;                       ///< [depth, kPanelColumns]
   Tile strip_;                       ///< Columns on their way to be transposed.
   Tile unpacked_;                    ///< Rows of a 4-bit weight.
-  Tile block_;                       ///< [rows, columns]: the product of one block of K.
+  Tile block_;                       ///< [rows, columns]: the GEMM of one block of K.
   std::uint32_t* totals_ = nullptr;  ///< [rows, columns]
 };
 

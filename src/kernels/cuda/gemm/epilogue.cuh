@@ -1,4 +1,4 @@
-// What happens to a product's sums. Every rounding is spelled out, so that all the kernels give a
+// What happens to a GEMM's sums. Every rounding is spelled out, so that all the kernels give a
 // sum the same bits.
 #pragma once
 
@@ -8,22 +8,22 @@
 namespace fulmen::kernels::cuda {
 
 /// When either scale changes along the sum, a kernel applies both as it goes.
-FULMEN_HOST_DEVICE bool scales_by_depth(const GemmParams& params) {
-  return params.a_scale.varies_with_depth() || params.b_scale.varies_with_depth();
+FULMEN_HOST_DEVICE bool has_k_scales(const GemmParams& params) {
+  return params.a_scale.varies_along_k() || params.b_scale.varies_along_k();
 }
 
-FULMEN_DEVICE float row_factor(const GemmParams& params, int batch, int row) {
-  return scales_by_depth(params) ? params.alpha
-                                 : __fmul_rn(params.alpha, params.a_scale.at(batch, row, 0));
+FULMEN_DEVICE float row_scale(const GemmParams& params, int batch, int row) {
+  return has_k_scales(params) ? params.alpha
+                              : __fmul_rn(params.alpha, params.a_scale.at(batch, row, 0));
 }
 
-struct ColumnTerms {
+struct ScaleBias {
   float scale, bias;
 
-  FULMEN_DEVICE static ColumnTerms of(const GemmParams& params, int batch, int column) {
+  FULMEN_DEVICE static ScaleBias of(const GemmParams& params, int batch, int column) {
     const Matrix& bias = params.bias;
     // Adding -0 changes no number, not even a zero's sign.
-    return {scales_by_depth(params) ? 1.0F : params.b_scale.at(batch, column, 0),
+    return {has_k_scales(params) ? 1.0F : params.b_scale.at(batch, column, 0),
             bias.data ? load_float(bias.data, bias.dtype, bias.offset(batch, 0, column)) : -0.0F};
   }
 
@@ -81,19 +81,19 @@ FULMEN_DEVICE void finish_elements(const GemmParams& params, int batch, int row,
     return;
   }
 
-  const float factor = row_factor(params, batch, row);
+  const float factor = row_scale(params, batch, row);
   const auto column = [&](int i) { return first + min(i, count - 1); };
   float x[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    x[i] = ColumnTerms::of(params, batch, column(i)).apply(static_cast<float>(sums[i]), factor);
+    x[i] = ScaleBias::of(params, batch, column(i)).apply(static_cast<float>(sums[i]), factor);
   }
   activate(params.activation, x);
   if (params.activation == Activation::kSwiglu) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const ColumnTerms terms = ColumnTerms::of(params, batch, params.n / 2 + column(i));
-      x[i] = __fmul_rn(x[i], terms.apply(static_cast<float>(ups[i]), factor));
+      const ScaleBias up = ScaleBias::of(params, batch, params.n / 2 + column(i));
+      x[i] = __fmul_rn(x[i], up.apply(static_cast<float>(ups[i]), factor));
     }
   }
   if (c.data != nullptr) {

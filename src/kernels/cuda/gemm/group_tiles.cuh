@@ -1,4 +1,4 @@
-// Finds the tiles of a grouped product from its groups' ends, which the host never reads.
+// Finds the tiles of a grouped GEMM from its groups' ends, which the host never reads.
 #pragma once
 
 #include <climits>
@@ -63,7 +63,8 @@ class GroupTiles {
   }
 
  private:
-  /// Tiles go down bands of 2,048 rows, so that those running together share most of their factors.
+  /// Tiles go down bands of 2,048 rows, so that those running together share most of their
+  /// operands.
   FULMEN_DEVICE GroupTile within(int group, Range rows, int index) const {
     constexpr int kBand = 2048 / kRows;
     const int top = index / across_ / kBand * kBand;

@@ -1,5 +1,5 @@
-// A block computes 64 x 64 sums, and a thread 4 x 4 of them. Factors pass through shared memory 16
-// terms at a time, already converted; the next 16 are fetched into registers meanwhile.
+// A block computes 64 x 64 sums, and a thread 4 x 4 of them. Operands pass through shared memory 16
+// elements at a time, already converted; the next 16 are fetched into registers meanwhile.
 #include "kernels/cuda/gemm/simt.h"
 
 #include "kernels/cuda/device/copy_chunks.cuh"
@@ -15,7 +15,7 @@ constexpr int kFetches = kSide * kDepth / kThreads;
 
 template <typename Sum>
 struct alignas(16) Panel {
-  Sum terms[kDepth][kSide + 4];
+  Sum values[kDepth][kSide + 4];
 };
 
 FULMEN_HOST_DEVICE int tile_columns(const GemmParams& params) {
@@ -27,18 +27,18 @@ FULMEN_HOST_DEVICE std::int64_t tile_count(const GemmParams& params) {
          ceil_div(params.out_columns(), tile_columns(params));
 }
 
-/// A thread's share of one factor's panels. Neighbouring threads follow its smaller stride.
+/// A thread's share of one operand's panels. Neighbouring threads follow its smaller stride.
 template <typename Sum>
 class PanelFetcher {
  public:
-  /// row_of(i) is the factor's row in place i of the panel, or negative.
+  /// row_of(i) is the operand's row in place i of the panel, or negative.
   template <typename RowOf>
-  FULMEN_DEVICE PanelFetcher(const Matrix& factor, const OperandScale* scale, int batch,
+  FULMEN_DEVICE PanelFetcher(const Matrix& operand, const OperandScale* scale, int batch,
                              const RowOf& row_of)
-      : factor_(factor),
+      : operand_(operand),
         scale_(scale),
         batch_(batch),
-        along_rows_(llabs(factor.row_stride) < llabs(factor.column_stride)) {
+        along_rows_(llabs(operand.row_stride) < llabs(operand.column_stride)) {
 #pragma unroll
     for (int i = 0; i < kFetches; ++i) rows_[i] = row_of(place(i));
   }
@@ -46,14 +46,14 @@ class PanelFetcher {
   FULMEN_DEVICE void fetch(int first, int depth) {
 #pragma unroll
     for (int i = 0; i < kFetches; ++i) {
-      const bool exists = rows_[i] >= 0 && first + term(i) < depth;
-      values_[i] = exists ? load(rows_[i], first + term(i)) : Sum{};
+      const bool exists = rows_[i] >= 0 && first + k_of(i) < depth;
+      values_[i] = exists ? load(rows_[i], first + k_of(i)) : Sum{};
     }
   }
 
   FULMEN_DEVICE void put(Panel<Sum>& panel) const {
 #pragma unroll
-    for (int i = 0; i < kFetches; ++i) panel.terms[term(i)][place(i)] = values_[i];
+    for (int i = 0; i < kFetches; ++i) panel.values[k_of(i)][place(i)] = values_[i];
   }
 
  private:
@@ -61,22 +61,22 @@ class PanelFetcher {
     return static_cast<int>(along_rows_ ? threadIdx.x % kSide
                                         : (i * kThreads + threadIdx.x) / kDepth);
   }
-  FULMEN_DEVICE int term(int i) const {
+  FULMEN_DEVICE int k_of(int i) const {
     return static_cast<int>(along_rows_ ? (i * kThreads + threadIdx.x) / kSide
                                         : threadIdx.x % kDepth);
   }
 
   FULMEN_DEVICE Sum load(int row, int column) const {
-    const std::int64_t index = factor_.offset(batch_, row, column);
+    const std::int64_t index = operand_.offset(batch_, row, column);
     if constexpr (std::is_integral_v<Sum>) {
-      return static_cast<const std::int8_t*>(factor_.data)[index];
+      return static_cast<const std::int8_t*>(operand_.data)[index];
     } else {
-      const float value = load_number(factor_.data, factor_.dtype, index);
+      const float value = load_number(operand_.data, operand_.dtype, index);
       return scale_ == nullptr ? value : value * scale_->at(batch_, row, column / kScaleBlock);
     }
   }
 
-  const Matrix& factor_;
+  const Matrix& operand_;
   const OperandScale* scale_;
   int batch_;
   bool along_rows_;
@@ -88,7 +88,7 @@ template <typename Sum>
 FULMEN_DEVICE void compute_tile(const GemmParams& params, int batch, int row, int column) {
   __shared__ Panel<Sum> left, right;
   const bool gates = params.activation == Activation::kSwiglu;
-  const bool scaled = scales_by_depth(params);
+  const bool scaled = has_k_scales(params);
   PanelFetcher<Sum> a(params.a, scaled ? &params.a_scale : nullptr, batch,
                       [&](int i) { return row + i < params.m ? row + i : -1; });
   // With kSwiglu, a thread's four columns are two gates and what they multiply.
@@ -110,10 +110,10 @@ FULMEN_DEVICE void compute_tile(const GemmParams& params, int batch, int row, in
     a.fetch(first + kDepth, params.k);
     b.fetch(first + kDepth, params.k);
 #pragma unroll
-    for (int term = 0; term < kDepth; ++term) {
+    for (int k_of = 0; k_of < kDepth; ++k_of) {
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        sums[i / 4][i % 4] += left.terms[term][down + i / 4] * right.terms[term][across + i % 4];
+        sums[i / 4][i % 4] += left.values[k_of][down + i / 4] * right.values[k_of][across + i % 4];
       }
     }
     __syncthreads();
@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void simt_gemm(const GemmParams& params, const Launch& launch) {
-  const bool integers = params.a.dtype == DType::kInt8 && !scales_by_depth(params);
+  const bool integers = params.a.dtype == DType::kInt8 && !has_k_scales(params);
   chunks::launch_threads(integers ? simt_gemm_kernel<int> : simt_gemm_kernel<float>, params,
                          tile_count(params) * kThreads, launch, "gemm");
 }

@@ -1,4 +1,4 @@
-// Matrix products without tensor cores, on any GPU: exact fp32, and factors of any strides.
+// GEMMs without tensor cores, on any GPU: exact fp32, and operands of any strides.
 #pragma once
 
 #include "kernels/params/gemm.h"
@@ -6,7 +6,7 @@
 
 namespace fulmen::kernels::cuda {
 
-/// Sums in the order of the terms, so it is batch-invariant.
+/// Sums in the order of the elements, so it is batch-invariant.
 void simt_gemm(const GemmParams& params, const Launch& launch);
 
 }  // namespace fulmen::kernels::cuda

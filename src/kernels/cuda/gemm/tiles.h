@@ -1,4 +1,4 @@
-// What the tensor-core products of every GPU share: which factors they read, and their tiles.
+// What the tensor-core products of every GPU share: which operands they read, and their tiles.
 #pragma once
 
 #include <cstdint>
@@ -19,33 +19,35 @@ inline bool wants_tensor_cores(const GemmParams& params) {
 
 enum class OperandLayout : std::uint8_t {
   kUnreachable,
-  kPlain,       ///< Its terms are contiguous.
+  kPlain,       ///< Its elements are contiguous.
   kTransposed,  ///< Its rows are.
 };
 
-/// A factor can be read in place when its address and strides are multiples of 16 bytes, but for
+/// An operand can be read in place when its address and strides are multiples of 16 bytes, but for
 /// one unit stride.
-inline OperandLayout layout_of(const GemmParams& params, const Matrix& factor, int rows) {
+inline OperandLayout layout_of(const GemmParams& params, const Matrix& operand, int rows) {
   const auto fits = [&](std::int64_t stride, int count) {
-    return count <= 1 || stride_fits(stride * size_of(factor.dtype));
+    return count <= 1 || stride_fits(stride * size_of(operand.dtype));
   };
-  if (reinterpret_cast<std::uintptr_t>(factor.data) % kChunkAlignment != 0 ||
-      !fits(factor.batch_stride, params.batch)) {
+  if (reinterpret_cast<std::uintptr_t>(operand.data) % kChunkAlignment != 0 ||
+      !fits(operand.batch_stride, params.batch)) {
     return OperandLayout::kUnreachable;
   }
-  if ((factor.column_stride == 1 || params.k == 1) && fits(factor.row_stride, rows)) {
+  if ((operand.column_stride == 1 || params.k == 1) && fits(operand.row_stride, rows)) {
     return OperandLayout::kPlain;
   }
-  // Only 16-bit products can turn a factor. A load must start on 16 bytes, as SwiGLU's may not.
+  // Only 16-bit products can transpose an operand. A load must start on 16 bytes, as SwiGLU's may
+  // not.
   const bool starts_fit =
       params.activation != Activation::kSwiglu || rows != params.n || fits(rows / 2, 2);
-  const bool turns = size_of(params.b.dtype) == 2 && starts_fit &&
-                     (factor.row_stride == 1 || rows == 1) && fits(factor.column_stride, params.k);
-  return turns ? OperandLayout::kTransposed : OperandLayout::kUnreachable;
+  const bool transposes = size_of(params.b.dtype) == 2 && starts_fit &&
+                          (operand.row_stride == 1 || rows == 1) &&
+                          fits(operand.column_stride, params.k);
+  return transposes ? OperandLayout::kTransposed : OperandLayout::kUnreachable;
 }
 
-inline bool reads_in_place(const GemmParams& params, const Matrix& factor, int rows) {
-  return layout_of(params, factor, rows) != OperandLayout::kUnreachable;
+inline bool reads_in_place(const GemmParams& params, const Matrix& operand, int rows) {
+  return layout_of(params, operand, rows) != OperandLayout::kUnreachable;
 }
 
 inline int column_tiles(const GemmParams& params, int columns) {
@@ -58,7 +60,8 @@ inline bool lies_in_runs(const GemmParams& params, const Matrix& matrix, int run
   return lies_in_runs(matrix, params.out_columns(), run);
 }
 
-/// Tiles go across bands of 2,048 rows, so that those running together share most of their factors.
+/// Tiles go across bands of 2,048 rows, so that those running together share most of their
+/// operands.
 class TileOrder {
  public:
   struct Place {

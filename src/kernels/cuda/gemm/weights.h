@@ -7,12 +7,12 @@
 
 namespace fulmen::kernels::cuda {
 
-/// Whether the tensor cores take the product: `a` has 16 bits, and both factors are read along K in
+/// Whether the tensor cores take the GEMM: `a` has 16 bits, and both operands are read along K in
 /// aligned pieces of 16 bytes.
 bool suits_tensor_cores(const WeightGemmParams& params);
 
 /// Whether `weight_gemm` is faster than Hopper's own kernels, and may stand in for them.
-bool is_faster_narrow(const WeightGemmParams& params);
+bool prefers_gemv(const WeightGemmParams& params);
 
 /// A row's bits never depend on the other rows.
 void weight_gemm(const WeightGemmParams& params, const Launch& launch);

@@ -14,10 +14,10 @@ namespace fulmen::kernels::cuda {
 template <typename T>
 struct Fp4 {
   static constexpr bool kHalf = std::is_same_v<T, __half>;
-  /// Multiplies sums of what `widen` gives.
+  /// Multiplies sums of what `dequantize` gives.
   static constexpr float kUnit = kHalf ? 1 : 0x1p32F;
 
-  /// The scales of four runs of 16 terms, from their four bytes of NVFP4 or two of MXFP4.
+  /// The scales of four runs of 16 elements, from their four bytes of NVFP4 or two of MXFP4.
   static FULMEN_DEVICE uint2 scales_of(std::uint32_t bytes, bool is_mx) {
     const auto both = [](unsigned byte) {
       const float scale = fp4::scale_of(byte, DType::kUInt8);
@@ -37,7 +37,8 @@ struct Fp4 {
   }
 
   /// The two values in one byte of `word`, times their scales.
-  static FULMEN_DEVICE std::uint32_t widen(std::uint32_t word, int byte, std::uint32_t scales) {
+  static FULMEN_DEVICE std::uint32_t dequantize(std::uint32_t word, int byte,
+                                                std::uint32_t scales) {
     constexpr int kPlace = kHalf ? 9 : 6;
     // Each half gets a byte that starts with its value, below a byte of copies of the sign.
     std::uint32_t bits;

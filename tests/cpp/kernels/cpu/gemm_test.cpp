@@ -51,7 +51,7 @@ GemmParams product(Grid& a, Grid& b, Grid& out) {
   return params;
 }
 
-/// `weight(i, j, term)` multiplies each term.
+/// `weight(i, j, element)` multiplies each element.
 template <typename Weight>
 std::vector<double> sums_of(Grid& a, Grid& b, const Weight& weight) {
   const std::vector<double> left = a.array.values();
@@ -120,9 +120,9 @@ TEST_P(CpuGemm, BlocksHaveTheirOwnScales) {
     a.fill_with_integers(random_, -3, 3);
     b.fill_with_integers(random_, -3, 3);
     GemmParams params = product(a, b, out);
-    params.a_scale = {.values = scales.data(), .row_stride = 3, .depth_stride = 1};
+    params.a_scale = {.values = scales.data(), .row_stride = 3, .k_stride = 1};
     params.b_scale = {
-        .values = scales.data(), .row_stride = 1, .depth_stride = 2, .blocked_rows = true};
+        .values = scales.data(), .row_stride = 1, .k_stride = 2, .blocked_rows = true};
     gemm(params, 1);
     EXPECT_EQ(out.array.values(), sums_of(a, b, [&](int i, int j, int k) {
                 return scales[3 * i + k / 128] * scales[j / 128 + k / 128 * 2];
@@ -204,11 +204,11 @@ TEST_P(CpuGemm, SplittingTheDepthKeepsTheBits) {
   b.array.randomize(random_);
   GemmParams params = product(a, b, alone);
   params.activation = Activation::kSwiglu;
-  ASSERT_FALSE(plan_gemm(params, 1).splits_depth);
+  ASSERT_FALSE(plan_gemm(params, 1).splits_k);
   gemm(params, 1);
   params.out = shared.view();
   for (const int threads : {2, 3}) {
-    ASSERT_TRUE(plan_gemm(params, threads).splits_depth);
+    ASSERT_TRUE(plan_gemm(params, threads).splits_k);
     shared.array.fill(kNaN);
     gemm(params, threads);
     EXPECT_EQ(shared.array.values(), alone.array.values());
@@ -237,8 +237,8 @@ TEST(CpuGemmPlan, FewRowsReadTheWeightInPlaceOnEveryThread) {
     const GemmPlan plan = plan_gemm(params, 8);
     EXPECT_EQ(plan.way, way);
     EXPECT_EQ(plan.threads, 8);
-    const int depth_parts = plan.splits_depth ? params.k / plan.depth : 1;
-    EXPECT_EQ(ceil_div(params.n, plan.columns) * depth_parts % 8, 0);
+    const int k_parts = plan.splits_k ? params.k / plan.depth : 1;
+    EXPECT_EQ(ceil_div(params.n, plan.columns) * k_parts % 8, 0);
     std::swap(params.b.row_stride, params.b.column_stride);
   }
   params.m = 512;

@@ -53,9 +53,9 @@ TEST(GemmConfig, PutsEachGateInATileWithWhatItMultiplies) {
   GemmParams params = product(1, 1000, 64);
   params.activation = Activation::kSwiglu;
   EXPECT_EQ(column_tiles(params, 256), 4);
-  for (const int slab : {0, 1}) {
-    EXPECT_EQ(slab_row(params, 3, slab, 4), 384 + 64 * slab);
-    EXPECT_EQ(slab_row(params, 3, slab + 2, 4), 500 + 384 + 64 * slab);
+  for (const int k_tile : {0, 1}) {
+    EXPECT_EQ(panel_row(params, 3, k_tile, 4), 384 + 64 * k_tile);
+    EXPECT_EQ(panel_row(params, 3, k_tile + 2, 4), 500 + 384 + 64 * k_tile);
   }
 }
 
@@ -66,16 +66,16 @@ TEST(GemmConfig, TakesSmallerTilesOnlyToFillTheGpu) {
 }
 
 TEST(GemmConfig, StreamsUpTo256RowsOfALongSum) {
-  EXPECT_TRUE(streams_more_rows(product(256, 4096, 4096)));
-  EXPECT_FALSE(streams_more_rows(product(257, 4096, 4096)));
-  EXPECT_FALSE(streams_more_rows(product(200, 4096, 768)));
+  EXPECT_TRUE(small_m_takes_more_rows(product(256, 4096, 4096)));
+  EXPECT_FALSE(small_m_takes_more_rows(product(257, 4096, 4096)));
+  EXPECT_FALSE(small_m_takes_more_rows(product(200, 4096, 768)));
 }
 
 TEST(GemmConfig, SplitsTheSumOnlyWhereItIsLong) {
   const GemmParams params = product(1, 4096, 4096);
-  EXPECT_GT(depth_splits(params, 32, kMultiprocessors), 2);
-  EXPECT_EQ(depth_splits(params, 1, kMultiprocessors), kLargestCluster);
-  EXPECT_EQ(depth_splits(product(1, 4096, 64), 32, kMultiprocessors), 1);
+  EXPECT_GT(k_splits(params, 32, kMultiprocessors), 2);
+  EXPECT_EQ(k_splits(params, 1, kMultiprocessors), kLargestCluster);
+  EXPECT_EQ(k_splits(product(1, 4096, 64), 32, kMultiprocessors), 1);
 }
 
 TEST(GemmConfig, FixedSplitsIgnoreTheRowsAndCoverTheSum) {
@@ -84,8 +84,8 @@ TEST(GemmConfig, FixedSplitsIgnoreTheRowsAndCoverTheSum) {
   EXPECT_EQ(fixed_splits(product(5000, 4096, 4100), kMultiprocessors), splits);
   int end = 0;
   for (int split = 0; split < splits; ++split) {
-    EXPECT_EQ(split_slabs(65, split, splits).begin, end);
-    end = split_slabs(65, split, splits).end;
+    EXPECT_EQ(split_k_tiles(65, split, splits).begin, end);
+    end = split_k_tiles(65, split, splits).end;
   }
   EXPECT_EQ(end, 65);
 }

@@ -1,4 +1,4 @@
-// Products with a quantised weight, or with a weight for each group of rows.
+// GEMMs with a quantised weight, or with a weight for each group of rows.
 //
 // Algorithm. A block takes 32 rows of one weight, all of K, and up to 64 rows of one group. Every
 // warp finds that tile for itself from the groups' ends, so the host never reads them. It is made
@@ -7,16 +7,298 @@
 //
 // Shared memory. Each warp's sums for eight rows, which are added in a fixed order.
 #include <cstdint>
-
+#include "kernels/cuda/device/async_copy.cuh"
+#include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/device/mma.cuh"
 #include "kernels/cuda/gemm/epilogue.cuh"
-#include "kernels/cuda/gemm/gemv/mainloop.cuh"
 #include "kernels/cuda/gemm/group_tiles.cuh"
 #include "kernels/cuda/gemm/matrix.h"
 #include "kernels/cuda/gemm/weights.h"
+#include "kernels/cuda/quant/dequantize_fp4.cuh"
+#include "kernels/fp4.h"
+#include "kernels/params/weight_gemm.h"
 
 namespace fulmen::kernels::cuda {
 namespace {
+
+inline constexpr int kWeightWarps = 8;
+inline constexpr int kWeightRows = 32;
+
+struct WeightTile {
+  int group;
+  Range rows;  ///< Of the result.
+  int column;
+
+  /// With SwiGLU, 16 gates and then their partners. Rows past the end repeat the last.
+  FULMEN_DEVICE int weight_row(const WeightGemmParams& params, int i) const {
+    const int last = params.out_columns() - 1;
+    if (params.activation != Activation::kSwiglu) return min(column + i, last);
+    return min(column + i % 16, last) + i / 16 * params.out_columns();
+  }
+  /// Of the weight, or of its blocks' scales.
+  FULMEN_DEVICE const std::uint8_t* start_of(const Matrix& matrix, int row) const {
+    return static_cast<const std::uint8_t*>(matrix.data) +
+           matrix.offset(group, row, 0) * size_of(matrix.dtype);
+  }
+  FULMEN_DEVICE std::int64_t a_offset(const WeightGemmParams& params, int i) const {
+    return params.a.offset(0, params.source_of(min(rows.begin + i, rows.end - 1)), 0);
+  }
+};
+
+/// Asks L2 for a tile's weights some steps before the warps load them, so that memory has more in
+/// flight than registers could hold.
+class ReadAhead {
+ public:
+  /// Asks for all the scales of 4-bit weights.
+  FULMEN_DEVICE ReadAhead(const WeightGemmParams& params, const WeightTile& tile) {
+    const int row = tile.weight_row(params, static_cast<int>(threadIdx.x) / kWeightWarps);
+    const int own = static_cast<int>(threadIdx.x) % kWeightWarps * kOwnBytes;
+    const std::uint8_t* values = tile.start_of(params.b, row);
+    next_ = values + own;
+    end_ = values +
+           (params.has_4_bits() ? params.k / 2 : std::int64_t{params.k} * size_of(params.b.dtype));
+    if (!params.has_4_bits() || params.block_scales.column_stride != 1) return;
+    const std::uint8_t* scales = tile.start_of(params.block_scales, row);
+    const int count = params.k / fp4::block_size(params.block_scales.dtype);
+#pragma unroll 1
+    for (int i = own; i < count; i += kStepBytes) prefetch_at(scales + i);
+  }
+
+  FULMEN_DEVICE void advance(int steps) {
+#pragma unroll 1
+    for (int i = 0; i < steps; ++i, next_ += kStepBytes) {
+      if (next_ < end_) prefetch_at(next_);
+    }
+  }
+
+ private:
+  static constexpr int kOwnBytes = 64;
+  /// What the block's warps take of each row at a step.
+  static constexpr int kStepBytes = kOwnBytes * kWeightWarps;
+
+  const std::uint8_t *next_, *end_;
+};
+
+/// Rows are 36 floats apart, so that a fragment's stores meet no bank twice.
+using WarpSums = float[8][kWeightRows + 4];
+
+/// The weight goes from global memory straight into the 16-row side of mma.sync, and is dequantised
+/// on the way. A lane reads 16 bytes of each of four rows at a step. The order of elements in a
+/// GEMM is free, so it keeps them, and reads the same elements of a.
+template <typename T, DType kStored, int kOctets>
+class TensorSums {
+ public:
+  static constexpr int kRows = 8 * kOctets;
+  static constexpr bool kReadsAhead = true;
+  /// Blocks on a multiprocessor, as many as have registers for their sums and dequantised weights.
+  static constexpr int kNeighbours = [] {
+    if (kOctets > 2) return 1;
+    return size_of(kStored) == 2 || (kOctets == 1 && kStored != DType::kUInt8) ? 3 : 2;
+  }();
+
+  FULMEN_DEVICE void add(const WeightGemmParams& params, const WeightTile& tile, int warp,
+                         ReadAhead& ahead) {
+    if constexpr (has_products<T>()) {
+      const T* a[kOctets];
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        a[octet] = static_cast<const T*>(params.a.data) +
+                   tile.a_offset(params, 8 * octet + lane_index() / 4);
+      }
+      const int own = lane_index() % 4 * kK;
+      Source source(params, tile, 4 * warp + lane_index() % 4);
+#pragma unroll 1
+      for (int first = warp * 4 * kK; first < params.k; first += kWeightWarps * 4 * kK) {
+        // Terms past the end are zeros.
+        const Piece piece = first + own < params.k ? source.read(a[0] + first + own) : Piece{};
+        source.advance();
+        ahead.advance(1);
+        multiply(params, tile, piece, a, first, own);
+      }
+    }
+  }
+
+  FULMEN_DEVICE void write(int octet, WarpSums& to) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      to[lane_index() % 4 * 2 + i % 2][i / 2 * 8 + lane_index() / 4] =
+          sums_[octet][i] * (kFp4 ? Fp4<T>::kUnit : 1);
+    }
+  }
+
+ private:
+  static constexpr bool kFp4 = kStored == DType::kUInt8;
+  static constexpr int kK = kFp4 ? 32 : 16 / size_of(kStored);
+  static constexpr int kParts = kK / 8;
+  static constexpr bool kBytes = kK == 16;
+
+  struct Piece {
+    uint4 rows[4];
+    std::uint32_t scales[4];  ///< For 4 bits: each row's one or two bytes.
+    uint4 a[kParts];          ///< Of the first octet.
+  };
+
+  static FULMEN_DEVICE bool is_mx(const WeightGemmParams& params) {
+    return params.block_scales.dtype == DType::kUInt8;
+  }
+
+  /// Where the lane's next piece of the weight lies.
+  struct Source {
+    const uint4* rows[4];
+    const std::uint8_t* scales[4];
+    int scale_bytes;
+
+    FULMEN_DEVICE Source(const WeightGemmParams& params, const WeightTile& tile, int chunk)
+        : scale_bytes(is_mx(params) ? 1 : 2) {
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        const int row = tile.weight_row(params, 8 * r + lane_index() / 4);
+        rows[r] = reinterpret_cast<const uint4*>(tile.start_of(params.b, row)) + chunk;
+        if (kFp4) scales[r] = tile.start_of(params.block_scales, row) + chunk * scale_bytes;
+      }
+    }
+
+    FULMEN_DEVICE Piece read(const T* a) const {
+      Piece piece{};
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        piece.rows[r] = __ldcs(rows[r]);
+        if constexpr (kFp4) {
+          piece.scales[r] =
+              scale_bytes == 1 ? *scales[r] : *reinterpret_cast<const std::uint16_t*>(scales[r]);
+        }
+      }
+#pragma unroll
+      for (int part = 0; part < kParts; ++part)
+        piece.a[part] = reinterpret_cast<const uint4*>(a)[part];
+      return piece;
+    }
+
+    FULMEN_DEVICE void advance() {
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        rows[r] += 4 * kWeightWarps;
+        if (kFp4) scales[r] += 4 * kWeightWarps * scale_bytes;
+      }
+    }
+  };
+
+  /// The eight elements of a row from 8 * part on. `scales` are for 4 bits.
+  static FULMEN_DEVICE uint4 dequantize(uint4 row, int part, std::uint32_t scales) {
+    const std::uint32_t words[] = {row.x, row.y, row.z, row.w};
+    if constexpr (kFp4) {
+      const std::uint32_t scale = Fp4<T>::spread(scales, part / 2);
+      const auto pair = [&](int i) { return Fp4<T>::dequantize(words[part], i, scale); };
+      return {pair(0), pair(1), pair(2), pair(3)};
+    } else if constexpr (kBytes) {
+      const auto four = [](std::uint32_t bytes) {
+        return kStored == DType::kInt8 ? dequantize_int8<T>(bytes) : dequantize_fp8<T>(bytes);
+      };
+      const uint2 low = four(words[2 * part]);
+      const uint2 high = four(words[2 * part + 1]);
+      return {low.x, low.y, high.x, high.y};
+    } else {
+      return row;
+    }
+  }
+
+  FULMEN_DEVICE void multiply(const WeightGemmParams& params, const WeightTile& tile,
+                              const Piece& piece, const T* (&a)[kOctets], int first, int own) {
+    std::uint32_t block_scales[4] = {};
+#pragma unroll
+    for (int r = 0; kFp4 && r < 4; r += 2) {
+      const uint2 pairs = Fp4<T>::scales_of(
+          piece.scales[r] | piece.scales[r + 1] << (is_mx(params) ? 8 : 16), is_mx(params));
+      block_scales[r] = pairs.x;
+      block_scales[r + 1] = pairs.y;
+    }
+    // An 8-bit step lies within one block of its scales.
+    float scales[4] = {1, 1, 1, 1};
+    if (kBytes && params.b_scale.varies_along_k()) {
+      const float scale = params.b_scale.at(
+          tile.group, tile.weight_row(params, static_cast<int>(fresh_lane())), first / kScaleBlock);
+#pragma unroll
+      for (int r = 0; r < 4; ++r)
+        scales[r] = __shfl_sync(kWholeWarp, scale, 8 * r + lane_index() / 4);
+    }
+    float unscaled[kOctets][8] = {};
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      uint4 w[4];
+#pragma unroll
+      for (int r = 0; r < 4; ++r) w[r] = dequantize(piece.rows[r], part, block_scales[r]);
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        if (octet > 0 && 8 * octet >= tile.rows.size()) break;
+        uint4 x = piece.a[part];
+        if (octet > 0 && first + own < params.k) {
+          x = reinterpret_cast<const uint4*>(a[octet] + first + own)[part];
+        }
+        float* sums = kBytes ? unscaled[octet] : sums_[octet];
+#pragma unroll
+        for (int r = 0; r < 4; r += 2) {
+          mma<T>(sums + 2 * r, {{w[r].x, w[r + 1].x, w[r].y, w[r + 1].y}}, x.x, x.y);
+          mma<T>(sums + 2 * r, {{w[r].z, w[r + 1].z, w[r].w, w[r + 1].w}}, x.z, x.w);
+        }
+      }
+    }
+#pragma unroll
+    for (int i = 0; kBytes && i < 8 * kOctets; ++i) {
+      sums_[i / 8][i % 8] = fmaf(unscaled[i / 8][i % 8], scales[i % 8 / 2], sums_[i / 8][i % 8]);
+    }
+  }
+
+  float sums_[kOctets][8] = {};
+};
+
+/// For any dtypes and strides, with no tensor cores. A lane has one row of the weight.
+class SimtSums {
+ public:
+  static constexpr int kRows = 8;
+  static constexpr bool kReadsAhead = false;
+  static constexpr int kNeighbours = 3;
+
+  FULMEN_DEVICE void add(const WeightGemmParams& params, const WeightTile& tile, int warp,
+                         ReadAhead&) {
+    const int row = tile.weight_row(params, lane_index());
+    std::int64_t starts[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) starts[i] = tile.a_offset(params, i);
+    const Matrix& a = params.a;
+    for (int k = warp; k < params.k; k += kWeightWarps) {
+      const float weight = weight_at(params, tile.group, row, k);
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) {
+        const float x = load_float(a.data, a.dtype, starts[i] + k * a.column_stride);
+        sums_[i] = fmaf(x, weight, sums_[i]);
+      }
+    }
+  }
+
+  FULMEN_DEVICE void write(int /*octet*/, WarpSums& to) const {
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) to[i][lane_index()] = sums_[i];
+  }
+
+ private:
+  static FULMEN_DEVICE float weight_at(const WeightGemmParams& params, int group, int row, int k) {
+    const Matrix& b = params.b;
+    if (!params.has_4_bits()) {
+      const float value = load_number(b.data, b.dtype, b.offset(group, row, k));
+      if (!params.b_scale.varies_along_k()) return value;
+      return value * params.b_scale.at(group, row, k / kScaleBlock);
+    }
+    const auto byte_at = [&](const Matrix& matrix, int column) {
+      return static_cast<const std::uint8_t*>(matrix.data)[matrix.offset(group, row, column)];
+    };
+    const DType format = params.block_scales.dtype;
+    return fp4::value_of(byte_at(b, k / 2) >> k % 2 * 4) *
+           fp4::scale_of(byte_at(params.block_scales, k / fp4::block_size(format)), format);
+  }
+
+  float sums_[kRows] = {};
+};
 
 using BlockSums = WarpSums[kWeightWarps];
 
@@ -68,7 +350,7 @@ __global__ void __launch_bounds__(32 * kWeightWarps, Sums::kNeighbours)
   const WeightTile tile = own_tile<Sums::kRows>(params);
   if (tile.rows.empty()) return;
   Sums sums;
-  ColumnTerms terms{1, 0};
+  ScaleBias scale_bias{1, 0};
   if (tile.group < params.groups) {
     ReadAhead ahead(params, tile);
     if (Sums::kReadsAhead) ahead.advance(kStepsAhead);
@@ -76,7 +358,7 @@ __global__ void __launch_bounds__(32 * kWeightWarps, Sums::kNeighbours)
     // Any sooner, and later kernels would read ahead at this one's cost.
     pdl_trigger();
     if (warp < tile.rows.size()) {
-      terms = ColumnTerms::of(params, tile.group, tile.weight_row(params, lane_index()));
+      scale_bias = ScaleBias::of(params, tile.group, tile.weight_row(params, lane_index()));
     }
     sums.add(params, tile, warp, ahead);
   }
@@ -91,7 +373,7 @@ __global__ void __launch_bounds__(32 * kWeightWarps, Sums::kNeighbours)
 #pragma unroll
     for (const WarpSums& part : shared) sum += part[warp][lane_index()];
     const int row = tile.rows.begin + 8 * octet + warp;
-    if (row < tile.rows.end) finish_row(params, tile, row, terms.apply(sum, params.alpha));
+    if (row < tile.rows.end) finish_row(params, tile, row, scale_bias.apply(sum, params.alpha));
   }
 }
 
@@ -99,7 +381,8 @@ template <typename Sums>
 void launch_with(const WeightGemmParams& params, const Launch& launch) {
   const int blocks = most_group_tiles(params, Sums::kRows, tiles_across(params));
   // Blocks that start beside the kernel before are put in pairs while multiprocessors stay free,
-  // and widening 4 bits then takes twice as long. Over half of the shared memory keeps them apart.
+  // and dequantising 4 bits then takes twice as long. Over half of the shared memory keeps them
+  // apart.
   const bool alone =
       params.has_4_bits() && launch.architecture >= 90 && blocks <= launch.multiprocessors;
   const int bytes = max<int>(sizeof(BlockSums), alone ? launch.shared_bytes / 2 + 1024 : 0);
@@ -131,7 +414,7 @@ void launch_as(const WeightGemmParams& params, const Launch& launch) {
 }  // namespace
 
 bool suits_tensor_cores(const WeightGemmParams& params) {
-  // A lane reads the scales of 32 terms at once.
+  // A lane reads the scales of 32 elements at once.
   const Matrix& scales = params.block_scales;
   const int block = fp4::block_size(scales.dtype);
   if (params.has_4_bits() && params.k > block && !lies_in_runs(scales, 0, 32 / block)) return false;
@@ -140,7 +423,7 @@ bool suits_tensor_cores(const WeightGemmParams& params) {
          lies_in_runs(params.b, stored, 16 / size_of(params.b.dtype));
 }
 
-bool is_faster_narrow(const WeightGemmParams& params) {
+bool prefers_gemv(const WeightGemmParams& params) {
   if (params.batch_invariant || params.batch > 1 || !suits_tensor_cores(params)) return false;
   // Narrow tiles fill the GPU even when only a few groups have rows.
   constexpr int kMostGroupedRows = 32;
@@ -150,9 +433,9 @@ bool is_faster_narrow(const WeightGemmParams& params) {
   // Only blocks that all start at once hide their first reads behind the kernel before.
   constexpr int kMostColumns = 8192;
   // A block has only a step in flight, so a sum of many steps is faster streamed.
-  constexpr int kMostTerms = 8192;
+  constexpr int kMostK = 8192;
   return params.has_4_bits() && params.m <= kMostRows && params.n <= kMostColumns &&
-         params.k <= kMostTerms;
+         params.k <= kMostK;
 }
 
 void weight_gemm(const WeightGemmParams& params, const Launch& launch) {

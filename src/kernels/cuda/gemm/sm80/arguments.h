@@ -1,4 +1,4 @@
-// What the matrix-product kernels are given, and their launchers. CMake compiles each launcher for
+// What the GEMM kernels are given, and their launchers. CMake compiles each launcher for
 // each type of a as a unit of its own.
 #pragma once
 
@@ -14,12 +14,12 @@ struct GemmArguments {
   cuda::TileOrder order;
   Divisor splits;
   std::uint32_t* partial_sums;  ///< [tile, split, token, weight], when the sum is split.
-  bool turned_a, turned_b;
+  bool transposed_a, transposed_b;
   bool integer_sums;
   bool out_in_fours, c_in_fours;
 };
 
-/// Both factors are of type T, where float stands for TF32.
+/// Both operands are of type T, where float stands for TF32.
 template <typename T>
 void launch_gemm(const GemmArguments& arguments, const cuda::Launch& launch);
 

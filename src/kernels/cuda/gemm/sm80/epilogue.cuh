@@ -1,4 +1,4 @@
-// Finishes and stores a product's sums. A thread keeps to four columns, and takes a few rows at a
+// Finishes and stores a GEMM's sums. A thread keeps to four columns, and takes a few rows at a
 // time, so that their loads of c are under way together.
 #pragma once
 
@@ -7,16 +7,16 @@
 
 namespace fulmen::kernels::sm80 {
 
-class Finisher {
+class Epilogue {
  public:
   /// How many threads share a row of a tile. With kSwiglu the second half of its weights are what
   /// the gates in the first half multiply.
-  static FULMEN_HOST_DEVICE int team_of(const GemmParams& params, int weights) {
+  static FULMEN_HOST_DEVICE int row_threads_of(const GemmParams& params, int weights) {
     return params.activation == Activation::kSwiglu ? weights / 8 : weights / 4;
   }
 
   /// `column` is the thread's first of the result, and exists.
-  FULMEN_DEVICE Finisher(const GemmArguments& arguments, int batch, int column)
+  FULMEN_DEVICE Epilogue(const GemmArguments& arguments, int batch, int column)
       : arguments_(arguments),
         params_(arguments.params),
         batch_(batch),
@@ -25,8 +25,8 @@ class Finisher {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int own = column + min(i, count_ - 1);
-      terms_[i] = cuda::ColumnTerms::of(params_, batch, own);
-      if (gates()) up_terms_[i] = cuda::ColumnTerms::of(params_, batch, params_.n / 2 + own);
+      scale_bias_[i] = cuda::ScaleBias::of(params_, batch, own);
+      if (gates()) up_scale_bias_[i] = cuda::ScaleBias::of(params_, batch, params_.n / 2 + own);
     }
   }
 
@@ -42,15 +42,15 @@ class Finisher {
     float x[4 * kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      factors[i] = cuda::row_factor(params_, batch_, rows.nearest(i));
-      with_terms(sums_of(i, 0), factors[i], terms_, &x[4 * i]);
+      factors[i] = cuda::row_scale(params_, batch_, rows.nearest(i));
+      with_scale_bias(sums_of(i, 0), factors[i], scale_bias_, &x[4 * i]);
     }
     cuda::activate(params_.activation, x);
     if (gates()) {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         float ups[4];
-        with_terms(sums_of(i, 1), factors[i], up_terms_, ups);
+        with_scale_bias(sums_of(i, 1), factors[i], up_scale_bias_, ups);
 #pragma unroll
         for (int j = 0; j < 4; ++j) x[4 * i + j] = __fmul_rn(x[4 * i + j], ups[j]);
       }
@@ -69,14 +69,14 @@ class Finisher {
 
   FULMEN_DEVICE bool gates() const { return params_.activation == Activation::kSwiglu; }
 
-  FULMEN_DEVICE void with_terms(uint4 sums, float factor, const cuda::ColumnTerms (&terms)[4],
-                                float* x) const {
+  FULMEN_DEVICE void with_scale_bias(uint4 sums, float factor,
+                                     const cuda::ScaleBias (&scale_bias)[4], float* x) const {
     const std::uint32_t bits[] = {sums.x, sums.y, sums.z, sums.w};
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       const float sum = arguments_.integer_sums ? static_cast<float>(static_cast<int>(bits[j]))
                                                 : __uint_as_float(bits[j]);
-      x[j] = terms[j].apply(sum, factor);
+      x[j] = scale_bias[j].apply(sum, factor);
     }
   }
 
@@ -163,7 +163,7 @@ class Finisher {
   const GemmParams& params_;
   int batch_, column_;
   int count_;  ///< The columns that exist, from the thread's first on.
-  cuda::ColumnTerms terms_[4], up_terms_[4];
+  cuda::ScaleBias scale_bias_[4], up_scale_bias_[4];
 };
 
 }  // namespace fulmen::kernels::sm80

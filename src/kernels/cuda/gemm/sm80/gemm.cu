@@ -1,4 +1,4 @@
-// Picks the kernel for a product, and finishes one whose sum was split.
+// Picks the kernel for a GEMM, and finishes one whose sum was split.
 #include "kernels/cuda/gemm/sm80/gemm.h"
 
 #include "kernels/cuda/device/launch.cuh"
@@ -11,10 +11,10 @@ namespace {
 constexpr int kThreads = 128;
 
 struct SplitArguments {
-  GemmArguments product;
+  GemmArguments gemm;
   GemmTile tile;
-  Divisor team;    ///< The threads that share a row.
-  Divisor blocks;  ///< For each tile.
+  Divisor row_threads;  ///< The threads that share a row.
+  Divisor blocks;       ///< For each tile.
 };
 
 FULMEN_DEVICE uint4 plus(uint4 left, uint4 right, bool integers) {
@@ -28,47 +28,47 @@ FULMEN_DEVICE uint4 plus(uint4 left, uint4 right, bool integers) {
 __global__ void __launch_bounds__(kThreads)
     add_splits_kernel(const __grid_constant__ SplitArguments arguments) {
   constexpr int kBatch = 4;
-  const GemmArguments& product = arguments.product;
+  const GemmArguments& gemm = arguments.gemm;
   const GemmTile& tile = arguments.tile;
   const int index = static_cast<int>(blockIdx.x) / arguments.blocks;
   const int thread =
       static_cast<int>(blockIdx.x) % arguments.blocks * kThreads + static_cast<int>(threadIdx.x);
-  const int token = thread / arguments.team;
-  const cuda::TileOrder::Place place = product.order.at(index);
+  const int token = thread / arguments.row_threads;
+  const cuda::TileOrder::Place place = gemm.order.at(index);
   const int row = place.row * tile.tokens + token;
-  const int column = 4 * (place.column * arguments.team + thread % arguments.team);
+  const int column = 4 * (place.column * arguments.row_threads + thread % arguments.row_threads);
   cuda::pdl_trigger();
   cuda::pdl_wait();
-  if (row >= product.params.m || column >= product.params.out_columns()) return;
+  if (row >= gemm.params.m || column >= gemm.params.out_columns()) return;
 
   const int stride = tile.sum_count() / 4;
-  const uint4* parts = reinterpret_cast<const uint4*>(product.partial_sums) +
-                       index * product.splits * stride + token * tile.weights / 4 +
-                       thread % arguments.team;
-  Finisher(product, place.batch, column).run<1>(row, 0, [&](int, int half) {
+  const uint4* parts = reinterpret_cast<const uint4*>(gemm.partial_sums) +
+                       index * gemm.splits * stride + token * tile.weights / 4 +
+                       thread % arguments.row_threads;
+  Epilogue(gemm, place.batch, column).run<1>(row, 0, [&](int, int half) {
     uint4 total{};
 #pragma unroll 1
-    for (int first = 0; first < product.splits; first += kBatch) {
+    for (int first = 0; first < gemm.splits; first += kBatch) {
       uint4 batch[kBatch] = {};
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (first + i < product.splits) {
-          batch[i] = parts[(first + i) * stride + half * arguments.team];
+        if (first + i < gemm.splits) {
+          batch[i] = parts[(first + i) * stride + half * arguments.row_threads];
         }
       }
 #pragma unroll
-      for (const uint4& part : batch) total = plus(total, part, product.integer_sums);
+      for (const uint4& part : batch) total = plus(total, part, gemm.integer_sums);
     }
     return total;
   });
 }
 
-void add_splits(const GemmArguments& product, const cuda::Launch& launch) {
-  const GemmTile& tile = kGemmTiles[product.plan.tile];
-  const Divisor team(Finisher::team_of(product.params, tile.weights));
-  const Divisor blocks(ceil_div(min(tile.tokens, product.params.m) * team, kThreads));
-  cuda::launch_kernel<add_splits_kernel>(SplitArguments{product, tile, team, blocks},
-                                         {product.plan.tiles * blocks, kThreads}, launch, "gemm");
+void add_splits(const GemmArguments& gemm, const cuda::Launch& launch) {
+  const GemmTile& tile = kGemmTiles[gemm.plan.tile];
+  const Divisor row_threads(Epilogue::row_threads_of(gemm.params, tile.weights));
+  const Divisor blocks(ceil_div(min(tile.tokens, gemm.params.m) * row_threads, kThreads));
+  cuda::launch_kernel<add_splits_kernel>(SplitArguments{gemm, tile, row_threads, blocks},
+                                         {gemm.plan.tiles * blocks, kThreads}, launch, "gemm");
 }
 
 bool uses_tensor_cores(const GemmParams& params) {
@@ -77,12 +77,12 @@ bool uses_tensor_cores(const GemmParams& params) {
 }
 
 auto launcher_for(const GemmParams& params) {
-  const bool widens = params.a.dtype != params.b.dtype;
+  const bool dequantizes = params.a.dtype != params.b.dtype;
   switch (params.a.dtype) {
     case DType::kFloat16:
-      return widens ? launch_dequantizing_gemm<__half> : launch_gemm<__half>;
+      return dequantizes ? launch_dequantizing_gemm<__half> : launch_gemm<__half>;
     case DType::kBFloat16:
-      return widens ? launch_dequantizing_gemm<__nv_bfloat16> : launch_gemm<__nv_bfloat16>;
+      return dequantizes ? launch_dequantizing_gemm<__nv_bfloat16> : launch_gemm<__nv_bfloat16>;
     case DType::kFloat8E4M3:
       return launch_gemm<__nv_fp8_e4m3>;
     case DType::kInt8:
@@ -101,8 +101,8 @@ std::size_t gemm_workspace(const GemmParams& params, const cuda::Launch& launch)
 void gemm(const GemmParams& params, void* workspace, const cuda::Launch& launch) {
   if (!uses_tensor_cores(params)) return cuda::simt_gemm(params, launch);
   const GemmPlan plan = plan_gemm(params, launch);
-  const auto turned = [&](const Matrix& factor, int rows) {
-    return cuda::layout_of(params, factor, rows) == cuda::OperandLayout::kTransposed;
+  const auto transposed = [&](const Matrix& operand, int rows) {
+    return cuda::layout_of(params, operand, rows) == cuda::OperandLayout::kTransposed;
   };
   const GemmArguments arguments{
       .params = params,
@@ -110,9 +110,9 @@ void gemm(const GemmParams& params, void* workspace, const cuda::Launch& launch)
       .order = {params, kGemmTiles[plan.tile].tokens, kGemmTiles[plan.tile].weights},
       .splits = Divisor(plan.splits),
       .partial_sums = static_cast<std::uint32_t*>(workspace),
-      .turned_a = turned(params.a, params.m),
-      .turned_b = turned(params.b, params.n),
-      .integer_sums = params.a.dtype == DType::kInt8 && !cuda::scales_by_depth(params),
+      .transposed_a = transposed(params.a, params.m),
+      .transposed_b = transposed(params.b, params.n),
+      .integer_sums = params.a.dtype == DType::kInt8 && !cuda::has_k_scales(params),
       .out_in_fours = cuda::lies_in_runs(params, params.out, 4),
       .c_in_fours = cuda::lies_in_runs(params, params.c, 4)};
   launcher_for(params)(arguments, launch);

@@ -1,4 +1,4 @@
-// Matrix products on every GPU but Hopper.
+// GEMMs on every GPU but Hopper.
 #pragma once
 
 #include <cstddef>
@@ -10,8 +10,8 @@ namespace fulmen::kernels::sm80 {
 
 std::size_t gemm_workspace(const GemmParams& params, const cuda::Launch& launch);
 
-/// The GPU has products of the factors' dtype. Takes any strides, with a slow general kernel when a
-/// factor can't be read in place.
+/// The GPU has products of the operands' dtype. Takes any strides, with a slow SIMT kernel when a
+/// operand can't be read in place.
 void gemm(const GemmParams& params, void* workspace, const cuda::Launch& launch);
 
 }  // namespace fulmen::kernels::sm80

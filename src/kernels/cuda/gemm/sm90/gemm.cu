@@ -1,4 +1,4 @@
-// Picks the kernel for a product.
+// Picks the kernel for a GEMM.
 #include "kernels/cuda/gemm/sm90/gemm.h"
 
 #include "kernels/cuda/device/launch.cuh"
@@ -26,12 +26,12 @@ void gemm(const GemmParams& params, const cuda::Launch& launch) {
       !cuda::reads_in_place(params, params.b, params.n)) {
     return cuda::simt_gemm(params, launch);
   }
-  const bool scaled_integers = params.a.dtype == DType::kInt8 && cuda::scales_by_depth(params);
-  const bool few_rows = params.m <= kDecodeRows || streams_more_rows(params);
-  const bool streamed = params.a.dtype != params.b.dtype ||
-                        (few_rows && left == OperandLayout::kPlain && !scaled_integers);
+  const bool scaled_integers = params.a.dtype == DType::kInt8 && cuda::has_k_scales(params);
+  const bool few_rows = params.m <= kDecodeRows || small_m_takes_more_rows(params);
+  const bool small_m = params.a.dtype != params.b.dtype ||
+                       (few_rows && left == OperandLayout::kPlain && !scaled_integers);
   const auto run = [&]<typename T>(T) {
-    streamed ? launch_small_m<T>({params}, launch) : launch_large_m<T>({params}, launch);
+    small_m ? launch_small_m<T>({params}, launch) : launch_large_m<T>({params}, launch);
   };
   switch (params.a.dtype) {
     case DType::kFloat16:
@@ -54,7 +54,7 @@ bool takes(const WeightGemmParams& params) {
     return false;
   }
   if (!params.has_4_bits()) return true;
-  // A lane reads the scales of 64 terms at once.
+  // A lane reads the scales of 64 elements at once.
   const Matrix& scales = params.block_scales;
   const auto places =
       reinterpret_cast<std::intptr_t>(scales.data) | scales.batch_stride | scales.row_stride;

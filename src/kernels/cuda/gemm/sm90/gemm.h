@@ -1,4 +1,4 @@
-// Matrix products on Hopper.
+// GEMMs on Hopper.
 #pragma once
 
 #include "kernels/params/weight_gemm.h"
@@ -6,10 +6,10 @@
 
 namespace fulmen::kernels::sm90 {
 
-/// Takes any strides, with a slow general kernel when a factor can't be read in place.
+/// Takes any strides, with a slow SIMT kernel when an operand can't be read in place.
 void gemm(const GemmParams& params, const cuda::Launch& launch);
 
-/// Whether the same kernels can read a product with groups or 4-bit weights.
+/// Whether the same kernels can read a GEMM with groups or 4-bit weights.
 bool takes(const WeightGemmParams& params);
 void weight_gemm(const WeightGemmParams& params, const cuda::Launch& launch);
 

@@ -1,4 +1,4 @@
-// What both matrix-product kernels do with slabs: load them, and add up 8-bit products of them.
+// What both GEMM kernels do with K tiles: load them, and add up 8-bit products of them.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -11,53 +11,53 @@
 
 namespace fulmen::kernels::sm90 {
 
-/// Slabs on top of each other. A SharedTile counts columns of 16 bits, whatever T is.
+/// K tiles on top of each other. A SharedTile counts columns of 16 bits, whatever T is.
 template <typename T, int kRows>
 using KTiles = SharedTile<T, kRows, kKTileBytes / 2>;
 
-inline constexpr int kWholeSlab = kKTileRows * kKTileBytes;
+inline constexpr int kPanelBytes = kPanelRows * kKTileBytes;
 
-/// Where a slab starts, in a OperandMap's coordinates.
+/// Where a K tile starts, in a OperandMap's coordinates.
 struct KTilePlace {
   int inner, outer, batch;
 
-  FULMEN_DEVICE KTilePlace(const OperandMap& factor, int index, int row, int term)
-      : inner(factor.turned ? row : term),
-        outer(factor.turned ? term : row),
-        batch(factor.batched ? index : 0) {}
+  FULMEN_DEVICE KTilePlace(const OperandMap& operand, int index, int row, int k)
+      : inner(operand.transposed ? row : k),
+        outer(operand.transposed ? k : row),
+        batch(operand.batched ? index : 0) {}
 };
 
-FULMEN_DEVICE void load_slab(std::uint32_t target, const OperandMap& factor, KTilePlace place,
-                             Barrier& barrier, Reuse reuse) {
+FULMEN_DEVICE void load_panel(std::uint32_t target, const OperandMap& operand, KTilePlace place,
+                              Barrier& barrier, Reuse reuse) {
   asm volatile(
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
       " [%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(target),
-      "l"(&factor.map), "r"(place.inner), "r"(place.outer), "r"(place.batch),
+      "l"(&operand.map), "r"(place.inner), "r"(place.outer), "r"(place.batch),
       "r"(barrier.address()), "l"(static_cast<std::uint64_t>(reuse))
       : "memory");
 }
 
-/// Brings a slab to L2. That is safe while the kernel before may still write it, as every write
+/// Brings a K tile to L2. That is safe while the kernel before may still write it, as every write
 /// goes through L2 too.
-FULMEN_DEVICE void prefetch_slab(const OperandMap& factor, KTilePlace place) {
-  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&factor.map),
+FULMEN_DEVICE void prefetch_panel(const OperandMap& operand, KTilePlace place) {
+  asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&operand.map),
                "r"(place.inner), "r"(place.outer), "r"(place.batch)
                : "memory");
 }
 
-/// One side's scales for a slab of terms. Rows past the factor's end get its last row's.
+/// One side's scales for a K tile of elements. Rows past the operand's end get its last row's.
 struct KTileScales {
   const OperandScale& scale;
   int rows;
   int batch;
-  int slab;
+  int k_tile;
 
-  FULMEN_DEVICE float at(int row) const { return scale.at(batch, min(row, rows - 1), slab); }
+  FULMEN_DEVICE float at(int row) const { return scale.at(batch, min(row, rows - 1), k_tile); }
 
   /// Whether the 64 rows from `first` on have one scale.
   FULMEN_DEVICE bool alike(int first) const {
     return scale.values == nullptr || scale.row_stride == 0 ||
-           (scale.blocked_rows && first % kKTileRows == 0);
+           (scale.blocked_rows && first % kPanelRows == 0);
   }
 };
 

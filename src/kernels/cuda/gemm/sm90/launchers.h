@@ -1,4 +1,4 @@
-// The matrix-product kernels' launchers. CMake compiles each for each type of a as a unit of its
+// The GEMM kernels' launchers. CMake compiles each for each type of a as a unit of its
 // own.
 #pragma once
 
@@ -7,11 +7,11 @@
 
 namespace fulmen::kernels::sm90 {
 
-/// Both factors are of type T, where float stands for TF32. Only 16-bit ones may have groups.
+/// Both operands are of type T, where float stands for TF32. Only 16-bit ones may have groups.
 template <typename T>
 void launch_large_m(const WeightGemmParams& params, const cuda::Launch& launch);
 
-/// The same with no groups; or T has 16 bits and b fewer. The terms of a are contiguous.
+/// The same with no groups; or T has 16 bits and b fewer. The elements of a are contiguous.
 template <typename T>
 void launch_small_m(const WeightGemmParams& params, const cuda::Launch& launch);
 

@@ -6,17 +6,17 @@
 
 namespace fulmen::kernels::sm90 {
 
-OperandMap::OperandMap(const GemmParams& params, const Matrix& factor, int rows, int box_rows)
-    : turned(layout_of(params, factor, rows) == OperandLayout::kTransposed),
-      batched(factor.batch_stride != 0) {
-  const int size = size_of(factor.dtype);
+OperandMap::OperandMap(const GemmParams& params, const Matrix& operand, int rows, int box_rows)
+    : transposed(layout_of(params, operand, rows) == OperandLayout::kTransposed),
+      batched(operand.batch_stride != 0) {
+  const int size = size_of(operand.dtype);
   const int batch = batched ? params.batch : 1;
-  const std::array<std::int64_t, 3> extents{turned ? rows : params.k, turned ? params.k : rows,
-                                            batch};
-  const std::array strides{turned ? stride_bytes(factor.column_stride, params.k, size)
-                                  : stride_bytes(factor.row_stride, rows, size),
-                           stride_bytes(factor.batch_stride, batch, size)};
-  map = encode_map(factor.data, size, extents, strides, {box_rows, kKTileBytes / size});
+  const std::array<std::int64_t, 3> extents{transposed ? rows : params.k,
+                                            transposed ? params.k : rows, batch};
+  const std::array strides{transposed ? stride_bytes(operand.column_stride, params.k, size)
+                                      : stride_bytes(operand.row_stride, rows, size),
+                           stride_bytes(operand.batch_stride, batch, size)};
+  map = encode_map(operand.data, size, extents, strides, {box_rows, kKTileBytes / size});
 }
 
 }  // namespace fulmen::kernels::sm90

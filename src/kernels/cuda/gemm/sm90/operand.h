@@ -1,4 +1,4 @@
-// Describes a product's factors to TMA.
+// Describes a GEMM's operands to TMA.
 #pragma once
 
 #include "kernels/cuda/device/sm90/tensor_map.h"
@@ -12,11 +12,12 @@ using cuda::OperandLayout;
 
 struct OperandMap {
   CUtensorMap map;
-  bool turned;
+  bool transposed;
   bool batched;
 
-  /// One instruction brings `box_rows` rows of a slab; a turned factor takes only whole slabs.
-  OperandMap(const GemmParams& params, const Matrix& factor, int rows, int box_rows);
+  /// One instruction brings `box_rows` rows of a K tile; a transposed operand takes only whole K
+  /// tiles.
+  OperandMap(const GemmParams& params, const Matrix& operand, int rows, int box_rows);
 };
 
 }  // namespace fulmen::kernels::sm90

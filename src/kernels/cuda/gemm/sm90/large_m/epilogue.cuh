@@ -10,12 +10,12 @@
 namespace fulmen::kernels::sm90 {
 
 template <typename T, GemmTile kTile, bool kGrouped>
-class TileStore {
+class LargeMEpilogue {
  public:
   using Shared = LargeMShared<T, kTile>;
 
-  FULMEN_DEVICE TileStore(const LargeMArguments& arguments, Shared& shared, int warp,
-                          const GroupTile& tile)
+  FULMEN_DEVICE LargeMEpilogue(const LargeMArguments& arguments, Shared& shared, int warp,
+                               const GroupTile& tile)
       : arguments_(arguments),
         params_(arguments.params),
         shared_(shared),
@@ -29,10 +29,10 @@ class TileStore {
   template <typename Value>
   FULMEN_DEVICE void run(const Accumulator<kTile.columns, Value>& sums, int& stored) {
     const bool gates = params_.activation == Activation::kSwiglu;
-    const int chunks = gates ? Shared::kRightSlabs / 2 : Shared::kRightSlabs;
+    const int chunks = gates ? Shared::kPanels / 2 : Shared::kPanels;
 #pragma unroll 1
     for (int index = 0; index < chunks; ++index) {
-      const int column = (column_ * chunks + index) * kKTileRows;
+      const int column = (column_ * chunks + index) * kPanelRows;
       if (row_ >= end_ || column >= params_.out_columns()) return;
       if constexpr (std::is_integral_v<Value>) {
         if (params_.out.dtype == DType::kInt32) {
@@ -40,9 +40,9 @@ class TileStore {
           continue;
         }
       }
-      Chunk x = with_terms(chunk_of(sums, index), index);
+      Chunk x = with_scale_bias(chunk_of(sums, index), index);
       if (gates) {
-        apply_gates(x, with_terms(chunk_of(sums, chunks + index), chunks + index));
+        apply_gates(x, with_scale_bias(chunk_of(sums, chunks + index), chunks + index));
       } else {
         cuda::activate(params_.activation, x.values);
       }
@@ -52,12 +52,12 @@ class TileStore {
   }
 
  private:
-  using Chunk = Accumulator<kKTileRows>;
+  using Chunk = Accumulator<kPanelRows>;
 
   /// Registers can't be indexed, so this is a branch to one of several runs of moves.
   template <typename Value>
   static FULMEN_DEVICE auto chunk_of(const Accumulator<kTile.columns, Value>& sums, int index) {
-    Accumulator<kKTileRows, Value> chunk;
+    Accumulator<kPanelRows, Value> chunk;
     const auto take = [&](int known) {
       // Keeps the branch: selecting from all the chunks would cost more.
       asm volatile("");
@@ -66,29 +66,28 @@ class TileStore {
     };
     if (index == 0) {
       take(0);
-    } else if (Shared::kRightSlabs == 2 || index == 1) {
+    } else if (Shared::kPanels == 2 || index == 1) {
       take(1);
     } else if (index == 2) {
-      take(2 % Shared::kRightSlabs);
+      take(2 % Shared::kPanels);
     } else {
-      take(3 % Shared::kRightSlabs);
+      take(3 % Shared::kPanels);
     }
     return chunk;
   }
 
   template <typename Value>
-  FULMEN_DEVICE Chunk with_terms(const Accumulator<kKTileRows, Value>& sums, int index) const {
+  FULMEN_DEVICE Chunk with_scale_bias(const Accumulator<kPanelRows, Value>& sums, int index) const {
     Chunk x;
 #pragma unroll
     for (int i = 0; i < x.kSize; ++i) x[i] = static_cast<float>(sums[i]);
-    if (!arguments_.has_terms) return x;
-    const float* factors = &shared_.row_factors[warp_ * 16 + cuda::lane_index() / 4];
-    const cuda::ColumnValues scales{&shared_.column_scales[index * kKTileRows]};
-    const cuda::ColumnValues biases{&shared_.biases[index * kKTileRows]};
+    if (!arguments_.has_scale_bias) return x;
+    const float* factors = &shared_.row_scales[warp_ * 16 + cuda::lane_index() / 4];
+    const cuda::ColumnValues scales{&shared_.column_scales[index * kPanelRows]};
+    const cuda::ColumnValues biases{&shared_.biases[index * kPanelRows]};
 #pragma unroll
     for (int i = 0; i < x.kSize; ++i) {
-      x[i] =
-          cuda::ColumnTerms{scales(i), biases(i)}.apply(x[i], factors[8 * cuda::fragment_half(i)]);
+      x[i] = cuda::ScaleBias{scales(i), biases(i)}.apply(x[i], factors[8 * cuda::fragment_half(i)]);
     }
     return x;
   }
@@ -113,7 +112,7 @@ class TileStore {
       const int left = row < end_ ? params_.out_columns() - first : 0;
       Element* start = static_cast<Element*>(matrix.data) + matrix.offset(batch_, row, first);
 #pragma unroll
-      for (int step = 0; step < kKTileRows / 8; ++step) {
+      for (int step = 0; step < kPanelRows / 8; ++step) {
         visit(4 * step + 2 * half, start, left - 8 * step);
         start += 8 * matrix.column_stride;
         // Otherwise the compiler works out every address first, and runs out of registers.
@@ -154,7 +153,7 @@ class TileStore {
   }
 
   template <typename Element, typename Value>
-  FULMEN_DEVICE void store_directly(const Accumulator<kKTileRows, Value>& x, int column) const {
+  FULMEN_DEVICE void store_directly(const Accumulator<kPanelRows, Value>& x, int column) const {
     if (sizeof(Element) == 4 && arguments_.out_in_pairs) {
       for_each_pair<Element>(params_.out, column, [&](int i, Element* target, int count) {
         if (count > 0) *reinterpret_cast<Pair<Element>*>(target) = {x[i], x[i + 1]};
@@ -175,8 +174,8 @@ class TileStore {
       return store_directly<Half>(x, column);
     }
     auto& buffer =
-        reinterpret_cast<SharedTile<Half, 16, kKTileRows>&>(shared_.out[warp_][stored++ & 1]);
-    Operand<Half, kKTileRows> rounded;
+        reinterpret_cast<SharedTile<Half, 16, kPanelRows>&>(shared_.out[warp_][stored++ & 1]);
+    Operand<Half, kPanelRows> rounded;
     rounded.round_from(x);
     wait_stores_read<1>();
     __syncwarp();

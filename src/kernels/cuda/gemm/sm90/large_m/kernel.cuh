@@ -1,55 +1,55 @@
-// Large matrix products on Hopper.
+// Large GEMMs on Hopper.
 //
 // Algorithm. A block stays on its multiprocessor and works through tiles of the result. One thread
-// loads slabs of both factors; each consumer warpgroup sums 64 rows of the tile in registers, and
-// finishes and stores them while the next tile's slabs come in. Two more warps fetch the bias and
-// scales of a tile while it is being summed. With groups, one more finds the tiles.
+// loads K tiles of both operands; each consumer warpgroup sums 64 rows of the tile in registers,
+// and finishes and stores them while the next tile's K tiles come in. Two more warps fetch the bias
+// and scales of a tile while it is being summed. With groups, one more finds the tiles.
 //
-// Shared memory (layout.cuh). A ring of stages, each a slab deep; two buffers of results for
+// Shared memory (layout.cuh). A ring of stages, each a K tile deep; two buffers of results for
 // each warp; one tile's bias and scales.
 //
-// Barriers. The ring, the terms and the queue of tiles are Pipelines. With one more, the loader
+// Barriers. The ring, the elements and the queue of tiles are Pipelines. With one more, the loader
 // asks for the next tile of the groups.
 #pragma once
 
 #include "kernels/cuda/device/sm90/launch.cuh"
 #include "kernels/cuda/device/sm90/tensor_map.h"
-#include "kernels/cuda/gemm/sm90/large_m/consumer.cuh"
+#include "kernels/cuda/gemm/sm90/large_m/epilogue.cuh"
+#include "kernels/cuda/gemm/sm90/large_m/tile_iterator.cuh"
 #include "kernels/cuda/gemm/sm90/launchers.h"
 
 namespace fulmen::kernels::sm90 {
 
 /// One thread's whole job.
 template <bool kGrouped, typename T, GemmTile kTile>
-FULMEN_DEVICE void load_factors(const LargeMArguments& arguments, LargeMShared<T, kTile>& shared) {
+FULMEN_DEVICE void load_operands(const LargeMArguments& arguments, LargeMShared<T, kTile>& shared) {
   using Shared = LargeMShared<T, kTile>;
-  constexpr int kSlabsToFindTile = 2;
+  constexpr int kLookahead = 2;
   Cursor ring(shared.pipeline);
   for_each_tile<kGrouped, true, true>(arguments, shared, [&](const LargeMWork& tile) {
 #pragma unroll 1
-    for (int depth = 0; depth < arguments.slabs; ++depth, ring.advance()) {
+    for (int k_tile = 0; k_tile < arguments.k_tiles; ++k_tile, ring.advance()) {
       auto& stage = shared.stages[ring.stage()];
       ring.wait_empty();
-      if (kGrouped) shared.tile_wanted.arrive(depth == max(arguments.slabs - kSlabsToFindTile, 0));
-      ring.full().arrive_expecting((tile.row_slabs + Shared::kRightSlabs) * kWholeSlab);
-      const int term = depth * (kKTileBytes / sizeof(T));
+      if (kGrouped) shared.tile_wanted.arrive(k_tile == max(arguments.k_tiles - kLookahead, 0));
+      ring.full().arrive_expecting((tile.row_panels + Shared::kPanels) * kPanelBytes);
+      const int k = k_tile * (kKTileBytes / sizeof(T));
 #pragma unroll
-      for (int slab = 0; slab < kTile.groups; ++slab) {
-        if (slab >= tile.row_slabs) break;
-        // A slab past the group's end comes from past a's: zeros, which take the least power.
-        const int row = tile.rows.begin + slab * kKTileRows;
+      for (int panel = 0; panel < kTile.groups; ++panel) {
+        if (panel >= tile.row_panels) break;
+        // A K tile past the group's end comes from past a's: zeros, which take the least power.
+        const int row = tile.rows.begin + panel * kPanelRows;
         const bool spare = kGrouped && row >= tile.rows.end;
-        load_slab(stage.left[slab].address(), arguments.a,
-                  {arguments.a, tile.group, spare ? arguments.params.m : row, term}, ring.full(),
-                  Reuse::kNormal);
+        load_panel(stage.left[panel].address(), arguments.a,
+                   {arguments.a, tile.group, spare ? arguments.params.m : row, k}, ring.full(),
+                   Reuse::kNormal);
       }
 #pragma unroll
-      for (int slab = 0; slab < Shared::kRightSlabs; ++slab) {
-        const std::uint32_t target = stage.right.address() + slab * kWholeSlab;
+      for (int panel = 0; panel < Shared::kPanels; ++panel) {
+        const std::uint32_t target = stage.right.address() + panel * kPanelBytes;
         const KTilePlace place(arguments.b, tile.group,
-                               slab_row(arguments.params, tile.column, slab, Shared::kRightSlabs),
-                               term);
-        load_slab(target, arguments.b, place, ring.full(), Reuse::kNormal);
+                               panel_row(arguments.params, tile.column, panel, Shared::kPanels), k);
+        load_panel(target, arguments.b, place, ring.full(), Reuse::kNormal);
       }
     }
   });
@@ -57,28 +57,207 @@ FULMEN_DEVICE void load_factors(const LargeMArguments& arguments, LargeMShared<T
 
 /// The whole job of two warps.
 template <bool kGrouped, typename T, GemmTile kTile>
-FULMEN_DEVICE void load_terms(const LargeMArguments& arguments, LargeMShared<T, kTile>& shared) {
+FULMEN_DEVICE void load_scale_bias(const LargeMArguments& arguments,
+                                   LargeMShared<T, kTile>& shared) {
   const GemmParams& params = arguments.params;
-  const int thread = static_cast<int>(threadIdx.x) % kKTileRows;
-  Cursor terms(shared.terms_pipeline);
+  const int thread = static_cast<int>(threadIdx.x) % kPanelRows;
+  Cursor scale_bias(shared.scale_bias_pipeline);
   for_each_tile<kGrouped, false, true>(arguments, shared, [&](const GroupTile& tile) {
-    terms.wait_empty();
+    scale_bias.wait_empty();
 #pragma unroll
-    for (int own = thread; own < kTile.rows(); own += kKTileRows) {
+    for (int own = thread; own < kTile.rows(); own += kPanelRows) {
       const int row = min(tile.rows.begin + own, params.m - 1);
-      shared.row_factors[own] = cuda::row_factor(params, tile.group, row);
+      shared.row_scales[own] = cuda::row_scale(params, tile.group, row);
     }
 #pragma unroll 2
-    for (int slab = 0; slab < shared.kRightSlabs; ++slab) {
-      const int column = slab_row(params, tile.column, slab, shared.kRightSlabs) + thread;
-      const auto found = cuda::ColumnTerms::of(params, tile.group, min(column, params.n - 1));
-      shared.column_scales[slab * kKTileRows + cuda::lane_order(thread)] = found.scale;
-      shared.biases[slab * kKTileRows + cuda::lane_order(thread)] = found.bias;
+    for (int panel = 0; panel < shared.kPanels; ++panel) {
+      const int column = panel_row(params, tile.column, panel, shared.kPanels) + thread;
+      const auto found = cuda::ScaleBias::of(params, tile.group, min(column, params.n - 1));
+      shared.column_scales[panel * kPanelRows + cuda::lane_order(thread)] = found.scale;
+      shared.biases[panel * kPanelRows + cuda::lane_order(thread)] = found.bias;
     }
-    terms.full().arrive_as_warp();
-    terms.advance();
+    scale_bias.full().arrive_as_warp();
+    scale_bias.advance();
   });
 }
+
+/// With kPromoted, the tensor cores only make short sums, which are added up in fp32.
+template <typename T, GemmTile kTile, bool kPromoted, bool kGrouped>
+class LargeMConsumer {
+ public:
+  using Shared = LargeMShared<T, kTile>;
+
+  FULMEN_DEVICE LargeMConsumer(const LargeMArguments& arguments, Shared& shared, int warp)
+      : arguments_(arguments), shared_(shared), warp_(warp), ring_(shared.pipeline) {}
+
+  FULMEN_DEVICE void run() {
+    Cursor scale_bias(shared_.scale_bias_pipeline);
+    int stored = 0;
+    for_each_tile<kGrouped, false, false>(arguments_, shared_, [&](const LargeMWork& tile) {
+      sum_tile(tile);
+      if (arguments_.has_scale_bias) scale_bias.wait_full();
+      LargeMEpilogue<T, kTile, kGrouped>(arguments_, shared_, warp_, tile).run(sums_, stored);
+      if (arguments_.has_scale_bias) scale_bias.release();
+    });
+    wait_stores_read();
+  }
+
+ private:
+  /// Registers hold the tile's sums and one short sum of this many columns.
+  static constexpr int kPartColumns = 128;
+  using Part = Accumulator<kPartColumns, SumOf<T>>;
+  using Ring = Cursor<Shared::kStages>;
+
+  FULMEN_DEVICE void sum_tile(const LargeMWork& tile) {
+    if (kGrouped && tile.row_panels <= warp_ / 4) return pass_over();
+    if constexpr (!kPromoted) {
+      sum_k_tiles(sums_, arguments_.k_tiles);
+    } else if constexpr (sizeof(T) == 2) {
+      sum_splits();
+    } else {
+      sums_.clear();
+      if (std::is_integral_v<T> || cuda::has_k_scales(arguments_.params)) {
+        sum_scaled_parts(tile);
+      } else {
+        sum_parts();
+      }
+    }
+  }
+
+  /// Leaves the tensor cores to the other warpgroup, when that one has all of the tile's rows.
+  FULMEN_DEVICE void pass_over() {
+#pragma unroll 1
+    for (int k_tile = 0; k_tile < arguments_.k_tiles; ++k_tile) {
+      ring_.wait_full();
+      ring_.release();
+    }
+  }
+
+  /// Gives the bits that the small-M kernel's cluster does.
+  FULMEN_DEVICE void sum_splits() {
+    sums_.clear();
+#pragma unroll 1
+    for (int split = 0; split < arguments_.splits; ++split) {
+      Part part;
+      sum_k_tiles(part, split_k_tiles(arguments_.k_tiles, split, arguments_.splits).size());
+      promote(sums_, 0, part);
+    }
+  }
+
+  template <typename Sums>
+  FULMEN_DEVICE void sum_k_tiles(Sums& sums, int k_tiles) {
+    if constexpr (sizeof(T) != 2) {
+      sum_directly<false, false>(sums, k_tiles);
+    } else if (!kGrouped && arguments_.a.transposed) {
+      arguments_.b.transposed ? sum_directly<true, true>(sums, k_tiles)
+                              : sum_directly<true, false>(sums, k_tiles);
+    } else {
+      arguments_.b.transposed ? sum_directly<false, true>(sums, k_tiles)
+                              : sum_directly<false, false>(sums, k_tiles);
+    }
+  }
+
+  /// A K tile's products are issued before those of the one before are waited for.
+  template <bool kTransposedA, bool kTransposedB, typename Sums>
+  FULMEN_DEVICE void sum_directly(Sums& sums, int k_tiles) {
+    using Right = std::conditional_t<kTransposedB, SharedTile<T, kPanelRows, kTile.columns>,
+                                     KTiles<T, kTile.columns>>;
+    Ring running = ring_;
+#pragma unroll 1
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile, ring_.advance()) {
+      const auto& stage = shared_.stages[ring_.stage()];
+      ring_.wait_full();
+      wgmma_fence(sums);
+      multiply(sums, Factor<KTiles<T, kPanelRows>, kTransposedA>(stage.left[warp_ / 4], 0, 0),
+               Factor<Right, kTransposedB>(reinterpret_cast<const Right&>(stage.right), 0, 0),
+               k_tile == 0 ? Sum::kReplace : Sum::kAdd);
+      wgmma_commit();
+      wgmma_wait<1>();
+      if (k_tile > 0) running.release();
+    }
+    wgmma_wait<0>(sums);
+    running.release();
+  }
+
+  FULMEN_DEVICE void issue_part(Part& part, const Ring& ring, int column, Sum sum) {
+    const auto& stage = shared_.stages[ring.stage()];
+    multiply(part, rows_of(stage.left[warp_ / 4]), rows_of(stage.right, column), sum);
+  }
+
+  /// While one warpgroup adds, the other has the tensor cores.
+  FULMEN_DEVICE void sum_parts() {
+    static_assert(kFp8Span == 2);
+#pragma unroll 1
+    for (int k_tile = 0; k_tile < arguments_.k_tiles; k_tile += kFp8Span) {
+      Ring second = ring_.next();
+#pragma unroll
+      for (int column = 0; column < kTile.columns; column += kPartColumns) {
+        const bool last = column + kPartColumns == kTile.columns;
+        Part part;
+        if (column == 0) ring_.wait_full();
+        wgmma_fence(part);
+        issue_part(part, ring_, column, Sum::kReplace);
+        wgmma_commit();
+        if (column == 0) second.wait_full();
+        wgmma_fence();
+        issue_part(part, second, column, Sum::kAdd);
+        wgmma_commit();
+        if (last) {
+          wgmma_wait<1>();
+          ring_.release();
+        }
+        wgmma_wait<0>(part);
+        if (last) ring_.release();
+        promote(sums_, column, part);
+        hold(sums_);
+      }
+    }
+  }
+
+  FULMEN_DEVICE void sum_scaled_parts(const GroupTile& tile) {
+    const GemmParams& params = arguments_.params;
+    const int row = tile.rows.begin + warp_ * 16 + cuda::lane_index() / 4;
+    const auto start_of = [&](int column) {
+      return panel_row(params, tile.column, column / kPanelRows, Shared::kPanels);
+    };
+#pragma unroll 1
+    for (int k_tile = 0; k_tile < arguments_.k_tiles; ++k_tile) {
+      const KTileScales left{params.a_scale, params.m, tile.group, k_tile};
+      const KTileScales right{params.b_scale, params.n, tile.group, k_tile};
+      ring_.wait_full();
+      const float row_scales[] = {left.at(row), left.at(row + 8)};
+#pragma unroll
+      for (int column = 0; column < kTile.columns; column += kPartColumns) {
+        const float scales[] = {right.at(start_of(column)),
+                                right.at(start_of(column + kPanelRows))};
+        Part part;
+        wgmma_fence(part);
+        issue_part(part, ring_, column, Sum::kReplace);
+        wgmma_commit();
+        wgmma_wait<0>(part);
+        if (column + kPartColumns == kTile.columns) ring_.release();
+#pragma unroll
+        for (int first = 0; first < kPartColumns; first += kPanelRows) {
+          const int start = start_of(column + first);
+          if (right.alike(start)) {
+            promote_scaled<kPanelRows>(sums_, column, part, first, row_scales,
+                                       [&](int) { return scales[first / kPanelRows]; });
+          } else {
+            promote_scaled<kPanelRows>(sums_, column, part, first, row_scales,
+                                       [&](int j) { return right.at(start + j); });
+          }
+        }
+        hold(sums_);
+      }
+    }
+  }
+
+  const LargeMArguments& arguments_;
+  Shared& shared_;
+  int warp_;  ///< Among the consumers.
+  Ring ring_;
+  Accumulator<kTile.columns, std::conditional_t<kPromoted, float, SumOf<T>>> sums_;
+};
 
 template <typename T, int kIndex, bool kPromoted, bool kGrouped>
 __global__ void __launch_bounds__(block_threads(kGemmTiles[kIndex].groups), 1)
@@ -86,7 +265,7 @@ __global__ void __launch_bounds__(block_threads(kGemmTiles[kIndex].groups), 1)
   constexpr GemmTile kTile = kGemmTiles[kIndex];
   auto& shared = dynamic_shared<LargeMShared<T, kTile>>();
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
-  if (warp == 0 && elect_one()) shared.init_barriers(kGrouped, arguments.has_terms);
+  if (warp == 0 && elect_one()) shared.init_barriers(kGrouped, arguments.has_scale_bias);
   if (warp == 1 && elect_one()) {
     prefetch_map(arguments.a.map);
     prefetch_map(arguments.b.map);
@@ -97,13 +276,13 @@ __global__ void __launch_bounds__(block_threads(kGemmTiles[kIndex].groups), 1)
 
   if (warp < 4) {
     if constexpr (kTile.groups == 2) give_registers<producer_registers(2)>();
-    if (warp == 0 && elect_one()) load_factors<kGrouped>(arguments, shared);
+    if (warp == 0 && elect_one()) load_operands<kGrouped>(arguments, shared);
     if constexpr (kGrouped) {
       if (warp == 1) schedule_groups(arguments, shared);
     }
-    if (warp >= 2 && arguments.has_terms) load_terms<kGrouped>(arguments, shared);
+    if (warp >= 2 && arguments.has_scale_bias) load_scale_bias<kGrouped>(arguments, shared);
   } else {
-    // Consumers touch global memory only after their first slab, and so after the kernel before.
+    // Consumers touch global memory only after their first K tile, and so after the kernel before.
     if constexpr (kTile.groups == 2) take_registers<consumer_registers(2)>();
     LargeMConsumer<T, kTile, kPromoted, kGrouped>(arguments, shared, warp - 4).run();
   }
@@ -120,19 +299,19 @@ void launch_large_m_as(const WeightGemmParams& params, const cuda::Launch& launc
   // TMA stores whole 16-byte chunks, even at the end of a row.
   const bool out_by_tma = cuda::is_plain_16_bit(out, shape);
   const auto is_set = [](const OperandScale& scale) { return scale.values || scale.value != 1.0F; };
-  const OperandMap a(params, params.a, params.m, kKTileRows);
-  const int span = kPromoted && sizeof(T) == 1 && !cuda::scales_by_depth(params) ? kFp8Span : 1;
+  const OperandMap a(params, params.a, params.m, kPanelRows);
+  const int span = kPromoted && sizeof(T) == 1 && !cuda::has_k_scales(params) ? kFp8Span : 1;
   const LargeMArguments arguments{
       .a = a,
-      .b = {as_stored(params), params.b, params.n, kKTileRows},
-      .out_map = out_by_tma ? make_tensor_map(out, shape, false, {16, kKTileRows}) : a.map,
+      .b = {as_stored(params), params.b, params.n, kPanelRows},
+      .out_map = out_by_tma ? make_tensor_map(out, shape, false, {16, kPanelRows}) : a.map,
       .params = params,
       .order = {params, kTile.rows(), kTile.columns},
-      .slabs = round_up(depth_slabs(params), span),
+      .k_tiles = round_up(k_tile_count(params), span),
       .splits = Divisor(kPromoted ? fixed_splits(params, launch.multiprocessors) : 1),
       .across = column_tiles(params, kTile.columns),
-      .has_terms = params.alpha != 1.0F || params.bias.data != nullptr || is_set(params.a_scale) ||
-                   is_set(params.b_scale),
+      .has_scale_bias = params.alpha != 1.0F || params.bias.data != nullptr ||
+                        is_set(params.a_scale) || is_set(params.b_scale),
       .in_step = has_large_groups(params),
       .out_by_tma = out_by_tma,
       .out_in_pairs = lies_in_runs(params, params.out, 2),
@@ -163,7 +342,7 @@ template <typename T>
 void launch_large_m(const WeightGemmParams& params, const cuda::Launch& launch) {
   constexpr bool kFp8 = std::is_same_v<T, __nv_fp8_e4m3>;
   if constexpr (std::is_integral_v<T>) {
-    if (cuda::scales_by_depth(params)) return launch_large_m_as<T, 1, true>(params, launch);
+    if (cuda::has_k_scales(params)) return launch_large_m_as<T, 1, true>(params, launch);
   }
   if constexpr (sizeof(T) == 2) {
     if (params.ends.data != nullptr) return launch_grouped<T>(params, launch);

@@ -1,4 +1,4 @@
-// What the tiled product's warps share: its arguments and its shared memory.
+// What the large-M kernel's warps share: its arguments and its shared memory.
 #pragma once
 
 #include "kernels/cuda/device/sm90/tile_queue.cuh"
@@ -14,19 +14,19 @@ FULMEN_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 using cuda::GroupTile;
 
 struct LargeMWork : GroupTile {
-  int row_slabs;  ///< How many of the consumer warpgroups multiply.
+  int row_panels;  ///< How many of the consumer warpgroups multiply.
 };
 
 struct LargeMArguments {
   OperandMap a, b;
   CUtensorMap out_map;
   WeightGemmParams params;
-  TileOrder order;  ///< Blocks take its tiles in turn.
-  int slabs;        ///< Along the sum.
-  Divisor splits;   ///< Of a sum of 16-bit factors.
-  int across;       ///< In tiles.
-  bool has_terms;   ///< Whether there is a bias or a scale for the epilogue.
-  bool in_step;     ///< Whether a group's short tiles take as long as the others.
+  TileOrder order;      ///< Blocks take its tiles in turn.
+  int k_tiles;          ///< Along the sum.
+  Divisor splits;       ///< Of a sum of 16-bit operands.
+  int across;           ///< In tiles.
+  bool has_scale_bias;  ///< Whether there is a bias or a scale for the epilogue.
+  bool in_step;         ///< Whether a group's short tiles take as long as the others.
   bool out_by_tma;
   bool out_in_pairs, c_in_pairs;
 };
@@ -35,33 +35,33 @@ template <typename T, GemmTile kTile>
 struct LargeMShared {
   static constexpr int kWarps = 4 * kTile.groups;
   static constexpr int kStages = kTile.stages();
-  static constexpr int kRightSlabs = kTile.columns / kKTileRows;
+  static constexpr int kPanels = kTile.columns / kPanelRows;
 
   struct Stage {
-    KTiles<T, kKTileRows> left[kTile.groups];
+    KTiles<T, kPanelRows> left[kTile.groups];
     KTiles<T, kTile.columns> right;
   };
 
   Stage stages[kStages];
-  SharedTile<__half, 16, kKTileRows> out[kWarps][2];
-  /// The tile's epilogue terms, with the columns in lane_order.
+  SharedTile<__half, 16, kPanelRows> out[kWarps][2];
+  /// The tile's epilogue elements, with the columns in lane_order.
   alignas(16) float column_scales[kTile.columns];
   alignas(16) float biases[kTile.columns];
-  float row_factors[kTile.rows()];
+  float row_scales[kTile.rows()];
 
   Pipeline<kStages> pipeline;
-  Pipeline<1> terms_pipeline;
+  Pipeline<1> scale_bias_pipeline;
   // Only with groups.
   TileQueue<LargeMWork> queue;
   Barrier tile_wanted;
 
-  FULMEN_DEVICE void init_barriers(bool grouped, bool has_terms) {
+  FULMEN_DEVICE void init_barriers(bool grouped, bool has_scale_bias) {
     if (grouped) {
-      queue.pipeline.init(1, 1 + arrivals_of(kWarps + (has_terms ? 2 : 0)));
+      queue.pipeline.init(1, 1 + arrivals_of(kWarps + (has_scale_bias ? 2 : 0)));
       tile_wanted.init(1);
     }
     pipeline.init(1, arrivals_of(kWarps));
-    terms_pipeline.init(arrivals_of(2), arrivals_of(kWarps));
+    scale_bias_pipeline.init(arrivals_of(2), arrivals_of(kWarps));
   }
 };
 

@@ -1,4 +1,4 @@
-// The tiles that a block of the tiled product works through, as each of its roles sees them.
+// The tiles that a block of the large-M kernel works through, as each of its roles sees them.
 #pragma once
 
 #include "kernels/cuda/gemm/sm90/large_m/layout.cuh"
@@ -18,7 +18,7 @@ FULMEN_DEVICE void for_each_tile(const LargeMArguments& arguments, LargeMShared<
         cursor.empty().arrive();
       } else {
         tile.rows = {cuda::uniform(tile.rows.begin), cuda::uniform(tile.rows.end)};
-        tile.row_slabs = cuda::uniform(tile.row_slabs);
+        tile.row_panels = cuda::uniform(tile.row_panels);
         cursor.empty().arrive_as_warp();
       }
       if (tile.rows.empty()) return;
@@ -63,14 +63,14 @@ FULMEN_DEVICE void schedule_groups(const LargeMArguments& arguments,
     GroupTile tile = tiles.at(halved ? whole + (index - whole) / 2 : index);
     const bool ends = tile.rows.empty();
     if (halved) {
-      const int middle = tile.rows.begin + min(tile.rows.size(), int{kKTileRows});
+      const int middle = tile.rows.begin + min(tile.rows.size(), int{kPanelRows});
       ((index - whole) % 2 == 0 ? tile.rows.end : tile.rows.begin) = middle;
     }
     const bool announces = ends || (tile.group < params.groups && !tile.rows.empty());
     if (!announces) {
       cuda::clear_tile(params, tile, kTile.columns >> (params.activation == Activation::kSwiglu));
     } else if (cuda::lane_index() == 0) {
-      const bool is_short = tile.rows.size() <= kKTileRows && (halved || !arguments.in_step);
+      const bool is_short = tile.rows.size() <= kPanelRows && (halved || !arguments.in_step);
       shared.queue.push(step, {tile, is_short ? 1 : 2});
     }
     __syncwarp();

@@ -1,10 +1,10 @@
-// Adds up the sums of a streamed product's cluster, and finishes and stores them.
+// Adds up the sums of a small-M kernel's cluster, and finishes and stores them.
 //
 // A lane has four columns, and a warp one row at a time. Nothing hides this work, so all that
 // doesn't need the sums is done before they are there.
 #pragma once
 
-#include "kernels/cuda/gemm/sm90/small_m/mainloop.cuh"
+#include "kernels/cuda/gemm/sm90/small_m/layout.cuh"
 
 namespace fulmen::kernels::sm90 {
 
@@ -20,11 +20,11 @@ class SmallMEpilogue {
         first_token_(warp * arguments.splits + work.split) {
     // With kSwiglu the upper half of the warp has what the gates of the lower half multiply.
     const int lane = cuda::lane_index();
-    const int row = slab_row(params_, tile_.column, lane / 16, 2) + lane % 16 * 4;
+    const int row = panel_row(params_, tile_.column, lane / 16, 2) + lane % 16 * 4;
     column_ = gates() && lane >= 16 ? params_.n : row;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      terms_[i] = cuda::ColumnTerms::of(params_, tile_.group, min(row + i, params_.n - 1));
+      scale_bias_[i] = cuda::ScaleBias::of(params_, tile_.group, min(row + i, params_.n - 1));
     }
   }
 
@@ -39,13 +39,13 @@ class SmallMEpilogue {
 #pragma unroll 1
     for (int token = first_token_; token < tokens; token += 8 * arguments_.splits) {
       const int row = first_row + token;
-      const float factor = cuda::row_factor(params_, tile_.group, row);
+      const float factor = cuda::row_scale(params_, tile_.group, row);
       const Four<Value> sums = add_up(token);
       if (std::is_integral_v<Value> && params_.out.dtype == DType::kInt32) {
         store(sums, row, count);
         continue;
       }
-      Four<float> x = with_terms(sums, factor);
+      Four<float> x = with_scale_bias(sums, factor);
       if (params_.activation != Activation::kNone) activate(x);
       if (params_.c.data != nullptr) add_c(x, row, count);
       if (params_.out.dtype == DType::kBFloat16) {
@@ -82,21 +82,22 @@ class SmallMEpilogue {
   template <typename Element>
   FULMEN_DEVICE void run_plain(int tokens, int count) const {
     const Matrix& out = params_.out;
-    const float factor = cuda::row_factor(params_, 0, 0);
+    const float factor = cuda::row_scale(params_, 0, 0);
     const int step = 8 * arguments_.splits;
     Element* target = static_cast<Element*>(out.data) +
                       out.offset(tile_.group, tile_.rows.begin + first_token_, column_);
 #pragma unroll 1
     for (int token = first_token_; token < tokens; token += step, target += step * out.row_stride) {
-      const Four<Element> x = with_terms(add_up(token), factor).template as<Element>();
+      const Four<Element> x = with_scale_bias(add_up(token), factor).template as<Element>();
       if (count > 0) *reinterpret_cast<Four<Element>*>(target) = x;
     }
   }
 
-  FULMEN_DEVICE Four<float> with_terms(const Four<Value>& sums, float factor) const {
+  FULMEN_DEVICE Four<float> with_scale_bias(const Four<Value>& sums, float factor) const {
     Four<float> x;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) x.at[i] = terms_[i].apply(static_cast<float>(sums.at[i]), factor);
+    for (int i = 0; i < 4; ++i)
+      x.at[i] = scale_bias_[i].apply(static_cast<float>(sums.at[i]), factor);
     return x;
   }
 
@@ -169,7 +170,7 @@ class SmallMEpilogue {
   cuda::GroupTile tile_;
   int first_token_;
   int column_;  ///< The lane's first, of the result.
-  cuda::ColumnTerms terms_[4];
+  cuda::ScaleBias scale_bias_[4];
 };
 
 }  // namespace fulmen::kernels::sm90

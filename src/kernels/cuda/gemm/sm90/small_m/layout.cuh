@@ -1,4 +1,4 @@
-// What the streamed product's warps share: its arguments, a block's work and its shared memory.
+// What the small-M kernel's warps share: its arguments, a block's work and its shared memory.
 #pragma once
 
 #include "kernels/cuda/gemm/group_tiles.cuh"
@@ -13,10 +13,10 @@ struct SmallMArguments {
   OperandMap a, b;
   WeightGemmParams params;
   TileOrder order;
-  int across;  ///< In tiles.
-  int slabs;   ///< Along the sum.
+  int across;   ///< In tiles.
+  int k_tiles;  ///< Along the sum.
   Divisor splits;
-  int early_slabs;  ///< How many of b a block asks L2 for while the kernel before still runs.
+  int early_k_tiles;  ///< How many of b a block asks L2 for while the kernel before still runs.
   bool out_in_fours;
 };
 
@@ -27,7 +27,7 @@ struct SmallMWork {
   /// Without groups, `group` is the index in the batch, and `rows` go on to the matrix's end.
   cuda::GroupTile tile;
   int split;
-  Range slabs;
+  Range k_tiles;
 
   /// For a whole warp.
   template <typename Shared>
@@ -37,13 +37,13 @@ struct SmallMWork {
       cudaGridDependencySynchronize();
       return {cuda::GroupTiles<Shared::kTokens>(arguments.params, arguments.across).at(block),
               0,
-              {0, arguments.slabs}};
+              {0, arguments.k_tiles}};
     }
     const TileOrder::Place place = arguments.order.at(block / arguments.splits);
     const int split = block % arguments.splits;
     return {{place.batch, {place.row * Shared::kTokens, arguments.params.m}, place.column},
             split,
-            split_slabs(arguments.slabs, split, arguments.splits)};
+            split_k_tiles(arguments.k_tiles, split, arguments.splits)};
   }
 };
 
@@ -52,13 +52,13 @@ struct SmallMShared {
   using Value = SumOf<T>;
   static constexpr int kTokens = kTileTokens;
   static constexpr bool kDequantizes = kStored != Stored::kSame;
-  /// A slab's depth in b's stored elements, and in terms.
+  /// A K tile's depth in b's stored elements, and in elements.
   static constexpr int kElements = kDequantizes ? kKTileBytes : kKTileBytes / sizeof(T);
-  static constexpr int kTerms = kStored == Stored::kFp4 ? 2 * kElements : kElements;
+  static constexpr int kK = kStored == Stored::kFp4 ? 2 * kElements : kElements;
 
   struct Stage {
-    KTiles<T, kKTileRows> weights[2];
-    SharedTile<T, kTokens, kDequantizes ? kTerms : kKTileBytes / 2> tokens;
+    KTiles<T, kPanelRows> weights[2];
+    SharedTile<T, kTokens, kDequantizes ? kK : kKTileBytes / 2> tokens;
   };
 
   /// Blocks on a multiprocessor.
@@ -67,7 +67,7 @@ struct SmallMShared {
 
   union {
     Stage stages[kStages];
-    Value sums[kTokens][kStreamedRows + 4];  ///< Padded against bank conflicts.
+    Value sums[kTokens][kSmallMWeights + 4];  ///< Padded against bank conflicts.
   };
   Pipeline<kStages> pipeline;
 };
