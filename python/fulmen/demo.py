@@ -9,6 +9,7 @@ import fulmen
 from fulmen import cli
 from fulmen.bench import machine, timing
 from fulmen.bench.attention.shapes import Shape
+from fulmen.bench.cases import Method
 from fulmen.bench.inputs import DTYPES
 from fulmen.llm.hub import Source
 
@@ -37,7 +38,7 @@ def compare(shape: Shape, device: str) -> None:
     errors = {name: float((run()[-1, :, -1] - exact).abs().max()) for name, run in runs.items()}
 
     entrants = {name: timing.Entrant(run, shape.flops()) for name, run in runs.items()}
-    timing.take_turns(list(entrants.values()), timing.clock_for(device), rounds=5)
+    timing.take_turns(list(entrants.values()), timing.clock_for(device), Method(rounds=5))
 
     print(f"{'':8}{'error':>10}{'ms':>10}{'TFLOP/s':>10}")
     for name, entrant in entrants.items():

@@ -10,8 +10,10 @@ import torch
 
 import fulmen
 from fulmen import demo
+from fulmen.bench import command
 from fulmen.bench.attention.shapes import parse_shape
 from fulmen.bench.records import Report
+from fulmen.bench.worker import Worker
 from fulmen.cli import main
 
 TINY = ["bench", "attention", "--device", "cpu", "--rounds", "1", "--shape", "s=24,h=2,d=8"]
@@ -119,6 +121,7 @@ def test_bad_flags_are_explained(flags, message, capsys):
 
 def test_asking_for_an_absent_gpu_is_an_error(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(command, "Worker", lambda isolated: Worker(isolated=False))
     assert main(["bench", "attention", "--device", "cuda"]) == 2
     assert "torch finds no CUDA device" in capsys.readouterr().err
 

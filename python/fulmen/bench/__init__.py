@@ -1,9 +1,10 @@
 """Benchmarks of Fulmen beside its peers.
 
-What to run:    command, cases; shapes and suites, here for attention and in decode/ and gemm/
+What to run:    command, cases, shapes, draws
 Who runs it:    runner, worker
-How it is run:  timing, graphs, entries, plans, check, bandwidth, machine (these need torch);
-                attention, inputs and contenders; decode/ and gemm/
+How it is run:  timing, graphs, entries, plans, inputs, check, bandwidth, machine (these need torch)
 What came out:  records, tables, chart
-The server:     serve, traffic
+
+attention/, decode/ and gemm/ each hold an operation's shapes, suites, inputs and contenders.
+engine/ times whole models.
 """

@@ -1,9 +1,9 @@
 """A row to be measured, and the named sets that rows are chosen from."""
 
-import random
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from random import Random
+from typing import Generic, NamedTuple, TypeVar
 
 from fulmen.bench.records import FULMEN, AnyShape
 
@@ -21,14 +21,40 @@ class Case(Generic[ShapeT]):
     contenders: tuple[str, ...]
 
 
+class Method(NamedTuple):
+    """How a row is timed."""
+
+    # Bursts for each contender.
+    rounds: int = 3
+    # Shorter bursts and rests, and less searching for a peer's best layout.
+    quick: bool = False
+    # No finding about a peer of attention is carried from one shape to the next.
+    thorough: bool = False
+
+
+class Sample(NamedTuple):
+    """Which shapes a random suite has. A smaller size gives the first of a larger one's."""
+
+    seed: int = 0
+    size: int = 100
+
+    def draw(self, one: Callable[[Random], ShapeT]) -> list[ShapeT]:
+        rng = Random(self.seed)
+        return [one(rng) for _ in range(self.size)]
+
+
 @dataclass(frozen=True)
 class Suite(Generic[ShapeT]):
     """Shapes that share their peers, their unit and a summary."""
 
     about: str
-    shapes: Sequence[ShapeT]
+    # The shapes, or how to draw one.
+    source: Sequence[ShapeT] | Callable[[Random], ShapeT]
     peers: tuple[str, ...]
     device: str = "cuda"
+
+    def shapes(self, sample: Sample) -> Sequence[ShapeT]:
+        return sample.draw(self.source) if callable(self.source) else self.source
 
 
 @dataclass(frozen=True)
@@ -42,7 +68,7 @@ class Catalogue(Generic[ShapeT]):
     parse: Callable[[str, str], tuple[ShapeT, str, tuple[str, ...]]]
 
     def select(
-        self, names: Sequence[str] | None, texts: Sequence[str], device: str
+        self, names: Sequence[str] | None, texts: Sequence[str], device: str, sample: Sample
     ) -> list[Case[ShapeT]]:
         """The named suites and the given shapes; with neither, every suite for the device."""
         runnable = [name for name, suite in self.suites.items() if suite.device in (device, "cpu")]
@@ -56,17 +82,10 @@ class Catalogue(Generic[ShapeT]):
         named = [
             Case(name, shape, False, self.suites[name].device, (FULMEN, *self.suites[name].peers))
             for name in names
-            for shape in self.suites[name].shapes
+            for shape in self.suites[name].shapes(sample)
         ]
         given = [
             Case(f"custom {kind}", shape, False, device, (FULMEN, *peers))
             for shape, kind, peers in (self.parse(text, device) for text in texts)
         ]
         return named + sorted(given, key=lambda case: case.suite)
-
-
-def spread_lengths(count: int, shortest: int, longest: int) -> tuple[int, ...]:
-    """Lengths spread geometrically, in no order."""
-    lengths = [round(shortest * (longest / shortest) ** (i / (count - 1))) for i in range(count)]
-    random.Random(0).shuffle(lengths)
-    return tuple(lengths)

@@ -12,7 +12,18 @@ from matplotlib.patches import Patch
 
 from fulmen.bench import tables
 from fulmen.bench.attention.shapes import Shape
-from fulmen.bench.records import DEFAULT, DENSE, DETERMINISTIC, FULMEN, READ, AnyShape, Report, Row
+from fulmen.bench.records import (
+    DEFAULT,
+    DENSE,
+    DETERMINISTIC,
+    FULMEN,
+    MIXED_SUITES,
+    PLAIN,
+    READ,
+    AnyShape,
+    Report,
+    Row,
+)
 
 SHAPES_PER_PANEL = 6
 COLOURS = {
@@ -25,6 +36,7 @@ COLOURS = {
     "flex": "#009e73",
     "sdpa": "#4d4d4d",
     DEFAULT: "#bf812d",
+    PLAIN: "#dfc27d",
     READ: "#cc79a7",
     "cublas": "#0072b2",
     "fast-accum": "#56b4e9",
@@ -61,7 +73,11 @@ def _panels(section: str, rows: Sequence[Row]) -> list[_Panel]:
     for row in rows:
         if isinstance(row.shape, Shape):
             kinds.setdefault(_kind(row.shape), []).append((row, f"S={row.shape.length_label}"))
-    if kinds and all(len(group) >= 3 for group in kinds.values()):
+    if (
+        kinds
+        and rows[0].suite not in MIXED_SUITES
+        and all(len(group) >= 3 for group in kinds.values())
+    ):
         return [
             _Panel(f"{section}: {kind}", [row for row, _ in group], [label for _, label in group])
             for kind, group in kinds.items()
@@ -71,8 +87,8 @@ def _panels(section: str, rows: Sequence[Row]) -> list[_Panel]:
 
 
 def _full_label(shape: AnyShape) -> str:
-    if not isinstance(shape, Shape):
-        return textwrap.fill(str(shape), 12)
+    if shape.model or not isinstance(shape, Shape) or shape.queries or shape.window:
+        return textwrap.fill(shape.model or str(shape), 12)
     return f"S={shape.length_label}\n{textwrap.fill(_kind(shape), 11)}"
 
 

@@ -14,9 +14,9 @@ class WrongResultError(Exception):
     """A contender's result is wrong, so its speed means nothing."""
 
 
-def spaced_rows(length: int) -> list[int]:
-    """Up to SAMPLED_ROWS rows, the last among them."""
-    return sorted({(length - 1) * (i + 1) // SAMPLED_ROWS for i in range(SAMPLED_ROWS)})
+def spaced_rows(length: int, count: int = SAMPLED_ROWS) -> list[int]:
+    """Up to `count` rows, the last among them."""
+    return sorted({(length - 1) * (i + 1) // count for i in range(count)})
 
 
 def require_finite(name: str, result: torch.Tensor) -> None:
@@ -31,14 +31,18 @@ def checked_error(
     tolerance: float,
     *,
     by_row: bool = False,
+    floor: float = 0.0,
 ) -> float:
-    """Returns ‖error‖ / ‖expected‖, or raises. With `by_row`, every row counts as the worst one."""
+    """Returns ‖error‖ / ‖expected‖, or raises.
+
+    With `by_row`, every row counts as the worst one. The expected values count as having a root
+    mean square of at least `floor`.
+    """
     if result.shape != expected.shape:
         raise WrongResultError(f"{name} is {list(result.shape)}; expected {list(expected.shape)}")
     squares = (result.double() - expected).square_()
     mean_square = squares.mean(-1).max() if by_row else squares.mean()
-    # With a single key, dq and dk are exactly zero.
-    error = math.sqrt(mean_square) / (math.sqrt(expected.square().mean()) or 1.0)
+    error = math.sqrt(mean_square) / (max(math.sqrt(expected.square().mean()), floor) or 1.0)
     if not error <= tolerance:
         raise WrongResultError(
             f"{name} has a relative error of {error:.1e}; {tolerance:.0e} is allowed"

@@ -3,14 +3,14 @@
 import argparse
 import functools
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from fulmen.bench import runner, tables
 from fulmen.bench.attention import suites
 from fulmen.bench.attention.shapes import SHAPE_EXAMPLE, VARIANTS, Shape, parse_shape
-from fulmen.bench.cases import Case, Catalogue
+from fulmen.bench.cases import Case, Catalogue, Method, Sample
 from fulmen.bench.decode.suites import DECODE
 from fulmen.bench.engine import offline, serve
 from fulmen.bench.gemm.suites import GEMM
@@ -26,6 +26,8 @@ suites:
   grid          bf16, S from 512 to 16k, D of 64, 128 and 256, causal and not,
                 and 32:8 heads; the default with a GPU
   off-grid      D of 32, 96 and 192, fp16, and S of 1,000 and 3,333
+  random        random lengths, heads, head dims and variants, by --seed
+  models        the shapes of real models, from Swin's windows to a decode step
   packed        mixed lengths from 64 to 8k, against Fulmen's own dense speed
   variants      bias, a sparse mask, dropout, fp32, D = 512 and FP8
   variant-cost  a sparse mask, softcap and ALiBi, against Fulmen without them
@@ -70,7 +72,7 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
         epilog=_SUITE_HELP,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    attention.set_defaults(run=_run_attention)
+    attention.set_defaults(run=functools.partial(_run, _attention_cases))
     _add_attention_flags(attention)
     _add_benchmark(commands.add_parser("decode", help=DECODE.about), DECODE)
     _add_benchmark(commands.add_parser("gemm", help=GEMM.about), GEMM)
@@ -93,13 +95,13 @@ def _add_benchmark(parser: argparse.ArgumentParser, catalogue: Catalogue[Any]) -
     parser.description = "By default every suite for the device. Lists are separated by commas."
     parser.epilog = "\n".join(["suites:", *listed, f"  {'all':13}every suite that can be run"])
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.set_defaults(run=functools.partial(_run_catalogue, catalogue))
+    parser.set_defaults(run=functools.partial(_run, functools.partial(_catalogue_cases, catalogue)))
     add = parser.add_argument
     add("--suite", type=_names(*catalogue.suites, "all"), metavar="LIST", help="see below")
     add("--shape", action="append", default=[], help=f"like {catalogue.example}; may be repeated")
     add("--device", choices=("cuda", "cpu"), help=_DEVICE_HELP)
-    add("--rounds", type=positive, default=3, metavar="N", help="bursts for each (default: 3)")
-    _add_output_flags(parser)
+    parser.set_defaults(thorough=False)
+    _add_common_flags(parser)
 
 
 def _add_attention_flags(parser: argparse.ArgumentParser) -> None:
@@ -109,7 +111,8 @@ def _add_attention_flags(parser: argparse.ArgumentParser) -> None:
         "--shape",
         action="append",
         default=[],
-        help=f"like {SHAPE_EXAMPLE}, perhaps with one of {', '.join(VARIANTS)}; may be repeated",
+        help=f"like {SHAPE_EXAMPLE}, perhaps with q=N queries, window=N, or one of "
+        f"{', '.join(VARIANTS)}; may be repeated",
     )
     add("--head-dim", type=_integers, metavar="LIST", help="only shapes with these head dims")
     add("--length", type=_integers, metavar="LIST", help="only shapes with these lengths")
@@ -118,16 +121,14 @@ def _add_attention_flags(parser: argparse.ArgumentParser) -> None:
     add("--forward", action="store_true", help="time the forward pass; with --backward, both")
     add("--device", choices=("cuda", "cpu"), help=_DEVICE_HELP)
 
-    add = parser.add_argument_group("how to run it").add_argument
+    add = parser.add_argument_group("peers").add_argument
     add(
         "--peers",
         type=_names(*suites.PEERS, "none"),
-        default=list(suites.GPU_PEERS),
         metavar="LIST",
         help=f"on the GPU: {', '.join(suites.GPU_PEERS)} (by default all four), sdpa (torch's "
         "own choice among its kernels), or none",
     )
-    add("--rounds", type=positive, default=5, metavar="N", help="bursts for each (default: 5)")
     add("--no-deterministic", action="store_true", help="don't time deterministic=True")
     add(
         "--thorough",
@@ -136,10 +137,26 @@ def _add_attention_flags(parser: argparse.ArgumentParser) -> None:
         "neighbouring lengths",
     )
 
-    _add_output_flags(parser)
+    _add_common_flags(parser, rounds=5)
 
 
-def _add_output_flags(parser: argparse.ArgumentParser) -> None:
+def _add_common_flags(parser: argparse.ArgumentParser, rounds: int = 3) -> None:
+    add = parser.add_argument_group("the random suite").add_argument
+    add("--seed", type=int, default=0, metavar="N", help="which shapes (default: 0)")
+    add("--count", type=positive, default=100, metavar="N", help="how many (default: 100)")
+
+    add = parser.add_argument_group("how long it takes").add_argument
+    parser.set_defaults(usual_rounds=rounds)
+    add("--rounds", type=positive, metavar="N", help=f"bursts for each (default: {rounds})")
+    add(
+        "--quick",
+        action="store_true",
+        help="three bursts of 2 ms; for attention, also one layout for each peer, and neither "
+        "deterministic=True nor, unless --peers names it, FlexAttention",
+    )
+    add("--time-limit", type=positive, metavar="SECONDS", help="for each suite and pass")
+    add("--peers-from", type=Path, metavar="FILE", help="take peers' times from this saved run")
+
     add = parser.add_argument_group("output").add_argument
     add("--json", type=Path, metavar="FILE", help="save the run, after every shape")
     add("--chart", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf (needs matplotlib)")
@@ -148,14 +165,15 @@ def _add_output_flags(parser: argparse.ArgumentParser) -> None:
 def select_cases(args: argparse.Namespace, device: str, threads: int) -> list[Case[Shape]]:
     """The cases that the flags ask for, a suite and a pass at a time."""
     chosen = [backward for backward in (False, True) if (args.forward, args.backward)[backward]]
+    usual = [peer for peer in suites.GPU_PEERS if peer != "flex" or not args.quick]
     cases = [
         suites.make_case(
             suite,
             shape,
             backward=backward,
             device=device,
-            gpu_peers=[peer for peer in args.peers if peer != "none"],
-            deterministic=not args.no_deterministic,
+            gpu_peers=[peer for peer in args.peers or usual if peer != "none"],
+            deterministic=not args.no_deterministic and not args.quick,
         )
         for suite, shapes in _select_shapes(args, device, threads).items()
         for backward in chosen or ([False, True] if suite == "cpu" else [False])
@@ -177,7 +195,7 @@ def _select_shapes(args: argparse.Namespace, device: str, threads: int) -> dict[
         names = runnable
     if stranded := [name for name in names if name not in runnable]:
         raise UsageError(f"the {stranded[0]} suite needs a GPU; on the CPU there are host and cpu")
-    shapes = {name: suites.shapes_of(name, device, threads) for name in names}
+    shapes = {name: suites.shapes_of(name, device, threads, _sample(args)) for name in names}
     try:
         given = [parse_shape(text, default_dtype(device)) for text in args.shape]
     except ValueError as error:
@@ -211,48 +229,64 @@ def choose_device(wanted: str | None, worker: Worker) -> str:
     return wanted or ("cpu" if problem else "cuda")
 
 
-def _run_attention(args: argparse.Namespace) -> int:
-    _check_outputs(args.json, args.chart)
-    require("torch", "`fulmen bench attention`")
-    import torch
-
-    from fulmen.bench.attention.measure import AttentionBenchmark
-
-    here = Worker(isolated=False)
-    cases = select_cases(args, choose_device(args.device, here), torch.get_num_threads())
-    report = runner.begin_report(cases, args.rounds, here)
-    benchmark = AttentionBenchmark(args.rounds, thorough=args.thorough)
-    complete = runner.add_rows(report, cases, benchmark.measure, args.json)
-    return _finish(report, args.chart, complete)
+def _sample(args: argparse.Namespace) -> Sample:
+    return Sample(args.seed, args.count)
 
 
-def _run_catalogue(catalogue: Catalogue[Any], args: argparse.Namespace) -> int:
+def _attention_cases(args: argparse.Namespace, device: str, worker: Worker) -> list[Case[Shape]]:
+    return select_cases(args, device, worker.call(runner.torch_threads))
+
+
+def _catalogue_cases(
+    catalogue: Catalogue[Any], args: argparse.Namespace, device: str, _worker: Worker
+) -> list[Case[Any]]:
+    try:
+        return catalogue.select(args.suite, args.shape, device, _sample(args))
+    except ValueError as error:
+        raise UsageError(error) from error
+
+
+def _settings(
+    args: argparse.Namespace, method: Method, cases: Sequence[Case[Any]]
+) -> dict[str, str]:
+    """What a report says of how it was made."""
+    settings = {"rounds": f"{method.rounds}{', quick' * method.quick}"}
+    if any(case.suite == "random" for case in cases):
+        settings["seed"] = str(args.seed)
+    if args.peers_from:
+        settings["peers' times from"] = args.peers_from.name
+    return settings
+
+
+def _run(
+    select: Callable[[argparse.Namespace, str, Worker], list[Case[Any]]], args: argparse.Namespace
+) -> int:
     _check_outputs(args.json, args.chart)
     require("torch", "`fulmen bench`")
+    saved = _load(args.peers_from).rows if args.peers_from else []
+    method = Method(
+        args.rounds or (3 if args.quick else args.usual_rounds), args.quick, args.thorough
+    )
     with Worker(isolated=args.device != "cpu") as worker:
-        device = choose_device(args.device, worker)
-        try:
-            cases = catalogue.select(args.suite, args.shape, device)
-        except ValueError as error:
-            raise UsageError(error) from error
-        report = runner.begin_report(cases, args.rounds, worker)
-        supervisor = runner.Supervisor(worker, args.rounds)
-        complete = runner.add_rows(report, cases, supervisor.measure, args.json)
-    return _finish(report, args.chart, complete)
+        cases = select(args, choose_device(args.device, worker), worker)
+        report = runner.begin_report(cases, _settings(args, method, cases), worker)
+        supervisor = runner.Supervisor(worker, method, saved)
+        runner.add_rows(report, cases, supervisor.measure, args.json, args.time_limit)
+    if args.chart:
+        _draw(report, args.chart)
+    return 0 if all(row.fulmen_ran() for row in report.rows) else 1
 
 
-def _finish(report: Report, chart: Path | None, complete: bool) -> int:
-    if chart and report.rows:
-        _draw(report, chart)
-    return 0 if complete and all(row.fulmen_ran() for row in report.rows) else 1
+def _load(path: Path) -> Report:
+    try:
+        return Report.load(path)
+    except ValueError as error:
+        raise UsageError(error) from error
 
 
 def _run_report(args: argparse.Namespace) -> int:
     _check_outputs(None, args.chart)
-    try:
-        report = Report.load(args.json)
-    except ValueError as error:
-        raise UsageError(error) from error
+    report = _load(args.json)
     report.rows = [row for row in report.rows if args.suite is None or row.suite in args.suite]
     if not report.rows:
         raise UsageError(f"{args.json} has no rows{' in those suites' if args.suite else ''}")

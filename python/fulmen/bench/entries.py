@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from fulmen.bench import timing
 from fulmen.bench.attention.contenders import refusal
+from fulmen.bench.cases import Method
 from fulmen.bench.check import WrongResultError
 from fulmen.bench.records import Result, describe, first_line, is_peer
 
@@ -37,23 +38,23 @@ def set_up(name: str, result: Result, prepare: Callable[[], tuple[timing.Call, i
     return Entry(result)
 
 
-def time_entries(entries: Sequence[Entry], clock: timing.Clock, rounds: int) -> None:
+def time_entries(entries: Sequence[Entry], clock: timing.Clock, method: Method) -> None:
     """Times the entries afresh, and writes what was found to their results."""
     entered = [(entry, entry.entrant) for entry in entries if entry.entrant is not None]
     for _, entrant in entered:
         entrant.samples = []
-    timing.take_turns([entrant for _, entrant in entered], clock, rounds)
+    timing.take_turns([entrant for _, entrant in entered], clock, method)
     for (result, _, repeats), entrant in entered:
         result.samples = [seconds / repeats for seconds in entrant.samples]
         if entrant.failure is not None:
             result.status, result.note = "failed", describe(entrant.failure)
 
 
-def fastest(entries: Sequence[Entry], clock: timing.Clock, rounds: int) -> Entry:
+def fastest(entries: Sequence[Entry], clock: timing.Clock, method: Method) -> Entry:
     """The best of one contender's layouts. Its note tells if another, maybe better, broke."""
     if len(entries) == 1:
         return entries[0]
-    time_entries(entries, clock, rounds)
+    time_entries(entries, clock, method)
     working = [entry for entry in entries if entry.result.status == "ok"]
     if not working:
         return Entry(entries[0].result)

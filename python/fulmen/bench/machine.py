@@ -26,7 +26,9 @@ def gpu_is_sound() -> bool:
     """
     try:
         torch.rand(1, device="cuda").item()
-        torch.cuda.empty_cache()
+        # Dropped graphs leave memory that the next capture can't take back. Freeing it is slow.
+        if torch.cuda.memory_reserved() > torch.cuda.mem_get_info()[1] / 4:
+            torch.cuda.empty_cache()
     except RuntimeError:
         return False
     return True

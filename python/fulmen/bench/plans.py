@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from fulmen.bench import graphs, timing
+from fulmen.bench.cases import Method
 from fulmen.bench.entries import Entry, fastest, set_up, time_entries
 from fulmen.bench.graphs import Compute
 from fulmen.bench.records import Result
@@ -27,7 +28,7 @@ class Plan:
     bytes_read: int = 0
 
 
-def measure(plans: Mapping[str, Plan], device: str, rounds: int) -> dict[str, Result]:
+def measure(plans: Mapping[str, Plan], device: str, method: Method) -> dict[str, Result]:
     """Checks each contender and finds its best layout, then times them all in turns."""
     clock = timing.clock_for(device)
     entries = {}
@@ -36,12 +37,12 @@ def measure(plans: Mapping[str, Plan], device: str, rounds: int) -> dict[str, Re
     for name, plan in plans.items():
         start = time.perf_counter()
         tried[name] = [_enter(name, plan, layout, device) for layout in plan.layouts]
-        best = fastest(tried[name], clock, 1)
+        best = fastest(tried[name], clock, method._replace(rounds=1))
         if best.entrant:
             plan.layouts = [best.result.layout]
         best.result.setup_seconds = time.perf_counter() - start
         entries[name] = best
-    time_entries(list(entries.values()), clock, rounds)
+    time_entries(list(entries.values()), clock, method)
     return {name: entry.result for name, entry in entries.items()}
 
 

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import json
+import math
 import statistics
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from fulmen.bench.attention.shapes import Shape
 from fulmen.bench.decode.shapes import DecodeShape
 from fulmen.bench.gemm.shapes import GemmShape
+from fulmen.bench.shapes import Batch
 
-FORMAT = 1
+# Format 2 added fields, all with defaults, and "repeats".
+FORMAT = 2
 
 FULMEN = "fulmen"
 DETERMINISTIC = "deterministic"
@@ -29,6 +32,8 @@ READ = "read"
 HOST_SUITE = "host"
 # These suites' rows differ in their variants. The second has PLAIN for its peer.
 VARIANT_SUITES = ("variants", "variant-cost")
+# These suites' rows differ in everything.
+MIXED_SUITES = ("random", "models")
 
 Status = Literal["ok", "refused", "skipped", "wrong", "failed"]
 AnyShape = Shape | DecodeShape | GemmShape
@@ -38,6 +43,10 @@ _SHAPES: dict[str, type[AnyShape]] = {"attention": Shape, "decode": DecodeShape,
 
 def is_peer(name: str) -> bool:
     return name not in (FULMEN, DETERMINISTIC)
+
+
+def is_fulmen(name: str) -> bool:
+    return name in (FULMEN, DETERMINISTIC, DENSE, DEFAULT, PLAIN)
 
 
 def first_line(text: str) -> str:
@@ -129,27 +138,41 @@ class Row:
 
     def fulmen_ran(self) -> bool:
         """Whether every contender that is Fulmen gave a right result and was timed."""
-        ours = {FULMEN, DETERMINISTIC, DENSE, DEFAULT, PLAIN}
-        return ours.intersection(self.results) <= set(self.timed())
+        return all(name in self.timed() for name in self.results if is_fulmen(name))
 
 
 @dataclass(frozen=True)
 class Summary:
-    """The geometric mean and the lowest of some shapes' ratios."""
+    """Some shapes and their ratios, the lowest first."""
 
-    mean: float
-    worst: float
-    worst_shape: AnyShape
-    count: int
+    ranked: list[tuple[AnyShape, float]]
+
+    @property
+    def count(self) -> int:
+        return len(self.ranked)
+
+    @property
+    def mean(self) -> float:
+        return statistics.geometric_mean(ratio for _, ratio in self.ranked)
+
+    @property
+    def fifth_percentile(self) -> float:
+        """By nearest rank: the fifth lowest of a hundred."""
+        return self.ranked[math.ceil(self.count / 20) - 1][1]
+
+    @property
+    def worst(self) -> float:
+        return self.ranked[0][1]
+
+    @property
+    def worst_shape(self) -> AnyShape:
+        return self.ranked[0][0]
 
 
 def summarize(ratios: Iterable[tuple[AnyShape, float | None]]) -> Summary | None:
     """Leaves out the shapes that have no ratio; None if that is all of them."""
     known = [(shape, ratio) for shape, ratio in ratios if ratio is not None]
-    if not known:
-        return None
-    shape, worst = min(known, key=lambda pair: pair[1])
-    return Summary(statistics.geometric_mean(r for _, r in known), worst, shape, len(known))
+    return Summary(sorted(known, key=lambda pair: pair[1])) if known else None
 
 
 @dataclass
@@ -168,11 +191,8 @@ class Report:
 
     def save(self, path: Path) -> None:
         """Replaces the file in one step, so that a killed run leaves a whole one."""
-        rows = [
-            {"benchmark": row.benchmark, **asdict(row), "ratio": row.ratio()} for row in self.rows
-        ]
         # One line for each row keeps the file short and its diffs readable.
-        body = ",\n".join(json.dumps(row, allow_nan=False) for row in rows)
+        body = ",\n".join(json.dumps(_written_row(row), allow_nan=False) for row in self.rows)
         head = f'"format": {FORMAT},\n"environment": {json.dumps(self.environment)}'
         partial = path.with_name(path.name + ".partial")
         partial.write_text(f'{{{head},\n"rows": [\n{body}\n]}}\n', encoding="utf-8")
@@ -182,19 +202,27 @@ class Report:
     def load(path: Path) -> Report:
         try:
             data = json.loads(path.read_text(encoding="utf-8"))
-            if data["format"] != FORMAT:
-                raise ValueError(f"its format is {data['format']}, and {FORMAT} is supported")
+            if data["format"] not in range(1, FORMAT + 1):
+                raise ValueError(f"its format is {data['format']}, and the newest is {FORMAT}")
             return Report(dict(data["environment"]), [_read_row(row) for row in data["rows"]])
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} is not a report from `fulmen bench`: {reason}") from error
 
 
+def _written_row(row: Row) -> dict[str, Any]:
+    shape = dict(vars(row.shape))
+    if isinstance(row.shape, Batch) and not row.shape.packed:
+        shape.update(lengths=row.shape.lengths[:1], repeats=row.shape.batch)
+    results = {name: vars(result) for name, result in row.results.items()}
+    parts = {"shape": shape, "results": results, "ratio": row.ratio()}
+    return {"benchmark": row.benchmark, **vars(row), **parts}
+
+
 def _read_row(data: dict[str, Any]) -> Row:
-    fields: dict[str, Any] = {
-        name: tuple(value) if isinstance(value, list) else value
-        for name, value in data["shape"].items()
-    }
+    fields = dict(data["shape"])
+    if "lengths" in fields:
+        fields["lengths"] = tuple(fields["lengths"]) * fields.pop("repeats", 1)
     shape = _SHAPES[data.get("benchmark", "attention")](**fields)
     results = {name: Result(**result) for name, result in data["results"].items()}
     return Row(data["suite"], data["device"], data["backward"], shape, results)

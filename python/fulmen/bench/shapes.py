@@ -1,7 +1,8 @@
 """What the benchmarks' shapes share: a batch of sequences, and how a shape is written."""
 
+import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4}
 
@@ -14,6 +15,8 @@ class Batch:
     heads: int
     kv_heads: int
     head_dim: int
+    # Where the shape is from, in a suite of real ones.
+    model: str = field(default="", kw_only=True)
 
     @property
     def batch(self) -> int:
@@ -26,7 +29,7 @@ class Batch:
 
     @property
     def packed(self) -> bool:
-        return min(self.lengths) != self.length
+        return self.lengths.count(self.lengths[0]) != self.batch
 
     @property
     def grouped(self) -> bool:
@@ -40,10 +43,10 @@ class Batch:
     def heads_label(self) -> str:
         return f"{self.heads}:{self.kv_heads}" if self.grouped else str(self.heads)
 
-    @property
-    def group(self) -> str:
-        """What the shapes have in common that get a mean of their own."""
-        return f"D={self.head_dim}"
+
+def band(size: int, *limits: int) -> str:
+    """Which of the ranges that end at `limits` holds `size`, as a label."""
+    return next((f"up to {limit}" for limit in limits if size <= limit), f"over {limits[-1]}")
 
 
 def parse_parts(
@@ -53,9 +56,13 @@ def parse_parts(
     optional: Sequence[str],
     words: Collection[str],
 ) -> tuple[dict[str, int], list[str]]:
-    """Splits a shape written like `example` into its sizes and its bare words."""
+    """Splits a shape written like `example` into its sizes and its bare words.
+
+    A shape as the tables print it is read too, with its "Sq=4" and "H=32:8".
+    """
     sizes, found = {}, []
-    for part in text.lower().replace(",", " ").split():
+    spelled = re.sub(r"\bh=(\d+):", r"h=\1 hk=", text.lower()).replace("sq=", "q=")
+    for part in spelled.replace(",", " ").split():
         key, _, value = part.partition("=")
         if part in words:
             found.append(part)

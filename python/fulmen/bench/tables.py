@@ -11,6 +11,7 @@ from fulmen.bench.records import (
     DETERMINISTIC,
     FULMEN,
     HOST_SUITE,
+    MIXED_SUITES,
     PLAIN,
     READ,
     VARIANT_SUITES,
@@ -37,8 +38,11 @@ LABELS = {
     "fast-accum": "fast acc",
     "torch": "torch",
 }
-_WIDTHS = {"D": 3, "B": 3, "causal": 6, "ratio": 6, "S": 9, "variant": 12}
+_WIDTHS = {"D": 3, "B": 5, "causal": 6, "ratio": 6, "S": 9, "variant": 12, "model": 20}
 _WIDTHS |= dict.fromkeys(("H", "Sq", "M", "N", "K", "dtype", "cache"), 5)
+# A section of this many shapes gets a fifth percentile, and a list of the worst.
+MANY_SHAPES = 20
+WORST_LISTED = 5
 
 
 def unit(row: Row) -> str:
@@ -77,8 +81,12 @@ def _mebibytes(result: Result | None) -> str:
 def cells(row: Row, *, memory: bool) -> dict[str, str]:
     """The row's text under each column's heading."""
     text, ratio = row.shape.columns(), row.ratio()
-    if isinstance(row.shape, Shape) and row.suite in (*VARIANT_SUITES, "custom"):
-        text["variant"] = row.shape.variant or "-"
+    if row.shape.model:
+        text = {"model": row.shape.model, **text}
+    if isinstance(row.shape, Shape) and row.suite in (*MIXED_SUITES, "custom"):
+        text["Sq"] = str(row.shape.query_length)
+    if isinstance(row.shape, Shape) and row.suite in (*VARIANT_SUITES, *MIXED_SUITES, "custom"):
+        text["variant"] = row.shape.option or "-"
     for name, result in row.results.items():
         if name != DETERMINISTIC:
             text[LABELS[name]] = _figure(row, result)
@@ -87,7 +95,7 @@ def cells(row: Row, *, memory: bool) -> dict[str, str]:
         share, status = row.deterministic_share(), row.results[DETERMINISTIC].status
         absent = "-" if status == "ok" else status
         text[LABELS[DETERMINISTIC]] = absent if share is None else f"{share:.0%}"
-    if not isinstance(row.shape, Shape):
+    if _shows_time(row):
         ours = row.timed().get(FULMEN)
         text["µs"] = f"{ours.seconds * 1e6:.1f}" if ours else "-"
     if memory:
@@ -96,8 +104,12 @@ def cells(row: Row, *, memory: bool) -> dict[str, str]:
     return text
 
 
+def _shows_time(first: Row) -> bool:
+    return not isinstance(first.shape, Shape) or first.suite in MIXED_SUITES
+
+
 def _shows_memory(first: Row) -> bool:
-    return isinstance(first.shape, Shape) and first.device != "cpu" and first.suite != HOST_SUITE
+    return not _shows_time(first) and first.device != "cpu" and first.suite != HOST_SUITE
 
 
 def _yardstick(first: Row) -> str:
@@ -123,7 +135,7 @@ def caption(first: Row) -> str:
     if figures.endswith("B/s"):
         figures += " of weights" if first.benchmark == "gemm" else " of keys and values"
     text = f"Figures are {figures}; ratio is Fulmen's speed over {_yardstick(first)}."
-    if not isinstance(first.shape, Shape):
+    if _shows_time(first):
         text += " µs is Fulmen's time."
     if DETERMINISTIC in first.results:
         text += " determ. is deterministic=True as a share of the default's speed."
@@ -157,23 +169,40 @@ def _faults(row: Row) -> list[str]:
     ]
 
 
+def _means_by_facet(rows: Sequence[Row]) -> list[str]:
+    """A line for each way in which the shapes differ, with a mean for each kind."""
+    facets: dict[str, dict[str, list[Row]]] = {}
+    for row in rows:
+        for facet, kind in row.shape.facets().items():
+            facets.setdefault(facet, {}).setdefault(kind, []).append(row)
+    lines = []
+    for facet, kinds in facets.items():
+        means = [
+            f"{kind} {part.mean:.2f}x"
+            for kind in sorted(kinds, key=lambda name: (name.startswith("over"), len(name), name))
+            if (part := summarize((row.shape, row.ratio()) for row in kinds[kind]))
+        ]
+        if len(means) > 1:
+            lines.append(f"By {facet}: {', '.join(means)}")
+    return lines
+
+
 def summary(rows: Sequence[Row]) -> list[str]:
-    """A section's geometric means and worst shapes, and why peers are missing from it."""
+    """A section's geometric means and worst shapes, and who is missing from it and why."""
     lines = []
     if overall := summarize((row.shape, row.ratio()) for row in rows):
+        mean = f"Geometric mean {overall.mean:.2f}x over {overall.count} of {len(rows)} shapes"
+        if overall.count < MANY_SHAPES:
+            lines.append(f"{mean}; worst {overall.worst:.2f}x at {overall.worst_shape}")
+        else:
+            fifth = f"fifth percentile {overall.fifth_percentile:.2f}x"
+            lines.append(f"{mean}; {fifth}; worst {overall.worst:.2f}x")
+            lines += [f"{r:.2f}x at {shape}" for shape, r in overall.ranked[:WORST_LISTED]]
+    if lost := [row.shape for row in rows if not row.fulmen_ran()]:
         lines.append(
-            f"Geometric mean {overall.mean:.2f}x over {overall.count} of {len(rows)} shapes; "
-            f"worst {overall.worst:.2f}x at {overall.worst_shape}"
+            f"Fulmen has no time for {len(lost)} of {len(rows)}, the first being {lost[0]}"
         )
-    means = [
-        f"{group} {part.mean:.2f}x"
-        for group in sorted({row.shape.group for row in rows}, key=lambda name: (len(name), name))
-        if (part := summarize((r.shape, r.ratio()) for r in rows if r.shape.group == group))
-    ]
-    if len(means) > 1:
-        lines.append(
-            f"By {'type' if rows[0].benchmark == 'gemm' else 'head dim'}: {', '.join(means)}"
-        )
+    lines += _means_by_facet(rows)
     if shares := summarize((row.shape, row.deterministic_share()) for row in rows):
         lines.append(
             f"Deterministic: mean {shares.mean:.0%} of the default's speed; "

@@ -14,10 +14,16 @@ from typing import NamedTuple
 
 import torch
 
+from fulmen.bench.cases import Method
+
 BURST_SECONDS = 0.015
 REST_SECONDS = 0.050
 # A whole burst has to fit in CUDA's queue of about 1,000 launches.
 MAX_CALLS = 200
+# The quick method. Its rests last longer than its bursts too, which keeps the power as low.
+QUICK_BURST_SECONDS = 0.002
+QUICK_CALLS = 32
+QUICK_REST_SHARE = 1.5
 # A peer under this share of the best one in the first round is not timed again.
 CONTENTION = 0.7
 # Memory-bound calls rotate through more input than this, so that L2 doesn't serve them.
@@ -106,31 +112,42 @@ class Entrant:
     def rate(self) -> float:
         return self.work / self.seconds
 
-    def run_burst(self, clock: Clock) -> None:
+    def run_burst(self, clock: Clock, method: Method) -> None:
         """Adds a sample. Each burst is sized by the last, and the first by a single call."""
         try:
             pace = self.pace or clock(self.call, 1, 0.0, 0.001)
-            calls = max(1, min(MAX_CALLS, round(BURST_SECONDS / pace.seconds)))
-            self.pace = clock(self.call, calls, REST_SECONDS, pace.host_seconds)
-            self.samples.append(self.pace.seconds)
+            burst = QUICK_BURST_SECONDS if method.quick else BURST_SECONDS
+            calls = max(1, min(most_calls(method), round(burst / pace.seconds)))
+            rest = REST_SECONDS
+            if method.quick:
+                rest = min(rest, QUICK_REST_SHARE * calls * pace.seconds)
+            # A call as long as a whole burst has been timed well enough for a first round.
+            if self.pace or not method.quick or pace.seconds < BURST_SECONDS:
+                pace = clock(self.call, calls, rest, pace.host_seconds)
+            self.pace = pace
+            self.samples.append(pace.seconds)
         except Exception as error:  # The other entrants carry on.
             self.failure = error
 
 
 def take_turns(
-    entrants: Sequence[Entrant], clock: Clock, rounds: int, rng: random.Random | None = None
+    entrants: Sequence[Entrant], clock: Clock, method: Method, rng: random.Random | None = None
 ) -> None:
     """Gives each entrant one burst a round, in a new order each time."""
     rng = rng or random.Random()
     running = list(entrants)
-    for round_index in range(rounds):
+    for round_index in range(method.rounds):
         rng.shuffle(running)
         for entrant in running:
-            entrant.run_burst(clock)
+            entrant.run_burst(clock, method)
         running = [entrant for entrant in running if entrant.failure is None]
         if round_index == 0:
             best = max((entrant.rate for entrant in running if entrant.peer), default=0.0)
             running = [e for e in running if not e.peer or e.rate >= CONTENTION * best]
+
+
+def most_calls(method: Method) -> int:
+    return min(MAX_CALLS, QUICK_CALLS) if method.quick else MAX_CALLS
 
 
 def rotation_count(input_bytes: int) -> int:

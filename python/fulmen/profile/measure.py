@@ -8,13 +8,13 @@ from fulmen.bench import plans, runner
 from fulmen.bench.attention import measure as attention
 from fulmen.bench.attention.shapes import Shape
 from fulmen.bench.bandwidth import read_plan
-from fulmen.bench.cases import Case
+from fulmen.bench.cases import Case, Method
 from fulmen.bench.decode.shapes import DecodeShape
 from fulmen.bench.gemm.shapes import ITEM_BYTES, GemmShape
 from fulmen.bench.records import FULMEN, READ, Result
 from fulmen.profile.roofline import Roofline
 
-ROUNDS = 3
+METHOD = Method()
 # A product of this size runs at the device's best speed.
 PEAK_SIDE = {"cuda": 8192, "cpu": 1024}
 
@@ -35,11 +35,7 @@ def launch_in_range(case: Case[Any], nvtx_range: str) -> None:
 
 
 def _timed(case: Case[Any]) -> Result:
-    if isinstance(case.shape, Shape):
-        results = attention.AttentionBenchmark(ROUNDS).measure(case).results
-    else:
-        results = plans.measure(runner.plans_of(case), case.device, ROUNDS)
-    return _sound(results[FULMEN], str(case.shape))
+    return _sound(runner.results_of(case, METHOD)[FULMEN], str(case.shape))
 
 
 def _sound(result: Result, what: str) -> Result:
@@ -60,7 +56,7 @@ def _work(case: Case[Any]) -> tuple[float, int]:
     if isinstance(shape, DecodeShape):
         return shape.flops(), shape.cache_bytes() + 2 * shape.batch * shape.queries * row
     inputs = shape.input_bytes() // (item if shape.variant == "fp8" else 1)
-    once = inputs + sum(shape.lengths) * row
+    once = inputs + shape.query_count() * row
     return shape.flops(case.backward), 2 * once if case.backward else once
 
 
@@ -72,5 +68,5 @@ def roofline(case: Case[Any]) -> Roofline:
     product = _timed(
         Case("peak", GemmShape(side, side, side, dtype), False, case.device, (FULMEN,))
     )
-    reading = plans.measure({READ: read_plan(case.device)}, case.device, ROUNDS)[READ]
+    reading = plans.measure({READ: read_plan(case.device)}, case.device, METHOD)[READ]
     return Roofline(*_work(case), seconds, product.rate, _sound(reading, "reading").rate)

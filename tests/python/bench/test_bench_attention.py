@@ -11,9 +11,10 @@ from fulmen.bench import timing
 from fulmen.bench.attention import measure as attention
 from fulmen.bench.attention.contenders import CONTENDERS, Contender
 from fulmen.bench.attention.measure import AttentionBenchmark
-from fulmen.bench.attention.shapes import Shape
+from fulmen.bench.attention.shapes import Shape, parse_shape
 from fulmen.bench.attention.suites import make_case
-from fulmen.bench.cases import Case
+from fulmen.bench.cases import Case, Method
+from fulmen.bench.records import Row
 
 SHAPE = Shape((50, 50), heads=4, kv_heads=2, head_dim=16, causal=True, dtype="fp32")
 both_passes = pytest.mark.parametrize("backward", [False, True], ids=["forward", "backward"])
@@ -27,7 +28,8 @@ def _short_bursts(monkeypatch):
 
 def measure(*contenders, shape=SHAPE, backward=False, benchmark=None):
     case = Case("test", shape, backward, "cpu", contenders)
-    return (benchmark or AttentionBenchmark(rounds=2)).measure(case)
+    results = (benchmark or AttentionBenchmark(Method(2))).measure(case)
+    return Row("test", "cpu", backward, shape, results)
 
 
 def add_peer(monkeypatch, name, wrap, **traits):
@@ -67,12 +69,52 @@ def test_a_variant_is_checked_against_its_own_reference(variant, backward):
     assert set(statuses(row).values()) == {"ok"}, row.results
 
 
-@pytest.mark.parametrize("variant", ["bias", "sparse", "alibi"])
+@pytest.mark.parametrize("variant", ["bias", "padding", "sparse", "alibi", "dropout"])
 def test_a_peer_that_ignores_the_variant_is_wrong(monkeypatch, variant):
     shape = Shape((384,), heads=2, kv_heads=2, head_dim=64, dtype="bf16", variant=variant)
     plain = CONTENDERS["sdpa"].bind(replace(shape, variant=""), "cpu")
     monkeypatch.setitem(CONTENDERS, "deaf", Contender(lambda *_: plain))
     assert statuses(measure("fulmen", "deaf", shape=shape)) == {"fulmen": "ok", "deaf": "wrong"}
+
+
+ODD_SHAPES = [
+    "b=3,s=70,q=1,h=4:2,d=16,causal",
+    "b=3,s=70,q=9,h=4:2,d=16,causal,bias",
+    "b=3,s=70,q=9,h=4:2,d=16,causal,padding",
+    "b=3,s=70,q=9,h=4:2,d=16,causal,dropout",
+    "b=3,s=9,q=70,h=4:2,d=16,causal",
+    "b=3,s=70,q=9,h=4:2,d=16,window=5",
+    "b=3,s=70,h=4:2,d=16,causal,window=5",
+    "b=3,s=70,h=4:2,d=16,padding",
+    "b=3,s=70,h=4:2,d=16,causal,padding",
+    "b=9,s=2,h=1,d=16,causal",
+    "b=9,s=1,h=1,d=16,dropout",
+]
+
+
+@both_passes
+@pytest.mark.parametrize("text", ODD_SHAPES)
+def test_fulmen_torch_and_the_reference_agree_on_what_a_shape_means(text, backward):
+    row = measure("fulmen", "sdpa", shape=parse_shape(text, "bf16"), backward=backward)
+    assert set(statuses(row).values()) == {"ok"}, row.results
+
+
+@pytest.mark.parametrize("ignored", [{"window": 0}, {"causal": False}])
+def test_a_peer_that_ignores_part_of_the_mask_is_wrong(monkeypatch, ignored):
+    shape = parse_shape("s=70,q=9,h=2,d=16,causal,window=20", "bf16")
+    other = CONTENDERS["sdpa"].bind(replace(shape, **ignored), "cpu")
+    monkeypatch.setitem(CONTENDERS, "deaf", Contender(lambda *_: other))
+    assert statuses(measure("deaf", shape=shape)) == {"deaf": "wrong"}
+
+
+@needs_gpu
+@both_passes
+@pytest.mark.parametrize("text", ODD_SHAPES)
+def test_gpu_peers_are_right_or_refuse(text, backward):
+    case = Case("test", parse_shape(text, "bf16"), backward, "cuda", ("flash", "efficient"))
+    results = AttentionBenchmark(Method(1, quick=True)).measure(case)
+    assert results["efficient"].status == "ok", results
+    assert results["flash"].status in ("ok", "refused"), results
 
 
 @needs_gpu
@@ -81,7 +123,7 @@ def test_a_gpu_case_is_timed_beside_torch(backward):
     shape = Shape((256, 256), heads=4, kv_heads=2, head_dim=64, causal=True)
     peers = ("cudnn", "flash", "efficient")
     case = make_case("test", shape, backward=backward, device="cuda", gpu_peers=peers)
-    row = AttentionBenchmark(rounds=2).measure(case)
+    row = Row("test", "cuda", backward, shape, AttentionBenchmark(Method(2)).measure(case))
     assert set(statuses(row).values()) <= {"ok", "refused"}, row.results
     assert row.ratio() is not None
     assert row.results["fulmen"].peak_bytes > 0
@@ -145,10 +187,10 @@ def test_the_backward_pass_is_timed_without_the_forward(monkeypatch):
 
 def test_calls_rotate_through_every_copy_of_the_inputs(monkeypatch):
     seen = set()
-    monkeypatch.setattr(attention, "copies_needed", lambda shape, device: 3)
+    monkeypatch.setattr(attention, "copies_needed", lambda shape, device: 2)
     add_peer(monkeypatch, "watched", lambda sdpa, q, k, v: seen.add(q.data_ptr()) or sdpa(q, k, v))
     measure("watched")
-    assert len(seen) == 3
+    assert len(seen) == 2
 
 
 def time_by_layout(monkeypatch):
@@ -175,7 +217,7 @@ def test_a_slow_peer_is_not_compiled_for_neighbouring_lengths(thorough, neighbou
     keep_layout = time_by_layout(monkeypatch)
     add_peer(monkeypatch, "fast", keep_layout, layouts=("bhsd",), compiles=True)
     add_peer(monkeypatch, "slow", keep_layout, compiles=True)
-    benchmark = AttentionBenchmark(rounds=1, thorough=thorough)
+    benchmark = AttentionBenchmark(Method(1, thorough=thorough))
     shapes = [SHAPE, replace(SHAPE, lengths=(60,)), replace(SHAPE, head_dim=8)]
     rows = [measure("fast", "slow", shape=shape, benchmark=benchmark) for shape in shapes]
     assert [statuses(row)["slow"] for row in rows] == ["ok", neighbour, "ok"]

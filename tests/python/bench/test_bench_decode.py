@@ -6,7 +6,7 @@ from bench_runs import Bench, needs_gpu, skip_without_cpu_peers, statuses
 
 import fulmen
 from fulmen.bench import plans
-from fulmen.bench.cases import Case
+from fulmen.bench.cases import Case, Method, Sample
 from fulmen.bench.decode.contenders import decode_plans
 from fulmen.bench.decode.problem import Problem
 from fulmen.bench.decode.shapes import SHAPE_EXAMPLE, DecodeShape, parse_shape
@@ -23,7 +23,9 @@ def bench(monkeypatch, tmp_path):
 
 
 def measure(shape, *contenders, device="cpu"):
-    return plans.measure(decode_plans(Case("test", shape, False, device, contenders)), device, 1)
+    return plans.measure(
+        decode_plans(Case("test", shape, False, device, contenders)), device, Method(1)
+    )
 
 
 def test_work_counts_the_cache_s_own_bytes_and_half_of_the_square():
@@ -36,14 +38,14 @@ def test_work_counts_the_cache_s_own_bytes_and_half_of_the_square():
 
 @pytest.mark.parametrize("name", ["bf16", "mixed", "fp8"])
 def test_shares_of_memory_speed_are_taken_on_large_caches_of_every_head_dim(name):
-    shapes = DECODE.suites[name].shapes
+    shapes = DECODE.suites[name].shapes(Sample())
     assert min(shape.cache_bytes() for shape in shapes) >= 256 * 2**20
     assert {shape.head_dim for shape in shapes} == {64, 128, 256}
 
 
 def test_the_default_is_every_suite_for_the_device():
     def suites(names, device):
-        return {case.suite for case in DECODE.select(names, [], device)}
+        return {case.suite for case in DECODE.select(names, [], device, Sample())}
 
     assert suites(None, "cpu") == suites(["all"], "cpu") == {"cpu", "cpu-unpaged"}
     assert suites(None, "cuda") == suites(["all"], "cuda") - suites(None, "cpu")
@@ -73,8 +75,9 @@ def test_each_kind_of_shape_meets_its_own_yardstick(bench, capsys):
 
 
 @pytest.mark.usefixtures("bench")
-def test_mixed_lengths_pass_the_check():
-    assert 0 < measure(MIXED, "fulmen")["fulmen"].error < 1e-2
+@pytest.mark.parametrize("shape", [MIXED, parse_shape("b=2,s=40,h=4:1,d=24,latent=16", "bf16")])
+def test_mixed_lengths_and_latent_values_pass_the_check(shape):
+    assert 0 < measure(shape, "fulmen")["fulmen"].error < 1e-2
 
 
 @pytest.mark.usefixtures("bench")

@@ -5,7 +5,7 @@ import torch
 from bench_runs import Bench, needs_gpu, skip_without_cpu_peers, statuses
 
 import fulmen
-from fulmen.bench.cases import Case
+from fulmen.bench.cases import Case, Sample
 from fulmen.bench.gemm.contenders import gemm_plans
 from fulmen.bench.gemm.shapes import GemmShape, parse_shape
 from fulmen.bench.gemm.suites import GEMM
@@ -14,7 +14,7 @@ from fulmen.cli import main
 
 TINY = "m=32,n=48,k=64"
 KINDS = ["bf16", "fp16", "tf32", "fp8", "int8", "swiglu", "fp8-weights", "bf16,int8-weights"]
-KINDS += ["nvfp4-weights", "bf16,e=3,uneven", "bf16,e=2,mxfp4-weights"]
+KINDS += ["nvfp4-weights", "bf16,e=3,uneven", "bf16,e=2,mxfp4-weights", "nn", "tn"]
 
 
 @pytest.fixture
@@ -23,13 +23,13 @@ def bench(monkeypatch, tmp_path):
 
 
 def test_few_rows_rotate_through_more_weights_than_any_cache_holds():
-    for shape in [*GEMM.suites["few-rows"].shapes, *GEMM.suites["quantized"].shapes]:
+    for shape in [*GEMM.suites["few-rows"].source, *GEMM.suites["quantized"].source]:
         assert copies_for(shape.flops(), shape.input_bytes()) * shape.input_bytes() > 256 * 2**20
 
 
 @pytest.mark.parametrize("suite", GEMM.suites.values(), ids=GEMM.suites)
 def test_a_suite_has_one_unit_and_one_set_of_columns(suite):
-    assert len({(shape.memory_bound, *shape.columns()) for shape in suite.shapes}) == 1
+    assert len({(shape.memory_bound, *shape.columns()) for shape in suite.shapes(Sample())}) == 1
 
 
 @pytest.mark.parametrize(
@@ -70,6 +70,19 @@ def test_torch_is_right_in_each_of_its_layouts(shape, layouts):
     calls = [plan.bind(layout)[-1] for layout in plan.layouts]
     assert [plan.verify(call()) < 1e-5 for call in calls] == [True] * layouts
     assert {call.args[1].stride() for call in calls} == {(1, 64), (48, 1)}
+
+
+@pytest.mark.parametrize(
+    ("layout", "strides"),
+    [("nt", [(64, 1), (1, 64)]), ("nn", [(64, 1), (48, 1)]), ("tn", [(1, 300), (48, 1)])],
+)
+def test_a_layout_binds_every_contender(layout, strides):
+    case = Case("test", GemmShape(300, 48, 64, layout=layout), False, "cpu", ("fulmen", "torch"))
+    for plan in gemm_plans(case).values():
+        (only,) = plan.layouts
+        call = plan.bind(only)[-1]
+        assert [factor.stride() for factor in call.args] == strides
+        assert plan.verify(call()) < 1e-2
 
 
 def test_quantised_weights_count_their_own_bytes(bench):

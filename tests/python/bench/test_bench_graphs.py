@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from fulmen.bench import graphs, plans, timing
+from fulmen.bench.cases import Method
 from fulmen.bench.check import checked_error
 
 CALL_SECONDS = 5e-6
@@ -69,7 +70,7 @@ def plan_of(**layouts):
 
 
 def measure(plan):
-    return plans.measure({"peer": plan}, "cuda", rounds=2)["peer"]
+    return plans.measure({"peer": plan}, "cuda", Method(2))["peer"]
 
 
 def test_a_graph_lasts_about_a_millisecond_and_holds_every_copy():

@@ -1,6 +1,8 @@
 """Statistics, tables, JSON and the chart, from rows with made-up times."""
 
+import dataclasses
 import json
+from pathlib import Path
 
 import pytest
 
@@ -46,6 +48,7 @@ def test_the_mean_is_geometric(report):
 def test_the_summary_owns_up_to_missing_shapes_and_peers(report):
     assert tables.summary(report.rows[:3]) == [
         "Geometric mean 1.41x over 2 of 3 shapes; worst 0.50x at B=2 S=512 H=4:2 D=128 bf16",
+        "Fulmen has no time for 1 of 3, the first being B=2 S=512 H=4:2 D=128 bf16",
         "By head dim: D=64 4.00x, D=128 0.50x",
         "Deterministic: mean 60% of the default's speed; worst 40% at B=2 S=512 H=4:2 D=128 bf16",
         "cuDNN refused on 1 of 3: no kernel",
@@ -66,16 +69,26 @@ def test_json_round_trip(report, tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
-def test_a_row_that_names_no_benchmark_is_attention(report, tmp_path):
-    path = tmp_path / "run.json"
-    report.save(path)
-    data = json.loads(path.read_text())
-    for each in data["rows"]:
-        del each["benchmark"]
-        for result in each["results"].values():
-            del result["bytes_read"]
-    path.write_text(json.dumps(data))
-    assert Report.load(path) == report
+def test_a_hundred_shapes_get_a_fifth_percentile_and_a_list_of_the_worst():
+    lines = tables.summary([row(rate, fulmen=rate, cudnn=100) for rate in range(100, 0, -1)])
+    assert lines[0].endswith("over 100 of 100 shapes; fifth percentile 0.05x; worst 0.01x")
+    assert lines[1:6] == [f"0.0{n}x at B=2 S=512 H=4:2 D={n} bf16" for n in range(1, 6)]
+
+
+def test_a_run_saved_by_the_first_release_opens_whole(tmp_path):
+    path = Path(__file__).with_name("run_0.1.0.json")
+    report, stored = Report.load(path), json.loads(path.read_text())
+    assert report.environment == stored["environment"]
+    assert {each.benchmark for each in report.rows} == {"attention", "decode", "gemm"}
+    for loaded, fields in zip(report.rows, stored["rows"], strict=True):
+        assert loaded.ratio() == fields.pop("ratio")
+        assert loaded.benchmark == fields.pop("benchmark")
+        now = json.loads(json.dumps(dataclasses.asdict(loaded)))
+        assert now.pop("shape").items() >= fields.pop("shape").items()
+        assert now == fields
+    assert all(section in tables.text(report) for section in report.sections())
+    report.save(tmp_path / "again.json")
+    assert Report.load(tmp_path / "again.json") == report
 
 
 def test_the_chart_copes_with_missing_results(report, tmp_path):

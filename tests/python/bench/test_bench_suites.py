@@ -99,6 +99,8 @@ def test_each_suite_gets_its_own_contenders_and_device():
     assert {case.suite: (case.device, *case.contenders) for case in cases} == {
         "grid": ("cuda", "fulmen", "cudnn", "deterministic"),
         "off-grid": ("cuda", "fulmen", "cudnn", "deterministic"),
+        "random": ("cuda", "fulmen", "cudnn", "deterministic"),
+        "models": ("cuda", "fulmen", "cudnn", "deterministic"),
         "packed": ("cuda", "fulmen", "dense"),
         "variants": ("cuda", "fulmen", "cudnn"),
         "variant-cost": ("cuda", "fulmen", "plain"),
@@ -118,3 +120,13 @@ def test_a_variant_is_timed_only_in_the_passes_that_it_changes():
 def test_fulmen_can_be_timed_alone():
     cases = select("--backward", "--peers", "none", "--no-deterministic")
     assert {case.contenders for case in cases} == {("fulmen",)}
+
+
+def test_a_quick_run_compiles_nothing_unless_asked():
+    assert select("--quick", "--backward")[0].contenders == (
+        "fulmen",
+        "cudnn",
+        "flash",
+        "efficient",
+    )
+    assert select("--quick", "--peers", "flex")[0].contenders == ("fulmen", "flex")

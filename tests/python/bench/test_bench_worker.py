@@ -7,7 +7,7 @@ import time
 import pytest
 
 from fulmen.bench import runner
-from fulmen.bench.cases import Case
+from fulmen.bench.cases import Case, Method
 from fulmen.bench.gemm.shapes import GemmShape
 from fulmen.bench.records import Result
 from fulmen.bench.worker import Worker, WorkerLostError
@@ -56,7 +56,7 @@ class ScriptedWorker:
 
 
 def notes(worker, suites):
-    supervisor = runner.Supervisor(worker, rounds=1)
+    supervisor = runner.Supervisor(worker, Method(1))
     cases = (Case(suite, GemmShape(1, 1, 1), False, "cuda", ("fulmen",)) for suite in suites)
     return [supervisor.measure(case).results["fulmen"].note[:9] for case in cases]
 

@@ -29,9 +29,12 @@ def copies_needed(shape: Shape, device: str) -> int:
 
 def make_inputs(shape: Shape, device: str, *, backward: bool, copies: int = 1) -> list[Inputs]:
     generator = torch.Generator(device).manual_seed(0)
-    tokens = (sum(shape.lengths),) if shape.packed else (shape.batch, shape.length)
+    queries, keys = (
+        (sum(shape.lengths),) if shape.packed else (shape.batch, length)
+        for length in (shape.query_length, shape.length)
+    )
 
-    def normal(heads: int) -> torch.Tensor:
+    def normal(tokens: tuple[int, ...], heads: int) -> torch.Tensor:
         size = (*tokens, heads, shape.head_dim)
         x = torch.randn(size, generator=generator, dtype=DTYPES[shape.dtype], device=device)
         # Contenders without FP8 get the same values in their own dtype.
@@ -39,10 +42,10 @@ def make_inputs(shape: Shape, device: str, *, backward: bool, copies: int = 1) -
 
     return [
         Inputs(
-            normal(shape.heads),
-            normal(shape.kv_heads),
-            normal(shape.kv_heads),
-            normal(shape.heads) if backward else None,
+            normal(queries, shape.heads),
+            normal(keys, shape.kv_heads),
+            normal(keys, shape.kv_heads),
+            normal(queries, shape.heads) if backward else None,
         )
         for _ in range(copies)
     ]

@@ -14,7 +14,7 @@ from fulmen.bench.attention.inputs import Inputs, copies_needed, make_inputs
 from fulmen.bench.attention.reference import Reference
 from fulmen.bench.attention.shapes import Shape
 from fulmen.bench.attention.variation import variation_of
-from fulmen.bench.cases import Case
+from fulmen.bench.cases import Case, Method
 from fulmen.bench.entries import Entry, fastest, set_up, time_entries
 from fulmen.bench.records import DENSE, FULMEN, HOST_SUITE, PLAIN, Result, Row
 
@@ -37,32 +37,31 @@ class AttentionBenchmark:
     layout, and which peers are too slow to be worth compiling.
     """
 
-    def __init__(self, rounds: int, *, thorough: bool = False) -> None:
-        self._rounds = rounds
-        self._thorough = thorough
+    def __init__(self, method: Method) -> None:
+        self._method = method
         self._layouts: dict[tuple[str, Hashable], str] = {}
         self._outrun: dict[tuple[str, Hashable], str] = {}
 
-    def measure(self, case: Case[Shape]) -> Row:
-        if self._thorough:
+    def measure(self, case: Case[Shape]) -> dict[str, Result]:
+        if self._method.thorough:
             self._layouts.clear()
             self._outrun.clear()
         # Backward passes run on this thread, which saves a hand-over in every call.
         with torch.autograd.set_multithreading_enabled(False):
             return self._measure(case)
 
-    def _measure(self, case: Case[Shape]) -> Row:
+    def _measure(self, case: Case[Shape]) -> dict[str, Result]:
         clock = timing.clock_for(case.device, host_only=case.suite == HOST_SUITE)
-        problem = _make_problem(case, case.shape)
+        problem = _make_problem(case, case.shape, self._method)
         entries = {}
         for name in case.contenders:
             shape = _shape_for(name, case.shape)
-            own = problem if shape is case.shape else _make_problem(case, shape)
+            own = problem if shape is case.shape else _make_problem(case, shape, self._method)
             start = time.perf_counter()
             entries[name] = self._enter(name, case, own, clock)
             entries[name].result.setup_seconds = time.perf_counter() - start
 
-        time_entries(list(entries.values()), clock, self._rounds)
+        time_entries(list(entries.values()), clock, self._method)
         results = {name: entry.result for name, entry in entries.items()}
         row = Row(case.suite, case.device, case.backward, case.shape, results)
         for name, result in results.items():
@@ -70,7 +69,7 @@ class AttentionBenchmark:
             if CONTENDERS[name].compiles and (share or 0.0) < WORTH_COMPILING:
                 outcome = result.status if share is None else f"{share:.0%} of the best peer"
                 self._outrun.setdefault((name, _family(case)), f"{outcome} at {case.shape}")
-        return row
+        return results
 
     def _enter(self, name: str, case: Case[Shape], problem: _Problem, clock: timing.Clock) -> Entry:
         """Sets a contender up in its fastest layout."""
@@ -78,8 +77,10 @@ class AttentionBenchmark:
         if key in self._outrun:
             return Entry(Result("skipped", self._outrun[key]))
         layouts = [self._layouts[key]] if key in self._layouts else CONTENDERS[name].layouts
-        entries = [_set_up(name, layout, case, problem) for layout in layouts]
-        best = fastest(entries, clock, LAYOUT_ROUNDS)
+        if self._method.quick:
+            layouts = layouts[:1]
+        entries = [_set_up(name, layout, case, problem, self._method) for layout in layouts]
+        best = fastest(entries, clock, Method(LAYOUT_ROUNDS))
         if len(entries) > 1 and best.entrant:
             self._layouts[key] = best.result.layout
         return best
@@ -87,7 +88,7 @@ class AttentionBenchmark:
 
 def fulmen_call(case: Case[Shape]) -> timing.Call:
     """The call that would be timed, once its result has been checked."""
-    contender, problem = CONTENDERS[FULMEN], _make_problem(case, case.shape)
+    contender, problem = CONTENDERS[FULMEN], _make_problem(case, case.shape, Method())
     return _checked_call(contender, contender.layouts[0], case.device, problem)[0]
 
 
@@ -98,7 +99,7 @@ def _shape_for(name: str, shape: Shape) -> Shape:
 
 
 def _family(case: Case[Shape]) -> Hashable:
-    """Shapes that differ only in size, and are all short or all long."""
+    """Shapes that differ only in size, and are all tiny, all short or all long."""
     shape = case.shape
     kernel = (
         case.backward,
@@ -107,22 +108,24 @@ def _family(case: Case[Shape]) -> Hashable:
         shape.causal,
         shape.grouped,
         shape.variant,
+        bool(shape.window),
     )
-    return (case.suite, *kernel, shape.length > 2048)
+    return (case.suite, *kernel, shape.length > 2048, shape.query_length < 128)
 
 
-def _make_problem(case: Case[Shape], shape: Shape) -> _Problem:
+def _make_problem(case: Case[Shape], shape: Shape, method: Method) -> _Problem:
     copies = 1 if case.suite == HOST_SUITE else copies_needed(shape, case.device)
+    copies = min(copies, timing.most_calls(method))
     inputs = make_inputs(shape, case.device, backward=case.backward, copies=copies)
     return _Problem(shape, inputs, Reference(shape, inputs[0]))
 
 
-def _set_up(name: str, layout: str, case: Case[Shape], problem: _Problem) -> Entry:
+def _set_up(name: str, layout: str, case: Case[Shape], problem: _Problem, method: Method) -> Entry:
     result = Result(flops=problem.shape.flops(case.backward), layout=layout)
 
     def prepare() -> tuple[timing.Call, int]:
         call, result.error = _checked_call(CONTENDERS[name], layout, case.device, problem)
-        if case.device != "cpu":
+        if case.device != "cpu" and not method.quick:
             result.peak_bytes = timing.peak_gpu_bytes(call)
         return call, 1
 

@@ -3,20 +3,51 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from fulmen.bench.attention.shapes import Shape
-from fulmen.bench.cases import Case, spread_lengths
+from fulmen.bench.attention import random_shapes
+from fulmen.bench.attention.shapes import Shape, parse_shape
+from fulmen.bench.cases import Case, Sample
+from fulmen.bench.draws import spread_lengths
 from fulmen.bench.records import DENSE, DETERMINISTIC, FULMEN, HOST_SUITE, PLAIN, VARIANT_SUITES
 from fulmen.bench.shapes import default_dtype
 
 GPU_PEERS = ("cudnn", "flash", "efficient", "flex")
 # "sdpa" is whichever kernel torch picks by itself.
 PEERS = (*GPU_PEERS, "sdpa")
-GPU_SUITES = ("grid", "off-grid", "packed", *VARIANT_SUITES)
+GPU_SUITES = ("grid", "off-grid", "random", "models", "packed", *VARIANT_SUITES)
 SUITES = (*GPU_SUITES, HOST_SUITE, "cpu")
 
 GRID_TOKENS = 16384
 GRID_WIDTH = 2048
 GRID_LENGTHS = (512, 1024, 2048, 4096, 8192, 16384)
+
+_MODELS = {
+    "Llama-3 8B": "b=2,s=8192,h=32:8,d=128,causal",
+    "Llama-3 8B decode": "b=1,s=32768,q=1,h=32:8,d=128,causal",
+    "Llama-3 70B chunk": "b=1,s=16384,q=512,h=64:8,d=128,causal",
+    "Qwen2.5 7B": "b=4,s=3000,h=28:4,d=128,causal",
+    "Qwen2.5 0.5B decode": "b=32,s=2000,q=1,h=14:2,d=64,causal,padding",
+    "Mistral 7B": "b=1,s=16384,h=32:8,d=128,causal,window=4095",
+    "Gemma 3 4B": "b=2,s=8192,h=8:4,d=256,causal,window=1023",
+    "gpt-oss 20B": "b=2,s=4096,h=64:8,d=64,causal,window=127",
+    "Phi-3 mini": "b=4,s=2048,h=32,d=96,causal",
+    "Phi-2": "b=4,s=2048,h=32,d=80,causal",
+    "GPT-2": "b=16,s=1024,h=12,d=64,causal,dropout",
+    "BERT training": "b=64,s=512,h=12,d=64,dropout",
+    "BERT padded": "b=256,s=128,h=12,d=64,padding",
+    "T5 base": "b=32,s=512,h=12,d=64,bias",
+    "Whisper large": "b=8,s=1500,h=20,d=64",
+    "Whisper decode": "b=16,s=1500,q=1,h=20,d=64",
+    "ViT-B/16": "b=256,s=197,h=12,d=64",
+    "SigLIP 400M": "b=32,s=729,h=16,d=72",
+    "CLIP text": "b=256,s=77,h=12,d=64,causal",
+    "Swin-T": "b=4096,s=49,h=3,d=32,bias",
+    "Video frames": "b=4096,s=16,h=8,d=64",
+    "Perceiver": "b=2,s=50176,q=64,h=8,d=64",
+    "SD 1.5": "b=8,s=4096,h=8,d=40",
+    "SD 1.5 deep": "b=8,s=256,h=8,d=160",
+    "SDXL text": "b=8,s=77,q=4096,h=10,d=64",
+    "FLUX": "b=1,s=4608,h=24,d=128",
+}
 
 
 def _grid_sized(head_dim: int, length: int, causal: bool, dtype: str = "bf16") -> Shape:
@@ -50,6 +81,10 @@ def off_grid() -> list[Shape]:
         _grid_sized(128, 3333, True),
         _grid_sized(256, 3333, False),
     ]
+
+
+def models() -> list[Shape]:
+    return [replace(parse_shape(text, "bf16"), model=name) for name, text in _MODELS.items()]
 
 
 def packed() -> list[Shape]:
@@ -122,12 +157,20 @@ def cpu(threads: int) -> list[Shape]:
     ]
 
 
-def shapes_of(suite: str, device: str, threads: int) -> list[Shape]:
+def shapes_of(suite: str, device: str, threads: int, sample: Sample) -> list[Shape]:
     if suite == HOST_SUITE:
         return host(device)
     if suite == "cpu":
         return cpu(threads)
-    makers = (grid, off_grid, packed, variants, variant_cost)
+    makers = (
+        grid,
+        off_grid,
+        lambda: sample.draw(random_shapes.draw),
+        models,
+        packed,
+        variants,
+        variant_cost,
+    )
     return dict(zip(GPU_SUITES, makers, strict=True))[suite]()
 
 

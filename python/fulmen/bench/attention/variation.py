@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -17,8 +18,10 @@ SOFTCAP = 30.0
 
 @dataclass(frozen=True)
 class Variation:
-    # [1, H, S, S]
+    # [1, H, Sq, Sk]
     bias: torch.Tensor | None = None
+    # Booleans, [B, 1, 1, Sk]: the keys that are not padding.
+    unpadded: torch.Tensor | None = None
     # Booleans, [1, H, S / BLOCK, S / BLOCK].
     blocks: torch.Tensor | None = None
     slopes: torch.Tensor | None = None
@@ -30,19 +33,33 @@ class Variation:
         """The relative difference that dropout makes to a result."""
         return math.sqrt(self.dropout / (1 - self.dropout))
 
-    def change(self, scores: torch.Tensor, positions: torch.Tensor, heads: slice) -> torch.Tensor:
-        """For scores of [rows, heads, keys], whose queries stand at `positions`."""
+    def change(
+        self, scores: torch.Tensor, sequence: int, rows: torch.Tensor, heads: slice, offset: int
+    ) -> torch.Tensor:
+        """For a sequence's scores of [rows, heads, keys]. Row i stands at i + offset."""
         keys = torch.arange(scores.shape[-1], device=scores.device)
         if self.softcap is not None:
             scores = self.softcap * (scores / self.softcap).tanh()
         if self.bias is not None:
-            scores = scores + self.bias.detach()[0, heads, positions].transpose(0, 1)
+            scores = scores + self.bias.detach()[0, heads, rows].transpose(0, 1)
         if self.slopes is not None:
-            scores = scores - self.slopes[heads, None] * (positions[:, None, None] - keys).abs()
+            scores = scores - self.slopes[heads, None] * (rows[:, None, None] + offset - keys).abs()
+        if self.unpadded is not None:
+            scores = scores.masked_fill(~self.unpadded[sequence], -math.inf)
         if self.blocks is not None:
-            kept = self.blocks[0, heads, positions // BLOCK][..., keys // BLOCK]
+            kept = self.blocks[0, heads, rows // BLOCK][..., keys // BLOCK]
             scores = scores.masked_fill(~kept.transpose(0, 1), -math.inf)
         return scores
+
+
+def in_sight(shape: Shape) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+    """From rows and keys that broadcast, to whether the causal mask and the window keep them."""
+    offset, causal, window = shape.q_offset, shape.causal, shape.window or 2**30
+
+    def kept(rows: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+        return (keys >= rows + (offset - window)) & (keys <= rows + offset + window * (not causal))
+
+    return kept
 
 
 def _random_blocks(shape: Shape, generator: torch.Generator) -> torch.Tensor:
@@ -58,9 +75,13 @@ def _random_blocks(shape: Shape, generator: torch.Generator) -> torch.Tensor:
 def variation_of(shape: Shape, device: str) -> Variation:
     generator = torch.Generator(device).manual_seed(1)
     if shape.variant in ("bias", "learned-bias"):
-        size = (1, shape.heads, shape.length, shape.length)
+        size = (1, shape.heads, shape.query_length, shape.length)
         bias = torch.randn(size, generator=generator, dtype=DTYPES[shape.dtype], device=device)
         return Variation(bias=bias.requires_grad_(shape.variant == "learned-bias"))
+    if shape.variant == "padding":
+        least, size = math.ceil(shape.length / 2), (shape.batch, 1, 1, 1)
+        counts = torch.randint(least, shape.length + 1, size, generator=generator, device=device)
+        return Variation(unpadded=torch.arange(shape.length, device=device) < counts)
     if shape.variant == "sparse":
         return Variation(blocks=_random_blocks(shape, generator))
     if shape.variant == "alibi":

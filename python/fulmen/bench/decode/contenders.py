@@ -55,7 +55,7 @@ def _paged(problem: Problem, pools: Sequence[torch.Tensor], batch_invariant: boo
     return functools.partial(
         fulmen.paged_attention,
         problem.q,
-        *pools,
+        *problem.keys_and_values(pools),
         problem.page_table,
         problem.lengths,
         k_scale=problem.scales[0],

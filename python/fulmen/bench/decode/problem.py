@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -27,7 +28,7 @@ class Problem:
         pool = (sum(counts), PAGE_SIZE, shape.kv_heads, shape.head_dim)
         stored = torch.float8_e4m3fn if shape.fp8_cache else DTYPES[shape.dtype]
         self.q = normal(shape.batch, shape.queries, shape.heads, shape.head_dim)
-        self.pools = (normal(*pool).to(stored), normal(*pool).to(stored))
+        self.pools = [normal(*pool).to(stored) for _ in range(1 if shape.latent else 2)]
         self.scales = FP8_SCALES if shape.fp8_cache else (None, None)
         self.page_table = _scattered_pages(counts).to(device)
         self.lengths = torch.tensor(shape.lengths, dtype=torch.int32, device=device)
@@ -37,6 +38,10 @@ class Problem:
         sampled = {0, shape.batch // 2, shape.batch - 1, *extremes}
         self._expected = {sequence: self._attend(sequence) for sequence in sampled}
 
+    def keys_and_values(self, pools: Sequence[torch.Tensor]) -> tuple[torch.Tensor, torch.Tensor]:
+        """Of `self.pools` or a copy."""
+        return pools[0], pools[-1][..., : self.shape.value_dim]
+
     def unpaged(self) -> list[torch.Tensor]:
         """Keys and values as [B, S, Hk, D] in q's dtype. All lengths must be the same."""
         caches = self._gather(self.page_table, self.shape.length, self.q.dtype)
@@ -45,7 +50,7 @@ class Problem:
     def verify(self, out: torch.Tensor) -> float:
         """Returns the largest relative error of a sampled sequence, or raises."""
         require_finite("out", out)
-        out = out.reshape(self.q.shape)
+        out = out.reshape(*self.q.shape[:-1], -1)
         return max(
             checked_error("out", out[sequence, self._rows], expected, TOLERANCE[self.shape.dtype])
             for sequence, expected in self._expected.items()
@@ -54,7 +59,7 @@ class Problem:
     def _gather(self, table: torch.Tensor, length: int, dtype: torch.dtype) -> list[torch.Tensor]:
         pages = table[:, : math.ceil(length / PAGE_SIZE)].long()
         caches = []
-        for pool, scale in zip(self.pools, self.scales, strict=True):
+        for pool, scale in zip(self.keys_and_values(self.pools), self.scales, strict=True):
             if scale is None:
                 cache = pool[pages].to(dtype)
             else:  # Not every torch can index FP8.

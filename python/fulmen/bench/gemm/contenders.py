@@ -40,7 +40,7 @@ def _plan(name: str, problem: Problem) -> Plan:
         return [functools.partial(multiply, *pair) for pair in clones((problem.a, b), copies)]
 
     return Plan(
-        ["nk"] if name == FULMEN else _torch_layouts(shape, problem.a.device.type),
+        [_weight_order(shape)] if name == FULMEN else _torch_layouts(shape, problem.a.device.type),
         bind,
         functools.partial(problem.verify, quantized=bool(shape.weights)),
         shape.flops(),
@@ -62,8 +62,14 @@ def _fulmen(problem: Problem) -> Multiply:
     )
 
 
+def _weight_order(shape: GemmShape) -> str:
+    return "kn" if shape.layout in ("nn", "tn") else "nk"
+
+
 def _torch_layouts(shape: GemmShape, device: str) -> Sequence[str]:
     """The weights' order in memory, and then any other way to write the product."""
+    if shape.layout:
+        return ["nk", "nk, fast sums"] if shape.dtype == "fp8" else [_weight_order(shape)]
     if shape.dtype in ("fp8", "int8") and device != "cpu":
         return ["nk"]  # The only order in which tensor cores take 8-bit factors.
     if shape.swiglu:
@@ -83,7 +89,7 @@ def _torch(name: str, problem: Problem, layout: str) -> Multiply:
             scale_a=problem.scales[0],
             scale_b=problem.scales[1],
             out_dtype=problem.out_dtype,
-            use_fast_accum=name == "fast-accum",
+            use_fast_accum=name == "fast-accum" or layout.endswith("fast sums"),
         )
     if shape.dtype == "int8":
         return torch._int_mm
