@@ -110,8 +110,8 @@ def test_a_wrong_result_fails_the_run(monkeypatch, capsys):
         (["--suite", "grid"], "the grid suite needs a GPU"),
         (["--shape", "s=8,h=2"], "lacks d"),
         (["--length", "7"], "no shape matches"),
-        (["--chart", "chart.txt"], "--chart must end in one of .png"),
-        (["--json", "no/such/folder/run.json"], "--json must name a file in a folder that exists"),
+        (["--chart", "chart.txt"], "--chart: expected .png, .svg, .pdf at the end"),
+        (["--json", "no/such/folder/run.json"], "--json: expected a file in a folder that exists"),
     ],
 )
 def test_bad_flags_are_explained(flags, message, capsys):

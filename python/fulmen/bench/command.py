@@ -13,6 +13,7 @@ from fulmen.bench.attention.shapes import SHAPE_EXAMPLE, VARIANTS, Shape, parse_
 from fulmen.bench.cases import Case, Catalogue, Method, Sample
 from fulmen.bench.decode.suites import DECODE
 from fulmen.bench.engine import offline, serve
+from fulmen.bench.flags import integers, names, output_file, positive
 from fulmen.bench.gemm.suites import GEMM
 from fulmen.bench.records import HOST_SUITE, Report
 from fulmen.bench.shapes import default_dtype
@@ -42,27 +43,6 @@ class UsageError(Exception):
     """The command can't do what its flags ask."""
 
 
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
-    return int(text)
-
-
-def _integers(text: str) -> list[int]:
-    return [positive(part) for part in text.split(",")]
-
-
-def _names(*allowed: str) -> Callable[[str], list[str]]:
-    def parse(text: str) -> list[str]:
-        names = list(dict.fromkeys(text.split(",")))
-        for name in names:
-            if name not in allowed:
-                raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(allowed)}")
-        return names
-
-    return parse
-
-
 def add_commands(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(required=True, metavar="BENCHMARK")
     attention = commands.add_parser(
@@ -76,18 +56,19 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     _add_attention_flags(attention)
     _add_benchmark(commands.add_parser("decode", help=DECODE.about), DECODE)
     _add_benchmark(commands.add_parser("gemm", help=GEMM.about), GEMM)
-    offline.add_flags(
-        commands.add_parser("engine", help="time the engine beside transformers"), positive
-    )
-    serve.add_flags(commands.add_parser("serve", help="put a running server under load"), positive)
+    offline.add_flags(commands.add_parser("engine", help="time the engine on a model or a shape"))
+    serve.add_flags(commands.add_parser("serve", help="put a running server under load"))
+    offline.add_model_flags(commands.add_parser("model", help="write a shape as a folder to serve"))
 
     report = commands.add_parser("report", help="print or chart a saved run; needs no GPU or torch")
     report.set_defaults(run=_run_report)
     report.add_argument("json", type=Path, help="a file written by --json")
     report.add_argument("--markdown", action="store_true", help="print Markdown tables")
-    report.add_argument("--chart", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf")
+    report.add_argument(
+        "--chart", type=_chart_file, metavar="FILE", help="draw a .png, .svg or .pdf"
+    )
     known = dict.fromkeys([*suites.SUITES, *DECODE.suites, *GEMM.suites])
-    report.add_argument("--suite", type=_names(*known), metavar="LIST", help="only these suites")
+    report.add_argument("--suite", type=names(*known), metavar="LIST", help="only these suites")
 
 
 def _add_benchmark(parser: argparse.ArgumentParser, catalogue: Catalogue[Any]) -> None:
@@ -97,7 +78,7 @@ def _add_benchmark(parser: argparse.ArgumentParser, catalogue: Catalogue[Any]) -
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.set_defaults(run=functools.partial(_run, functools.partial(_catalogue_cases, catalogue)))
     add = parser.add_argument
-    add("--suite", type=_names(*catalogue.suites, "all"), metavar="LIST", help="see below")
+    add("--suite", type=names(*catalogue.suites, "all"), metavar="LIST", help="see below")
     add("--shape", action="append", default=[], help=f"like {catalogue.example}; may be repeated")
     add("--device", choices=("cuda", "cpu"), help=_DEVICE_HELP)
     parser.set_defaults(thorough=False)
@@ -106,7 +87,7 @@ def _add_benchmark(parser: argparse.ArgumentParser, catalogue: Catalogue[Any]) -
 
 def _add_attention_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("what to run").add_argument
-    add("--suite", type=_names(*suites.SUITES, "all"), metavar="LIST", help="see below")
+    add("--suite", type=names(*suites.SUITES, "all"), metavar="LIST", help="see below")
     add(
         "--shape",
         action="append",
@@ -114,8 +95,8 @@ def _add_attention_flags(parser: argparse.ArgumentParser) -> None:
         help=f"like {SHAPE_EXAMPLE}, perhaps with q=N queries, window=N, or one of "
         f"{', '.join(VARIANTS)}; may be repeated",
     )
-    add("--head-dim", type=_integers, metavar="LIST", help="only shapes with these head dims")
-    add("--length", type=_integers, metavar="LIST", help="only shapes with these lengths")
+    add("--head-dim", type=integers, metavar="LIST", help="only shapes with these head dims")
+    add("--length", type=integers, metavar="LIST", help="only shapes with these lengths")
     add("--causal", action=argparse.BooleanOptionalAction, help="only causal shapes, or none")
     add("--backward", action="store_true", help="time the backward pass alone")
     add("--forward", action="store_true", help="time the forward pass; with --backward, both")
@@ -124,7 +105,7 @@ def _add_attention_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("peers").add_argument
     add(
         "--peers",
-        type=_names(*suites.PEERS, "none"),
+        type=names(*suites.PEERS, "none"),
         metavar="LIST",
         help=f"on the GPU: {', '.join(suites.GPU_PEERS)} (by default all four), sdpa (torch's "
         "own choice among its kernels), or none",
@@ -158,8 +139,13 @@ def _add_common_flags(parser: argparse.ArgumentParser, rounds: int = 3) -> None:
     add("--peers-from", type=Path, metavar="FILE", help="take peers' times from this saved run")
 
     add = parser.add_argument_group("output").add_argument
-    add("--json", type=Path, metavar="FILE", help="save the run, after every shape")
-    add("--chart", type=Path, metavar="FILE", help="draw a .png, .svg or .pdf (needs matplotlib)")
+    add("--json", type=output_file, metavar="FILE", help="save the run, after every shape")
+    add(
+        "--chart",
+        type=_chart_file,
+        metavar="FILE",
+        help="draw a .png, .svg or .pdf (needs matplotlib)",
+    )
 
 
 def select_cases(args: argparse.Namespace, device: str, threads: int) -> list[Case[Shape]]:
@@ -190,12 +176,12 @@ def select_cases(args: argparse.Namespace, device: str, threads: int) -> list[Ca
 
 def _select_shapes(args: argparse.Namespace, device: str, threads: int) -> dict[str, list[Shape]]:
     runnable = [HOST_SUITE, "cpu"] if device == "cpu" else list(suites.SUITES)
-    names = args.suite or ([] if args.shape else ["cpu" if device == "cpu" else "grid"])
-    if "all" in names:
-        names = runnable
-    if stranded := [name for name in names if name not in runnable]:
+    chosen = args.suite or ([] if args.shape else ["cpu" if device == "cpu" else "grid"])
+    if "all" in chosen:
+        chosen = runnable
+    if stranded := [name for name in chosen if name not in runnable]:
         raise UsageError(f"the {stranded[0]} suite needs a GPU; on the CPU there are host and cpu")
-    shapes = {name: suites.shapes_of(name, device, threads, _sample(args)) for name in names}
+    shapes = {name: suites.shapes_of(name, device, threads, _sample(args)) for name in chosen}
     try:
         given = [parse_shape(text, default_dtype(device)) for text in args.shape]
     except ValueError as error:
@@ -209,15 +195,14 @@ def require(module: str, purpose: str) -> None:
         raise UsageError(f"{purpose} needs {module}: pip install {module}")
 
 
-def _check_outputs(json: Path | None, chart: Path | None) -> None:
-    """Finds before a long run what would otherwise go wrong after it."""
-    for flag, path in (("--json", json), ("--chart", chart)):
-        if path and (path.is_dir() or not path.parent.is_dir()):
-            raise UsageError(f"{flag} must name a file in a folder that exists, got {path}")
-    if chart:
-        if chart.suffix.lower() not in CHART_SUFFIXES:
-            raise UsageError(f"--chart must end in one of {', '.join(CHART_SUFFIXES)}, got {chart}")
-        require("matplotlib", "--chart")
+def _chart_file(text: str) -> Path:
+    if Path(text).suffix.lower() not in CHART_SUFFIXES:
+        raise argparse.ArgumentTypeError(
+            f"expected {', '.join(CHART_SUFFIXES)} at the end of {text}"
+        )
+    if importlib.util.find_spec("matplotlib") is None:
+        raise argparse.ArgumentTypeError("a chart needs matplotlib: pip install matplotlib")
+    return output_file(text)
 
 
 def choose_device(wanted: str | None, worker: Worker) -> str:
@@ -261,7 +246,6 @@ def _settings(
 def _run(
     select: Callable[[argparse.Namespace, str, Worker], list[Case[Any]]], args: argparse.Namespace
 ) -> int:
-    _check_outputs(args.json, args.chart)
     require("torch", "`fulmen bench`")
     saved = _load(args.peers_from).rows if args.peers_from else []
     method = Method(
@@ -285,7 +269,6 @@ def _load(path: Path) -> Report:
 
 
 def _run_report(args: argparse.Namespace) -> int:
-    _check_outputs(None, args.chart)
     report = _load(args.json)
     report.rows = [row for row in report.rows if args.suite is None or row.suite in args.suite]
     if not report.rows:

@@ -9,8 +9,9 @@ from typing import Any
 
 from fulmen.bench.attention import shapes
 from fulmen.bench.cases import Case
-from fulmen.bench.command import UsageError, choose_device, positive, require
+from fulmen.bench.command import UsageError, choose_device, require
 from fulmen.bench.decode import shapes as decode_shapes
+from fulmen.bench.flags import positive
 from fulmen.bench.gemm import shapes as gemm_shapes
 from fulmen.bench.records import FULMEN
 from fulmen.bench.shapes import default_dtype

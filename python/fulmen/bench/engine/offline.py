@@ -1,22 +1,31 @@
-"""`fulmen bench engine`: output tokens per second, beside transformers on the same model."""
+"""`fulmen bench engine`: tokens per second under some workloads, alone or beside transformers."""
 
 import argparse
+import contextlib
 import importlib.util
+import json
 import random
 import statistics
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
+import fulmen
+from fulmen.bench.engine.model_shapes import MODEL_SHAPES, write_config, write_tokenizer
+from fulmen.bench.engine.workloads import WORKLOADS, Prompts, Workload
+from fulmen.bench.flags import names, output_file, positive
 from fulmen.llm import LLM, SamplingParams
 from fulmen.llm.command import add_engine_flags, open_llm, reporting_errors
 from fulmen.llm.hub import Source
 
-Prompts = list[list[int]]
-
 # Rounding to bf16 moves a log-probability by about 0.1, and a wrong model by several.
 LARGEST_DIFFERENCE = 0.5
-WARM_UP_TOKENS = 96
+# The warm-up is one long prompt, and then the whole batch with few tokens in and out.
+WARM_UP_PROMPT = 4096
+WARM_UP_TOKENS = 32
+_USUAL_LOAD = {"batch": 1, "input_len": 16, "output_len": 64}
 
 
 class Contender(NamedTuple):
@@ -26,19 +35,52 @@ class Contender(NamedTuple):
     """The log-probability of each token but the first."""
 
 
-def add_flags(parser: argparse.ArgumentParser, positive: Callable[[str], int]) -> None:
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=reporting_errors(_run))
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.description = "Times greedy decoding of random prompts, prefill included."
+    parser.epilog = "\n".join(
+        [
+            "workloads:",
+            *(f"  {name:9}{workload}" for name, workload in WORKLOADS.items()),
+            "\nMODEL may also name a shape, which gets random weights and no peer:",
+            *(f"  {name}" for name in MODEL_SHAPES),
+        ]
+    )
     add_engine_flags(parser)
     add = parser.add_argument_group("load").add_argument
-    for flag, default, about in (
-        ("--batch", 1, "requests at once"),
-        ("--input-len", 16, "tokens in each prompt"),
-        ("--output-len", 64, "tokens in each completion"),
-        ("--rounds", 5, "turns for each contender"),
-    ):
-        add(flag, type=positive, default=default, metavar="N", help=f"{about} (default: {default})")
+    add("--workload", type=names(*WORKLOADS, "all"), metavar="LIST", help="see below; has no peer")
+    abouts = ("requests at once", "tokens in each prompt", "tokens in each completion")
+    for (name, usual), about in zip(_USUAL_LOAD.items(), abouts, strict=True):
+        add(
+            f"--{name.replace('_', '-')}",
+            type=positive,
+            metavar="N",
+            help=f"{about} (default: {usual})",
+        )
+    add(
+        "--rounds", type=positive, metavar="N", help="turns for each (default: 5; of a workload, 1)"
+    )
     add("--no-peer", action="store_true", help="don't time transformers")
+    add("--json", type=output_file, metavar="FILE", help="also save the figures")
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=reporting_errors(_write_model))
+    parser.description = (
+        "Writes a config and a made-up tokenizer, to serve with --load-format dummy."
+    )
+    parser.add_argument("shape", choices=MODEL_SHAPES)
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="a new or empty one")
+
+
+def _write_model(args: argparse.Namespace) -> int:
+    args.folder.mkdir(parents=True, exist_ok=True)
+    if any(args.folder.iterdir()):
+        raise ValueError(f"{args.folder} holds files; expected a new or empty folder")
+    write_config(args.shape, args.folder)
+    write_tokenizer(args.shape, args.folder)
+    return 0
 
 
 def _fulmen(llm: LLM) -> Contender:
@@ -103,62 +145,115 @@ def _check(ours: list[float], theirs: list[float]) -> None:
     print(f"Checked: {finding}.")
 
 
-def _run(args: argparse.Namespace) -> int:
-    start = time.perf_counter()
+def _workloads(args: argparse.Namespace) -> dict[str, Workload]:
+    given = {name: value for name in _USUAL_LOAD if (value := getattr(args, name))}
+    if not args.workload:
+        return {"custom": Workload(**_USUAL_LOAD | given)}
+    if given:
+        raise ValueError(
+            "--workload sets --batch, --input-len and --output-len; give one or the other"
+        )
+    return (
+        WORKLOADS if "all" in args.workload else {name: WORKLOADS[name] for name in args.workload}
+    )
+
+
+@contextlib.contextmanager
+def _resolved(args: argparse.Namespace) -> Iterator[argparse.Namespace]:
+    """The same flags, with a folder in place of a shape's name."""
+    if args.model not in MODEL_SHAPES or Path(args.model).is_dir():
+        yield args
+        return
+    with tempfile.TemporaryDirectory(prefix=f"{args.model}-") as folder:
+        write_config(args.model, Path(folder))
+        changes = {"model": folder, "load_format": "dummy", "no_peer": True}
+        yield argparse.Namespace(**vars(args) | changes)
+
+
+def _contenders(args: argparse.Namespace, llm: LLM) -> dict[str, Contender]:
+    contenders = {"fulmen": _fulmen(llm)}
+    if args.no_peer or args.workload:
+        return contenders
+    if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
+        print("Timing Fulmen alone: its peer needs pip install torch transformers.")
+        return contenders
+    contenders["transformers"] = _transformers(args, llm)
+    if args.load_format != "dummy":
+        count = min(32, llm.info.max_model_len)
+        tokens = random.Random(1).choices(range(llm.info.vocab_size), k=count)
+        _check(*(contender.score(tokens) for contender in contenders.values()))
+    return contenders
+
+
+def _run(given: argparse.Namespace) -> int:
+    workloads = _workloads(given)
     # A cache for more sequences than the batch would only take the peer's memory.
-    with open_llm(args, max_num_seqs=args.batch) as llm:
-        loaded = time.perf_counter()
-        if args.input_len + args.output_len > llm.info.max_model_len:
-            raise ValueError(
-                f"--input-len and --output-len exceed the context, {llm.info.max_model_len} tokens"
-            )
-        contenders = {"fulmen": _fulmen(llm)}
-        contenders["fulmen"].generate([[0] * args.input_len], 1)
+    options = {} if given.workload else {"max_num_seqs": workloads["custom"].batch}
+    rounds, rng = given.rounds or (1 if given.workload else 5), random.Random(0)
+    start = time.perf_counter()
+    with _resolved(given) as args, open_llm(args, **options) as llm:
+        loaded, context = time.perf_counter(), llm.info.max_model_len
+        for workload in workloads.values():
+            if workload.input_len + workload.output_len > context:
+                raise ValueError(f"{workload} exceed the context, {context} tokens")
+        _fulmen(llm).generate([[0] * min(each.input_len for each in workloads.values())], 1)
         waited = time.perf_counter() - loaded
         print(f"Loaded in {loaded - start:.2f} s; the first token took {waited:.3f} s more.")
-        if not args.no_peer:
-            if all(map(importlib.util.find_spec, ("torch", "transformers"))):
-                contenders["transformers"] = _transformers(args, llm)
-            else:
-                print("Timing Fulmen alone: its peer needs pip install torch transformers.")
-        if len(contenders) > 1 and args.load_format != "dummy":
-            count = min(32, llm.info.max_model_len)
-            tokens = random.Random(1).choices(range(llm.info.vocab_size), k=count)
-            _check(*(contender.score(tokens) for contender in contenders.values()))
-        rates = _take_turns(contenders, args, llm.info.vocab_size)
+        contenders = _contenders(args, llm)
+        figures = {}
+        for name, workload in workloads.items():
+            rates = _take_turns(contenders, workload, rounds, rng, llm.info.vocab_size)
+            _print(workload, rates)
+            medians = {who: statistics.median(samples) for who, samples in rates.items()}
+            figures[name] = {**workload._asdict(), "tokens_per_s": medians, "samples": rates}
+        weights = llm.info.quantization or llm.info.dtype
 
-    print(f"batch {args.batch}, {args.input_len} tokens in and {args.output_len} out")
-    print(f"{'output tokens/s':16}{'median':>10}{'least':>10}{'most':>10}")
-    for name, samples in rates.items():
-        print(
-            f"{name:16}{statistics.median(samples):10.1f}{min(samples):10.1f}{max(samples):10.1f}"
-        )
-    if "transformers" in rates:
-        ratio = statistics.median(rates["fulmen"]) / statistics.median(rates["transformers"])
-        print(f"Fulmen runs at {ratio:.2f}x the speed of transformers.")
+    if given.workload:
+        row = (f"{name} {each['tokens_per_s']['fulmen']:,.0f}" for name, each in figures.items())
+        print(f"{given.model}, {weights}, tokens/s: {'; '.join(row)}")
+    if given.json:
+        run = {"Fulmen": fulmen.__version__, "model": given.model, "weights": weights}
+        given.json.write_text(json.dumps(run | {"workloads": figures}, indent=2) + "\n")
     return 0
 
 
+def _print(workload: Workload, rates: dict[str, list[float]]) -> None:
+    unit = f"{'input' if workload.counts_input else 'output'} tokens/s"
+    print(f"{workload}\n{unit:16}{'median':>10}{'least':>10}{'most':>10}")
+    for name, samples in rates.items():
+        figures = (statistics.median(samples), min(samples), max(samples))
+        print(f"{name:16}" + "".join(f"{figure:10.1f}" for figure in figures), flush=True)
+    if "transformers" in rates:
+        ratio = statistics.median(rates["fulmen"]) / statistics.median(rates["transformers"])
+        print(f"Fulmen runs at {ratio:.2f}x the speed of transformers.")
+
+
 def _take_turns(
-    contenders: dict[str, Contender], args: argparse.Namespace, vocabulary: int
+    contenders: dict[str, Contender],
+    workload: Workload,
+    rounds: int,
+    rng: random.Random,
+    vocabulary: int,
 ) -> dict[str, list[float]]:
-    """Every round has new prompts, so that the prefix cache serves none of them."""
-    rng = random.Random(0)
-
-    def new_prompts(length: int = args.input_len) -> Prompts:
-        return [rng.choices(range(vocabulary), k=length) for _ in range(args.batch)]
-
+    batch, input_len, output_len, _ = workload
+    brief = [
+        Workload(1, min(input_len, WARM_UP_PROMPT), 1),
+        Workload(batch, min(input_len, WARM_UP_TOKENS), min(output_len, WARM_UP_TOKENS)),
+    ]
     # The peer gets a whole round, as torch's attention may plan anew for each new length.
     for name, contender in contenders.items():
-        most = WARM_UP_TOKENS if name == "fulmen" else args.input_len + args.output_len
-        contender.generate(new_prompts(min(args.input_len, most)), min(args.output_len, most))
+        for warm_up in brief if name == "fulmen" else [workload]:
+            contender.generate(warm_up.prompts(rng, vocabulary), warm_up.output_len)
 
     rates: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(args.rounds):
-        prompts = new_prompts()
+    for _ in range(rounds):
+        prompts = workload.prompts(rng, vocabulary)
         for name in rng.sample(list(contenders), len(contenders)):
             time.sleep(0.05)  # Lets the last contender's threads stop spinning.
             start = time.perf_counter()
-            made = sum(map(len, contenders[name].generate(prompts, args.output_len)))
-            rates[name].append(made / (time.perf_counter() - start))
+            made = sum(map(len, contenders[name].generate(prompts, output_len)))
+            seconds = time.perf_counter() - start
+            if made != batch * output_len:
+                raise RuntimeError(f"{name} made {made} tokens of {batch * output_len}")
+            rates[name].append((batch * input_len if workload.counts_input else made) / seconds)
     return rates

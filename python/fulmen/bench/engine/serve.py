@@ -4,10 +4,12 @@ import argparse
 import json
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fulmen.bench.engine.routes import ROUTES
+from fulmen.bench.flags import output_file, positive
 from fulmen.llm.command import reporting_errors
 from fulmen.server.command import API_KEY_VARIABLE
 
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from fulmen.bench.engine.traffic import Outcome
 
 _PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "max": 100}
+_USUAL_LOAD = {"num_prompts": 200, "input_len": 128, "output_len": 128}
 _LATENCIES = {
     "first_token_ms": "first token",
     "per_token_ms": "per later token",
@@ -29,7 +32,7 @@ def _rate(text: str) -> float:
     return rate
 
 
-def add_flags(parser: argparse.ArgumentParser, positive: Callable[[str], int]) -> None:
+def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=reporting_errors(_run))
     parser.description = (
         "Streams greedy completions of random prompts from a server that is already running. "
@@ -37,18 +40,27 @@ def add_flags(parser: argparse.ArgumentParser, positive: Callable[[str], int]) -
     )
     add = parser.add_argument
     add("--base-url", default="http://127.0.0.1:8000", metavar="URL", help="default: %(default)s")
+    add("--route", choices=ROUTES, default="completions", help="default: %(default)s")
     add("--model", help="default: the server's first")
     add("--api-key", metavar="KEY", help=f"or set {API_KEY_VARIABLE}")
     add("--request-rate", type=_rate, default=math.inf, metavar="X", help="a second (default: inf)")
     add("--max-concurrency", type=positive, metavar="N", help="requests open at once")
-    for flag, default, about in (
-        ("--num-prompts", 200, "requests in all"),
-        ("--input-len", 128, "tokens in each prompt"),
-        ("--output-len", 128, "tokens in each completion"),
-    ):
-        add(flag, type=positive, default=default, metavar="N", help=f"{about} (default: {default})")
+    abouts = ("requests in all", "tokens in each prompt", "tokens in each completion")
+    for (name, usual), about in zip(_USUAL_LOAD.items(), abouts, strict=True):
+        add(
+            f"--{name.replace('_', '-')}",
+            type=positive,
+            metavar="N",
+            help=f"{about} (default: {usual})",
+        )
     add("--seed", type=int, metavar="N", help="default: random, so that no prompt is in the cache")
-    add("--json", type=Path, metavar="FILE", help="also save the figures")
+    add(
+        "--offline",
+        type=Path,
+        metavar="FILE",
+        help="from bench engine --json: send the largest batch in it, and compare the throughputs",
+    )
+    add("--json", type=output_file, metavar="FILE", help="also save the figures")
 
 
 def spread(seconds: Sequence[float]) -> dict[str, float] | None:
@@ -97,19 +109,43 @@ def _print(summary: dict[str, Any]) -> None:
             print(f"{title:16}" + "".join(f"{value:10.2f}" for value in summary[key].values()))
 
 
+def _offline_run(path: Path) -> tuple[dict[str, int], float]:
+    """The sizes of its largest batch of unrelated prompts, and the output tokens/s."""
+    try:
+        runs = json.loads(path.read_bytes())["workloads"].values()
+        plain = [run for run in runs if not run["shared_len"] and run["output_len"] > 1]
+        run = max(plain, key=lambda each: each["batch"])
+        sizes = (run["batch"], run["input_len"], run["output_len"])
+        return dict(zip(_USUAL_LOAD, sizes, strict=True)), run["tokens_per_s"]["fulmen"]
+    except (AttributeError, LookupError, TypeError, ValueError):
+        raise ValueError(
+            f"--offline: {path} has no run of `fulmen bench engine` that decodes unrelated prompts"
+        ) from None
+
+
 def _run(args: argparse.Namespace) -> int:
     import asyncio
 
     from fulmen.bench.engine.traffic import Load, send
 
-    if args.json and not args.json.parent.is_dir():
-        raise ValueError(f"--json: there is no folder {args.json.parent}")
-    load = Load(*(getattr(args, name) for name in Load._fields))
+    sizes = {name: value for name in _USUAL_LOAD if (value := getattr(args, name))}
+    offline = None
+    if args.offline:
+        if sizes or args.max_concurrency or args.request_rate != math.inf:
+            raise ValueError("--offline sets the whole load; give no sizes, rate or concurrency")
+        sizes, offline = _offline_run(args.offline)
+    settings = vars(args) | _USUAL_LOAD | sizes
+    load = Load(*(settings[name] for name in Load._fields))
     key = args.api_key or os.environ.get(API_KEY_VARIABLE)
     url = args.base_url.rstrip("/").removesuffix("/v1")
     outcomes, seconds = asyncio.run(send(url, key, args.model, load))
     summary = summarize(outcomes, seconds)
     _print(summary)
+    if offline:
+        summary["share_of_offline"] = share = summary["output_tokens_per_s"] / offline
+        print(
+            f"{load.num_prompts} streams of {load.route} keep {share:.1%} of the offline throughput"
+        )
     if args.json:
         rate = None if load.request_rate == math.inf else load.request_rate
         saved = load._asdict() | {"request_rate": rate} | summary

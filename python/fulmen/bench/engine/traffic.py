@@ -2,7 +2,6 @@
 ones, so that one process can keep up with a GPU."""
 
 import asyncio
-import json
 import random
 import time
 from dataclasses import dataclass, field
@@ -10,12 +9,15 @@ from typing import Any, NamedTuple
 
 import aiohttp
 
+from fulmen.bench.engine.routes import ROUTES, Body, Route
+
 _USUAL_VOCABULARY = 30_000  # For servers that don't say. Few models have fewer tokens.
 _SILENCE_SECONDS = 600
 _FAILURES = (aiohttp.ClientError, asyncio.TimeoutError, ValueError, LookupError, TypeError)
 
 
 class Load(NamedTuple):
+    route: str
     num_prompts: int
     input_len: int
     output_len: int
@@ -28,7 +30,7 @@ class Load(NamedTuple):
 class Outcome:
     sent: float
     times: list[float] = field(default_factory=list)
-    """When each chunk with a choice came."""
+    """When each event with a token came."""
     input_tokens: int = 0
     output_tokens: int = 0
     error: str | None = None
@@ -39,30 +41,23 @@ async def _check_status(response: aiohttp.ClientResponse) -> None:
         raise ValueError(f"status {response.status}: {(await response.text())[:400]}")
 
 
-async def _read_events(response: aiohttp.ClientResponse, outcome: Outcome) -> None:
+async def _read_events(response: aiohttp.ClientResponse, route: Route, outcome: Outcome) -> None:
     rest, last = b"", [b"", b""]
     async for data in response.content.iter_any():
         *events, rest = (rest + data).split(b"\n\n")
-        outcome.times += [time.perf_counter()] * len(events)
+        outcome.times += [time.perf_counter()] * sum(map(route.brings_token, events))
         last = (last + events)[-2:]
-    if last[1] != b"data: [DONE]":
-        raise ValueError("the stream ended early")
-    del outcome.times[-2:]
-    ending = json.loads(last[0].removeprefix(b"data: "))
-    if "error" in ending:
-        raise ValueError(ending["error"]["message"])
-    outcome.input_tokens = ending["usage"]["prompt_tokens"]
-    outcome.output_tokens = ending["usage"]["completion_tokens"]
+    outcome.input_tokens, outcome.output_tokens = route.usage(last)
 
 
-async def _complete(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> Outcome:
-    outcome = Outcome(time.perf_counter())
+async def _complete(session: aiohttp.ClientSession, url: str, load: Load, body: Body) -> Outcome:
+    outcome, route = Outcome(time.perf_counter()), ROUTES[load.route]
     try:
-        async with session.post(f"{url}/v1/completions", json=body) as response:
+        async with session.post(url + route.path, json=body) as response:
             await _check_status(response)
-            await _read_events(response, outcome)
-        if outcome.output_tokens != body["max_tokens"] or not outcome.times:
-            raise ValueError(f"{outcome.output_tokens} tokens came, of {body['max_tokens']}")
+            await _read_events(response, route, outcome)
+        if outcome.output_tokens != load.output_len or not outcome.times:
+            raise ValueError(f"{outcome.output_tokens} tokens came, of {load.output_len}")
     except _FAILURES as error:
         outcome.error = str(error) or type(error).__name__
     return outcome
@@ -84,35 +79,31 @@ async def send(
     url: str, api_key: str | None, model: str | None, load: Load
 ) -> tuple[list[Outcome], float]:
     """Each request's outcome, and the seconds from the first one's start to the last one's end."""
-    rng = random.Random(load.seed)
+    rng = random.Random(load.seed if load.seed is None else f"{load.seed} {load.route}")
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_SECONDS),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
     ) as session:
         card = await _find_model(session, url, model)
-        tokens = range(card.get("vocab_size", _USUAL_VOCABULARY))
-        options = {
-            "model": card["id"],
-            "max_tokens": load.output_len,
-            "temperature": 0,
-            "repetition_penalty": 1,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        trial, *bodies = [
-            options | {"prompt": rng.choices(tokens, k=load.input_len)}
-            for _ in range(load.num_prompts + 1)
-        ]
-        if error := (await _complete(session, url, trial)).error:
-            raise RuntimeError(f"a trial request failed: {error}")
+        route, vocabulary = ROUTES[load.route], card.get("vocab_size", _USUAL_VOCABULARY)
+        options = {"model": card["id"], "temperature": 0, "ignore_eos": True, "stream": True}
+
+        def new_body(length: int) -> Body:
+            return options | route.fields(route.prompt(rng, length, vocabulary), load.output_len)
+
+        trial = await _complete(session, url, load, new_body(load.input_len))
+        if trial.error:
+            raise RuntimeError(f"a trial request failed: {trial.error}")
+        # The chat template's tokens count as part of the prompt.
+        length = max(1, load.input_len - (trial.input_tokens - load.input_len))
+        bodies = [new_body(length) for _ in range(load.num_prompts)]
 
         slots = asyncio.Semaphore(load.max_concurrency or load.num_prompts)
 
-        async def in_turn(body: dict[str, Any]) -> Outcome:
+        async def in_turn(body: Body) -> Outcome:
             async with slots:
-                return await _complete(session, url, body)
+                return await _complete(session, url, load, body)
 
         tasks = []
         start = due = time.perf_counter()

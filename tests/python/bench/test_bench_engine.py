@@ -1,0 +1,99 @@
+"""`fulmen bench engine` on a shape by name, and `fulmen bench serve` on each route beside it."""
+
+import json
+from random import Random
+
+import pytest
+from servers import Server
+
+from fulmen.bench.engine import model_shapes, workloads
+from fulmen.bench.engine.routes import ROUTES
+from fulmen.bench.engine.workloads import Workload
+from fulmen.cli import main
+
+TINY = model_shapes.MODEL_SHAPES["llama-3-8b"] | {
+    "num_hidden_layers": 1,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "vocab_size": 4096,
+    "max_position_embeddings": 128,
+}
+SMALL_LOADS = {
+    "b200": Workload(3, 40, 8),
+    "prefix": Workload(4, 20, 2, 16),
+    "prefill": Workload(1, 90, 1),
+}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _miniature():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(model_shapes.MODEL_SHAPES, "tiny", TINY)
+        for name, workload in SMALL_LOADS.items():
+            patch.setitem(workloads.WORKLOADS, name, workload)
+        yield
+
+
+@pytest.fixture(scope="module")
+def offline(tmp_path_factory):
+    path = tmp_path_factory.mktemp("offline") / "run.json"
+    flags = ["--workload", ",".join(SMALL_LOADS), "--json", str(path)]
+    assert main(["bench", "engine", "tiny", *flags]) == 0
+    return path
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    assert main(["bench", "model", "tiny", str(folder)]) == 0
+    with Server(folder, "--load-format", "dummy") as started:
+        yield started
+
+
+def test_only_the_shared_tokens_are_shared_and_only_within_a_round():
+    rng = Random(0)
+    first, second = (SMALL_LOADS["prefix"].prompts(rng, 10**6) for _ in range(2))
+    assert {len(prompt) for prompt in first} == {20}
+    assert [len({prompt[i] for prompt in first + second}) for i in (0, 15, 16)] == [2, 2, 8]
+
+
+def test_one_command_gives_a_row(offline):
+    saved = json.loads(offline.read_text())
+    assert (saved["model"], saved["weights"]) == ("tiny", "bfloat16")
+    assert list(saved["workloads"]) == list(SMALL_LOADS)
+    assert all(run["tokens_per_s"]["fulmen"] > 0 for run in saved["workloads"].values())
+
+
+@pytest.mark.parametrize("route", list(ROUTES)[:2])
+def test_each_route_gets_the_offline_load_and_is_compared_with_it(route, server, offline, tmp_path):
+    flags = ["--route", route, "--offline", str(offline), "--json", str(tmp_path / "run.json")]
+    assert main(["bench", "serve", "--base-url", server.url, *flags]) == 0
+    saved = json.loads((tmp_path / "run.json").read_text())
+    assert saved["output_tokens_per_s"] * saved["seconds"] == pytest.approx(3 * 8)
+    assert saved["total_tokens_per_s"] * saved["seconds"] == pytest.approx(3 * 48)
+    rate = json.loads(offline.read_text())["workloads"]["b200"]["tokens_per_s"]["fulmen"]
+    assert saved["share_of_offline"] == pytest.approx(saved["output_tokens_per_s"] / rate)
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["engine", "tiny", "--workload", "b1", "--batch", "2"], "give one or the other"),
+        (["engine", "tiny", "--workload", "b32"], "exceed the context, 128 tokens"),
+        (["serve", "--offline", __file__], "has no run of `fulmen bench engine`"),
+        (["serve", "--offline", __file__, "--num-prompts", "3"], "sets the whole load"),
+    ],
+)
+def test_bad_flags_are_explained(argv, message, capsys):
+    assert main(["bench", *argv]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_shape_is_not_written_over_a_model(tmp_path, capsys):
+    (tmp_path / "config.json").write_text("mine")
+    assert main(["bench", "model", "tiny", str(tmp_path)]) == 2
+    assert "new or empty folder" in capsys.readouterr().err
+    assert (tmp_path / "config.json").read_text() == "mine"
