@@ -45,7 +45,7 @@ target_include_directories(fulmen_checkpoint SYSTEM PRIVATE "${FULMEN_JSON_INCLU
 
 fulmen_add_layer(distributed GLOB distributed/*.cpp DEPENDS fulmen_ops ${CMAKE_DL_LIBS})
 fulmen_add_layer(models GLOB models/*.cpp DEPENDS fulmen_checkpoint fulmen_distributed)
-fulmen_add_layer(engine GLOB engine/*.cpp DEPENDS fulmen_models)
+fulmen_add_layer(engine GLOB engine/*.cpp engine/kv_cache/*.cpp DEPENDS fulmen_models)
 
 # What programs link.
 add_library(fulmen INTERFACE)

@@ -41,6 +41,15 @@ struct EngineOptions {
   /// The first takes the requests, and the others `follow`.
   std::shared_ptr<Ranks> ranks;
 
+  /// A JSON object whose members replace those of config.json.
+  std::string hf_overrides;
+  /// If false, only the end tokens of generation_config.json are followed.
+  bool generation_config = true;
+  /// A JSON object whose members replace those of generation_config.json. null removes one.
+  std::string override_generation_config;
+  /// End tokens beside the checkpoint's, such as its tokenizer's.
+  std::vector<std::int32_t> eos_token_ids;
+
   /// The most tokens in a prompt and its completion together. By default the model's context.
   std::optional<int> max_model_len;
   /// The most sequences, and the most tokens, in one step. Longer prompts go in chunks.
@@ -74,11 +83,19 @@ struct EngineOptions {
   std::function<void(std::int64_t done, std::int64_t total)> progress;
 };
 
+/// Once `tokens` have followed the start of a model's reasoning, its end is forced.
+struct ThinkingBudget {
+  std::vector<std::int32_t> start_token_ids;
+  std::vector<std::int32_t> end_token_ids;
+  int tokens = 0;
+  bool has_started = false;  ///< In the prompt.
+};
+
 /// Options that are left empty follow the checkpoint's generation_config.json.
 struct SamplingParams {
   /// How many completions to make.
   int n = 1;
-  /// By default, what the context and the cache have room for. The context always ends a request.
+  /// By default the checkpoint's, or what there is room for. The context always ends a request.
   std::optional<int> max_tokens;
   /// No token that would stop the request is chosen before this many are made.
   int min_tokens = 0;
@@ -99,9 +116,12 @@ struct SamplingParams {
   float presence_penalty = 0;
   /// Added to logits. -inf bans a token.
   std::map<std::int32_t, float> logit_bias;
+  /// The last token of each is banned whenever the prompt and the completion end with the others.
+  std::vector<std::vector<std::int32_t>> bad_words_ids;
   /// Unless empty, token t may be chosen only if bit t % 32 of word t / 32 is set. There is a word
   /// for every 32 tokens of the vocabulary. Engine::allow changes it from token to token.
   std::vector<std::uint32_t> allowed_tokens;
+  std::optional<ThinkingBudget> thinking;
 
   std::vector<std::int32_t> stop_token_ids;
   bool ignore_eos = false;
@@ -110,6 +130,11 @@ struct SamplingParams {
   /// They are the model's own, before any option above.
   std::optional<int> logprobs;
   std::optional<int> prompt_logprobs;
+
+  /// Only requests with equal salts share pages of the prefix cache.
+  std::string cache_salt;
+  /// A lower number is served first, and takes the place of a higher one if there is no room.
+  int priority = 0;
 };
 
 struct TokenLogprobs {
@@ -133,10 +158,12 @@ struct Update {
   int index = 0;  ///< Among the request's n.
   std::optional<std::int32_t> token;
   std::optional<TokenLogprobs> logprobs;
-  /// In a completion's first update: one for each token of the prompt but its first.
+  /// In the first update of the whole request: one for each token of the prompt but its first.
   std::vector<TokenLogprobs> prompt_logprobs;
   int cached_tokens = 0;  ///< Of the prompt, found in the prefix cache.
   std::optional<FinishReason> finish_reason;
+  /// In a completion's first update: how long it waited for its first step.
+  std::optional<double> queue_seconds;
 };
 
 /// What the options came to. Bytes are one rank's.
@@ -185,8 +212,14 @@ class Engine {
   /// `step` on. Does nothing if it has finished.
   void allow(RequestId request, int index, std::span<const std::uint32_t> allowed_tokens);
 
+  /// Leaves a completion that has `allowed_tokens` out of every step until the next `allow`.
+  void pause(RequestId request, int index);
+
+  /// No later request reuses what was computed for the requests that have started.
+  void reset_prefix_cache();
+
   /// Reports on one run of the model. There are no updates if it only worked on prompts, or had no
-  /// work. If it throws, every later `step` and `add` throws the same.
+  /// work that is not paused. If it throws, every later `step` and `add` throws the same.
   std::vector<Update> step();
 
   /// On a rank other than the first: runs that one's steps, until its Engine is destroyed.

@@ -1,10 +1,12 @@
-// Options come as dicts with the C++ members' names, and results go back as tuples.
+// Options come as dicts with the C++ members' names, and results go back as tuples. An option that
+// is missing keeps its default.
 #include "engine.h"
 
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
@@ -26,6 +28,10 @@
 namespace fulmen::python {
 namespace {
 
+using Words = std::vector<std::vector<std::int32_t>>;
+/// The members of ThinkingBudget.
+using Thinking = std::tuple<std::vector<std::int32_t>, std::vector<std::int32_t>, int, bool>;
+
 template <typename T>
 constexpr const char* expectation() {
   if constexpr (std::is_same_v<T, bool>) return "True or False";
@@ -33,6 +39,9 @@ constexpr const char* expectation() {
   if constexpr (std::is_integral_v<T>) return "an integer that fits in 64 bits";
   if constexpr (std::is_floating_point_v<T>) return "a number";
   if constexpr (std::is_same_v<T, std::vector<std::int32_t>>) return "a list of token ids";
+  if constexpr (std::is_same_v<T, std::string>) return "a string of valid Unicode";
+  if constexpr (std::is_same_v<T, Words>) return "a list of lists of token ids";
+  if constexpr (std::is_same_v<T, Thinking>) return "two lists of token ids, a count and a bool";
   return "a dict from token ids to numbers";
 }
 
@@ -48,7 +57,24 @@ void read(const char* name, nb::handle value, T& to) {
 
 template <typename T>
 void read(const char* name, nb::handle value, std::optional<T>& to) {
-  if (!value.is_none()) read(name, value, to.emplace());
+  read(name, value, to.emplace());
+}
+
+void read(const char* name, nb::handle value, std::string& to) {
+  if (nb::bytes bytes; nb::try_cast(value, bytes)) {
+    to.assign(bytes.c_str(), bytes.size());
+  } else {
+    read<std::string>(name, value, to);
+  }
+}
+
+/// Gives a function that reads one option. None is also an empty string or list.
+auto reader_of(const nb::dict& given) {
+  return [&given]<typename T>(const char* name, T& to) {
+    if (!given.contains(name)) return;
+    const nb::object value = given[name];
+    if (std::is_arithmetic_v<T> || !value.is_none()) read(name, value, to);
+  };
 }
 
 std::optional<DType> dtype_named(nb::handle name) {
@@ -61,7 +87,7 @@ std::optional<DType> dtype_named(nb::handle name) {
 
 EngineOptions engine_options(const nb::dict& given) {
   EngineOptions options;
-  const auto set = [&given](const char* name, auto& to) { read(name, given[name], to); };
+  const auto set = reader_of(given);
   if (const nb::object gpu = given["gpu"]; !gpu.is_none()) {
     options.device = Device::cuda(nb::cast<int>(gpu));
   } else if (nb::cast<bool>(given["on_cpu"])) {
@@ -74,6 +100,10 @@ EngineOptions engine_options(const nb::dict& given) {
     options.quantization = weight_format_named(nb::cast<const char*>(name));
   }
   set("fp8_activations", options.fp8_activations);
+  set("hf_overrides", options.hf_overrides);
+  set("generation_config", options.generation_config);
+  set("override_generation_config", options.override_generation_config);
+  set("eos_token_ids", options.eos_token_ids);
   set("max_model_len", options.max_model_len);
   set("max_num_seqs", options.max_num_seqs);
   set("max_num_batched_tokens", options.max_num_batched_tokens);
@@ -103,7 +133,7 @@ std::vector<std::uint32_t> words_of(nb::handle mask) {
 
 SamplingParams sampling_params(const nb::dict& given) {
   SamplingParams params;
-  const auto set = [&given](const char* name, auto& to) { read(name, given[name], to); };
+  const auto set = reader_of(given);
   set("n", params.n);
   set("max_tokens", params.max_tokens);
   set("min_tokens", params.min_tokens);
@@ -116,6 +146,10 @@ SamplingParams sampling_params(const nb::dict& given) {
   set("frequency_penalty", params.frequency_penalty);
   set("presence_penalty", params.presence_penalty);
   set("logit_bias", params.logit_bias);
+  set("bad_words_ids", params.bad_words_ids);
+  std::optional<Thinking> thinking;
+  set("thinking", thinking);
+  if (thinking) params.thinking = std::make_from_tuple<ThinkingBudget>(*thinking);
   if (const nb::object mask = given.attr("get")("allowed_tokens"); !mask.is_none()) {
     params.allowed_tokens = words_of(mask);
   }
@@ -123,6 +157,8 @@ SamplingParams sampling_params(const nb::dict& given) {
   set("ignore_eos", params.ignore_eos);
   set("logprobs", params.logprobs);
   set("prompt_logprobs", params.prompt_logprobs);
+  set("cache_salt", params.cache_salt);
+  set("priority", params.priority);
   return params;
 }
 
@@ -178,7 +214,8 @@ nb::tuple tuple_of(const Update& update) {
                         prompt_logprobs, update.cached_tokens,
                         update.finish_reason
                             ? nb::cast(kReasons[static_cast<int>(*update.finish_reason)])
-                            : nb::none());
+                            : nb::none(),
+                        update.queue_seconds);
 }
 
 nb::list step(Engine& engine) {
@@ -215,6 +252,8 @@ void define_engine(nb::module_& module) {
       .def("add", &add, "prompt"_a.none(), "params"_a)
       .def("cancel", &Engine::cancel, "request"_a, "index"_a.none() = nb::none())
       .def("allow", &allow, "request"_a, "index"_a, "allowed_tokens"_a)
+      .def("pause", &Engine::pause, "request"_a, "index"_a)
+      .def("reset_prefix_cache", &Engine::reset_prefix_cache)
       .def("step", &step)
       .def("follow", &Engine::follow, nb::call_guard<nb::gil_scoped_release>())
       .def("info", &info)

@@ -1,53 +1,172 @@
 #include "checkpoint/generation_config.h"
 
 #include <algorithm>
+#include <array>
 #include <limits>
-
-#include "checkpoint/mapped_file.h"
+#include <system_error>
+#include <utility>
 
 namespace fulmen::checkpoint {
 namespace {
 
-constexpr std::int32_t kLargest = std::numeric_limits<std::int32_t>::max();
+using TokenList = std::vector<std::int32_t>;
 
-void add_eos_tokens(const Json& settings, std::vector<std::int32_t>& tokens) {
-  const std::optional<Json> given = settings.find("eos_token_id");
-  if (!given) return;
-  for (const Json& item : given->is_list() ? given->items() : std::vector{*given}) {
-    const auto token =
-        static_cast<std::int32_t>(item.integer(-1, kLargest));  // -1 stands for none.
-    if (token >= 0 && std::ranges::count(tokens, token) == 0) tokens.push_back(token);
+constexpr std::int32_t kLargest = std::numeric_limits<std::int32_t>::max();
+constexpr float kBan = -std::numeric_limits<float>::infinity();
+
+/// Settings of transformers that the engine lacks, with the number that turns each off, if any.
+constexpr auto kUnsupported = std::to_array<std::pair<const char*, std::optional<double>>>({
+    {"num_beams", 1},
+    {"num_return_sequences", 1},
+    {"penalty_alpha", 0},
+    {"guidance_scale", 1},
+    {"typical_p", 1},
+    {"epsilon_cutoff", 0},
+    {"eta_cutoff", 0},
+    {"encoder_repetition_penalty", 1},
+    {"encoder_no_repeat_ngram_size", 0},
+    {"top_h", {}},
+    {"forced_bos_token_id", {}},
+    {"forced_eos_token_id", {}},
+    {"exponential_decay_length_penalty", {}},
+    {"force_words_ids", {}},
+    {"constraints", {}},
+    {"dola_layers", {}},
+    {"watermarking_config", {}},
+    {"stop_strings", {}},
+    {"max_time", {}},
+});
+
+/// The checkpoint's settings, under the user's.
+struct Settings {
+  std::optional<Json> stored;
+  Json overrides;
+
+  [[nodiscard]] std::optional<Json> find(std::string_view key) const {
+    if (overrides.find(key) || overrides.has_null(key) || !stored) return overrides.find(key);
+    return stored->find(key);
+  }
+
+  [[nodiscard]] std::optional<int> count(std::string_view key, int least = 0) const {
+    const std::optional<Json> given = find(key);
+    if (!given) return std::nullopt;
+    return static_cast<int>(given->integer(least, kLargest));
+  }
+
+  [[nodiscard]] float share(std::string_view key, float fallback) const {
+    const std::optional<Json> given = find(key);
+    if (!given) return fallback;
+    if (given->number() < 0 || given->number() > 1) given->reject("a number from 0 to 1");
+    return static_cast<float>(given->number());
+  }
+
+  [[nodiscard]] std::vector<Json> items(std::string_view key) const {
+    const std::optional<Json> given = find(key);
+    return given ? given->items() : std::vector<Json>();
+  }
+};
+
+void refuse_unsupported(const Settings& settings) {
+  const auto reject = [](const Json& given, const auto& off) {
+    given.reject(off, R"(, as it is not supported: set that in override_generation_config, )",
+                 R"(or ignore all these settings with generation_config="vllm")");
+  };
+  for (const auto& [key, off] : kUnsupported) {
+    const std::optional<Json> given = settings.find(key);
+    if (given && !off) reject(*given, "null");
+    if (given && off && given->number() != *off) reject(*given, *off);
+  }
+  if (const auto heals = settings.find("token_healing"); heals && heals->boolean()) {
+    reject(*heals, "false");
   }
 }
 
-void read_share(const Json& settings, const char* key, float& share) {
-  const std::optional<Json> given = settings.find(key);
+/// One token or a list. -1 stands for none, and a token that the model lacks can never come.
+void add_tokens(const std::optional<Json>& given, int vocabulary, TokenList& tokens) {
   if (!given) return;
-  share = static_cast<float>(given->number());
-  if (share < 0 || share > 1) given->reject("a number from 0 to 1");
+  for (const Json& item : given->is_list() ? given->items() : std::vector{*given}) {
+    const auto token = static_cast<std::int32_t>(item.integer(-1, kLargest));
+    if (token >= 0 && token < vocabulary) tokens.push_back(token);
+  }
 }
 
-}  // namespace
+TokenList sequence_of(const Json& given, int vocabulary) {
+  TokenList tokens;
+  for (const Json& item : given.items()) {
+    tokens.push_back(static_cast<std::int32_t>(item.integer(0, vocabulary - 1)));
+  }
+  if (tokens.empty()) given.reject("at least one token");
+  return tokens;
+}
 
-GenerationConfig read_generation_config(const std::filesystem::path& folder, const Json& config) {
-  GenerationConfig result;
-  add_eos_tokens(config, result.eos_tokens);
-  const std::filesystem::path path = folder / "generation_config.json";
-  if (!is_file(path)) return result;
-
-  const Json settings = Json::read(path);
-  add_eos_tokens(settings, result.eos_tokens);
+void read_sampling(const Settings& settings, GenerationConfig& result) {
   if (const std::optional<Json> temperature = settings.find("temperature")) {
     result.temperature = static_cast<float>(temperature->number());
     if (result.temperature < 0) temperature->reject("0 or more");
   }
-  if (!settings.boolean_or("do_sample", true)) result.temperature = 0;
-  if (const std::optional<Json> top_k = settings.find("top_k")) {
-    result.top_k = static_cast<int>(top_k->integer(-1, kLargest));
+  // The user's temperature outranks the checkpoint's do_sample.
+  const std::optional<Json> samples = settings.overrides.find("temperature")
+                                          ? settings.overrides.find("do_sample")
+                                          : settings.find("do_sample");
+  if (samples && !samples->boolean()) result.temperature = 0;
+  result.top_k = settings.count("top_k", -1).value_or(0);
+  result.top_p = settings.share("top_p", 1);
+  result.min_p = settings.share("min_p", 0);
+  if (const std::optional<Json> penalty = settings.find("repetition_penalty")) {
+    result.repetition_penalty = static_cast<float>(penalty->positive());
   }
-  read_share(settings, "top_p", result.top_p);
-  read_share(settings, "min_p", result.min_p);
-  result.repetition_penalty = static_cast<float>(settings.positive_or("repetition_penalty", 1));
+}
+
+void read_bans(const Settings& settings, int vocabulary, GenerationConfig& result) {
+  result.no_repeat_ngram_size = settings.count("no_repeat_ngram_size").value_or(0);
+  for (const Json& entry : settings.items("sequence_bias")) {
+    const std::vector<Json> pair = entry.items();
+    if (pair.size() != 2) entry.reject("a list of tokens and a bias");
+    result.sequence_bias[sequence_of(pair[0], vocabulary)] = static_cast<float>(pair[1].number());
+  }
+  for (const Json& entry : settings.items("bad_words_ids")) {
+    const TokenList word = sequence_of(entry, vocabulary);
+    const bool is_end = word.size() == 1 && std::ranges::count(result.eos_tokens, word[0]) > 0;
+    if (!is_end) result.sequence_bias[word] = kBan;
+  }
+  TokenList suppressed;
+  add_tokens(settings.find("suppress_tokens"), vocabulary, suppressed);
+  for (const std::int32_t token : suppressed) result.sequence_bias[{token}] = kBan;
+  add_tokens(settings.find("begin_suppress_tokens"), vocabulary, result.begin_suppress_tokens);
+}
+
+}  // namespace
+
+GenerationConfig read_generation_config(const std::filesystem::path& folder, const Json& config,
+                                        int vocabulary, const EngineOptions& options) {
+  const std::filesystem::path path = folder / "generation_config.json";
+  std::error_code ignored;
+  // A link that leads nowhere is a file that was lost, not one that was never there.
+  const bool has_file = std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+  const std::string& overrides = options.override_generation_config;
+  Settings settings{
+      has_file ? Json::read(path) : config,
+      Json::parse(overrides.empty() ? "{}" : overrides, "override_generation_config")};
+
+  TokenList ends;
+  add_tokens(config.find("eos_token_id"), vocabulary, ends);
+  add_tokens(settings.find("eos_token_id"), vocabulary, ends);
+  ends.insert(ends.end(), options.eos_token_ids.begin(), options.eos_token_ids.end());
+  GenerationConfig result;
+  for (const std::int32_t token : ends) {
+    if (token < 0 || token >= vocabulary || std::ranges::count(result.eos_tokens, token) > 0)
+      continue;
+    result.eos_tokens.push_back(token);
+  }
+
+  if (!options.generation_config) settings.stored.reset();
+  refuse_unsupported(settings);
+  read_sampling(settings, result);
+  read_bans(settings, vocabulary, result);
+  result.max_new_tokens = settings.count("max_new_tokens", 1);
+  result.max_length = settings.count("max_length");
+  result.min_new_tokens = settings.count("min_new_tokens");
+  result.min_length = settings.count("min_length");
   return result;
 }
 

@@ -7,25 +7,26 @@
 #include <memory>
 #include <optional>
 #include <span>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
+#include "engine/logit_rules.h"
 #include "engine/request.h"
-#include "engine/runner.h"
-#include "engine/scheduler.h"
+#include "engine/step.h"
+#include "engine/thinking.h"
 
 namespace fulmen::engine {
 
 class Completion : public Sequence {
  public:
-  Completion(std::shared_ptr<const Request> request, int index, Tokens prompt);
+  Completion(std::shared_ptr<const Request> request, int index, std::uint64_t arrival_number);
 
   [[nodiscard]] const Request& request() const { return *request_; }
   [[nodiscard]] int index() const { return index_; }
-  [[nodiscard]] int generated() const {
-    return static_cast<int>(tokens.size()) - request_->prompt_length;
-  }
+
+  /// Makes it the one that computes the request's prompt_logprobs, for its first update.
+  void score_prompt();
+  [[nodiscard]] bool scores_prompt() const { return scores_prompt_; }
 
   /// For the tokens that later steps choose.
   void allow(Mask mask) { mask_ = std::move(mask); }
@@ -39,25 +40,27 @@ class Completion : public Sequence {
   /// Whether the next token's query can be made only when this one is known.
   [[nodiscard]] bool needs_token_to_go_on() const;
   /// Appends a stand-in for the token that the running step's query `row` chooses.
-  void expect(int row) { tokens.push_back(-1 - row); }
+  void expect(int row) { generated.push_back(-1 - row); }
 
   /// Takes the answers for the positions from `first` on. There is no update until the whole prompt
   /// has been computed.
   std::optional<Update> record(int first, std::span<TokenLogprobs> answers);
+  /// Forgets that the positions from `first` on were asked about.
+  void rewind(int first);
 
  private:
+  [[nodiscard]] int tokens_generated() const { return static_cast<int>(generated.size()); }
   [[nodiscard]] bool has_penalties() const;
-  kernels::TokenAdjustment& adjustment_of(std::int32_t token);
-  /// Sets the biases, which ban the stop tokens until min_tokens are made.
-  void set_biases();
   std::optional<FinishReason> append(std::int32_t token);
 
   std::shared_ptr<const Request> request_;
   int index_;
+  bool scores_prompt_ = false;
+  std::optional<double> queue_seconds_;
   Mask mask_;
+  std::optional<Thinking> thinking_;
   std::vector<TokenLogprobs> prompt_logprobs_;
-  std::vector<kernels::TokenAdjustment> adjustments_;
-  std::unordered_map<std::int32_t, std::size_t> adjustment_places_;
+  Adjustments counts_;  ///< Of the generated tokens, if there are penalties.
 };
 
 }  // namespace fulmen::engine

@@ -29,8 +29,11 @@ class Engine::State {
       : setup_(engine::set_up(folder, options)),
         runner_(setup_.model, setup_.decoder, *setup_.queue, !options.enforce_eager,
                 setup_.ranks.get()),
-        scheduler_(setup_.scheduler),
-        seeds_(options.seed ? *options.seed : std::random_device()()) {}
+        cache_(
+            {setup_.cache, setup_.info.pages, options.block_size, options.enable_prefix_caching}),
+        scheduler_(cache_, {options.max_num_seqs, options.max_num_batched_tokens}) {
+    if (options.seed) seeds_.emplace(*options.seed);
+  }
 
   RequestId add(engine::Tokens prompt, const SamplingParams& params) {
     if (follows())
@@ -39,14 +42,14 @@ class Engine::State {
         engine::check_request(prompt, params, setup_.defaults, setup_.limits));
     const std::lock_guard lock(mutex_);
     if (failure_) std::rethrow_exception(failure_);
-    scheduler_.check_fits(request->cache_tokens());
-    const std::uint64_t seed = params.seed ? *params.seed : seeds_();
+    const std::uint64_t seed = params.seed ? *params.seed : next_seed();
     request->sampling.seed_low = static_cast<std::uint32_t>(seed);
     request->sampling.seed_high = static_cast<std::uint32_t>(seed >> 32);
     request->id = ++last_id_;
     for (int i = 0; i < params.n; ++i) {
-      scheduler_.add(completions_.try_emplace({request->id, i}, request, i, prompt).first->second);
+      completions_.try_emplace({request->id, i}, request, i, ++arrivals_);
     }
+    start({request->id, 0}, params.prompt_logprobs.has_value());
     return request->id;
   }
 
@@ -63,12 +66,21 @@ class Engine::State {
   void allow(RequestId request, int index, std::span<const std::uint32_t> words) {
     engine::Mask mask = engine::check_mask(words, setup_.limits);
     const std::lock_guard lock(mutex_);
-    const auto entry = completions_.find({request, index});
-    if (entry == completions_.end()) return;
-    if (entry->second.request().first_mask == nullptr || mask == nullptr) {
-      refuse("allowed_tokens is empty, or was when the request was added; expected a mask in both");
+    if (Completion* completion = find_masked({request, index})) {
+      if (mask == nullptr) refuse("allowed_tokens is empty; expected a mask");
+      completion->allow(std::move(mask));
+      completion->is_paused = false;
     }
-    entry->second.allow(std::move(mask));
+  }
+
+  void pause(RequestId request, int index) {
+    const std::lock_guard lock(mutex_);
+    if (Completion* completion = find_masked({request, index})) completion->is_paused = true;
+  }
+
+  void reset_prefix_cache() {
+    const std::lock_guard lock(mutex_);
+    cache_.forget_prefixes();
   }
 
   std::vector<Update> step() {
@@ -101,8 +113,8 @@ class Engine::State {
     const std::lock_guard lock(mutex_);
     EngineStats stats = totals_;
     stats.running = scheduler_.running();
-    stats.waiting = scheduler_.waiting();
-    stats.pages_in_use = scheduler_.pool().held();
+    stats.waiting = static_cast<int>(completions_.size()) - stats.running;
+    stats.pages_in_use = kernels::ceil_div(cache_.held_pages(), setup_.cache.tables());
     stats.preemptions = scheduler_.preemptions();
     return stats;
   }
@@ -126,12 +138,35 @@ class Engine::State {
     return entry != completions_.end() ? &entry->second : nullptr;
   }
 
+  Completion* find_masked(const Key& key) {
+    Completion* completion = find(key);
+    if (completion == nullptr || completion->request().first_mask != nullptr) return completion;
+    refuse("allowed_tokens was empty when the request was added; expected a mask");
+  }
+
+  /// Without a seed of the engine's, each is drawn anew, so that forked processes differ.
+  std::uint64_t next_seed() {
+    return seeds_ ? (*seeds_)() : std::uniform_int_distribution<std::uint64_t>()(entropy_);
+  }
+
+  /// Queues a request's completions from `first` on. If the prompt is still to be scored, one does
+  /// that alone. The others follow its first update, and find the prompt in the cache.
+  void start(const Key& first, bool scores_prompt) {
+    for (auto entry = completions_.lower_bound(first);
+         entry != completions_.end() && entry->first.first == first.first; ++entry) {
+      scheduler_.add(entry->second);
+      if (scores_prompt) return entry->second.score_prompt();
+    }
+  }
+
   void launch(std::unique_lock<std::mutex>& lock) {
     const runtime::TraceRange range("fulmen launch");
     const std::vector<Chunk> chunks = scheduler_.schedule();
     if (chunks.empty()) return;
     Step& step = launched_.emplace_back();
+    step.reserve(chunks.size());
     std::vector<engine::Query> queries;
+    queries.reserve(chunks.size());
     int offset = 0;
     for (const Chunk& chunk : chunks) {
       auto& completion = static_cast<Completion&>(*chunk.sequence);
@@ -166,15 +201,22 @@ class Engine::State {
   std::vector<Update> record(std::span<TokenLogprobs> answers) {
     const runtime::TraceRange range("fulmen record");
     std::vector<Update> updates;
+    updates.reserve(launched_.front().size());
     for (const auto& [key, positions] : launched_.front()) {
       const std::span<TokenLogprobs> own = answers.first(positions.size());
       answers = answers.subspan(own.size());
       Completion* completion = find(key);
       if (completion == nullptr) continue;
+      if (std::ranges::count(own, kernels::kNoToken, &TokenLogprobs::token) > 0) {
+        cache_.discard(*completion);
+        if (retry(key, *completion, positions.begin)) continue;
+      }
+      const bool scored_prompt = completion->scores_prompt();
       std::optional<Update> update = completion->record(positions.begin, own);
       if (!update) continue;
-      if (positions.end <= completion->request().prompt_length) {
-        totals_.prompt_tokens += completion->request().prompt_length;
+      if (scored_prompt) start({key.first, key.second + 1}, false);
+      if (positions.end <= completion->request().prompt_length()) {
+        totals_.prompt_tokens += completion->request().prompt_length();
         totals_.cached_tokens += update->cached_tokens;
       }
       if (update->token) ++totals_.generated_tokens;
@@ -187,10 +229,30 @@ class Engine::State {
     return updates;
   }
 
+  /// A value that overflows makes NaN of the earlier tokens of its chunk too, since attention
+  /// multiplies it by 0. So a failure may be the fault of whoever filled a borrowed page, and
+  /// counts only if it recurs without any.
+  bool retry(const Key& key, Completion& completion, int position) {
+    if (!completion.has_borrowed) return false;
+    completion.has_borrowed = completion.may_borrow = false;
+    completion.rewind(position);
+    if (completion.generated.empty()) completion.reused = 0;
+    scheduler_.remove(completion);
+    scheduler_.add(completion);
+    if (launched_.size() > 1) {
+      for (Asked& asked : launched_.back()) {
+        if (asked.key == key) asked.key = {};
+      }
+    }
+    return true;
+  }
+
   void drop_ended() {
     for (const Key& key : ended_) {
-      scheduler_.remove(completions_.at(key));
-      completions_.erase(key);
+      const auto entry = completions_.find(key);
+      if (entry->second.scores_prompt()) start({key.first, key.second + 1}, true);
+      scheduler_.remove(entry->second);
+      completions_.erase(entry);
     }
     ended_.clear();
   }
@@ -202,13 +264,16 @@ class Engine::State {
   std::deque<Step> launched_;  ///< And not yet collected.
 
   std::mutex mutex_;  ///< Guards all below.
+  engine::KvCache cache_;
   engine::Scheduler scheduler_;
   std::map<Key, Completion> completions_;
   std::set<Key> ended_;  ///< Finished or cancelled, but perhaps still being read by a launch.
   bool is_launching_ = false;
   std::exception_ptr failure_;
   RequestId last_id_ = 0;
-  std::mt19937_64 seeds_;
+  std::uint64_t arrivals_ = 0;
+  std::optional<std::mt19937_64> seeds_;
+  std::random_device entropy_;
   EngineStats totals_;
 };
 
@@ -226,6 +291,10 @@ void Engine::cancel(RequestId request, std::optional<int> index) { state_->cance
 void Engine::allow(RequestId request, int index, std::span<const std::uint32_t> allowed_tokens) {
   state_->allow(request, index, allowed_tokens);
 }
+
+void Engine::pause(RequestId request, int index) { state_->pause(request, index); }
+
+void Engine::reset_prefix_cache() { state_->reset_prefix_cache(); }
 
 std::vector<Update> Engine::step() { return state_->step(); }
 

@@ -1,14 +1,16 @@
-// A request's options, checked and with every default filled in.
+// A request's options, checked and with every default filled in. Its completions share it.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
-#include <map>
-#include <memory>
+#include <optional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "checkpoint/generation_config.h"
-#include "engine/page_pool.h"
+#include "engine/logit_rules.h"
+#include "engine/step.h"
 #include "fulmen/engine.h"
 #include "kernels/params/sampling.h"
 
@@ -17,31 +19,29 @@ namespace fulmen::engine {
 struct RequestLimits {
   int vocabulary = 0;
   int context = 0;
-  std::int64_t cache_tokens = 0;
+  std::int64_t cache_tokens = 0;  ///< Of one sequence.
   int max_logprobs = 0;
 };
-
-/// A bit for each token that may be chosen. Null allows all.
-using Mask = std::shared_ptr<const std::vector<std::uint32_t>>;
 
 /// Throws unless it is empty or has the vocabulary's size.
 Mask check_mask(std::span<const std::uint32_t> words, const RequestLimits& limits);
 
 struct Request {
   RequestId id = 0;
-  int prompt_length = 0;
-  int max_tokens = 0;
-  int min_tokens = 0;
-  int prompt_logprobs = -1;  ///< As SamplingRow::top_logprobs.
-  kernels::SamplingRow sampling;
-  std::map<std::int32_t, float> logit_bias;
-  Mask first_mask;
-  std::vector<std::int32_t> stop_tokens;  ///< Sorted, with the model's end tokens.
+  std::chrono::steady_clock::time_point added;
+  std::vector<std::int32_t> prompt;
+  std::string cache_salt;
+  int priority = 0;
 
-  /// The last token that is generated never enters the cache.
-  [[nodiscard]] int cache_tokens() const {
-    return prompt_length + (max_tokens > 0 ? max_tokens - 1 : 0);
-  }
+  int max_tokens = 0;
+  std::vector<std::int32_t> stop_tokens;  ///< Sorted, with the model's end tokens.
+  int prompt_logprobs = -1;               ///< As SamplingRow::top_logprobs.
+  kernels::SamplingRow sampling;
+  LogitRules rules;
+  Mask first_mask;
+  std::optional<ThinkingBudget> thinking;
+
+  [[nodiscard]] int prompt_length() const { return static_cast<int>(prompt.size()); }
 };
 
 /// Throws an Error that names the option at fault. Leaves the id and the seed to the caller.

@@ -30,11 +30,12 @@ void write_batch(std::span<const Chunk> chunks, const StepInputs& to) {
   int tokens = 0;
   int sequences = 0;
   *row_of(to.cu_seqlens) = 0;
-  for (const auto& [sequence, begin, end] : chunks) {
-    std::copy_n(sequence->tokens.data() + begin, end - begin, row_of(to.tokens, tokens));
+  for (const Chunk& chunk : chunks) {
+    const auto [sequence, begin, end] = chunk;
+    chunk.copy_tokens(row_of(to.tokens, tokens));
     std::iota(row_of(to.positions, tokens), row_of(to.positions, tokens + end - begin), begin);
-    std::copy_n(sequence->pages.data(),
-                std::min(std::ssize(sequence->pages), to.page_table.shape[1]),
+    const std::span pages = chunk.pages(0);
+    std::copy_n(pages.data(), std::min(std::ssize(pages), to.page_table.shape[1]),
                 row_of(to.page_table, sequences));
     *row_of(to.lengths, sequences) = end;
     tokens += end - begin;

@@ -10,8 +10,7 @@
 #include <span>
 #include <vector>
 
-#include "engine/request.h"
-#include "engine/scheduler.h"
+#include "engine/step.h"
 #include "engine/step_layout.h"
 #include "fulmen/engine.h"
 #include "kernels/params/sampling.h"
@@ -20,14 +19,6 @@
 #include "runtime/queue.h"
 
 namespace fulmen::engine {
-
-/// A token of the step whose logits are wanted.
-struct Query {
-  int token = 0;  ///< Counted through the step's chunks.
-  kernels::SamplingRow settings;
-  std::span<const kernels::TokenAdjustment> adjustments;
-  Mask mask;
-};
 
 class Runner {
  public:

@@ -1,131 +1,91 @@
 #include "engine/scheduler.h"
 
 #include <algorithm>
-#include <iterator>
-
-#include "core/text.h"
-#include "kernels/portable.h"
 
 namespace fulmen::engine {
+namespace {
 
-std::int64_t Scheduler::capacity() const {
-  return std::int64_t{options_.pages} * options_.page_size;
-}
+int tokens_left(const Sequence& sequence) { return sequence.size() - sequence.allocation.computed; }
 
-void Scheduler::check_fits(std::int64_t tokens) const {
-  if (tokens <= capacity()) return;
-  refuse("the request needs ", tokens, " tokens in the key/value cache, which holds ", capacity(),
-         "; shorten the prompt, lower max_tokens or enlarge the cache");
-}
-
-void Scheduler::add(Sequence& sequence) {
-  check_fits(std::ssize(sequence.tokens));
-  waiting_.push_back(&sequence);
-}
+}  // namespace
 
 void Scheduler::remove(Sequence& sequence) {
-  if (std::erase(running_, &sequence) == 0) std::erase(waiting_, &sequence);
-  release_pages(sequence);
+  const auto place = std::ranges::lower_bound(running_, &sequence, IsServedBefore());
+  if (place != running_.end() && *place == &sequence) running_.erase(place);
+  waiting_.erase(&sequence);
+  cache_.release(sequence);
 }
 
 std::vector<Chunk> Scheduler::schedule() {
+  for (Sequence* sequence : running_) cache_.commit(*sequence);
   std::vector<Chunk> step;
+  step.reserve(running_.size());
   int budget = options_.max_tokens;
-  // A prompt that outlasts the budget is the last to be admitted, so it delays no one's decode.
-  for (int i = 0; i < running() && budget > 0; ++i) {
-    Sequence& sequence = *running_[i];
-    if (sequence.computed == std::ssize(sequence.tokens)) continue;
-    if (make_room(sequence)) step.push_back(advance(sequence, budget));
-  }
-  while (budget > 0 && running() < options_.max_sequences && !waiting_.empty() &&
-         admit(*waiting_.front())) {
-    running_.push_back(waiting_.front());
-    waiting_.pop_front();
-    step.push_back(advance(*running_.back(), budget));
+  // A prompt leaves a token for each running sequence after it, so it delays no one's decode.
+  const auto budget_before = [&](int place) { return std::max(budget - (running() - place), 1); };
+  bool admits = true;
+  for (int place = 0; budget > 0; ++place) {
+    int count = 0;
+    if (Sequence* waiting = admits ? waiting_before(place) : nullptr) {
+      count = admit(*waiting, place, budget_before(place));
+      admits = count > 0;
+    }
+    if (place == running()) break;
+    Sequence& sequence = *running_[place];
+    if (count == 0) count = advance(sequence, budget_before(place + 1));
+    if (place == running()) break;
+    if (count == 0) continue;
+    budget -= count;
+    const int end = sequence.allocation.computed;
+    step.push_back({&sequence, end - count, end});
   }
   return step;
 }
 
-int Scheduler::pages_for(const Sequence& sequence) const {
-  return kernels::ceil_div(static_cast<int>(sequence.tokens.size()), options_.page_size);
-}
-
-Tokens Scheduler::page_tokens(const Sequence& sequence, int page) const {
-  return Tokens(sequence.tokens).subspan(page * options_.page_size, options_.page_size);
-}
-
-std::vector<PagePool::Match> Scheduler::cached_prefix(const Sequence& sequence) const {
-  std::vector<PagePool::Match> matches;
-  // No logits are wanted of a sequence whose last step is running, but no chunk may be empty.
-  const int reusable =
-      std::min(sequence.first_wanted, static_cast<int>(sequence.tokens.size()) - 1);
-  for (int page = 0; page < reusable / options_.page_size; ++page) {
-    const PrefixId before = matches.empty() ? kEmptyPrefix : matches.back().prefix;
-    const std::optional<PagePool::Match> match = pool_.find(before, page_tokens(sequence, page));
-    if (!match) break;
-    matches.push_back(*match);
+Sequence* Scheduler::waiting_before(int place) const {
+  for (Sequence* sequence : waiting_) {
+    if (place < running() && IsServedBefore()(running_[place], sequence)) break;
+    if (!sequence->is_paused) return sequence;
   }
-  return matches;
+  return nullptr;
 }
 
 /// The prefix is looked up only now, so nothing that is evicted while a sequence waits can harm it.
-bool Scheduler::admit(Sequence& sequence) {
-  const std::vector<PagePool::Match> matches = cached_prefix(sequence);
-  const auto already_held = std::ranges::count_if(
-      matches, [this](const PagePool::Match& match) { return pool_.is_held(match.page); });
-  if (pages_for(sequence) - already_held > pool_.available()) return false;
-
-  for (const PagePool::Match& match : matches) {
-    pool_.share(match.page);
-    sequence.pages.push_back(match.page);
-    sequence.prefix = match.prefix;
-    ++sequence.published;
-    sequence.computed += options_.page_size;
-  }
-  if (sequence.reused < 0) sequence.reused = sequence.computed;
-  return make_room(sequence);
-}
-
-/// False if the sequence itself had to give way.
-bool Scheduler::make_room(Sequence& sequence) {
-  while (std::ssize(sequence.pages) < pages_for(sequence)) {
-    if (pool_.available() > 0) {
-      sequence.pages.push_back(pool_.take());
-      continue;
+int Scheduler::admit(Sequence& sequence, int place, int budget) {
+  for (;; preempt_last()) {
+    if (running() < options_.max_sequences) {
+      cache_.match_prefix(sequence);
+      const int found = sequence.allocation.computed;
+      if (const int count = cache_.reserve(sequence, std::min(tokens_left(sequence), budget))) {
+        if (sequence.reused < 0) sequence.reused = found;
+        sequence.has_borrowed = sequence.has_borrowed || found > 0;
+        waiting_.erase(&sequence);
+        running_.insert(running_.begin() + place, &sequence);
+        return count;
+      }
+      cache_.release(sequence);
     }
-    const bool is_youngest = running_.back() == &sequence;
-    preempt_youngest();
-    if (is_youngest) return false;
+    if (place == running() || running_.back()->priority == sequence.priority) return 0;
   }
-  return true;
 }
 
-void Scheduler::preempt_youngest() {
-  release_pages(*running_.back());
-  waiting_.push_front(running_.back());
+int Scheduler::advance(Sequence& sequence, int budget) {
+  if (sequence.is_paused || tokens_left(sequence) == 0) return 0;
+  for (;;) {
+    if (const int count = cache_.reserve(sequence, std::min(tokens_left(sequence), budget))) {
+      return count;
+    }
+    const bool is_last = running_.back() == &sequence;
+    preempt_last();
+    if (is_last) return 0;
+  }
+}
+
+void Scheduler::preempt_last() {
+  cache_.release(*running_.back());
+  waiting_.insert(running_.back());
   running_.pop_back();
   ++preemptions_;
-}
-
-/// Last page first, so that a prefix is evicted from its end.
-void Scheduler::release_pages(Sequence& sequence) {
-  for (; !sequence.pages.empty(); sequence.pages.pop_back()) pool_.release(sequence.pages.back());
-  sequence.computed = sequence.published = 0;
-  sequence.prefix = kEmptyPrefix;
-}
-
-Chunk Scheduler::advance(Sequence& sequence, int& budget) {
-  const int begin = sequence.computed;
-  const int count = std::min(static_cast<int>(sequence.tokens.size()) - begin, budget);
-  budget -= count;
-  sequence.computed += count;
-  if (options_.prefix_caching) {
-    const int known = sequence.computed - (sequence.tokens[sequence.computed - 1] < 0 ? 1 : 0);
-    for (int& i = sequence.published; i < known / options_.page_size; ++i) {
-      sequence.prefix = pool_.publish(sequence.pages[i], sequence.prefix, page_tokens(sequence, i));
-    }
-  }
-  return {&sequence, begin, sequence.computed};
 }
 
 }  // namespace fulmen::engine

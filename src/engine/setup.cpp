@@ -192,7 +192,6 @@ void load_model(const std::filesystem::path& folder, const EngineOptions& option
   const Json config = Json::read(folder / "config.json");
   const models::Loader load = models::loader_for(config);
   info.model_type = config.at("model_type").text();
-  setup.defaults = checkpoint::read_generation_config(folder, config);
   models::Weights::Options loading;
   choose_quantization(folder, config, options, loading, info);
 
@@ -215,7 +214,7 @@ void load_model(const std::filesystem::path& folder, const EngineOptions& option
 
   info.weight_bytes = setup.weights->bytes();
   info.vocab_size = setup.model.shape.vocabulary;
-  std::erase_if(setup.defaults.eos_tokens, [&](int token) { return token >= info.vocab_size; });
+  setup.defaults = checkpoint::read_generation_config(folder, config, info.vocab_size, options);
   info.eos_token_ids = setup.defaults.eos_tokens;
 }
 
@@ -258,11 +257,6 @@ Setup set_up(const std::filesystem::path& folder, const EngineOptions& options) 
                   .context = info.max_model_len,
                   .cache_tokens = cache_tokens,
                   .max_logprobs = std::min(most_logprobs, shape.vocabulary)};
-  setup.scheduler = {.pages = info.pages,
-                     .page_size = options.block_size,
-                     .max_sequences = options.max_num_seqs,
-                     .max_tokens = options.max_num_batched_tokens,
-                     .prefix_caching = options.enable_prefix_caching};
   setup.runs_ahead = options.async_scheduling.value_or(info.device != Device::cpu());
   return setup;
 }

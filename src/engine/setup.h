@@ -5,8 +5,8 @@
 #include <memory>
 
 #include "checkpoint/generation_config.h"
+#include "engine/kv_cache/layout.h"
 #include "engine/request.h"
-#include "engine/scheduler.h"
 #include "fulmen/engine.h"
 #include "models/decoder.h"
 #include "models/model.h"
@@ -23,7 +23,7 @@ struct Setup {
   models::Model model;
   checkpoint::GenerationConfig defaults;
   models::DecoderOptions decoder;
-  SchedulerOptions scheduler;
+  CacheLayout cache;
   RequestLimits limits;
   EngineInfo info;
   bool runs_ahead = false;

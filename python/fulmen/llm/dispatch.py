@@ -76,6 +76,8 @@ class Dispatcher:
                 outputs = [
                     OutputProcessor(i, ids, params, self._tokenizer) for i in range(params.n)
                 ]
+                for output in outputs:  # Only the request's first update has them.
+                    output.completion.prompt_logprobs = outputs[0].completion.prompt_logprobs
                 request = self._open[request_id] = Request(request_id, outputs, streamed, listener)
             except BaseException:
                 self._drop(request_id)
@@ -97,7 +99,7 @@ class Dispatcher:
                 output = request.outputs[index]
                 if output.completion.finish_reason:  # A later step ran before its stop was seen.
                     continue
-                delta = output.process(*update[2:])
+                delta = output.process(*update[2:7])
                 request.deliver(delta)
                 if delta.finish_reason is None:
                     continue
@@ -148,7 +150,7 @@ class Dispatcher:
                 if self._stepper == thread:
                     self._stepper = None
                     self._changed.notify_all()
-        if any(update[-1] == "error" for update in updates):
+        if any(update[6] == "error" for update in updates):
             message = "a completion ended early: its logits were not finite, or all were banned"
             warnings.warn(message, RuntimeWarning, stacklevel=4)
 

@@ -110,7 +110,7 @@ class GrammarMatchers:
             if not self._matchers:
                 return
         moved = []
-        for request, index, token, *_, finish_reason in updates:
+        for request, index, token, *_, finish_reason, _ in updates:
             matchers = self._matchers.get(request)
             if matchers and token is not None and finish_reason is None:
                 matchers[index].consume_token(token)

@@ -12,7 +12,8 @@ using testing::ElementsAre;
 GenerationConfig generation_config(const char* text, const char* config = "{}") {
   const Folder folder;
   if (text != nullptr) folder.write("generation_config.json", text);
-  return checkpoint::read_generation_config(folder.path(), Json::parse(config, "config.json"));
+  return checkpoint::read_generation_config(folder.path(), Json::parse(config, "config.json"), 100,
+                                            {});
 }
 
 TEST(Json, ErrorsNameTheFileAndTheSetting) {

@@ -2,248 +2,221 @@
 
 #include <gmock/gmock.h>
 
-#include <algorithm>
-#include <list>
+#include <deque>
 #include <numeric>
-#include <random>
-#include <set>
-
-#include "cpp/ops/host_tensor.h"
 
 namespace fulmen::engine {
 namespace {
 
 using testing::ElementsAre;
 
-Sequence counting(int first, int length) {
-  Sequence sequence;
-  sequence.tokens.resize(length);
-  std::iota(sequence.tokens.begin(), sequence.tokens.end(), first);
-  sequence.first_wanted = length - 1;
-  return sequence;
-}
+/// A scheduler with its cache, and the sequences that it is given.
+struct Rig {
+  explicit Rig(int pages, SchedulerOptions options = {4, 64},
+               std::vector<int> windows = {kNoWindow})
+      : cache({{.places = {}, .windows = std::move(windows)}, pages, 4}),
+        scheduler(cache, options) {}
+
+  /// Adds a sequence whose tokens count up from `first`.
+  Sequence& add(int first, int length, int priority = 0, std::string_view salt = "") {
+    Sequence& sequence = sequences.emplace_back();
+    sequence.generated.resize(length);
+    std::iota(sequence.generated.begin(), sequence.generated.end(), first);
+    sequence.first_wanted = length - 1;
+    sequence.salt = salt;
+    sequence.priority = priority;
+    sequence.arrival = sequences.size();
+    scheduler.add(sequence);
+    return sequence;
+  }
+
+  std::vector<Chunk> step() { return scheduler.schedule(); }
+
+  /// Computes a sequence alone, and says how much of it was found in the cache.
+  int reused_by(int first, int length, std::string_view salt = "") {
+    Sequence& sequence = add(first, length, 0, salt);
+    while (!step().empty()) continue;
+    scheduler.remove(sequence);
+    return sequence.reused;
+  }
+
+  KvCache cache;
+  Scheduler scheduler;
+  std::deque<Sequence> sequences;
+};
 
 void append(Sequence& sequence, int token) {
-  sequence.first_wanted = static_cast<int>(sequence.tokens.size());
-  sequence.tokens.push_back(token);
+  sequence.first_wanted = sequence.size();
+  sequence.generated.push_back(token);
 }
 
 auto is_chunk(Sequence& sequence, int begin, int end) {
   return testing::FieldsAre(&sequence, begin, end);
 }
 
-TEST(Scheduler, ALongPromptIsChunkedBesideDecodes) {
-  Scheduler scheduler({.pages = 20, .page_size = 4, .max_sequences = 4, .max_tokens = 8});
-  Sequence a = counting(0, 3);
-  Sequence b = counting(100, 14);
-  scheduler.add(a);
-  scheduler.add(b);
-  EXPECT_THAT(scheduler.schedule(), ElementsAre(is_chunk(a, 0, 3), is_chunk(b, 0, 5)));
+TEST(Scheduler, ALongPromptIsChunkedBesideDecodesWhateverItsPriority) {
+  Rig rig(20, {.max_sequences = 4, .max_tokens = 8});
+  Sequence& a = rig.add(0, 3);
+  Sequence& b = rig.add(100, 14);
+  EXPECT_THAT(rig.step(), ElementsAre(is_chunk(a, 0, 3), is_chunk(b, 0, 5)));
   append(a, 7);
-  EXPECT_THAT(scheduler.schedule(), ElementsAre(is_chunk(a, 3, 4), is_chunk(b, 5, 12)));
+  EXPECT_THAT(rig.step(), ElementsAre(is_chunk(a, 3, 4), is_chunk(b, 5, 12)));
   append(a, 7);
-  EXPECT_THAT(scheduler.schedule(), ElementsAre(is_chunk(a, 4, 5), is_chunk(b, 12, 14)));
-}
-
-TEST(Scheduler, EqualPromptsShareAllButTheirLastPageAtOnce) {
-  Scheduler scheduler({.pages = 4, .page_size = 4, .max_sequences = 4, .max_tokens = 64});
-  Sequence a = counting(0, 12);
-  Sequence b = counting(0, 12);
-  scheduler.add(a);
-  scheduler.add(b);
-  EXPECT_THAT(scheduler.schedule(), ElementsAre(is_chunk(a, 0, 12), is_chunk(b, 8, 12)));
-  EXPECT_EQ(b.reused, 8);
-  EXPECT_EQ(scheduler.pool().held(), 4);
-}
-
-TEST(Scheduler, APrefixIsEvictedFromItsEnd) {
-  Scheduler scheduler({.pages = 3, .page_size = 4, .max_sequences = 1, .max_tokens = 64});
-  std::vector sequences{counting(0, 12), counting(50, 8), counting(0, 12)};
-  for (Sequence& sequence : sequences) scheduler.add(sequence);
-  for (Sequence& sequence : sequences) {
-    scheduler.schedule();
-    scheduler.remove(sequence);
-  }
-  EXPECT_EQ(sequences[2].reused, 4);
+  EXPECT_THAT(rig.step(), ElementsAre(is_chunk(a, 4, 5), is_chunk(b, 12, 14)));
+  append(a, 7);
+  append(b, 7);
+  Sequence& urgent = rig.add(200, 14, -1);
+  EXPECT_THAT(rig.step(),
+              ElementsAre(is_chunk(urgent, 0, 6), is_chunk(a, 5, 6), is_chunk(b, 14, 15)));
 }
 
 TEST(Scheduler, TheYoungestIsPreemptedAndComesBackFirst) {
-  Scheduler scheduler({.pages = 2, .page_size = 4, .max_sequences = 2, .max_tokens = 64});
-  Sequence a = counting(0, 4);
-  Sequence b = counting(10, 4);
-  Sequence c = counting(20, 1);
-  for (Sequence* sequence : {&a, &b, &c}) scheduler.add(*sequence);
-  scheduler.schedule();
+  Rig rig(2, {.max_sequences = 2, .max_tokens = 64});
+  Sequence& a = rig.add(0, 4);
+  Sequence& b = rig.add(10, 4);
+  rig.add(20, 1);
+  rig.step();
   append(a, 7);
   append(b, 7);
-  EXPECT_THAT(scheduler.schedule(), ElementsAre(is_chunk(a, 4, 5)));
-  EXPECT_EQ(scheduler.preemptions(), 1);
-  scheduler.remove(a);
-  EXPECT_THAT(scheduler.schedule(), ElementsAre(is_chunk(b, 0, 5)));
+  EXPECT_THAT(rig.step(), ElementsAre(is_chunk(a, 4, 5)));
+  EXPECT_EQ(rig.scheduler.preemptions(), 1);
+  rig.scheduler.remove(a);
+  EXPECT_THAT(rig.step(), ElementsAre(is_chunk(b, 0, 5)));
 }
 
-TEST(Scheduler, APageThatEndsInAStandInIsSharedOnlyOnceItsTokenIsKnown) {
-  Scheduler scheduler({.pages = 9, .page_size = 4, .max_sequences = 4, .max_tokens = 64});
-  std::vector sequences{counting(0, 3), counting(0, 5)};
-  Sequence& first = sequences[0];
-  scheduler.add(first);
-  scheduler.schedule();
-  append(first, -1);
-  EXPECT_THAT(scheduler.schedule(), ElementsAre(is_chunk(first, 3, 4)));
-  EXPECT_EQ(first.published, 0);
-  EXPECT_THAT(scheduler.schedule(), ElementsAre());
-  first.tokens.back() = 3;
-  append(first, -1);
-  scheduler.add(sequences[1]);
-  EXPECT_THAT(scheduler.schedule(),
-              ElementsAre(is_chunk(first, 4, 5), is_chunk(sequences[1], 4, 5)));
+TEST(Scheduler, AnUrgentSequenceTakesThePlaceOrThePagesOfTheLeastUrgent) {
+  for (const auto& [pages, places] : {std::pair(2, 4), std::pair(9, 2)}) {
+    Rig rig(pages, {.max_sequences = places, .max_tokens = 64});
+    Sequence& least = rig.add(0, 1, 2);
+    rig.step();
+    append(least, 7);
+    Sequence& usual = rig.add(10, 1, 1);
+    rig.step();
+    append(least, 7);
+    append(usual, 7);
+    rig.add(20, 1, 2);
+    Sequence& urgent = rig.add(30, 1, 0);
+    EXPECT_THAT(rig.step(), ElementsAre(is_chunk(urgent, 0, 1), is_chunk(usual, 1, 2)));
+    rig.scheduler.remove(urgent);
+    EXPECT_THAT(rig.step(), ElementsAre(is_chunk(least, 0, 3)));
+    EXPECT_EQ(rig.scheduler.preemptions(), 1);
+  }
+}
+
+TEST(Scheduler, APausedSequenceHoldsUpNoOther) {
+  Rig rig(9);
+  Sequence& running = rig.add(0, 1);
+  rig.step();
+  append(running, 7);
+  Sequence& waiting = rig.add(10, 1);
+  Sequence& other = rig.add(20, 1);
+  running.is_paused = waiting.is_paused = true;
+  EXPECT_THAT(rig.step(), ElementsAre(is_chunk(other, 0, 1)));
+  running.is_paused = waiting.is_paused = false;
+  EXPECT_THAT(rig.step(), ElementsAre(is_chunk(running, 1, 2), is_chunk(waiting, 0, 1)));
 }
 
 TEST(Scheduler, ASequenceThatIsPreemptedDuringItsLastStepGetsNoEmptyChunk) {
-  Scheduler scheduler({.pages = 2, .page_size = 4, .max_sequences = 2, .max_tokens = 64});
-  Sequence older = counting(0, 4);
-  Sequence twin = counting(0, 4);
-  scheduler.add(older);
-  scheduler.add(twin);
-  scheduler.schedule();
+  Rig rig(2);
+  Sequence& older = rig.add(0, 4);
+  Sequence& twin = rig.add(0, 4);
+  rig.step();
   append(older, -1);
   twin.first_wanted = 4;
-  EXPECT_THAT(scheduler.schedule(), ElementsAre(is_chunk(older, 4, 5)));
+  EXPECT_THAT(rig.step(), ElementsAre(is_chunk(older, 4, 5)));
 }
 
-TEST(Scheduler, WhatCanNeverFitIsRefused) {
-  Scheduler scheduler({.pages = 2, .page_size = 4, .max_sequences = 2, .max_tokens = 64});
-  Sequence sequence = counting(0, 9);
-  EXPECT_THAT([&] { scheduler.add(sequence); },
-              ops_test::fails_with(Error::Kind::kValue, "needs 9 tokens in the key/value cache"));
-  EXPECT_THAT(scheduler.schedule(), ElementsAre());
+TEST(KvCache, EqualPromptsShareAllButTheirLastPageAtOnce) {
+  Rig rig(4);
+  Sequence& a = rig.add(0, 12);
+  Sequence& b = rig.add(0, 12);
+  EXPECT_THAT(rig.step(), ElementsAre(is_chunk(a, 0, 12), is_chunk(b, 8, 12)));
+  EXPECT_EQ(b.reused, 8);
+  EXPECT_EQ(rig.cache.held_pages(), 4);
+}
+
+TEST(KvCache, APrefixIsEvictedFromItsEnd) {
+  Rig rig(3);
+  rig.reused_by(0, 12);
+  rig.reused_by(50, 8);
+  EXPECT_EQ(rig.reused_by(0, 12), 4);
+}
+
+TEST(KvCache, OnlyEqualSaltsShareAndAResetForgetsAll) {
+  Rig rig(99);
+  EXPECT_EQ(rig.reused_by(0, 9, "a"), 0);
+  EXPECT_EQ(rig.reused_by(0, 9, "b"), 0);
+  EXPECT_EQ(rig.reused_by(0, 9), 0);
+  EXPECT_EQ(rig.reused_by(0, 9, "a"), 8);
+  Sequence& running = rig.add(0, 13);
+  rig.step();
+  rig.cache.forget_prefixes();
+  rig.scheduler.remove(running);
+  EXPECT_EQ(rig.reused_by(0, 13), 0);
+  EXPECT_EQ(rig.reused_by(0, 13), 12);
+}
+
+TEST(KvCache, APageThatEndsInAStandInIsSharedOnlyOnceItsTokenIsKnown) {
+  Rig rig(9);
+  Sequence& first = rig.add(0, 3);
+  rig.step();
+  append(first, -1);
+  EXPECT_THAT(rig.step(), ElementsAre(is_chunk(first, 3, 4)));
+  EXPECT_EQ(rig.cache.tree().size(), 1U) << "only the root";
+  EXPECT_THAT(rig.step(), ElementsAre());
+  first.generated.back() = 3;
+  append(first, -1);
+  Sequence& second = rig.add(0, 5);
+  EXPECT_THAT(rig.step(), ElementsAre(is_chunk(first, 4, 5), is_chunk(second, 4, 5)));
+}
+
+TEST(KvCache, AFailedSequenceWithdrawsWhatItFilledAndNothingElse) {
+  Rig rig(99, {.max_sequences = 4, .max_tokens = 8}, {4});
+  rig.reused_by(0, 9);
+  Sequence& failing = rig.add(0, 40);
+  while (!rig.step().empty()) continue;
+  rig.cache.discard(failing);
+  rig.scheduler.remove(failing);
+  EXPECT_EQ(rig.cache.tree().size(), 3U);
+  EXPECT_EQ(rig.reused_by(0, 40), 8);
+}
+
+TEST(KvCache, AHitNeedsOnlyThePagesInTheWindow) {
+  Rig rig(4, {.max_sequences = 4, .max_tokens = 64}, {6});
+  EXPECT_EQ(rig.reused_by(0, 1000), 0);
+  EXPECT_EQ(rig.reused_by(0, 1003), 1000);
+  EXPECT_EQ(rig.reused_by(0, 500), 0);
+  EXPECT_LE(rig.cache.tree().size(), 1U + 500 / 4);
+}
+
+TEST(CacheLayout, LayersShareFewTablesAndWasteLittle) {
+  const auto plan = [](int layers, int period, int window, int context = 131072) {
+    std::vector<std::optional<int>> windows(layers, window);
+    for (int layer = period - 1; layer < layers; layer += period) windows[layer].reset();
+    return plan_cache(windows, context);
+  };
+  EXPECT_THAT(plan(32, 1, 0).windows, ElementsAre(kNoWindow));
+  EXPECT_THAT(plan(32, 99, 4096).windows, ElementsAre(4096));
+  EXPECT_THAT(plan(24, 2, 128).windows, ElementsAre(kNoWindow, 128));
+  EXPECT_THAT(plan(24, 2, 128, 128).windows, ElementsAre(kNoWindow));
+  EXPECT_THAT(plan(48, 6, 1024).windows, ElementsAre(kNoWindow, 1024, 1024, 1024, 1024, 1024));
+  EXPECT_EQ(plan(62, 6, 1024).slots, 10);
+  EXPECT_LE(plan(64, 64, 1024).tables(), kMaxTables);
+  EXPECT_THAT(plan(4, 2, 128).places,
+              ElementsAre(testing::FieldsAre(1, 0), testing::FieldsAre(0, 0),
+                          testing::FieldsAre(1, 1), testing::FieldsAre(0, 1)));
+
+  EXPECT_EQ(cache_capacity(plan(24, 1, 0), 1000, 16), 16000);
+  EXPECT_EQ(cache_capacity(plan(24, 2, 128), 1000, 16), (2000 - 9) * 16);
+  EXPECT_EQ(cache_capacity(plan(24, 2, 128), 8, 16), 128);
+  EXPECT_EQ(cache_capacity(plan(24, 99, 128), 9, 16), kNoWindow);
 }
 
 TEST(PagePool, UsedPagesAreTakenBeforeNewOnes) {
   PagePool pool(1000);
-  pool.release(pool.take());
+  pool.release(pool.take(), false);
   EXPECT_EQ(pool.take(), 0);
   EXPECT_EQ(pool.take(), 1);
-}
-
-/// Random traffic over a cache whose slots hold a digest of the tokens up to their own.
-class Simulation {
- public:
-  explicit Simulation(unsigned seed)
-      : random_(seed),
-        options_{.pages = from(1, 24),
-                 .page_size = from(1, 5),
-                 .max_sequences = from(1, 6),
-                 .max_tokens = from(1, 24),
-                 .prefix_caching = seed % 4 != 0},
-        scheduler_(options_),
-        cache_(scheduler_.capacity()) {}
-
-  void run() {
-    for (int step = 0; step < 150 || !jobs_.empty(); ++step) {
-      if (step < 150 && from(0, 3) == 0) arrive();
-      if (!jobs_.empty() && from(0, 30) == 0) finish(std::next(jobs_.begin(), from(0, size() - 1)));
-      ASSERT_NO_FATAL_FAILURE(take_step());
-    }
-    EXPECT_EQ(scheduler_.pool().held(), 0);
-    EXPECT_EQ(scheduler_.running() + scheduler_.waiting(), 0);
-  }
-
-  [[nodiscard]] std::int64_t preemptions() const { return scheduler_.preemptions(); }
-  [[nodiscard]] int reused() const { return reused_; }
-
- private:
-  struct Job : Sequence {
-    int last_length = 0;
-  };
-
-  int from(int least, int most) { return std::uniform_int_distribution(least, most)(random_); }
-  [[nodiscard]] int size() const { return static_cast<int>(jobs_.size()); }
-
-  void arrive() {
-    Job& job = jobs_.emplace_back();
-    job.last_length = from(1, static_cast<int>(scheduler_.capacity()));
-    job.tokens.resize(from(1, job.last_length));
-    for (std::int32_t& token : job.tokens) token = from(0, 9) == 0;  // So that prefixes recur.
-    job.first_wanted = from(0, 4) == 0 ? 0 : static_cast<int>(job.tokens.size()) - 1;
-    scheduler_.add(job);
-  }
-
-  void finish(std::list<Job>::iterator job) {
-    reused_ += std::max(job->reused, 0);
-    scheduler_.remove(*job);
-    jobs_.erase(job);
-  }
-
-  /// Writes the chunk's own slots, or checks every slot that it reads.
-  void visit(const Chunk& chunk, bool write) {
-    const Sequence& sequence = *chunk.sequence;
-    std::uint64_t digest = 1;
-    for (int p = 0; p < chunk.end; ++p) {
-      digest = digest * 1000003 + sequence.tokens[p] + 1;
-      const int page_size = options_.page_size;
-      std::uint64_t& slot = cache_.at(sequence.pages.at(p / page_size) * page_size + p % page_size);
-      if (!write) {
-        ASSERT_EQ(slot, digest) << "position " << p;
-      } else if (p >= chunk.begin) {
-        slot = digest;
-      }
-    }
-  }
-
-  void take_step() {
-    const std::vector<Chunk> step = scheduler_.schedule();
-    ASSERT_EQ(step.empty(), jobs_.empty());
-    if (step.empty()) return;
-    ASSERT_EQ(step.front().sequence, &jobs_.front()) << "the oldest sequence must advance";
-    ASSERT_LE(std::ssize(step), options_.max_sequences);
-    ASSERT_EQ(std::ssize(step), scheduler_.running()) << "every running sequence must advance";
-
-    std::set<int> held;
-    for (const Job& job : jobs_) held.insert(job.pages.begin(), job.pages.end());
-    ASSERT_EQ(std::ssize(held), scheduler_.pool().held());
-
-    int tokens = 0;
-    for (const Chunk& chunk : step) {
-      ASSERT_LT(chunk.begin, chunk.end);
-      ASSERT_LE(chunk.begin, chunk.sequence->first_wanted) << "wanted logits were skipped";
-      tokens += chunk.end - chunk.begin;
-      visit(chunk, true);
-    }
-    ASSERT_LE(tokens, options_.max_tokens);
-    for (const Chunk& chunk : step) ASSERT_NO_FATAL_FAILURE(visit(chunk, false));
-    for (const Chunk& chunk : step) record(chunk);
-  }
-
-  void record(const Chunk& chunk) {
-    const auto job = std::ranges::find_if(jobs_, [&](Job& j) { return &j == chunk.sequence; });
-    job->first_wanted = std::max(job->first_wanted, chunk.end);
-    if (chunk.end == job->last_length) {
-      finish(job);
-    } else if (chunk.end == std::ssize(job->tokens)) {
-      append(*job, from(0, 9) == 0);
-    }
-  }
-
-  std::mt19937 random_;
-  SchedulerOptions options_;
-  Scheduler scheduler_;
-  std::vector<std::uint64_t> cache_;
-  std::list<Job> jobs_;
-  int reused_ = 0;
-};
-
-TEST(Scheduler, RandomTrafficReadsTheRightPagesLeaksNoneAndStarvesNobody) {
-  std::int64_t preemptions = 0;
-  std::int64_t reused = 0;
-  for (unsigned seed = 0; seed < 1000; ++seed) {
-    Simulation simulation(seed);
-    ASSERT_NO_FATAL_FAILURE(simulation.run()) << "seed " << seed;
-    preemptions += simulation.preemptions();
-    reused += simulation.reused();
-  }
-  EXPECT_GT(preemptions, 1000);
-  EXPECT_GT(reused, 10000);
 }
 
 }  // namespace

@@ -1,0 +1,207 @@
+#include "engine/kv_cache/kv_cache.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <utility>
+
+#include "kernels/portable.h"
+
+namespace fulmen::engine {
+
+KvCache::KvCache(CacheOptions options)
+    : options_(std::move(options)), pool_(options_.pages * options_.layout.tables()) {}
+
+void KvCache::match_prefix(Sequence& sequence) {
+  const int tables = options_.layout.tables();
+  Allocation& own = sequence.allocation;
+  own.tables.resize(tables);
+  if (!options_.prefix_caching) return;
+
+  // No logits are wanted of a sequence whose last step is running, but no chunk may be empty.
+  const int reusable =
+      sequence.may_borrow ? std::min(sequence.first_wanted, sequence.size() - 1) : 0;
+  const std::vector<Node*> path = find_path(sequence, reusable / options_.page_size);
+  std::array<int, kMaxTables> after_gap{};
+  int matched = 0;
+  for (int end = 1; end <= std::ssize(path); ++end) {
+    bool is_whole = true;
+    for (int table = 0; table < tables; ++table) {
+      if (path[end - 1]->pages[table] == kNoPage) after_gap[table] = end;
+      is_whole = is_whole && after_gap[table] <= first_page_seen(table, end * options_.page_size);
+    }
+    if (is_whole) matched = end;
+  }
+
+  own.computed = matched * options_.page_size;
+  own.path.push_back(&tree_.hold(nullptr, std::string(sequence.salt)));
+  for (int index = 0; index < matched; ++index) {
+    PrefixTree::hold(*own.path.emplace_back(path[index]));
+  }
+  for (int table = 0; table < tables; ++table) {
+    auto& [pages, first] = own.tables[table];
+    first = first_page_seen(table, own.computed);
+    pages.assign(first, kNoPage);
+    for (int index = first; index < matched; ++index) {
+      pool_.share(pages.emplace_back(path[index]->pages[table]));
+    }
+  }
+}
+
+int KvCache::reserve(Sequence& sequence, int tokens) {
+  Allocation& own = sequence.allocation;
+  const int begin = own.computed;
+  int end = begin + tokens;
+  if (pages_missing(sequence, end) > 0) {
+    if (pages_missing(sequence, begin + 1) > pool_.available()) return 0;
+    while (pages_missing(sequence, end) > pool_.available())
+      end -= (end - 1) % options_.page_size + 1;
+    for (int table = 0; table < options_.layout.tables(); ++table) {
+      std::vector<std::int32_t>& pages = own.tables[table].pages;
+      const int needed = pages_needed(sequence, table, end);
+      while (std::ssize(pages) < needed) pages.push_back(take_page(sequence, table));
+    }
+  }
+  own.computed = end;
+  if (options_.prefix_caching) publish_known_pages(sequence);
+  return end - begin;
+}
+
+void KvCache::commit(Sequence& sequence) {
+  Allocation& own = sequence.allocation;
+  for (int table = 0; table < options_.layout.tables(); ++table) {
+    const int seen = first_page_seen(table, own.computed);
+    for (int& index = own.tables[table].first; index < seen; ++index) {
+      give_up_page(sequence, table, index, true);
+    }
+  }
+}
+
+void KvCache::release(Sequence& sequence) { give_up_all(sequence, true); }
+
+void KvCache::discard(Sequence& sequence) {
+  give_up_all(sequence, false);
+  std::vector<int> own;  // Withdrawing one may delete nodes of the path.
+  for (const Node* node : find_path(sequence, sequence.size() / options_.page_size)) {
+    for (const int page : node->pages) {
+      if (page != kNoPage && pages_[page].author == sequence.arrival) own.push_back(page);
+    }
+  }
+  for (const int page : own) withdraw(page);
+}
+
+int KvCache::first_page_seen(int table, int position) const {
+  const int window = options_.layout.windows[table];
+  return position < window ? 0 : (position - window + 1) / options_.page_size;
+}
+
+/// To compute the positions before `end`. A table starts with all the pages that it will keep, so
+/// that a prompt which is admitted can be finished.
+int KvCache::pages_needed(const Sequence& sequence, int table, int end) const {
+  const std::int64_t kept = std::int64_t{options_.layout.windows[table]} + options_.page_size - 1;
+  return kernels::ceil_div(static_cast<int>(std::clamp<std::int64_t>(kept, end, sequence.size())),
+                           options_.page_size);
+}
+
+int KvCache::pages_missing(const Sequence& sequence, int end) const {
+  int missing = 0;
+  for (int table = 0; table < options_.layout.tables(); ++table) {
+    const auto taken = static_cast<int>(sequence.allocation.tables[table].pages.size());
+    missing += std::max(pages_needed(sequence, table, end) - taken, 0);
+  }
+  return missing;
+}
+
+std::string KvCache::edge_of(const Sequence& sequence, int index) const {
+  std::string edge(options_.page_size * sizeof(std::int32_t), '\0');
+  for (int i = 0; i < options_.page_size; ++i) {
+    const std::int32_t token = sequence.token(index * options_.page_size + i);
+    std::memcpy(&edge[i * sizeof(token)], &token, sizeof(token));
+  }
+  return edge;
+}
+
+std::vector<KvCache::Node*> KvCache::find_path(const Sequence& sequence, int pages) {
+  std::vector<Node*> path;
+  Node* node = tree_.find(nullptr, std::string(sequence.salt));
+  for (int index = 0; index < pages && node != nullptr; ++index) {
+    node = tree_.find(node, edge_of(sequence, index));
+    if (node != nullptr) path.push_back(node);
+  }
+  return path;
+}
+
+int KvCache::take_page(const Sequence& sequence, int table) {
+  const int page = pool_.take();
+  if (page == std::ssize(pages_)) pages_.emplace_back();
+  unlink(page);
+  pages_[page] = {.author = sequence.arrival, .table = table};
+  return page;
+}
+
+void KvCache::publish_known_pages(Sequence& sequence) {
+  Allocation& own = sequence.allocation;
+  const int known = own.computed - (sequence.token(own.computed - 1) < 0 ? 1 : 0);
+  for (auto index = static_cast<int>(own.path.size()) - 1;
+       (index + 1) * options_.page_size <= known; ++index) {
+    Node& node = *own.path.emplace_back(&tree_.hold(own.path.back(), edge_of(sequence, index)));
+    for (int table = 0; table < options_.layout.tables(); ++table) {
+      const int page = own.tables[table].pages[index];
+      if (page != kNoPage && node.pages[table] == kNoPage) link(page, node);
+    }
+  }
+}
+
+/// A page that was filled while an equal one could be found takes that one's place, unless it is in
+/// use. The other may have been evicted since, is due to be sooner, or is why this one was filled.
+void KvCache::give_up_page(Sequence& sequence, int table, int index, bool republishes) {
+  Allocation& own = sequence.allocation;
+  const int page = std::exchange(own.tables[table].pages[index], kNoPage);
+  if (republishes && index + 1 < std::ssize(own.path) && pages_[page].author == sequence.arrival) {
+    Node& node = *own.path[index + 1];
+    if (const int other = node.pages[table]; other != kNoPage && !pool_.is_held(other)) {
+      withdraw(other);
+    }
+    if (node.pages[table] == kNoPage) link(page, node);
+  }
+  pool_.release(page, pages_[page].node != nullptr);
+}
+
+/// Last page first, so that a prefix is evicted from its end.
+void KvCache::give_up_all(Sequence& sequence, bool republishes) {
+  Allocation& own = sequence.allocation;
+  if (own.tables.empty()) return;
+  // The first table has the widest window, and so the most pages.
+  for (auto index = static_cast<int>(own.tables.front().pages.size()) - 1; index >= 0; --index) {
+    for (int table = 0; table < options_.layout.tables(); ++table) {
+      const std::vector<std::int32_t>& pages = own.tables[table].pages;
+      if (index < std::ssize(pages) && pages[index] != kNoPage) {
+        give_up_page(sequence, table, index, republishes);
+      }
+    }
+  }
+  for (Node* node : own.path) tree_.release(*node);
+  own = {};
+}
+
+void KvCache::link(int page, Node& node) {
+  node.pages[pages_[page].table] = page;
+  pages_[page].node = &node;
+  PrefixTree::hold(node);
+}
+
+void KvCache::unlink(int page) {
+  Node* node = std::exchange(pages_[page].node, nullptr);
+  if (node == nullptr) return;
+  node->pages[pages_[page].table] = kNoPage;
+  tree_.release(*node);
+}
+
+/// Unlinks a findable page, and frees it if it was idle.
+void KvCache::withdraw(int page) {
+  unlink(page);
+  pool_.share(page);
+  pool_.release(page, false);
+}
+
+}  // namespace fulmen::engine

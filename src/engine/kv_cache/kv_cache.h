@@ -1,0 +1,78 @@
+// Decides in which pages each sequence's keys and values lie. It touches no tensors.
+//
+// A page can be found by its tokens from the moment that a step is due to fill it, so equal prompts
+// share pages within a step. Steps run in order, so a page may be given away as soon as the last
+// step that reads it has been queued.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "engine/kv_cache/layout.h"
+#include "engine/kv_cache/page_pool.h"
+#include "engine/kv_cache/prefix_tree.h"
+#include "engine/kv_cache/sequence.h"
+
+namespace fulmen::engine {
+
+struct CacheOptions {
+  CacheLayout layout = {};
+  int pages = 0;  ///< For each table. All are in one pool.
+  int page_size = 0;
+  bool prefix_caching = true;
+};
+
+class KvCache {
+ public:
+  explicit KvCache(CacheOptions options);
+
+  /// Starts a sequence from the longest prefix for which every table has the pages in its window.
+  void match_prefix(Sequence& sequence);
+  /// Takes pages for as many of the next `tokens` as there is room for, counts them as computed,
+  /// and says how many they are. It takes what the rest of the sequence is sure to need too.
+  int reserve(Sequence& sequence, int tokens);
+  /// The step with the reserved tokens has been queued: frees what no later token sees.
+  void commit(Sequence& sequence);
+  /// Gives up all pages. They stay findable until they are needed for something else.
+  void release(Sequence& sequence);
+  /// The same for a sequence that has failed: no page that it ever filled stays findable.
+  void discard(Sequence& sequence);
+
+  /// Nothing that has been computed, or that running sequences will compute, is found again.
+  void forget_prefixes() { tree_.cut_roots(); }
+
+  [[nodiscard]] int held_pages() const { return pool_.held(); }
+  [[nodiscard]] const PrefixTree& tree() const { return tree_; }
+
+ private:
+  using Node = PrefixTree::Node;
+
+  struct Page {
+    std::uint64_t author = 0;  ///< The arrival of the sequence that filled it.
+    int table = 0;
+    Node* node = nullptr;  ///< Where it can be found.
+  };
+
+  [[nodiscard]] int first_page_seen(int table, int position) const;
+  [[nodiscard]] int pages_needed(const Sequence& sequence, int table, int end) const;
+  [[nodiscard]] int pages_missing(const Sequence& sequence, int end) const;
+  [[nodiscard]] std::string edge_of(const Sequence& sequence, int index) const;
+  /// As far as the tree has the first `pages` of the sequence, without the root.
+  std::vector<Node*> find_path(const Sequence& sequence, int pages);
+
+  int take_page(const Sequence& sequence, int table);
+  void publish_known_pages(Sequence& sequence);
+  void give_up_page(Sequence& sequence, int table, int index, bool republishes);
+  void give_up_all(Sequence& sequence, bool republishes);
+  void link(int page, Node& node);
+  void unlink(int page);
+  void withdraw(int page);
+
+  CacheOptions options_;
+  PagePool pool_;
+  PrefixTree tree_;
+  std::vector<Page> pages_;  ///< Those that have ever been taken.
+};
+
+}  // namespace fulmen::engine

@@ -1,0 +1,62 @@
+// A sequence of tokens, as the scheduler and the cache see it.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "engine/kv_cache/prefix_tree.h"
+
+namespace fulmen::engine {
+
+using Tokens = std::span<const std::int32_t>;
+
+/// What a running sequence has in the cache.
+struct Allocation {
+  struct Table {
+    std::vector<std::int32_t> pages;  ///< From position 0.
+    int first = 0;                    ///< Those before it lay behind the window, and are kNoPage.
+  };
+
+  std::vector<Table> tables;
+  /// The root, and then a node for each page of known tokens. Empty without prefix caching.
+  std::vector<PrefixTree::Node*> path;
+  int computed = 0;  ///< Tokens in the cache, with those of the step last scheduled.
+};
+
+struct Sequence {
+  /// The owner sets these once. A request's sequences share the memory of the first two.
+  Tokens prompt;
+  std::string_view salt;  ///< Only sequences with equal salts share pages.
+  int priority = 0;
+  std::uint64_t arrival = 0;  ///< No two are equal.
+
+  /// It advances these after each step. The last token may be negative, which stands for one that
+  /// is still being chosen.
+  std::vector<std::int32_t> generated;
+  /// The first position whose logits are still wanted. Only pages before it are reused.
+  int first_wanted = 0;
+  bool is_paused = false;
+
+  /// The scheduler and the cache set the rest.
+  Allocation allocation;
+  int reused = -1;  ///< Tokens found in the cache when it was first admitted.
+  bool may_borrow = true;
+  bool has_borrowed = false;  ///< It has read pages that it found in the cache.
+
+  [[nodiscard]] int size() const { return static_cast<int>(prompt.size() + generated.size()); }
+
+  [[nodiscard]] std::int32_t token(int position) const {
+    return position < std::ssize(prompt) ? prompt[position] : generated[position - prompt.size()];
+  }
+
+  [[nodiscard]] bool ends_with(Tokens tail) const {
+    int position = size() - static_cast<int>(tail.size());
+    return position >= 0 &&
+           std::ranges::all_of(tail, [&](std::int32_t each) { return each == token(position++); });
+  }
+};
+
+}  // namespace fulmen::engine

@@ -1,0 +1,95 @@
+#include "engine/logit_rules.h"
+
+#include <algorithm>
+#include <iterator>
+#include <limits>
+
+namespace fulmen::engine {
+namespace {
+
+using kernels::TokenAdjustment;
+
+constexpr float kBan = -std::numeric_limits<float>::infinity();
+constexpr auto kToken = &TokenAdjustment::token;
+
+/// Makes one entry of each run with the same token.
+void join_equal(Adjustments& sorted) {
+  std::size_t kept = 0;
+  for (const TokenAdjustment& entry : sorted) {
+    if (kept == 0 || sorted[kept - 1].token != entry.token) {
+      sorted[kept++] = entry;
+      continue;
+    }
+    TokenAdjustment& joined = sorted[kept - 1];
+    joined.in_prompt |= entry.in_prompt;
+    joined.times_generated += entry.times_generated;
+    joined.bias += entry.bias;
+  }
+  sorted.resize(kept);
+}
+
+}  // namespace
+
+void count_token(std::int32_t token, Adjustments& counts) {
+  auto place = std::ranges::lower_bound(counts, token, {}, kToken);
+  if (place == counts.end() || place->token != token)
+    place = counts.insert(place, {.token = token});
+  ++place->times_generated;
+}
+
+void LogitRules::add_bias(Tokens tokens, float bias) {
+  const TokenAdjustment adjustment{.token = tokens.back(), .bias = bias};
+  const Tokens before = tokens.first(tokens.size() - 1);
+  if (before.empty()) return constant_.push_back(adjustment);
+  after_token_.emplace(before.back(), SequenceBias{{before.begin(), before.end()}, adjustment});
+}
+
+void LogitRules::ban_until(int generated, Tokens tokens) {
+  if (generated <= 0) return;
+  for (const std::int32_t token : tokens) early_bans_.push_back({generated, token});
+}
+
+void LogitRules::mark_prompt(Tokens prompt) {
+  for (const std::int32_t token : prompt) constant_.push_back({.token = token, .in_prompt = 1});
+}
+
+void LogitRules::finish() {
+  std::ranges::sort(constant_, {}, kToken);
+  join_equal(constant_);
+  constant_.shrink_to_fit();
+}
+
+Adjustments LogitRules::adjustments(const Sequence& sequence, const Adjustments& counts) const {
+  Adjustments all;
+  for (const auto& [until, token] : early_bans_) {
+    if (std::ssize(sequence.generated) < until) all.push_back({.token = token, .bias = kBan});
+  }
+  if (reads_last_token()) {
+    const auto [first, end] = after_token_.equal_range(sequence.token(sequence.size() - 1));
+    for (const auto& [last, entry] : std::ranges::subrange(first, end)) {
+      if (sequence.ends_with(entry.before)) all.push_back(entry.adjustment);
+    }
+    ban_repeated_ngrams(sequence, all);
+  }
+  if (all.empty() && counts.empty()) return constant_;
+
+  std::ranges::sort(all, {}, kToken);
+  for (const Adjustments* more : {&counts, &constant_}) {
+    const auto middle = all.insert(all.end(), more->begin(), more->end());
+    std::ranges::inplace_merge(all, middle, {}, kToken);
+  }
+  join_equal(all);
+  return all;
+}
+
+void LogitRules::ban_repeated_ngrams(const Sequence& sequence, Adjustments& bans) const {
+  if (ngram_size_ == 0) return;
+  const int size = sequence.size();
+  for (int last = ngram_size_ - 1; last < size; ++last) {
+    int back = 1;
+    while (back < ngram_size_ && sequence.token(last - back) == sequence.token(size - back)) ++back;
+    if (back == ngram_size_) bans.push_back({.token = sequence.token(last), .bias = kBan});
+  }
+}
+
+}  // namespace fulmen::engine

@@ -1,0 +1,40 @@
+// What the scheduler and the completions ask of one run of the model.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "engine/kv_cache/sequence.h"
+#include "kernels/params/sampling.h"
+
+namespace fulmen::engine {
+
+/// Positions [begin, end) of a sequence.
+struct Chunk {
+  Sequence* sequence;
+  int begin;
+  int end;
+
+  void copy_tokens(std::int32_t* to) const {
+    for (int position = begin; position < end; ++position) *to++ = sequence->token(position);
+  }
+  /// From position 0 to `end` or further. Those that no token of the chunk sees may be kNoPage.
+  [[nodiscard]] std::span<const std::int32_t> pages(int table) const {
+    return sequence->allocation.tables[table].pages;
+  }
+};
+
+/// A bit for each token that may be chosen. Null allows all.
+using Mask = std::shared_ptr<const std::vector<std::uint32_t>>;
+
+/// A token of the step whose logits are wanted.
+struct Query {
+  int token = 0;  ///< Counted through the step's chunks.
+  kernels::SamplingRow settings;
+  std::vector<kernels::TokenAdjustment> adjustments;
+  Mask mask;
+};
+
+}  // namespace fulmen::engine
