@@ -15,10 +15,12 @@ _SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
+    "adapter_config.json",
     _INDEX,
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
@@ -47,16 +49,21 @@ class Source:
 
     def folder(self, *, with_weights: bool) -> Path:
         """Where the configs and the tokenizer lie, and if asked for, the weights."""
-        if self._folder:
-            return self._folder
-        folder = self._download(_SMALL_FILES, show_progress=False)
-        if not with_weights:
+        folder = self._folder or self._download(_SMALL_FILES, self._revision, show_progress=False)
+        for path in (folder / name for name in _SMALL_FILES):
+            if path.is_symlink() and not path.exists():  # It would pass for a file left out.
+                raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which is missing")
+        if self._folder or not with_weights:
             return folder
         _core.check_family(os.fsencode(folder))  # Before gigabytes are fetched.
         shards = read_settings(folder / _INDEX).get("weight_map")
-        names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else [_SINGLE]
-        if not all((folder / name).is_file() for name in names):
-            folder = self._download([*_SMALL_FILES, *map(glob.escape, names)], show_progress=True)
+        sharded = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else [_SINGLE]
+        for names in (["config.json", _SINGLE], sharded):  # As in transformers, one file wins.
+            if not (folder / _SINGLE).is_file() and not all(
+                (folder / n).is_file() for n in sharded
+            ):
+                commit = folder.name  # The branch may have moved since.
+                self._download(list(map(glob.escape, names)), commit, show_progress=True)
         if not (folder / _SINGLE).is_file() and not (folder / _INDEX).is_file():
             raise ValueError(
                 f"found no safetensors weights for {self._name}. Pickled weights can run code when "
@@ -66,7 +73,7 @@ class Source:
             )
         return folder
 
-    def _download(self, names: Sequence[str], *, show_progress: bool) -> Path:
+    def _download(self, names: Sequence[str], revision: str | None, *, show_progress: bool) -> Path:
         import huggingface_hub
         from huggingface_hub.utils.tqdm import tqdm
 
@@ -77,12 +84,13 @@ class Source:
         try:
             folder = huggingface_hub.snapshot_download(
                 self._name,
-                revision=self._revision,
+                revision=revision,
                 cache_dir=self._download_dir,
                 allow_patterns=list(names),
                 tqdm_class=None if show_progress else Hidden,
             )
-        except (OSError, ValueError) as error:
-            message = f"{self._name!r} is not a folder, and the hub didn't give it: {error}"
+        except Exception as error:  # Those of its HTTP library and of Xet come through.
+            reason = " ".join(str(error).split()) or type(error).__name__
+            message = f"{self._name!r} is not a folder, and the hub didn't give it: {reason}"
             raise OSError(message) from error
         return Path(folder)

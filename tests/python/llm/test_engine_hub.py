@@ -1,6 +1,12 @@
 """Models by their names on the hub. The real ones are skipped if they can't be downloaded."""
 
+import http.server
+import json
+import os
 import shutil
+import subprocess
+import sys
+import threading
 
 import huggingface_hub
 import pytest
@@ -98,6 +104,53 @@ def test_only_the_files_that_are_needed_are_downloaded(mock_hub):
     LLM("someone/tiny")
     left = {path.name for path in remote.iterdir()} - {path.name for path in local.iterdir()}
     assert left == {"pytorch_model.bin", "consolidated.safetensors"}
+
+
+def test_one_file_of_weights_wins_over_an_index(mock_hub, tmp_path):
+    remote, local = mock_hub
+    shutil.copy(save(random_model("llama"), tmp_path / "single") / "model.safetensors", remote)
+    Source("someone/tiny").folder(with_weights=True)
+    assert [path.name for path in local.glob("*.safetensors")] == ["model.safetensors"]
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "chat_template.jinja"])
+def test_a_dangling_link_is_not_taken_for_an_absent_file(tmp_path, name):
+    (tmp_path / name).symlink_to("../blobs/gone")
+    with pytest.raises(FileNotFoundError, match=f"{name} is a link to ../blobs/gone"):
+        LLM(tmp_path)
+
+
+class DroppingHub(http.server.BaseHTTPRequestHandler):
+    """It lists one file, and hangs up before sending any of it."""
+
+    def do_GET(self):
+        listing = [{"type": "file", "path": "config.json", "size": 99, "oid": "b" * 40}]
+        about = {"id": "someone/tiny", "sha": "a" * 40, "siblings": [{"rfilename": "config.json"}]}
+        is_file = "/resolve/" in self.path
+        body = b"" if is_file else json.dumps(listing if "/tree/" in self.path else about).encode()
+        self.send_response(200)
+        headers = {"Content-Length": len(body) or 99, "ETag": "b" * 40, "X-Repo-Commit": "a" * 40}
+        for name, value in headers.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+
+def test_a_download_that_keeps_dropping_is_one_line(tmp_path):
+    script = "import time; time.sleep = lambda _: None; from fulmen.cli import main; exit(main())"
+    with http.server.HTTPServer(("127.0.0.1", 0), DroppingHub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        variables = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": str(tmp_path)}
+        variables |= {"no_proxy": "127.0.0.1", "PYTHONPATH": os.pathsep.join(sys.path)}
+        argv = [sys.executable, "-c", script, "generate", "someone/tiny", "Hi"]
+        result = subprocess.run(argv, env=variables, capture_output=True, text=True, check=False)
+        hub.shutdown()
+    assert (result.returncode, "Traceback" in result.stderr) == (2, False)
+    last = result.stderr.splitlines()[-1]
+    assert last.startswith("fulmen: error: 'someone/tiny' is not a folder")
+    assert "expected 99" in last or "99 more expected" in last
 
 
 def test_an_unknown_family_is_refused_before_its_weights_are_downloaded(mock_hub):
