@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <span>
 
 namespace fulmen {
@@ -22,6 +23,11 @@ class Ranks {
   virtual void broadcast(std::span<std::byte> bytes) = 0;
   /// Gives every rank the `own` bytes of each, in the order of the ranks.
   virtual void gather(std::span<const std::byte> own, std::span<std::byte> all) = 0;
+
+  /// Hands over a function that throws once the network between the GPUs has failed, after which a
+  /// step would never end. Call it now and then from another thread, and end the job if it throws.
+  /// It may be called until an empty one replaces it.
+  virtual void watch(const std::function<void()>& /*check*/) {}
 };
 
 }  // namespace fulmen

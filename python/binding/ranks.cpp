@@ -32,6 +32,15 @@ class PythonRanks : public Ranks {
   void gather(std::span<const std::byte> own, std::span<std::byte> all) override {
     call("gather", own, all);
   }
+  /// The group calls `check` with the GIL, so never while it is being replaced.
+  void watch(const std::function<void()>& check) override {
+    const nb::gil_scoped_acquire gil;
+    *check_ = check;
+    const auto call_latest = [latest = check_] {
+      if (*latest) (*latest)();
+    };
+    group_.attr("check") = check ? nb::cpp_function(call_latest) : nb::object(nb::none());
+  }
 
  private:
   /// The engine throws a failure again and again, which a Python exception doesn't allow.
@@ -51,6 +60,7 @@ class PythonRanks : public Ranks {
   nb::handle group_;
   int rank_;
   int size_;
+  std::shared_ptr<std::function<void()>> check_ = std::make_shared<std::function<void()>>();
 };
 
 }  // namespace

@@ -27,6 +27,7 @@ struct Library {
   int (*unique_id)(UniqueId*);
   int (*init)(void** communicator, int size, UniqueId, int rank);
   int (*abort)(void* communicator);
+  int (*async_error)(void* communicator, int* status);
   int (*all_reduce)(const void*, void*, std::size_t, int type, int operation, void* communicator,
                     void* stream);
   int (*all_gather)(const void*, void*, std::size_t, int type, void* communicator, void* stream);
@@ -48,6 +49,7 @@ Library load_library() {
   find("ncclGetUniqueId", library.unique_id);
   find("ncclCommInitRank", library.init);
   find("ncclCommAbort", library.abort);
+  find("ncclCommGetAsyncError", library.async_error);
   find("ncclAllReduce", library.all_reduce);
   find("ncclAllGather", library.all_gather);
   find("ncclGetErrorString", library.error_string);
@@ -56,16 +58,22 @@ Library load_library() {
 
 class Nccl : public Collectives {
  public:
-  Nccl(Ranks& ranks, Device device) : device_(device.index) {
+  Nccl(Ranks& ranks, Device device) : ranks_(ranks), device_(device.index) {
     const cuda::CurrentDevice current(device_);
     UniqueId id{};
     if (ranks.rank() == 0) check(nccl_.unique_id(&id), "starting");
     ranks.broadcast(id);
     check(nccl_.init(&communicator_, ranks.size(), id, ranks.rank()), "connecting the GPUs");
+    ranks.watch([this] {
+      int status = 0;
+      check(nccl_.async_error(communicator_, &status), "asking for its state");
+      check(status, "the background");
+    });
   }
 
   /// Unlike a destruction, an abort doesn't wait for the other ranks. All work has ended by now.
   ~Nccl() override {
+    ranks_.watch({});
     cuda::clean_up_on(device_, [this] { nccl_.abort(communicator_); });
   }
 
@@ -91,6 +99,7 @@ class Nccl : public Collectives {
   }
 
   const Library nccl_ = load_library();
+  Ranks& ranks_;
   int device_;
   void* communicator_ = nullptr;
 };

@@ -1,5 +1,6 @@
 """`fulmen.LLM`."""
 
+import contextlib
 import functools
 import importlib.util
 import numbers
@@ -157,20 +158,25 @@ class LLM:
             "threads": threads,
         }
         place = launched_place(_rank_count(tensor_parallel_size))
-        folder = Source(model, revision, download_dir).folder(with_weights=not dummy_weights)
+        source = Source(model, revision, download_dir)
+        find = functools.partial(source.folder, with_weights=not dummy_weights)
         if place is not None and place.rank > 0:
-            _parallel().follow(place, folder, options)
-        self._text_folder = folder
-        if tokenizer is not None:
-            self._text_folder = Source(tokenizer, None, download_dir).folder(with_weights=False)
-        self._chat_source = chat_template
-        self.tokenizer = Tokenizer(None if skip_tokenizer_init else self._text_folder)
+            _parallel().follow(place, find, options)
         self._leader: Leader | None = None
-        if tensor_parallel_size == 1:
-            engine = _core.open_engine(os.fsencode(folder), options, _show_progress, None)
-        else:
-            self._leader = leader = _parallel().Leader(tensor_parallel_size, place)
-            engine = leader.open_engine(folder, options, _show_progress)
+        with contextlib.ExitStack() as on_failure:
+            if tensor_parallel_size > 1:
+                self._leader = leader = _parallel().Leader(tensor_parallel_size, place)
+                on_failure.callback(leader.close)
+            self._text_folder = folder = find()
+            if tokenizer is not None:
+                self._text_folder = Source(tokenizer, None, download_dir).folder(with_weights=False)
+            self._chat_source = chat_template
+            self.tokenizer = Tokenizer(None if skip_tokenizer_init else self._text_folder)
+            if self._leader is None:
+                engine = _core.open_engine(os.fsencode(folder), options, _show_progress, None)
+            else:
+                engine = self._leader.open_engine(folder, options, _show_progress)
+            on_failure.pop_all()
         self.info = EngineInfo(*engine.info())
         matchers = GrammarMatchers(self.tokenizer, self.info.vocab_size, self.info.eos_token_ids)
         self.dispatcher = Dispatcher(engine, self.tokenizer, matchers)

@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,12 +17,13 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch.distributed as dist
 
 import fulmen
 from fulmen import _core
+from fulmen.llm import rendezvous
 from fulmen.llm.launchers import Place
 from fulmen.llm.process_group import RANK_LOST, ProcessGroup
 
@@ -58,26 +60,49 @@ def _exit(status: int, message: str | None = None) -> NoReturn:
 
 
 def _launched_store(place: Place) -> dist.Store:
-    if "MASTER_ADDR" not in os.environ:
-        raise ValueError("MASTER_ADDR is not set; expected the name of rank 0's machine")
-    os.environ.setdefault("MASTER_PORT", "29500")
-    store: dist.Store = next(dist.rendezvous("env://", place.rank, place.size, timeout=_START))[0]
-    return store
+    host, port = rendezvous.master()
+    has_store = dist.is_initialized() or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if place.rank > 0 or has_store:
+        found = dist.rendezvous("env://", place.rank, place.size, timeout=_START)
+        return cast(dist.Store, next(found)[0])
+    address = rendezvous.store_address(
+        host, rendezvous.address_of(host), on_one_machine=place.local_size == place.size
+    )
+    listener = rendezvous.listen(address, port)
+    return dist.TCPStore(host, port, place.size, True, _START, master_listen_fd=listener)
 
 
-def _meet(store: dist.Store, place: Place, check: Callable[[], None] = lambda: None) -> None:
+def _meet(
+    store: dist.Store,
+    place: Place,
+    on_end: Callable[[str | None], None],
+    check: Callable[[], None] = lambda: None,
+    *,
+    is_launched: bool,
+) -> ProcessGroup:
     """Waits for all the ranks to have started, which may take longer than Gloo allows."""
-    store.set(f"fulmen/started/{place.rank}", "")
+    master = rendezvous.address_of(rendezvous.master()[0]) if is_launched else "127.0.0.1"
+    keys = [f"fulmen/started/{rank}" for rank in range(place.size)]
+    store.set(keys[place.rank], master)
     deadline = time.monotonic() + _START.total_seconds()
-    while not store.check([f"fulmen/started/{rank}" for rank in range(place.size)]):
+    while not store.check(keys):
         check()
         if time.monotonic() > deadline:
             raise RuntimeError(f"not all of the {place.size} ranks started within {_START}")
         time.sleep(0.02)
+    if is_launched and "GLOO_SOCKET_IFNAME" in os.environ:
+        return ProcessGroup(store, place, on_end, None)
+    target = rendezvous.route_target(master, [store.get(key).decode() for key in keys])
+    return ProcessGroup(store, place, on_end, rendezvous.own_address_toward(target))
 
 
 def _follow(
-    store: dist.Store, place: Place, folder: Path, options: Options, *, is_launched: bool
+    store: dist.Store,
+    place: Place,
+    find: Callable[[], Path],
+    options: Options,
+    *,
+    is_launched: bool,
 ) -> NoReturn:
     def end(problem: str | None) -> NoReturn:
         _exit(
@@ -85,25 +110,26 @@ def _follow(
             f"rank {place.rank}: {problem}" if problem and is_launched else None,
         )
 
+    group = _meet(store, place, end, is_launched=is_launched)
     if threading.current_thread() is threading.main_thread():  # Rank 0 may need this one to drain.
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, signal.SIG_IGN)
-    _meet(store, place)
-    group = ProcessGroup(store, place, end, on_loopback=not is_launched)
     try:
         own = _options_at(place, options, is_launched=is_launched)
-        _core.open_engine(os.fsencode(folder), own, lambda _done, _total: None, group).follow()
+        _core.open_engine(os.fsencode(find()), own, lambda _done, _total: None, group).follow()
     except Exception as error:
-        if not is_launched and RANK_LOST not in str(error):
-            store.set("fulmen/problem", f"rank {place.rank}: {error}")
+        if RANK_LOST not in str(error):
+            with contextlib.suppress(RuntimeError):
+                store.set("fulmen/problem", f"rank {place.rank}: {error}")
         end(str(error))
     group.wait()
     end(None)
 
 
-def follow(place: Place, folder: Path, options: Options) -> NoReturn:
-    """What a launcher's ranks other than the first do. It ends the process."""
-    _follow(_launched_store(place), place, folder, options, is_launched=True)
+def follow(place: Place, find: Callable[[], Path], options: Options) -> NoReturn:
+    """What a launcher's ranks other than the first do. It ends the process. They meet before they
+    `find` the model, since a download may take any time."""
+    _follow(_launched_store(place), place, find, options, is_launched=True)
 
 
 def work() -> NoReturn:
@@ -115,7 +141,7 @@ def work() -> NoReturn:
 
     place, path, folder, options = pickle.load(sys.stdin.buffer)
     threading.Thread(target=outlive_no_leader, daemon=True).start()
-    _follow(dist.FileStore(path, place.size), place, folder, options, is_launched=False)
+    _follow(dist.FileStore(path, place.size), place, lambda: folder, options, is_launched=False)
 
 
 class Leader:
@@ -128,37 +154,44 @@ class Leader:
         self._cleanup = contextlib.ExitStack()
         self._workers: list[subprocess.Popen[bytes]] = []
         self._on_gpu = False
+        self._pid = os.getpid()
+        self._group: ProcessGroup | None = None
         atexit.register(self.close)
+        if place is not None:
+            self._store = _launched_store(place)
+            self._join()
 
     def open_engine(
         self, folder: Path, options: Options, progress: Callable[[int, int], None]
     ) -> _core.Engine:
         """Returns once every rank has loaded its share."""
-        place, is_launched = self._place, self._is_launched
+        if not self._is_launched:
+            self._store = self._start(folder, options)
+            self._join()
+        own = _options_at(self._place, options, is_launched=self._is_launched)
         try:
-            self._store = _launched_store(place) if is_launched else self._start(folder, options)
-            _meet(self._store, place, self._check_workers)
-            group = ProcessGroup(self._store, place, self._on_end, on_loopback=not is_launched)
-            self._cleanup.callback(group.close)
-            own = _options_at(place, options, is_launched=is_launched)
-            try:
-                engine = _core.open_engine(os.fsencode(folder), own, progress, group)
-            except RuntimeError as error:
-                raise RuntimeError(self._explained(str(error))) from None
-        except BaseException:
-            self.close()
-            raise
+            engine = _core.open_engine(os.fsencode(folder), own, progress, self._group)
+        except RuntimeError as error:
+            raise RuntimeError(self.failure or self._explained(str(error))) from None
         self._on_gpu = own["gpu"] is not None
         return engine
 
     def close(self) -> None:
-        """Ends the other ranks."""
+        """Ends the other ranks, unless this process is only a fork of their leader."""
         atexit.unregister(self.close)
-        self._cleanup.close()
+        if os.getpid() == self._pid:
+            self._cleanup.close()
+
+    def _join(self) -> None:
+        check, is_launched = self._check_workers, self._is_launched
+        self._group = _meet(self._store, self._place, self._on_end, check, is_launched=is_launched)
+        self._cleanup.callback(self._group.close)
 
     def _start(self, folder: Path, options: Options) -> dist.Store:
         size = self._place.size
-        path = os.path.join(self._cleanup.enter_context(tempfile.TemporaryDirectory()), "ranks")
+        scratch = tempfile.mkdtemp()
+        self._cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        path = os.path.join(scratch, "ranks")
         self._cleanup.callback(self._end_workers)
         for rank in range(1, size):
             command = [sys.executable, "-c", _WORKER, *sys.path]
@@ -183,8 +216,9 @@ class Leader:
 
     def _explained(self, problem: str) -> str:
         """A rank that was lost may have said why."""
-        if RANK_LOST in problem and self._workers and self._store.check(["fulmen/problem"]):
-            return self._store.get("fulmen/problem").decode()
+        with contextlib.suppress(RuntimeError):
+            if RANK_LOST in problem and self._store.check(["fulmen/problem"]):
+                return self._store.get("fulmen/problem").decode()
         return problem
 
     def _on_end(self, problem: str | None) -> None:

@@ -21,13 +21,13 @@ _SILENCE = timedelta(seconds=30)
 _FOREVER = timedelta(days=3650)
 
 
-def _group(store: dist.Store, name: str, place: Place, *, on_loopback: bool) -> Any:
+def _group(store: dist.Store, name: str, place: Place, address: str | None) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     store = dist.PrefixStore(f"fulmen/{name}", store)
-    if not on_loopback:
+    if address is None:
         return gloo(store, place.rank, place.size, _SILENCE)
     options = gloo._Options()
-    options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _SILENCE
+    options._devices, options._timeout = [gloo.create_device(hostname=address)], _SILENCE
     return gloo(store, place.rank, place.size, options)
 
 
@@ -36,20 +36,22 @@ def _tensor(view: memoryview) -> torch.Tensor:
 
 
 class ProcessGroup:
-    """A thread of its own calls `on_end`: with None once rank 0 has closed, or with a fault."""
+    """A thread of its own calls `on_end`: with None once rank 0 has closed, or with a fault.
+    It listens on `address`, or without one where GLOO_SOCKET_IFNAME says."""
 
     def __init__(
         self,
         store: dist.Store,
         place: Place,
         on_end: Callable[[str | None], None],
-        *,
-        on_loopback: bool,
+        address: str | None,
     ) -> None:
         self.rank, self.size = place.rank, place.size
+        self.check: Callable[[], None] | None = None
+        """The engine sets it. It raises if the network between the GPUs has failed."""
         self._on_end = on_end
-        self._steps = _group(store, "steps", place, on_loopback=on_loopback)
-        self._pulses = _group(store, "pulses", place, on_loopback=on_loopback)
+        self._steps = _group(store, "steps", place, address)
+        self._pulses = _group(store, "pulses", place, address)
         # An idle engine's ranks wait in a broadcast, and the pulse watches over that.
         self._broadcast: Any = dist.BroadcastOptions()
         self._gather: Any = dist.distributed_c10d.AllgatherOptions()
@@ -91,6 +93,8 @@ class ProcessGroup:
             while not ends.item():
                 ends.fill_(self._closing.wait(PULSE_SECONDS))
                 self._pulses.allreduce([ends]).wait()
+                if (check := self.check) is not None:
+                    check()
         except RuntimeError as error:
             lost = None if self._closing.is_set() else f"{RANK_LOST}: {error}"
             self._closing.set()

@@ -18,6 +18,8 @@ from test_engine_quantized import BLOCK_FP8, WIDE, in_blocks, save_gpt_oss_in_mx
 
 from fulmen import LLM, SamplingParams
 from fulmen.llm.launchers import Place, launched_place
+from fulmen.llm.process_group import ProcessGroup
+from fulmen.llm.rendezvous import route_target, store_address
 
 HEADS = {"hidden_size": 96, "num_attention_heads": 6, "num_key_value_heads": 3}
 MOE = {
@@ -89,14 +91,13 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run_as_launched(folder, device, variables):
+def run_as_launched(folder, device, variables, prelude=""):
     """Starts two ranks with the variables that a launcher would give each."""
     shared = {
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
-        "GLOO_SOCKET_IFNAME": "lo",
     }
-    command = [sys.executable, "-c", GENERATE, folder, device]
+    command = [sys.executable, "-c", prelude + GENERATE, folder, device]
     ranks = [
         subprocess.Popen(command, env=os.environ | shared | variables(rank), stdout=subprocess.PIPE)
         for rank in range(2)
@@ -192,11 +193,65 @@ def test_torchrun_starts_the_ranks(folder, tmp_path):
     assert json.loads(printed.splitlines()[-1]) == one_rank_s_tokens(folder)
 
 
-def test_mpirun_s_variables_place_the_ranks(folder):
+# Rank 1 gets its files only once rank 0 is past the meeting, and all must listen on loopback.
+SLOW_DOWNLOAD = """
+import os, pathlib, time
+from fulmen.llm.hub import Source
+find, met = Source.folder, pathlib.Path({met!r})
+def slow_find(source, **options):
+    own = {{os.path.realpath(fd) for fd in pathlib.Path("/proc/self/fd").iterdir()}}
+    tables = "".join(path.read_text() for path in pathlib.Path("/proc/net").glob("tcp*"))
+    rows = [row for row in map(str.split, tables.splitlines()) if row[3] == "0A"]
+    rows = [row for row in rows if any(link.endswith(f"[{{row[9]}}]") for link in own)]
+    assert {{row[1].partition(":")[0] for row in rows}} == {{"0100007F"}}, rows
+    if os.environ["OMPI_COMM_WORLD_RANK"] == "0":
+        met.touch()
+    while not met.exists():
+        time.sleep(0.01)
+    return find(source, **options)
+Source.folder = slow_find
+"""
+
+
+def test_mpirun_s_ranks_meet_on_the_master_s_address_before_they_download(folder, tmp_path):
     def variables(rank):
         return {"OMPI_COMM_WORLD_RANK": str(rank), "OMPI_COMM_WORLD_SIZE": "2"}
 
-    assert run_as_launched(folder, "cpu", variables) == one_rank_s_tokens(folder)
+    prelude = SLOW_DOWNLOAD.format(met=str(tmp_path / "met"))
+    assert run_as_launched(folder, "cpu", variables, prelude) == one_rank_s_tokens(folder)
+
+
+@pytest.mark.parametrize(
+    ("host", "address", "on_one_machine", "expected"),
+    [
+        ("127.0.0.1", "127.0.0.1", False, "127.0.0.1"),
+        ("localhost", "::1", False, "::1"),
+        ("node0", "192.0.2.1", False, "192.0.2.1"),
+        ("node0", "127.0.1.1", True, "127.0.1.1"),
+        ("node0", "127.0.1.1", False, None),
+    ],
+)
+def test_the_store_listens_on_the_master_s_address(host, address, on_one_machine, expected):
+    assert store_address(host, address, on_one_machine=on_one_machine) == expected
+
+
+def test_gloo_leaves_loopback_if_any_rank_is_elsewhere():
+    assert route_target("127.0.1.1", ["127.0.1.1", "192.0.2.1"]) == "192.0.2.1"
+    assert route_target("192.0.2.2", ["192.0.2.1", "192.0.2.2"]) == "192.0.2.2"
+    assert route_target("127.0.0.1", ["127.0.0.1", "127.0.0.1"]) == "127.0.0.1"
+
+
+def test_a_fault_between_the_gpus_ends_the_group_with_its_message():
+    def check():
+        raise RuntimeError("NCCL failed in the background: remote process exited")
+
+    endings = []
+    group = ProcessGroup(
+        torch.distributed.HashStore(), Place(0, 1, 0, 1), endings.append, "127.0.0.1"
+    )
+    group.check = check
+    group.wait()
+    assert endings == ["a rank was lost: NCCL failed in the background: remote process exited"]
 
 
 def test_a_launcher_counts_only_if_it_started_several_ranks(monkeypatch):
