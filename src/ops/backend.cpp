@@ -57,10 +57,13 @@ std::vector<DeviceInfo> devices() {
     const kernels::cuda::Machine& machine = kernels::cuda::machine();
     for (int index = 0; index < std::ssize(machine.gpus); ++index) {
       const kernels::cuda::Gpu& gpu = machine.gpus[index];
-      found.push_back(describe(Device::cuda(index), concat(gpu.name, ", sm_", gpu.architecture)));
+      std::string description = concat(gpu.name, ", sm_", gpu.architecture);
+      if (gpu.code != 0 && gpu.code != gpu.architecture)
+        description += concat(" with code for sm_", gpu.code);
+      found.push_back(describe(Device::cuda(index), std::move(description)));
     }
     // A driver that is too old lists no GPUs, and its owner needs to hear why.
-    if (machine.driver_version > 0 && machine.driver_version < machine.needed_driver_version) {
+    if (machine.driver_version > 0 && machine.driver_version < machine.needed_driver_version()) {
       found.push_back(describe(Device::cuda(), "unknown GPU"));
     }
   }

@@ -32,13 +32,13 @@ BackendChoice choose_for_gpu(Device device, Backend forced, const runtime::Build
                     "this build of Fulmen has no CUDA kernels; rebuild it with a CUDA toolkit of "
                     "version 12.8 or newer");
   }
-  if (machine.driver_version < machine.needed_driver_version) {
+  if (machine.driver_version < machine.needed_driver_version()) {
     const std::string found =
         machine.driver_version == 0
             ? "no NVIDIA driver was found"
             : concat("the NVIDIA driver supports CUDA ", cuda_version(machine.driver_version));
     return unusable(device, found, "; this build of Fulmen needs a driver for CUDA ",
-                    cuda_version(machine.needed_driver_version), " or newer");
+                    cuda_version(machine.needed_driver_version()), " or newer");
   }
   if (!machine.failure.empty()) return unusable(device, machine.failure);
   if (device.index < 0 || device.index >= std::ssize(machine.gpus)) {
@@ -58,8 +58,17 @@ BackendChoice choose_for_gpu(Device device, Backend forced, const runtime::Build
   // The Hopper kernels are sm_90a code, which no later architecture runs.
   const bool is_hopper = gpu.architecture == 90;
   const bool runs_sm90 = is_hopper && build.sm90 && gpu.shared_bytes >= kHopperSharedBytes;
-  if (runs_sm90 && forced != Backend::kSm80) return {Backend::kSm90, {}, {}};
-  if (forced != Backend::kSm90) return {Backend::kSm80, {}, {}};
+  const Backend backend = runs_sm90 && forced != Backend::kSm80 ? Backend::kSm90 : Backend::kSm80;
+  if (backend == Backend::kSm90 || forced != Backend::kSm90) {
+    // A driver can't read the PTX of a later toolkit, even one of its own major version.
+    const bool from_ptx = backend == Backend::kSm90 ? gpu.from_ptx : gpu.sm80_from_ptx;
+    if (!from_ptx || machine.driver_version >= machine.toolkit_version) return {backend, {}, {}};
+    return unusable(
+        device, "this build of Fulmen has only PTX for the ", gpu.name,
+        ", which needs a driver for CUDA ", cuda_version(machine.toolkit_version),
+        ", and the driver supports CUDA ", cuda_version(machine.driver_version),
+        "; update it, or rebuild Fulmen with CMAKE_CUDA_ARCHITECTURES=", gpu.architecture);
+  }
   if (!is_hopper) {
     return unusable(device, "the backend \"sm90\" needs a Hopper GPU, and the ", gpu.name,
                     " is sm_", gpu.architecture);

@@ -1,13 +1,9 @@
 #include "ops/environment.h"
 
-#include <algorithm>
 #include <cstdlib>
 #include <string>
-#include <thread>
 
-#ifdef __linux__
-#include <sched.h>
-#endif
+#include "runtime/host.h"
 
 namespace fulmen::ops {
 namespace {
@@ -15,14 +11,6 @@ namespace {
 std::string variable(const char* name) {
   const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): nothing here sets one.
   return value != nullptr ? value : "";
-}
-
-int usable_cores() {
-#ifdef __linux__
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof(cores), &cores) == 0) return CPU_COUNT(&cores);
-#endif
-  return std::max(static_cast<int>(std::thread::hardware_concurrency()), 1);
 }
 
 }  // namespace
@@ -43,7 +31,7 @@ int cpu_threads(const Checks& check, const Context& context) {
                     "; expected a positive number, or 0 for every core");
   }
   if (context.threads > 0) return context.threads;
-  static const int cores = usable_cores();
+  static const int cores = runtime::usable_cores();
   return cores;
 }
 

@@ -1,53 +1,20 @@
 #include "runtime/memory.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
-#include <optional>
-#include <string>
 
 #include "core/text.h"
 #include "fulmen/error.h"
 #include "runtime/build.h"
 #include "runtime/cuda/current_device.h"
 #include "runtime/cuda/memory.h"
+#include "runtime/host.h"
 
 namespace fulmen::runtime {
 namespace {
 
 namespace cuda = kernels::cuda;
-
-/// The number that follows the word `label` in a file, or with no label the one that starts it.
-std::optional<std::int64_t> number_in(const std::string& path, std::string_view label = {}) {
-  std::ifstream file(path);
-  for (std::string word; word != label && file >> word;) {
-  }
-  std::int64_t number = 0;
-  if (file >> number) return number;
-  return std::nullopt;
-}
-
-/// What a container's control group leaves, if it sets a limit. Cached files don't count as used.
-std::optional<std::int64_t> room_in_group(const std::string& folder, const char* limit_file,
-                                          const char* used_label) {
-  const std::optional<std::int64_t> limit = number_in(folder + limit_file);
-  if (!limit) return std::nullopt;
-  return *limit - number_in(folder + "memory.stat", used_label).value_or(0);
-}
-
-std::int64_t free_host_memory() {
-  const std::optional<std::int64_t> kibibytes = number_in("/proc/meminfo", "MemAvailable:");
-  std::int64_t bytes =
-      kibibytes ? *kibibytes * 1024 : sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  for (const std::optional<std::int64_t> room :
-       {room_in_group("/sys/fs/cgroup/", "memory.max", "anon"),
-        room_in_group("/sys/fs/cgroup/memory/", "memory.limit_in_bytes", "total_rss")}) {
-    bytes = std::min(bytes, room.value_or(bytes));
-  }
-  return std::max<std::int64_t>(bytes, 0);
-}
 
 void* map_zeros(std::size_t bytes, Tensor::Use use) {
   constexpr int kFlags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
@@ -64,7 +31,7 @@ cuda::MemoryInfo gpu_memory_info(Device device) {
       return cuda::memory_info();
     }
   }
-  return {0, 0};
+  return {};
 }
 
 }  // namespace
@@ -110,7 +77,8 @@ void Tensor::Release::operator()(void* data) const noexcept {
 }
 
 std::int64_t free_memory(Device device) {
-  return device == Device::cpu() ? free_host_memory() : gpu_memory_info(device).free;
+  return device == Device::cpu() ? free_host_memory()
+                                 : gpu_memory_info(device).usable(available_memory());
 }
 
 std::int64_t gpu_memory(Device device) { return gpu_memory_info(device).total; }

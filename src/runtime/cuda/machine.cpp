@@ -11,6 +11,7 @@
 #include "core/text.h"
 #include "fulmen/error.h"
 #include "fulmen_gpu_code.h"
+#include "runtime/cuda/built_code.h"
 #include "runtime/cuda/launch.h"
 
 namespace fulmen::kernels::cuda {
@@ -40,20 +41,20 @@ std::vector<Gpu> list_gpus() {
     cudaDeviceProp properties{};
     check(cudaGetDeviceProperties(&properties, index), "reading a GPU's properties");
     const int architecture = properties.major * 10 + properties.minor;
-    gpus.push_back({properties.name, architecture, properties.multiProcessorCount,
-                    std::min(static_cast<int>(properties.sharedMemPerBlockOptin), most_shared),
-                    code_for(architecture, {FULMEN_MACHINE_CODE}, {FULMEN_PTX})});
+    const int shared = std::min(static_cast<int>(properties.sharedMemPerBlockOptin), most_shared);
+    gpus.push_back(
+        with_code({properties.name, architecture, properties.multiProcessorCount, shared},
+                  {{FULMEN_MACHINE_CODE}, {FULMEN_EXACT_CODE}, {FULMEN_PTX}}));
   }
   return gpus;
 }
 
 Machine inspect() {
   Machine found;
-  // A runtime works with every driver of its major version.
-  found.needed_driver_version = CUDART_VERSION / 1000 * 1000;
+  found.toolkit_version = CUDART_VERSION;
   try {
     check(cudaDriverGetVersion(&found.driver_version), "reading the driver's version");
-    if (found.driver_version >= found.needed_driver_version) found.gpus = list_gpus();
+    if (found.driver_version >= found.needed_driver_version()) found.gpus = list_gpus();
   } catch (const Error& error) {
     found.failure = error.what();
   }

@@ -12,29 +12,20 @@ struct Gpu {
   int multiprocessors = 0;
   int shared_bytes = 0;  ///< The most that a block may have: the GPU's limit, or FULMEN_SHARED_KB.
   int code = 0;          ///< The architecture of this build's code that runs on it; 0 for none.
+  /// Whether the driver has to compile PTX for it: for any kernel, and for the sm80 backend's.
+  bool from_ptx = false;
+  bool sm80_from_ptx = false;
 };
-
-/// Which code the driver takes for a GPU: the newest machine code of its major version that is not
-/// newer than it, or else the newest such PTX of any version. 0 when there is neither.
-inline int code_for(int architecture, const std::vector<int>& machine_code,
-                    const std::vector<int>& ptx) {
-  const auto newest = [&](const std::vector<int>& built, int oldest) {
-    int found = 0;
-    for (const int code : built) {
-      if (code >= oldest && code <= architecture && code > found) found = code;
-    }
-    return found;
-  };
-  const int native = newest(machine_code, architecture / 10 * 10);
-  return native != 0 ? native : newest(ptx, 0);
-}
 
 /// Versions are CUDA's: 12080 is 12.8.
 struct Machine {
-  int driver_version = 0;  ///< 0 when there is no driver.
-  int needed_driver_version = 0;
-  std::string failure;  ///< Why the GPUs couldn't be listed, or empty.
+  int driver_version = 0;   ///< 0 when there is no driver.
+  int toolkit_version = 0;  ///< That this was built with.
+  std::string failure;      ///< Why the GPUs couldn't be listed, or empty.
   std::vector<Gpu> gpus;
+
+  /// Machine code runs under every driver of its toolkit's major version.
+  [[nodiscard]] int needed_driver_version() const { return toolkit_version / 1000 * 1000; }
 };
 
 /// Asks the driver on the first call only. Creates no context, and works with no driver.

@@ -40,7 +40,12 @@ MemoryInfo memory_info() {
   std::size_t free = 0;
   std::size_t total = 0;
   check(cudaMemGetInfo(&free, &total), "asking for the GPU's memory");
-  return {static_cast<std::int64_t>(free), static_cast<std::int64_t>(total)};
+  int device = 0;
+  int unified = 0;
+  check(cudaGetDevice(&device), "asking for the GPU's memory");
+  check(cudaDeviceGetAttribute(&unified, cudaDevAttrIntegrated, device),
+        "asking for the GPU's memory");
+  return {static_cast<std::int64_t>(free), static_cast<std::int64_t>(total), unified != 0};
 }
 
 void transfer(PitchedRows from, PitchedRows to, std::size_t rows, std::size_t row_bytes,

@@ -1,6 +1,7 @@
 // Memory that outlives a call, on the current device or pinned for it. Free of CUDA's headers.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 
@@ -16,7 +17,14 @@ void free_on_device(void* memory) noexcept;
 void free_pinned(void* memory) noexcept;
 
 struct MemoryInfo {
-  std::int64_t free, total;
+  std::int64_t free = 0;
+  std::int64_t total = 0;
+  bool unified = false;  ///< Whether it is the host's memory too, as on a DGX Spark or a Jetson.
+
+  /// The driver leaves cached files out of unified memory's `free`, though they make way.
+  [[nodiscard]] std::int64_t usable(std::int64_t host_available) const {
+    return unified ? std::clamp(host_available, free, total) : free;
+  }
 };
 MemoryInfo memory_info();
 

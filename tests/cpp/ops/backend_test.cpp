@@ -8,6 +8,7 @@
 #include "cpp/ops/host_tensor.h"
 #include "fulmen/attention.h"
 #include "ops/backend_choice.h"
+#include "runtime/cuda/built_code.h"
 
 namespace fulmen::ops_test {
 namespace {
@@ -29,7 +30,7 @@ class ChooseBackend : public testing::Test {
   ops::BackendRequest request{Device::cuda(0), Backend::kAuto, ""};
   runtime::Build build{.cuda = true, .sm90 = true};
   kernels::cuda::Machine machine{.driver_version = 13000,
-                                 .needed_driver_version = 13000,
+                                 .toolkit_version = 13020,
                                  .failure = "",
                                  .gpus = {{"NVIDIA H100", 90, 132, 227 << 10, 90},
                                           {"NVIDIA A100", 80, 108, 163 << 10, 80},
@@ -105,13 +106,38 @@ TEST_F(ChooseBackend, AGpuWithoutKernelsIsToldHowToGetThem) {
   expect_refusal(Error::Kind::kDevice, "the Tesla P100 is sm_60; Fulmen needs sm_70 or newer");
 }
 
+int code_for(int architecture, const kernels::cuda::BuiltCode& built) {
+  return with_code({"", architecture}, built).code;
+}
+
 TEST(Backends, AGpuGetsMachineCodeOfItsOwnGenerationOrElseOlderPtx) {
-  using kernels::cuda::code_for;
-  EXPECT_EQ(code_for(89, {80, 86, 90}, {}), 86);
-  EXPECT_EQ(code_for(90, {80, 90}, {80}), 90);
-  EXPECT_EQ(code_for(120, {80, 90}, {75, 80}), 80);
-  EXPECT_EQ(code_for(120, {80, 90}, {}), 0);
-  EXPECT_EQ(code_for(75, {80, 90}, {80}), 0);
+  EXPECT_EQ(code_for(89, {{80, 86, 90}, {}, {}}), 86);
+  EXPECT_EQ(code_for(90, {{80, 90}, {}, {80}}), 90);
+  EXPECT_EQ(code_for(120, {{80, 90}, {}, {75, 80}}), 80);
+  EXPECT_EQ(code_for(120, {{80, 90}, {}, {}}), 0);
+  EXPECT_EQ(code_for(75, {{80, 90}, {}, {80}}), 0);
+}
+
+TEST(Backends, CodeForOneArchitectureServesNoOther) {
+  EXPECT_EQ(code_for(120, {{}, {100, 120}, {}}), 120);
+  EXPECT_EQ(code_for(121, {{}, {100, 120}, {}}), 0);
+  EXPECT_EQ(code_for(103, {{}, {100, 120}, {80}}), 80);
+  EXPECT_EQ(code_for(121, {{120}, {}, {}}), 120);
+}
+
+TEST_F(ChooseBackend, PtxNeedsADriverAsNewAsTheToolkit) {
+  for (kernels::cuda::Gpu& gpu : machine.gpus) gpu = with_code(gpu, {{80, 90}, {}, {80}});
+  EXPECT_EQ(chosen(), Backend::kSm90);
+  request.option = Backend::kSm80;
+  expect_refusal(Error::Kind::kDevice, "has only PTX for the NVIDIA H100");
+  request = {Device::cuda(1), Backend::kAuto, ""};
+  EXPECT_EQ(chosen(), Backend::kSm80);
+  request.device = Device::cuda(2);
+  expect_refusal(Error::Kind::kDevice,
+                 "needs a driver for CUDA 13.2, and the driver supports CUDA 13.0; update it, or "
+                 "rebuild Fulmen with CMAKE_CUDA_ARCHITECTURES=100");
+  machine.driver_version = 13020;
+  EXPECT_EQ(chosen(), Backend::kSm80);
 }
 
 TEST_F(ChooseBackend, AGpuThatIsNotListedIsRefused) {
