@@ -199,9 +199,18 @@ def as_tf32(tensor):
     return (tensor.contiguous().view(torch.int32) & -(1 << 13)).view(torch.float32)
 
 
+def result_dtype(a, *, out_dtype=None, a_scale=None, b_scale=None, **_):
+    """As docs/gemm.md gives it."""
+    if out_dtype or a.itemsize > 1:
+        return out_dtype or a.dtype
+    exact = a.dtype == INT8 and a_scale is None and b_scale is None
+    return torch.int32 if exact else torch.bfloat16
+
+
 def assert_accurate(out, a, b, **options):
     """The accuracy rule. Plain PyTorch is taken at its best: float32, and one rounding."""
     __tracebackhide__ = True
+    assert out.dtype == result_dtype(a, **options)
     exact = reference(a, b, **options)
     if out.dtype == torch.int32:
         return assert_within("product", out, exact, 0)
@@ -221,5 +230,5 @@ def assert_accurate(out, a, b, **options):
 
 def assert_exact(out, a, b, **options):
     __tracebackhide__ = True
-    assert out.dtype == (options.get("out_dtype") or out.dtype)
+    assert out.dtype == result_dtype(a, **options)
     assert_equal("product", out, reference(a, b, **options).to(out.dtype))
