@@ -24,6 +24,7 @@ nav:
       - big-models.md
   - Speed:
       - performance.md
+      - benchmarks.md
       - profiling.md
   - Inside:
       - architecture.md
