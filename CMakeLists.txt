@@ -8,6 +8,7 @@ project(
 # The options are described in docs/building.md.
 set(FULMEN_CUDA AUTO CACHE STRING "Build the GPU kernels: ON, OFF, or AUTO if there is a toolkit")
 set_property(CACHE FULMEN_CUDA PROPERTY STRINGS AUTO ON OFF)
+set(FULMEN_KERNELS all CACHE STRING "The 16-bit attention kernels to build, such as bf16_d128")
 option(FULMEN_PYTHON "Build the Python module fulmen._core" OFF)
 option(FULMEN_TESTS "Build the C++ and GPU tests" ${PROJECT_IS_TOP_LEVEL})
 option(FULMEN_DEBUG_BARRIERS "Make a GPU barrier wait that never ends trap" OFF)

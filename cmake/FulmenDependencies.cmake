@@ -1,10 +1,28 @@
 # Third-party C++ libraries: the system's copy if there is one, and otherwise a pinned release.
 
 include(FetchContent)
-include(FulmenHeaders)
 
 set(THREADS_PREFER_PTHREAD_FLAG ON)
 find_package(Threads REQUIRED)
+
+# Sets `variable` to the folder that holds HEADER: the system's, or else that of the RELEASE (an
+# address and its SHA-256). Only headers are used, so that nothing needs the library at run time.
+function(fulmen_find_headers variable)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "HEADER;PACKAGE" "RELEASE")
+  # find_package would insist on a binary library beside them.
+  find_path(${variable} ${arg_HEADER} DOC "The folder that holds ${arg_HEADER}")
+  if(${variable})
+    return()
+  endif()
+  list(POP_FRONT arg_RELEASE url sha256)
+  message(NOTICE "Fulmen: ${arg_HEADER} is not installed, so ${url} is downloaded. If that fails, "
+                 "install it (Debian: ${arg_PACKAGE}), or set ${variable}.")
+  # With no CMakeLists.txt in SOURCE_SUBDIR, it is unpacked and not built.
+  FetchContent_Declare(${arg_PACKAGE} URL ${url} URL_HASH SHA256=${sha256} SOURCE_SUBDIR none)
+  FetchContent_MakeAvailable(${arg_PACKAGE})
+  find_path(${variable} ${arg_HEADER} PATHS "${${arg_PACKAGE}_SOURCE_DIR}" PATH_SUFFIXES include
+            NO_DEFAULT_PATH REQUIRED)
+endfunction()
 
 fulmen_find_headers(
   FULMEN_HIGHWAY_INCLUDE_DIR

@@ -17,11 +17,39 @@ list(JOIN FULMEN_SCORE_MOD_HEAD_DIMS "," score_mod_head_dims)
 configure_file("${PROJECT_SOURCE_DIR}/cmake/fulmen_head_dims.h.in"
                "${FULMEN_GENERATED_DIR}/fulmen_head_dims.h" @ONLY)
 
+# FULMEN_KERNELS lists dtypes, each perhaps with one head dim. The dispatch learns of it by a header.
+string(REPLACE "," ";" FULMEN_KERNEL_SUBSET "${FULMEN_KERNELS}")
+if(FULMEN_KERNELS MATCHES "^(all)?$")
+  set(FULMEN_KERNEL_SUBSET fp16 bf16)
+endif()
+list(JOIN FULMEN_HEAD_DIMS "|" any_head_dim)
+set(subset "")
+foreach(entry IN LISTS FULMEN_KERNEL_SUBSET)
+  if(NOT entry MATCHES "^(fp16|bf16)(_d(${any_head_dim}|512|576))?$")
+    message(FATAL_ERROR "FULMEN_KERNELS has '${entry}'. Allowed are 'all', or a list of entries such "
+                        "as bf16 and fp16_d128, with a head dim of ${head_dims}, 512 or 576.")
+  endif()
+  set(head_dim kEveryHeadDim)
+  if(entry MATCHES "_d(.*)")
+    set(head_dim ${CMAKE_MATCH_1})
+  endif()
+  set(dtype kFloat16)
+  if(entry MATCHES "^bf16")
+    set(dtype kBFloat16)
+  endif()
+  string(APPEND subset "{DType::${dtype}, ${head_dim}}, ")
+endforeach()
+configure_file("${PROJECT_SOURCE_DIR}/cmake/fulmen_kernel_subset.h.in"
+               "${FULMEN_GENERATED_DIR}/fulmen_kernel_subset.h" @ONLY)
+
 # Writes <name>_<dtype>_d<head dim>.cu for every pair, which instantiates LAUNCHER<type, head dim>
 # from HEADER, and appends it to `units`. DTYPES or HEAD_DIMS may be left out. LAST is one more
 # template argument.
+#
+# FULMEN_KERNELS may leave out any pair, so its launcher must be reached through with_kernel() of
+# attention/dispatch.cuh. SERVES_HEAD_DIM is the head dim of a launcher that takes only a type.
 function(fulmen_kernel_units name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "" "HEADER;LAUNCHER;LAST" "DTYPES;HEAD_DIMS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "HEADER;LAUNCHER;LAST;SERVES_HEAD_DIM" "DTYPES;HEAD_DIMS")
   set(header "${arg_HEADER}")
   foreach(axis DTYPES HEAD_DIMS)
     if(NOT arg_${axis})
@@ -30,6 +58,11 @@ function(fulmen_kernel_units name)
   endforeach()
   foreach(dtype IN LISTS arg_DTYPES)
     foreach(head_dim IN LISTS arg_HEAD_DIMS)
+      string(REPLACE "_dnone" "_d${arg_SERVES_HEAD_DIM}" pair "${dtype}_d${head_dim}")
+      if(pair MATCHES "^(fp16|bf16)_d[0-9]" AND NOT dtype IN_LIST FULMEN_KERNEL_SUBSET
+         AND NOT pair IN_LIST FULMEN_KERNEL_SUBSET)
+        continue()
+      endif()
       set(arguments ${FULMEN_TYPE_${dtype}} ${head_dim} ${arg_LAST})
       list(REMOVE_ITEM arguments none)
       list(JOIN arguments ", " arguments)

@@ -5,16 +5,19 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export PATH="$PWD/.venv/bin:$PATH"
 
-samples='sm80_(forward|all_forward|backward|paged)_fp16_d64|sm80_gemm_int8|paged_decode_fp16'
-samples+='|fp32/forward|gemv/gemv'
+samples=(sm80_{forward,all_forward,backward,paged}_fp16_d64 sm80_gemm_int8 paged_decode_fp16)
+samples+=(fp32/forward gemv/gemv)
 
 compile_samples() {
-  local dir=build/samples-$1 architectures=$2 objects
+  local dir=build/samples-$1 architectures=$2 objects sample pattern
   shift 2
   cmake -S . -B "$dir" -G Ninja --log-level=WARNING -DFULMEN_TESTS=OFF -DFULMEN_CUDA=ON \
     "-DCMAKE_CUDA_ARCHITECTURES=$architectures" "$@" >/dev/null
-  mapfile -t objects < <(ninja -C "$dir" -t targets all | grep -oE "^[^:]*($samples)\.cu\.o")
-  ((${#objects[@]})) || { echo "no kernel matches $samples" >&2 && return 1; }
+  pattern=$(IFS='|' && echo "${samples[*]}")
+  mapfile -t objects < <(ninja -C "$dir" -t targets all | grep -oE "^[^:]*($pattern)\.cu\.o")
+  for sample in "${samples[@]}"; do
+    [[ ${objects[*]} == *$sample.cu.o* ]] || { echo "no kernel is named $sample" >&2 && return 1; }
+  done
   cmake --build "$dir" --target "${objects[@]}"
 }
 

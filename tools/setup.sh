@@ -1,8 +1,12 @@
 # shellcheck shell=bash
-# What ./run uses to get its tools. System packages are installed only as root; everything else
-# goes into .venv. Each function returns at once when its work is already done.
+# How ./run and .ci/run get their tools. System packages are installed only as root; everything
+# else goes into .venv. Each function returns at once when its work is already done.
 
 apt_lists_are_fresh=false
+
+say() { echo "==> $*" >&2; }
+die() { echo "run: $*" >&2 && exit 2; }
+has() { command -v "$1" >/dev/null; }
 
 # Installs Debian packages where that is possible. Callers have another way where it isn't.
 want_system_packages() {
@@ -54,38 +58,66 @@ need_venv() {
   hash -r
 }
 
+# uv installs in a fraction of pip's time, but doesn't read pip's settings, so it is given the two
+# that a mirror needs. It installs into `venv`, or by default into .venv.
 pip_install() {
   need_venv
-  .venv/bin/python -m pip install --quiet --disable-pip-version-check "$@" >&2
+  [[ -x .venv/bin/uv ]] || .venv/bin/python -m pip install --quiet --disable-pip-version-check uv >&2
+  local index certificates
+  index=${UV_DEFAULT_INDEX:-${PIP_INDEX_URL:-$(pip_setting index-url)}}
+  certificates=${SSL_CERT_FILE:-${PIP_CERT:-$(pip_setting cert)}}
+  env ${index:+"UV_DEFAULT_INDEX=$index"} ${certificates:+"SSL_CERT_FILE=$certificates"} \
+    "UV_HTTP_TIMEOUT=${UV_HTTP_TIMEOUT:-180}" \
+    .venv/bin/uv pip install --quiet --python "${venv:-.venv}" "$@" >&2
   hash -r
 }
 
+pip_setting() { .venv/bin/python -m pip config get "global.$1" 2>/dev/null || true; }
+
 # Installs one of pyproject.toml's dependency groups, and again whenever the groups change.
+# Further arguments go to the installer.
 need_python_group() {
   local stamp=.venv/fulmen-$1.stamp groups
   groups=$(sed -n '/^\[dependency-groups\]/,/^$/p' pyproject.toml)
   [[ -f $stamp && $(<"$stamp") == "$groups" ]] && return
   need_venv
   say "Installing the Python packages of group '$1' into .venv"
-  pip_install 'pip>=25.1' # The first that knows --group.
-  pip_install --group "$1"
+  pip_install --group "$@"
   echo "$groups" >"$stamp"
 }
 
-need_clang_tidy() {
-  has clang-tidy || want_system_packages clang-tidy
-  has clang-tidy || pip_install clang-tidy
+need_test_tools() {
+  need_python_group test
+  need_python_group test-data --no-deps
+  want_system_packages libgtest-dev libgmock-dev
 }
 
 need_build_tools() {
   has "${CXX:-c++}" || want_system_packages g++
   has "${CXX:-c++}" || die "needs a C++20 compiler, such as GCC 12"
   need_python_group build
-  want_system_packages libhwy-dev nlohmann-json3-dev
+  want_system_packages ccache libhwy-dev nlohmann-json3-dev
+  want_headers hwy/highway.h libhwy-dev
+  want_headers nlohmann/json.hpp nlohmann-json3-dev
+}
+
+# Without root, unpacks the Debian package $2 into .venv. Where that fails too, CMake downloads it.
+want_headers() {
+  [[ -f /usr/include/$1 || -f .venv/usr/include/$1 ]] || ! has apt-get ||
+    (cd .venv && apt-get download -qq "$2" && dpkg-deb --extract "$2"_*.deb . && rm "$2"_*.deb) >&2 ||
+    say "Couldn't unpack $2; going on without"
 }
 
 # Each release of clang-format lays code out differently, so the version is fixed.
 need_formatters() {
   need_python_group format
   [[ $(clang-format --version 2>/dev/null) == *"version 14."* ]] || pip_install 'clang-format==14.*'
+}
+
+need_linters() {
+  need_python_group lint
+  need_formatters
+  has clang-tidy || want_system_packages clang-tidy
+  has clang-tidy || pip_install clang-tidy
+  has shellcheck || want_system_packages shellcheck
 }
