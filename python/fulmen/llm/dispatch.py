@@ -1,19 +1,37 @@
 """Steps the engine on behalf of whoever waits, and routes its updates to their requests."""
 
+import ctypes
+import os
 import threading
 import warnings
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from fulmen import _core
+from fulmen.llm.engine_options import engine_options
 from fulmen.llm.grammar import grammar_of
-from fulmen.llm.grammar_matchers import Grammar, GrammarMatchers
+from fulmen.llm.grammar_matchers import CompiledGrammar, GrammarMatchers
 from fulmen.llm.output_processor import OutputProcessor
 from fulmen.llm.params import SamplingParams
 from fulmen.llm.results import Delta
 from fulmen.llm.tokenizer import Tokenizer
 
 Listener = Callable[[Delta], None]
+
+_FORKED = (
+    "this LLM belongs to the process that opened it, and a fork has none of its threads; open one "
+    'after the fork, or start processes with "spawn"'
+)
+
+
+class Prepared(NamedTuple):
+    """Options with their slow work done, for any number of prompts."""
+
+    params: SamplingParams
+    options: dict[str, object]
+    grammar: CompiledGrammar | None
 
 
 class Request:
@@ -23,13 +41,12 @@ class Request:
         self,
         request_id: int,
         outputs: list[OutputProcessor],
-        streamed: bool,
         listener: Listener | None,
     ) -> None:
         self.id = request_id
         self.outputs = outputs
         self.unfinished = len(outputs)
-        self.deltas: deque[Delta] = deque(maxlen=None if streamed else 0)
+        self.deltas: deque[Delta] = deque()
         self.deliver = listener or self.deltas.append
         self.failure: str | None = None
 
@@ -42,35 +59,42 @@ class Dispatcher:
         self, engine: _core.Engine, tokenizer: Tokenizer, matchers: GrammarMatchers
     ) -> None:
         self._engine: _core.Engine | None = engine
+        self._why_closed = "this LLM is closed"
+        self._vocab_size = engine.info()[3]
         self._tokenizer = tokenizer
         self.matchers = matchers
         self._open: dict[int, Request] = {}
         # Its lock is reentrant, as the garbage collector may close a stream at any point.
         self._changed = threading.Condition(threading.RLock())
         self._stepper: int | None = None  # The thread that is running a step.
+        _dispatchers.add(self)
 
     @property
     def engine(self) -> _core.Engine:
         if (engine := self._engine) is None:
-            raise RuntimeError("this LLM is closed")
+            raise RuntimeError(self._why_closed)
         return engine
 
+    def prepare(self, params: SamplingParams, *, has_grammar: bool = False) -> Prepared:
+        """With `has_grammar`, the caller compiles one and puts it in the result."""
+        self.engine  # noqa: B018 - it raises if there is none.
+        grammar = None
+        if params.structured_outputs is not None:
+            source = grammar_of(params.structured_outputs)
+            grammar, has_grammar = self.matchers.compile(source, params.cache_salt), True
+        options = engine_options(params, self._tokenizer, self._vocab_size, has_grammar=has_grammar)
+        return Prepared(params, options, grammar)
+
     def submit(
-        self,
-        prompt: Sequence[int],
-        params: SamplingParams,
-        *,
-        streamed: bool,
-        listener: Listener | None = None,
-        grammar: Grammar | None = None,
+        self, prompt: Sequence[int], prepared: Prepared, *, listener: Listener | None = None
     ) -> Request:
-        """`listener` gets the deltas in the stream's place. `grammar` was compiled beforehand."""
-        if params.stop_strings():
-            self._tokenizer.require("stop strings")
-        if grammar is None and params.structured_outputs is not None:
-            grammar = self.matchers.compile(grammar_of(params.structured_outputs))
+        """`listener` gets the deltas, which otherwise wait for a Stream."""
+        params, options, grammar = prepared
         with self._changed:
-            request_id = self.matchers.add(self.engine, prompt, params, grammar)
+            if grammar is None:
+                request_id = self.engine.add(prompt, options)
+            else:
+                request_id = self.matchers.add(self.engine, prompt, options, params.n, grammar)
             try:
                 ids = list(map(int, prompt))
                 outputs = [
@@ -78,7 +102,7 @@ class Dispatcher:
                 ]
                 for output in outputs:  # Only the request's first update has them.
                     output.completion.prompt_logprobs = outputs[0].completion.prompt_logprobs
-                request = self._open[request_id] = Request(request_id, outputs, streamed, listener)
+                request = self._open[request_id] = Request(request_id, outputs, listener)
             except BaseException:
                 self._drop(request_id)
                 raise
@@ -100,10 +124,15 @@ class Dispatcher:
                 if output.completion.finish_reason:  # A later step ran before its stop was seen.
                     continue
                 delta = output.process(*update[2:7])
+                if update[7] is not None:
+                    output.completion.queue_seconds = update[7]
+                if delta.finish_reason == "error":
+                    output.completion.stop_reason = self.matchers.problem_of(request_id)
                 request.deliver(delta)
                 if delta.finish_reason is None:
                     continue
                 self.engine.cancel(request_id, index)  # It doesn't know of stop strings.
+                self.matchers.forget(request_id, index)
                 request.unfinished -= 1
                 if request.unfinished == 0:
                     self._drop(request_id)
@@ -123,8 +152,20 @@ class Dispatcher:
 
     def close(self) -> None:
         with self._changed:
-            self._fail_all("this LLM is closed")
-            self._engine = None
+            self._fail_all(self._why_closed)
+            if self._engine is not None:
+                self._engine = None
+                self.matchers.close()
+
+    def disown(self) -> None:
+        """In a fork, where locks may be held by threads that are gone. Destroying the engine would
+        wait for them too, so it is leaked."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._engine))
+        self._engine, self._why_closed = None, _FORKED
+        self._changed = threading.Condition(threading.RLock())
+        for request in self._open.values():
+            request.failure = _FORKED
+        self._open = {}
 
     def _is_ready(self, request: Request) -> bool:
         with self._changed:
@@ -164,6 +205,15 @@ class Dispatcher:
             for request in list(self._open.values()):
                 request.failure = reason
                 self.cancel(request)
+
+
+def _disown_all() -> None:
+    for dispatcher in _dispatchers:
+        dispatcher.disown()
+
+
+_dispatchers = weakref.WeakSet[Dispatcher]()
+os.register_at_fork(after_in_child=_disown_all)
 
 
 class Stream(Iterator[Delta]):

@@ -3,21 +3,25 @@
 import contextlib
 import functools
 import importlib.util
+import json
 import numbers
 import os
 import re
 import sys
 import weakref
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fulmen import _core
-from fulmen.llm.dispatch import Dispatcher, Request, Stream
+from fulmen.llm.dispatch import Dispatcher, Listener, Prepared, Request, Stream
+from fulmen.llm.files import read_settings
 from fulmen.llm.grammar_matchers import GrammarMatchers
 from fulmen.llm.hub import Source
 from fulmen.llm.launchers import launched_place
 from fulmen.llm.params import SamplingParams, unsigned_seed
-from fulmen.llm.results import Completion
+from fulmen.llm.prompt_limits import has_more_tokens, truncated
+from fulmen.llm.results import Completion, Delta
 from fulmen.llm.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -81,6 +85,28 @@ def _device_options(device: object) -> dict[str, object]:
     return {"on_cpu": match[0] == "cpu", "gpu": int(match[2] or 0) if match[1] else None}
 
 
+def _json_of(option: str, settings: object) -> str | None:
+    if settings is not None and not isinstance(settings, Mapping):
+        raise TypeError(f"{option} is a {type(settings).__name__}; expected a dict")
+    try:
+        return json.dumps(dict(settings)) if settings else None
+    except TypeError as error:
+        raise TypeError(f"{option} can't be written as JSON: {error}") from None
+
+
+def _generation_options(
+    source: str | os.PathLike[str], overrides: Mapping[str, object] | None
+) -> dict[str, object]:
+    """`source` is "auto" for the checkpoint's file, "vllm" for none, or a folder with one."""
+    text = _json_of("override_generation_config", overrides)
+    if source not in ("auto", "vllm"):
+        if not (path := Path(source, "generation_config.json")).is_file():
+            expected = 'expected "auto", "vllm" or a folder with a generation_config.json'
+            raise ValueError(f"generation_config is {source!r}; {expected}")
+        text = json.dumps(read_settings(path) | dict(overrides or {}))
+    return {"generation_config": source == "auto", "override_generation_config": text}
+
+
 def _rank_count(size: object) -> int:
     if not isinstance(size, int) or isinstance(size, bool) or not 1 <= size <= _MOST_RANKS:
         raise ValueError(f"tensor_parallel_size is {size!r}; expected 1 to {_MOST_RANKS}")
@@ -100,6 +126,10 @@ def _show_progress(done: int, total: int) -> None:
         print(f"\r\x1b[K{line if done < total else ''}", end="", file=sys.stderr, flush=True)
 
 
+def _ignore(_delta: Delta) -> None:
+    pass
+
+
 class LLM:
     """A language model, from a folder or a hub name. Threads and streams may share it, and their
     requests are batched together. docs/engine.md describes the options."""
@@ -116,6 +146,9 @@ class LLM:
         revision: str | None = None,
         download_dir: str | os.PathLike[str] | None = None,
         load_format: str = "auto",
+        hf_overrides: Mapping[str, object] | None = None,
+        generation_config: str | os.PathLike[str] = "auto",
+        override_generation_config: Mapping[str, object] | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
         skip_tokenizer_init: bool = False,
         chat_template: str | None = None,
@@ -133,6 +166,7 @@ class LLM:
         reproducible: bool = False,
         seed: int | None = None,
         max_logprobs: int = 20,
+        logprobs_mode: str = "raw_logprobs",
         threads: int = 0,
     ) -> None:
         dummy_weights = _choice("load_format", load_format, _LOAD_FORMATS) == "dummy"
@@ -155,7 +189,10 @@ class LLM:
             "fp8_activations": fp8_activations,
             "seed": unsigned_seed(seed),
             "max_logprobs": max_logprobs,
+            "logprobs_mode": logprobs_mode,
             "threads": threads,
+            "hf_overrides": _json_of("hf_overrides", hf_overrides),
+            **_generation_options(generation_config, override_generation_config),
         }
         place = launched_place(_rank_count(tensor_parallel_size))
         source = Source(model, revision, download_dir)
@@ -178,6 +215,7 @@ class LLM:
                 engine = self._leader.open_engine(folder, options, _show_progress)
             on_failure.pop_all()
         self.info = EngineInfo(*engine.info())
+        self.block_size = block_size
         matchers = GrammarMatchers(self.tokenizer, self.info.vocab_size, self.info.eos_token_ids)
         self.dispatcher = Dispatcher(engine, self.tokenizer, matchers)
         if self._leader is not None:  # A stream may outlive this object.
@@ -200,10 +238,13 @@ class LLM:
             raise ValueError(f"params has {len(each)} entries; expected one for each prompt")
 
         requests: list[Request] = []
+        prepared: dict[int, Prepared] = {}
         try:
             for prompt, options in zip(batch, each, strict=True):
                 try:
-                    requests.append(self._submit(prompt, options, streamed=False))
+                    if id(options) not in prepared:
+                        prepared[id(options)] = self._prepare(options)
+                    requests.append(self._submit(prompt, prepared[id(options)], _ignore))
                 except (TypeError, ValueError) as error:
                     place = f"prompts[{len(requests)}]: " if len(batch) > 1 else ""
                     raise type(error)(f"{place}{error}") from None
@@ -216,7 +257,7 @@ class LLM:
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
         """Queues a request, and yields a delta for each token. Closing it cancels the request."""
-        return Stream(self.dispatcher, self._submit(prompt, params, streamed=True))
+        return Stream(self.dispatcher, self._submit(prompt, self._prepare(params), None))
 
     def chat(
         self,
@@ -247,6 +288,10 @@ class LLM:
     def stats(self) -> EngineStats:
         return EngineStats(*self.dispatcher.engine.stats())
 
+    def reset_prefix_cache(self) -> None:
+        """Later requests find nothing that was computed before."""
+        self.dispatcher.engine.reset_prefix_cache()
+
     def close(self) -> None:
         """Frees the weights and the cache. Requests that are still open fail."""
         self.dispatcher.close()
@@ -270,9 +315,18 @@ class LLM:
 
         return ChatTemplate(self._text_folder, self._chat_source)
 
-    def _submit(self, prompt: Prompt, params: SamplingParams | None, *, streamed: bool) -> Request:
+    def _prepare(self, params: SamplingParams | None) -> Prepared:
         params = SamplingParams() if params is None else params
         if not isinstance(params, SamplingParams):
             raise TypeError(f"params is a {type(params).__name__}; expected a SamplingParams")
-        ids = self.tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-        return self.dispatcher.submit(ids, params, streamed=streamed)
+        return self.dispatcher.prepare(params)
+
+    def _submit(self, prompt: Prompt, prepared: Prepared, listener: Listener | None) -> Request:
+        context, keep = self.info.max_model_len, prepared.params.truncate_prompt_tokens
+        if isinstance(prompt, str):
+            if keep is None and has_more_tokens(prompt, context, self.tokenizer):
+                message = f"prompt has over {context} tokens; the model's context is {context}"
+                raise ValueError(message)
+            prompt = self.tokenizer.encode(prompt)
+        ids = truncated(prompt, keep, context, prepared.params.max_tokens)
+        return self.dispatcher.submit(ids, prepared, listener=listener)

@@ -29,6 +29,11 @@ class SamplingParams:
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
     """Added to logits. -inf bans a token."""
+    bad_words: Sequence[str] | None = None
+    """Texts whose tokens never come in a row, with a space before them or without."""
+    allowed_token_ids: Sequence[int] | None = None
+    thinking_token_budget: int | None = None
+    """After this many tokens of reasoning, the model is made to close it."""
     structured_outputs: Mapping[str, object] | None = None
     """What the text must match: one of {"json": schema}, {"regex": pattern}, {"choice": strings}
     and {"grammar": Lark source}."""
@@ -44,6 +49,13 @@ class SamplingParams:
     """Asks for each token's log-probability, and for those of this many of the likeliest."""
     prompt_logprobs: int | None = None
 
+    truncate_prompt_tokens: int | None = None
+    """Keeps a prompt's last tokens: this many, or with -1 as many as leave room for max_tokens."""
+    priority: int = 0
+    """Lower goes first."""
+    cache_salt: str | None = None
+    """Requests share cached prefixes only if they have the same salt."""
+
     def stop_strings(self) -> list[str]:
         """`stop` as a checked list."""
         stop = [] if self.stop is None else [self.stop] if isinstance(self.stop, str) else self.stop
@@ -52,15 +64,6 @@ class SamplingParams:
         if "" in stop:
             raise ValueError("stop has an empty string; expected at least one character in each")
         return list(stop)
-
-    def for_engine(self) -> dict[str, object]:
-        """The options as fulmen._core takes them."""
-        bias = {} if self.logit_bias is None else self.logit_bias
-        return vars(self) | {
-            "seed": unsigned_seed(self.seed),
-            "logit_bias": dict(bias) if isinstance(bias, Mapping) else bias,
-            "stop_token_ids": () if self.stop_token_ids is None else self.stop_token_ids,
-        }
 
 
 def unsigned_seed(seed: int | None) -> int | None:

@@ -23,7 +23,7 @@ class Completion:
     finish_reason: str | None = None
     """"stop", "length", or "error" if the logits left no token to choose. None until it ends."""
     stop_reason: str | int | None = None
-    """The stop string or the token that stopped it."""
+    """The stop string or the token that stopped it, or why its grammar failed."""
     index: int = 0
     prompt_token_ids: list[int] = field(default_factory=list, repr=False)
     logprobs: list[TokenLogprobs] | None = field(default=None, repr=False)
@@ -31,6 +31,8 @@ class Completion:
     """One for each token of the prompt. The first is None, as nothing predicts it."""
     cached_tokens: int = field(default=0, compare=False)
     """The tokens of the prompt that the prefix cache served."""
+    queue_seconds: float = field(default=0.0, compare=False, repr=False)
+    """How long it waited for its first step."""
 
 
 class Delta(str):

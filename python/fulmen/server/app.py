@@ -1,23 +1,19 @@
 """The routes, and the guards that stand before them."""
 
-import asyncio
-import contextlib
-import hmac
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client.exposition import choose_encoder
 
 import fulmen
-from fulmen.server.body import parse_object, read_body
+from fulmen.server.admission import Admission
+from fulmen.server.body import read_body
 from fulmen.server.engine_thread import EngineThread
 from fulmen.server.errors import ApiError, shown
-from fulmen.server.fields import Fields
+from fulmen.server.intake import Intake
+from fulmen.server.keys import caller_of
 from fulmen.server.metrics import Metrics
 from fulmen.server.options import Order
 from fulmen.server.routes import CONVERTING, GENERATING, Reader, error_body
@@ -25,22 +21,8 @@ from fulmen.server.sending import json_response, stream_response, whole_response
 from fulmen.server.served import Served, log
 from fulmen.server.settings import Settings
 
-T = TypeVar("T")
-
-# A small request is read on the event loop, which is quicker than going to a worker and back.
-_SMALL_BODY = 4096
-_GRAMMAR_FIELDS = ("response_format", "structured_outputs", "tools")
-_GRAMMAR_WORKERS = 4
 _CLIENT_GONE = 499  # As nginx logs it.
 _ERROR_HEADERS = {401: ("WWW-Authenticate", "Bearer"), 429: ("Retry-After", "1")}
-
-
-def _bytes(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
-
-
-async def _run(work: Callable[[], T], *, is_slow: bool) -> T:
-    return await asyncio.to_thread(work) if is_slow else work()
 
 
 def _error_response(request: web.Request, error: ApiError) -> web.Response:
@@ -52,24 +34,22 @@ def _error_response(request: web.Request, error: ApiError) -> web.Response:
 
 class Api:
     served: Served
+    intake: Intake
     engine: EngineThread
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.metrics = Metrics()
+        self.admission = Admission(settings)
+        self.metrics = Metrics(settings.served_model_name[0], lambda: self.admission.open_requests)
         self.unavailable: str | None = "the model is still loading"
-        """Why requests get a 503. `served` and `engine` are set before this is cleared."""
-        self.open_requests = 0
-        self.metrics.open_requests.set_function(lambda: self.open_requests)
-        # Their own, so that slow grammars hold up no request that has none.
-        self._grammar_workers = ThreadPoolExecutor(_GRAMMAR_WORKERS, "fulmen-grammar")
+        """Why requests get a 503. The three members above are set before this is cleared."""
 
     def application(self) -> web.Application:
         @web.middleware
         async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
             return await self._guard(request, handler)
 
-        app = web.Application(middlewares=[guard], client_max_size=self.settings.max_body_bytes)
+        app = web.Application(middlewares=[guard])
         app.add_routes(
             [
                 *(web.post(p, partial(self._generate, read)) for p, read in GENERATING.items()),
@@ -103,7 +83,7 @@ class Api:
     ) -> web.StreamResponse:
         try:
             if route != "/health":
-                self._check_key(request)
+                caller_of(request.headers, self.settings.api_key)
             if self.unavailable and route != "/metrics":
                 raise ApiError(self.unavailable, status=503)
             return await handler(request)
@@ -124,53 +104,25 @@ class Api:
             failure = ApiError("the server failed; its log says why", status=500)
             return _error_response(request, failure)
 
-    def _check_key(self, request: web.Request) -> None:
-        if not self.settings.api_key:
-            return
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        token = _bytes(given.strip())
-        is_known = any(hmac.compare_digest(token, _bytes(key)) for key in self.settings.api_key)
-        if scheme.lower() != "bearer" or not is_known:
-            message = "the API key is missing or wrong; expected Authorization: Bearer KEY"
-            raise ApiError(message, status=401, code="invalid_api_key")
-
-    @contextlib.contextmanager
-    def _admitted(self) -> Iterator[None]:
-        """Comes before the body is read, so that the limit also bounds the bodies in memory."""
-        if self.open_requests >= (limit := self.settings.max_num_queued_reqs):
-            message = f"the server has {limit} requests open, which is its limit; try again"
-            raise ApiError(message, status=429, code="queue_full")
-        self.open_requests += 1
-        try:
-            yield
-        finally:
-            self.open_requests -= 1
-
-    async def _read(self, request: web.Request, read: Reader[T]) -> T:
-        body = await read_body(request, self.settings)
-        is_large = len(body) > _SMALL_BODY
-        values = await _run(lambda: parse_object(body), is_slow=is_large)
-        work = partial(read, Fields(values), self.served)
-        if any(values.get(name) for name in _GRAMMAR_FIELDS):
-            return await asyncio.get_running_loop().run_in_executor(self._grammar_workers, work)
-        return await _run(work, is_slow=is_large)
-
     async def _generate(self, read: Reader[Order], request: web.Request) -> web.StreamResponse:
         """When its client goes, aiohttp cancels it, and leaving the job frees the pages."""
-        arrival = time.perf_counter()
-        with self._admitted():
-            order = await self._read(request, read)
-            with self.engine.job_for(order, arrival) as job:
-                if order.delivery.stream:
-                    return await stream_response(request, order, job)
-                await job.take()
-                completions = job.completions
-            is_slow = order.params.logprobs is not None or order.params.prompt_logprobs is not None
-            return await _run(lambda: whole_response(order, completions), is_slow=is_slow)
+        arrival, caller = time.perf_counter(), caller_of(request.headers, self.settings.api_key)
+        with self.admission.request() as take:
+            body = await read_body(request, self.settings, take)
+            given_id = request.headers.get("X-Request-Id")
+            accepted = await self.intake.accept(body, caller, read, given_id)
+            del body
+            order = accepted.order
+            take("tokens", sum(map(len, order.prompts)))
+            respond = stream_response if order.delivery.stream else whole_response
+            with self.engine.job_for(accepted, arrival) as job:
+                return await respond(request, order, job)
 
     async def _convert(self, read: Reader[object], request: web.Request) -> web.Response:
-        with self._admitted():
-            return await self._read(request, lambda *given: json_response(read(*given)))
+        caller = caller_of(request.headers, self.settings.api_key)
+        with self.admission.request() as take:
+            body = await read_body(request, self.settings, take)
+            return await self.intake.read(body, caller, lambda *given: json_response(read(*given)))
 
     def _card(self, name: str) -> dict[str, object]:
         info = self.served.llm.info

@@ -6,23 +6,34 @@ from typing import Any
 
 from aiohttp import web
 
+from fulmen.server.admission import Take
 from fulmen.server.errors import ApiError
-from fulmen.server.settings import MOST_NESTING, Settings
+from fulmen.server.settings import MOST_BRACKETS, MOST_NESTING, Settings
 
 
-async def read_body(request: web.Request, settings: Settings) -> bytes:
+async def read_body(request: web.Request, settings: Settings, take: Take) -> bytes:
+    """Its bytes are counted as they come, since a length may be missing, or be compressed."""
     limit = settings.max_body_bytes
-    if (request.content_length or 0) <= limit:
-        try:
-            return await asyncio.wait_for(request.read(), settings.client_timeout)
-        except web.HTTPRequestEntityTooLarge:  # Its length was not announced.
-            pass
-        except web.RequestPayloadError:
-            raise ApiError("the body doesn't follow its own length or encoding") from None
-        except asyncio.TimeoutError:
-            message = f"the body didn't arrive within {settings.client_timeout:g} s"
-            raise ApiError(message, status=408) from None
-    raise ApiError(f"the body is over the limit of {limit} bytes", status=413)
+    too_large = f"the body is over the limit of {limit} bytes"
+
+    async def read() -> bytes:
+        body = bytearray()
+        async for chunk in request.content.iter_any():
+            if len(body) + len(chunk) > limit:
+                raise ApiError(too_large, status=413)
+            take("bytes", len(chunk))
+            body += chunk
+        return bytes(body)
+
+    if (request.content_length or 0) > limit:
+        raise ApiError(too_large, status=413)
+    try:
+        return await asyncio.wait_for(read(), settings.client_timeout)
+    except web.RequestPayloadError:
+        raise ApiError("the body doesn't follow its own length or encoding") from None
+    except asyncio.TimeoutError:
+        message = f"the body didn't arrive within {settings.client_timeout:g} s"
+        raise ApiError(message, status=408) from None
 
 
 def _is_too_deep(value: object) -> bool:
@@ -39,6 +50,8 @@ def parse_object(text: bytes | str, param: str | None = None) -> dict[str, Any]:
     """The body, or the JSON inside the string that is the field `param`."""
     name = param or "the body"
     too_deep = f"{name} is nested more than {MOST_NESTING} deep"
+    if isinstance(text, bytes) and text.count(b"[") + text.count(b"{") > MOST_BRACKETS:
+        raise ApiError(f"{name} has more than {MOST_BRACKETS} opening brackets", param)
     try:
         value = json.loads(text)
     except RecursionError:

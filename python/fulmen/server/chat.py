@@ -74,8 +74,8 @@ def read_chat(fields: Fields, served: Served) -> Order:
 
     with blaming("messages"):
         text = served.prompter.render(messages, variables)
+        served.check_text(text, "messages", fields)
         prompt = served.prompter.encode(text)
-    served.check_length(prompt, "messages")
     reasoning = _reasoning_after(text) if served.reasons else Reasoning.NONE
     if use and use.required:
         blamed = "tools"

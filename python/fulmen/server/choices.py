@@ -62,7 +62,7 @@ class Choice:
 
 
 class TextChoice(Choice):
-    """`echoed` is the prompt as it came, if the answer is to begin with it."""
+    """With `echo` the answer begins with the prompt: its `text`, or else its tokens decoded."""
 
     def __init__(
         self,
@@ -70,20 +70,20 @@ class TextChoice(Choice):
         spelling: logprobs.Spelling,
         params: SamplingParams,
         extras: Extras,
-        echoed: str | list[int] | None,
+        echo: bool,
+        text: str | None,
     ) -> None:
         super().__init__(index, spelling, params, extras)
-        self._echoed = echoed
+        self._echo = echo
+        self._text = text
         self._scores: logprobs.TextLogprobs | None = None
 
     def chunk(self, delta: Delta) -> Json:
         text: str = delta
-        echoed = self._echoed if self._is_first else None
-        if isinstance(echoed, list):
-            skip = self._params.skip_special_tokens
-            echoed = self._spelling.tokenizer.decode(echoed, skip_special_tokens=skip)
-        if echoed:
-            text = echoed + text
+        if self._echo and self._is_first:
+            prompt, skip = delta.completion.prompt_token_ids, self._params.skip_special_tokens
+            decode = self._spelling.tokenizer.decode
+            text = (self._text or decode(prompt, skip_special_tokens=skip)) + text
         scores = None if delta.logprobs is None else self._logprobs(delta, delta.logprobs)
         return self._entry(delta, "text", text, scores)
 
@@ -95,7 +95,7 @@ class TextChoice(Choice):
         entries: list[TokenLogprobs | None] = [*new]
         if self._scores is None:
             before = delta.completion.prompt_token_ids
-            if self._echoed is not None:
+            if self._echo:
                 tokens, before = before + tokens, []
                 entries[:0] = delta.completion.prompt_logprobs or ()
             tokenizer, skip = self._spelling.tokenizer, self._params.skip_special_tokens

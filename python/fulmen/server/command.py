@@ -51,8 +51,11 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     ),
     "max_body_bytes": (_COUNT, "a larger request gets a 413"),
     "max_n": (_COUNT, "completions in one request"),
+    "max_answer_logprobs": (_COUNT, "log-probabilities in one answer"),
     "max_num_queued_reqs": (_COUNT, "open requests, past which the next gets a 429"),
-    "client_timeout": (_SECONDS, "for a client to send its body, or to go on reading"),
+    "max_num_queued_tokens": (_COUNT, "the same for the tokens of their prompts"),
+    "max_num_queued_bytes": (_COUNT, "the same for their bodies"),
+    "client_timeout": (_SECONDS, "for a client to send its headers or its body, or to read on"),
     "step_timeout": (_SECONDS, "a step that takes longer counts as a fault"),
     "shutdown_timeout": (
         {**_SECONDS, "type": _between(float, 0, math.inf)},

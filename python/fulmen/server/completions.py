@@ -49,15 +49,16 @@ def read_completion(fields: Fields, served: Served) -> Order:
             if not prompt:  # Some tokenizers would make it a lone BOS, and others nothing.
                 raise ApiError(f"{path} is empty; expected at least one token", path)
             if isinstance(prompt, str):
+                served.check_text(prompt, path, fields)
                 prompt = served.tokenizer.encode(prompt, add_special_tokens=add_special_tokens)
-            served.check_length(prompt, path)
             prompts.append(prompt)
     params = SamplingParams(**options)
-    originals = list(given.values())
+    is_whole = fields.raw("truncate_prompt_tokens") is None
+    texts = [each if is_whole and isinstance(each, str) else None for each in given.values()]
 
     def new_choice(index: int) -> TextChoice:
-        echoed = originals[index // params.n] if echo else None
-        return TextChoice(index, served.spelling, params, delivery.extras, echoed)
+        text = texts[index // params.n]
+        return TextChoice(index, served.spelling, params, delivery.extras, echo, text)
 
     return Order(
         model=model,

@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterator
 
 from fulmen import _core
 from fulmen.server.errors import ApiError, blaming
+from fulmen.server.intake import Accepted
 from fulmen.server.job import Job
 from fulmen.server.metrics import Metrics
-from fulmen.server.options import Order
 from fulmen.server.served import Served
 
 # The engine waits for the loop once it is this far ahead, which bounds the loop's pauses.
@@ -42,6 +42,7 @@ class EngineThread:
         self._llm = served.llm
         self._dispatcher = served.dispatcher
         self._metrics = metrics
+        self._most_logprobs = served.settings.max_answer_logprobs
         self._on_fault = on_fault
         self._loop = loop
         self._jobs: set[Job] = set()
@@ -82,25 +83,18 @@ class EngineThread:
                 job.fail(error)
 
     @contextlib.contextmanager
-    def job_for(self, order: Order, arrival: float) -> Iterator[Job]:
+    def job_for(self, accepted: Accepted, arrival: float) -> Iterator[Job]:
         """Leaving it cancels whatever has not finished. If one prompt is refused, none runs."""
         if self._refusal is not None:
             raise self._refusal
-        n = order.params.n
-        job = Job(len(order.prompts) * n, order.delivery.stream, arrival, self._metrics)
+        order, prepared = accepted
+        job = Job(order, arrival, self._metrics, self._most_logprobs)
         try:
             for i, prompt in enumerate(order.prompts):
-                names = order.field_names
-                if len(order.prompts) > 1:
-                    names = names | {"prompt": f"prompt[{i}]"}
-                with blaming(names["prompt"], names):
-                    request = self._dispatcher.submit(
-                        prompt,
-                        order.params,
-                        streamed=False,
-                        listener=functools.partial(job.receive, i * n),
-                        grammar=order.grammar,
-                    )
+                name = order.name_of_prompt(i)
+                listener = functools.partial(job.receive, i * order.params.n)
+                with blaming(name, order.field_names | {"prompt": name}):
+                    request = self._dispatcher.submit(prompt, prepared, listener=listener)
                 job.requests.append(request)
             self._jobs.add(job)
             self._changed.set()

@@ -42,6 +42,13 @@ def unexpected(param: str, value: object, expected: str) -> ApiError:
     return ApiError(f"{param} is {came}; expected {expected}", param)
 
 
+def overflow(param: str, size: str, context: int) -> ApiError:
+    """LiteLLM knows an overflow by its first words, and LangChain by its code."""
+    message = f"This model's maximum context length is {context} tokens, for a prompt and its"
+    message += f" completion together. However, {param} has {size}"
+    return ApiError(message, param, code="context_length_exceeded")
+
+
 @contextlib.contextmanager
 def blaming(param: str, fields: Mapping[str, str] | None = None) -> Iterator[None]:
     """Turns the library's refusals into 400s. Those begin with an option's name, which `fields`
@@ -56,5 +63,4 @@ def blaming(param: str, fields: Mapping[str, str] | None = None) -> Iterator[Non
             message = param + message.removeprefix(option)
         elif not message.startswith(param):
             message = f"{param}: {message}"
-        code = "context_length_exceeded" if "the model's context is" in message else None
-        raise ApiError(message, param, code=code) from None
+        raise ApiError(message, param) from None

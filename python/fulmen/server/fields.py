@@ -37,9 +37,10 @@ def token_ids(value: object, param: str) -> list[int]:
 
 
 class Fields:
-    """A field that is null counts as absent."""
+    """A field that is null counts as absent. `caller` stands for the API key of a whole body."""
 
-    def __init__(self, value: object, path: str = "") -> None:
+    def __init__(self, value: object, path: str = "", *, caller: str = "") -> None:
+        self.caller = caller
         self._values: dict[str, Any] = typed(value, dict, path)
         self._prefix = f"{path}." if path else ""
         self._known: set[str] = set()

@@ -2,26 +2,28 @@
 
 import asyncio
 import time
+from collections import deque
 
 from fulmen.llm import Completion, Delta
 from fulmen.llm.dispatch import Request
 from fulmen.server.errors import ApiError
 from fulmen.server.metrics import Metrics
-
-_MOST_AT_ONCE = 256
+from fulmen.server.options import Order
 
 
 class Job:
     """Collects deltas until its handler comes for them, so that a slow client delays no one."""
 
-    def __init__(self, choice_count: int, streamed: bool, arrival: float, metrics: Metrics) -> None:
+    def __init__(self, order: Order, arrival: float, metrics: Metrics, most_logprobs: int) -> None:
         self.requests: list[Request] = []
-        self.unfinished = choice_count
-        self._streamed = streamed
+        self.unfinished = len(order.prompts) * order.params.n
+        self.logprob_count = order.prompt_logprob_count
+        self._most_logprobs = most_logprobs
+        self._order = order
         self._arrival = arrival
         self._metrics = metrics
-        self._last_times: list[float | None] = [None] * choice_count
-        self._deltas: list[tuple[int, Delta]] = []
+        self._last_times: list[float | None] = [None] * self.unfinished
+        self._deltas: deque[tuple[int, Delta]] = deque()
         self._failure: ApiError | None = None
         self._waiter: asyncio.Future[None] | None = None
 
@@ -31,11 +33,14 @@ class Job:
 
     def receive(self, first_index: int, delta: Delta) -> None:
         """`first_index` is the number of the first choice of the delta's prompt."""
+        if self._failure:  # The deltas that were lost must leave no gap.
+            return
         index = first_index + delta.completion.index
         now, last = time.perf_counter(), self._last_times[index]
         self._last_times[index] = now
         if last is None:
             self._metrics.first_token.observe(now - self._arrival)
+            self._metrics.queue_time.observe(delta.completion.queue_seconds)
         else:
             self._metrics.inter_token.observe(now - last)
 
@@ -43,10 +48,14 @@ class Job:
             self.unfinished -= 1
             self._metrics.finished.labels(reason).inc()
             self._metrics.latency.observe(now - self._arrival)
+        for entry in delta.logprobs or ():
+            self.logprob_count += 1 + len(entry.top)
         if reason == "error":
-            message = "no token could be chosen: the logits were not finite, or all were ruled out"
-            self.fail(ApiError(message, status=500, code="no_token"))
-        elif self._streamed:
+            self.fail(self._error_of(delta.completion))
+        elif self.logprob_count > self._most_logprobs:
+            message = f"the answer grew past the limit of {self._most_logprobs} log-probabilities"
+            self.fail(ApiError(message, self._order.field_names["logprobs"]))
+        elif self._order.delivery.stream:
             self._deltas.append((index, delta))
             self._wake()
         elif self.unfinished == 0:
@@ -56,7 +65,7 @@ class Job:
         self._failure = self._failure or error
         self._wake()
 
-    async def take(self) -> list[tuple[int, Delta]]:
+    async def take(self, most: int) -> list[tuple[int, Delta]]:
         """The next deltas, each with its choice's number. There are none once it has ended."""
         if self._deltas:
             await asyncio.sleep(0)  # A client that is catching up takes turns with the others.
@@ -65,9 +74,13 @@ class Job:
             await self._waiter
         if self._failure and not self._deltas:
             raise self._failure
-        deltas = self._deltas[:_MOST_AT_ONCE]
-        del self._deltas[:_MOST_AT_ONCE]
-        return deltas
+        return [self._deltas.popleft() for _ in range(min(most, len(self._deltas)))]
+
+    def _error_of(self, completion: Completion) -> ApiError:
+        if (grammar := self._order.grammar) and completion.stop_reason:
+            return ApiError(f"{grammar.name}: {completion.stop_reason}", grammar.name)
+        message = "no token could be chosen: the logits were not finite, or all were ruled out"
+        return ApiError(message, status=500, code="no_token")
 
     def _wake(self) -> None:
         if self._waiter is not None and not self._waiter.done():

@@ -20,6 +20,7 @@ from fulmen.llm import LLM
 from fulmen.server.app import Api
 from fulmen.server.engine_thread import EngineThread, post
 from fulmen.server.errors import ApiError
+from fulmen.server.intake import Intake
 from fulmen.server.served import Served, log
 from fulmen.server.settings import Settings
 
@@ -28,8 +29,7 @@ _SWITCH_SECONDS = 0.0002
 _WATCH_SECONDS = 0.25
 _FLUSH_SECONDS = 2
 _BACKLOG = 4096
-_STACK_BYTES = 2**26  # Grammars are compiled by recursion.
-_WORKERS = 4  # For long prompts and large answers. They share the GIL with the loop.
+_WORKERS = 4  # For large answers. They share the GIL with the loop.
 
 
 class _Stalls:
@@ -74,6 +74,7 @@ class _Server:
             self._api.application(),
             handler_cancellation=True,
             access_log=None,
+            keepalive_timeout=self._settings.client_timeout,  # It runs until the headers are whole.
             shutdown_timeout=_FLUSH_SECONDS,
         )
         await runner.setup()
@@ -122,7 +123,7 @@ class _Server:
         engine.run()
 
     def _open(self, served: Served, engine: EngineThread) -> None:
-        self._api.served = served
+        self._api.served, self._api.intake = served, Intake(served)
         self._api.engine = self._engine = engine
         if not self._ending.is_set():
             self._api.unavailable = None
@@ -160,10 +161,10 @@ class _Server:
         def is_busy() -> bool:
             transports = (connection.transport for connection in server.connections)
             unsent = any(each and each.get_write_buffer_size() for each in transports)
-            return self._api.open_requests > 0 or unsent
+            return self._api.admission.open_requests > 0 or unsent
 
         if self._fault is None:
-            log.info("Shutting down; open requests: %d", self._api.open_requests)
+            log.info("Shutting down; open requests: %d", self._api.admission.open_requests)
         deadline = time.monotonic() + self._settings.shutdown_timeout
         while is_busy() and time.monotonic() < deadline and self._signals < 2 and not self._fault:
             await asyncio.sleep(0.01)
@@ -182,7 +183,6 @@ def _set_up_process() -> None:
     log.setLevel(logging.INFO)
     log.propagate = False
     logging.getLogger("aiohttp.server").addFilter(_is_not_bad_http)
-    threading.stack_size(_STACK_BYTES)
     sys.setswitchinterval(_SWITCH_SECONDS)
     # The usual soft limit, 1,024 files, is less than the queue has connections.
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]

@@ -2,14 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fulmen.llm import TokenLogprobs
+from fulmen.llm.grammar_process import Vocabulary
 from fulmen.llm.text import Detokenizer
 from fulmen.llm.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+from fulmen.server.json_text import mapped
 
 _LOWEST = -9999.0  # OpenAI's value for a probability of 0. JSON has no -inf.
 
@@ -27,13 +26,13 @@ def name_by_id(token: int) -> str:
 class Spelling:
     """The bytes and the text of single tokens."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: "LLTokenizer | None") -> None:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary | None) -> None:
         self.tokenizer = tokenizer
         self._vocabulary = vocabulary
 
     def bytes_of(self, token: int) -> bytes:
         if self._vocabulary is not None:
-            return self._vocabulary.decode_bytes([token])
+            return self._vocabulary.pieces[token]
         # Alone, a token may decode to a replacement character or lose its leading space.
         return self.tokenizer.decode([token], skip_special_tokens=False).encode()
 
@@ -59,7 +58,7 @@ class TextLogprobs:
 
     def lists(
         self, tokens: Sequence[int], entries: Sequence[TokenLogprobs | None]
-    ) -> dict[str, list[Any]]:
+    ) -> dict[str, Iterable[Any]]:
         offsets = []
         for token in tokens:
             offsets.append(self._offset)
@@ -67,7 +66,7 @@ class TextLogprobs:
         return {
             "tokens": [self._name(token) for token in tokens],
             "token_logprobs": [entry and _finite(entry.logprob) for entry in entries],
-            "top_logprobs": [entry and self._top(entry) for entry in entries],
+            "top_logprobs": mapped(lambda entry: entry and self._top(entry), entries),
             "text_offset": offsets,
         }
 
@@ -80,21 +79,20 @@ class TextLogprobs:
 
 
 def chat_logprobs(
-    entries: Iterable[TokenLogprobs], spelling: Spelling, name: Namer
+    entries: Sequence[TokenLogprobs], spelling: Spelling, name: Namer
 ) -> dict[str, object]:
     def described(token: int, logprob: float) -> dict[str, object]:
         data = list(spelling.bytes_of(token))
         return {"token": name(token), "logprob": _finite(logprob), "bytes": data}
 
-    content = [
-        described(entry.token_id, entry.logprob)
-        | {"top_logprobs": [described(*pair) for pair in entry.top.items()]}
-        for entry in entries
-    ]
-    return {"content": content, "refusal": None}
+    def with_top(entry: TokenLogprobs) -> dict[str, object]:
+        top = [described(*pair) for pair in entry.top.items()]
+        return described(entry.token_id, entry.logprob) | {"top_logprobs": top}
+
+    return {"content": mapped(with_top, entries), "refusal": None}
 
 
-def prompt_logprobs(entries: Iterable[TokenLogprobs | None], name: Namer) -> list[object]:
+def prompt_logprobs(entries: Sequence[TokenLogprobs | None], name: Namer) -> Iterable[object]:
     """vLLM's shape. The rank of a token that is not among the likeliest is unknown."""
 
     def by_token(entry: TokenLogprobs) -> dict[int, object]:
@@ -104,4 +102,4 @@ def prompt_logprobs(entries: Iterable[TokenLogprobs | None], name: Namer) -> lis
             for token, p in ({entry.token_id: entry.logprob} | entry.top).items()
         }
 
-    return [entry and by_token(entry) for entry in entries]
+    return mapped(lambda entry: entry and by_token(entry), entries)

@@ -1,6 +1,7 @@
 """What /metrics reports."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -24,6 +25,7 @@ class _EngineCollector(Collector):
             ("num_requests_running", "Completions that hold pages", stats.running),
             ("num_requests_waiting", "Completions in the queue", stats.waiting),
             ("kv_cache_pages", "Pages in the cache", pages),
+            ("kv_cache_page_tokens", "Tokens in a page", self._llm.block_size),
             ("kv_cache_pages_in_use", "Pages that completions hold", stats.pages_in_use),
             ("kv_cache_usage_ratio", "The share of pages in use", stats.pages_in_use / pages),
         ):
@@ -38,26 +40,33 @@ class _EngineCollector(Collector):
             yield CounterMetricFamily(f"fulmen_{name}", about, value)
 
 
-class Metrics:
-    def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        ProcessCollector(registry=registry)
+class Metrics(Collector):
+    def __init__(self, model_name: str, open_requests: Callable[[], int]) -> None:
+        self._label = {"model_name": model_name}
+        self._own = CollectorRegistry()
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
 
-        def seconds(name: str, about: str) -> Histogram:
-            return Histogram(f"fulmen_{name}_seconds", about, buckets=_BUCKETS, registry=registry)
+        def new(kind: Any, name: str, about: str, *labels: str, **options: object) -> Any:
+            return kind(f"fulmen_{name}", about, labels, registry=self._own, **options)
 
+        def seconds(name: str, about: str) -> Any:
+            return new(Histogram, f"{name}_seconds", about, buckets=_BUCKETS)
+
+        self.queue_time = seconds("request_queue_time", "In the queue, before the first step")
         self.first_token = seconds("time_to_first_token", "From arrival to the first token")
         self.inter_token = seconds("inter_token_latency", "Between a completion's tokens")
         self.latency = seconds("e2e_request_latency", "From arrival to the last token")
-        self.finished = Counter(
-            "fulmen_completions", "Completions that ended", ["finish_reason"], registry=registry
-        )
-        self.responses = Counter(
-            "fulmen_http_responses", "HTTP responses", ["route", "status"], registry=registry
-        )
-        self.open_requests = Gauge(
-            "fulmen_http_requests_open", "Requests that count against the limit", registry=registry
-        )
+        self.finished = new(Counter, "completions", "Completions that ended", "finish_reason")
+        self.responses = new(Counter, "http_responses", "HTTP responses", "route", "status")
+        about = "Requests that count against the limit"
+        new(Gauge, "http_requests_open", about).set_function(open_requests)
 
     def watch(self, llm: LLM) -> None:
-        self.registry.register(_EngineCollector(llm))
+        self._own.register(_EngineCollector(llm))
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self._own.collect():
+            metric.samples = [s._replace(labels=s.labels | self._label) for s in metric.samples]
+            yield metric

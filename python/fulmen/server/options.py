@@ -1,12 +1,12 @@
 """The fields that completions and chats share. Types are checked here, ranges by the engine."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from fulmen.llm import Completion, Delta, SamplingParams
-from fulmen.llm.grammar import json_rule, rule_of
-from fulmen.llm.grammar_matchers import Grammar
+from fulmen.llm.grammar import Grammar, json_rule, rule_of
 from fulmen.server import settings
 from fulmen.server.choices import Extras
 from fulmen.server.errors import ApiError, blaming, shown, unexpected
@@ -14,6 +14,7 @@ from fulmen.server.fields import Fields, token_ids, typed
 
 _PLAIN_OPTIONS: dict[str, type] = {
     **dict.fromkeys(("n", "max_tokens", "min_tokens", "top_k", "seed", "prompt_logprobs"), int),
+    "thinking_token_budget": int,
     **dict.fromkeys(("temperature", "top_p", "min_p"), float),
     **dict.fromkeys(("repetition_penalty", "frequency_penalty", "presence_penalty"), float),
     **dict.fromkeys(("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"), bool),
@@ -23,10 +24,11 @@ _WITHOUT_EFFECT = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 )
-SAME_NAMES = {
-    name: name
-    for name in (*_PLAIN_OPTIONS, "prompt", "logprobs", "logit_bias", "stop", "stop_token_ids")
-}
+_OTHER_OPTIONS = (
+    *("prompt", "logprobs", "logit_bias", "stop", "stop_token_ids"),
+    *("bad_words", "allowed_token_ids", "priority"),
+)
+SAME_NAMES = {name: name for name in (*_PLAIN_OPTIONS, *_OTHER_OPTIONS)}
 
 
 @dataclass(frozen=True)
@@ -40,10 +42,10 @@ class Delivery:
 
 
 class Answer(Protocol):
-    """Writes an order's completions in one API's form: as `whole` JSON, or as server-sent events,
-    which are an `opening`, the `events` of the deltas, and then a `closing` or a `failure`."""
+    """Writes an order's completions in one API's form: as pieces of `whole` JSON, or as server-sent
+    events, which are an `opening`, the deltas' `events`, and then a `closing` or a `failure`."""
 
-    def whole(self) -> str: ...
+    def whole(self) -> Iterator[str]: ...
     def opening(self) -> str: ...
     def events(self, deltas: list[tuple[int, Delta]]) -> str: ...
     def closing(self) -> str: ...
@@ -63,15 +65,26 @@ class Order:
     """What the request calls each of the engine's options."""
     new_answer: "Callable[[Order, Sequence[Completion]], Answer]"
     """Each prompt has n completions, and they are numbered through."""
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
+
+    def name_of_prompt(self, index: int) -> str:
+        name = self.field_names["prompt"]
+        return name if len(self.prompts) == 1 else f"{name}[{index}]"
+
+    @property
+    def prompt_logprob_count(self) -> int:
+        """In the answer, where each choice repeats its prompt's."""
+        top = self.params.prompt_logprobs
+        return 0 if top is None else sum(map(len, self.prompts)) * self.params.n * (top + 1)
 
 
-def _stop_strings(fields: Fields) -> list[str]:
-    stop = fields.raw("stop")
-    if not isinstance(stop, str | list | None):
-        raise unexpected("stop", stop, "a string or a list of strings")
-    texts: list[str] = [stop] if isinstance(stop, str) else stop or []
-    for i, text in enumerate(fields.at_most("stop", texts, settings.MOST_STOP_STRINGS)):
-        param = "stop" if text is stop else f"stop[{i}]"
+def _texts(fields: Fields, name: str, most: int) -> list[str]:
+    given = fields.raw(name)
+    if not isinstance(given, str | list | None):
+        raise unexpected(name, given, "a string or a list of strings")
+    texts: list[str] = [given] if isinstance(given, str) else given or []
+    for i, text in enumerate(fields.at_most(name, texts, most)):
+        param = name if text is given else f"{name}[{i}]"
         if not 0 < len(typed(text, str, param)) <= settings.LONGEST_STOP_STRING:
             raise unexpected(param, text, f"1 to {settings.LONGEST_STOP_STRING} characters")
     return texts
@@ -100,7 +113,11 @@ def read_sampling(fields: Fields, most_completions: int) -> dict[str, Any]:
         raise unexpected("n", options["n"], f"1 to {most_completions}")
     stops = token_ids(fields.get("stop_token_ids", list) or [], "stop_token_ids")
     options["stop_token_ids"] = fields.at_most("stop_token_ids", stops, settings.MOST_LISTED_TOKENS)
-    return options | {"stop": _stop_strings(fields), "logit_bias": _logit_bias(fields)}
+    if (allowed := fields.get("allowed_token_ids", list)) is not None:
+        options["allowed_token_ids"] = token_ids(allowed, "allowed_token_ids")
+    options["bad_words"] = _texts(fields, "bad_words", settings.MOST_LISTED_TOKENS)
+    stop = _texts(fields, "stop", settings.MOST_STOP_STRINGS)
+    return options | {"stop": stop, "logit_bias": _logit_bias(fields)}
 
 
 def read_delivery(fields: Fields) -> Delivery:

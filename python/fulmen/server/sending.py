@@ -1,10 +1,9 @@
 """Sends a job's results: as one JSON object, or as server-sent events."""
 
 import asyncio
-import json
-import secrets
+import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from aiohttp import web
 
@@ -12,11 +11,12 @@ from fulmen.llm import Completion, Delta
 from fulmen.server.choices import Choice, Json
 from fulmen.server.errors import ApiError
 from fulmen.server.job import Job
+from fulmen.server.json_text import encode_json, json_pieces
 from fulmen.server.options import Order
 
-# Its output is ASCII, so no character in a text can end an event's line.
-encode_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
-
+_CHUNK = 2**18
+_MOST_DELTAS = 256
+_MOST_VALUES_ON_LOOP = 2**14
 _DONE = "data: [DONE]\n\n"
 _EVENT_HEADERS = {
     "Content-Type": "text/event-stream",
@@ -34,7 +34,7 @@ def json_response(body: object, status: int = 200) -> web.Response:
 def _envelope(order: Order, is_chat: bool) -> Json:
     kind = "chat.completion.chunk" if order.delivery.stream else "chat.completion"
     return {
-        "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(16)}",
+        "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{order.id}",
         "object": kind if is_chat else "text_completion",
         "created": int(time.time()),
         "model": order.model,
@@ -65,20 +65,22 @@ class ChoiceList:
     ) -> None:
         self._order = order
         self._completions = completions
-        self._choices = [new_choice(i) for i in range(len(completions))]
+        self._choice = functools.cache(new_choice)  # A request that is only queued has none yet.
         self._envelope = _envelope(order, is_chat)
         self._head = f'data: {encode_json(self._envelope)[:-1]},"choices":['
         self._tail = '],"usage":null}\n\n' if order.delivery.include_usage else "]}\n\n"
         self._generated = 0
+        has_long_lists = order.params.prompt_logprobs is not None
+        self._encode = (lambda x: "".join(json_pieces(x))) if has_long_lists else encode_json
 
-    def whole(self) -> str:
+    def whole(self) -> Iterator[str]:
         generated = sum(len(completion.token_ids) for completion in self._completions)
         usage = _usage(self._order, self._completions, generated)
-        head = encode_json(self._envelope | {"usage": usage})
-        # Encoding holds the GIL, so it gets one choice at a time.
-        pairs = zip(self._choices, self._completions, strict=True)
-        choices = (encode_json(choice.whole(completion)) for choice, completion in pairs)
-        return f'{head[:-1]},"choices":[{",".join(choices)}]}}'
+        yield f'{encode_json(self._envelope | {"usage": usage})[:-1]},"choices":['
+        for index, completion in enumerate(self._completions):
+            yield "," if index else ""
+            yield from json_pieces(self._choice(index).whole(completion))
+        yield "]}"
 
     def opening(self) -> str:
         return ""
@@ -87,9 +89,9 @@ class ChoiceList:
         events = ""
         for index, delta in deltas:
             self._generated += len(delta.token_ids)
-            if (chunk := self._choices[index].chunk(delta)) is not None:
+            if (chunk := self._choice(index).chunk(delta)) is not None:
                 tail = self._usage_tail() if self._order.delivery.continuous_usage else self._tail
-                events += f"{self._head}{encode_json(chunk)}{tail}"
+                events += f"{self._head}{self._encode(chunk)}{tail}"
         return events
 
     def closing(self) -> str:
@@ -105,9 +107,27 @@ class ChoiceList:
         return f'],"usage":{encode_json(usage)}}}\n\n'
 
 
-def whole_response(order: Order, completions: Sequence[Completion]) -> web.Response:
-    text = order.new_answer(order, completions).whole()
-    return web.Response(body=text.encode(), content_type="application/json")
+def _next_chunk(pieces: Iterator[str]) -> bytes:
+    chunk = bytearray()
+    while len(chunk) < _CHUNK and (piece := next(pieces, None)) is not None:
+        chunk += piece.encode()
+    return bytes(chunk)
+
+
+async def whole_response(request: web.Request, order: Order, job: Job) -> web.StreamResponse:
+    """A large answer is written no faster than its client reads it."""
+    await job.take(0)
+    completions = job.completions
+    pieces = order.new_answer(order, completions).whole()
+    tokens = sum(len(each.prompt_token_ids) + len(each.token_ids) for each in completions)
+    if tokens + job.logprob_count <= _MOST_VALUES_ON_LOOP:
+        return web.Response(body="".join(pieces).encode(), content_type="application/json")
+    response = web.StreamResponse(headers={"Content-Type": "application/json"})
+    while chunk := await asyncio.to_thread(_next_chunk, pieces):
+        await response.prepare(request)
+        await response.write(chunk)
+    await response.write_eof()
+    return response
 
 
 async def stream_response(request: web.Request, order: Order, job: Job) -> web.StreamResponse:
@@ -119,7 +139,7 @@ async def stream_response(request: web.Request, order: Order, job: Job) -> web.S
         await response.write(text.encode())
     events = answer.events
     try:
-        while deltas := await job.take():
+        while deltas := await job.take(1 if is_slow else _MOST_DELTAS):
             text = await asyncio.to_thread(events, deltas) if is_slow else events(deltas)
             if text:
                 await response.write(text.encode())

@@ -7,11 +7,19 @@ from fulmen.chat.formats.harmony import is_harmony
 from fulmen.chat.prompts import Prompter
 from fulmen.chat.reader import THINK_CLOSING
 from fulmen.llm import LLM
-from fulmen.llm.grammar_matchers import Grammar
-from fulmen.server.errors import ApiError, blaming, shown
+from fulmen.llm.grammar import Grammar
+from fulmen.llm.prompt_limits import has_more_tokens
+from fulmen.server.errors import ApiError, overflow, shown
 from fulmen.server.fields import Fields
 from fulmen.server.logprobs import Spelling
-from fulmen.server.settings import GRAMMAR_SECONDS, LONGEST_GRAMMAR, Settings
+from fulmen.server.settings import (
+    GRAMMAR_PATIENCE,
+    GRAMMAR_SECONDS,
+    LONGEST_GRAMMAR,
+    MOST_CHARACTERS_PER_TOKEN,
+    MOST_TOKENIZED,
+    Settings,
+)
 from fulmen.server.tools import CALL_FORMATS, HARMONY, detect_format
 
 log = logging.getLogger("fulmen.server")
@@ -27,12 +35,14 @@ class Served:
         self.dispatcher = llm.dispatcher
         self.created = int(time.time())
 
+        matchers = self.dispatcher.matchers
+        matchers.seconds, matchers.patience = GRAMMAR_SECONDS, GRAMMAR_PATIENCE
         self._vocabulary = None
         if self.tokenizer.exists:
             try:
-                self._vocabulary = self.dispatcher.matchers.vocabulary
+                self._vocabulary = matchers.vocabulary
             except ValueError as error:
-                log.warning("Structured output is off, as it can't read the tokenizer: %s", error)
+                log.warning("Structured output is off: %s", error)
         self.spelling = Spelling(self.tokenizer, self._vocabulary)
 
         template = llm.chat_template
@@ -57,12 +67,20 @@ class Served:
     def read_name(self, fields: Fields) -> str:
         return self.check_name(fields.get("model", str) or self.settings.served_model_name[0])
 
-    def check_length(self, prompt: list[int], param: str) -> None:
-        """The engine would refuse it too, but only after the event loop had copied it."""
+    def check_text(self, text: str, param: str, fields: Fields, *, must_fit: bool = True) -> None:
+        """Refuses a text that is far too long, before all of it is tokenized."""
         context = self.llm.info.max_model_len
-        if len(prompt) > context:
-            message = f"{param} has {len(prompt)} tokens; the model's context is {context}"
-            raise ApiError(message, param, code="context_length_exceeded")
+        must_fit &= fields.raw("truncate_prompt_tokens") is None
+        most = context if must_fit else max(context, MOST_TOKENIZED)
+        if len(text) > MOST_CHARACTERS_PER_TOKEN * most:
+            size = f"{len(text)} characters"
+        elif has_more_tokens(text, most, self.tokenizer):
+            size = f"over {most} tokens"
+        else:
+            return
+        if must_fit:
+            raise overflow(param, size, context)
+        raise ApiError(f"{param} has {size}; expected at most {most} tokens", param)
 
     def special_token(self, text: str) -> int | None:
         return None if self._vocabulary is None else self.dispatcher.matchers.special_token(text)
@@ -73,5 +91,4 @@ class Served:
         if len(source) > LONGEST_GRAMMAR:
             message = f"{param} makes a grammar of {len(source)} characters; expected at most"
             raise ApiError(f"{message} {LONGEST_GRAMMAR}", param)
-        with blaming(param):
-            return self.dispatcher.matchers.compile(source, param, GRAMMAR_SECONDS)
+        return Grammar(source, param)

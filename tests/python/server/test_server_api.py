@@ -279,7 +279,7 @@ def test_the_benchmark_reports_what_the_server_did(server, tmp_path, capsys):
     assert "first token" in capsys.readouterr().out
 
     assert main([*bench, "--input-len=600"]) == 2
-    assert "the model's context is 512" in capsys.readouterr().err
+    assert "context length is 512" in capsys.readouterr().err
     assert main([*bench, "--input-len=510"]) == 2
     assert "2 tokens came, of 5" in capsys.readouterr().err
     assert main([*bench, "--model=other"]) == 2

@@ -57,7 +57,7 @@ def schema(value):
         (TEXT, {"prompt": [[1], [VOCABULARY]]}, "prompt[1]", "expected 0 to 299"),
         (TEXT, {"prompt": [2**40]}, "prompt", "expected a list of token ids"),
         (TEXT, {"prompt": "a\ud800"}, "prompt", "lone surrogate"),
-        (TEXT, {"prompt": "a" * 5000}, "prompt", "5001 tokens; the model's context is 4096"),
+        (TEXT, {"prompt": "a" * 5000}, "prompt", "prompt has 5001 tokens"),
         (TEXT, {"prompt": "a" * 4000}, "prompt", "in the key/value cache"),
         (TEXT, {"prompt": ["a"] * 3, "n": 2}, "prompt", "at most 4 completions"),
         (TEXT, {"temperature": math.nan}, "temperature", "is nan"),
@@ -75,6 +75,12 @@ def schema(value):
         (TEXT, {"stop": ["a", ""]}, "stop[1]", "1 to 256 characters"),
         (TEXT, {"stop": ["a"] * 33}, "stop", "at most 32"),
         (TEXT, {"stop_token_ids": [-1]}, "stop_token_ids", "the token -1"),
+        (TEXT, {"allowed_token_ids": []}, "allowed_token_ids", "is empty"),
+        (TEXT, {"allowed_token_ids": [300]}, "allowed_token_ids", "expected 0 to 299"),
+        (TEXT, {"bad_words": [" "]}, "bad_words", "blank"),
+        (TEXT, {"truncate_prompt_tokens": 0}, "truncate_prompt_tokens", "-1, or at least 1"),
+        (TEXT, {"priority": 2**40}, "priority", "32 bits"),
+        (TEXT, {"request_id": "a\nb"}, "request_id", "visible ASCII"),
         (TEXT, {"stream": "yes"}, "stream", "true or false"),
         (TEXT, {"stream_options": {"usage": 1}}, "stream_options.usage", "not a known field"),
         (TEXT, {"temprature": 1}, "temprature", "did you mean temperature?"),
@@ -89,7 +95,7 @@ def schema(value):
         (CHAT, said(role="user]["), "messages[0].role", 'expected "system" or'),
         (CHAT, said(content=None), "messages[0].content", "is missing"),
         (CHAT, said(content=[{"type": "image_url"}]), "messages[0].content[0].type", '"text"'),
-        (CHAT, said(content="a" * 5000), "messages", "the model's context is 4096"),
+        (CHAT, said(content="a" * 5000), "messages", "maximum context length is 4096"),
         (
             CHAT,
             said(tool_calls=[tool(arguments="{")]),
@@ -175,7 +181,9 @@ VALUES = st.recursive(
 )
 NAMES = """model prompt messages n min_tokens temperature top_k top_p min_p seed logit_bias stop
 stop_token_ids repetition_penalty logprobs top_logprobs prompt_logprobs echo best_of stream_options
-tools tool_choice response_format structured_outputs chat_template_kwargs reasoning_effort tokens"""
+tools tool_choice response_format structured_outputs chat_template_kwargs reasoning_effort tokens
+cache_salt priority request_id truncate_prompt_tokens bad_words allowed_token_ids
+thinking_token_budget"""
 
 
 @settings(deadline=None, max_examples=300, derandomize=True, database=None)

@@ -7,11 +7,13 @@ import jsonschema
 import pydantic
 import pytest
 from checkpoints import EOS, byte_tokenizer
+from llguidance import LLMatcher, LLTokenizer
 from servers import HELLO, MODEL, TAGS, TEMPLATE, Server, eventually, save_chat_model
 from tokenizers import Tokenizer
 
 from fulmen import LLM, SamplingParams
 from fulmen.chat.reader import Reasoning
+from fulmen.llm.grammar import json_rule
 from fulmen.llm.grammar_matchers import GrammarMatchers
 from fulmen.llm.tokenizer import Tokenizer as FulmenTokenizer
 from fulmen.server.grammars import reply_grammar
@@ -98,7 +100,7 @@ def test_a_grammar_holds_through_preemption(folder, llm):
     ("options", "error", "message"),
     [
         ({"structured_outputs": "json"}, TypeError, "not a mapping"),
-        ({"structured_outputs": {"json": {"const": {1}}}}, ValueError, "json is not valid JSON"),
+        ({"structured_outputs": {"json": {"const": {1}}}}, ValueError, "not a usable JSON"),
         ({"structured_outputs": {"json": False}}, TypeError, "expected a JSON schema"),
         ({"structured_outputs": {"choice": ["\ud800"]}}, ValueError, "lone surrogate"),
         ({"structured_outputs": {"regex": "a"}, "min_tokens": 2}, ValueError, "min_tokens can't"),
@@ -108,6 +110,38 @@ def test_bad_structured_outputs_are_refused_offline(llm, options, error, message
     with pytest.raises(error, match=message):
         llm.generate("a", SamplingParams(**options))
     assert llm.stats().waiting == 0
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, -9 * 10**18, 2**63),
+        ({"type": "integer", "minimum": 2**57 + 1}, 2**58, 2**57),
+        ({"type": "integer", "maximum": 2**60 - 1}, 2**59, 2**60),
+        ({"type": "number", "minimum": -1.7e308, "exclusiveMaximum": 1.7e308}, 12.5, "a"),
+        ({"type": "string", "maxLength": 2**63 - 1}, "a", 1),
+        ({"const": {"maximum": 1e300, "pattern": "(?=a)"}}, None, {}),
+        ({"properties": {"pattern": {"type": "string", "pattern": "(?!a)"}}}, {"pattern": "a"}, 0),
+        ({"type": "string", "pattern": r"^\(?!a$"}, "(!a", "b"),
+        ({"patternProperties": {r"\bx": {}}, "additionalProperties": False}, {"x": 1}, 0),
+    ],
+)
+def test_wide_bounds_hold_and_only_irregular_patterns_are_passed_over(schema, good, bad):
+    rule = json_rule({"type": "object"} | schema, "schema", lenient=True)
+    vocabulary = LLTokenizer("byte")
+
+    def accepts(value):
+        matcher = LLMatcher(vocabulary, f"start: {rule}", log_level=0)
+        return matcher.consume_tokens(list(json.dumps(value).encode())) and matcher.is_accepting()
+
+    assert json.dumps(schema["const"]) in rule if good is None else accepts(good)
+    assert not accepts(bad)
+
+
+def test_more_grammars_than_keep_their_processes(llm):
+    words = [f"word {i}" for i in range(24)]
+    params = [SamplingParams(structured_outputs={"choice": [word]}) for word in words]
+    assert [each.text for each in llm.generate(["a"] * len(words), params)] == words
 
 
 def test_the_client_parses_its_own_model(server):
@@ -180,10 +214,9 @@ def chain_of(length):
     ("wanted", "message"),
     [
         ({"json": chain_of(6000)}, "is too complex"),
-        ({"regex": "a?" * 50_000}, "is too complex"),
         ({"choice": ["a" * 2**18]}, "expected at most 262144"),
     ],
-    ids=["deep", "slow", "long"],
+    ids=["deep", "long"],
 )
 def test_a_grammar_that_would_crash_or_stall_the_server_is_refused(server, wanted, message):
     status, answer = server.post("/v1/completions", {"prompt": "a", "structured_outputs": wanted})
@@ -241,10 +274,10 @@ def test_a_reply_s_grammar_whether_or_not_its_tags_are_tokens(
     use = call_format and ToolUse([tool], call_format, required, parallel=True)
     matchers = GrammarMatchers(tokenizer, 300, [EOS])
     source = reply_grammar(answer, use, Reasoning[reasoning], matchers.special_token)
-    grammar = matchers.compile(source)
+    vocabulary = LLTokenizer(tokenizer.describe()[0], n_vocab=300, eos_token=EOS)
 
     def accepts(text):
-        matcher = grammar.matcher.deep_copy()
+        matcher = LLMatcher(vocabulary, source, log_level=0)
         tokens = tokenizer.encode(text, add_special_tokens=False)
         return matcher.consume_tokens(tokens) and matcher.is_accepting()
 
