@@ -3,26 +3,25 @@
 #include <algorithm>
 #include <cstddef>
 #include <exception>
+#include <stdexcept>
 #include <utility>
 #include <vector>
 
 namespace fulmen::python {
 namespace {
 
-using Kind = Error::Kind;
-
 std::vector<std::string>& pending_warnings() {
   thread_local std::vector<std::string> messages;
   return messages;
 }
 
-PyObject* exception_type(Kind kind) {
+PyObject* exception_type(Error::Kind kind) {
   switch (kind) {
-    case Kind::kValue:
+    case Error::Kind::kValue:
       return PyExc_ValueError;
-    case Kind::kType:
+    case Error::Kind::kType:
       return PyExc_TypeError;
-    case Kind::kDevice:
+    case Error::Kind::kDevice:
       break;
   }
   return PyExc_RuntimeError;
@@ -50,7 +49,9 @@ std::optional<Device> device_of(const dlpack::Tensor& tensor) {
 
 template <typename... Parts>
 std::string concat(const Parts&... parts) {
-  return (std::string() + ... + parts);
+  std::string text;
+  (text.append(parts), ...);
+  return text;
 }
 
 /// Such as "float64" for a tensor's dtype.
@@ -75,6 +76,18 @@ bool lacks_memory(const dlpack::Tensor& tensor) {
   return tensor.data == nullptr && std::find(begin, end, 0) == end;
 }
 
+/// The stack level of the nearest caller outside Fulmen and torch.
+int users_stack_level() {
+  int level = 1;
+  for (nb::object frame = nb::module_::import_("sys").attr("_getframe")(); !frame.is_none();
+       frame = frame.attr("f_back"), ++level) {
+    const nb::str module(frame.attr("f_globals").attr("get")("__name__"));
+    const std::string_view name = module.c_str();
+    if (!name.starts_with("fulmen.") && !name.starts_with("torch.")) return level;
+  }
+  return 1;
+}
+
 }  // namespace
 
 void route_errors_and_warnings() {
@@ -88,22 +101,56 @@ void route_errors_and_warnings() {
   });
 }
 
-TensorView Call::tensor(const char* name, nb::handle value, const char* dtypes) const {
+void NamedValues::add(const nb::dict& items) {
+  PyObject* key = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t place = 0; PyDict_Next(items.ptr(), &place, &key, &value) != 0;) {
+    if (value == Py_None) continue;
+    Item& item = items_.at(count_++);
+    item.value = value;
+    item.name = PyUnicode_AsUTF8AndSize(key, &item.size);
+    if (item.name == nullptr) throw nb::python_error();
+  }
+}
+
+void NamedValues::check_all_taken(const char* operation) const {
+  if (count_ == 0) return;
+  throw std::logic_error(concat(operation, ": the binding does not read ", items_[0].name));
+}
+
+void Call::define(nb::module_& module, const char* name, void (*bind)(Call&)) {
+  module.def(name, [=](const nb::dict& tensors, const nb::dict& scalars, const nb::dict& results) {
+    Call call(name);
+    call.tensors_.add(tensors);
+    call.tensors_.add(results);
+    call.scalars_.add(scalars);
+    bind(call);
+  });
+}
+
+TensorView Call::tensor(std::string_view name, const char* dtypes) {
+  const nb::handle value = tensors_.take(name);
+  if (!value) refuse(Error::Kind::kType, concat(name, " is missing; expected a torch.Tensor"));
+  return view_of(name, value, dtypes);
+}
+
+TensorView Call::view_of(std::string_view name, nb::handle value, const char* dtypes) const {
   const std::optional<BorrowedTensor> borrowed = try_borrow(value);
   const std::optional<Device> device = borrowed ? device_of(borrowed->tensor) : std::nullopt;
   if (!borrowed || !device || lacks_memory(borrowed->tensor)) {
-    refuse(Kind::kValue, concat(name, " has layout ", attribute(value, "layout"), " on ",
-                                attribute(value, "device"), " and no memory that can be read",
-                                "; expected a dense tensor on the CPU or a CUDA GPU"));
+    refuse(Error::Kind::kValue,
+           concat(name, " has layout ", attribute(value, "layout"), " on ",
+                  attribute(value, "device"), " and no memory that can be read",
+                  "; expected a dense tensor on the CPU or a CUDA GPU"));
   }
   const dlpack::Tensor& tensor = borrowed->tensor;
   const std::optional<DType> dtype = dtype_of(tensor.dtype);
   if (!dtype) {
-    refuse(Kind::kType,
+    refuse(Error::Kind::kType,
            concat(name, " has dtype ", attribute(value, "dtype"), "; expected ", dtypes));
   }
   if (tensor.ndim > TensorView::kMaxRank) {
-    refuse(Kind::kValue,
+    refuse(Error::Kind::kValue,
            concat(name, " has ", std::to_string(tensor.ndim), " dimensions; expected at most 4"));
   }
   TensorView view{.data = static_cast<std::byte*>(tensor.data) + tensor.byte_offset,
@@ -115,40 +162,37 @@ TensorView Call::tensor(const char* name, nb::handle value, const char* dtypes) 
   return view;
 }
 
-std::optional<TensorView> Call::optional_tensor(const char* name, nb::handle value,
-                                                const char* dtypes) const {
-  if (value.is_none()) return std::nullopt;
-  return tensor(name, value, dtypes);
+void Call::convert(std::string_view name, nb::handle value, std::int64_t& to) const {
+  if (nb::try_cast(value, to)) return;
+  refuse(Error::Kind::kValue, concat(name, " is ", nb::str(value).c_str(),
+                                     "; expected an integer that fits in 64 bits"));
 }
 
-std::optional<std::int64_t> Call::optional_integer(const char* name, nb::handle value) const {
-  if (value.is_none()) return std::nullopt;
-  std::int64_t number = 0;
-  if (!nb::try_cast(value, number)) {
-    refuse(Kind::kValue, concat(name, " is ", nb::str(value).c_str(),
-                                "; expected an integer that fits in 64 bits"));
-  }
-  return number;
+void Call::convert(std::string_view name, nb::handle value, int& to) const {
+  if (nb::try_cast(value, to)) return;
+  refuse(Error::Kind::kValue, concat(name, " is ", nb::str(value).c_str(),
+                                     "; expected an integer that fits in 32 bits"));
 }
 
-Backend Call::backend(nb::handle name) const {
-  if (name.is_none()) return Backend::kAuto;
-  try {
-    return backend_named(nb::cast<const char*>(name));
-  } catch (const Error& error) {
-    refuse(error.kind(), error.what());
-  }
+void Call::convert(std::string_view, nb::handle value, Backend& to) const try {
+  to = backend_named(nb::cast<const char*>(value));
+} catch (const Error& error) {
+  refuse(error.kind(), error.what());
 }
 
-void Call::refuse(Kind kind, const std::string& reason) const {
+void Call::convert(std::string_view, nb::handle value, Activation& to) const try {
+  to = activation_named(nb::cast<const char*>(value));
+} catch (const Error& error) {
+  refuse(error.kind(), error.what());
+}
+
+void Call::refuse(Error::Kind kind, const std::string& reason) const {
   throw Error(kind, concat(operation_, ": ", reason));
 }
 
 void Call::issue_warnings() {
-  // The caller of the public function, which reaches this module through one more frame.
-  constexpr int kStackLevel = 3;
   for (const std::string& message : std::exchange(pending_warnings(), {})) {
-    if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), kStackLevel) != 0) {
+    if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), users_stack_level()) != 0) {
       throw nb::python_error();
     }
   }

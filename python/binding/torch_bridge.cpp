@@ -13,6 +13,8 @@ struct Torch {
   nb::callable current_stream;
   nb::callable new_workspace;
   nb::callable thread_count;
+  nb::object tensor_type, parameter_type, empty_like, contiguous_format;
+  nb::object is_neg, requires_grad;
 };
 
 /// Never destroyed: a static destructor would release Python objects after the interpreter's end.
@@ -41,12 +43,37 @@ void* current_stream(int gpu) {
   return stream;
 }
 
+bool has_plain_type(nb::handle value) {
+  return value.type().is(torch().tensor_type) || value.type().is(torch().parameter_type);
+}
+
+bool has_memory(nb::handle tensor) {
+  try {
+    if (torch().exchange != nullptr) return borrow_tensor(tensor).tensor.data != nullptr;
+    return nb::cast<std::uintptr_t>(tensor.attr("data_ptr")()) != 0;  // Faster than a capsule.
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return false;
+  }
+}
+
 }  // namespace
 
 bool connect_torch(nb::handle exchange_api, nb::callable to_dlpack, nb::callable current_stream,
                    nb::callable new_workspace, nb::callable thread_count) {
-  torch() = {usable_exchange_api(exchange_api), std::move(to_dlpack), std::move(current_stream),
-             std::move(new_workspace), std::move(thread_count)};
+  const nb::module_ module = nb::module_::import_("torch");
+  const nb::object tensor_type = module.attr("Tensor");
+  torch() = {.exchange = usable_exchange_api(exchange_api),
+             .to_dlpack = std::move(to_dlpack),
+             .current_stream = std::move(current_stream),
+             .new_workspace = std::move(new_workspace),
+             .thread_count = std::move(thread_count),
+             .tensor_type = tensor_type,
+             .parameter_type = module.attr("nn").attr("Parameter"),
+             .empty_like = module.attr("empty_like"),
+             .contiguous_format = module.attr("contiguous_format"),
+             .is_neg = tensor_type.attr("is_neg"),
+             .requires_grad = nb::steal(PyUnicode_InternFromString("requires_grad"))};
   return torch().exchange != nullptr;
 }
 
@@ -67,25 +94,38 @@ BorrowedTensor borrow_tensor(nb::handle tensor) {
   return borrowed;
 }
 
-Likeness output_likeness(nb::handle q, nb::handle v) {
-  const auto* exchange = torch().exchange;
-  if (exchange == nullptr) return Likeness::kUnknown;
-  dlpack::Tensor queries;
-  dlpack::Tensor values;
-  if (exchange->borrow(q.ptr(), &queries) != 0 || exchange->borrow(v.ptr(), &values) != 0) {
-    PyErr_Clear();  // The operation meets the same fault, and names the argument.
-    return Likeness::kUnknown;
+Inspection inspect(const nb::dict& tensors) {
+  Inspection found = Inspection::kOrdinary;
+  for (const auto [name, tensor] : tensors) {
+    if (!has_plain_type(tensor) || !has_memory(tensor) || torch().is_neg(tensor).is(Py_True)) {
+      return Inspection::kSpecial;
+    }
+    if (nb::getattr(tensor, torch().requires_grad).is(Py_True)) found = Inspection::kRequiresGrad;
   }
-  if (queries.dtype.bits <= 8 || queries.ndim == 0 || values.ndim == 0 ||
-      queries.shape[queries.ndim - 1] != values.shape[values.ndim - 1]) {
-    return Likeness::kUnknown;
+  return found;
+}
+
+nb::object quick_empty_like(nb::handle tensor, nb::handle partner) {
+  const auto* exchange = torch().exchange;
+  if (exchange == nullptr || !has_plain_type(tensor) || !has_plain_type(partner)) return nb::none();
+  dlpack::Tensor own;
+  dlpack::Tensor other;
+  if (exchange->borrow(tensor.ptr(), &own) != 0 || exchange->borrow(partner.ptr(), &other) != 0) {
+    PyErr_Clear();  // The operation meets the same fault, and names the argument.
+    return nb::none();
+  }
+  if (own.dtype.bits <= 8 || own.ndim == 0 || other.ndim == 0 ||
+      own.shape[own.ndim - 1] != other.shape[other.ndim - 1]) {
+    return nb::none();
   }
   std::int64_t stride = 1;
-  for (int axis = queries.ndim - 1; axis >= 0; --axis) {
-    if (queries.strides[axis] != stride) return Likeness::kShape;
-    stride *= queries.shape[axis];
+  for (int axis = own.ndim - 1; axis >= 0; --axis) {
+    if (own.strides[axis] != stride) {
+      return torch().empty_like(tensor, nb::arg("memory_format") = torch().contiguous_format);
+    }
+    stride *= own.shape[axis];
   }
-  return Likeness::kShapeAndStrides;
+  return torch().empty_like(tensor);  // torch's parser charges for each keyword.
 }
 
 Context context_on(Device device) {

@@ -30,11 +30,17 @@ struct BorrowedTensor {
 /// Throws nb::python_error for a tensor that DLPack can't describe.
 BorrowedTensor borrow_tensor(nb::handle tensor);
 
-/// What attention's contiguous output has in common with q. The last two include the dtype.
-enum class Likeness : std::uint8_t { kUnknown, kShape, kShapeAndStrides };
+// The next two are on the path of every small call, and Python would take twice as long for them.
 
-/// Python would take several times as long to read the two shapes.
-Likeness output_likeness(nb::handle q, nb::handle v);
+enum class Inspection : std::uint8_t { kSpecial, kOrdinary, kRequiresGrad };
+
+/// kSpecial if a value is no tensor, is of a subclass other than Parameter, is lazily negated, or
+/// has no memory, like meta tensors, autograd's zeros and torch.func's leftover wrappers.
+Inspection inspect(const nb::dict& tensors);
+
+/// A new, contiguous tensor like `tensor`. None unless that is wider than 8 bits and has the last
+/// size of `partner`, and both are ordinary.
+nb::object quick_empty_like(nb::handle tensor, nb::handle partner);
 
 /// torch's current stream on a GPU, or its thread count on the CPU.
 Context context_on(Device device);

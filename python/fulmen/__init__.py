@@ -37,33 +37,37 @@ __all__ = [
 ]
 
 _NEED_TORCH = {
-    **dict.fromkeys(
-        ("attention", "attention_backward", "merge_attention"), "fulmen._torch.attention"
-    ),
-    **dict.fromkeys(("gemm", "linear", "quantize"), "fulmen._torch.gemm"),
-    **dict.fromkeys(("grouped_gemm", "mixture_of_experts"), "fulmen._torch.experts"),
-    **dict.fromkeys(("append_kv", "paged_attention"), "fulmen._torch.paged"),
-    "BlockMask": "fulmen._torch.block_mask",
-    "QuantizedWeight": "fulmen._quantized",
-    "compat": "fulmen.compat",
-    "dropout_seed_on": "fulmen._torch.variant",
-    "quantize_heads": "fulmen._torch.fp8",
-    "register_flash_attention_impl": "fulmen._torch.torch_flash",
-    "scaled_dot_product_attention": "fulmen._torch.sdpa",
+    name: f"fulmen.{module}"
+    for module, names in {
+        "_quantized": "QuantizedWeight",
+        "_torch.attention": "attention attention_backward dropout_seed_on",
+        "_torch.block_mask": "BlockMask",
+        "_torch.experts": "grouped_gemm mixture_of_experts",
+        "_torch.fp8": "quantize_heads",
+        "_torch.gemm": "gemm linear",
+        "_torch.merge": "merge_attention",
+        "_torch.paged": "append_kv paged_attention",
+        "_torch.quantize": "quantize",
+        "_torch.sdpa": "scaled_dot_product_attention",
+        "_torch.torch_flash": "register_flash_attention_impl",
+        "compat": "compat",
+    }.items()
+    for name in names.split()
 }
 
 if TYPE_CHECKING:
     from fulmen import compat
     from fulmen._quantized import QuantizedWeight
-    from fulmen._torch.attention import attention, attention_backward, merge_attention
+    from fulmen._torch.attention import attention, attention_backward, dropout_seed_on
     from fulmen._torch.block_mask import BlockMask
     from fulmen._torch.experts import grouped_gemm, mixture_of_experts
     from fulmen._torch.fp8 import quantize_heads
-    from fulmen._torch.gemm import gemm, linear, quantize
+    from fulmen._torch.gemm import gemm, linear
+    from fulmen._torch.merge import merge_attention
     from fulmen._torch.paged import append_kv, paged_attention
+    from fulmen._torch.quantize import quantize
     from fulmen._torch.sdpa import scaled_dot_product_attention
     from fulmen._torch.torch_flash import register_flash_attention_impl
-    from fulmen._torch.variant import dropout_seed_on
 else:
 
     def __getattr__(name: str) -> object:

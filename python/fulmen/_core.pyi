@@ -3,10 +3,9 @@ from typing import Any, TypeAlias
 
 from torch import Tensor
 
-from fulmen._torch.options import Option
-
 def version() -> str: ...
 def built_backends() -> list[str]: ...
+def usable_cores() -> int: ...
 def devices() -> list[tuple[str, str, str | None, str]]: ...
 def connect_torch(
     exchange_api: object,
@@ -15,49 +14,12 @@ def connect_torch(
     new_workspace: Callable[[int, str, int], Tensor],
     thread_count: Callable[[], int],
 ) -> bool: ...
-def output_likeness(q: Tensor, v: Tensor, /) -> int: ...
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor | None, options: tuple[Option, ...]
-) -> None: ...
+def inspect(tensors: dict[str, Tensor], /) -> int: ...
+def quick_empty_like(tensor: Tensor, partner: Tensor, /) -> Tensor | None: ...
+
+# Each operation of fulmen._torch has such a function: (tensors, scalars, results).
 def attention_backward(
-    dout: Tensor,
-    dlse: Tensor | None,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    outputs: tuple[Tensor | None, ...],
-    options: tuple[Option, ...],
-    force_deterministic: bool,
-) -> None: ...
-def merge_attention(inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]) -> None: ...
-def merge_attention_backward(
-    dout: Tensor, dlse: Tensor | None, inputs: tuple[Tensor, ...], outputs: tuple[Tensor, ...]
-) -> None: ...
-def paged_attention(
-    q: Tensor,
-    cache: tuple[Tensor, ...],
-    out: Tensor,
-    lse: Tensor | None,
-    options: tuple[Option, ...],
-) -> None: ...
-def append_kv(
-    k: Tensor,
-    v: Tensor,
-    cache: tuple[Tensor, ...],
-    q: Tensor | None,
-    q_out: Tensor | None,
-    options: tuple[Option, ...],
-) -> None: ...
-def gemm(a: Tensor, b: Tensor, out: Tensor, *options: Option) -> None: ...
-def linear(x: Tensor, weight: Tensor, out: Tensor, *options: Option) -> None: ...
-def quantize(
-    weight: Tensor, values: Tensor, scales: Tensor, block_scales: Tensor | None
-) -> None: ...
-def grouped_gemm(a: Tensor, b: Tensor, out: Tensor, *options: Option) -> None: ...
-def mixture_of_experts(
-    x: Tensor, up: Tensor, down: Tensor, out: Tensor, *options: Option
+    tensors: dict[str, Tensor], scalars: dict[str, Any], results: dict[str, Tensor], /
 ) -> None: ...
 
 _Logprobs: TypeAlias = tuple[int, float, list[tuple[int, float]]]

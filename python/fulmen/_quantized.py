@@ -1,12 +1,12 @@
-"""Quantised weights: their formats, and the numbers that they stand for."""
+"""Quantised weights: their formats, and the numbers that they stand for.
+
+`torch.save` writes this module's name into users' files, so `QuantizedWeight` must stay here.
+"""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from fulmen import _core
-from fulmen._torch import launch
 
 SCALE_BLOCK = 128
 BYTE_FORMATS = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
@@ -61,35 +61,5 @@ class QuantizedWeight(NamedTuple):
         return QuantizedWeight(self.values.to(device=device), self.scales.to(device=device), blocks)
 
 
-def parts_of(weight: "Tensor | QuantizedWeight") -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The values, the scales and the blocks' scales."""
-    if isinstance(weight, QuantizedWeight):
-        return weight.values, weight.scales, weight.block_scales
-    return weight, None, None
-
-
-def new_quantized(weight: Tensor, format: str) -> tuple[Tensor, Tensor, Tensor]:
-    """The three tensors of a matrix. In 8 bits the last is empty."""
-    scales = weight.new_empty(weight.shape[:1], dtype=torch.float32)
-    if format in BYTE_FORMATS:
-        nothing = weight.new_empty(0, dtype=torch.uint8)
-        return launch.new_like(weight, BYTE_FORMATS[format]), scales, nothing
-    if format not in BLOCK_FORMATS:
-        raise ValueError(
-            f'quantize: format is "{format}"; expected "fp8", "int8", "mxfp4" or "nvfp4"'
-        )
-    block, scale_dtype = BLOCK_FORMATS[format]
-    *rows, k = weight.shape or (0,)
-    if k % block:
-        raise ValueError(
-            f"quantize: weight has K = {k}; expected a multiple of {block} for {format}"
-        )
-    values = weight.new_empty((*rows, k // 2), dtype=torch.uint8)
-    return values, scales, weight.new_empty((*rows, k // block), dtype=scale_dtype)
-
-
-def quantize(weight: Tensor, format: str) -> tuple[Tensor, Tensor, Tensor]:
-    """Fills what `new_quantized` gives."""
-    values, scales, blocks = new_quantized(weight, format)
-    _core.quantize(weight, values, scales, blocks if format in BLOCK_FORMATS else None)
-    return values, scales, blocks
+# So that `torch.load` opens one with weights_only=True.
+torch.serialization.add_safe_globals([QuantizedWeight])

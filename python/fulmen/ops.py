@@ -1,3 +1,3 @@
 """Importing this registers `torch.ops.fulmen`, which is all that an exported program needs."""
 
-import fulmen._torch.ops  # noqa: F401
+import fulmen._torch  # noqa: F401

@@ -6,6 +6,7 @@ runs that, and everything else, on the older one alone.
 """
 
 import contextlib
+import functools
 import math
 import os
 
@@ -15,7 +16,8 @@ from target import Target
 
 import fulmen
 from fulmen import _core
-from fulmen._torch import gemm_launch, launch
+from fulmen._torch import bridge, paged
+from fulmen._torch.operation import OPERATIONS
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 GPU_BACKENDS = ("sm80", "sm90")
@@ -85,31 +87,17 @@ def poison(monkeypatch):
     The kernels don't take this for a request to be deterministic: Python has read the mode by now.
     """
 
-    def wrap(name, outputs_of):
-        function = getattr(_core, name)
+    def poisoned(function, tensors, scalars, results):
+        for output in (*results.values(), tensors.get("q_out")):
+            if output is not None and output.is_floating_point():
+                output.fill_(math.nan)
+            elif output is not None and output.dtype in (torch.int8, torch.int32):
+                output.fill_(torch.iinfo(output.dtype).min)
+        with poisoned_allocations():
+            function(tensors, scalars, results)
 
-        def poisoned(*arguments):
-            for output in outputs_of(arguments):
-                if output is not None and output.is_floating_point():
-                    output.fill_(math.nan)
-                elif output is not None and output.dtype in (torch.int8, torch.int32):
-                    output.fill_(torch.iinfo(output.dtype).min)
-            with poisoned_allocations():
-                function(*arguments)
-
-        monkeypatch.setattr(_core, name, poisoned)
-
-    wrap("attention", lambda arguments: arguments[3:5])
-    wrap("attention_backward", lambda arguments: arguments[7])
-    wrap("merge_attention", lambda arguments: arguments[-1])
-    wrap("merge_attention_backward", lambda arguments: arguments[-1])
-    wrap("paged_attention", lambda arguments: arguments[2:4])
-    wrap("append_kv", lambda arguments: arguments[4:5])
-    wrap("gemm", lambda arguments: arguments[2:3])
-    wrap("linear", lambda arguments: arguments[2:3])
-    wrap("grouped_gemm", lambda arguments: arguments[2:3])
-    wrap("mixture_of_experts", lambda arguments: arguments[3:4])
-    wrap("quantize", lambda arguments: arguments[1:])
+    for name in OPERATIONS:
+        monkeypatch.setattr(_core, name, functools.partial(poisoned, getattr(_core, name)))
 
 
 @pytest.fixture(scope="session")
@@ -161,9 +149,9 @@ def llms_on_target(target, monkeypatch, llms_on_the_cpu):
 @pytest.fixture
 def without_exchange_api():
     """Makes the binding work as it does under a torch that has no DLPack C interface."""
-    assert not launch.connect_torch(exchange_api=False)
+    assert not bridge.connect_torch(exchange_api=False)
     yield
-    launch.connect_torch()
+    bridge.connect_torch()
 
 
 @pytest.fixture
@@ -174,7 +162,8 @@ def fences(monkeypatch):
 
     def fenced(allocate):
         def allocate_fenced(*arguments):
-            like = allocate(*arguments)
+            if (like := allocate(*arguments)) is None:
+                return None
             size = width + like.nbytes + width
             buffers.append(torch.full((size,), pattern, dtype=torch.uint8, device=like.device))
             inside = buffers[-1][width:-width].fill_(0xFF)
@@ -190,13 +179,14 @@ def fences(monkeypatch):
             assert (buffer[-width:] == pattern).all(), f"written after a buffer of {size} bytes"
 
     with monkeypatch.context() as patch:
-        for name in ("new_like", "new_lse", "new_output", "new_workspace"):
-            patch.setattr(launch, name, fenced(getattr(launch, name)))
-        for name in ("new_gemm_result", "new_linear_result", "new_grouped_result"):
-            patch.setattr(gemm_launch, name, fenced(getattr(gemm_launch, name)))
-        launch.connect_torch(exchange_api=False)
+        patch.setattr(bridge, "new_workspace", fenced(bridge.new_workspace))
+        patch.setattr(paged, "new_like", fenced(paged.new_like))
+        for results in (operation.results for operation in OPERATIONS.values()):
+            for name, result in results.items():
+                patch.setitem(results, name, result._replace(new=fenced(result.new)))
+        bridge.connect_torch(exchange_api=False)
         yield check
-    launch.connect_torch()
+    bridge.connect_torch()
 
 
 @pytest.fixture

@@ -13,12 +13,11 @@ from cases import Case, each
 
 import fulmen
 from fulmen import _core
-from fulmen._torch import launch
-from fulmen._torch.options import flatten_options
+from fulmen._torch import bridge
 
 
 def test_the_exchange_api_is_used_where_torch_has_it():
-    assert launch.connect_torch() == hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+    assert bridge.connect_torch() == hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
 
 
 @each("case", {"dense": cases.SMALL, "packed": cases.PACKED, "empty": Case(0, 5)})
@@ -93,15 +92,22 @@ def test_cpu_threads_follow_torch(cpu):
 def test_python_runs_during_cpu_work():
     q = torch.randn(2, 4096, 2, 64)
     out = torch.zeros_like(q)
-    options = flatten_options("attention", False, None, (None, None), None, None, None, False, None)
     samples = out.numpy()[:, ::64, :, 0]
-    worker = threading.Thread(target=_core.attention, args=(q, q, q, out, None, options))
+    worker = threading.Thread(
+        target=_core.attention, args=(dict.fromkeys("qkv", q), {}, {"out": out})
+    )
     worker.start()
     saw_it_half_done = False
     while worker.is_alive() and not saw_it_half_done:
         saw_it_half_done = 0.2 < (samples != 0).mean() < 0.8
     worker.join()
     assert saw_it_half_done
+
+
+def test_an_argument_that_the_binding_does_not_read_is_an_error():
+    x = torch.ones(1, 1, 1, 8)
+    with pytest.raises(RuntimeError, match="attention: the binding does not read soft_cap"):
+        _core.attention(dict.fromkeys("qkv", x), {"soft_cap": 1.0}, {"out": x.clone()})
 
 
 def test_calls_from_several_threads():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fulmen._torch.options import refuse, require_tensors
+from fulmen._torch.options import Scalars, Tensors, optional, refuse, require_tensors
 
 _FULL = 2
 
@@ -82,3 +82,21 @@ def _block_size(operation: str, size: object) -> tuple[int, int]:
     if not (0 < pair[0] <= 2**29 and 0 < pair[1] <= 2**29):
         raise ValueError(f"{operation}: block_size is {size}; expected sizes from 1 to {2**29}")
     return pair[0], pair[1]
+
+
+MASK_PARTS = {
+    "mask": optional(axes="bhq."),
+    "block_states": optional(axes="bh.."),
+    "block_queries": optional("SymInt"),
+    "block_keys": optional("SymInt"),
+}
+
+
+def split_mask(operation: str, mask: object, tensors: Tensors, scalars: Scalars) -> None:
+    """Adds a block mask to a call."""
+    if not isinstance(mask, BlockMask):
+        refuse(operation, "mask", "a bool tensor, a fulmen.BlockMask or None", mask)
+    tensors["block_states"] = mask.states
+    scalars["block_queries"], scalars["block_keys"] = mask.block_size
+    if mask.dense is not None:
+        tensors["mask"] = mask.dense

@@ -1,13 +1,11 @@
-"""Decides whether a call may go straight to C++.
+"""Decides whether a call may bypass torch's dispatcher.
 
-The dispatcher costs several times what a small kernel's launch does. Skipping it is safe only when
-it would have done nothing but call the kernel.
+The dispatcher costs several times what a small kernel's launch does. Bypassing it is safe only when
+it would have done nothing but autocast the inputs, record the call for autograd, and launch it.
 """
 
-from torch import Tensor
 from torch._C import (
     _are_functorch_transforms_active,
-    _is_any_autocast_enabled,
     _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
@@ -15,41 +13,24 @@ from torch._C import (
 )
 from torch.autograd import forward_ad, profiler
 from torch.compiler import is_dynamo_compiling
-from torch.nn import Parameter
 
-from fulmen._torch.options import Option
+from fulmen._core import inspect
+from fulmen._torch.options import Tensors
+
+DISPATCH, LAUNCH, RECORD = range(3)  # As the binding's Inspection.
 
 
-def can_skip_dispatcher(
-    tensors: tuple[Tensor, ...],
-    index_lists: tuple[Option, ...] = (),
-    optional: tuple[Option, ...] = (),
-) -> bool:
-    """Whether these are ordinary tensors that need no gradient, and nothing is watching."""
+def route_of(tensors: Tensors) -> int:
+    """LAUNCH for ordinary tensors while nothing is watching; RECORD if one needs a gradient."""
     if (
         is_dynamo_compiling()
         or _len_torch_dispatch_stack()
         or _is_torch_function_mode_enabled()
         or _are_functorch_transforms_active()
-        or _is_any_autocast_enabled()
         or _is_tracing()
         or forward_ad._current_level >= 0
         or profiler._is_profiler_enabled
     ):
-        return False
-    for tensor in tensors:
-        if type(tensor) is not Tensor and type(tensor) is not Parameter:
-            return False
-        if (tensor.requires_grad and is_grad_enabled()) or tensor.is_neg():
-            return False
-    for other in optional:
-        if other is not None and (
-            (type(other) is not Tensor and type(other) is not Parameter)
-            or (other.requires_grad and is_grad_enabled())
-            or other.is_neg()
-        ):
-            return False
-    for index_list in index_lists:
-        if index_list is not None and type(index_list) is not Tensor:
-            return False
-    return tensor.is_cuda or tensor.is_cpu
+        return DISPATCH
+    route = inspect(tensors)
+    return LAUNCH if route == RECORD and not is_grad_enabled() else route

@@ -1,71 +1,137 @@
-"""Grouped products, and the layer of experts that is made of them."""
+"""Grouped GEMM, and the layer of experts that is made of it."""
 
-import torch
+from typing import Annotated
+
 from torch import Tensor
+from typing_extensions import Required, TypedDict, Unpack
 
-from fulmen._quantized import QuantizedWeight, parts_of
-from fulmen._torch import gemm_launch, ops
-from fulmen._torch.eager import can_skip_dispatcher
-from fulmen._torch.gemm_options import FLOATS, check_shared_options, given, number, refuse_out_dtype
-from fulmen._torch.options import refuse, require_tensors
+from fulmen._quantized import QuantizedWeight
+from fulmen._torch.bridge import new_like
+from fulmen._torch.gemm import Activation, BatchInvariant, OutDtype, new_product, shardable_axes
+from fulmen._torch.operation import Operation, Result
+from fulmen._torch.options import (
+    REQUIRED,
+    Argument,
+    Backend,
+    Option,
+    Options,
+    Scalars,
+    Tensors,
+    optional,
+)
+from fulmen._torch.quantize import add_weight
+
+_B = ("b", "weight_scale", "block_scale")
+_UP = ("up", "up_scales", "up_block_scales")
+_DOWN = ("down", "down_scales", "down_block_scales")
 
 
+class GroupedOptions(TypedDict, total=False):
+    bias: Annotated[Tensor | None, Option(None, "[E, N].", axes="n")]
+    activation: Activation
+    out_dtype: OutDtype
+    batch_invariant: BatchInvariant
+    backend: Backend
+
+
+class ExpertsOptions(TypedDict, total=False):
+    top_k: Required[Annotated[int, Option(REQUIRED, "1 to 32.")]]
+    renormalize: Annotated[
+        bool, Option(True, "Take the softmax over the chosen experts, and not over all.")
+    ]
+    up_bias: Annotated[Tensor | None, Option(None, "[E, 2 I].")]
+    down_bias: Annotated[Tensor | None, Option(None, "[E, C].")]
+    gate_slope: Annotated[
+        float, Option(1.0, "SwiGLU is g * sigmoid(gate_slope * g) * (u + up_offset).")
+    ]
+    up_offset: Annotated[float, Option(0.0, "See `gate_slope`. gpt-oss has 1.702 and 1.")]
+    swiglu_limit: Annotated[
+        float | None, Option(None, "First clamps g from above to this, and u on both sides.")
+    ]
+    batch_invariant: BatchInvariant
+    backend: Backend
+
+
+def _columns(tensors: Tensors) -> int:
+    """A b with scales is a weight, whose N comes before its K."""
+    return (1, 1, *tensors["b"].shape)[-2 if "weight_scale" in tensors else -1]
+
+
+def _new_grouped_out(tensors: Tensors, scalars: Scalars) -> Tensor:
+    a = tensors["a"]
+    return new_product("grouped_gemm", a, [*a.shape[:1], _columns(tensors)], scalars)
+
+
+def _grouped_shardable(tensors: Tensors, scalars: Scalars) -> str:
+    return "" if "weight_scale" in tensors else shardable_axes(scalars, whole_k=False)
+
+
+def _layer_flops(tensors: Tensors, scalars: Scalars) -> int:
+    flops: int = 3 * scalars["top_k"] * tensors["x"].numel() * tensors["up"].shape[1]
+    return flops
+
+
+GROUPED_GEMM = Operation(
+    "grouped_gemm",
+    inputs={
+        "a": Argument(axes="k", autocast=True),
+        "b": Argument(axes="kn", autocast=True),
+        "group_ends": Argument(),
+        **dict.fromkeys(_B[1:], optional()),
+    },
+    results={"out": Result(_new_grouped_out, "n")},
+    options=Options(GroupedOptions),
+    flops=lambda tensors, _: 2 * tensors["a"].numel() * _columns(tensors),
+    shardable=_grouped_shardable,
+)
+MIXTURE = Operation(
+    "mixture_of_experts",
+    inputs={
+        "x": Argument(axes="t.", autocast=True),
+        "router_logits": Argument(axes="t."),
+        "up": Argument(autocast=True),
+        "down": Argument(autocast=True),
+        **dict.fromkeys((*_UP[1:], *_DOWN[1:]), optional()),
+    },
+    results={"out": Result(lambda tensors, _: new_like(tensors["x"]), "t.")},
+    options=Options(ExpertsOptions),
+    flops=_layer_flops,
+    shardable=lambda *_: "t",
+)
+
+
+@GROUPED_GEMM.options.spell_out
 def grouped_gemm(
-    a: Tensor,
-    b: Tensor | QuantizedWeight,
-    group_ends: Tensor,
-    *,
-    bias: Tensor | None = None,
-    activation: str | None = None,
-    out_dtype: torch.dtype | None = None,
-    batch_invariant: bool = False,
-    backend: str | None = None,
+    a: Tensor, b: Tensor | QuantizedWeight, group_ends: Tensor, **options: Unpack[GroupedOptions]
 ) -> Tensor:
     """Computes activation(a @ b[e] + bias[e]) for the rows of each group e.
 
     Args:
         a: [T, K]. float16, bfloat16 or float32.
         b: [E, K, N], of a's dtype; or what `quantize` made of a weight [E, N, K].
-        group_ends: int32 [E] on a's device, never falling. Group e has the rows from the end before
-            it to its own, which may be none. Rows past the last end get zeros.
-        bias: [E, N].
-        activation: As in `gemm`.
-        out_dtype: float16, bfloat16 or float32; a's dtype by default.
-        batch_invariant: As in `gemm`.
-        backend: Force "cpu", "sm80" or "sm90".
+        group_ends: int32 [E] on a's device, non-decreasing. Group e has the rows from the end
+            before it to its own, which may be none. Rows past the last end get zeros.
 
     Returns:
-        A contiguous [T, N], or [T, N / 2] with SwiGLU. It has no gradient.
+        A contiguous [T, N], or [T, N / 2] with a gated activation. It has no gradient.
+
+    Example:
+        >>> b = torch.tensor([1.0, 2.0, 3.0]).view(3, 1, 1)
+        >>> fulmen.grouped_gemm(torch.ones(4, 1), b, torch.tensor([2, 2, 3]).int()).flatten()
+        tensor([1., 1., 3., 0.])
     """
-    name = "grouped_gemm"
-    values, scales, blocks = parts_of(b)
-    check_shared_options(name, activation, False, batch_invariant, backend)
-    if out_dtype is not None and out_dtype not in FLOATS:
-        refuse_out_dtype(name, out_dtype)
-    options = (group_ends, bias, scales, blocks, activation, batch_invariant, backend)
-    if can_skip_dispatcher((a, values, group_ends), optional=options[1:4]):
-        return gemm_launch.grouped_gemm(a, values, out_dtype, *options)
-    optional = given(bias=bias, scales=scales, block_scales=blocks)
-    require_tensors(name, a=a, b=values, group_ends=group_ends, **optional)
-    out: Tensor = ops.grouped_gemm(a, values, out_dtype, *options)
-    return out
+    tensors = {"a": a, "group_ends": group_ends}
+    add_weight(tensors, b, _B)
+    return GROUPED_GEMM.out(tensors, GROUPED_GEMM.parse(options, tensors))
 
 
+@MIXTURE.options.spell_out
 def mixture_of_experts(
     x: Tensor,
     router_logits: Tensor,
     up: Tensor | QuantizedWeight,
     down: Tensor | QuantizedWeight,
-    *,
-    top_k: int,
-    renormalize: bool = True,
-    up_bias: Tensor | None = None,
-    down_bias: Tensor | None = None,
-    gate_slope: float = 1.0,
-    up_offset: float = 0.0,
-    swiglu_limit: float | None = None,
-    batch_invariant: bool = False,
-    backend: str | None = None,
+    **options: Unpack[ExpertsOptions],
 ) -> Tensor:
     """Sends each token through the SwiGLU MLPs of its `top_k` experts, and adds them up by weight.
 
@@ -74,38 +140,16 @@ def mixture_of_experts(
         router_logits: [T, E], for up to 4,096 experts. Of equal logits, the lower expert wins.
         up: [E, 2 I, C], with each gate's rows first: of x's dtype, or from `quantize`.
         down: [E, C, I], likewise.
-        top_k: 1 to 32.
-        renormalize: Take the softmax over the chosen experts, and not over all.
-        up_bias: [E, 2 I].
-        down_bias: [E, C].
-        gate_slope: SwiGLU is g * sigmoid(gate_slope * g) * (u + up_offset).
-        up_offset: See `gate_slope`. gpt-oss has 1.702 and 1.
-        swiglu_limit: First cuts g off above this, and u on both sides.
-        batch_invariant: Make a token's bits independent of the other tokens.
-        backend: Force "cpu", "sm80" or "sm90".
 
     Returns:
         A contiguous [T, C], of x's dtype. It has no gradient.
+
+    Example:
+        >>> x, up, down = torch.randn(5, 64), torch.randn(8, 2 * 32, 64), torch.randn(8, 64, 32)
+        >>> fulmen.mixture_of_experts(x, torch.randn(5, 8), up, down, top_k=2).shape
+        torch.Size([5, 64])
     """
-    name = "mixture_of_experts"
-    check_shared_options(name, None, False, batch_invariant, backend)
-    if not isinstance(top_k, int) or isinstance(top_k, bool):
-        refuse(name, "top_k", "an int", top_k)
-    if not 0 < top_k < 2**31:
-        raise ValueError(f"{name}: top_k is {top_k}; expected 1 to 32")
-    if not isinstance(renormalize, bool):
-        refuse(name, "renormalize", "a bool", renormalize)
-    gate = (
-        number(name, "gate_slope", "a number", gate_slope),
-        number(name, "up_offset", "a number", up_offset),
-        None if swiglu_limit is None else number(name, "swiglu_limit", "a number", swiglu_limit),
-    )
-    (first, *up_scales), (second, *down_scales) = parts_of(up), parts_of(down)
-    optional = (up_bias, down_bias, *up_scales, *down_scales)
-    options = (router_logits, *optional, top_k, renormalize, *gate, batch_invariant, backend)
-    if can_skip_dispatcher((x, first, second, router_logits), optional=optional):
-        return gemm_launch.mixture_of_experts(x, first, second, *options)
-    biases = given(up_bias=up_bias, down_bias=down_bias)
-    require_tensors(name, x=x, router_logits=router_logits, up=first, down=second, **biases)
-    out: Tensor = ops.mixture_of_experts(x, first, second, *options)
-    return out
+    tensors = {"x": x, "router_logits": router_logits}
+    add_weight(tensors, up, _UP)
+    add_weight(tensors, down, _DOWN)
+    return MIXTURE.out(tensors, MIXTURE.parse(options, tensors))

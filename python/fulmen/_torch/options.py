@@ -1,81 +1,162 @@
-"""Checks the Python types of arguments, and flattens attention's options into one tuple.
+"""An operation's options, each written once.
 
-Shapes, dtypes and values are checked in C++.
+A table is a TypedDict whose items are `name: Annotated[type, Option(default, doc, ...)]`. From it
+follow the function's signature and help, the type errors, the operator's schema, what autograd
+saves and differentiates, and how DTensors are split. Shapes, dtypes and values are checked in C++.
+
+A call travels as two dicts, its tensors and its scalars. What is absent has its default.
 """
 
+import inspect
+import textwrap
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import NoReturn
+from types import NoneType
+from typing import Annotated, Any, NoReturn, TypeVar, get_args, get_origin
 
 import torch
 from torch import Tensor
+from typing_extensions import get_type_hints
 
-Option = Tensor | torch.SymInt | int | float | str | None
+Tensors = dict[str, Tensor]
+Scalars = dict[str, Any]
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-OPTIONS_SCHEMA = (
-    "Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, Tensor? q_offsets, SymInt? q_offset, "
-    "bool causal, float? scale, SymInt? window_left, SymInt? window_right, "
-    "bool deterministic, str? backend"
-)
-"""The tuple's items, in the order that the operators and the binding take them."""
+REQUIRED: Any = inspect.Parameter.empty
 
-OPTION_COUNT = OPTIONS_SCHEMA.count(",") + 1
+# The type in a schema, and in an error.
+_SCALAR_TYPES = {
+    bool: ("bool", "a bool"),
+    int: ("SymInt", "an int"),
+    float: ("float", "a number"),
+    str: ("str", "a str"),
+    torch.dtype: ("ScalarType", "a torch.dtype"),
+}
 
-TENSOR_OPTIONS = 3
-"""How many of them, from the first, are tensors."""
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What torch's features need to know of a tensor."""
+
+    axes: str = ""
+    """A letter for each of its last axes, for `sharding`."""
+    gradient: bool = False
+    saved: bool = True
+    """Whether the backward pass reads it."""
+    autocast: bool = False
 
 
-def flatten_options(
-    operation: str,
-    causal: object,
-    scale: object,
-    window: object,
-    cu_seqlens_q: object,
-    cu_seqlens_k: object,
-    q_offset: object,
-    deterministic: object,
-    backend: object,
-) -> tuple[Option, ...]:
-    """The options as OPTIONS_SCHEMA lists them. Raises TypeError for one of the wrong type."""
-    if not isinstance(causal, bool):
-        refuse(operation, "causal", "a bool", causal)
-    if not isinstance(deterministic, bool):
-        refuse(operation, "deterministic", "a bool", deterministic)
-    if backend is not None and not isinstance(backend, str):
-        refuse(operation, "backend", "a str or None", backend)
-    if cu_seqlens_q is not None and not isinstance(cu_seqlens_q, Tensor):
-        refuse(operation, "cu_seqlens_q", "an int32 tensor or None", cu_seqlens_q)
-    if cu_seqlens_k is not None and not isinstance(cu_seqlens_k, Tensor):
-        refuse(operation, "cu_seqlens_k", "an int32 tensor or None", cu_seqlens_k)
-    if scale is not None and not isinstance(scale, float):
-        if not isinstance(scale, (Real, torch.SymFloat)):
-            refuse(operation, "scale", "a number or None", scale)
-        scale = float(scale)
+@dataclass(frozen=True, kw_only=True)
+class Argument(Traits):
+    """One argument of an operator."""
 
-    offsets = offset = None
-    if q_offset is not None:
-        if isinstance(q_offset, Tensor):
-            offsets = q_offset
-        else:
-            offset = _integer(operation, "q_offset", "an int, an int32 tensor or None", q_offset)
-    if not isinstance(window, (tuple, list)) or len(window) != 2:
-        refuse(operation, "window", "a pair (left, right)", window)
-    left, right = window
-    if left is not None:
-        left = _integer(operation, "window's left bound", "an int or None", left)
-    if right is not None:
-        right = _integer(operation, "window's right bound", "an int or None", right)
-    return (
-        cu_seqlens_q,
-        cu_seqlens_k,
-        offsets,
-        offset,
-        causal,
-        scale,
-        left,
-        right,
-        deterministic,
-        backend,
-    )
+    type: str = "Tensor"
+    default: Any = REQUIRED
+    key: str = ""
+    """Its name in a call's dicts, if that is not its name in the schema."""
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.type.startswith("Tensor")
+
+    @property
+    def is_written(self) -> bool:
+        return "!" in self.type
+
+
+def optional(type: str = "Tensor", **traits: Any) -> Argument:
+    """An argument that may be None."""
+    return Argument(type=f"{type}?", default=None, **traits)
+
+
+@dataclass(frozen=True)
+class Option(Traits):
+    """One keyword of a public function."""
+
+    default: Any
+    doc: str
+    parts: Mapping[str, Argument] = field(default_factory=dict)
+    """For a type that no schema has: the arguments that stand for it."""
+    split: Callable[[str, Any, Tensors, Scalars], None] | None = None
+    """Given the operation's name and such a value, adds those arguments to a call."""
+
+
+class _Keyword:
+    """An option with its name and type."""
+
+    def __init__(self, name: str, annotation: Any, option: Option) -> None:
+        self.name, self.annotation, self.option = name, annotation, option
+        members = get_args(annotation) or (annotation,)
+        self.takes_none, self.takes_tensor = NoneType in members, Tensor in members
+        self.scalar = next((x for x in members if x in (*_SCALAR_TYPES,)), None)
+        self.split = option.split
+
+    def arguments(self) -> dict[str, Argument]:
+        name, option = self.name, self.option
+        if option.split:
+            return dict(option.parts)
+        found = {}
+        if self.takes_tensor:
+            traits = {x: getattr(option, x) for x in Traits.__dataclass_fields__}
+            found[f"{name}s" if self.scalar else name] = optional(key=name, **traits)
+        if self.scalar:
+            type = _SCALAR_TYPES[self.scalar][0] + "?" * self.takes_none
+            found[name] = Argument(type=type, default=option.default)
+        return found
+
+    def convert(self, operation: str, value: object) -> object:
+        """For a value whose type is not exactly the scalar's."""
+        if self.scalar is float and isinstance(value, (int, float, Real, torch.SymFloat)):
+            return float(value)
+        if self.scalar is int and is_integer(value):
+            return to_integer(value)
+        if self.scalar is str and isinstance(value, str):
+            return value
+        allowed = [_SCALAR_TYPES[self.scalar][1]] if self.scalar else []
+        allowed += ["a torch.Tensor"] * self.takes_tensor + ["None"] * self.takes_none
+        refuse(operation, self.name, " or ".join(allowed), value)
+
+
+class Options:
+    """A table, ready for use."""
+
+    def __init__(self, table: type | None = None) -> None:
+        self.keywords: dict[str, _Keyword] = {}
+        self.arguments: dict[str, Argument] = {}
+        for name, hint in (get_type_hints(table, include_extras=True) if table else {}).items():
+            if get_origin(hint) is not Annotated:  # Required[...]
+                (hint,) = get_args(hint)
+            self.keywords[name] = _Keyword(name, *get_args(hint))
+            self.arguments |= self.keywords[name].arguments()
+
+    def spell_out(self, function: _Function) -> _Function:
+        """Lists the options in the signature of a function that takes `**options`, and at the end
+        of the arguments in its docstring."""
+        signature = inspect.signature(function)
+        *parameters, _ = signature.parameters.values()
+        lines = ""
+        for name, keyword in self.keywords.items():
+            default, annotation = keyword.option.default, keyword.annotation
+            kind = inspect.Parameter.KEYWORD_ONLY
+            parameters.append(inspect.Parameter(name, kind, default=default, annotation=annotation))
+            text = f"{name}: {keyword.option.doc}" + " Differentiable." * keyword.option.gradient
+            lines += "\n" + textwrap.indent(
+                textwrap.fill(text, 88, subsequent_indent="    "), "    "
+            )
+        function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        doc = inspect.getdoc(function) or ""
+        function.__doc__ = doc.replace("\n\nReturns:", f"{lines}\n\nReturns:")
+        return function
+
+
+def is_integer(value: object) -> bool:
+    return isinstance(value, (int, torch.SymInt, Integral)) and not isinstance(value, bool)
+
+
+def to_integer(value: Any) -> Any:
+    """`int` would fix the value of a symbolic one."""
+    return value if isinstance(value, (int, torch.SymInt)) else int(value)
 
 
 def require_tensors(operation: str, **arguments: object) -> None:
@@ -85,36 +166,14 @@ def require_tensors(operation: str, **arguments: object) -> None:
             refuse(operation, name, "a torch.Tensor", value)
 
 
-def require_dtype_or_none(operation: str, out_dtype: object) -> None:
-    """Raises TypeError unless `out_dtype` is a dtype or None."""
-    if out_dtype is not None and not isinstance(out_dtype, torch.dtype):
-        refuse(operation, "out_dtype", "a torch.dtype or None", out_dtype)
-
-
-def tensor_or_number(operation: str, name: str, scale: object) -> tuple[Tensor | None, float]:
-    """The number counts only when there is no tensor."""
-    if scale is None:
-        return None, 1.0
-    if isinstance(scale, float):
-        return None, scale
-    if isinstance(scale, Tensor):
-        return scale, 1.0
-    if not isinstance(scale, (Real, torch.SymFloat)):
-        refuse(operation, name, "a number, a float32 tensor or None", scale)
-    return None, float(scale)
-
-
-def _integer(operation: str, name: str, allowed: str, value: object) -> torch.SymInt | int:
-    if isinstance(value, (int, torch.SymInt)):
-        return value
-    if not isinstance(value, Integral):
-        refuse(operation, name, allowed, value)
-    return int(value)
-
-
 def refuse(operation: str, name: str, allowed: str, value: object) -> NoReturn:
     """Raises the TypeError for an argument of the wrong type."""
     came = type(value).__name__
     if isinstance(value, (tuple, list)):
         came += f" of length {len(value)}"
     raise TypeError(f"{operation}: {name} has type {came}; expected {allowed}")
+
+
+Backend = Annotated[
+    str | None, Option(None, 'Force "cpu", "sm80" or "sm90". By default the device decides.')
+]

@@ -1,40 +1,132 @@
-"""The public functions over a paged key/value cache."""
+"""Attention over a paged key/value cache, and the append that fills the cache."""
 
-from collections.abc import Sequence
-from typing import Literal, TypedDict, overload
+from functools import partial
+from typing import Annotated, Any, Literal, overload
 
 from torch import Tensor
-from typing_extensions import Unpack
+from typing_extensions import TypedDict, Unpack
 
-from fulmen._torch import launch, ops
-from fulmen._torch.eager import can_skip_dispatcher
-from fulmen._torch.options import require_tensors
-from fulmen._torch.paged_options import flatten_append_options, flatten_paged_options
-from fulmen._torch.variant import flatten_paged_variant
+from fulmen._torch.attention import (
+    SINKS,
+    AlibiSlopes,
+    Scale,
+    Softcap,
+    Window,
+    new_lse,
+    new_output,
+    readable,
+)
+from fulmen._torch.bridge import new_like
+from fulmen._torch.operation import Operation, Result
+from fulmen._torch.options import (
+    Argument,
+    Backend,
+    Option,
+    Options,
+    Scalars,
+    Tensors,
+    optional,
+    require_tensors,
+)
+
+_KeyScale = Annotated[
+    float | Tensor | None,
+    Option(
+        None,
+        "A key is what is stored times this: a positive number, or a float32 tensor of one element "
+        "or [Hk]. 1 by default.",
+        axes="h",
+    ),
+]
+_ValueScale = Annotated[float | Tensor | None, Option(None, "The same for the values.", axes="h")]
 
 
-class _CacheKeywords(TypedDict, total=False):
-    k_scale: float | Tensor | None
-    v_scale: float | Tensor | None
-    backend: str | None
+class PagedOptions(TypedDict, total=False):
+    cu_seqlens_q: Annotated[
+        Tensor | None, Option(None, "int32 [B + 1]: where each packed sequence's queries start.")
+    ]
+    causal: Annotated[bool, Option(True, "Keep the keys j <= p.")]
+    scale: Scale
+    window: Window
+    softcap: Softcap
+    alibi_slopes: AlibiSlopes
+    sinks: Annotated[Tensor | None, Option(None, SINKS, axes="h")]
+    k_scale: _KeyScale
+    v_scale: _ValueScale
+    batch_invariant: Annotated[
+        bool,
+        Option(
+            False,
+            "Make a token's bits independent of the rest of the batch, of the pages' size and "
+            "places, and of how its prompt was cut into chunks.",
+        ),
+    ]
+    backend: Backend
 
 
-class _AttentionKeywords(_CacheKeywords, total=False):
-    cu_seqlens_q: Tensor | None
-    causal: bool
-    scale: float | None
-    window: Sequence[int | None]
-    softcap: float | None
-    alibi_slopes: Tensor | None
-    sinks: Tensor | None
-    batch_invariant: bool
+class AppendOptions(TypedDict, total=False):
+    cu_seqlens: Annotated[
+        Tensor | None, Option(None, "int32 [B + 1]: where each packed sequence's new tokens start.")
+    ]
+    cos: Annotated[
+        Tensor | None,
+        Option(
+            None, "The rotary embedding, [positions, rotary_dim / 2]. Later dims are not rotated."
+        ),
+    ]
+    sin: Annotated[Tensor | None, Option(None, "As cos. Give both or neither.")]
+    interleaved: Annotated[
+        bool, Option(False, "Pair the dims (2i, 2i + 1), and not (i, i + rotary_dim / 2).")
+    ]
+    k_scale: _KeyScale
+    v_scale: _ValueScale
+    backend: Backend
 
 
-class _AppendKeywords(_CacheKeywords, total=False):
-    cu_seqlens: Tensor | None
-    cos: Tensor | None
-    sin: Tensor | None
-    interleaved: bool
+def _flops(tensors: Tensors, _: Scalars) -> int:
+    q, lengths, starts = tensors["q"], tensors["lengths"], tensors.get("cu_seqlens_q")
+    scores: Any
+    if readable(lengths):
+        scores = int((lengths.long() * (q.shape[1] if starts is None else starts.diff())).sum())
+    else:  # As if the page table were full.
+        keys = tensors["page_table"].shape[1] * tensors["k_pages"].shape[1]
+        scores = q.shape[0] * (q.shape[1] if starts is None else 1) * keys
+    flops: int = 2 * scores * q.shape[-2] * (q.shape[-1] + tensors["v_pages"].shape[-1])
+    return flops
+
+
+_ADVICE = ", or train with fulmen.attention"
+_PAGE_LISTS = {"page_table": Argument(), "lengths": Argument()}
+
+PAGED_ATTENTION = Operation(
+    "paged_attention",
+    inputs={**dict.fromkeys(("q", "k_pages", "v_pages"), Argument(axes="h.")), **_PAGE_LISTS},
+    results={
+        "out": Result(partial(new_output, "paged_attention", "q", "v_pages"), "h."),
+        "lse": Result(new_lse, "h."),
+    },
+    options=Options(PagedOptions),
+    advice=_ADVICE,
+    flops=_flops,
+    shardable=lambda *_: "h",
+)
+APPEND_KV = Operation(
+    "append_kv",
+    inputs={
+        "k": Argument(axes="h."),
+        "v": Argument(axes="h."),
+        "k_pages": Argument(type="Tensor(a!)", axes="h."),
+        "v_pages": Argument(type="Tensor(b!)", axes="h."),
+        **_PAGE_LISTS,
+        "q": optional(axes="h."),
+        # torch can't functionalise an operator that mutates and has an optional result.
+        "q_out": optional("Tensor(c!)", axes="h."),
+    },
+    results={},
+    options=Options(AppendOptions),
+    advice=_ADVICE,
+    shardable=lambda *_: "h",
+)
 
 
 @overload
@@ -46,7 +138,7 @@ def paged_attention(
     lengths: Tensor,
     *,
     return_lse: Literal[False] = ...,
-    **_: Unpack[_AttentionKeywords],
+    **options: Unpack[PagedOptions],
 ) -> Tensor: ...
 @overload
 def paged_attention(
@@ -57,7 +149,7 @@ def paged_attention(
     lengths: Tensor,
     *,
     return_lse: Literal[True],
-    **_: Unpack[_AttentionKeywords],
+    **options: Unpack[PagedOptions],
 ) -> tuple[Tensor, Tensor]: ...
 @overload
 def paged_attention(
@@ -68,8 +160,9 @@ def paged_attention(
     lengths: Tensor,
     *,
     return_lse: bool,
-    **_: Unpack[_AttentionKeywords],
+    **options: Unpack[PagedOptions],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
+@PAGED_ATTENTION.options.spell_out
 def paged_attention(
     q: Tensor,
     k_pages: Tensor,
@@ -77,67 +170,46 @@ def paged_attention(
     page_table: Tensor,
     lengths: Tensor,
     *,
-    cu_seqlens_q: Tensor | None = None,
-    causal: bool = True,
-    scale: float | None = None,
-    window: Sequence[int | None] = (None, None),
-    softcap: float | None = None,
-    alibi_slopes: Tensor | None = None,
-    sinks: Tensor | None = None,
-    k_scale: float | Tensor | None = None,
-    v_scale: float | Tensor | None = None,
-    batch_invariant: bool = False,
     return_lse: bool = False,
-    backend: str | None = None,
+    **options: Unpack[PagedOptions],
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Computes exact attention over a paged cache, for decode and prefill in one batch.
 
     A sequence's Sq queries are its last tokens: query i stands at position p = length - Sq + i.
-    Slots and table entries past a sequence's length may hold anything. There is no gradient.
+    Slots and table entries past a sequence's length may hold anything. There is no gradient. The
+    manual's page on GPUs says what those other than Hopper lack.
 
     Args:
-        q: [B, Sq, H, D], or [T, H, D] when packed. float16, bfloat16 or float32. D is at most 256,
-            and on the CPU 576.
-        k_pages: [pages, page_size, Hk, D], of q's dtype or torch.float8_e4m3fn. Never copied.
-        v_pages: As k_pages. On the CPU its head dim may differ, and the output then has it too.
+        q: [B, Sq, H, D], or [T, H, D] when packed. float16, bfloat16 or float32. D is at most 576.
+        k_pages: [pages, page_size, Hk, D], of q's dtype or float8_e4m3fn. Never copied.
+        v_pages: As k_pages, with a head dim of its own, which is at most 512.
         page_table: int32 [B, max_pages]: each sequence's pages, in order.
         lengths: int32 [B]: each sequence's tokens, those of the queries included.
-        cu_seqlens_q: int32 [B + 1]: where each packed sequence's queries start.
-        causal: Keep the keys j <= p.
-        scale: Multiplies q @ k.T; 1 / sqrt(D) by default.
-        window: (left, right) keeps the keys p - left <= j <= p + right. None is no bound.
-        softcap: As in `attention`.
-        alibi_slopes: The same.
-        sinks: The same.
-        k_scale: Multiplies the stored keys: a positive number, or a float32 tensor of one element
-            or [Hk]. 1 by default.
-        v_scale: The same for the values.
-        batch_invariant: Make a token's bits independent of the rest of the batch, of the pages'
-            size and places, and of how its prompt was cut into chunks.
         return_lse: Also return the natural log of each row's softmax denominator.
-        backend: Force "cpu".
 
     Returns:
-        The output, contiguous and of q's shape; with return_lse, also the float32 LSE, [B, H, Sq]
-        or [H, T]. A row that sees no key gives 0 and an LSE of -inf.
+        The output, contiguous, with q's shape and the values' head dim; with return_lse, also the
+        float32 LSE, [B, H, Sq] or [H, T]. A row that sees no key gives 0, and an LSE of -inf or its
+        sink.
+
+    Example:
+        >>> k_pages, v_pages = torch.randn(2, 10, 16, 2, 64)
+        >>> table, lengths = torch.tensor([[7, 2]]).int(), torch.tensor([20]).int()
+        >>> fulmen.paged_attention(torch.randn(1, 1, 8, 64), k_pages, v_pages, table, lengths).shape
+        torch.Size([1, 1, 8, 64])
     """
-    options = flatten_paged_options(
-        cu_seqlens_q, causal, scale, window, k_scale, v_scale, batch_invariant, backend
-    )
-    cache = (k_pages, v_pages, page_table, lengths)
-    operator, optional = ops.paged_attention, _tensors_among(cu_seqlens_q, k_scale, v_scale)
-    if softcap is not None or alibi_slopes is not None or sinks is not None:
-        options += flatten_paged_variant("paged_attention", softcap, alibi_slopes, sinks)
-        operator = ops.paged_attention_variant
-        optional += _tensors_among(alibi_slopes, sinks)
-    if can_skip_dispatcher((*optional, *cache, q)):
-        if return_lse:
-            return launch.paged_attention(q, *cache, *options)
-        return launch.paged_attention_without_lse(q, cache, options)
-    _require_cache("paged_attention", cache, q=q)
-    out: Tensor
-    out, lse = operator(q, *cache, *options)
-    return (out, lse) if return_lse else out
+    tensors = {
+        "q": q,
+        "k_pages": k_pages,
+        "v_pages": v_pages,
+        "page_table": page_table,
+        "lengths": lengths,
+    }
+    scalars = PAGED_ATTENTION.parse(options, tensors)
+    if not return_lse:
+        return PAGED_ATTENTION.out(tensors, scalars)
+    results = PAGED_ATTENTION(tensors, scalars)
+    return results["out"], results["lse"]
 
 
 @overload
@@ -150,7 +222,7 @@ def append_kv(
     lengths: Tensor,
     *,
     q: None = ...,
-    **_: Unpack[_AppendKeywords],
+    **options: Unpack[AppendOptions],
 ) -> None: ...
 @overload
 def append_kv(
@@ -162,8 +234,9 @@ def append_kv(
     lengths: Tensor,
     *,
     q: Tensor,
-    **_: Unpack[_AppendKeywords],
+    **options: Unpack[AppendOptions],
 ) -> Tensor: ...
+@APPEND_KV.options.spell_out
 def append_kv(
     k: Tensor,
     v: Tensor,
@@ -172,14 +245,8 @@ def append_kv(
     page_table: Tensor,
     lengths: Tensor,
     *,
-    cu_seqlens: Tensor | None = None,
     q: Tensor | None = None,
-    cos: Tensor | None = None,
-    sin: Tensor | None = None,
-    interleaved: bool = False,
-    k_scale: float | Tensor | None = None,
-    v_scale: float | Tensor | None = None,
-    backend: str | None = None,
+    **options: Unpack[AppendOptions],
 ) -> Tensor | None:
     """Rotates new keys, quantises them and their values if need be, and writes both to their pages.
 
@@ -187,52 +254,36 @@ def append_kv(
     gradient.
 
     Args:
-        k: [B, S, Hk, D], or [T, Hk, D] when packed. float16, bfloat16 or float32.
-        v: As k. On the CPU its head dim may differ.
-        k_pages: [pages, page_size, Hk, D], of k's dtype or torch.float8_e4m3fn, which saturates at
-            448. Written in place.
-        v_pages: As k_pages.
+        k: [B, S, Hk, D], or [T, Hk, D] when packed. float16, bfloat16 or float32. D is at most 576.
+        v: As k, with a head dim of its own, which is at most 512.
+        k_pages: [pages, page_size, Hk, D], of k's dtype or float8_e4m3fn, which saturates at 448.
+            Written in place.
+        v_pages: As k_pages, with v's head dim.
         page_table: int32 [B, max_pages]: each sequence's pages, in order.
         lengths: int32 [B]: each sequence's tokens, the new ones included. Left as it is.
-        cu_seqlens: int32 [B + 1]: where each packed sequence's new tokens start.
         q: The same tokens' queries, [B, S, H, D] or [T, H, D], to be rotated as k is.
-        cos: The rotary embedding, [positions, rotary_dim / 2]. Later dims are not rotated.
-        sin: As cos. Give both or neither.
-        interleaved: Pair the dims (2i, 2i + 1), and not (i, i + rotary_dim / 2).
-        k_scale: The stored key is k / k_scale: a positive number, or a float32 tensor of one
-            element or [Hk]. 1 by default.
-        v_scale: The same for the values.
-        backend: Force "cpu".
 
     Returns:
         The rotated q in a new, contiguous tensor, or None without a q.
+
+    Example:
+        >>> k_pages, v_pages = torch.zeros(2, 10, 16, 2, 64)
+        >>> table, lengths = torch.tensor([[7, 2]]).int(), torch.tensor([20]).int()
+        >>> k, v = torch.randn(2, 1, 1, 2, 64)
+        >>> fulmen.append_kv(k, v, k_pages, v_pages, table, lengths)
+        >>> torch.equal(k_pages[2, 3], k[0, 0])
+        True
     """
-    options = flatten_append_options(cu_seqlens, cos, sin, interleaved, k_scale, v_scale, backend)
-    cache = (k_pages, v_pages, page_table, lengths)
-    q_out = None
+    tensors = {
+        "k": k,
+        "v": v,
+        "k_pages": k_pages,
+        "v_pages": v_pages,
+        "page_table": page_table,
+        "lengths": lengths,
+    }
     if q is not None:
         require_tensors("append_kv", q=q)
-        q_out = launch.new_like(q)
-    optional = _tensors_among(cu_seqlens, q, cos, sin, k_scale, v_scale)
-    if can_skip_dispatcher((*optional, *cache, v, k)):
-        launch.append_kv(k, v, *cache, q, q_out, *options)
-    else:
-        _require_cache("append_kv", cache, k=k, v=v)
-        ops.append_kv(k, v, *cache, q, q_out, *options)
-    return q_out
-
-
-def _tensors_among(*arguments: object) -> list[Tensor]:
-    return [x for x in arguments if x is not None and isinstance(x, Tensor)]
-
-
-def _require_cache(operation: str, cache: tuple[Tensor, ...], **tokens: Tensor) -> None:
-    k_pages, v_pages, page_table, lengths = cache
-    require_tensors(
-        operation,
-        **tokens,
-        k_pages=k_pages,
-        v_pages=v_pages,
-        page_table=page_table,
-        lengths=lengths,
-    )
+        tensors["q"], tensors["q_out"] = q, new_like(q)
+    APPEND_KV(tensors, APPEND_KV.parse(options, tensors))
+    return tensors.get("q_out")

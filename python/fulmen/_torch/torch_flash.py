@@ -12,9 +12,8 @@ import torch
 import torch.nn.attention
 from torch import Tensor
 
-from fulmen._torch.attention import attention, attention_backward
+from fulmen._torch.attention import attention, attention_backward, dropout_seed_on
 from fulmen._torch.paged import paged_attention
-from fulmen._torch.variant import dropout_seed_on
 
 
 def register_flash_attention_impl() -> None:

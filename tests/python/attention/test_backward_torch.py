@@ -5,13 +5,12 @@ import pytest
 import torch
 from accuracy import GRADIENTS, Expected, assert_equal
 from cases import Case, each
+from operators import forbid_dispatch, opcheck
 from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import fulmen
 from fulmen import _core
-from fulmen._torch import ops
-from fulmen._torch.options import flatten_options
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -81,7 +80,7 @@ def test_an_unused_lse_has_no_gradient_tensor(cpu, compiled, backward_calls):
     inputs, _ = cases.SMALL.build(cpu)
     function = torch.compile(attend, fullgraph=True, backend="aot_eager") if compiled else attend
     gradients_of(function, inputs, inputs[0])
-    assert [dlse for _, dlse, *_ in backward_calls] == [None]
+    assert ["dlse" in tensors for tensors, *_ in backward_calls] == [False]
 
 
 @pytest.mark.parametrize("enabled", [False, True])
@@ -92,7 +91,7 @@ def test_torchs_deterministic_mode_reaches_the_kernel(target, enabled, backward_
         target.gradients(*inputs, inputs[0], **options)
     finally:
         torch._C._set_deterministic_algorithms(False)
-    assert [call[-1] for call in backward_calls] == [enabled]
+    assert [scalars.get("deterministic", False) for _, scalars, _ in backward_calls] == [enabled]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -152,33 +151,42 @@ def test_a_cuda_graph_holds_a_training_step(target, case, deterministic):
         Expected(*tensors, **options).check_gradients(gradients)
 
 
-def operator_arguments(target, name, case):
-    """Arguments that are differentiable where the operator is."""
-    inputs, keywords = case.build(target)
-    keywords = {"cu_seqlens_q": None, "cu_seqlens_k": None} | keywords
-    options = flatten_options(name, **keywords, deterministic=True, backend=None)
-    out, lse = ops.attention(*inputs, None, *options)
-    partials = cases.partials(target, out.shape, torch.float32, torch.bfloat16)
-    return {
-        "attention": (*leaves(inputs), torch.float32, *options),
-        "attention_backward": (*inputs, None, out, lse, target.randn_like(out), None, *options),
-        "merge_attention": leaves(partials),
-        "merge_attention_backward": (out.float(), None, *partials),
-    }[name]
+def test_eager_training_skips_the_dispatcher(target, monkeypatch):
+    inputs, _ = cases.SMALL.build(target)
+    with torch.device(target.device):
+        expected = gradients_of(attend, inputs, inputs[0])
+    forbid_dispatch(monkeypatch)
+    assert_same_gradients(gradients_of(attend, inputs, inputs[0]), expected)
 
 
-OPERATORS = ["attention", "attention_backward", "merge_attention", "merge_attention_backward"]
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+def test_gradients_that_have_no_memory_of_their_own(cpu):
+    inputs, _ = cases.SMALL.build(cpu)
+    expected = gradients_of(attend, inputs, inputs[0])
+    _, pull_back = torch.func.vjp(attend, *inputs)
+    with torch.no_grad():
+        assert_same_gradients(pull_back(inputs[0]), expected)
+    inputs = leaves(inputs)
+    douts = inputs[0].detach().expand(2, -1, -1, -1, -1)
+    batched = torch.autograd.grad(attend(*inputs), inputs, douts, is_grads_batched=True)
+    assert_same_gradients([x[1] for x in batched], expected)
 
 
-@pytest.mark.parametrize("name", OPERATORS)
 @each("case", {"dense": cases.SMALL.but(q_offset=30), "packed": Case((4, 9), (7, 9), scale=0.1)})
-def test_opcheck(cpu, name, case):
-    torch.library.opcheck(getattr(ops, name), tuple(operator_arguments(cpu, name, case)))
+def test_opcheck(cpu, case):
+    inputs, options = case.build(cpu)
+    options["deterministic"] = True
+    out, lse = fulmen.attention(*inputs, return_lse=True, **options)
+    opcheck(fulmen.attention, *leaves(inputs), out_dtype=torch.float32, **options)
+    opcheck(fulmen.attention_backward, cpu.randn_like(out), *inputs, out, lse, **options)
+    partials = cases.partials(cpu, out.shape, torch.float32, torch.bfloat16)
+    opcheck(fulmen.merge_attention, *leaves(partials))
+    opcheck(torch.ops.fulmen.merge_attention_backward.default, out.float(), None, *partials)
 
 
 @pytest.mark.gpu
 def test_opcheck_on_the_gpu(target):
-    torch.library.opcheck(ops.attention, operator_arguments(target, "attention", cases.SMALL))
+    opcheck(attend, *leaves(cases.SMALL.build(target)[0]))
 
 
 def merged_with_itself(out):

@@ -5,13 +5,13 @@ import pytest
 import torch
 from accuracy import assert_equal
 from cases import Case, each
+from operators import forbid_dispatch, forbid_result
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fulmen
-from fulmen._torch import launch, ops
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -20,14 +20,10 @@ def attend(q, k, v):
     return fulmen.attention(q, k, v, causal=True)
 
 
-def forbid(monkeypatch, module, name):
-    monkeypatch.setattr(module, name, lambda *_: pytest.fail(f"{name} was called"))
-
-
 def test_a_plain_call_skips_the_dispatcher_and_the_lse(target, monkeypatch):
     (q, k, v), options = cases.PACKED.build(target)
-    forbid(monkeypatch, ops, "attention")
-    forbid(monkeypatch, launch, "new_lse")
+    forbid_dispatch(monkeypatch)
+    forbid_result(monkeypatch, "attention", "lse")
     target.attention(q, k, v, **options)
     with torch.no_grad():
         assert not target.attention(torch.nn.Parameter(q), k, v, **options).requires_grad

@@ -8,15 +8,12 @@ import pytest
 import torch
 from accuracy import assert_equal
 from cases import Case, each
+from operators import opcheck
 from test_errors import assert_refused, both_paths, given, good_arguments, one
 from variants import dropout_options, random_mask, score_options
 
 import fulmen
 from fulmen import BlockMask
-from fulmen._torch import ops
-from fulmen._torch.options import flatten_options
-from fulmen._torch.paged_options import flatten_paged_options
-from fulmen._torch.variant import flatten_paged_variant, flatten_variant
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -59,25 +56,19 @@ def test_masks_and_fp8_inputs_can_be_made_in_a_compiled_function(cpu):
 
 def test_opcheck(cpu):
     inputs, keywords = everything(cpu)
-    options = flatten_options("attention", True, None, (None, None), None, None, None, False, None)
-    options += flatten_variant("attention", inputs[0], **keywords)
-    torch.library.opcheck(ops.attention_variant, (*inputs, None, *options))
-
-    inputs, options = (
-        [x.detach() if torch.is_tensor(x) else x for x in xs] for xs in (inputs, options)
-    )
-    out, lse = ops.attention_variant(*inputs, None, *options)
-    arguments = (*inputs, None, out, lse, cpu.randn_like(out), None, True, False, *options)
-    torch.library.opcheck(ops.attention_variant_backward, arguments)
+    opcheck(fulmen.attention, *inputs, causal=True, **keywords)
+    with torch.no_grad():
+        out, lse = fulmen.attention(*inputs, return_lse=True, **keywords)
+    inputs = [x.detach() for x in inputs]
+    keywords |= {name: keywords[name].detach() for name in ("bias", "sinks")}
+    opcheck(fulmen.attention_backward, cpu.randn_like(out), *inputs, out, lse, **keywords)
 
 
 def test_paged_opcheck_and_compiling(cpu):
     q, cache, _ = paged.SMALL.for_attention(cpu)
     cache = [x.nan_to_num() for x in cache._replace(v_pages=cache.v_pages[..., :8])]
     keywords = score_options(cpu, 4)
-    options = flatten_paged_options(None, True, None, (None, None), None, None, False, None)
-    options += flatten_paged_variant("paged_attention", **keywords)
-    torch.library.opcheck(ops.paged_attention_variant, (q, *cache, *options))
+    opcheck(fulmen.paged_attention, q, *cache, **keywords)
     compiled = torch.compile(fulmen.paged_attention, fullgraph=True, backend="aot_eager")
     assert_equal(
         "out", compiled(q, *cache, **keywords), fulmen.paged_attention(q, *cache, **keywords)

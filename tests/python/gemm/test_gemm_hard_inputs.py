@@ -125,7 +125,7 @@ def test_the_result_may_have_any_strides_and_be_c(target, m, layout):
     a, b, options = product.build(target, whole=True)
     out = options["c"]
     expected = reference(a, b, **options).bfloat16()
-    raw_gemm(a, b, out, None, out, *[None] * 4, 1.0, 2.0, None, False, False, target.backend)
+    raw_gemm({"a": a, "b": b, "c": out}, {"beta": 2.0, "backend": target.backend}, {"out": out})
     assert_equal("product", out, expected)
 
 

@@ -11,10 +11,10 @@ from accuracy import (
     rounding_step,
 )
 from cases import each
+from operators import forbid_dispatch, opcheck
 from products import ACTIVATIONS, FLOATS, SCALES, Product, reference
 
 import fulmen
-from fulmen._torch import ops
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -148,8 +148,7 @@ def test_gradients_that_do_not_exist_are_refused(cpu):
 
 
 def test_a_plain_call_skips_the_dispatcher(target, monkeypatch):
-    for name in ("gemm", "linear"):
-        monkeypatch.setattr(ops, name, lambda *_: pytest.fail("the operator was called"))
+    forbid_dispatch(monkeypatch)
     x, weight, bias = target.randn(4, 16), target.randn(8, 16), target.randn(8)
     with torch.no_grad():
         out = fulmen.linear(x, torch.nn.Parameter(weight), torch.nn.Parameter(bias))
@@ -173,12 +172,13 @@ def test_autocast_lowers_the_float_factors_only(target, low):
 
 def test_opcheck(cpu):
     a, b, bias, c = (cpu.randn(*s).requires_grad_() for s in [(2, 5, 16), (16, 8), (8,), (5, 4)])
-    values, scales, _ = fulmen.quantize(b.T, "int8")
-    shared = ("swiglu", False, False, None)
-    torch.library.opcheck(ops.gemm, (a, b, None, bias, c, *[None] * 4, 0.5, 2.0, *shared))
-    torch.library.opcheck(ops.gemm, (values, values.T, *[None] * 7, 1.0, 0.0, None, *shared[1:]))
-    torch.library.opcheck(ops.linear, (a, values, torch.float32, bias, c, scales, None, *shared))
-    torch.library.opcheck(ops.quantize, (b.detach(), "int8"))
+    weight = fulmen.quantize(b.T, "int8")
+    opcheck(fulmen.gemm, a, b, bias=bias, c=c, alpha=0.5, beta=2.0, activation="swiglu")
+    opcheck(fulmen.gemm, weight.values, weight.values.T)
+    opcheck(
+        fulmen.linear, a, weight, bias, residual=c, activation="swiglu", out_dtype=torch.float32
+    )
+    opcheck(fulmen.quantize, b.detach(), "int8")
 
 
 def feed_forward(x, up, down, bias):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from cases import each
+from operators import forbid_dispatch, forbid_result, opcheck
 from paged import (
     SMALL,
     SMALL_PACKED,
@@ -18,8 +19,6 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import fulmen
-from fulmen._torch import launch, ops
-from fulmen._torch.paged_options import flatten_append_options, flatten_paged_options
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -48,8 +47,8 @@ def assert_same_step(function, tokens, cache, options):
 
 
 def test_a_plain_call_skips_the_dispatcher_and_the_lse(target, monkeypatch):
-    for module, name in ((ops, "append_kv"), (ops, "paged_attention"), (launch, "new_lse")):
-        monkeypatch.setattr(module, name, None)
+    forbid_dispatch(monkeypatch)
+    forbid_result(monkeypatch, "paged_attention", "lse")
     tokens, cache, options = SMALL_PACKED.but(fp8=True).for_append(target, rotary_dim=8)
     step(*tokens, *cache, options)
     with torch.no_grad():
@@ -91,12 +90,8 @@ def test_meta_and_fake_tensors(cpu):
 def test_opcheck(cpu, case):
     tokens, cache, options = case.for_append(cpu, rotary_dim=8)
     cache = cache.with_pools(torch.nan_to_num)
-    q, packing, scales = options["q"], options["cu_seqlens"], (options["k_scale"], 2.0)
-    flat = flatten_paged_options(packing, True, None, (9, None), *scales, False, None)
-    torch.library.opcheck(ops.paged_attention, (q, *cache, *flat))
-    flat = flatten_append_options(packing, options["cos"], options["sin"], True, *scales, None)
-    queries = (None, None) if packing is None else (q, torch.zeros_like(q))
-    torch.library.opcheck(ops.append_kv, (*tokens, *cache, *queries, *flat))
+    opcheck(step, *tokens, *cache, options | {"interleaved": True, "v_scale": 2.0})
+    opcheck(fulmen.append_kv, *tokens, *cache, cu_seqlens=options["cu_seqlens"])
 
 
 @each_case

@@ -9,10 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
-from fulmen._torch.attention import attention
+from fulmen._torch.attention import attention, dropout_seed_on
 from fulmen._torch.options import require_tensors
 from fulmen._torch.paged import paged_attention
-from fulmen._torch.variant import dropout_seed_on
 from fulmen.compat.flash_attn._conventions import flash_lse, score_options
 from fulmen.compat.flash_attn._dropped import signed_weights
 from fulmen.compat.flash_attn._kvcache import flash_attn_with_kvcache
