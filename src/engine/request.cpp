@@ -18,6 +18,8 @@ constexpr int kMostCompletions = 1 << 14;
 /// Each step may have to compare so many tokens, for each completion.
 constexpr std::size_t kMostBadTokens = 1 << 14;
 constexpr std::size_t kLongestMarker = 64;
+/// The prefix cache may keep a salt for each of its pages.
+constexpr std::size_t kLongestSalt = 1 << 12;
 constexpr float kBan = -std::numeric_limits<float>::infinity();
 
 void check_tokens(const char* name, Tokens tokens, const RequestLimits& limits) {
@@ -157,6 +159,7 @@ Request check_request(Tokens prompt, const SamplingParams& params, const Generat
   checked("n", params.n, 1, kMostCompletions);
   check_prompt(prompt, checked("max_tokens", params.max_tokens.value_or(1), 0, kLargestInt) > 0,
                limits);
+  checked<std::size_t>("the length of cache_salt", params.cache_salt.size(), 0, kLongestSalt);
   if (params.thinking) check_thinking(*params.thinking, limits);
   Request request;
   request.added = std::chrono::steady_clock::now();

@@ -1,7 +1,11 @@
 #include "fulmen/engine.h"
 
+#include <malloc.h>
+
 #include <atomic>
+#include <ctime>
 #include <map>
+#include <numeric>
 #include <thread>
 
 #include "cpp/checkpoint/folder.h"
@@ -9,6 +13,10 @@
 namespace fulmen::checkpoint_test {
 namespace {
 
+using testing::ElementsAre;
+using testing::Field;
+using testing::Ge;
+using testing::Optional;
 using Tokens = std::vector<std::int32_t>;
 
 const std::array<std::string, 4> kConfigs{
@@ -78,7 +86,7 @@ TEST(Engine, ACancelledRequestFreesItsPagesAndIsHeardOfNoMore) {
   EXPECT_EQ(engine->step().size(), 2U);
   engine->cancel(queued);
   engine->cancel(running, 0);
-  EXPECT_THAT(engine->step(), testing::ElementsAre(testing::Field(&Update::index, 1)));
+  EXPECT_THAT(engine->step(), ElementsAre(Field(&Update::index, 1)));
   engine->cancel(running);
   engine->cancel(running);
   EXPECT_EQ(engine->stats().pages_in_use, 0);
@@ -109,6 +117,113 @@ TEST(Engine, MasksSteerEachTokenWhileOthersRunAhead) {
     }
   }
   EXPECT_EQ(tokens, (Tokens{30, 31, 32, 33}));
+}
+
+TEST(Engine, APausedCompletionWaitsForItsMaskAlone) {
+  const auto engine = dummy_engine(Folder(), kConfigs[0], true);
+  SamplingParams steered = seeded(2);
+  steered.allowed_tokens = {~0U, ~0U};
+  const RequestId paused = engine->add(Tokens{1}, steered);
+  EXPECT_THAT(engine->step(), ElementsAre(Field(&Update::queue_seconds, Optional(Ge(0)))));
+  engine->pause(paused, 0);
+  const RequestId other = engine->add(Tokens{2}, seeded(2));
+  EXPECT_THROW(engine->pause(other, 0), Error);
+  for (int i = 0; i < 2; ++i)
+    EXPECT_THAT(engine->step(), ElementsAre(Field(&Update::request, other)));
+  EXPECT_THAT(engine->step(), ElementsAre());
+  engine->allow(paused, 0, std::vector<std::uint32_t>{1U << 9, 0});
+  EXPECT_EQ(finish(*engine)[paused], Tokens{9});
+}
+
+TEST(Engine, BadWordsAndAThinkingBudgetHoldWhileRunningAhead) {
+  const auto engine = dummy_engine(Folder(), kConfigs[0], true);
+  const auto tokens_of = [&](const Tokens& prompt, const SamplingParams& params) {
+    const RequestId id = engine->add(prompt, params);
+    return finish(*engine)[id];
+  };
+  SamplingParams params = seeded(8);
+  params.logit_bias = {{7, 300}, {8, 200}, {9, 100}};
+  SamplingParams bans = params;
+  bans.bad_words_ids = {{1, 7}, {7, 7, 7}, {8, 7, 7, 8}};
+  EXPECT_EQ(tokens_of({1}, bans), (Tokens{8, 7, 7, 9, 7, 7, 8, 7}));
+  bans.bad_words_ids = {{}};
+  EXPECT_THAT([&] { engine->add(Tokens{1}, bans); }, is_refused("bad_words_ids has an empty"));
+  bans.bad_words_ids.assign(1 << 14, {1, 2});
+  EXPECT_THAT([&] { engine->add(Tokens{1}, bans); }, is_refused("bad_words_ids has too many"));
+
+  params.thinking = {{5}, {20, 21}, 3, true};
+  EXPECT_EQ(tokens_of({5}, params), (Tokens{7, 7, 7, 20, 21, 7, 7, 7}));
+  params.thinking = {{7}, {20}, 2, false};
+  EXPECT_EQ(tokens_of({1}, params), (Tokens{7, 7, 7, 20, 7, 7, 7, 20}));
+  params.thinking = {{7}, {20}, 0, false};
+  EXPECT_EQ(tokens_of({1}, params), (Tokens{7, 20, 7, 20, 7, 20, 7, 20}));
+  params.thinking = {{5}, {7, 21}, 2, true};  // The model has begun the end by itself.
+  EXPECT_EQ(tokens_of({5}, params), (Tokens{7, 7, 21, 7, 7, 7, 7, 7}));
+}
+
+TEST(Engine, SaltsAndPrioritiesReachTheScheduler) {
+  const auto engine = dummy_engine(Folder(), kConfigs[1]);
+  const auto cached_with = [&](const char* salt) {
+    SamplingParams params = seeded(1);
+    params.cache_salt = salt;
+    engine->add(Tokens(5, 7), params);
+    return engine->step().at(0).cached_tokens;
+  };
+  EXPECT_THAT((std::array{cached_with("a"), cached_with("b"), cached_with("a")}),
+              ElementsAre(0, 0, 4));
+  engine->reset_prefix_cache();
+  EXPECT_EQ(cached_with("a"), 0);
+
+  SamplingParams urgent = seeded(1);
+  urgent.priority = -1;
+  engine->add(Tokens(8, 1), seeded(1));
+  const RequestId id = engine->add(Tokens(8, 2), urgent);
+  EXPECT_THAT(engine->step(), ElementsAre(Field(&Update::request, id)));
+}
+
+TEST(Engine, APromptIsScoredOnceWhicheverCompletionsAreCancelled) {
+  for (const int cancelled : {0, 1, 2}) {
+    const auto engine = dummy_engine(Folder(), kConfigs[1], true);
+    SamplingParams params = seeded(1);
+    params.n = 4;
+    params.prompt_logprobs = 2;
+    const RequestId id = engine->add(Tokens(27, 7), params);
+    EXPECT_THAT(engine->step(), ElementsAre());
+    for (int index = cancelled - 1; index >= 0; --index) engine->cancel(id, index);
+    engine->cancel(id, 3);
+    std::vector<std::size_t> scored;
+    while (engine->has_work()) {
+      for (const Update& update : engine->step()) scored.push_back(update.prompt_logprobs.size());
+    }
+    std::vector<std::size_t> expected(3 - cancelled);
+    expected.front() = 26;
+    EXPECT_EQ(scored, expected);
+  }
+}
+
+TEST(Engine, QueuedChoicesShareTheirPromptAndAreCancelledInLinearTime) {
+  const Folder folder;
+  folder.write("config.json", R"({"model_type": "llama", "hidden_size": 16, "intermediate_size": 8,
+      "num_hidden_layers": 1, "num_attention_heads": 2, "vocab_size": 4000,
+      "max_position_embeddings": 4096})");
+  EngineOptions options;
+  options.device = Device::cpu();
+  options.dummy_weights = true;
+  Engine engine(folder.path(), options);
+  SamplingParams params = seeded(1);
+  params.n = 128;
+  params.repetition_penalty = 2;
+  Tokens prompt(4000);
+  std::iota(prompt.begin(), prompt.end(), 0);
+
+  constexpr int kRequests = 2000;
+  const std::size_t before = mallinfo2().uordblks;
+  for (int i = 0; i < kRequests; ++i) engine.add(prompt, params);
+  EXPECT_LT((mallinfo2().uordblks - before) / kRequests, 24 * prompt.size() + 512 * params.n);
+  const std::clock_t start = std::clock();
+  for (RequestId id = kRequests; id > 0; --id) engine.cancel(id);
+  EXPECT_LT(std::clock() - start, 5 * CLOCKS_PER_SEC);
+  EXPECT_FALSE(engine.has_work());
 }
 
 TEST(Engine, RequestsComeAndGoWhileAnotherThreadSteps) {
