@@ -22,6 +22,12 @@
 
 namespace fulmen {
 
+/// What a generated token's log-probabilities are of. A prompt's are always raw.
+enum class LogprobsMode : std::uint8_t {
+  kRaw,        ///< The model's own logits.
+  kProcessed,  ///< The distribution that it was drawn from, after every sampling option.
+};
+
 struct EngineOptions {
   /// By default, the best device that can run the model.
   std::optional<Device> device;
@@ -76,6 +82,7 @@ struct EngineOptions {
   std::optional<std::uint64_t> seed;
   /// The largest `logprobs` that a request may ask for; -1 for the whole vocabulary.
   int max_logprobs = 20;
+  LogprobsMode logprobs_mode = LogprobsMode::kRaw;
 
   /// CPU threads; 0 means one for each core.
   int threads = 0;
@@ -127,7 +134,6 @@ struct SamplingParams {
   bool ignore_eos = false;
 
   /// Asks for each token's log-probability, and for those of this many of the likeliest tokens.
-  /// They are the model's own, before any option above.
   std::optional<int> logprobs;
   std::optional<int> prompt_logprobs;
 
@@ -140,7 +146,7 @@ struct SamplingParams {
 struct TokenLogprobs {
   std::int32_t token = 0;
   float logprob = 0;
-  /// The likeliest first.
+  /// The likeliest first. Tokens without any chance are left out.
   std::vector<std::pair<std::int32_t, float>> top;
 };
 

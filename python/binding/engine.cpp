@@ -85,6 +85,15 @@ std::optional<DType> dtype_named(nb::handle name) {
   return std::nullopt;
 }
 
+LogprobsMode logprobs_mode_of(const nb::dict& given) {
+  std::string name = "raw_logprobs";
+  reader_of(given)("logprobs_mode", name);
+  if (name == "raw_logprobs") return LogprobsMode::kRaw;
+  if (name == "processed_logprobs") return LogprobsMode::kProcessed;
+  refuse("logprobs_mode is ", nb::repr(given["logprobs_mode"]).c_str(),
+         "; expected one of raw_logprobs, processed_logprobs");
+}
+
 EngineOptions engine_options(const nb::dict& given) {
   EngineOptions options;
   const auto set = reader_of(given);
@@ -117,6 +126,7 @@ EngineOptions engine_options(const nb::dict& given) {
   set("reproducible", options.reproducible);
   set("seed", options.seed);
   set("max_logprobs", options.max_logprobs);
+  options.logprobs_mode = logprobs_mode_of(given);
   set("threads", options.threads);
   return options;
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <utility>
 
 namespace fulmen::engine {
@@ -14,6 +15,11 @@ Completion::Completion(std::shared_ptr<const Request> request, int index,
   priority = request_->priority;
   arrival = arrival_number;
   first_wanted = request_->prompt_length() - 1;
+  const kernels::SamplingRow& sampling = request_->sampling;
+  if (sampling.repetition_penalty != 1 || sampling.frequency_penalty != 0 ||
+      sampling.presence_penalty != 0) {
+    counts_.emplace_back();  // It changes nothing, but lets the sampler count a stand-in.
+  }
   if (request_->thinking) thinking_.emplace(*request_->thinking);
 }
 
@@ -22,7 +28,8 @@ void Completion::score_prompt() {
   first_wanted = 0;
 }
 
-kernels::Range Completion::ask(const Chunk& chunk, int offset, std::vector<Query>& queries) {
+kernels::Range Completion::ask(const Chunk& chunk, int offset, int turn,
+                               std::vector<Query>& queries) {
   if (!queue_seconds_) {
     const std::chrono::duration<double> waited = std::chrono::steady_clock::now() - request_->added;
     queue_seconds_ = waited.count();
@@ -40,6 +47,10 @@ kernels::Range Completion::ask(const Chunk& chunk, int offset, std::vector<Query
     query.settings = request_->sampling;
     query.settings.stream = index_;
     query.settings.draw = tokens_generated();
+    query.settings.keep_at = history_place(static_cast<int>(queries.size()) - 1, turn);
+    if (const int last = token(position); last < 0) {
+      query.settings.uncounted_at = history_place(-1 - last, 1 - turn);
+    }
     if (thinking_) query.settings.given = thinking_->forced(*this).value_or(kernels::kNoToken);
     query.adjustments = request_->rules.adjustments(*this, counts_);
     query.mask = mask_;
@@ -53,7 +64,7 @@ bool Completion::goes_on_after(kernels::Range asked) const {
 }
 
 bool Completion::needs_token_to_go_on() const {
-  return has_penalties() || mask_ != nullptr || request_->rules.reads_last_token() ||
+  return mask_ != nullptr || request_->rules.reads_last_token() ||
          (thinking_ && thinking_->may_force_next());
 }
 
@@ -79,7 +90,12 @@ std::optional<Update> Completion::record(int first, std::span<TokenLogprobs> ans
       return update;
     }
     update.token = answer.token;
+    std::erase_if(answer.top, [](const auto& entry) { return std::isinf(entry.second); });
     generated.resize(place - prompt.size());  // Drops its stand-in.
+    if (request_->sampling.scores_processed != 0 && thinking_ && thinking_->forced(*this)) {
+      answer.logprob = 0;
+      if (!answer.top.empty()) answer.top = {{answer.token, 0.0F}};
+    }
     update.finish_reason = append(answer.token);
     if (request_->sampling.top_logprobs >= 0) update.logprobs = std::move(answer);
     return update;
@@ -92,15 +108,9 @@ void Completion::rewind(int first) {
   generated.resize(std::max(first + 1 - request_->prompt_length(), 0));
 }
 
-bool Completion::has_penalties() const {
-  const kernels::SamplingRow& sampling = request_->sampling;
-  return sampling.repetition_penalty != 1 || sampling.frequency_penalty != 0 ||
-         sampling.presence_penalty != 0;
-}
-
 std::optional<FinishReason> Completion::append(std::int32_t token) {
   generated.push_back(token);
-  if (has_penalties()) count_token(token, counts_);
+  if (!counts_.empty()) count_token(token, counts_);
   if (thinking_) thinking_->advance(*this);
   if (std::ranges::binary_search(request_->stop_tokens, token)) return FinishReason::kStop;
   if (tokens_generated() == request_->max_tokens) return FinishReason::kLength;

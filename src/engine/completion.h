@@ -32,8 +32,8 @@ class Completion : public Sequence {
   void allow(Mask mask) { mask_ = std::move(mask); }
 
   /// Appends the chunk's queries, and gives their positions. `offset` tokens of the step come
-  /// before the chunk.
-  kernels::Range ask(const Chunk& chunk, int offset, std::vector<Query>& queries);
+  /// before the chunk, and `turn` is that of history_place.
+  kernels::Range ask(const Chunk& chunk, int offset, int turn, std::vector<Query>& queries);
 
   /// Whether these positions end in the choice of a token that is not known to be the last.
   [[nodiscard]] bool goes_on_after(kernels::Range asked) const;
@@ -50,7 +50,6 @@ class Completion : public Sequence {
 
  private:
   [[nodiscard]] int tokens_generated() const { return static_cast<int>(generated.size()); }
-  [[nodiscard]] bool has_penalties() const;
   std::optional<FinishReason> append(std::int32_t token);
 
   std::shared_ptr<const Request> request_;
@@ -60,7 +59,8 @@ class Completion : public Sequence {
   Mask mask_;
   std::optional<Thinking> thinking_;
   std::vector<TokenLogprobs> prompt_logprobs_;
-  Adjustments counts_;  ///< Of the generated tokens, if there are penalties.
+  /// Of the known generated tokens. Empty only if there are no penalties.
+  Adjustments counts_;
 };
 
 }  // namespace fulmen::engine

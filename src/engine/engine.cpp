@@ -27,6 +27,7 @@ class Engine::State {
  public:
   State(const std::filesystem::path& folder, const EngineOptions& options)
       : setup_(engine::set_up(folder, options)),
+        logprobs_mode_(options.logprobs_mode),
         runner_(setup_.model, setup_.decoder, *setup_.queue, !options.enforce_eager,
                 setup_.ranks.get()),
         cache_(
@@ -40,6 +41,7 @@ class Engine::State {
       refuse("a request came to rank ", setup_.ranks->rank(), "; expected it at rank 0");
     const auto request = std::make_shared<engine::Request>(
         engine::check_request(prompt, params, setup_.defaults, setup_.limits));
+    request->sampling.scores_processed = logprobs_mode_ == LogprobsMode::kProcessed ? 1 : 0;
     const std::lock_guard lock(mutex_);
     if (failure_) std::rethrow_exception(failure_);
     const std::uint64_t seed = params.seed ? *params.seed : next_seed();
@@ -167,11 +169,12 @@ class Engine::State {
     step.reserve(chunks.size());
     std::vector<engine::Query> queries;
     queries.reserve(chunks.size());
+    const auto turn = static_cast<int>(launches_++ % 2);
     int offset = 0;
     for (const Chunk& chunk : chunks) {
       auto& completion = static_cast<Completion&>(*chunk.sequence);
-      step.push_back(
-          {{completion.request().id, completion.index()}, completion.ask(chunk, offset, queries)});
+      step.push_back({{completion.request().id, completion.index()},
+                      completion.ask(chunk, offset, turn, queries)});
       offset += chunk.end - chunk.begin;
     }
     is_launching_ = true;
@@ -258,6 +261,7 @@ class Engine::State {
   }
 
   const engine::Setup setup_;
+  const LogprobsMode logprobs_mode_;
 
   std::mutex step_mutex_;
   engine::Runner runner_;
@@ -268,6 +272,7 @@ class Engine::State {
   engine::Scheduler scheduler_;
   std::map<Key, Completion> completions_;
   std::set<Key> ended_;  ///< Finished or cancelled, but perhaps still being read by a launch.
+  std::int64_t launches_ = 0;
   bool is_launching_ = false;
   std::exception_ptr failure_;
   RequestId last_id_ = 0;

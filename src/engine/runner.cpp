@@ -72,7 +72,8 @@ Runner::Runner(const models::Model& model, const models::DecoderOptions& options
       uses_graphs_(uses_graphs),
       ranks_(ranks),
       decoder_(model, options, queue.context()),
-      sampled_(kInt, {options.max_logit_rows}, device_) {}
+      sampled_(kInt, {options.max_logit_rows}, device_),
+      history_(kInt, {history_place(options.max_logit_rows, 0)}, device_) {}
 
 Runner::~Runner() {
   queue_.drain();
@@ -217,10 +218,10 @@ void Runner::compute(const StepShape& shape, bool is_first) const {
   if (is_first) decoder_.forward(batch);
   if (shape.rows == 0) return;
   const StepScores out(shape, scores_.view());
-  ops::sample(
-      decoder_.logits(batch, in.query_tokens), in.rules,
-      {first_rows(sampled_.view(), shape.rows), out.logprobs, out.top_tokens, out.top_logprobs},
-      queue_.context());
+  ops::sample(decoder_.logits(batch, in.query_tokens), in.rules,
+              {first_rows(sampled_.view(), shape.rows), out.logprobs, out.top_tokens,
+               out.top_logprobs, history_.view()},
+              queue_.context());
 }
 
 void Runner::read_round(int mark) {

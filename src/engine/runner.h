@@ -75,7 +75,7 @@ class Runner {
   Ranks* ranks_;
   bool is_in_round_ = false;  ///< It stays set after a failure, which leaves the ranks out of step.
   models::Decoder decoder_;
-  runtime::Tensor inputs_, sampled_, scores_;
+  runtime::Tensor inputs_, sampled_, history_, scores_;
   std::array<Slot, runtime::Queue::kMarks> slots_;
   std::int64_t launched_ = 0;
   std::int64_t collected_ = 0;

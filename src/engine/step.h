@@ -29,6 +29,10 @@ struct Chunk {
 /// A bit for each token that may be chosen. Null allows all.
 using Mask = std::shared_ptr<const std::vector<std::uint32_t>>;
 
+/// Where the sampler's history keeps the token of a step's query `row`. Steps take the turns 0 and
+/// 1, so that one can read the tokens of the last while it writes its own.
+constexpr int history_place(int row, int turn) { return 2 * row + turn; }
+
 /// A token of the step whose logits are wanted.
 struct Query {
   int token = 0;  ///< Counted through the step's chunks.

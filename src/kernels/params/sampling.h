@@ -5,7 +5,7 @@
 // min-p. Each filter keeps every token that ties with one it keeps. The draw is the first token, in
 // order of id, at which the sum of the kept probabilities passes a uniform number.
 //
-// A row's result depends on that row alone, and kernels keep no state between calls.
+// A row's result depends on that row alone.
 #pragma once
 
 #include <cstdint>
@@ -32,8 +32,11 @@ struct SamplingRow {
   /// A token to score, with no draw; or kNoToken.
   std::int32_t given = kNoToken;
   /// How many of the likeliest tokens to list. Below 0, not even the token's own log-probability is
-  /// computed. Log-probabilities are those of the logits as they came.
+  /// computed.
   std::int32_t top_logprobs = -1;
+  /// 0 gives the log-probabilities of the logits as they came. Otherwise they are those that the
+  /// token is drawn with, or at temperature 0 those of the logits after the penalties.
+  std::int32_t scores_processed = 0;
 
   float temperature = 0;   ///< 0 takes the largest logit, and among equals the lowest id.
   std::int32_t top_k = 0;  ///< 0 or less keeps all.
@@ -48,6 +51,10 @@ struct SamplingRow {
   std::int32_t adjustments = 0;
   /// Which of the masks says what tokens may be chosen. Below 0, all may.
   std::int32_t mask = -1;
+  /// Places in the history, or negative. The row's token is kept at the first. The second holds a
+  /// token that the adjustments, if there are any, have yet to count as generated.
+  std::int32_t keep_at = -1;
+  std::int32_t uncounted_at = -1;
 
   /// These four name the random number.
   std::uint32_t seed_low = 0;
@@ -57,7 +64,7 @@ struct SamplingRow {
 };
 
 /// Everything is contiguous, and there is at least one row and one token. Kernels ignore tokens,
-/// adjustments and masks that are out of bounds.
+/// adjustments, masks and places that are out of bounds.
 struct SamplingParams {
   int rows = 0;
   int vocabulary = 0;
@@ -67,6 +74,10 @@ struct SamplingParams {
   int adjustment_count = 0;
   const std::uint32_t* masks = nullptr;  ///< [mask_count, mask_words(vocabulary)]
   int mask_count = 0;
+  /// Carries tokens from call to call, before the host knows them. No place that a call writes may
+  /// be read by it.
+  std::int32_t* history = nullptr;
+  int history_size = 0;
 
   std::int32_t* tokens = nullptr;  ///< [rows]
   float* logprobs = nullptr;       ///< [rows]
@@ -92,6 +103,20 @@ FULMEN_HOST_DEVICE const std::uint32_t* mask_of(const SamplingParams& params,
 FULMEN_HOST_DEVICE Range adjustment_run(const SamplingParams& params, const SamplingRow& row) {
   const int first = clamped(row.first_adjustment, 0, params.adjustment_count);
   return {first, first + clamped(row.adjustments, 0, params.adjustment_count - first)};
+}
+
+/// kNoToken if the row has none.
+FULMEN_HOST_DEVICE int uncounted_token(const SamplingParams& params, const SamplingRow& row) {
+  if (row.uncounted_at < 0 || row.uncounted_at >= params.history_size) return kNoToken;
+  const int token = params.history[row.uncounted_at];
+  const bool counts = token >= 0 && token < params.vocabulary;
+  return counts && !adjustment_run(params, row).empty() ? token : kNoToken;
+}
+
+FULMEN_HOST_DEVICE void store_token(const SamplingParams& params, int row, int token) {
+  params.tokens[row] = token;
+  const int place = params.settings[row].keep_at;
+  if (place >= 0 && place < params.history_size) params.history[place] = token;
 }
 
 FULMEN_HOST_DEVICE float adjusted_logit(float logit, const TokenAdjustment& token,

@@ -17,6 +17,7 @@ struct Samples {
   TensorView logprobs;      ///< fp32 [R]
   TensorView top_tokens;    ///< int32 [R, K], with K at most V.
   TensorView top_logprobs;  ///< fp32 [R, K]
+  TensorView history;       ///< int32, of any length. It is read too.
 };
 
 /// All int32.

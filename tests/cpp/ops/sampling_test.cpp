@@ -25,6 +25,7 @@ struct Sampled {
   std::vector<std::int32_t> top_tokens;
   Floats logprobs;
   Floats top_logprobs;
+  std::vector<std::int32_t> history{0, 1, 2, kNoToken, -7};
 
   Sampled(const std::vector<float>& logits, std::vector<SamplingRow> rows,
           std::vector<TokenAdjustment> adjustments = {}, std::vector<std::int32_t> masks = {})
@@ -39,7 +40,7 @@ struct Sampled {
     }
     ops::sample(all.view, {words_of(rows), words_of(adjustments), words_of(masks)},
                 {view_of(tokens), logprobs.view, split_last(view_of(top_tokens), kWidth),
-                 top_logprobs.view},
+                 top_logprobs.view, view_of(history)},
                 {});
   }
 };
@@ -128,6 +129,30 @@ TEST(Sample, LogprobsAreThoseOfTheUnchangedLogits) {
   EXPECT_THAT(sampled.top_tokens, ElementsAre(1, 2, 1, -7));
   const auto top = sampled.top_logprobs.values.begin();
   EXPECT_THAT(std::vector(top, top + 3), near(logs_of({0.5F, 0.3F, 0.5F})));
+}
+
+TEST(Sample, ProcessedLogprobsAreThoseOfTheDraw) {
+  const Sampled sampled(
+      logs_of({0.1F, 0.2F, 0.15F, 0.55F}),
+      {{.top_logprobs = 2, .scores_processed = 1, .temperature = 0.5F, .top_k = 2},
+       {.top_logprobs = 2, .scores_processed = 1, .top_k = 2}},
+      {{.token = 3, .bias = -INFINITY}});
+  EXPECT_THAT(sampled.top_tokens, ElementsAre(1, 2, 1, 2));
+  const std::vector<float> expected = logs_of({0.64F, 0.36F, 0.2F / 0.45F, 0.15F / 0.45F});
+  EXPECT_THAT(sampled.top_logprobs.values, near(expected));
+  EXPECT_THAT(sampled.logprobs.values, near({expected[sampled.tokens[0] - 1], expected[2]}));
+}
+
+TEST(Sample, ATokenInTheHistoryIsCountedOnce) {
+  std::vector<SamplingRow> rows;
+  for (const int place : {-1, 0, 1, 3, 99}) {
+    rows.push_back({.frequency_penalty = 1, .uncounted_at = place});
+  }
+  rows[1].keep_at = 4;
+  EXPECT_THAT(Sampled({4, 3.5F, 2}, rows, {{.token = 2}}).tokens, ElementsAre(0, 1, 0, 0, 0));
+  const Sampled counted({5, 3.5F, 2}, rows, {{.token = 0, .times_generated = 1}});
+  EXPECT_THAT(counted.tokens, ElementsAre(0, 1, 0, 0, 0));
+  EXPECT_THAT(counted.history, ElementsAre(0, 1, 2, kNoToken, 1));
 }
 
 TEST(Sample, LogitsWithNothingToChooseGiveNoToken) {

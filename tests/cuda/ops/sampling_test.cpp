@@ -21,6 +21,7 @@ std::vector<SamplingRow> all_settings(int vocabulary, int adjustments) {
   for (std::uint32_t i = 0; i < 256; ++i) {
     rows.push_back({.given = i % 37 == 5 ? vocabulary / 2 : kernels::kNoToken,
                     .top_logprobs = std::array{-1, 0, 5}[i % 3],
+                    .scores_processed = i >= 128 && i % 5 != 1 ? 1 : 0,
                     .temperature = std::array{0.0F, 1e-40F, 0.5F, 0.7F, 1.0F}[i % 5],
                     .top_k = std::array{0, 1, 7, 50}[i % 4],
                     .top_p = std::array{1.0F, 0.9F, 0.5F, 0.0F}[i / 4 % 4],
@@ -29,6 +30,8 @@ std::vector<SamplingRow> all_settings(int vocabulary, int adjustments) {
                     .frequency_penalty = 0.25F,
                     .adjustments = i / 32 % 2 == 0 ? 0 : adjustments,
                     .mask = i / 64 % 2 == 0 ? -1 : static_cast<int>(i % 2),
+                    .keep_at = static_cast<int>(256 + i),
+                    .uncounted_at = i % 7 < 2 ? -1 : static_cast<int>(i),
                     .seed_low = 7,
                     .draw = i});
   }
@@ -56,6 +59,13 @@ void compare(int vocabulary, bool coarse) {
   }
   std::vector<std::int32_t> blank(rows * width, -7);
 
+  std::vector<std::int32_t> earlier(2 * rows);
+  for (int row = 0; row < rows; ++row) {
+    const auto logits = std::span(values.values).subspan(row * vocabulary, vocabulary);
+    earlier[row] = static_cast<int>(std::ranges::max_element(logits) - logits.begin());
+  }
+
+  const Twin history(view_of(earlier));
   const Twin logits(values.view);
   const Twin rules[] = {
       Twin(words_of(settings)), Twin(words_of(adjustments)),
@@ -66,12 +76,14 @@ void compare(int vocabulary, bool coarse) {
   const Twin top_logprobs(Floats({rows, width}, 3).view);
   for (const int side : {kCpu, kGpu}) {
     ops::sample(logits[side], {rules[0][side], rules[1][side], rules[2][side]},
-                {tokens[side], logprobs[side], top_tokens[side], top_logprobs[side]}, {});
+                {tokens[side], logprobs[side], top_tokens[side], top_logprobs[side], history[side]},
+                {});
   }
 
   const auto ints = [](const TensorView& view) { return values_of<int>(view, DType::kInt32); };
   const std::vector<int> chosen = ints(tokens[kCpu]);
   EXPECT_EQ(ints(tokens[kGpu]), chosen);
+  EXPECT_EQ(ints(history[kGpu]), ints(history[kCpu]));
   EXPECT_THAT(floats_of(logprobs[kGpu]), near(floats_of(logprobs[kCpu])));
   for (int row = 0; row < rows; ++row) {
     if (chosen[row] == kernels::kNoToken) continue;

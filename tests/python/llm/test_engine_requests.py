@@ -196,6 +196,41 @@ def test_penalties_and_biases_follow_their_formulas(llms_on_target, folder):
     assert max(counts.values()) > 2
 
 
+def test_penalties_let_steps_run_ahead(folder):
+    with LLM(folder, block_size=1, async_scheduling=True) as llm:
+        with llm.stream([1], greedy(9, **PENALTIES)) as stream:
+            next(stream)
+            assert llm.stats().pages_in_use == 2  # The second step has its page.
+
+
+def test_processed_logprobs_are_those_of_transformers_processors(llms_on_target, model, folder):
+    options = {"temperature": 0.7, "top_k": 12, "top_p": 0.8, "repetition_penalty": 1.5}
+    params = seeded(1, 12, logprobs=20, prompt_logprobs=1, **options)
+    llm = LLM(folder, dtype="float32", logprobs_mode="processed_logprobs", async_scheduling=True)
+    (completion,) = llm.generate([PROMPTS[1]], params)
+    (raw,) = LLM(folder, dtype="float32").generate([PROMPTS[1]], params)
+    assert (completion.token_ids, completion.prompt_logprobs) == (
+        raw.token_ids,
+        raw.prompt_logprobs,
+    )
+    processors = transformers.LogitsProcessorList(
+        [
+            transformers.RepetitionPenaltyLogitsProcessor(1.5),
+            transformers.TemperatureLogitsWarper(0.7),
+            transformers.TopKLogitsWarper(12),
+            transformers.TopPLogitsWarper(0.8),
+        ]
+    )
+    for i, entry in enumerate(completion.logprobs):
+        ids = torch.tensor([PROMPTS[1] + completion.token_ids[:i]])
+        scores = processors(ids, model(ids).logits[:, -1].detach()).log_softmax(-1)[0].tolist()
+        expected = {token: score for token, score in enumerate(scores) if score > -math.inf}
+        assert entry.top == pytest.approx(expected, abs=1e-3)
+        assert entry.logprob == entry.top[entry.token_id]
+    with pytest.raises(ValueError, match="logprobs_mode is 'raw_logits'; expected one of"):
+        LLM(folder, logprobs_mode="raw_logits")
+
+
 def test_a_tiny_temperature_and_top_k_of_1_are_greedy(llm):
     (expected,) = llm.generate([SHARED], greedy(30, logprobs=2))
     for options in ({"temperature": 1e-4}, {"temperature": 1e-40}, {"top_k": 1}, {"top_p": 1e-9}):

@@ -63,9 +63,8 @@ float nucleus_edge(Row weights, float least, float share, float* spare) {
   return floor;
 }
 
-/// Turns the logits into weights, of which the largest is 1.
-int draw(Row logits, int best, const SamplingRow& settings, float* spare) {
-  const float largest = logits[best];
+/// Turns the logits into weights, of which the largest is 1 and those that a filter drops are 0.
+void weigh(Row logits, float largest, const SamplingRow& settings, float* spare) {
   const bool has_top_k = settings.top_k > 0 && settings.top_k < std::ssize(logits);
   // Top-k compares logits, which a high temperature could round to equal weights.
   const float lowest = has_top_k ? kth_largest(logits, settings.top_k, spare) : -kInfinity;
@@ -75,30 +74,52 @@ int draw(Row logits, int best, const SamplingRow& settings, float* spare) {
   float least = std::numeric_limits<float>::min();
   if (settings.top_p < 1) least = nucleus_edge(weights, least, settings.top_p, spare);
   least = std::max(least, settings.min_p);
+  for (float& x : weights) x = x >= least ? x : 0;
+}
 
-  const double target = uniform_number(settings) * sum_from(weights, least);
+int draw(Row weights, int best, const SamplingRow& settings) {
+  const double target = uniform_number(settings) * sum_from(weights, 0);
   double sum = 0;
   for (int i = 0; i < std::ssize(weights); ++i) {
-    sum += weights[i] >= least ? weights[i] : 0;
+    sum += weights[i];
     if (sum > target) return i;
   }
   return best;
 }
 
-int choose(const SamplingParams& params, const SamplingRow& settings, Row logits, float* spare) {
+void adjust(const SamplingParams& params, const SamplingRow& settings, Row logits) {
   if (const std::uint32_t* mask = mask_of(params, settings)) {
     for (int token = 0; token < params.vocabulary; ++token) {
       if (!is_allowed(mask, token)) logits[token] = -kInfinity;
     }
   }
+  int uncounted = uncounted_token(params, settings);
   const Range run = adjustment_run(params, settings);
-  for (const TokenAdjustment& entry : std::span(params.adjustments + run.begin, run.size())) {
+  for (TokenAdjustment entry : std::span(params.adjustments + run.begin, run.size())) {
     if (entry.token < 0 || entry.token >= params.vocabulary) continue;
+    if (entry.token == uncounted) {
+      ++entry.times_generated;
+      uncounted = kNoToken;
+    }
     logits[entry.token] = adjusted_logit(logits[entry.token], entry, settings);
   }
+  if (uncounted == kNoToken) return;
+  logits[uncounted] = adjusted_logit(logits[uncounted], {.times_generated = 1}, settings);
+}
+
+/// Overwrites `logits`. Unless `processed` is empty, it gets the logits that the token is drawn by.
+int choose(const SamplingParams& params, const SamplingRow& settings, Row logits, Row processed,
+           float* spare) {
+  adjust(params, settings, logits);
+  std::copy_n(logits.begin(), processed.size(), processed.begin());
   const int best = likeliest(logits);
-  const bool draws = best != kNoToken && settings.temperature > 0;
-  return draws ? draw(logits, best, settings, spare) : best;
+  if (best == kNoToken || !(settings.temperature > 0)) return best;
+  const float largest = logits[best];
+  weigh(logits, largest, settings, spare);
+  for (int i = 0; i < std::ssize(processed); ++i) {
+    processed[i] = logits[i] > 0 ? (processed[i] - largest) / settings.temperature : -kInfinity;
+  }
+  return draw(logits, best, settings);
 }
 
 void list_likeliest(const SamplingParams& params, int row, Row logits, float log_total,
@@ -115,30 +136,28 @@ void list_likeliest(const SamplingParams& params, int row, Row logits, float log
   }
 }
 
-void sample_row(const SamplingParams& params, int row) {
+int sample_row(const SamplingParams& params, int row) {
   const SamplingRow& settings = params.settings[row];
   const int size = params.vocabulary;
-  const Row given(params.logits + std::int64_t{row} * size, size);
+  const Row scored(params.logits + std::int64_t{row} * size, size);
   const bool scores = settings.top_logprobs >= 0;
   Scratch scratch;
   float* spare = scratch.array<float>(size);
-  const Row logits = scores ? Row(scratch.array<float>(size), size) : given;
-  if (scores) std::ranges::copy(given, logits.begin());
+  const Row logits = scores ? Row(scratch.array<float>(size), size) : scored;
+  if (scores) std::ranges::copy(scored, logits.begin());
 
-  std::int32_t& token = params.tokens[row];
-  token = settings.given == kNoToken ? choose(params, settings, logits, spare)
-                                     : clamped(settings.given, 0, size - 1);
-  if (!scores || token == kNoToken) return;
-  const int best = likeliest(given);
-  if (best == kNoToken) {
-    token = kNoToken;
-    return;
-  }
-  const float log_total = log_sum_exp(given, given[best]);
-  params.logprobs[row] = given[token] - log_total;
+  const Row processed = scores && settings.scores_processed != 0 ? scored : Row();
+  const int token = settings.given == kNoToken ? choose(params, settings, logits, processed, spare)
+                                               : clamped(settings.given, 0, size - 1);
+  if (!scores || token == kNoToken) return token;
+  const int best = likeliest(scored);
+  if (best == kNoToken) return kNoToken;
+  const float log_total = log_sum_exp(scored, scored[best]);
+  params.logprobs[row] = scored[token] - log_total;
   if (settings.top_logprobs > 0) {
-    list_likeliest(params, row, given, log_total, scratch.array<std::int32_t>(size));
+    list_likeliest(params, row, scored, log_total, scratch.array<std::int32_t>(size));
   }
+  return token;
 }
 
 }  // namespace
@@ -147,7 +166,7 @@ void sample(const SamplingParams& params, int threads) {
   const double cost = kCostPerElement * params.rows * params.vocabulary;
   parallel_for(params.rows, useful_threads(cost, threads), [&](std::int64_t row) {
     [[maybe_unused]] const FlushDenormals mode;
-    sample_row(params, static_cast<int>(row));
+    store_token(params, static_cast<int>(row), sample_row(params, static_cast<int>(row)));
   });
 }
 

@@ -45,17 +45,20 @@ class RowSampler {
 
   FULMEN_DEVICE void run() const {
     const bool scores = settings_.top_logprobs >= 0;
-    const float log_total = scores ? score() : 0.0F;
     const bool draws = settings_.given == kNoToken;
-    const float* unchanged =
-        scores && draws && adjustment_run(params_, settings_).size() > 0 ? save_logits() : logits_;
+    const bool scores_last = scores && draws && settings_.scores_processed != 0;
+    const bool scores_first = scores && !scores_last;
+    float log_total = scores_first ? score() : 0.0F;
+    const bool saves = scores_first && draws && adjustment_run(params_, settings_).size() > 0;
+    const float* scored = saves ? save_logits() : logits_;
     int token = kNoToken;
     if (isfinite(log_total)) {
-      token = draws ? choose() : clamped(settings_.given, 0, params_.vocabulary - 1);
+      token = draws ? choose(scores_last) : clamped(settings_.given, 0, params_.vocabulary - 1);
     }
+    if (scores_last && token != kNoToken) log_total = score();
     if (threadIdx.x != 0) return;
-    params_.tokens[row_] = token;
-    if (scores && token != kNoToken) params_.logprobs[row_] = unchanged[token] - log_total;
+    store_token(params_, row_, token);
+    if (scores && token != kNoToken) params_.logprobs[row_] = scored[token] - log_total;
   }
 
  private:
@@ -95,23 +98,35 @@ class RowSampler {
     }
     __syncthreads();
     const Range run = adjustment_run(params_, settings_);
+    const int uncounted = uncounted_token(params_, settings_);
+    bool counted = uncounted == kNoToken;
     for (int i = run.begin + static_cast<int>(threadIdx.x); i < run.end; i += kThreads) {
-      const TokenAdjustment entry = params_.adjustments[i];
+      TokenAdjustment entry = params_.adjustments[i];
       if (entry.token < 0 || entry.token >= params_.vocabulary) continue;
+      if (entry.token == uncounted) {
+        ++entry.times_generated;
+        counted = true;
+      }
       logits_[entry.token] = adjusted_logit(logits_[entry.token], entry, settings_);
+    }
+    if (__syncthreads_or(counted) != 0) return;
+    if (threadIdx.x == 0) {
+      logits_[uncounted] = adjusted_logit(logits_[uncounted], {.times_generated = 1}, settings_);
     }
     __syncthreads();
   }
 
-  FULMEN_DEVICE int choose() const {
+  /// With `processes`, it leaves the logits that the token was drawn by.
+  FULMEN_DEVICE int choose(bool processes) const {
     adjust();
     const Rank best = search_.best_of(search_.own_best());
     if (!isfinite(best.value())) return kNoToken;
-    return settings_.temperature > 0.0F ? draw(Weigher(best.value(), settings_.temperature))
-                                        : best.index();
+    return settings_.temperature > 0.0F
+               ? draw(Weigher(best.value(), settings_.temperature), processes)
+               : best.index();
   }
 
-  FULMEN_DEVICE int draw(Weigher weigh) const {
+  FULMEN_DEVICE int draw(Weigher weigh, bool processes) const {
     Key least = 0;
     if (settings_.top_k > 0 && settings_.top_k < params_.vocabulary) {
       least = search_.edge(
@@ -125,14 +140,24 @@ class RowSampler {
       });
     }
     const Mass least_mass = __float2ull_rn(fminf(settings_.min_p, 1.0F) * kWholeMass);
-    return search_.first_reaching(
-        [&](float logit) {
-          const Mass mass = key_of(logit) >= least ? weigh(logit) : 0;
-          return mass >= least_mass ? mass : 0;
-        },
+    const auto is_kept = [&](float logit) {
+      return key_of(logit) >= least && weigh(logit) >= least_mass;
+    };
+    const int token = search_.first_reaching(
+        [&](float logit) { return is_kept(logit) ? weigh(logit) : 0; },
         [&](Mass total) {
           return static_cast<Mass>(uniform_number(settings_) * static_cast<double>(total)) + 1;
         });
+    if (!processes) return token;
+    __syncthreads();
+    search_.for_each([&](int index, float logit) {
+      const float gap = logit - weigh.largest;
+      logits_[index] = !is_kept(logit) ? -kInfinity
+                       : gap < 0.0F    ? gap / settings_.temperature
+                                       : gap;
+    });
+    __syncthreads();
+    return token;
   }
 
   const SamplingArguments& arguments_;
