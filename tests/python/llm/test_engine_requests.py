@@ -197,10 +197,10 @@ def test_penalties_and_biases_follow_their_formulas(llms_on_target, folder):
 
 
 def test_penalties_let_steps_run_ahead(folder):
-    with LLM(folder, block_size=1, async_scheduling=True) as llm:
-        with llm.stream([1], greedy(9, **PENALTIES)) as stream:
-            next(stream)
-            assert llm.stats().pages_in_use == 2  # The second step has its page.
+    llm = LLM(folder, block_size=1, async_scheduling=True)
+    with llm.stream([1], greedy(9, **PENALTIES)) as stream:
+        next(stream)
+        assert llm.stats().pages_in_use == 2  # The second step has its page.
 
 
 def test_processed_logprobs_are_those_of_transformers_processors(llms_on_target, model, folder):
