@@ -21,11 +21,20 @@ from tokenizers import Tokenizer
 MODEL = "tiny"
 HELLO = [{"role": "user", "content": "Hello"}]
 TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-TEMPLATE = """{{ bos_token }}{% if tools and not hide %}{{ tools | tojson }}{% endif %}
+TEMPLATE = """{{ bos_token }}{% if tools %}{{ (tools[0] if brief else tools) | tojson }}{% endif %}
 {% for m in messages %}[{{ m.role }}]{{ m.reasoning_content }}{{ m.content }}
 {%- if 'tool_calls' in m %}{{ m.tool_calls[0].function.arguments | tojson }}{% endif %}
 {{- eos_token }}{% endfor %}
 {% if add_generation_prompt %}[assistant{{ mood }}]{% endif %}"""
+# For a scripted model. It pads the prompt to the length that picks a reply: `length`, or else
+# FIRST, or AFTER_RESULT after a tool's result. The server goes by COMMENT.
+PADDED = """{# COMMENT #}{% set text %}
+{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}
+{% for m in messages %}[{{ m.role }}]{{ m.reasoning }}{{ m.content }}
+{%- for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{% endfor %}{% endset %}
+{% set length = length or (AFTER_RESULT if messages[-1].role == 'tool' else FIRST) %}
+{{ text }}{{ 'x' * (length - text.encode() | length - (1 if ending else 0)) }}
+{{- '<%s>' % ending if ending }}"""
 
 # For `Server(prelude=...)`: a step then takes as long as a real model's.
 SLOW_STEPS = """
@@ -42,27 +51,33 @@ def save_chat_model(folder, context=512):
     return folder
 
 
-def save_scripted(folder, replies, tags=TAGS):
+def save_scripted(folder, replies, tags=TAGS, start=64):
     """A model whose next token depends on the position alone. Returns, for each reply, the length
-    of a prompt that gets it. As in Qwen's tokenizer, tags are tokens that decoding shows."""
+    of a prompt that gets it, which is over `start`. As in Qwen's tokenizer, tags are tokens that
+    decoding shows."""
     tokenizer = Tokenizer.from_str(byte_tokenizer().to_str())
     tokenizer.add_tokens(tags)
-    script, lengths = [EOS] * 32, {}
+    script, lengths = [], {}
     for name, text in replies.items():
-        lengths[name] = len(script) + 1
+        lengths[name] = start + len(script) + 1
         script += [*tokenizer.encode(text, add_special_tokens=False).ids, EOS]
     width = (len(script) + 64) // 64 * 64
-    size = {"n_embd": width, "n_positions": width, "n_head": width // 64, "n_inner": 16}
+    size = {"n_embd": width, "n_positions": start + width, "n_head": width // 64, "n_inner": 16}
     model = random_model("gpt2", n_layer=1, tie_word_embeddings=False, **size)
     with torch.no_grad():
         for tensor in model.parameters():
             tensor.zero_()
-        model.transformer.wpe.weight.copy_(torch.eye(width))
+        model.transformer.wpe.weight[start:].copy_(torch.eye(width))
         model.transformer.ln_f.weight.fill_(1)
         model.lm_head.weight[script, range(len(script))] = 10
     save(model, folder)
     tokenizer.save(str(folder / "tokenizer.json"))
     return lengths
+
+
+def pad_prompts(folder, comment, first=0, after_result=0):
+    source = PADDED.replace("FIRST", str(first)).replace("AFTER_RESULT", str(after_result))
+    (folder / "chat_template.jinja").write_text(source.replace("COMMENT", comment))
 
 
 def eventually(condition, seconds=30):

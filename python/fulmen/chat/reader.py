@@ -1,227 +1,155 @@
 """Sorts a model's text, as it comes, into reasoning, content and tool calls.
 
-The reader is a generator that yields when it needs more text, so what it finds doesn't depend on
-how the text was cut. Whatever turns out not to be a call of a known tool is content.
+Whatever turns out not to be a call of a known tool is content.
 """
 
 import enum
-import json
+import functools
 import re
 import secrets
-from collections.abc import Generator
-from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any
 
-from fulmen.server.tools import PYTHON_TAG, ToolUse
+from fulmen.chat.literals import to_json
+from fulmen.chat.scanner import CutShort, Emit, Reading, Scanner, ignore
+from fulmen.chat.tools import ToolUse
+from fulmen.llm.results import Part, PartKind
 
-THINK_OPENING, THINK_CLOSING = "<think>", "</think>"
+if TYPE_CHECKING:
+    from fulmen.chat.formats.base import ReasoningFormat
 
-# A call that begins so has its arguments streamed. Any other is read once it is whole.
-_HEAD = re.compile(
-    r'\{\s*"name"\s*:\s*"([^"\\]{1,128})"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
-)
-
-T = TypeVar("T")
-Reading = Generator[None, None, T]
+_NEWLINES = re.compile(r"\n*")
 
 
-class Reasoning(enum.Enum):
-    NONE = enum.auto()
-    POSSIBLE = enum.auto()
-    BEGUN = enum.auto()
-    """The prompt ends with the opening tag."""
+class Stage(enum.Enum):
+    """Where the prompt leaves the model."""
 
-
-@dataclass
-class CallPart:
-    """Only a call's first part has its id and its name."""
-
-    index: int
-    arguments: str = ""
-    id: str | None = None
-    name: str | None = None
-
-
-@dataclass
-class Parts:
-    reasoning: str = ""
-    content: str = ""
-    calls: list[CallPart] = field(default_factory=list)
-
-
-class _ObjectScanner:
-    """Finds where a JSON object ends, in text that comes in pieces."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._in_string = self._escaped = False
-        self.ended = False
-
-    def length_in(self, text: str) -> int:
-        for i, character in enumerate(text):
-            if self._in_string:
-                self._in_string = self._escaped or character != '"'
-                self._escaped = not self._escaped and character == "\\"
-            elif character == '"':
-                self._in_string = True
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if self._depth == 0:
-                    self.ended = True
-                    return i + 1
-        return len(text)
-
-
-def _whole_call(text: str) -> tuple[object, str]:
-    """The name, which is None if the text is no call, and the arguments."""
-    try:
-        call = json.loads(text)
-        arguments = call.get("arguments", call.get("parameters", {}))
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        if isinstance(arguments, dict):
-            return call.get("name"), json.dumps(arguments, ensure_ascii=False)
-    except (ValueError, RecursionError):
-        pass
-    return None, ""
+    OPEN = enum.auto()
+    """It may reason first."""
+    REASONING = enum.auto()
+    ANSWER = enum.auto()
 
 
 class ReplyReader:
-    def __init__(self, reasoning: Reasoning, use: ToolUse | None) -> None:
-        self.call_count = 0
+    def __init__(
+        self, reasoning: "ReasoningFormat | None", stage: Stage, use: ToolUse | None
+    ) -> None:
+        self.parts: list[Part] = []
+        self._reasoning = reasoning
+        self._stage = stage
         self._use = use
-        self._names = [tool.name for tool in use.tools] if use else []
-        self._text = ""  # What has come and is not yet sorted.
-        self._ended = False
-        self._parts = Parts()
-        self._reading = self._reply(reasoning)
+        self._tools = {tool.name: tool for tool in use.tools} if use else {}
+        self._call_count = 0
+        self._scanner = Scanner()
+        self._pieces: list[tuple[Part, str]] = []
+        self._reading = self._reply()
 
-    def push(self, text: str, *, is_last: bool) -> Parts:
-        """What is now certain."""
-        self._text += text
-        self._ended = is_last
-        self._parts = Parts()
-        next(self._reading, None)
-        return self._parts
+    def push(self, text: str, *, is_last: bool, is_cut: bool = False) -> list[tuple[Part, str]]:
+        """The text that is now certain, with the parts that it adds to. `is_cut` says that the
+        model did not end the reply itself, so a call that is still open stays unfinished."""
+        scanner = self._scanner
+        scanner.text += text
+        scanner.ended, scanner.is_cut = is_last, is_cut
+        self._pieces = []
+        try:
+            next(self._reading, None)
+        except CutShort:  # Inside a call, whose part shows it.
+            self._reading.close()
+        return self._pieces
 
-    def _reply(self, reasoning: Reasoning) -> Reading[None]:
-        if reasoning is not Reasoning.NONE:
-            opened = yield from self._skip(THINK_OPENING)
-            if opened or reasoning is Reasoning.BEGUN:
-                yield from self._skip_space()
-                yield from self._copy_until(THINK_CLOSING, "reasoning")
-                yield from self._skip(THINK_CLOSING)
-                yield from self._skip_space()
-        if self._use and self._use.format.opening:
-            yield from self._tagged_calls(self._use.format.opening, self._use.format.closing)
+    def knows(self, name: object) -> bool:
+        return isinstance(name, str) and name in self._tools
+
+    def read_arguments(self, name: str) -> Reading[None]:
+        """Begins a call, whose arguments come next."""
+        assert self._use is not None
+        part, emit = self._begin_call(name)
+        yield from self._use.format.arguments.read(
+            self._scanner, emit, self._tools[name], self._use
+        )
+        part.is_finished = True
+
+    def add_call(self, name: str, arguments: dict[str, Any]) -> None:
+        part, emit = self._begin_call(name)
+        emit(to_json(arguments))
+        part.is_finished = True
+
+    def _begin_call(self, name: str) -> tuple[Part, Emit]:
+        """A second call goes unseen where the client wants one at most."""
+        part = Part("tool_call", name=name, id=f"call_{secrets.token_hex(12)}")
+        self._call_count += 1
+        if self._call_count > 1 and self._use and not self._use.parallel:
+            return part, ignore
+        self.parts.append(part)
+        return part, self._emitter("tool_call")
+
+    def _emitter(self, kind: PartKind) -> Emit:
+        return functools.partial(self._emit, kind)
+
+    def _emit(self, kind: PartKind, text: str) -> None:
+        if not self.parts or self.parts[-1].kind != kind:
+            self.parts.append(Part(kind))
+        part, pieces = self.parts[-1], self._pieces
+        part.text += text
+        if pieces and pieces[-1][0] is part:
+            pieces[-1] = (part, pieces[-1][1] + text)
+        elif text:
+            pieces.append((part, text))
+
+    def _reply(self) -> Reading[None]:
+        if self._reasoning and self._stage is not Stage.ANSWER:
+            opened = yield from self._scanner.skip(self._reasoning.opening)
+            if opened or self._stage is Stage.REASONING:
+                yield from self._thought(self._reasoning.closing)
+        yield from self._text_and_calls("content")
+
+    def _thought(self, closing: str) -> Reading[None]:
+        scanner, emit = self._scanner, self._emitter("reasoning")
+        yield from scanner.take(_NEWLINES)
+        trigger = self._use.format.trigger if self._use else ""
+        found = yield from scanner.copy_until((closing, trigger or closing), emit, trim=True)
+        if found and found[0] != closing:
+            # A call is a draft if the reasoning closes later. Models also forget to close it.
+            start = scanner.at
+            is_draft = (yield from scanner.copy_until((closing,), ignore)) or scanner.is_cut
+            scanner.at = start
+            if not is_draft:
+                yield from self._text_and_calls("reasoning")
+            found = yield from scanner.copy_until((closing,), emit, trim=True)
+        if found:
+            scanner.at = found.end()
+            yield from scanner.take(_NEWLINES)
+
+    def _text_and_calls(self, kind: PartKind) -> Reading[None]:
+        scanner, emit = self._scanner, self._emitter(kind)
+        if self._use and (trigger := self._use.format.trigger):
+            while found := (yield from scanner.copy_until((trigger,), emit, trim=True)):
+                if not (yield from self._calls(self._use)):
+                    emit(scanner.text[scanner.at : found.end()])
+                    scanner.at = found.end()
         elif self._use:
-            yield from self._skip(PYTHON_TAG)
-            while (yield from self._call("")):
-                yield from self._skip(";")
-                yield from self._skip_space()
-        yield from self._rest_is_content()
+            yield from self._calls(self._use)
+        yield from scanner.copy_rest(emit)
 
-    def _rest_is_content(self) -> Reading[None]:
-        while True:
-            self._parts.content += self._take(len(self._text))
-            yield
-
-    def _tagged_calls(self, opening: str, closing: str) -> Reading[None]:
-        while (yield from self._copy_until(opening, "content")):
-            if (yield from self._call(self._take(self._text.index(opening) + len(opening)))):
-                yield from self._skip(closing)
-                if not (yield from self._comes(opening)) and not self._text.strip():
-                    self._text = ""
-
-    def _call(self, before: str) -> Reading[bool]:
-        """If no call comes, `before` and what was read are content."""
-        if not (yield from self._comes("{")):
-            self._parts.content += before
-            return False
-        before += self._take(self._text.index("{"))
-        scanner, read = _ObjectScanner(), 0
-        while True:
-            read += scanner.length_in(self._text[read:])
-            if (head := _HEAD.match(self._text)) and head[1] in self._names:
-                self._take(head.end())
-                yield from self._stream_arguments(head[1])
-                return True
-            if scanner.ended or self._ended:
+    def _calls(self, use: ToolUse) -> Reading[bool]:
+        """Reads nothing if no call comes next."""
+        scanner, calls = self._scanner, use.format
+        start, earlier = scanner.at, self._call_count
+        goes_on = yield from scanner.skip(calls.opening)
+        while goes_on:
+            count = self._call_count
+            try:
+                goes_on = yield from calls.read_call(scanner, self)
+            except CutShort:
+                if self._call_count > count:
+                    raise
                 break
-            yield
-        text = self._take(read)
-        name, arguments = _whole_call(text)
-        if name not in self._names:
-            self._parts.content += before + text
+            if goes_on:
+                start = scanner.at
+                yield from scanner.skip(calls.between)
+        scanner.at = start
+        if self._call_count == earlier:
             return False
-        if self._begin_call(str(name)):
-            self._parts.calls[-1].arguments = arguments
+        yield from scanner.skip(calls.closing, or_end=True)
+        if not (yield from scanner.next_after(scanner.at)):
+            scanner.at = len(scanner.text)
         return True
-
-    def _stream_arguments(self, name: str) -> Reading[None]:
-        is_wanted = self._begin_call(name)
-        scanner, rest = _ObjectScanner(), _ObjectScanner()
-        while True:
-            text = self._take(scanner.length_in(self._text))
-            if text and is_wanted:
-                if not self._parts.calls:
-                    self._parts.calls.append(CallPart(self.call_count - 1))
-                self._parts.calls[-1].arguments += text
-            if scanner.ended or self._ended:
-                break
-            yield
-        # The call's own object may have more members, or lack its closing brace.
-        if (yield from self._comes(",")) or (yield from self._comes("}")):
-            rest.length_in("{")
-            self._take(rest.length_in(self._text))
-            while not rest.ended and not self._ended:
-                yield
-                self._take(rest.length_in(self._text))
-
-    def _begin_call(self, name: str) -> bool:
-        """False for a second call where the client wants one at most."""
-        if self.call_count and self._use and not self._use.parallel:
-            return False
-        call_id = f"call_{secrets.token_hex(12)}"
-        self._parts.calls.append(CallPart(self.call_count, id=call_id, name=name))
-        self.call_count += 1
-        return True
-
-    def _take(self, count: int) -> str:
-        taken, self._text = self._text[:count], self._text[count:]
-        return taken
-
-    def _comes(self, text: str) -> Reading[bool]:
-        """Whether it is next, after any white space."""
-        while len(ahead := self._text.lstrip()) < len(text):
-            if self._ended or not text.startswith(ahead):
-                return False
-            yield
-        return ahead.startswith(text)
-
-    def _skip(self, text: str) -> Reading[bool]:
-        if found := (yield from self._comes(text)):
-            self._text = self._text.lstrip().removeprefix(text)
-        return found
-
-    def _skip_space(self) -> Reading[None]:
-        self._text = self._text.lstrip()
-        while not self._text and not self._ended:
-            yield
-            self._text = self._text.lstrip()
-
-    def _copy_until(self, tag: str, part: str) -> Reading[bool]:
-        """Stops before the tag and the white space that leads up to it. False if it never comes."""
-        while True:
-            place = self._text.find(tag)
-            if place >= 0:
-                certain = len(self._text[:place].rstrip())
-            elif self._ended:
-                certain = len(self._text)
-            else:
-                start = self._text.rfind(tag[0], -len(tag))
-                may_be_tag = start >= 0 and tag.startswith(self._text[start:])
-                certain = len((self._text[:start] if may_be_tag else self._text).rstrip())
-            setattr(self._parts, part, getattr(self._parts, part) + self._take(certain))
-            if place >= 0 or self._ended:
-                return place >= 0
-            yield

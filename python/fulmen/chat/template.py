@@ -9,14 +9,32 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jinja2 import Template, TemplateError, nodes
+from jinja2 import ChainableUndefined, Template, TemplateError, Undefined, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 
 from fulmen.llm.files import read_settings, read_text
 
-Message = Mapping[str, Any]
+
+class Verbatim(str):
+    """A tool's result. Some templates expect an object, and would encode its JSON a second time."""
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    """Templates add to a string whatever a schema or a call holds, as if all of it were text."""
+
+    intercepted_binops = frozenset("+")
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        if isinstance(left, str) and not isinstance(right, str):
+            return left if isinstance(right, Undefined) else left + _to_json(right)
+        return left + right
+
+    def unsafe_undefined(self, obj: Any, attribute: str) -> Undefined:
+        """Unlike what is merely missing, it fails when a template looks into it."""
+        return Undefined(f"access to {attribute!r} is unsafe", exc=SecurityError)
 
 
 class _Generation(Extension):
@@ -41,14 +59,19 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter escapes HTML."""
+    if isinstance(value, Verbatim):
+        return value
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
 
 
 def _compile(source: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    environment = _Environment(
+        undefined=ChainableUndefined,  # A tool may have no parameters to look into.
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[_Generation, loopcontrols],
     )
     environment.filters["tojson"] = _to_json
     functions: dict[str, Callable[[str], str]] = {
@@ -74,48 +97,15 @@ def _stored_sources(folder: Path, settings: dict[str, Any]) -> dict[str, object]
     return sources
 
 
-def _special_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    """Such as bos_token, which is stored as a string or as an object with its `content`."""
-    texts = {
-        name: value.get("content") if isinstance(value, dict) else value
-        for name, value in settings.items()
-        if name.endswith("_token")
-    }
-    return {name: text for name, text in texts.items() if isinstance(text, str)}
-
-
-def _text_of(part: object, place: str) -> str:
-    if isinstance(part, Mapping) and part.get("type") == "text":
-        part = part.get("text")
-    if not isinstance(part, str):
-        raise ValueError(f'{place} is not text; expected {{"type": "text", "text": ...}}')
-    return part
-
-
-def _plain_message(message: object, place: str) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise TypeError(f'{place} has no role; expected such as {{"role": "user", "content": ...}}')
-    content = message.get("content")
-    if isinstance(content, list | tuple):
-        content = "".join(_text_of(p, f"{place}.content[{i}]") for i, p in enumerate(content))
-    elif content is None and message.get("tool_calls"):
-        content = ""
-    if not isinstance(content, str):
-        raise TypeError(
-            f"{place}.content is {content!r}; expected a string or a list of text parts"
-        )
-    return {**message, "content": content}
-
-
 class ChatTemplate:
-    """The templates of the checkpoint in `folder`, or `source` in their place."""
+    """The templates of the checkpoint in `folder`, or `source` in their place. `tokens` are
+    bos_token and the like."""
 
-    def __init__(self, folder: Path, source: str | None = None) -> None:
+    def __init__(self, folder: Path, source: str | None, tokens: Mapping[str, str]) -> None:
         settings = read_settings(folder / "tokenizer_config.json")
         self._sources = _stored_sources(folder, settings) if source is None else {"default": source}
         self._compiled: dict[str, Template] = {}
-        self._tokens = _special_tokens(read_settings(folder / "special_tokens_map.json"))
-        self._tokens |= _special_tokens(settings)
+        self._tokens = tokens
 
     @property
     def sources(self) -> list[str]:
@@ -130,17 +120,14 @@ class ChatTemplate:
                 except (TemplateError, RecursionError) as error:
                     raise ValueError(f"the chat template is not valid: {error}") from error
 
-    def render(self, messages: Sequence[Message], /, **variables: object) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], /, **variables: object) -> str:
         name = "tool_use" if variables.get("tools") and "tool_use" in self._sources else "default"
         if not isinstance(source := self._sources.get(name), str):
             raise ValueError("this model has no chat template; give one as chat_template")
-        if not isinstance(messages, list | tuple) or not messages:
-            raise ValueError("messages is empty or not a list; expected a list of messages")
-        plain = [_plain_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
-        given = {"tools": None, "documents": None, **self._tokens, **variables, "messages": plain}
+        given = {"tools": None, "documents": None, **self._tokens, **variables}
         try:
             if name not in self._compiled:
                 self._compiled[name] = _compile(source)
-            return self._compiled[name].render(given)
+            return self._compiled[name].render(given | {"messages": messages})
         except Exception as error:  # A template is a program, and can fail in any way.
             raise ValueError(f"the chat template failed: {error}") from error

@@ -1,4 +1,4 @@
-"""`fulmen generate` and `fulmen chat`. The model's text goes to stdout, and all else to stderr."""
+"""`fulmen generate` and `fulmen chat`. Answers go to stdout, and all else to stderr."""
 
 import argparse
 import sys
@@ -132,7 +132,14 @@ def _write(text: str, end: str = "") -> None:
 
 def _print_stream(stream: Stream) -> Completion:
     with stream:
+        is_reasoning = False
         for delta in stream:
+            if thought := "".join(text for part, text in delta.pieces if part.kind == "reasoning"):
+                print(thought, end="", file=sys.stderr, flush=True)
+                is_reasoning = True
+            if is_reasoning and (delta or delta.finish_reason):
+                _note("\n")
+                is_reasoning = False
             _write(delta)
     _write("", end="\n")
     return delta.completion
@@ -171,15 +178,15 @@ def _chat(args: argparse.Namespace) -> int:
     status = 0
     with open_llm(args, chat_template=template) as llm:
         # A bad template or flag is reported before anyone has typed.
-        llm.stream(llm.chat_prompt([*opening, {"role": "user", "content": "Hi"}]), params).close()
+        llm.stream_chat([*opening, {"role": "user", "content": "Hi"}], params).close()
         for line in _lines():
             if line == "/clear":
                 history = opening
                 continue
             messages = [*history, {"role": "user", "content": line}]
             try:
-                reply = _print_stream(llm.stream(llm.chat_prompt(messages), params))
-                history = [*messages, {"role": "assistant", "content": reply.text}]
+                reply = _print_stream(llm.stream_chat(messages, params))
+                history = [*messages, reply.message]
             except ValueError as error:
                 _note(f"fulmen: error: {error}. /clear starts afresh.")
                 status = 1

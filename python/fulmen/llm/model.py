@@ -25,6 +25,7 @@ from fulmen.llm.results import Completion, Delta
 from fulmen.llm.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
+    from fulmen.chat.chat_format import ChatFormat
     from fulmen.chat.template import ChatTemplate
     from fulmen.llm.parallel import Leader
 
@@ -111,6 +112,12 @@ def _rank_count(size: object) -> int:
     if not isinstance(size, int) or isinstance(size, bool) or not 1 <= size <= _MOST_RANKS:
         raise ValueError(f"tensor_parallel_size is {size!r}; expected 1 to {_MOST_RANKS}")
     return size
+
+
+def _checked(params: object) -> SamplingParams:
+    if not isinstance(params, SamplingParams | None):
+        raise TypeError(f"params is a {type(params).__name__}; expected a SamplingParams")
+    return params or SamplingParams()
 
 
 def _parallel() -> Any:
@@ -209,6 +216,7 @@ class LLM:
                 self._text_folder = Source(tokenizer, None, download_dir).folder(with_weights=False)
             self._chat_source = chat_template
             self.tokenizer = Tokenizer(None if skip_tokenizer_init else self._text_folder)
+            options["eos_token_ids"] = self.tokenizer.eos_token_ids
             if self._leader is None:
                 engine = _core.open_engine(os.fsencode(folder), options, _show_progress, None)
             else:
@@ -265,25 +273,43 @@ class LLM:
         params: SamplingParams | Sequence[SamplingParams] | None = None,
         **options: Any,
     ) -> list[Completion]:
-        """As `generate`, for a conversation or a list of them. `options` are `chat_prompt`'s."""
+        """As `generate`, for a conversation or a list of them. Each completion's text is the
+        reply's content, apart from its `reasoning` and `tool_calls`. `options` are `tool_choice`
+        and `chat_prompt`'s."""
         is_batch = isinstance(messages, list | tuple) and any(
             isinstance(item, list | tuple) for item in messages
         )
         batch: Sequence[Any] = messages if is_batch else [messages]
-        return self.generate([self.chat_prompt(each, **options) for each in batch], params)
+        each = params if isinstance(params, Sequence) else [params] * len(batch)
+        if len(each) != len(batch):
+            raise ValueError(f"params has {len(each)} entries; expected one for each conversation")
+        requests = [self._chat_request(*pair, options) for pair in zip(batch, each, strict=True)]
+        return self.generate([prompt for prompt, _ in requests], [given for _, given in requests])
+
+    def stream_chat(
+        self, messages: Conversation, params: SamplingParams | None = None, **options: Any
+    ) -> Stream:
+        """As `stream`, for `chat`. Each delta's `pieces` has the reasoning and the calls too."""
+        return self.stream(*self._chat_request(messages, params, options))
 
     def chat_prompt(
         self,
         messages: Conversation,
         *,
-        add_generation_prompt: bool = True,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """A conversation's token ids. The template alone decides which special tokens they have."""
-        variables = {"add_generation_prompt": add_generation_prompt, "tools": tools}
-        text = self.chat_template.render(messages, **{**variables, **(chat_template_kwargs or {})})
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        prompt = self.chat_format.render(
+            messages,
+            tools=tools,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return self.chat_format.encode(prompt)
 
     def stats(self) -> EngineStats:
         return EngineStats(*self.dispatcher.engine.stats())
@@ -313,13 +339,22 @@ class LLM:
     def chat_template(self) -> "ChatTemplate":
         from fulmen.chat.template import ChatTemplate
 
-        return ChatTemplate(self._text_folder, self._chat_source)
+        return ChatTemplate(self._text_folder, self._chat_source, self.tokenizer.named_tokens)
+
+    @functools.cached_property
+    def chat_format(self) -> "ChatFormat":
+        from fulmen.chat.chat_format import ChatFormat
+
+        return ChatFormat(self.chat_template, self.tokenizer)
+
+    def _chat_request(
+        self, messages: Conversation, params: SamplingParams | None, options: dict[str, Any]
+    ) -> tuple[list[int], SamplingParams]:
+        special_token = self.dispatcher.matchers.special_token
+        return self.chat_format.request(messages, _checked(params), special_token, **options)
 
     def _prepare(self, params: SamplingParams | None) -> Prepared:
-        params = SamplingParams() if params is None else params
-        if not isinstance(params, SamplingParams):
-            raise TypeError(f"params is a {type(params).__name__}; expected a SamplingParams")
-        return self.dispatcher.prepare(params)
+        return self.dispatcher.prepare(_checked(params))
 
     def _submit(self, prompt: Prompt, prepared: Prepared, listener: Listener | None) -> Request:
         context, keep = self.info.max_model_len, prepared.params.truncate_prompt_tokens

@@ -1,13 +1,26 @@
 """Turns the engine's updates into a completion and its deltas."""
 
 import functools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from fulmen.llm.params import SamplingParams
 from fulmen.llm.results import Completion, Delta, TokenLogprobs
 from fulmen.llm.text import Detokenizer, StopScanner
 from fulmen.llm.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from fulmen.chat.reader import ReplyReader
+    from fulmen.chat.reply import ReplyFormat
+
 RawLogprobs = tuple[int, float, list[tuple[int, float]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ChatParams(SamplingParams):
+    """For a completion that is read as a chat's reply."""
+
+    reply: "ReplyFormat"
 
 
 def _logprobs_of(raw: RawLogprobs) -> TokenLogprobs:
@@ -28,9 +41,21 @@ class OutputProcessor:
             prompt_logprobs=None if params.prompt_logprobs is None else [None],
         )
         self._params = params
+        self._reader = None
+        hidden = tokenizer.special_tokens if params.skip_special_tokens else {}
         decode = functools.partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
+        shown: set[int] = set()
+        if isinstance(params, ChatParams):
+            self._reader = params.reply.reader()
+            self.completion.parts = self._reader.parts
+            if shown := {hidden[tag] for tag in params.reply.tags if tag in hidden}:
+                decode = functools.partial(tokenizer.decode_showing, shown)
         self._detokenizer = Detokenizer(decode, prompt)
-        self._scanner = StopScanner(params.stop_strings(), params.include_stop_str_in_output)
+        stops = params.stop_strings()
+        spelled = {}
+        if joined := "".join(stops):
+            spelled = {i: text for text, i in hidden.items() if text in joined and i not in shown}
+        self._scanner = StopScanner(stops, params.include_stop_str_in_output, spelled)
 
     def process(
         self,
@@ -51,12 +76,29 @@ class OutputProcessor:
         if completion.prompt_logprobs is not None:
             completion.prompt_logprobs += map(_logprobs_of, prompt_logprobs)
 
-        delta = Delta(self._text_of(token))
+        text = self._text_of(token)
+        delta = Delta(text) if self._reader is None else self._read(self._reader, text)
         completion.text += delta
         delta.token_ids = token_ids
         delta.logprobs = None if completion.logprobs is None else new_logprobs
         delta.finish_reason = completion.finish_reason
         delta.completion = completion
+        return delta
+
+    def _read(self, reader: "ReplyReader", text: str) -> Delta:
+        """The delta's own text is the reply's content."""
+        completion = self.completion
+        is_last = completion.finish_reason is not None
+        is_cut = is_last and not isinstance(completion.stop_reason, int)
+        pieces = reader.push(text, is_last=is_last, is_cut=is_cut)
+        content = ""
+        for part, piece in pieces:
+            if part.kind == "content":
+                content += piece
+            elif part.kind == "reasoning":
+                completion.reasoning_tokens = len(completion.token_ids)
+        delta = Delta(content)
+        delta.pieces = pieces
         return delta
 
     def _text_of(self, token: int | None) -> str:
@@ -68,7 +110,8 @@ class OutputProcessor:
         new = "" if token is None else self._detokenizer.push(token)
         if completion.finish_reason:
             new += self._detokenizer.flush()
-        text, stop = self._scanner.push(new, len(completion.token_ids) > self._params.min_tokens)
+        may_stop = len(completion.token_ids) > self._params.min_tokens
+        text, stop = self._scanner.push(new, token, may_stop)
         if stop is not None:
             completion.finish_reason, completion.stop_reason = "stop", stop
         return text + self._scanner.flush() if completion.finish_reason else text

@@ -1,12 +1,13 @@
 """Turns tokens into text as they come, and never gives out text that it would have to take back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 # What decoders give for the bytes of a character that is not yet whole.
 _REPLACEMENT = "\ufffd"
 _MOST_CONTEXT = 8
 _MOST_PENDING = 32
 _LONGEST_PART = 3  # Bytes of a character that is not whole.
+_FIRST_SURROGATE = 0xD800
 
 
 class Detokenizer:
@@ -53,31 +54,40 @@ class Detokenizer:
 
 
 class StopScanner:
-    """Holds text back while it could be the start of a stop string."""
+    """Holds text back while it could be the start of a stop string. `hidden` has the special tokens
+    that stop strings spell and decoding leaves out. A surrogate, which no text has, stands for
+    each."""
 
-    def __init__(self, stops: Sequence[str], keep_stop: bool) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str], keep_stop: bool, hidden: Mapping[int, str]) -> None:
+        self._stand_ins = {token: chr(_FIRST_SURROGATE + i) for i, token in enumerate(hidden)}
+        self._deletions = dict.fromkeys(map(ord, self._stand_ins.values()))
+        self._stops = {stop: stop for stop in stops}
+        for stop in stops:
+            pattern = stop
+            for token, text in hidden.items():
+                pattern = pattern.replace(text, self._stand_ins[token])
+            self._stops[pattern] = stop
         self._keep_stop = keep_stop
         self._held = ""
 
-    def push(self, new: str, may_stop: bool) -> tuple[str, str | None]:
+    def push(self, new: str, token: int | None, may_stop: bool) -> tuple[str, str | None]:
         """The text that is now certain, and the stop string that ended it, if one did."""
         if not self._stops:
             return new, None
-        text = self._held + new
+        text = self._held + new + ("" if token is None else self._stand_ins.get(token, ""))
         if may_stop and (match := self._first_match(text)):
-            end, start, stop = match
-            self._held = ""
-            return text[: end if self._keep_stop else start], stop
+            _, start, pattern = match
+            self._held, stop = "", self._stops[pattern]
+            return text[:start].translate(self._deletions) + stop * self._keep_stop, stop
         longest = max(map(len, self._stops), default=0)
         starts = range(max(len(text) - longest, 0), len(text))
         unsure = (i for i in starts if any(stop.startswith(text[i:]) for stop in self._stops))
         certain = next(unsure, len(text))
         self._held = text[certain:]
-        return text[:certain], None
+        return text[:certain].translate(self._deletions), None
 
     def flush(self) -> str:
-        return self._held
+        return self._held.translate(self._deletions)
 
     def _first_match(self, text: str) -> tuple[int, int, str] | None:
         """The one that ends first in the new text, so that token boundaries don't matter."""

@@ -2,8 +2,8 @@
 
 The process:   command, settings, lifecycle, served
 HTTP:          app, routes, errors, sending, metrics
-Requests in:   body, fields, options, completions, chat, messages, tools, grammars,
-               tokens
+Requests in:   body, fields, options, completions, tokens
+Conversations: dialogue, chat_completions/
 The engine:    engine_thread, job
 Answers out:   choices, logprobs
 """

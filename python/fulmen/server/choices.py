@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-from fulmen.chat.reader import CallPart, ReplyReader
 from fulmen.llm import Completion, Delta, SamplingParams, TokenLogprobs
 from fulmen.server import logprobs
 
@@ -101,60 +100,3 @@ class TextChoice(Choice):
             tokenizer, skip = self._spelling.tokenizer, self._params.skip_special_tokens
             self._scores = logprobs.TextLogprobs(tokenizer, self._name, before, skip)
         return self._scores.lists(tokens, entries)
-
-
-def _call_json(part: CallPart) -> Json:
-    if part.name is None:
-        return {"function": {"arguments": part.arguments}}
-    function = {"name": part.name, "arguments": part.arguments}
-    return {"id": part.id, "type": "function", "function": function}
-
-
-class ChatChoice(Choice):
-    def __init__(
-        self,
-        index: int,
-        spelling: logprobs.Spelling,
-        params: SamplingParams,
-        extras: Extras,
-        reader: ReplyReader,
-    ) -> None:
-        super().__init__(index, spelling, params, extras)
-        self._reader = reader
-        self._is_empty = True
-
-    def chunk(self, delta: Delta) -> Json | None:
-        message = self._message(delta, numbered=True)
-        if message or delta.finish_reason or delta.logprobs or self._extras.token_ids:
-            return self._finished(delta, "delta", message)
-        return None
-
-    def whole(self, completion: Completion) -> Json:
-        delta = as_one_delta(completion)
-        message = self._message(delta, numbered=False)
-        message.setdefault("content", None)
-        return self._finished(delta, "message", message)
-
-    def _message(self, delta: Delta, *, numbered: bool) -> Json:
-        parts = self._reader.push(delta, is_last=delta.finish_reason is not None)
-        message: Json = {"role": "assistant"} if self._is_first else {}
-        self._is_empty &= not (parts.content or parts.reasoning or parts.calls)
-        if parts.content or (self._is_empty and delta.finish_reason):
-            message["content"] = parts.content
-        if parts.reasoning:  # Clients know it under either name.
-            message["reasoning"] = message["reasoning_content"] = parts.reasoning
-        if parts.calls:
-            message["tool_calls"] = [
-                ({"index": part.index} if numbered else {}) | _call_json(part)
-                for part in parts.calls
-            ]
-        return message
-
-    def _finished(self, delta: Delta, key: str, message: Json) -> Json:
-        scores = None
-        if delta.logprobs is not None:
-            scores = logprobs.chat_logprobs(delta.logprobs, self._spelling, self._name)
-        entry = self._entry(delta, key, message, scores)
-        if delta.finish_reason == "stop" and self._reader.call_count:
-            entry["finish_reason"] = "tool_calls"
-        return entry

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from fulmen.chat.formats import CALL_PARSERS, REASONING_PARSERS
 from fulmen.llm.command import add_engine_flags, follows_another_rank, open_llm, reporting_errors
 from fulmen.llm.files import read_text
 from fulmen.server.settings import Settings
@@ -42,11 +43,11 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "served_model_name": ({**_WORDS, "metavar": "NAME"}, "what clients call it, if not MODEL"),
     "enable_log_requests": ({"action": "store_true"}, "log a line for each request"),
     "tool_call_parser": (
-        {"choices": ("auto", "hermes", "llama3_json", "openai", "none")},
+        {"choices": CALL_PARSERS},
         "how the model writes calls; auto goes by its template",
     ),
     "reasoning_parser": (
-        {"choices": ("auto", "qwen3", "deepseek_r1", "openai_gptoss", "none")},
+        {"choices": REASONING_PARSERS},
         "how the model marks its reasoning; auto goes by the template",
     ),
     "max_body_bytes": (_COUNT, "a larger request gets a 413"),

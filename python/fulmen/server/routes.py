@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from fulmen.server import tokens
-from fulmen.server.chat import read_chat
+from fulmen.server.chat_completions.request import read_chat
 from fulmen.server.completions import read_completion
 from fulmen.server.errors import ApiError
 from fulmen.server.fields import Fields

@@ -3,9 +3,7 @@
 import logging
 import time
 
-from fulmen.chat.formats.harmony import is_harmony
-from fulmen.chat.prompts import Prompter
-from fulmen.chat.reader import THINK_CLOSING
+from fulmen.chat.chat_format import ChatFormat
 from fulmen.llm import LLM
 from fulmen.llm.grammar import Grammar
 from fulmen.llm.prompt_limits import has_more_tokens
@@ -20,7 +18,6 @@ from fulmen.server.settings import (
     MOST_TOKENIZED,
     Settings,
 )
-from fulmen.server.tools import CALL_FORMATS, HARMONY, detect_format
 
 log = logging.getLogger("fulmen.server")
 
@@ -45,17 +42,9 @@ class Served:
                 log.warning("Structured output is off: %s", error)
         self.spelling = Spelling(self.tokenizer, self._vocabulary)
 
-        template = llm.chat_template
-        template.compile()
-        source = "".join(template.sources)
-        parser = settings.reasoning_parser
-        self.has_channels = settings.tool_call_parser == "openai" or (
-            is_harmony(source) if parser == "auto" else parser == "openai_gptoss"
-        )
-        self.prompter = Prompter(template, self.tokenizer, has_channels=self.has_channels)
-        usual = HARMONY if self.has_channels else detect_format(source)
-        self.call_format = CALL_FORMATS.get(settings.tool_call_parser, usual)
-        self.reasons = THINK_CLOSING in source if parser == "auto" else parser != "none"
+        llm.chat_template.compile()
+        parsers = settings.tool_call_parser, settings.reasoning_parser
+        self.chat_format = llm.chat_format = ChatFormat(llm.chat_template, self.tokenizer, *parsers)
 
     def check_name(self, name: str) -> str:
         names = self.settings.served_model_name

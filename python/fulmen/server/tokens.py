@@ -1,9 +1,8 @@
 """/tokenize and /detokenize, with vLLM's fields."""
 
-from fulmen.server.chat import read_template_variables
+from fulmen.server.chat_completions.request import read_dialogue
 from fulmen.server.errors import ApiError, blaming
 from fulmen.server.fields import Fields, token_ids
-from fulmen.server.messages import read_messages
 from fulmen.server.served import Served
 
 
@@ -17,11 +16,10 @@ def tokenize(fields: Fields, served: Served) -> dict[str, object]:
         with blaming("prompt"):
             tokens = served.tokenizer.encode(text, add_special_tokens=special)
     else:
-        messages, variables = read_messages(fields), read_template_variables(fields)
+        dialogue = read_dialogue(fields)
         fields.only_defaults({"add_special_tokens": False, "prompt": None})
         fields.refuse_others()
-        with blaming("messages"):
-            tokens = served.prompter.encode(served.prompter.render(messages, variables))
+        _, tokens = dialogue.encode(fields, served, must_fit=False)
     return {
         "count": len(tokens),
         "max_model_len": served.llm.info.max_model_len,

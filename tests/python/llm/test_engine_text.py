@@ -25,7 +25,7 @@ TEMPLATE = """{{ bos_token }}
 """
 MESSAGES = [
     {"role": "system", "content": "Be <brief>."},
-    {"role": "skip", "content": "x"},
+    {"role": "skip", "content": ""},
     {"role": "user", "content": "{{ 7 * 7 }} é?"},
 ]
 
@@ -77,6 +77,20 @@ def test_stops(llm, options, text, reason):
     assert completion.finish_reason == ("length" if reason is None else "stop")
 
 
+@pytest.mark.parametrize(
+    ("options", "text", "reason"),
+    [
+        ({"stop": "</s>"}, SCRIPT, "</s>"),
+        ({"stop": "more</s>"}, SCRIPT.removesuffix("more"), "more</s>"),
+        ({"stop": "</s>", "include_stop_str_in_output": True}, SCRIPT + "</s>", "</s>"),
+        ({"stop": "</s>!"}, SCRIPT, None),
+    ],
+)
+def test_a_stop_string_can_spell_a_special_token(llm, options, text, reason):
+    completion = recite(llm, ignore_eos=True, max_tokens=len(SCRIPT.encode()) + 1, **options)
+    assert (completion.text, completion.stop_reason) == (text, reason)
+
+
 @settings(deadline=None, max_examples=300)
 @given(
     pieces=st.lists(st.text("ab", max_size=4), max_size=8),
@@ -86,10 +100,10 @@ def test_no_stop_string_is_sent_and_no_other_text_is_lost(pieces, stops):
     whole = "".join(pieces)
     prefixes = (whole[:end] for end in range(len(whole) + 1))
     stopped = next((text for text in prefixes if text.endswith(tuple(stops))), None)
-    scanner = StopScanner(stops, keep_stop=False)
+    scanner = StopScanner(stops, keep_stop=False, hidden={})
     sent = ""
     for piece in pieces:
-        text, stop = scanner.push(piece, may_stop=True)
+        text, stop = scanner.push(piece, None, may_stop=True)
         sent += text
         if stop:
             assert sent + stop == stopped
@@ -139,7 +153,7 @@ def test_a_template_gives_the_ids_that_transformers_gives(
 
 
 def test_chat_takes_text_parts_and_several_conversations(llm):
-    plain = [{"role": "user", "content": "Hello"}]
+    plain = [{"role": "user", "content": "He\nllo"}]
     parts = [{"role": "user", "content": [{"type": "text", "text": t} for t in ("He", "llo")]}]
     first, second = llm.chat([plain, parts], greedy(2))
     assert first.prompt_token_ids == llm.chat_prompt(plain)
@@ -150,16 +164,19 @@ def test_templates_are_found_wherever_checkpoints_keep_them(reciter, tmp_path):
     folder = shutil.copytree(reciter, tmp_path / "model")
 
     def rendered(**options):
-        return LLM(folder).chat_prompt(MESSAGES, **options)
+        return LLM(folder).chat_prompt([{"role": "user", "content": ""}], **options)
 
     with pytest.raises(ValueError, match="has no chat template"):
         rendered()
     settings_file = folder / "tokenizer_config.json"
     edit_json(settings_file, chat_template="{{ bos_token }}a", bos_token={"content": "<s>"})
     assert rendered() == [BOS, ord("a")]
-    named = [{"name": "default", "template": "b"}, {"name": "tool_use", "template": "c"}]
+    named = [
+        {"name": "default", "template": "b"},
+        {"name": "tool_use", "template": "c{{ tools[0].name }}"},
+    ]
     edit_json(settings_file, chat_template=named)
-    assert (rendered(), rendered(tools=[{}])) == ([ord("b")], [ord("c")])
+    assert (rendered(), rendered(tools=[{"name": "f"}])) == ([ord("b")], list(b"cf"))
     (folder / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfd\r\ne")
     assert rendered() == list(b"d\ne")
 
@@ -197,3 +214,19 @@ def test_a_template_stays_in_its_sandbox(reciter, template, message):
 def test_bad_messages_are_named(llm, messages, error, message):
     with pytest.raises(error, match=message):
         llm.chat(messages)
+
+
+@pytest.mark.parametrize("filler", [0xFF, 0xE4, 256])
+def test_a_long_run_without_a_character_is_not_decoded_again_and_again(filler):
+    tokenizer, lengths = byte_tokenizer(), []
+
+    def decode(tokens):
+        lengths.append(len(tokens))
+        return tokenizer.decode(tokens)
+
+    for count in (*range(28, 36), 500):
+        tokens = [*[filler] * count, *"🦊 a".encode()]
+        detokenizer = Detokenizer(decode, [ord("a")])
+        text = "".join([*map(detokenizer.push, tokens), detokenizer.flush()])
+        assert text == tokenizer.decode(tokens)
+    assert max(lengths) < 50

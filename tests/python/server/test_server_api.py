@@ -199,7 +199,7 @@ def test_a_conversation_gets_the_ids_that_transformers_gives(server, folder):
         {"role": "system", "content": "{{ 7 * 7 }}{% raw %}"},
         {"role": "assistant", "content": "", "reasoning_content": "Hm.", "tool_calls": [call]},
         {"role": "tool", "content": "42"},
-        {"role": "assistant", "content": "Hello"},
+        {"role": "assistant", "content": "He\nllo"},
     ]
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a":1}'}}
     parts = [{"type": "text", "text": text} for text in ("He", "llo")]

@@ -98,9 +98,9 @@ def schema(value):
         (CHAT, said(content="a" * 5000), "messages", "maximum context length is 4096"),
         (
             CHAT,
-            said(tool_calls=[tool(arguments="{")]),
+            said(tool_calls=[tool(arguments=1)]),
             "messages[0].tool_calls[0].function.arguments",
-            "not valid JSON",
+            "expected a string",
         ),
         (CHAT, {"max_completion_tokens": -1}, "max_completion_tokens", "is -1"),
         (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs", "expected 0 to 20"),

@@ -12,12 +12,7 @@ from servers import HELLO, MODEL, TAGS, TEMPLATE, Server, eventually, save_chat_
 from tokenizers import Tokenizer
 
 from fulmen import LLM, SamplingParams
-from fulmen.chat.reader import Reasoning
 from fulmen.llm.grammar import json_rule
-from fulmen.llm.grammar_matchers import GrammarMatchers
-from fulmen.llm.tokenizer import Tokenizer as FulmenTokenizer
-from fulmen.server.grammars import reply_grammar
-from fulmen.server.tools import HERMES, LLAMA, Tool, ToolUse
 
 SCHEMA = {
     "type": "object",
@@ -47,7 +42,9 @@ def save_tokenizer(folder, tags):
 def folder(tmp_path_factory):
     folder = save_chat_model(tmp_path_factory.mktemp("model"), context=1024)
     save_tokenizer(folder, TAGS)
-    (folder / "chat_template.jinja").write_text(TEMPLATE + "{# </think> <tool_call> #}{{ ending }}")
+    (folder / "chat_template.jinja").write_text(
+        TEMPLATE + "{# <tool_call> #}{{ '<think>' if ending }}"
+    )
     return folder
 
 
@@ -239,46 +236,8 @@ def test_large_grammars_that_are_sound_are_served(server):
     function = TOOLS[0]["function"]
     tools = [TOOLS[0] | {"function": function | {"name": f"f{i}"}} for i in range(128)]
     options = {"tool_choice": "required", "parallel_tool_calls": False, "logit_bias": {THINK: -100}}
-    body = {"messages": HELLO, "tools": tools, "chat_template_kwargs": {"hide": True}, "seed": 1}
+    body = {"messages": HELLO, "tools": tools, "chat_template_kwargs": {"brief": True}, "seed": 1}
     (choice,) = server.post("/v1/chat/completions", body | options)[1]["choices"]
     jsonschema.validate(
         json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]), SCHEMA
     )
-
-
-CALL = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
-BARE = '{"name": "f", "parameters": {}}'
-WRONG = CALL.replace("{}", '{"a": 1}')
-
-
-@pytest.mark.parametrize("tags", [[*TAGS, "<|python_tag|>"], []], ids=["tokens", "text"])
-@pytest.mark.parametrize(
-    ("answer", "call_format", "required", "reasoning", "good", "bad"),
-    [
-        ('"1"', None, False, "POSSIBLE", ["1", "<think></think>1", "<think>a</think>\n\n1"], ["a"]),
-        ('"1"', None, False, "BEGUN", ["1 < 2</think>1"], ["1", "a</think>b</think>1"]),
-        ('"1"', HERMES, False, "NONE", ["1", CALL], ["a", "1" + CALL]),
-        (None, HERMES, True, "NONE", [CALL, f"{CALL}\n{CALL}"], ["a" + CALL, WRONG, ""]),
-        (None, HERMES, False, "NONE", ["a <b", CALL, "a\n" + CALL], [WRONG, "a" + WRONG]),
-        (None, HERMES, False, "POSSIBLE", ["a", "<think>a</think>\n" + CALL], ["a" + WRONG]),
-        (None, LLAMA, True, "NONE", [BARE], ["a", BARE + BARE, BARE.replace('"f"', '"g"')]),
-        (None, LLAMA, False, "NONE", [BARE, " a {b}"], [' {"name": "f", "parameters": 1}']),
-    ],
-)
-def test_a_reply_s_grammar_whether_or_not_its_tags_are_tokens(
-    tmp_path, tags, answer, call_format, required, reasoning, good, bad
-):
-    save_tokenizer(tmp_path, tags)
-    tokenizer = FulmenTokenizer(tmp_path)
-    tool = Tool("f", {"type": "object", "additionalProperties": False}, strict=True)
-    use = call_format and ToolUse([tool], call_format, required, parallel=True)
-    matchers = GrammarMatchers(tokenizer, 300, [EOS])
-    source = reply_grammar(answer, use, Reasoning[reasoning], matchers.special_token)
-    vocabulary = LLTokenizer(tokenizer.describe()[0], n_vocab=300, eos_token=EOS)
-
-    def accepts(text):
-        matcher = LLMatcher(vocabulary, source, log_level=0)
-        tokens = tokenizer.encode(text, add_special_tokens=False)
-        return matcher.consume_tokens(tokens) and matcher.is_accepting()
-
-    assert [text for text in good + bad if accepts(text)] == good

@@ -7,57 +7,68 @@ A call is a message whose header names it, as `to=functions.NAME`, and whose tex
 """
 
 import re
-from typing import Any
 
-from fulmen.chat.reader import Reading, Reasoning, ReplyReader
+from fulmen.chat.formats.base import CallFormat, ReasoningFormat
+from fulmen.chat.reader import ReplyReader, Stage
+from fulmen.chat.scanner import Reading, ignore
+from fulmen.llm.results import PartKind
 
-START, CHANNEL, CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
-MESSAGE, END = "<|message|>", "<|end|>"
-# These end the reply, so they are seen only if the request goes on past its end tokens.
-_LAST_TAGS = ("<|call|>", "<|return|>")
-
+_START, _CHANNEL, _MESSAGE, _END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([^\s<]+)")
-_LONGEST_HEADER = 512
+_SIGN = r"<\|channel\|>final"
 
-
-def is_harmony(template: str) -> bool:
-    return f"{CHANNEL}final" in template
-
-
-def with_thinking(message: dict[str, Any]) -> dict[str, Any]:
-    """The template has its own name for reasoning, and refuses it beside a call's preamble."""
-    if "reasoning_content" not in message or ("tool_calls" in message and message["content"]):
-        return message
-    return message | {"thinking": message["reasoning_content"]}
+REASONING = ReasoningFormat(
+    parsers=("openai_gptoss",),
+    sign=_SIGN,
+    opening=f"{_CHANNEL}analysis{_MESSAGE}",
+    closing=f"{_END}{_START}assistant",
+    before_answer=f"{_CHANNEL}final{_MESSAGE}",
+)
+CALLS = CallFormat(
+    parsers=("openai",),
+    sign=_SIGN,
+    before_name=f"{_CHANNEL}commentary to=functions.",
+    after_name=f" <|constrain|>json{_MESSAGE}",
+    is_alone=True,
+)
 
 
 class HarmonyReader(ReplyReader):
     """Text that has no header is content, and so are the words before a call."""
 
-    def _reply(self, reasoning: Reasoning) -> Reading[None]:
+    def _reply(self) -> Reading[None]:
+        scanner = self._scanner
+        if self._stage is not Stage.OPEN:
+            yield from self._message("content" if self._stage is Stage.ANSWER else "reasoning")
         while (header := (yield from self._header())) is not None:
             recipient = _RECIPIENT.search(header)
-            if recipient and recipient[1] in self._names:
-                yield from self._stream_arguments(recipient[1])
-            elif recipient or f"{CHANNEL}analysis" in header:  # A tool that nobody offered, too.
-                yield from self._copy_until(END, "reasoning")
+            if recipient and self.knows(recipient[1]) and (yield from scanner.skip("{")):
+                yield from self.read_arguments(recipient[1])
+                yield from scanner.skip(_END)
+            elif recipient or f"{_CHANNEL}analysis" in header:  # A tool that nobody offered, too.
+                yield from self._message("reasoning")
             else:
-                yield from self._copy_until(END, "content")
-            for tag in (END, *_LAST_TAGS):
-                yield from self._skip(tag)
-        yield from self._rest_is_content()
+                yield from self._message("content")
+        yield from scanner.copy_rest(self._emitter("content"))
+
+    def _message(self, kind: PartKind) -> Reading[None]:
+        emit = self._emitter(kind)
+        if self.parts and self.parts[-1].kind == kind:
+            emit("\n")
+        if end := (yield from self._scanner.copy_until((_END,), emit)):
+            self._scanner.at = end.end()
 
     def _header(self) -> Reading[str | None]:
-        for opening in (START, CHANNEL, "to="):
-            if (yield from self._comes(opening)):
+        scanner = self._scanner
+        start = scanner.at
+        for opening in (_START, _CHANNEL, "to="):
+            if (yield from scanner.match(opening, start)):
                 break
         else:
             return None
-        while (length := self._text.find(MESSAGE, 0, _LONGEST_HEADER)) < 0:
-            if len(self._text) >= _LONGEST_HEADER:
-                return None
-            if self._ended:  # It was cut off.
-                self._text = ""
-                return None
-            yield
-        return self._take(length + len(MESSAGE))
+        if end := (yield from scanner.copy_until((_MESSAGE,), ignore)):
+            scanner.at = end.end()
+            return scanner.text[start : end.start()]
+        if not scanner.is_cut and opening == "to=":
+            scanner.at = start
+        return None

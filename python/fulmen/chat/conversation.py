@@ -1,0 +1,125 @@
+"""Checks a conversation, and puts it in the form that chat templates expect."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from fulmen.chat.literals import arguments_of
+
+Message = dict[str, Any]
+
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+"""Clients and templates each know one of these."""
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[Any]
+
+
+def function_of(tool: Any) -> Any:
+    """Tools and calls come with or without OpenAI's wrapper."""
+    return tool.get("function", tool) if isinstance(tool, Mapping) else tool
+
+
+def result_as_user(result: Message, name: str | None = None) -> Message:
+    """For a result that the template has no place for."""
+    name = name or result.get("name")
+    about = f"Result of {name}:\n" if name else ""
+    return {
+        "role": "user",
+        "content": f"<tool_response>\n{about}{result['content']}\n</tool_response>",
+    }
+
+
+def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Templates ask whether a key is there, and not whether it is empty."""
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _text_of(part: object, place: str) -> str:
+    if isinstance(part, Mapping) and part.get("type") == "text":
+        part = part.get("text")
+    if not isinstance(part, str):
+        raise ValueError(f'{place} is not text; expected {{"type": "text", "text": ...}}')
+    return part
+
+
+def _call(call: Any, place: str, usual_id: str) -> dict[str, Any]:
+    """Templates write the arguments out themselves, so they get an object and not its text."""
+    function = function_of(call)
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise TypeError(f'{place} has no name; expected {{"function": {{"name": ...}}}}')
+    arguments = function.get("arguments") or {}
+    arguments = arguments_of(arguments) if isinstance(arguments, str) else arguments
+    if not isinstance(arguments, Mapping):
+        raise TypeError(f"{place} has the arguments {arguments!r}; expected an object, or its JSON")
+    named = {"name": function["name"], "arguments": arguments}
+    return {"id": call.get("id") or usual_id, "type": "function", "function": named}
+
+
+def _message(given: object, index: int) -> Message:
+    place = f"messages[{index}]"
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+        raise TypeError(f'{place} has no role; expected such as {{"role": "user", "content": ...}}')
+    message = _without_nulls(given)
+    role = "system" if message["role"] == "developer" else message["role"]
+    content = message.get("content", "" if role == "assistant" else None)
+    if isinstance(content, list | tuple):
+        content = "\n".join(_text_of(p, f"{place}.content[{i}]") for i, p in enumerate(content))
+    if not isinstance(content, str):
+        expected = "expected a string or a list of text parts"
+        raise TypeError(f"{place}.content is {content!r}; {expected}")
+    message |= {"role": role, "content": content}
+    if calls := message.pop("tool_calls", None):
+        message["tool_calls"] = [
+            _call(call, f"{place}.tool_calls[{i}]", f"{index:05}{i:04}")
+            for i, call in enumerate(calls)
+        ]
+    thoughts = [message.pop(key, None) for key in REASONING_KEYS]
+    thought = next(filter(None, thoughts), None)
+    return message | dict.fromkeys(REASONING_KEYS, thought) if thought else message
+
+
+def _pair_results(messages: list[Message]) -> list[Message]:
+    """Most templates pair calls and results by their order, so results are put in that order."""
+    paired: list[Message] = []
+    earlier: dict[str, str] = {}  # The names of all calls so far, by id.
+    ranks: dict[str, int] = {}  # Those of the last reply.
+    unanswered: list[str] = []
+    for message in messages:
+        if message["role"] == "assistant":
+            calls = message.get("tool_calls", [])
+            earlier |= {call["id"]: call["function"]["name"] for call in calls}
+            unanswered = [call["id"] for call in calls]
+            ranks = {call_id: rank for rank, call_id in reversed(list(enumerate(unanswered)))}
+        elif message["role"] == "tool":
+            call_id = message.get("tool_call_id")
+            if call_id in earlier and call_id not in ranks:
+                message = result_as_user(message, earlier[call_id])
+            elif call_id in unanswered:
+                unanswered.remove(call_id)
+            elif unanswered and not call_id:
+                message["tool_call_id"] = unanswered.pop(0)
+        place = len(paired)
+        if message["role"] == "tool" and message.get("tool_call_id") in ranks:
+            rank = ranks[message["tool_call_id"]]
+            while paired[place - 1]["role"] == "tool" and rank < ranks.get(
+                paired[place - 1].get("tool_call_id", ""), -1
+            ):
+                place -= 1
+        paired.insert(place, message)
+    return paired
+
+
+def read_conversation(messages: object, tools: Sequence[Any] | None) -> Conversation:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise ValueError("messages is empty or not a list; expected a list of messages")
+    plain_tools = []
+    for i, tool in enumerate(tools or ()):
+        function = function_of(tool)
+        if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+            raise TypeError(f'tools[{i}] has no name; expected {{"function": {{"name": ...}}}}')
+        function = _without_nulls(function)
+        plain_tools.append({**tool, "function": function} if "function" in tool else function)
+    plain = [_message(message, i) for i, message in enumerate(messages)]
+    return Conversation(_pair_results(plain), plain_tools)

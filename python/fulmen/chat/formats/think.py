@@ -1,0 +1,10 @@
+"""Reasoning between think tags: Qwen, DeepSeek, GLM, MiniMax, OLMo, SmolLM."""
+
+from fulmen.chat.formats.base import ReasoningFormat
+
+REASONING = ReasoningFormat(
+    parsers=("qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "minimax_m2", "olmo3"),
+    sign="</?think>",
+    opening="<think>",
+    closing="</think>",
+)

@@ -1,0 +1,169 @@
+"""Ways to say the same conversation to a template that would drop or refuse a part of it.
+
+None loses any text, and each leaves alone a conversation that doesn't have what it repairs.
+"""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Callable, Iterator
+
+from fulmen.chat.conversation import Conversation, Message, function_of, result_as_user
+from fulmen.chat.formats.base import CallFormat
+from fulmen.chat.literals import to_json
+
+Repair = Callable[[list[Message]], Iterator[Message]]
+
+
+def _joined(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _without(message: Message, *keys: str) -> Message:
+    return {key: value for key, value in message.items() if key not in keys}
+
+
+def _is_turn(message: Message) -> bool:
+    return message["role"] in ("user", "assistant") and "tool_calls" not in message
+
+
+def with_tools_as_text(conversation: Conversation, calls: CallFormat) -> Conversation:
+    """Describes the tools in the system message, and shows how to call one."""
+    messages, tools = conversation
+    if not tools:
+        return conversation
+    listed = "\n".join(to_json(function_of(tool)) for tool in tools)
+    example = calls.write([("FUNCTION_NAME", {"PARAMETER_NAME": "VALUE"})])
+    text = f"You can call these functions:\n{listed}\n\nTo call one, write:\n{example}"
+    if messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": ""}, *messages]
+    first = messages[0] | {"content": _joined(messages[0]["content"], text)}
+    return Conversation([first, *messages[1:]], [])
+
+
+def calls_as_text(messages: list[Message], calls: CallFormat) -> Iterator[Message]:
+    for message in messages:
+        if "tool_calls" in message:
+            functions = [call["function"] for call in message["tool_calls"]]
+            text = calls.write([(each["name"], each["arguments"]) for each in functions])
+            content = "\n".join(filter(None, (message["content"], text)))
+            message = _without(message, "tool_calls") | {"content": content}
+        yield message
+
+
+def results_as_user(messages: list[Message]) -> Iterator[Message]:
+    return (result_as_user(m) if m["role"] == "tool" else m for m in messages)
+
+
+def one_system_message(messages: list[Message]) -> Iterator[Message]:
+    leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
+    if leading:
+        yield leading[0] | {"content": _joined(*(message["content"] for message in leading))}
+    yield from messages[len(leading) :]
+
+
+def late_system_as_user(messages: list[Message]) -> Iterator[Message]:
+    """They stay where they are. Moving them to the top would also spoil the prefix cache."""
+    is_late = False
+    for message in messages:
+        is_system = message["role"] == "system"
+        yield message | {"role": "user"} if is_system and is_late else message
+        is_late |= not is_system
+
+
+def system_as_user(messages: list[Message]) -> Iterator[Message]:
+    return (m | {"role": "user"} if m["role"] == "system" else m for m in messages)
+
+
+def no_empty_replies(messages: list[Message]) -> Iterator[Message]:
+    return (m for m in messages if m["role"] != "assistant" or m["content"] or "tool_calls" in m)
+
+
+def stray_results_as_user(messages: list[Message]) -> Iterator[Message]:
+    """Those that don't directly follow their calls."""
+    awaited: list[str] = []
+    for message in messages:
+        if message["role"] != "tool":
+            awaited = [call["id"] for call in message.get("tool_calls", ())]
+        elif message.get("tool_call_id") in awaited:
+            awaited.remove(message["tool_call_id"])
+        else:
+            message = result_as_user(message)
+        yield message
+
+
+def content_apart_from_calls(messages: list[Message]) -> Iterator[Message]:
+    for message in messages:
+        if "tool_calls" in message and message["content"]:
+            # gpt-oss shows reasoning, which it calls thinking, only with a call.
+            yield _without(message, "tool_calls", "thinking")
+            message = _without(message, "reasoning", "reasoning_content") | {"content": ""}
+        yield message
+
+
+def one_call_each(messages: list[Message]) -> Iterator[Message]:
+    """Each call becomes a message, which its result follows."""
+    waiting: list[Message] = []
+    for message in messages:
+        is_result = message["role"] == "tool"
+        while waiting:
+            yield (call := waiting.pop(0))
+            if is_result and call["tool_calls"][0]["id"] == message.get("tool_call_id"):
+                break
+        if calls := message.get("tool_calls"):
+            waiting = [message | {"tool_calls": calls[:1]}]
+            waiting += [{"role": "assistant", "content": "", "tool_calls": [c]} for c in calls[1:]]
+        else:
+            yield message
+    yield from waiting
+
+
+def _short_id(call_id: object) -> str:
+    text = str(call_id)
+    if re.fullmatch("[A-Za-z0-9]{9}", text):
+        return text
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:9]
+
+
+def short_ids(messages: list[Message]) -> Iterator[Message]:
+    """Mistral's have nine letters or digits."""
+    for message in messages:
+        if "tool_calls" in message:
+            calls = [call | {"id": _short_id(call["id"])} for call in message["tool_calls"]]
+            message = message | {"tool_calls": calls}
+        if message["role"] == "tool":
+            message = message | {"tool_call_id": _short_id(message.get("tool_call_id"))}
+        yield message
+
+
+def user_first(messages: list[Message]) -> Iterator[Message]:
+    start = len(list(itertools.takewhile(lambda message: message["role"] == "system", messages)))
+    yield from messages[:start]
+    if start == len(messages) or messages[start]["role"] != "user":
+        yield {"role": "user", "content": ""}
+    yield from messages[start:]
+
+
+def take_turns(messages: list[Message]) -> Iterator[Message]:
+    """Joins the messages of one side, and lets the other say nothing where calls lie between."""
+    due = "user"
+    groups = itertools.groupby(messages, lambda message: _is_turn(message) and message["role"])
+    for index, (role, group) in enumerate(groups):
+        run = list(group)
+        is_early = role != due if role else due == "user" and any("tool_calls" in m for m in run)
+        if is_early:
+            # Mistral's template finds the last of the user's messages by comparing them.
+            yield {"role": due, "content": "", "index": index}
+            due = "assistant" if due == "user" else "user"
+        if role:
+            yield run[0] | {"content": _joined(*(message["content"] for message in run))}
+            due = "assistant" if due == "user" else "user"
+        else:
+            yield from run
+
+
+USUAL: list[Repair] = [
+    *(one_system_message, late_system_as_user, system_as_user, no_empty_replies),
+    *(stray_results_as_user, content_apart_from_calls, one_call_each, short_ids, user_first),
+]
+"""In the order in which they apply. `take_turns` comes last."""
