@@ -253,7 +253,8 @@ def _run(
     )
     with Worker(isolated=args.device != "cpu") as worker:
         cases = select(args, choose_device(args.device, worker), worker)
-        report = runner.begin_report(cases, _settings(args, method, cases), worker)
+        devices = {case.device for case in cases}
+        report = runner.begin_report(devices, _settings(args, method, cases), worker)
         supervisor = runner.Supervisor(worker, method, saved)
         runner.add_rows(report, cases, supervisor.measure, args.json, args.time_limit)
     if args.chart:

@@ -46,9 +46,9 @@ def _environment(devices: set[str]) -> dict[str, str]:
     return machine.environment(devices)
 
 
-def begin_report(cases: Sequence[Case[ShapeT]], settings: dict[str, str], worker: Worker) -> Report:
-    """Shows where the cases will run, and returns a report without rows."""
-    facts = worker.call(functools.partial(_environment, {case.device for case in cases}))
+def begin_report(devices: set[str], settings: dict[str, str], worker: Worker) -> Report:
+    """Shows what the devices are, and returns a report without rows."""
+    facts = worker.call(functools.partial(_environment, devices))
     report = Report(facts | settings)
     print(tables.environment_line(report), flush=True)
     return report

@@ -134,7 +134,7 @@ def _run(args: argparse.Namespace) -> int:
         if sizes or args.max_concurrency or args.request_rate != math.inf:
             raise ValueError("--offline sets the whole load; give no sizes, rate or concurrency")
         sizes, offline = _offline_run(args.offline)
-    settings = vars(args) | _USUAL_LOAD | sizes
+    settings: dict[str, Any] = vars(args) | _USUAL_LOAD | sizes
     load = Load(*(settings[name] for name in Load._fields))
     key = args.api_key or os.environ.get(API_KEY_VARIABLE)
     url = args.base_url.rstrip("/").removesuffix("/v1")
