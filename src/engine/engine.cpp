@@ -5,6 +5,7 @@
 // sequence that turns out to have stopped has cost one token too many.
 #include "fulmen/engine.h"
 
+#include <algorithm>
 #include <deque>
 #include <exception>
 #include <limits>
@@ -126,23 +127,24 @@ class Engine::State {
  private:
   using Key = std::pair<RequestId, int>;
 
-  /// What a step asks for one completion, which may be gone when the answers come.
+  /// What a step asks for one completion.
   struct Asked {
-    Key key;
+    Completion* completion;  ///< Null if it no longer wants the answers.
     kernels::Range positions;
   };
   using Step = std::vector<Asked>;
 
   [[nodiscard]] bool follows() const { return setup_.ranks && setup_.ranks->rank() > 0; }
 
-  Completion* find(const Key& key) {
-    const auto entry = completions_.find(key);
-    return entry != completions_.end() ? &entry->second : nullptr;
+  static Key key_of(const Completion& completion, int after = 0) {
+    return {completion.request().id, completion.index() + after};
   }
 
+  /// Null if it has finished.
   Completion* find_masked(const Key& key) {
-    Completion* completion = find(key);
-    if (completion == nullptr || completion->request().first_mask != nullptr) return completion;
+    const auto entry = completions_.find(key);
+    if (entry == completions_.end()) return nullptr;
+    if (entry->second.request().first_mask != nullptr) return &entry->second;
     refuse("allowed_tokens was empty when the request was added; expected a mask");
   }
 
@@ -173,8 +175,7 @@ class Engine::State {
     int offset = 0;
     for (const Chunk& chunk : chunks) {
       auto& completion = static_cast<Completion&>(*chunk.sequence);
-      step.push_back({{completion.request().id, completion.index()},
-                      completion.ask(chunk, offset, turn, queries)});
+      step.push_back({&completion, completion.ask(chunk, offset, turn, queries)});
       offset += chunk.end - chunk.begin;
     }
     is_launching_ = true;
@@ -187,46 +188,49 @@ class Engine::State {
 
   /// Gives stand-ins to all the sequences that go on after this step, or else to none.
   bool expect_tokens(const Step& step) {
-    std::vector<std::pair<Completion*, int>> going_on;
+    const auto goes_on = [](const Asked& asked) {
+      return asked.completion != nullptr && asked.completion->goes_on_after(asked.positions);
+    };
     int rows = 0;
-    for (const auto& [key, positions] : step) {
-      rows += positions.size();
-      Completion* completion = find(key);
-      if (completion == nullptr || !completion->goes_on_after(positions)) continue;
-      if (completion->needs_token_to_go_on()) return false;
-      going_on.emplace_back(completion, rows - 1);
+    for (const Asked& asked : step) {
+      rows += asked.positions.size();
+      if (goes_on(asked) && asked.completion->needs_token_to_go_on()) return false;
     }
     if (rows > runner_.forwarded_rows()) return false;
-    for (const auto& [completion, row] : going_on) completion->expect(row);
+    rows = 0;
+    for (const Asked& asked : step) {
+      rows += asked.positions.size();
+      if (goes_on(asked)) asked.completion->expect(rows - 1);
+    }
     return true;
   }
 
   std::vector<Update> record(std::span<TokenLogprobs> answers) {
     const runtime::TraceRange range("fulmen record");
+    const Step step = std::move(launched_.front());
+    launched_.pop_front();
     std::vector<Update> updates;
-    updates.reserve(launched_.front().size());
-    for (const auto& [key, positions] : launched_.front()) {
+    updates.reserve(step.size());
+    for (const auto& [completion, positions] : step) {
       const std::span<TokenLogprobs> own = answers.first(positions.size());
       answers = answers.subspan(own.size());
-      Completion* completion = find(key);
       if (completion == nullptr) continue;
       if (std::ranges::count(own, kernels::kNoToken, &TokenLogprobs::token) > 0) {
         cache_.discard(*completion);
-        if (retry(key, *completion, positions.begin)) continue;
+        if (retry(*completion, positions.begin)) continue;
       }
       const bool scored_prompt = completion->scores_prompt();
       std::optional<Update> update = completion->record(positions.begin, own);
       if (!update) continue;
-      if (scored_prompt) start({key.first, key.second + 1}, false);
+      if (scored_prompt) start(key_of(*completion, 1), false);
       if (positions.end <= completion->request().prompt_length()) {
         totals_.prompt_tokens += completion->request().prompt_length();
         totals_.cached_tokens += update->cached_tokens;
       }
       if (update->token) ++totals_.generated_tokens;
-      if (update->finish_reason) ended_.insert(key);
+      if (update->finish_reason) ended_.insert(key_of(*completion));
       updates.push_back(*std::move(update));
     }
-    launched_.pop_front();
     drop_ended();
     ++totals_.steps;
     return updates;
@@ -235,27 +239,32 @@ class Engine::State {
   /// A value that overflows makes NaN of the earlier tokens of its chunk too, since attention
   /// multiplies it by 0. So a failure may be the fault of whoever filled a borrowed page, and
   /// counts only if it recurs without any.
-  bool retry(const Key& key, Completion& completion, int position) {
+  bool retry(Completion& completion, int position) {
     if (!completion.has_borrowed) return false;
+    stop(completion);
     completion.has_borrowed = completion.may_borrow = false;
     completion.rewind(position);
     if (completion.generated.empty()) completion.reused = 0;
-    scheduler_.remove(completion);
     scheduler_.add(completion);
-    if (launched_.size() > 1) {
-      for (Asked& asked : launched_.back()) {
-        if (asked.key == key) asked.key = {};
-      }
-    }
     return true;
+  }
+
+  /// Takes a completion out of the scheduler, and out of the steps that are running.
+  void stop(Completion& completion) {
+    scheduler_.remove(completion);
+    if (completion.reused < 0) return;  // It was never admitted.
+    for (Step& step : launched_) {
+      const auto asked = std::ranges::find(step, &completion, &Asked::completion);
+      if (asked != step.end()) asked->completion = nullptr;
+    }
   }
 
   void drop_ended() {
     for (const Key& key : ended_) {
-      const auto entry = completions_.find(key);
-      if (entry->second.scores_prompt()) start({key.first, key.second + 1}, true);
-      scheduler_.remove(entry->second);
-      completions_.erase(entry);
+      Completion& completion = completions_.at(key);
+      if (completion.scores_prompt()) start(key_of(completion, 1), true);
+      stop(completion);
+      completions_.erase(key);
     }
     ended_.clear();
   }

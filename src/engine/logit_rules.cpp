@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <iterator>
 #include <limits>
+#include <utility>
 
 namespace fulmen::engine {
 namespace {
@@ -26,6 +27,20 @@ void join_equal(Adjustments& sorted) {
     joined.bias += entry.bias;
   }
   sorted.resize(kept);
+}
+
+void sort_and_join(Adjustments& entries) {
+  std::ranges::sort(entries, {}, kToken);
+  join_equal(entries);
+}
+
+Adjustments sum_of(Adjustments one, const Adjustments& other) {
+  if (other.empty()) return one;
+  if (one.empty()) return other;
+  Adjustments sum(one.size() + other.size());
+  std::ranges::merge(one, other, sum.begin(), {}, kToken, kToken);
+  join_equal(sum);
+  return sum;
 }
 
 }  // namespace
@@ -54,32 +69,24 @@ void LogitRules::mark_prompt(Tokens prompt) {
 }
 
 void LogitRules::finish() {
-  std::ranges::sort(constant_, {}, kToken);
-  join_equal(constant_);
+  sort_and_join(constant_);
   constant_.shrink_to_fit();
 }
 
 Adjustments LogitRules::adjustments(const Sequence& sequence, const Adjustments& counts) const {
-  Adjustments all;
+  Adjustments due;
   for (const auto& [until, token] : early_bans_) {
-    if (std::ssize(sequence.generated) < until) all.push_back({.token = token, .bias = kBan});
+    if (std::ssize(sequence.generated) < until) due.push_back({.token = token, .bias = kBan});
   }
   if (reads_last_token()) {
     const auto [first, end] = after_token_.equal_range(sequence.token(sequence.size() - 1));
     for (const auto& [last, entry] : std::ranges::subrange(first, end)) {
-      if (sequence.ends_with(entry.before)) all.push_back(entry.adjustment);
+      if (sequence.ends_with(entry.before)) due.push_back(entry.adjustment);
     }
-    ban_repeated_ngrams(sequence, all);
+    ban_repeated_ngrams(sequence, due);
   }
-  if (all.empty() && counts.empty()) return constant_;
-
-  std::ranges::sort(all, {}, kToken);
-  for (const Adjustments* more : {&counts, &constant_}) {
-    const auto middle = all.insert(all.end(), more->begin(), more->end());
-    std::ranges::inplace_merge(all, middle, {}, kToken);
-  }
-  join_equal(all);
-  return all;
+  sort_and_join(due);
+  return sum_of(sum_of(std::move(due), counts), constant_);
 }
 
 void LogitRules::ban_repeated_ngrams(const Sequence& sequence, Adjustments& bans) const {
