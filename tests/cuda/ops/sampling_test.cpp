@@ -1,6 +1,8 @@
 // The GPU's sampler against the CPU's, which has the tests of the rules themselves.
 #include "ops/layers/sampling.h"
 
+#include <span>
+
 #include "cuda/ops/on_gpu.h"
 
 namespace fulmen::ops_test {
