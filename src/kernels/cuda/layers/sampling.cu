@@ -46,22 +46,28 @@ class RowSampler {
   FULMEN_DEVICE void run() const {
     const bool scores = settings_.top_logprobs >= 0;
     const bool draws = settings_.given == kNoToken;
-    const bool scores_last = scores && draws && settings_.scores_processed != 0;
-    const bool scores_first = scores && !scores_last;
-    float log_total = scores_first ? score() : 0.0F;
-    const bool saves = scores_first && draws && adjustment_run(params_, settings_).size() > 0;
-    const float* scored = saves ? save_logits() : logits_;
+    if (scores && draws && settings_.scores_processed != 0) {
+      const int token = choose<true>();
+      return finish(token, logits_, token != kNoToken ? score() : 0.0F);
+    }
+    const float log_total = scores ? score() : 0.0F;
+    const float* unchanged =
+        scores && draws && adjustment_run(params_, settings_).size() > 0 ? save_logits() : logits_;
     int token = kNoToken;
     if (isfinite(log_total)) {
-      token = draws ? choose(scores_last) : clamped(settings_.given, 0, params_.vocabulary - 1);
+      token = draws ? choose<false>() : clamped(settings_.given, 0, params_.vocabulary - 1);
     }
-    if (scores_last && token != kNoToken) log_total = score();
-    if (threadIdx.x != 0) return;
-    store_token(params_, row_, token);
-    if (scores && token != kNoToken) params_.logprobs[row_] = scored[token] - log_total;
+    finish(token, unchanged, log_total);
   }
 
  private:
+  FULMEN_DEVICE void finish(int token, const float* scored, float log_total) const {
+    if (threadIdx.x != 0) return;
+    store_token(params_, row_, token);
+    if (settings_.top_logprobs < 0 || token == kNoToken) return;
+    params_.logprobs[row_] = scored[token] - log_total;
+  }
+
   /// Lists the likeliest tokens, and gives the log of the softmax's sum, which may not be finite.
   FULMEN_DEVICE float score() const {
     Rank own = search_.own_best();
@@ -116,17 +122,19 @@ class RowSampler {
     __syncthreads();
   }
 
-  /// With `processes`, it leaves the logits that the token was drawn by.
-  FULMEN_DEVICE int choose(bool processes) const {
+  /// With kProcesses, it leaves the logits that the token was drawn by.
+  template <bool kProcesses>
+  FULMEN_DEVICE int choose() const {
     adjust();
     const Rank best = search_.best_of(search_.own_best());
     if (!isfinite(best.value())) return kNoToken;
     return settings_.temperature > 0.0F
-               ? draw(Weigher(best.value(), settings_.temperature), processes)
+               ? draw<kProcesses>(Weigher(best.value(), settings_.temperature))
                : best.index();
   }
 
-  FULMEN_DEVICE int draw(Weigher weigh, bool processes) const {
+  template <bool kProcesses>
+  FULMEN_DEVICE int draw(Weigher weigh) const {
     Key least = 0;
     if (settings_.top_k > 0 && settings_.top_k < params_.vocabulary) {
       least = search_.edge(
@@ -148,7 +156,7 @@ class RowSampler {
         [&](Mass total) {
           return static_cast<Mass>(uniform_number(settings_) * static_cast<double>(total)) + 1;
         });
-    if (!processes) return token;
+    if (!kProcesses) return token;
     __syncthreads();
     search_.for_each([&](int index, float logit) {
       const float gap = logit - weigh.largest;
