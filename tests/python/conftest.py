@@ -2,7 +2,8 @@
 
 A test marked `gpu` runs on the GPU backends only, and one that takes `cpu` on the CPU only. Code
 that names no backend, such as the engine, gets the one that the GPU prefers; FULMEN_BACKEND=sm80
-runs that, and everything else, on the older one alone.
+runs that, and everything else, on the older one alone. There, a test is skipped when it comes to a
+call that needs what capabilities.py says the GPU lacks.
 """
 
 import contextlib
@@ -10,6 +11,7 @@ import functools
 import math
 import os
 
+import capabilities
 import pytest
 import torch
 from target import Target
@@ -27,8 +29,7 @@ TARGETS = (
     if FORCED in GPU_BACKENDS
     else [Target("cpu", "cpu"), *(Target(backend, "cuda") for backend in GPU_BACKENDS)]
 )
-# How the sm80 backend refuses what docs/cards.md says it lacks. test_cards.py holds it to that.
-REFUSAL = "is beyond the sm80 backend here"
+LLM_DEFAULTS = fulmen.LLM.__init__.__kwdefaults__
 
 
 def pytest_configure(config):
@@ -57,16 +58,6 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(
         ["target", "dtype"] if with_dtype else ["target"], rows, indirect=["target"]
     )
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_call(item):
-    try:
-        return (yield)
-    except ValueError as error:
-        if REFUSAL in str(error) and item.path.name != "test_cards.py":
-            pytest.skip(str(error))
-        raise
 
 
 @contextlib.contextmanager
@@ -111,6 +102,33 @@ def gpu_problem():
     return gpus[0].problem or None
 
 
+def skip_without(needed):
+    for capability in needed:
+        if not capabilities.present_gpu().has(capability):
+            pytest.skip(f"sm80 lacks {capability} here")
+
+
+@pytest.fixture(autouse=True)
+def skips_by_capability(gpu_problem, monkeypatch):
+    if gpu_problem:
+        return
+
+    def before_call(operation, tensors, scalars):
+        if capabilities.runs_on_sm80(tensors, scalars):
+            skip_without(capabilities.needs(operation, tensors, scalars))
+
+    capabilities.watch_calls(monkeypatch, before_call)
+    if not capabilities.present_gpu().has("bfloat16"):
+        load = fulmen.LLM.__init__
+
+        def load_if_able(llm, *arguments, **options):
+            if (LLM_DEFAULTS | options)["device"] != "cpu":
+                skip_without(capabilities.engine_needs(options.get("dtype")))
+            load(llm, *arguments, **options)
+
+        monkeypatch.setattr(fulmen.LLM, "__init__", load_if_able)
+
+
 @pytest.fixture
 def cpu(poison):
     torch.manual_seed(0)
@@ -135,14 +153,14 @@ def target(request, poison):
 @pytest.fixture(autouse=True)
 def llms_on_the_cpu(monkeypatch):
     """Most of the engine's tests expect fp32, so a GPU must be asked for."""
-    monkeypatch.setitem(fulmen.LLM.__init__.__kwdefaults__, "device", "cpu")
+    monkeypatch.setitem(LLM_DEFAULTS, "device", "cpu")
 
 
 @pytest.fixture
 def llms_on_target(target, monkeypatch, llms_on_the_cpu):
     if not target.is_preferred:
         pytest.skip(f"the engine takes {target.backend} here only with FULMEN_BACKEND")
-    monkeypatch.setitem(fulmen.LLM.__init__.__kwdefaults__, "device", target.device)
+    monkeypatch.setitem(LLM_DEFAULTS, "device", target.device)
     return target
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import capabilities
 import torch
 from accuracy import Expected
 
@@ -25,14 +26,7 @@ class Target:
 
     def takes_bfloat16(self):
         """False if the kernels that run lack Ampere's instructions."""
-        q = self.randn(1, 1, 1, 8)
-        try:
-            self.attention(q, q, q)
-        except ValueError as error:
-            if "bfloat16 is beyond the sm80 backend here; it needs sm_80" not in str(error):
-                raise
-            return False
-        return True
+        return self.backend != "sm80" or capabilities.present_gpu().has("bfloat16")
 
     def randn(self, *shape, dtype=torch.bfloat16):
         return torch.randn(shape, dtype=dtype, device=self.device)
