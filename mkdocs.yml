@@ -21,6 +21,8 @@ nav:
   - Models:
       - engine.md
       - server.md
+      - vllm.md
+      - replicas.md
       - big-models.md
   - Speed:
       - performance.md

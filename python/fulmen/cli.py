@@ -7,9 +7,11 @@ from collections.abc import Sequence
 
 import fulmen
 from fulmen.bench import command as bench
+from fulmen.check import command as check
 from fulmen.llm import command as llm
 from fulmen.profile import command as profile
 from fulmen.server import command as server
+from fulmen.server.command_line import expanded, with_dashes
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
@@ -21,13 +23,17 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     llm.add_generate(commands.add_parser("generate", help="continue a text with a language model"))
     llm.add_chat(commands.add_parser("chat", help="talk to a language model"))
-    server.add_serve(commands.add_parser("serve", help="serve a model to OpenAI's clients"))
+    serve = commands.add_parser("serve", help="serve a model to OpenAI's and Anthropic's clients")
+    server.add_serve(serve)
     info = commands.add_parser("info", help="show the backends built and the one each device uses")
     info.set_defaults(run=_info)
+    check.add_check(commands.add_parser("check", help="test every kernel on this GPU, and time it"))
     bench.add_commands(commands.add_parser("bench", help="measure Fulmen beside its peers"))
     profile.add_commands(commands.add_parser("profile", help="show what limits a kernel or a step"))
 
-    own, passed_on = list(argv), []
+    own, passed_on = with_dashes(argv), []
+    if own[:1] == ["serve"]:
+        own[1:] = expanded(own[1:], serve)
     if own[:1] == ["profile"] and "--" in own:
         own, passed_on = own[: own.index("--")], own[own.index("--") + 1 :]
     return parser.parse_args(own, argparse.Namespace(own_arguments=own, passed_on=passed_on))

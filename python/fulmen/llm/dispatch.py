@@ -10,8 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from fulmen import _core
-from fulmen.llm.engine_options import engine_options
-from fulmen.llm.grammar import grammar_of
+from fulmen.llm.engine_options import for_prompt
 from fulmen.llm.grammar_matchers import CompiledGrammar, GrammarMatchers
 from fulmen.llm.output_processor import OutputProcessor
 from fulmen.llm.params import SamplingParams
@@ -60,7 +59,6 @@ class Dispatcher:
     ) -> None:
         self._engine: _core.Engine | None = engine
         self._why_closed = "this LLM is closed"
-        self._vocab_size = engine.info()[3]
         self._tokenizer = tokenizer
         self.matchers = matchers
         self._open: dict[int, Request] = {}
@@ -75,21 +73,16 @@ class Dispatcher:
             raise RuntimeError(self._why_closed)
         return engine
 
-    def prepare(self, params: SamplingParams, *, has_grammar: bool = False) -> Prepared:
-        """With `has_grammar`, the caller compiles one and puts it in the result."""
-        self.engine  # noqa: B018 - it raises if there is none.
-        grammar = None
-        if params.structured_outputs is not None:
-            source = grammar_of(params.structured_outputs)
-            grammar, has_grammar = self.matchers.compile(source, params.cache_salt), True
-        options = engine_options(params, self._tokenizer, self._vocab_size, has_grammar=has_grammar)
-        return Prepared(params, options, grammar)
+    def require_open(self) -> None:
+        if self._engine is None:
+            raise RuntimeError(self._why_closed)
 
     def submit(
         self, prompt: Sequence[int], prepared: Prepared, *, listener: Listener | None = None
     ) -> Request:
         """`listener` gets the deltas, which otherwise wait for a Stream."""
         params, options, grammar = prepared
+        options = for_prompt(options, prompt)
         with self._changed:
             if grammar is None:
                 request_id = self.engine.add(prompt, options)

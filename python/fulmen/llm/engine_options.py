@@ -1,13 +1,26 @@
 """Turns a request's options into the engine's, which know tokens and no text."""
 
+import functools
 import operator
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from fulmen.llm.grammar_process import mask_bytes
+from fulmen.llm.output_processor import ChatParams
 from fulmen.llm.params import SamplingParams, unsigned_seed
 from fulmen.llm.tokenizer import Tokenizer
 
+if TYPE_CHECKING:
+    from fulmen.chat.formats.base import ReasoningFormat
+
 _AGAINST_GRAMMARS = ("ignore_eos", "min_tokens", "allowed_token_ids")
+
+
+class Thinking(NamedTuple):
+    opening: list[int]
+    closing: list[int]
+    budget: int
+    has_begun: bool
 
 
 def _mask_of(tokens: Sequence[int], vocab_size: int) -> bytes:
@@ -56,4 +69,29 @@ def engine_options(
         options["allowed_tokens"] = _mask_of(params.allowed_token_ids, vocab_size)
     if params.bad_words:
         options["bad_words_ids"] = _spellings(params.bad_words, tokenizer)
+    return options
+
+
+def thinking_of(
+    params: SamplingParams, tags: "ReasoningFormat | None", tokenizer: Tokenizer
+) -> Thinking | None:
+    """A model that doesn't reason keeps to any budget."""
+    from fulmen.chat.reader import Stage
+
+    budget = params.thinking_token_budget
+    if type(budget) is not int or not -1 <= budget < 2**31:
+        raise ValueError(f"thinking_token_budget is {budget!r}; expected a count, or -1 for none")
+    if tags is None or budget == -1:
+        return None
+    encode = functools.partial(tokenizer.encode, add_special_tokens=False)
+    has_begun = isinstance(params, ChatParams) and params.reply.stage is Stage.REASONING
+    return Thinking(encode(tags.opening), encode(tags.closing), budget, has_begun)
+
+
+def for_prompt(options: dict[str, object], prompt: Sequence[int]) -> dict[str, object]:
+    """A plain prompt opens the reasoning if it ends with that tag, and perhaps a line break."""
+    if isinstance(thinking := options.get("thinking"), Thinking):
+        tail = list(prompt[-len(thinking.opening) - 1 :])
+        if thinking.opening in (tail[1:], tail[:-1], tail) and tail[-1] != thinking.closing[-1]:
+            return options | {"thinking": thinking._replace(has_begun=True)}
     return options

@@ -13,6 +13,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
+from fulmen import _core
+
 MOST_ROWS = 256
 """Masks in one job."""
 
@@ -77,7 +79,7 @@ class GrammarProcess:
             shared.truncate(MOST_ROWS * self._stride)
             self._masks = mmap.mmap(shared.fileno(), 0)
             socket.send_fds(server.control, [b"+"], [theirs.fileno(), shared.fileno()])
-        self.link.send((source, seconds_to_compile, spare_seconds))
+        self.link.send((source, seconds_to_compile, spare_seconds, _core.usable_cores()))
 
     def ask(self, job: Sequence[tuple[Hashable, list[int]]], ended: Sequence[Hashable]) -> None:
         """`job` has completions, each with its new tokens. Those that `ended` are forgotten."""

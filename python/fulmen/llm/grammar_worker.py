@@ -50,7 +50,7 @@ def _serve_grammar(vocabulary: LLTokenizer, link: Connection, masks: mmap.mmap) 
     os.nice(5)
     data_pages = int(Path("/proc/self/statm").read_text().split()[5])
     data_bytes = data_pages * mmap.PAGESIZE + _GRAMMAR_BYTES
-    source, seconds_to_compile, spare_seconds = link.recv()
+    source, seconds_to_compile, spare_seconds, cores = link.recv()
     _limit(seconds_to_compile, data_bytes)
     limits = LLParserLimits(verbose_errors=False)
     start = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(source), log_level=0, limits=limits)
@@ -81,7 +81,7 @@ def _serve_grammar(vocabulary: LLTokenizer, link: Connection, masks: mmap.mmap) 
             for matcher, row in rows:
                 matcher.unsafe_compute_mask_ptr(address + row * stride, stride)
         else:
-            executor = executor or LLExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS))
+            executor = executor or LLExecutor(min(cores, _MOST_THREADS))
             executor.unsafe_compute_mask_ptr(rows, address, stride, len(rows))
         credit -= time.process_time() - cpu_began
         link.send(([_problem_of(matcher) for matcher, _ in rows], time.perf_counter() - began))

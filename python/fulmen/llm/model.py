@@ -15,7 +15,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fulmen import _core
 from fulmen.llm.dispatch import Dispatcher, Listener, Prepared, Request, Stream
+from fulmen.llm.engine_options import engine_options, thinking_of
 from fulmen.llm.files import read_settings
+from fulmen.llm.grammar import grammar_of
 from fulmen.llm.grammar_matchers import GrammarMatchers
 from fulmen.llm.hub import Source
 from fulmen.llm.launchers import launched_place
@@ -182,7 +184,7 @@ class LLM:
             "kv_cache_dtype": _choice("kv_cache_dtype", kv_cache_dtype, _CACHE_DTYPES),
             "dummy_weights": dummy_weights,
             "quantization": _choice("quantization", quantization, _QUANTIZATIONS),
-            "max_model_len": max_model_len,
+            "max_model_len": None if max_model_len == -1 else max_model_len,
             "max_num_seqs": max_num_seqs,
             "max_num_batched_tokens": max_num_batched_tokens,
             "block_size": block_size,
@@ -211,11 +213,11 @@ class LLM:
             if tensor_parallel_size > 1:
                 self._leader = leader = _parallel().Leader(tensor_parallel_size, place)
                 on_failure.callback(leader.close)
-            self._text_folder = folder = find()
+            self.folder = self.text_folder = folder = find()
             if tokenizer is not None:
-                self._text_folder = Source(tokenizer, None, download_dir).folder(with_weights=False)
+                self.text_folder = Source(tokenizer, None, download_dir).folder(with_weights=False)
             self._chat_source = chat_template
-            self.tokenizer = Tokenizer(None if skip_tokenizer_init else self._text_folder)
+            self.tokenizer = Tokenizer(None if skip_tokenizer_init else self.text_folder)
             options["eos_token_ids"] = self.tokenizer.eos_token_ids
             if self._leader is None:
                 engine = _core.open_engine(os.fsencode(folder), options, _show_progress, None)
@@ -251,7 +253,7 @@ class LLM:
             for prompt, options in zip(batch, each, strict=True):
                 try:
                     if id(options) not in prepared:
-                        prepared[id(options)] = self._prepare(options)
+                        prepared[id(options)] = self.prepare(options)
                     requests.append(self._submit(prompt, prepared[id(options)], _ignore))
                 except (TypeError, ValueError) as error:
                     place = f"prompts[{len(requests)}]: " if len(batch) > 1 else ""
@@ -265,7 +267,7 @@ class LLM:
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
         """Queues a request, and yields a delta for each token. Closing it cancels the request."""
-        return Stream(self.dispatcher, self._submit(prompt, self._prepare(params), None))
+        return Stream(self.dispatcher, self._submit(prompt, self.prepare(params), None))
 
     def chat(
         self,
@@ -311,6 +313,19 @@ class LLM:
         )
         return self.chat_format.encode(prompt)
 
+    def prepare(self, params: SamplingParams | None, *, has_grammar: bool = False) -> Prepared:
+        """For the dispatcher. With `has_grammar`, the caller compiles one for the result."""
+        params, grammar = _checked(params), None
+        self.dispatcher.require_open()
+        if params.structured_outputs is not None:
+            source = grammar_of(params.structured_outputs)
+            grammar, has_grammar = self.dispatcher.matchers.compile(source, params.cache_salt), True
+        size = self.info.vocab_size
+        options = engine_options(params, self.tokenizer, size, has_grammar=has_grammar)
+        if params.thinking_token_budget is not None:
+            options["thinking"] = thinking_of(params, self.chat_format.reasoning, self.tokenizer)
+        return Prepared(params, options, grammar)
+
     def stats(self) -> EngineStats:
         return EngineStats(*self.dispatcher.engine.stats())
 
@@ -339,7 +354,7 @@ class LLM:
     def chat_template(self) -> "ChatTemplate":
         from fulmen.chat.template import ChatTemplate
 
-        return ChatTemplate(self._text_folder, self._chat_source, self.tokenizer.named_tokens)
+        return ChatTemplate(self.text_folder, self._chat_source, self.tokenizer.named_tokens)
 
     @functools.cached_property
     def chat_format(self) -> "ChatFormat":
@@ -352,9 +367,6 @@ class LLM:
     ) -> tuple[list[int], SamplingParams]:
         special_token = self.dispatcher.matchers.special_token
         return self.chat_format.request(messages, _checked(params), special_token, **options)
-
-    def _prepare(self, params: SamplingParams | None) -> Prepared:
-        return self.dispatcher.prepare(_checked(params))
 
     def _submit(self, prompt: Prompt, prepared: Prepared, listener: Listener | None) -> Request:
         context, keep = self.info.max_model_len, prepared.params.truncate_prompt_tokens

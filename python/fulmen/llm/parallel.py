@@ -38,7 +38,7 @@ def _options_at(place: Place, options: Options, *, is_launched: bool) -> Options
     """Each rank of a machine gets a GPU of its own, or a share of the cores."""
     own = dict(options)
     if options["threads"] == 0:
-        own["threads"] = max(len(os.sched_getaffinity(0)) // place.local_size, 1)
+        own["threads"] = max(_core.usable_cores() // place.local_size, 1)
     if not options["on_cpu"]:
         gpus = [each for each in fulmen.devices() if each.device != "cpu" and each.backend]
         if gpus or options["gpu"] is not None:

@@ -2,18 +2,23 @@
 
 import argparse
 import dataclasses
+import importlib.util
 import math
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from fulmen.chat.formats import CALL_PARSERS, REASONING_PARSERS
-from fulmen.llm.command import add_engine_flags, follows_another_rank, open_llm, reporting_errors
+from fulmen.llm import flags, vllm_options
+from fulmen.llm.command import follows_another_rank, load, reporting_errors
 from fulmen.llm.files import read_text
-from fulmen.server.settings import Settings
+from fulmen.server.settings import Launch, Settings
 
 API_KEY_VARIABLE = "FULMEN_API_KEY"
+# A key that was set for vLLM must not leave this server open.
+_KEY_VARIABLES = (API_KEY_VARIABLE, "VLLM_API_KEY")
 
 
 def _between(kind: Callable[[str], float], least: float, most: float) -> Callable[[str], float]:
@@ -33,15 +38,18 @@ def _word(text: str) -> str:
     return text.strip()
 
 
-_COUNT = {"type": _between(int, 1, math.inf), "metavar": "N"}
+_COUNT = {"type": _between(flags.size, 1, math.inf), "metavar": "N"}
 _SECONDS = {"type": _between(float, 0.1, math.inf), "metavar": "SECONDS"}
 _WORDS = {"type": _word, "action": "extend", "nargs": "+"}
 _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "host": ({"type": _word}, "0.0.0.0 lets other machines in"),
     "port": ({"type": _between(int, 0, 65535)}, "0 takes a free one"),
-    "api_key": ({**_WORDS, "metavar": "KEY"}, f"guards all but /health; or set {API_KEY_VARIABLE}"),
+    "uds": ({"type": _word, "metavar": "PATH"}, "listen on this Unix socket instead"),
+    "api_key": ({**_WORDS, "metavar": "KEY"}, "guards all but /health; or set FULMEN_API_KEY"),
     "served_model_name": ({**_WORDS, "metavar": "NAME"}, "what clients call it, if not MODEL"),
-    "enable_log_requests": ({"action": "store_true"}, "log a line for each request"),
+    "enable_log_requests": (flags.SWITCH, "log a line for each request"),
+    "scheduling_policy": ({"choices": ("priority", "fcfs")}, "fcfs refuses a request's priority"),
+    "default_chat_template_kwargs": ({"type": flags.json_object}, "under those of each request"),
     "tool_call_parser": (
         {"choices": CALL_PARSERS},
         "how the model writes calls; auto goes by its template",
@@ -63,42 +71,84 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
         "for open requests to finish after SIGTERM",
     ),
 }
+_ENGINE_FLAGS: flags.Flags = flags.ENGINE_FLAGS | {
+    "chat_template": {"type": Path, "metavar": "FILE", "help": "a Jinja template"},
+    "max_logprobs": {"type": int, "help": "-1 allows all; default: 20"},
+    "logprobs_mode": {"help": "raw_logprobs, the default, or processed_logprobs"},
+    "seed": {"type": int, "help": "gives seeds to the requests that have none"},
+    "skip_tokenizer_init": {**flags.SWITCH, "help": "serve token ids alone"},
+    "rope_scaling": {"type": flags.json_object, "help": "short for that key of --hf-overrides"},
+}
+_RAY_FLAGS: flags.Flags = {
+    "ray": {
+        "metavar": "ADDRESS",
+        "help": "local starts Ray here; auto or HOST:PORT joins a cluster",
+    },
+    "data_parallel_size": {**_COUNT, "help": "replicas; default with --ray: as many as fit"},
+}
+# Only their names matter, and whether they take values.
+_VLLM_FLAGS: flags.Flags = {
+    name: {"help": argparse.SUPPRESS} | kind
+    for names, kind in (
+        (vllm_options.SWITCHES_WITHOUT_EFFECT, flags.SWITCH),
+        (vllm_options.WITHOUT_EFFECT, {}),
+        (vllm_options.LACKING, {"nargs": "?", "const": True}),
+        (["limit_mm_per_prompt", "cudagraph_capture_sizes", "cuda_graph_sizes"], {"nargs": "+"}),
+    )
+    for name in names
+}
 
 
 def add_serve(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=reporting_errors(_serve))
-    parser.description = "Serves a model over HTTP, to OpenAI's clients."
-    add = parser.add_argument_group("server").add_argument
+    parser.description = "Serves a model over HTTP. It takes vLLM's launch commands."
+    parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="a folder, or a hub name")
+    parser.add_argument("--model", help="the same")
+    parser.add_argument("--config", metavar="FILE", help="flags in YAML; those given here win")
     defaults = {field.name: field.default for field in dataclasses.fields(Settings)}
+    own = {}
     for name, (options, about) in _FLAGS.items():
-        if type(defaults[name]) in (int, float, str):
-            about += f" (default: {defaults[name]})"
-        add(f"--{name.replace('_', '-')}", **options, help=about)
-    add("--chat-template", type=Path, metavar="FILE", help="a Jinja template")
-    add("--max-logprobs", type=int, default=20, metavar="N", help="-1 allows all (default: 20)")
-    add("--seed", type=int, metavar="N", help="gives seeds to the requests that have none")
-    add("--skip-tokenizer-init", action="store_true", help="serve token ids alone")
-    add("--enable-auto-tool-choice", action="store_true", help="as in vLLM; it is always on")
-    add_engine_flags(parser)
+        is_shown = type(defaults[name]) in (int, float, str)
+        own[name] = options | {"help": about + is_shown * f" (default: {defaults[name]})"}
+    flags.add_flags(parser, "server", own)
+    flags.add_flags(parser, "engine", _ENGINE_FLAGS | _VLLM_FLAGS)
+    flags.add_flags(parser, "replicas", _RAY_FLAGS)
+
+
+def _keys_in_environment() -> list[str]:
+    for name in _KEY_VARIABLES:
+        if name in os.environ:
+            if not (key := os.environ[name].strip()):
+                raise ValueError(f"{name} is empty; expected a key, or no such variable")
+            return [key]
+    return []
+
+
+def read_launch(args: argparse.Namespace) -> Launch:
+    if not (model := args.model_tag or args.model):
+        raise ValueError("there is no MODEL; expected a folder, or a name on the hub")
+    given = flags.given(args, _FLAGS)
+    given["api_key"] = tuple(args.api_key or _keys_in_environment())
+    given["served_model_name"] = tuple(args.served_model_name or [model])
+    options = flags.given(args, _ENGINE_FLAGS | _VLLM_FLAGS)
+    if args.chat_template:
+        options["chat_template"] = read_text(args.chat_template)
+    options, unused = vllm_options.translate(options, flags.flag_of)
+    if unused:
+        print(f"Without effect in Fulmen: {', '.join(unused)}", file=sys.stderr)
+    return Launch(Settings(**given), model, options)
 
 
 def _serve(args: argparse.Namespace) -> int:
+    launch = read_launch(args)
+    if args.ray or (args.data_parallel_size or 1) > 1:
+        if importlib.util.find_spec("ray") is None:
+            raise ModuleNotFoundError("replicas run on Ray: pip install 'fulmen[ray]'", name="ray")
+        from fulmen.ray.cluster import serve_replicas
+
+        return serve_replicas(launch, args.ray or "local", args.data_parallel_size)
+    if follows_another_rank(args):
+        load(launch.model, launch.options)  # It ends the process, and needs no port.
     from fulmen.server.lifecycle import serve
 
-    given = {name: value for name in _FLAGS if (value := getattr(args, name)) is not None}
-    keys = args.api_key or []
-    if not keys and API_KEY_VARIABLE in os.environ:
-        keys = [os.environ[API_KEY_VARIABLE].strip()]
-        if not keys[0]:
-            raise ValueError(f"{API_KEY_VARIABLE} is empty; expected a key, or no such variable")
-    given["api_key"] = tuple(keys)
-    given["served_model_name"] = tuple(args.served_model_name or [args.model])
-    options = {
-        "chat_template": read_text(args.chat_template) if args.chat_template else None,
-        "max_logprobs": args.max_logprobs,
-        "seed": args.seed,
-        "skip_tokenizer_init": args.skip_tokenizer_init,
-    }
-    if follows_another_rank(args):
-        open_llm(args, **options)  # It ends the process, and needs no port.
-    return serve(Settings(**given), lambda: open_llm(args, **options))
+    return serve(launch)

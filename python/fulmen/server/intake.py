@@ -56,11 +56,11 @@ def _read_order(
     for i, prompt in enumerate(prompts):
         if len(prompt) > context - (params.max_tokens != 0):
             raise overflow(order.name_of_prompt(i), f"{len(prompt)} tokens", context)
-    if header_id is not None and _REQUEST_ID.fullmatch(header_id):
+    if request_id is None and _REQUEST_ID.fullmatch(header_id or ""):
         request_id = header_id
     order = dataclasses.replace(order, prompts=prompts, params=params, id=request_id or order.id)
     with blaming(order.field_names["prompt"], order.field_names):
-        prepared = served.llm.dispatcher.prepare(params, has_grammar=order.grammar is not None)
+        prepared = served.llm.prepare(params, has_grammar=order.grammar is not None)
     if (count := order.prompt_logprob_count) > (most := served.settings.max_answer_logprobs):
         message = f"prompt_logprobs would put {count} log-probabilities in the answer; expected"
         raise ApiError(f"{message} at most {most}", "prompt_logprobs")

@@ -10,19 +10,18 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
-from fulmen.llm import LLM
+from fulmen.llm.command import load
 from fulmen.server.app import Api
 from fulmen.server.engine_thread import EngineThread, post
 from fulmen.server.errors import ApiError
 from fulmen.server.intake import Intake
 from fulmen.server.served import Served, log
-from fulmen.server.settings import Settings
+from fulmen.server.settings import Launch
 
 # After a step, the engine's thread waits this long at most for the event loop to yield the GIL.
 _SWITCH_SECONDS = 0.0002
@@ -55,10 +54,9 @@ class _Stalls:
 
 
 class _Server:
-    def __init__(self, settings: Settings, load: Callable[[], LLM]) -> None:
-        self._settings = settings
-        self._load = load
-        self._api = Api(settings)
+    def __init__(self, launch: Launch) -> None:
+        self._settings, self._model, self._options = launch
+        self._api = Api(self._settings)
         self._engine: EngineThread | None = None
         self._signals = 0
         self._fault: BaseException | None = None
@@ -79,10 +77,7 @@ class _Server:
         )
         await runner.setup()
         try:
-            settings = self._settings
-            await web.TCPSite(runner, settings.host, settings.port, backlog=_BACKLOG).start()
-            host, port = runner.addresses[0][:2]
-            log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+            await self._listen(runner)
             self._thread = threading.Thread(
                 target=self._run_engine, args=[loop], name="fulmen-engine", daemon=True
             )
@@ -108,10 +103,20 @@ class _Server:
         self._api.served.llm.close()
         return True
 
+    async def _listen(self, runner: web.AppRunner) -> None:
+        settings = self._settings
+        if settings.uds:
+            await web.UnixSite(runner, settings.uds, backlog=_BACKLOG).start()
+            log.info("Listening on %s", settings.uds)
+        else:
+            await web.TCPSite(runner, settings.host, settings.port, backlog=_BACKLOG).start()
+            host, port = runner.addresses[0][:2]
+            log.info("Listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+
     def _run_engine(self, loop: asyncio.AbstractEventLoop) -> None:
         """The thread that loads the model is the one that steps it."""
         try:
-            served = Served(self._load(), self._settings)
+            served = Served(load(self._model, self._options), self._settings)
         except Exception as error:
             post(loop, self._on_fault, error)
             return
@@ -190,10 +195,10 @@ def _set_up_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
-def serve(settings: Settings, load: Callable[[], LLM]) -> int:
+def serve(launch: Launch) -> int:
     """Runs until a signal or a fault, and returns the exit status. It takes over the process."""
     _set_up_process()
-    server = _Server(settings, load)
+    server = _Server(launch)
     status = asyncio.run(server.run())
     if status != 0 or not server.close():
         # A load or a step is still under way, or freeing memory would wait for a broken GPU.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 MOST_NESTING = 64
 MOST_BRACKETS = 2**19
@@ -27,6 +28,7 @@ class Settings:
     served_model_name: tuple[str, ...]
     host: str = "127.0.0.1"
     port: int = 8000
+    uds: str | None = None
     api_key: tuple[str, ...] = ()
     enable_log_requests: bool = False
     scheduling_policy: str = "priority"
@@ -44,3 +46,12 @@ class Settings:
     client_timeout: float = 60
     step_timeout: float = 600
     shutdown_timeout: float = 30
+
+
+class Launch(NamedTuple):
+    """All that a command line says. It names no file but the model's, so any machine can run it."""
+
+    settings: Settings
+    model: str
+    options: dict[str, Any]
+    """For `LLM`."""

@@ -241,3 +241,13 @@ def test_large_grammars_that_are_sound_are_served(server):
     jsonschema.validate(
         json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]), SCHEMA
     )
+
+
+@pytest.mark.parametrize("ending", ["", "<think>"])
+def test_reasoning_is_closed_at_its_budget(llm, server, ending):
+    fields = {"thinking_token_budget": 5, "logit_bias": {THINK: 50 * (not ending), 97: 30}}
+    extra = fields | {"chat_template_kwargs": {"ending": ending}, "return_token_ids": True}
+    (choice,) = server.chat(max_tokens=8, extra_body=extra).choices
+    assert choice.token_ids.index(END_THINK) == 5 + (not ending)
+    (plain,) = llm.generate(f"a{ending}", SamplingParams(max_tokens=8, **fields))
+    assert plain.token_ids == choice.token_ids

@@ -1,0 +1,18 @@
+"""Prompts in the form of dicts."""
+
+from typing import TypedDict
+
+
+class _Salted(TypedDict, total=False):
+    cache_salt: str
+
+
+class TextPrompt(_Salted):
+    prompt: str
+
+
+class TokensPrompt(_Salted):
+    prompt_token_ids: list[int]
+
+
+PromptType = str | list[int] | TextPrompt | TokensPrompt

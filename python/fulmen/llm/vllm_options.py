@@ -1,0 +1,69 @@
+"""vLLM's options that `LLM` doesn't have: those that can be passed over, and those that can't."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+# They tune vLLM's own machinery or its image encoders, or ask for what Fulmen always does. None
+# changes an answer. No code from a checkpoint is ever run.
+SWITCHES_WITHOUT_EFFECT = (
+    *("trust_remote_code", "enable_auto_tool_choice", "enable_reasoning", "language_model_only"),
+    *("enable_chunked_prefill", "enable_expert_parallel", "enable_prompt_tokens_details"),
+    *("disable_log_requests", "disable_log_stats", "disable_uvicorn_access_log"),
+    *("disable_custom_all_reduce", "disable_cascade_attn", "disable_chunked_mm_input"),
+    *("enable_flashinfer_autotune", "skip_mm_profiling", "use_tqdm_on_load"),
+)
+WITHOUT_EFFECT = (
+    *("compilation_config", "max_cudagraph_capture_size", "max_seq_len_to_capture"),
+    *("cudagraph_capture_sizes", "cuda_graph_sizes", "optimization_level", "performance_mode"),
+    *("attention_backend", "moe_backend", "guided_decoding_backend", "mamba_cache_mode"),
+    *("distributed_executor_backend", "data_parallel_backend", "api_server_count", "swap_space"),
+    *("stream_interval", "uvicorn_log_level", "max_log_len", "chat_template_content_format"),
+    *("tokenizer_mode", "config_format", "model_loader_extra_config", "prefix_caching_hash_algo"),
+    *("limit_mm_per_prompt", "mm_encoder_tp_mode", "mm_processor_kwargs"),
+    *("mm_processor_cache_type", "mm_processor_cache_gb"),
+)
+# The feature, and the values that leave it off.
+LACKING: dict[str, tuple[str, tuple[str, ...]]] = {
+    "pipeline_parallel_size": ("pipeline parallelism", ("1",)),
+    "decode_context_parallel_size": ("context parallelism", ("1",)),
+    "cpu_offload_gb": ("offloading of weights", ("0", "0.0")),
+    "kv_transfer_config": ("transfer of the cache", ()),
+    "calculate_kv_scales": ("calibration of the cache's scales", ()),
+    "speculative_config": ("speculative decoding", ()),
+    "enable_sleep_mode": ("sleep mode", ()),
+    "task": ("task but generation", ("auto", "generate")),
+    "runner": ("task but generation", ("auto", "generate")),
+    "model_impl": ("models but its own", ("auto", "vllm")),
+    **dict.fromkeys(("enable_lora", "lora_modules", "max_lora_rank"), ("LoRA adapters", ())),
+    **dict.fromkeys(("ssl_keyfile", "ssl_certfile"), ("TLS", ())),
+    "allowed_origins": ("CORS headers", ()),
+    "tool_server": ("hosted tools", ()),
+}
+
+# Whatever the loader or the kernel, a checkpoint's files say how it is stored.
+_SAFETENSORS_LOADERS = ("hf", "mistral", "fastsafetensors", "runai_streamer")
+_STORED_QUANTIZATIONS = (
+    *("compressed-tensors", "modelopt", "modelopt_fp4"),
+    *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16"),
+)
+
+
+def translate(
+    given: Mapping[str, Any], spell: Callable[[str], str] = str
+) -> tuple[dict[str, Any], list[str]]:
+    """The options for `LLM`, and the names of those left out. `spell` gives a name as typed."""
+    options = {name: value for name, value in given.items() if value is not None}
+    for name in options.keys() & LACKING:
+        feature, neutral = LACKING[name]
+        if (value := options.pop(name)) is not False and str(value) not in neutral:
+            raise ValueError(f"{spell(name)} is not supported: Fulmen has no {feature}")
+    unused = [name for name in options if name in (*SWITCHES_WITHOUT_EFFECT, *WITHOUT_EFFECT)]
+    if options.get("load_format") in _SAFETENSORS_LOADERS:
+        unused.append("load_format")
+    if options.get("quantization") in _STORED_QUANTIZATIONS:
+        unused.append("quantization")
+    if "rope_scaling" in options:
+        scaling = {"rope_scaling": options.pop("rope_scaling")}
+        options["hf_overrides"] = scaling | options.get("hf_overrides", {})
+    kept = {name: value for name, value in options.items() if name not in unused}
+    return kept, list(map(spell, unused))

@@ -1,0 +1,91 @@
+"""vLLM's ways of writing flags: with underscores, as dotted keys of JSON, and in a YAML file."""
+
+import argparse
+import json
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+_DOTTED = re.compile(r"(--?[A-Za-z][\w-]*)\.([\w.-]+)(?:=(.*))?", re.DOTALL)
+
+
+def with_dashes(words: Sequence[str]) -> list[str]:
+    end = words.index("--") if "--" in words else len(words)
+    name = re.compile(r"^--[\w-]+(?=$|[=.])")
+    return [name.sub(lambda m: m[0].replace("_", "-"), word) for word in words[:end]] + [
+        *words[end:]
+    ]
+
+
+def _undotted(words: Sequence[str]) -> list[str]:
+    """`--flag.a.b 1` becomes `--flag '{"a": {"b": 1}}'`, joined with that flag's other keys."""
+    objects: dict[str, dict[str, Any]] = {}
+    plain, rest = [], iter(words)
+    for word in rest:
+        if not (match := _DOTTED.fullmatch(word)):
+            plain.append(word)
+            continue
+        text = next(rest, "") if match[3] is None else match[3]
+        *path, last = match[2].split(".")
+        place = objects.setdefault(match[1], {})
+        for key in path:
+            if not isinstance(place := place.setdefault(key, {}), dict):
+                raise ValueError(f"{word}: {key} already has a value")
+        try:
+            place[last] = json.loads(text)
+        except ValueError:
+            place[last] = text
+    for word in plain:
+        if (flag := word.partition("=")[0]) in objects:
+            raise ValueError(f"{flag} is given both whole and by dotted keys; expected one form")
+    return plain + [f"{flag}={json.dumps(value)}" for flag, value in objects.items()]
+
+
+def _flags_in(path: Path) -> Iterator[tuple[str, list[str]]]:
+    """Each key's flag, and its words. Values keep their spelling: 0123 is not the octal 83."""
+    import yaml
+
+    try:
+        loader = yaml.SafeLoader(path.read_bytes())
+        root = loader.get_single_node()
+        if root is not None and not isinstance(root, yaml.MappingNode):
+            raise ValueError(f"{path} has no keys; expected lines such as `port: 8000`")
+        seen = set()
+        for key, node in root.value if root else ():
+            flag = "--" + str(key.value).replace("_", "-")
+            if flag in seen:
+                raise ValueError(f"{path}, line {key.start_mark.line + 1}: {key.value} comes twice")
+            seen.add(flag)
+            value = loader.construct_object(node, deep=True)
+            if isinstance(value, bool):
+                opposite = "--" + flag[5:] if flag.startswith("--no-") else "--no-" + flag[2:]
+                yield flag, [flag if value else opposite]
+            elif isinstance(value, dict):
+                yield flag, [f"{flag}={json.dumps(value, default=str)}"]
+            elif isinstance(value, list) and value:
+                yield flag, [f"{flag}={item.value}" for item in node.value]
+            elif flag == "--api-key" and not value and value != 0:  # It must not open the server.
+                yield flag, [f"{flag}="]
+            elif value is not None:
+                yield flag, [f"{flag}={node.value}"]
+    except yaml.MarkedYAMLError as error:  # Its own text quotes the line, which may hold a key.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ValueError(f"{path}, line {line}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"{path} is not YAML: {' '.join(str(error).split())}") from None
+
+
+def expanded(words: Sequence[str], parser: argparse.ArgumentParser) -> list[str]:
+    """Plain flags for `parser`, which reports what is wrong."""
+    finder = argparse.ArgumentParser(prog=parser.prog, add_help=False)
+    finder.add_argument("--config", type=Path, action="append", default=[])
+    try:
+        words = _undotted(words)
+        for path in reversed(finder.parse_known_args(words)[0].config):
+            given = {word.partition("=")[0] for word in words}
+            stored = [each for flag, each in _flags_in(path) if flag not in given]
+            words = [*_undotted([word for each in stored for word in each]), *words]
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    return words

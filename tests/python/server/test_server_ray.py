@@ -1,0 +1,153 @@
+"""Replicas on a Ray cluster of two nodes, both on this machine's loopback."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from servers import eventually, save_chat_model
+
+from fulmen.ray.affinity import session_of
+from fulmen.ray.cluster import place
+from fulmen.server.settings import Launch
+
+CLUSTER = """
+import sys
+from ray.cluster_utils import Cluster
+cluster = Cluster()
+for _ in range(2):
+    cluster.add_node(num_cpus=0, object_store_memory=80 * 2**20, include_dashboard=False)
+print("address", cluster.address, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def test_a_conversation_keeps_its_name_from_turn_to_turn():
+    first = {"system": "billing 1", "messages": [user([{"text": "Hi", "cache_control": {}}])]}
+    later = {"messages": [{"role": "system", "content": "2"}, user("Hi"), user("More")]}
+    assert session_of(first) == session_of(later) == session_of({"input": "Hi"})
+    assert session_of({"messages": [user("Ho")]}) != session_of(later)
+    assert session_of({"prompt": "a" * 2000}) == session_of({"prompt": ["a" * 3000]})
+    assert session_of({"messages": [5], "prompt": 5}) is None
+
+
+def test_each_gpu_or_group_of_ranks_gets_a_replica():
+    def placed(gpus, count=None, **options):
+        return place([{"GPU": each} for each in gpus], Launch(None, "", options), count)
+
+    assert placed([8, 3, 0]) == (11, 1)
+    assert placed([8, 3, 0], tensor_parallel_size=2) == (5, 2)
+    assert placed([8, 3], 4) == (4, 1)
+    assert placed([8, 3], device="cpu") == placed([0, 0]) == (2, 0)
+    with pytest.raises(ValueError, match="needs 4 GPUs on one node, and the most is 3"):
+        placed([3, 3], tensor_parallel_size=4)
+
+
+@pytest.fixture
+def environment(tmp_path):
+    """Keeps Ray from reaching out: it would find its own address by an outside one, ask for a
+    cloud's metadata if it had no config, and report even that its reports are off."""
+    pytest.importorskip("ray.serve")
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("{}")
+    return os.environ | {
+        "HOME": str(tmp_path),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "none",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+
+
+@contextlib.contextmanager
+def running(*argv, **options):
+    with subprocess.Popen([sys.executable, *map(str, argv)], text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            if process.stdin is None:
+                process.terminate()
+
+
+def servers_below(pid):
+    files = Path(f"/proc/{pid}/task").glob("*/children")
+    found = {}
+    for child in [child for file in files for child in file.read_text().split()]:
+        if b"fulmen.server.lifecycle" in Path(f"/proc/{child}/cmdline").read_bytes():
+            found[int(child)] = int(pid)
+        found |= servers_below(child)
+    return found
+
+
+@pytest.mark.heavy
+def test_conversations_stay_on_their_replicas_and_a_killed_one_comes_back(environment, tmp_path):
+    folder = save_chat_model(tmp_path / "model", context=2**17)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    client = openai.OpenAI(
+        base_url=f"http://127.0.0.1:{port}/v1",
+        api_key="sesame",
+        max_retries=0,
+        http_client=openai.DefaultHttpxClient(trust_env=False),
+    )
+
+    def chat(messages, **options):
+        return client.chat.completions.create(model="tiny", messages=messages, **options)
+
+    def running_by_replica():
+        families = text_string_to_metric_families(client.get(metrics_url, cast_to=str))
+        (family,) = (each for each in families if each.name == "fulmen_num_requests_running")
+        return [sample.value for sample in family.samples]
+
+    metrics_url, log = f"http://127.0.0.1:{port}/metrics", tmp_path / "log"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with contextlib.ExitStack() as stack:
+        cluster = stack.enter_context(running("-c", CLUSTER, env=environment, **pipes))
+        address = next(line for line in cluster.stdout if line.startswith("address")).split()[1]
+        assert address.startswith("127.0.0.1:")
+        flags = [f"--ray={address}", f"--port={port}", "--served-model-name=tiny", "--device=cpu"]
+        flags += ["--api-key=sesame", "--num-gpu-blocks-override=8192", "--shutdown-timeout=1"]
+        output = dict.fromkeys(("stdout", "stderr"), stack.enter_context(log.open("w")))
+        argv = ["-m", "fulmen", "serve", folder, *flags]
+        command = stack.enter_context(running(*argv, env=environment, **output))
+        eventually(lambda: "on port" in log.read_text() or command.poll() is not None, 400)
+        assert command.poll() is None, log.read_text()
+
+        with pytest.raises(openai.AuthenticationError):
+            client.with_options(api_key="open").models.list()
+        for i in range(6):
+            messages = [user(f"{i}: a first message that fills some pages of the cache")]
+            chat(messages, max_tokens=1)
+            messages += [{"role": "assistant", "content": "Yes"}, user("And then?")]
+            assert chat(messages, max_tokens=1).usage.prompt_tokens_details.cached_tokens >= 48
+
+        endless = {"max_tokens": 100_000, "stream": True, "extra_body": {"ignore_eos": True}}
+        streams = []
+        while not all(running_by_replica()):
+            streams.append(stack.enter_context(chat([user(str(len(streams)))], **endless)))
+        counts, actors = running_by_replica(), servers_below(cluster.pid)
+        assert len(counts) == len(actors) == 2
+        victim, actor = actors.popitem()
+        os.kill(actor, signal.SIGKILL)
+        eventually(lambda: len(running_by_replica()) == 1)
+        (survivors,) = running_by_replica()
+        assert survivors in counts
+        assert chat([user("Anyone?")], max_tokens=1).usage.completion_tokens == 1
+        for stream in streams:
+            stream.close()
+        eventually(lambda: running_by_replica() == [0, 0], 200)
+        assert len(servers_below(cluster.pid).keys() - {victim}) == 2
+        command.terminate()
+        assert command.wait(100) == 0
+        eventually(lambda: not servers_below(cluster.pid))
