@@ -7,19 +7,28 @@
 #include "fulmen/dtype.h"
 #include "fulmen_head_dims.h"
 #include "kernels/cuda/attention/score_mod/score_class.h"
+#include "runtime/cuda/kernel_subset.h"
 
 namespace fulmen::kernels::cuda {
 
 /// Calls visit<T, D>() with the smallest built head dim D that is enough.
 template <int... kHeadDims, typename Visit>
 void with_kernel(DType dtype, int head_dim, const Visit& visit) {
-  const auto with_type = [&]<typename T>() {
-    (void)((head_dim <= kHeadDims && (visit.template operator()<T, kHeadDims>(), true)) || ...);
+  const auto with_pair = [&]<typename T, DType kDType, int kHeadDim>() {
+    if constexpr (is_built(kDType, kHeadDim)) {
+      visit.template operator()<T, kHeadDim>();
+    } else {
+      refuse_left_out(kDType, kHeadDim);
+    }
+    return true;
+  };
+  const auto with_type = [&]<typename T, DType kDType>() {
+    (void)((head_dim <= kHeadDims && with_pair.template operator()<T, kDType, kHeadDims>()) || ...);
   };
   if (dtype == DType::kFloat16) {
-    with_type.template operator()<__half>();
+    with_type.template operator()<__half, DType::kFloat16>();
   } else {
-    with_type.template operator()<__nv_bfloat16>();
+    with_type.template operator()<__nv_bfloat16, DType::kBFloat16>();
   }
 }
 
