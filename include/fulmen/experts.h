@@ -25,8 +25,8 @@ struct GroupedGemmOptions {
 /// Writes activation(a b[e] + bias[e]) to the rows of group e.
 ///
 /// `a` is [T, K] in any float dtype, `b` is [E, K, N], and `out` is [T, N]. `group_ends` is int32
-/// [E] and never falls: group e has the rows from the end before it to its own. Rows past the last
-/// end get zeros.
+/// [E] and non-decreasing: group e has the rows from the end before it to its own. Rows past the
+/// last end get zeros.
 void grouped_gemm(const TensorView& a, const TensorView& b, const TensorView& group_ends,
                   const TensorView& out, const GroupedGemmOptions& options = {},
                   const Context& context = {});
@@ -35,6 +35,14 @@ void grouped_gemm(const TensorView& a, const TensorView& b, const TensorView& gr
 void grouped_gemm(const TensorView& a, const Weight& b, const TensorView& group_ends,
                   const TensorView& out, const GroupedGemmOptions& options = {},
                   const Context& context = {});
+
+/// Writes a[rows of e]^T b[rows of e] to out[e], which is the gradient of a grouped GEMM's weight.
+///
+/// `a` is [T, M] and `b` is [T, N], of one float dtype, and `out` is [E, M, N] in any. An empty
+/// group gets zeros. Rows outside a group never reach it, even if they hold NaN.
+void grouped_outer_product(const TensorView& a, const TensorView& b, const TensorView& group_ends,
+                           const TensorView& out, Backend backend = Backend::kAuto,
+                           const Context& context = {});
 
 struct ExpertsOptions {
   /// The experts for each token: 1 to 32. Of equal logits, the lower expert wins.

@@ -4,7 +4,7 @@
 //   fp32         fp32           any float
 //   fp16, bf16   a's dtype      any float
 //   e4m3         e4m3           any float
-//   int8         int8           any float; or int32, exact, with nothing but the GEMM
+//   int8         int8           any float; or int32, exact, with no epilogue
 //   any float    e4m3 or int8   any float
 //   any float    4 bits         any float; not for `gemm`
 //
@@ -24,10 +24,13 @@
 
 namespace fulmen {
 
-/// kSwiglu gives silu(column j) * (column N / 2 + j), so its result has N / 2 columns.
-enum class Activation : std::uint8_t { kNone, kGelu, kGeluTanh, kSilu, kSwiglu };
+/// kSwiglu gives silu(column j) * (column N / 2 + j), and kGeglu the same with gelu_tanh.
+enum class Activation : std::uint8_t { kNone, kGelu, kGeluTanh, kSilu, kSwiglu, kGeglu };
 
-/// From "gelu", "gelu_tanh", "silu" or "swiglu". Throws for any other name.
+/// Whether the result has N / 2 columns.
+constexpr bool is_gated(Activation activation) { return activation >= Activation::kSwiglu; }
+
+/// From "gelu", "gelu_tanh", "silu", "swiglu" or "geglu". Throws for any other name.
 Activation activation_named(std::string_view name);
 
 /// Multiplies the stored values of an 8-bit operand: a number, or an fp32 tensor.
@@ -35,7 +38,7 @@ Activation activation_named(std::string_view name);
 ///   one scale for            of a [M, K]          of b [K, N]
 ///   the tensor               one element          one element
 ///   a row or column          [M] or [M, 1]        [N] or [1, N]
-///   128 elements of one         [M, K / 128]         [K / 128, N]
+///   128 along K of one       [M, K / 128]         [K / 128, N]
 ///   a block of 128 x 128     [M / 128, K / 128]   [K / 128, N / 128]
 ///
 /// Divisions round up. A scale with two dimensions may have the batch before them.

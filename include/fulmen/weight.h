@@ -10,6 +10,8 @@
 
 namespace fulmen {
 
+enum class WeightFormat : std::uint8_t { kFp8, kInt8, kMxfp4, kNvfp4 };
+
 /// [N, K], or [E, N, K] for E groups. An element is its value times all of its scales.
 ///
 ///   format   values             scales, fp32                      block_scales
@@ -24,9 +26,9 @@ struct Weight {
   TensorView values;
   std::optional<TensorView> scales = std::nullopt;
   std::optional<TensorView> block_scales = std::nullopt;
+  /// When absent, it is the format of the table whose dtypes the tensors have.
+  std::optional<WeightFormat> format = std::nullopt;
 };
-
-enum class WeightFormat : std::uint8_t { kFp8, kInt8, kMxfp4, kNvfp4 };
 
 /// From and to "fp8", "int8", "mxfp4" or "nvfp4". Throws for any other name.
 WeightFormat weight_format_named(std::string_view name);

@@ -9,7 +9,6 @@
 #include "kernels/params/routing.h"
 #include "kernels/params/sampling.h"
 #include "kernels/params/score_mod.h"
-#include "kernels/params/weight_gemm.h"
 
 namespace fulmen::kernels::cpu {
 
@@ -26,9 +25,7 @@ void append_kv(const AppendParams& params, int threads, int value_dim = 0);
 void merge(const MergeParams& params, int threads);
 void merge_backward(const MergeBackwardParams& params, int threads);
 void gemm(const GemmParams& params, int threads);
-void weight_gemm(const WeightGemmParams& params, int threads);
 void quantize(const QuantizeParams& params, int threads);
-void quantize_fp4(const QuantizeFp4Params& params, int threads);
 void route(const Routing& routing, int threads);
 void combine(const CombineParams& params, int threads);
 void embedding(const EmbeddingParams& params, int threads);

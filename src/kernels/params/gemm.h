@@ -1,4 +1,5 @@
-// The contract between the operations and the GEMM kernels of every backend.
+// The contract between the operations and the GEMM kernels of every backend: dense, with a
+// quantised weight, or grouped.
 //
 // The operations have checked every shape and dtype.
 #pragma once
@@ -6,7 +7,10 @@
 #include <cstdint>
 
 #include "fulmen/dtype.h"
+#include "kernels/params/attention.h"
 #include "kernels/portable.h"
+#include "kernels/sequence.h"
+#include "kernels/weight_format.h"
 
 namespace fulmen::kernels {
 
@@ -24,7 +28,7 @@ struct Matrix {
   }
 };
 
-/// The side of a block that shares one scale.
+/// The side of a block that shares one fp32 scale.
 inline constexpr int kScaleBlock = 128;
 
 /// What multiplies an operand's stored elements: `values` if present, else `value`.
@@ -33,9 +37,10 @@ struct OperandScale {
   float value = 1.0F;
   std::int64_t batch_stride = 0;
   std::int64_t row_stride = 0;  ///< 0 when all rows share a scale.
-  std::int64_t k_stride = 0;    ///< Between blocks of kScaleBlock elements; 0 when they share one.
+  std::int64_t k_stride = 0;    ///< Between blocks of kScaleBlock along K; 0 when they share one.
   bool blocked_rows = false;    ///< Whether row_stride steps over kScaleBlock rows, or over one.
 
+  [[nodiscard]] FULMEN_HOST_DEVICE bool is_set() const { return values != nullptr || value != 1; }
   [[nodiscard]] FULMEN_HOST_DEVICE bool varies_along_k() const {
     return values != nullptr && k_stride != 0;
   }
@@ -46,31 +51,55 @@ struct OperandScale {
   }
 };
 
-enum class Activation : std::uint8_t { kNone, kGelu, kGeluTanh, kSilu, kSwiglu };
+/// The last two are gated: column j of the result is silu or gelu_tanh of column j, the gate, times
+/// column n / 2 + j, the up projection.
+enum class Activation : std::uint8_t { kNone, kGelu, kGeluTanh, kSilu, kSwiglu, kGeglu };
 
-/// out = activation(alpha a b^T + bias) + beta c. Both operands have the summed axis as their
-/// columns, whichever way they lie in memory.
+FULMEN_HOST_DEVICE constexpr bool is_gated(Activation activation) {
+  return activation >= Activation::kSwiglu;
+}
+
+/// SwiGLU as g sigmoid(slope g) (u + offset), where g is at most `limit` and u lies within it. That
+/// is plain SwiGLU of gate_of(g) and up_of(u).
+struct Gate {
+  float slope = 1;
+  float limit = 0;  ///< 0 is none.
+  float offset = 0;
+  float inverse_slope = 1 / slope;
+
+  [[nodiscard]] FULMEN_HOST_DEVICE bool is_plain() const {
+    return slope == 1 && limit == 0 && offset == 0;
+  }
+  [[nodiscard]] FULMEN_HOST_DEVICE float gate_of(float g) const {
+    return slope * (limit > 0 ? min(g, limit) : g);
+  }
+  [[nodiscard]] FULMEN_HOST_DEVICE float up_of(float u) const {
+    return ((limit > 0 ? clamped(u, -limit, limit) : u) + offset) * inverse_slope;
+  }
+};
+
+/// out = activation(alpha a b^T + bias) + beta c. Both operands have K as their columns, whichever
+/// way they lie in memory.
 ///
-///   a            b                   out
-///   fp32         fp32                any float
-///   fp16, bf16   a's dtype           any float
-///   e4m3         e4m3                any float
-///   int8         int8                any float; or int32, with nothing but the GEMM
-///   any float    e4m3 or int8        any float
+///   a            b                     out
+///   fp32         fp32                  any float
+///   fp16, bf16   a's dtype             any float
+///   e4m3         e4m3                  any float
+///   int8         int8                  any float; or int32, with no epilogue
+///   any float    e4m3, int8 or packed  any float
 ///
-/// "Any float" is fp32, fp16 or bf16, and holds for `bias` and `c` too. Only 8-bit operands have
-/// scales. `out` has at least one element, and k may be 0.
+/// "Any float" is fp32, fp16 or bf16, and holds for `bias` and `c` too. Only quantised operands
+/// have scales. `out` has at least one element, and k may be 0.
 struct GemmParams {
   int batch = 1;
   int m = 0;
-  int n = 0;  ///< Rows of b. With kSwiglu, out and c have n / 2 columns.
+  int n = 0;  ///< Rows of b. When gated, out and c have n / 2 columns.
   int k = 0;
   Matrix a;  ///< [batch, m, k]
-  Matrix b;  ///< [batch, n, k]
+  Matrix b;  ///< [batch, n, k / format.packing]
   OperandScale a_scale, b_scale;
   float alpha = 1.0F;
   Matrix bias;  ///< [n], along its columns.
-  /// kSwiglu gives silu(column j) * (column n / 2 + j).
   Activation activation = Activation::kNone;
   float beta = 0.0F;
   Matrix c;  ///< Absent when beta is 0. It may be the same memory as `out`, with the same strides.
@@ -79,19 +108,61 @@ struct GemmParams {
   /// A row's bits depend on nothing but that row, the other operands, n and k.
   bool batch_invariant = false;
 
-  [[nodiscard]] FULMEN_HOST_DEVICE int out_columns() const {
-    return activation == Activation::kSwiglu ? n / 2 : n;
+  /// Of b. If it is packed, K has stride 1 and the batch is 1.
+  FormatTraits format;
+  Matrix block_scales;  ///< [n, k / format.group]
+
+  // Groups along M. `a` is a float and the batch is 1; the batch axis of b, its scales and the bias
+  // counts the groups.
+  int groups = 1;
+  IndexList ends;     ///< Where each group's rows end. Rows past the last get zeros.
+  IndexList sources;  ///< If present, row i of the GEMM is this row of `a`.
+  Gate gate;
+
+  /// Groups along K: matrix i of the batch sums from the end before it to its own. Both operands
+  /// are floats with no batch stride, and there is no epilogue.
+  IndexList k_ends;
+
+  [[nodiscard]] FULMEN_HOST_DEVICE bool is_gated() const { return kernels::is_gated(activation); }
+  [[nodiscard]] FULMEN_HOST_DEVICE int out_columns() const { return is_gated() ? n / 2 : n; }
+  [[nodiscard]] FULMEN_HOST_DEVICE bool is_packed() const { return format.packing > 1; }
+  [[nodiscard]] FULMEN_HOST_DEVICE bool is_grouped() const { return ends.data != nullptr; }
+  [[nodiscard]] FULMEN_HOST_DEVICE bool is_k_grouped() const { return k_ends.data != nullptr; }
+  /// As in a decode step, where reading the weights is all that counts.
+  [[nodiscard]] bool has_small_groups() const {
+    return is_grouped() && m <= std::int64_t{8} * groups;
+  }
+  /// Then a kernel applies both operands' scales to each block of K, and not in the epilogue.
+  [[nodiscard]] FULMEN_HOST_DEVICE bool has_k_scales() const {
+    return a_scale.varies_along_k() || b_scale.varies_along_k();
+  }
+
+  [[nodiscard]] FULMEN_HOST_DEVICE int source_of(int row) const {
+    return sources.data != nullptr ? sources[row] : row;
+  }
+  /// Within the rows, whatever `ends` holds. One more group has the rows that are left.
+  [[nodiscard]] FULMEN_HOST_DEVICE int end_of(int group) const {
+    return is_grouped() && group < groups ? clamped(ends[group], 0, m) : m;
+  }
+  /// What this matrix of the batch sums over: within K, whatever `k_ends` holds.
+  [[nodiscard]] FULMEN_HOST_DEVICE Range k_range(int index) const {
+    if (!is_k_grouped()) return {0, k};
+    const int begin = index == 0 ? 0 : clamped(k_ends[index - 1], 0, k);
+    return {begin, clamped(k_ends[index], begin, k)};
   }
 };
 
-/// Rounds each row of `source` to e4m3 or int8 so that its largest magnitude becomes the largest
-/// value, 448 or 127. A row of zeros gets the scale 1. `source` has at least one row.
+/// Rounds each row of `source` to a format, with a scale that takes its largest magnitude to the
+/// format's largest. A row of zeros gets the scale 1. `source` has at least one row, of whole
+/// groups.
 struct QuantizeParams {
   int rows = 0;
   int columns = 0;
   Matrix source;  ///< Any float.
   Matrix target;
   float* scales = nullptr;  ///< [rows], contiguous.
+  FormatTraits format = {};
+  Matrix block_scales = {};
 };
 
 }  // namespace fulmen::kernels

@@ -143,6 +143,8 @@ kernels::Activation kernel_activation(const Checks& check, Activation activation
       return kernels::Activation::kSilu;
     case Activation::kSwiglu:
       return kernels::Activation::kSwiglu;
+    case Activation::kGeglu:
+      return kernels::Activation::kGeglu;
   }
   check.bad_value("activation is ", static_cast<int>(activation), "; expected an Activation");
 }
@@ -150,10 +152,11 @@ kernels::Activation kernel_activation(const Checks& check, Activation activation
 void set_result(const Checks& check, const TensorView& view, const GemmOperand& a,
                 const GemmOperand& b, Activation activation, GemmParams& params) {
   params.activation = kernel_activation(check, activation);
-  const bool gated = activation == Activation::kSwiglu;
+  const bool gated = params.is_gated();
   if (gated && params.n % 2 != 0) {
     check.bad_value(b.tensor.name, " has shape ", shape_of(b.tensor.view),
-                    "; expected an even N for swiglu");
+                    "; expected an even N for ",
+                    activation == Activation::kSwiglu ? "swiglu" : "geglu");
   }
   const Argument out{"out", view};
   check.output(out);
@@ -203,8 +206,7 @@ void set_addend(const Checks& check, Argument c, float beta, const TensorView& o
 
 void check_exact_result(const Checks& check, const GemmParams& params) {
   if (params.out.dtype != DType::kInt32) return;
-  const auto scales = [](const OperandScale& s) { return s.values != nullptr || s.value != 1; };
-  if (scales(params.a_scale) || scales(params.b_scale) || params.alpha != 1 || params.beta != 0 ||
+  if (params.a_scale.is_set() || params.b_scale.is_set() || params.alpha != 1 || params.beta != 0 ||
       params.bias.data != nullptr || params.activation != kernels::Activation::kNone) {
     check.fail(Error::Kind::kType,
                "out has dtype int32, which holds only the bare product; expected float16, bfloat16 "
@@ -261,7 +263,7 @@ GemmParams linear_params(const Checks& check, Argument x, Argument weight, const
 }
 
 void fold_batch_into_rows(GemmParams& params) {
-  if (params.batch == 1 || params.b.batch_stride != 0 || params.b_scale.batch_stride != 0 ||
+  if (params.batch <= 1 || params.b.batch_stride != 0 || params.b_scale.batch_stride != 0 ||
       params.a_scale.blocked_rows || std::int64_t{params.batch} * params.m > kernels::kMaxExtent) {
     return;
   }

@@ -7,33 +7,41 @@
 #include <utility>
 
 #include "kernels/cpu/cpu.h"
-#include "kernels/cuda/gemm/weights.h"
+#include "kernels/cuda/moe/routing.h"
 #include "ops/attention/problem.h"
 #include "ops/environment.h"
+#include "ops/gemm/checked_weight.h"
 #include "ops/gemm/problem.h"
-#include "ops/gemm/weight_problem.h"
+#include "ops/gemm/run.h"
 #include "ops/host_copies.h"
 #include "runtime/build.h"
 
 namespace fulmen {
 namespace {
 
-using kernels::WeightGemmParams;
+using kernels::GemmParams;
 using ops::Argument;
 using ops::CheckedWeight;
 using ops::Checks;
 
 constexpr const char* kGroupedGemm = "grouped_gemm";
 
-void check_ends(const Checks& check, const WeightGemmParams& params, const Context& context) {
+kernels::IndexList group_ends_of(const Checks& check, const TensorView& view, std::int64_t groups,
+                                 const char* meaning) {
+  const kernels::IndexList ends = ops::index_list(check, {"group_ends", view}, "[E]");
+  check.shape({"group_ends", view}, {groups}, meaning);
+  return ends;
+}
+
+void check_ends(const Checks& check, kernels::IndexList ends, int groups, int rows,
+                const Context& context) {
   ops::HostCopies host(check, context);
   if (!host.can_read()) return;
-  kernels::IndexList ends = params.ends;
-  host.bring(ends.data, {{params.groups, ends.stride}});
-  for (int group = 0, before = 0; group < params.groups; before = ends[group++]) {
-    if (ends[group] >= before && ends[group] <= params.m) continue;
-    check.bad_value("group_ends[", group, "] is ", ends[group], "; expected ", before, " to ",
-                    params.m, ", between the end before it and the rows of a");
+  host.bring(ends.data, {{groups, ends.stride}});
+  for (int group = 0, before = 0; group < groups; before = ends[group++]) {
+    if (ends[group] >= before && ends[group] <= rows) continue;
+    check.bad_value("group_ends[", group, "] is ", ends[group], "; expected ", before, " to ", rows,
+                    ", between the end before it and the rows of a");
   }
 }
 
@@ -133,19 +141,45 @@ void grouped_gemm(const TensorView& a, const Weight& b, const TensorView& group_
                   const TensorView& out, const GroupedGemmOptions& options,
                   const Context& context) {
   const Checks check(kGroupedGemm, {"a", a});
-  WeightGemmParams params = ops::grouped_params(check, {"a", a}, CheckedWeight(check, "b", b, 3),
-                                                "bias", options.bias, options.activation, out);
+  GemmParams params = ops::grouped_params(check, {"a", a}, CheckedWeight(check, "b", b, 3), "bias",
+                                          options.bias, options.activation, out);
   params.batch_invariant = options.batch_invariant;
-  params.ends = ops::index_list(check, {"group_ends", group_ends}, "[E]");
-  check.shape({"group_ends", group_ends}, {params.groups}, "one for each group of b");
-  const ops::OptionalGpuCall call(check, options.backend, context);
-  check_ends(check, params, context);
-  if constexpr (runtime::kBuild.cuda) {
-    if (call.uses_hopper(params)) {
-      params.counter = reinterpret_cast<int*>(call.get()->workspace(sizeof(int)));
-    }
-  }
-  ops::run_weight_gemm(check, params, call, context);
+  params.ends = group_ends_of(check, group_ends, params.groups, "one for each group of b");
+  const ops::GemmCall call(check, options.backend, context);
+  check_ends(check, params.ends, params.groups, params.m, context);
+  call.run(params, ops::RightOperand::kWeight);
+}
+
+void grouped_outer_product(const TensorView& a, const TensorView& b, const TensorView& group_ends,
+                           const TensorView& out, Backend backend, const Context& context) {
+  const Argument left{"a", a};
+  const Argument right{"b", b};
+  const Argument result{"out", out};
+  const Checks check("grouped_outer_product", left);
+  check.input(left);
+  check.floating(left);
+  check.rank(left, 2, "[T, M]");
+  check.input(right);
+  check.same_dtype(right, left);
+  check.rank(right, 2, "[T, N]");
+  check.shape(right, {a.shape[0], b.shape[1]}, "the rows of a by any columns");
+  check.output(result);
+  check.floating(result);
+  check.rank(result, 3, "[E, M, N]");
+  check.shape(result, {out.shape[0], a.shape[1], b.shape[1]}, "[E, M, N]");
+
+  GemmParams params;
+  params.batch = static_cast<int>(out.shape[0]);
+  params.m = static_cast<int>(a.shape[1]);
+  params.n = static_cast<int>(b.shape[1]);
+  params.k = static_cast<int>(a.shape[0]);
+  params.a = {a.data, 0, a.strides[1], a.strides[0], a.dtype};
+  params.b = {b.data, 0, b.strides[1], b.strides[0], b.dtype};
+  params.out = ops::matrix_of(out);
+  params.k_ends = group_ends_of(check, group_ends, params.batch, "one for each matrix of out");
+  const ops::GemmCall call(check, backend, context);
+  check_ends(check, params.k_ends, params.batch, params.k, context);
+  call.run(params, ops::RightOperand::kWeight);
 }
 
 void mixture_of_experts(const TensorView& x, const TensorView& router_logits, const Weight& up,
@@ -168,44 +202,42 @@ void mixture_of_experts(const TensorView& x, const TensorView& router_logits, co
   kernels::Routing routing =
       routing_of(check, {"router_logits", router_logits}, x.shape[0], experts, options);
 
-  const ops::OptionalGpuCall call(check, options.backend, context);
-  const LayerMemory memory(routing, x, width, call.get());
+  const ops::GemmCall call(check, options.backend, context);
+  const LayerMemory memory(routing, x, width, call.gpu());
   TensorView gathered = x;
   gathered.shape[0] = memory.inner().shape[0];
-  WeightGemmParams gates =
-      ops::grouped_params(check, {"x", gathered}, first, "up_bias", options.up_bias,
-                          Activation::kSwiglu, memory.inner());
-  WeightGemmParams sums =
-      ops::grouped_params(check, {"x", memory.inner()}, second, "down_bias", options.down_bias,
-                          Activation::kNone, memory.results());
+  GemmParams gates = ops::grouped_params(check, {"x", gathered}, first, "up_bias", options.up_bias,
+                                         Activation::kSwiglu, memory.inner());
+  GemmParams sums = ops::grouped_params(check, {"x", memory.inner()}, second, "down_bias",
+                                        options.down_bias, Activation::kNone, memory.results());
   gates.gate = gate_of(check, options);
   gates.sources = {routing.sources};
   gates.ends = sums.ends = {routing.ends};
-  gates.counter = sums.counter = memory.counter();
+
   gates.batch_invariant = sums.batch_invariant = options.batch_invariant;
   if (ops::is_empty(x)) return;
 
   const kernels::CombineParams combination{routing, sums.n, sums.out, ops::matrix_of(out)};
   const auto multiply = [&] {
-    ops::run_weight_gemm(check, gates, call, context);
-    ops::run_weight_gemm(check, sums, call, context);
+    call.run(gates, ops::RightOperand::kWeight, memory.counter());
+    call.run(sums, ops::RightOperand::kWeight, memory.counter());
   };
-  if (call.get() == nullptr) {
+  if (call.gpu() == nullptr) {
     kernels::cpu::route(routing, ops::cpu_threads(check, context));
     multiply();
     kernels::cpu::combine(combination, ops::cpu_threads(check, context));
   } else if constexpr (runtime::kBuild.cuda) {
-    kernels::cuda::route(routing, call.get()->launch());
+    kernels::cuda::route(routing, call.gpu()->launch());
     // TMA can't gather. The rows lie meanwhile where the second GEMM will write.
-    WeightGemmParams on_copies = gates;
+    GemmParams on_copies = gates;
     on_copies.a = sums.out;
     on_copies.sources = {};
-    if (call.uses_hopper(on_copies)) {
-      kernels::cuda::gather(routing, gates.a, on_copies.a, gates.k, call.get()->launch());
+    if (call.plan(on_copies).kernel != ops::GemmKernel::kGemv) {
+      kernels::cuda::gather(routing, gates.a, on_copies.a, gates.k, call.gpu()->launch());
       gates = on_copies;
     }
     multiply();
-    kernels::cuda::combine(combination, call.get()->launch());
+    kernels::cuda::combine(combination, call.gpu()->launch());
   }
 }
 

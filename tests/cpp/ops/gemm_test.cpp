@@ -6,8 +6,8 @@
 #include <utility>
 
 #include "cpp/ops/host_tensor.h"
-#include "ops/gemm/gpu.h"
 #include "ops/gemm/problem.h"
+#include "ops/gemm/run.h"
 
 namespace fulmen::ops_test {
 namespace {

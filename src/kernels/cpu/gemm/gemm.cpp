@@ -1,4 +1,4 @@
-// GEMMs: cuts them into tasks (gemm_task.h), and shares those among the threads.
+// GEMMs: cuts them into tasks (task.h), and shares those among the threads.
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
@@ -13,7 +13,7 @@ namespace fulmen::kernels::cpu {
 namespace {
 
 struct PlannedGemm {
-  WeightGemmParams params;
+  GemmParams params;
   GemmPlan plan;
 
   [[nodiscard]] std::int64_t row_blocks() const { return ceil_div(params.m, plan.rows); }
@@ -35,12 +35,12 @@ struct PlannedGemm {
   }
 };
 
-void move_to(Matrix& matrix, int batch, int row) {
-  if (matrix.data != nullptr) matrix.data = elements_at(matrix, batch, row, {}).data;
+void move_to(Matrix& matrix, int batch, int row, int column = 0) {
+  if (matrix.data != nullptr) matrix.data = elements_at(matrix, batch, row, {column, column}).data;
 }
 
-/// One group, as a GEMM of its own. The rows that are left over have no elements, and so give 0.
-WeightGemmParams gemm_of_group(WeightGemmParams params, int group, Range rows) {
+/// One group, as a GEMM of its own. The rows that are left over have no K, and so give 0.
+GemmParams gemm_of_group(GemmParams params, int group, Range rows) {
   params.m = rows.size();
   move_to(params.out, 0, rows.begin);
   move_to(params.c, 0, rows.begin);
@@ -61,13 +61,21 @@ WeightGemmParams gemm_of_group(WeightGemmParams params, int group, Range rows) {
   return params;
 }
 
-}  // namespace
+GemmParams gemm_of_k_group(GemmParams params, int group) {
+  const Range ks = params.k_range(group);
+  params.batch = 1;
+  params.k = ks.size();
+  move_to(params.a, 0, 0, ks.begin);
+  move_to(params.b, 0, 0, ks.begin);
+  move_to(params.out, group, 0);
+  return params;
+}
 
-void gemm(const GemmParams& params, int threads) {
+void run_dense(const GemmParams& params, int threads) {
   const Isa& isa = current_isa();
-  const PlannedGemm product{{params}, plan_gemm(params, threads)};
-  const GemmPlan& plan = product.plan;
-  const std::int64_t tasks = product.tasks();
+  const PlannedGemm planned{params, plan_gemm(params, threads)};
+  const GemmPlan& plan = planned.plan;
+  const std::int64_t tasks = planned.tasks();
 
   std::optional<BlockProducts> blocks;
   int last_threads = plan.threads;
@@ -75,33 +83,47 @@ void gemm(const GemmParams& params, int threads) {
     const int count = ceil_div(params.k, plan.depth);
     blocks.emplace(params, count);
     parallel_for(count * tasks, plan.threads, [&](std::int64_t index) {
-      product.task(isa, index % tasks).multiply_block(static_cast<int>(index / tasks), *blocks);
+      planned.task(isa, index % tasks).multiply_block(static_cast<int>(index / tasks), *blocks);
     });
     last_threads = useful_threads(kCostPerElement * count * params.m * params.n, threads);
   }
   parallel_for(params.batch * tasks, last_threads, [&](std::int64_t index) {
-    product.task(isa, index).run(blocks ? &*blocks : nullptr);
+    planned.task(isa, index).run(blocks ? &*blocks : nullptr);
   });
 }
 
-void weight_gemm(const WeightGemmParams& params, int threads) {
+/// The tasks of all groups share the threads.
+void run_groups(const GemmParams& params, int threads) {
   const Isa& isa = current_isa();
-  std::vector<PlannedGemm> products;
+  std::vector<PlannedGemm> gemms;
   std::vector<std::int64_t> first_tasks{0};
   int wanted_threads = 0;
-  for (int group = 0, begin = 0; begin < params.m; ++group) {
-    const Range rows{begin, params.end_of(group)};
-    if (rows.empty()) continue;
-    const WeightGemmParams own = gemm_of_group(params, group, rows);
-    products.push_back({own, plan_gemm(own, threads)});
-    first_tasks.push_back(first_tasks.back() + products.back().tasks());
-    wanted_threads += products.back().plan.threads;
-    begin = rows.end;
+  const auto add = [&](const GemmParams& own) {
+    gemms.push_back({own, plan_gemm(own, threads)});
+    first_tasks.push_back(first_tasks.back() + gemms.back().tasks());
+    wanted_threads += gemms.back().plan.threads;
+  };
+  if (params.is_k_grouped()) {
+    for (int group = 0; group < params.batch; ++group) add(gemm_of_k_group(params, group));
+  } else {
+    for (int group = 0, begin = 0; begin < params.m; ++group) {
+      const Range rows{begin, params.end_of(group)};
+      if (rows.empty()) continue;
+      add(gemm_of_group(params, group, rows));
+      begin = rows.end;
+    }
   }
   parallel_for(first_tasks.back(), min(wanted_threads, threads), [&](std::int64_t index) {
     const auto first = std::ranges::upper_bound(first_tasks, index) - 1;
-    products[first - first_tasks.begin()].task(isa, index - *first).run(nullptr);
+    gemms[first - first_tasks.begin()].task(isa, index - *first).run(nullptr);
   });
+}
+
+}  // namespace
+
+void gemm(const GemmParams& params, int threads) {
+  if (params.is_grouped() || params.is_k_grouped()) return run_groups(params, threads);
+  run_dense(params, threads);
 }
 
 }  // namespace fulmen::kernels::cpu

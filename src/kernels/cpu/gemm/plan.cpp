@@ -51,7 +51,7 @@ bool should_split_k(const GemmParams& params, const GemmPlan& plan) {
 GemmPlan plan_gemm(const GemmParams& params, int threads) {
   GemmPlan plan = largest_task(way_for(params), params.m);
   if (params.a.dtype == DType::kInt8) plan.depth = min(plan.depth, kExactDepth);
-  if (params.a_scale.varies_along_k() || params.b_scale.varies_along_k()) {
+  if (params.has_k_scales()) {
     plan.depth = kScaleBlock;
   }
   constexpr double kRowsPerLoad = 8;  // Reading an element of b takes as long as so many rows do.

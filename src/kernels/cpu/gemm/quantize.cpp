@@ -21,7 +21,7 @@ float largest_magnitude(const float* values, int size) {
   return std::bit_cast<float>(largest);
 }
 
-void quantize_row(const Isa& isa, const QuantizeParams& params, int row, float* values) {
+void quantize_8bit_row(const Isa& isa, const QuantizeParams& params, int row, float* values) {
   const Range columns{0, params.columns};
   isa.load(elements_at(params.source, 0, row, columns), values);
   const float largest = largest_magnitude(values, params.columns);
@@ -32,8 +32,8 @@ void quantize_row(const Isa& isa, const QuantizeParams& params, int row, float* 
   params.scales[row] = scale;
 }
 
-void quantize_row(const Isa& isa, const QuantizeFp4Params& params, int row, float* values) {
-  const DType format = params.block_scales.dtype;
+void quantize_fp4_row(const Isa& isa, const QuantizeParams& params, int row, float* values) {
+  const DType format = params.format.scale_type;
   const int block = fp4::block_size(format);
   const auto byte_at = [row](const Matrix& matrix, int column) -> std::uint8_t& {
     return static_cast<std::uint8_t*>(matrix.data)[matrix.offset(0, row, column)];
@@ -48,11 +48,14 @@ void quantize_row(const Isa& isa, const QuantizeFp4Params& params, int row, floa
   params.scales[row] = scale;
 }
 
-template <typename Params>
-void quantize_rows(const Params& params, int threads) {
+}  // namespace
+
+void quantize(const QuantizeParams& params, int threads) {
   constexpr int kRowsPerTask = 16;
   const Isa& isa = current_isa();
   const double cost = kCostPerElement * params.rows * params.columns;
+  const auto quantize_row =
+      params.format.element == WeightElement::kE2m1 ? quantize_fp4_row : quantize_8bit_row;
   const auto run = [&](std::int64_t task) {
     [[maybe_unused]] const FlushDenormals mode;
     float* values = Scratch().tile(1, params.columns).data;
@@ -63,11 +66,5 @@ void quantize_rows(const Params& params, int threads) {
   };
   parallel_for(ceil_div(params.rows, kRowsPerTask), useful_threads(cost, threads), run);
 }
-
-}  // namespace
-
-void quantize(const QuantizeParams& params, int threads) { quantize_rows(params, threads); }
-
-void quantize_fp4(const QuantizeFp4Params& params, int threads) { quantize_rows(params, threads); }
 
 }  // namespace fulmen::kernels::cpu

@@ -15,8 +15,7 @@
 #include "kernels/cpu/matrix.h"
 #include "kernels/cpu/scratch.h"
 #include "kernels/cpu/simd/isa.h"
-#include "kernels/fp4.h"
-#include "kernels/params/weight_gemm.h"
+#include "kernels/params/gemm.h"
 
 namespace fulmen::kernels::cpu {
 
@@ -24,9 +23,7 @@ inline void fill_with_zeros(Tile tile, int rows) {
   std::fill_n(tile.data, rows * tile.stride, 0.0F);
 }
 
-inline int halves_of(const GemmParams& params) {
-  return params.activation == Activation::kSwiglu ? 2 : 1;
-}
+inline int halves_of(const GemmParams& params) { return params.is_gated() ? 2 : 1; }
 
 /// The GEMMs of all blocks of K, for a plan that splits the depth.
 class BlockProducts {
@@ -56,8 +53,8 @@ class BlockProducts {
 
 class GemmTask {
  public:
-  GemmTask(const Isa& isa, const WeightGemmParams& params, const GemmPlan& plan, int batch,
-           Range rows, Range columns)
+  GemmTask(const Isa& isa, const GemmParams& params, const GemmPlan& plan, int batch, Range rows,
+           Range columns)
       : isa_(isa),
         params_(params),
         plan_(plan),
@@ -66,7 +63,7 @@ class GemmTask {
         columns_(columns),
         halves_(halves_of(params)),
         exact_(params.out.dtype == DType::kInt32),
-        scales_blocks_(params.a_scale.varies_along_k() || params.b_scale.varies_along_k()) {
+        scales_blocks_(params.has_k_scales()) {
     const int depth = min(plan.depth, params.k);
     a_ = scratch_.tile(round_up(rows.size(), 4), depth);
     strip_ = scratch_.tile(isa.lanes, max(rows.size(), min(depth, kPackedDepth)));
@@ -77,7 +74,7 @@ class GemmTask {
     vectors_ = scratch_.tile(kVectorCount, columns.size());
     fill_with_zeros(vectors_, kVectorCount);
     if (plan.way == GemmWay::kPacked) panel_ = scratch_.tile(round_up(depth, 4), kPanelColumns);
-    if (params.has_4_bits()) unpacked_ = scratch_.tile(isa.lanes + kUnpackedRows, kDotTerms);
+    if (params.is_packed()) unpacked_ = scratch_.tile(isa.lanes + kUnpackedRows, kDotTerms);
     if (keeps_blocks_apart()) block_ = scratch_.tile(rows.size(), columns.size());
     if (exact_) {
       const std::int64_t count = std::int64_t{rows.size()} * columns.size();
@@ -132,7 +129,7 @@ class GemmTask {
     return {block * plan_.depth, min((block + 1) * plan_.depth, params_.k)};
   }
 
-  /// The rows of b behind this task's columns. SwiGLU has two halves.
+  /// The rows of b behind this task's columns. A gated GEMM has two halves.
   [[nodiscard]] Range b_rows(int half) const {
     const int offset = half * params_.out_columns();
     return {columns_.begin + offset, columns_.end + offset};
@@ -161,7 +158,7 @@ class GemmTask {
   }
 
   [[nodiscard]] Fp4Rows fp4_rows(Range b_rows, Range ks) const {
-    const int block = fp4::block_size(params_.block_scales.dtype);
+    const int block = params_.format.group;
     return {static_cast<const std::uint8_t*>(params_.b.data) +
                 params_.b.offset(0, b_rows.begin, ks.begin / 2),
             params_.b.row_stride,
@@ -169,7 +166,7 @@ class GemmTask {
   }
 
   void load_panel(Range b_rows, Range ks) {
-    if (!params_.has_4_bits()) return load(transposed(params_.b), ks, b_rows, panel_);
+    if (!params_.is_packed()) return load(transposed(params_.b), ks, b_rows, panel_);
     for (int first = b_rows.begin; first < b_rows.end; first += isa_.lanes) {
       const Range strip{first, min(first + isa_.lanes, b_rows.end)};
       isa_.load_fp4(fp4_rows(strip, ks), unpacked_);
@@ -217,7 +214,7 @@ class GemmTask {
 
   void add_product(Range b_rows, Range ks, Tile to) {
     const int rows = rows_.size();
-    if (plan_.way == GemmWay::kStreamedDots && params_.has_4_bits()) {
+    if (plan_.way == GemmWay::kStreamedDots && params_.is_packed()) {
       add_fp4_dots(b_rows, ks, to);
     } else if (plan_.way == GemmWay::kStreamedDots) {
       isa_.dot_streamed({a_, rows_at(params_.b, batch_, b_rows, ks), to, rows});
@@ -246,7 +243,7 @@ class GemmTask {
   /// Null when all are 1.
   const float* column_scales(int half, int scale_block) {
     const OperandScale& scale = params_.b_scale;
-    if (scale.values == nullptr && scale.value == 1) return nullptr;
+    if (!scale.is_set()) return nullptr;
     float* scales = vectors_.row(kColumnScales);
     const int first = b_rows(half).begin;
     for (int j = 0; j < columns_.size(); ++j) scales[j] = scale.at(batch_, first + j, scale_block);
@@ -270,7 +267,10 @@ class GemmTask {
     const int size = columns_.size();
     float* values = sums_[0].row(i);
     if (!params_.gate.is_plain()) {
-      for (int j = 0; j < size; ++j) params_.gate.prepare(values[j], sums_[1].row(i)[j]);
+      for (int j = 0; j < size; ++j) {
+        values[j] = params_.gate.gate_of(values[j]);
+        sums_[1].row(i)[j] = params_.gate.up_of(sums_[1].row(i)[j]);
+      }
     }
     if (params_.activation != Activation::kNone) {
       isa_.activate(params_.activation, values, sums_[halves_ - 1].row(i), size);
@@ -301,7 +301,7 @@ class GemmTask {
   }
 
   const Isa& isa_;
-  const WeightGemmParams& params_;
+  const GemmParams& params_;
   const GemmPlan& plan_;
   int batch_;
   Range rows_;

@@ -67,12 +67,12 @@ inline void activate(Activation activation, float* x, const float* up, int size)
     Floats value = load(x + i);
     if (activation == Activation::kGelu) {
       value = gelu(value);
-    } else if (activation == Activation::kGeluTanh) {
+    } else if (activation == Activation::kGeluTanh || activation == Activation::kGeglu) {
       value = gelu_tanh(value);
     } else {
       value = times_sigmoid(value, value);
     }
-    store(activation == Activation::kSwiglu ? hn::Mul(value, load(up + i)) : value, x + i);
+    store(is_gated(activation) ? hn::Mul(value, load(up + i)) : value, x + i);
   }
 }
 

@@ -196,7 +196,7 @@ struct Isa {
   /// to = factor * x * scales + addend. Either of `scales` and `addend` may be null.
   void (*multiply_add)(float factor, const float* x, const float* scales, const float* addend,
                        int size, float* to);
-  /// Applies an activation other than kNone in place. Only kSwiglu reads `up`.
+  /// Applies an activation other than kNone in place. Only a gated one reads `up`.
   void (*activate)(Activation activation, float* x, const float* up, int size);
 
   /// Turns the tile into exp(score - max), and moves `running` to the new max. The caller then adds

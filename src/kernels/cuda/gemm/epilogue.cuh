@@ -1,5 +1,5 @@
-// What happens to a GEMM's sums. Every rounding is spelled out, so that all the kernels give a
-// sum the same bits.
+// The arithmetic of the epilogue. Every rounding is spelled out, so that all the kernels turn an
+// accumulator into the same bits.
 #pragma once
 
 #include "kernels/cuda/device/elements.cuh"
@@ -7,14 +7,9 @@
 
 namespace fulmen::kernels::cuda {
 
-/// When either scale changes along the sum, a kernel applies both as it goes.
-FULMEN_HOST_DEVICE bool has_k_scales(const GemmParams& params) {
-  return params.a_scale.varies_along_k() || params.b_scale.varies_along_k();
-}
-
 FULMEN_DEVICE float row_scale(const GemmParams& params, int batch, int row) {
-  return has_k_scales(params) ? params.alpha
-                              : __fmul_rn(params.alpha, params.a_scale.at(batch, row, 0));
+  return params.has_k_scales() ? params.alpha
+                               : __fmul_rn(params.alpha, params.a_scale.at(batch, row, 0));
 }
 
 struct ScaleBias {
@@ -23,7 +18,7 @@ struct ScaleBias {
   FULMEN_DEVICE static ScaleBias of(const GemmParams& params, int batch, int column) {
     const Matrix& bias = params.bias;
     // Adding -0 changes no number, not even a zero's sign.
-    return {has_k_scales(params) ? 1.0F : params.b_scale.at(batch, column, 0),
+    return {params.has_k_scales() ? 1.0F : params.b_scale.at(batch, column, 0),
             bias.data ? load_float(bias.data, bias.dtype, bias.offset(batch, 0, column)) : -0.0F};
   }
 
@@ -49,13 +44,13 @@ FULMEN_DEVICE float gelu(float x) {
   return __fmul_rn(x, fmaf(erff(__fmul_rn(x, 0.7071067811865476F)), 0.5F, 0.5F));
 }
 
-/// For kSwiglu, this is the gate.
+/// When gated, x is the gate.
 template <int kCount>
 FULMEN_DEVICE void activate(Activation activation, float (&x)[kCount]) {
   if (activation == Activation::kGelu) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) x[i] = gelu(x[i]);
-  } else if (activation == Activation::kGeluTanh) {
+  } else if (activation == Activation::kGeluTanh || activation == Activation::kGeglu) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) x[i] = gelu_tanh(x[i]);
   } else if (activation != Activation::kNone) {
@@ -65,7 +60,7 @@ FULMEN_DEVICE void activate(Activation activation, float (&x)[kCount]) {
 }
 
 /// Finishes and stores those of kCount neighbouring elements of a row that exist. `ups` counts only
-/// with kSwiglu. Sum is float or int.
+/// when gated. Sum is float or int.
 template <typename Sum, int kCount>
 FULMEN_DEVICE void finish_elements(const GemmParams& params, int batch, int row, int first,
                                    const Sum (&sums)[kCount], const Sum (&ups)[kCount]) {
@@ -89,7 +84,7 @@ FULMEN_DEVICE void finish_elements(const GemmParams& params, int batch, int row,
     x[i] = ScaleBias::of(params, batch, column(i)).apply(static_cast<float>(sums[i]), factor);
   }
   activate(params.activation, x);
-  if (params.activation == Activation::kSwiglu) {
+  if (params.is_gated()) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const ScaleBias up = ScaleBias::of(params, batch, params.n / 2 + column(i));

@@ -2,12 +2,10 @@
 #pragma once
 
 #include <climits>
-#include <cstdint>
 
-#include "core/text.h"
 #include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/warp.cuh"
-#include "kernels/params/weight_gemm.h"
+#include "kernels/params/gemm.h"
 
 namespace fulmen::kernels::cuda {
 
@@ -17,27 +15,15 @@ struct GroupTile {
   int column;  ///< In tiles.
 };
 
-/// How many tiles there can be, whatever the ends are.
-inline int most_group_tiles(const WeightGemmParams& params, int tile_rows, int across) {
-  const int spare = params.ends.data != nullptr ? params.groups : 0;
-  const std::int64_t tiles =
-      std::int64_t{min(params.m, ceil_div(params.m, tile_rows) + spare)} * across;
-  if (tiles > INT_MAX / 2) {
-    refuse("a product of ", params.m, " by ", params.n, " has ", tiles,
-           " tiles; expected fewer than 2^30");
-  }
-  return static_cast<int>(tiles);
-}
-
 /// Numbers the tiles of all groups in a row, for a whole warp, which reads 32 ends at a time. An
 /// end that lies before an earlier one counts as that one.
 template <int kRows>
 class GroupTiles {
  public:
-  FULMEN_DEVICE GroupTiles(const WeightGemmParams& params, int across)
+  FULMEN_DEVICE GroupTiles(const GemmParams& params, int across)
       : params_(params), across_(across) {}
 
-  /// `index` never falls from one call to the next.
+  /// `index` is non-decreasing from one call to the next.
   FULMEN_DEVICE GroupTile at(int index) {
     for (; row_ < params_.m; group_ += 32) {
       const int end = warp_scan(max(params_.end_of(group_ + lane_index()), row_), max<int>);
@@ -74,7 +60,7 @@ class GroupTiles {
     return {group, {row, row + min(rows.end - row, kRows)}, rest / height};
   }
 
-  const WeightGemmParams& params_;
+  const GemmParams& params_;
   int across_;
   int group_ = 0, row_ = 0, tile_ = 0;  ///< Where the 32 groups at hand start.
 };

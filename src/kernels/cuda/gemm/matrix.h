@@ -1,4 +1,4 @@
-// How a matrix lies, and the kernels that copy and quantise one. Free of CUDA's headers.
+// How a matrix lies, and the kernel that copies one. Free of CUDA's headers.
 #pragma once
 
 #include <cstdint>
@@ -18,7 +18,5 @@ inline bool lies_in_runs(const Matrix& matrix, int columns, int run) {
 /// Both have the same dtype, and any strides.
 void copy_matrix(const Matrix& source, const Matrix& target, int batch, int rows, int columns,
                  const Launch& launch);
-
-void quantize(const QuantizeParams& params, const Launch& launch);
 
 }  // namespace fulmen::kernels::cuda

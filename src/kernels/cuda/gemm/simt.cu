@@ -19,7 +19,7 @@ struct alignas(16) Panel {
 };
 
 FULMEN_HOST_DEVICE int tile_columns(const GemmParams& params) {
-  return params.activation == Activation::kSwiglu ? kSide / 2 : kSide;
+  return params.is_gated() ? kSide / 2 : kSide;
 }
 
 FULMEN_HOST_DEVICE std::int64_t tile_count(const GemmParams& params) {
@@ -43,10 +43,10 @@ class PanelFetcher {
     for (int i = 0; i < kFetches; ++i) rows_[i] = row_of(place(i));
   }
 
-  FULMEN_DEVICE void fetch(int first, int depth) {
+  FULMEN_DEVICE void fetch(int first, int end) {
 #pragma unroll
     for (int i = 0; i < kFetches; ++i) {
-      const bool exists = rows_[i] >= 0 && first + k_of(i) < depth;
+      const bool exists = rows_[i] >= 0 && first + k_of(i) < end;
       values_[i] = exists ? load(rows_[i], first + k_of(i)) : Sum{};
     }
   }
@@ -87,11 +87,11 @@ class PanelFetcher {
 template <typename Sum>
 FULMEN_DEVICE void compute_tile(const GemmParams& params, int batch, int row, int column) {
   __shared__ Panel<Sum> left, right;
-  const bool gates = params.activation == Activation::kSwiglu;
-  const bool scaled = has_k_scales(params);
+  const bool gates = params.is_gated();
+  const bool scaled = params.has_k_scales();
   PanelFetcher<Sum> a(params.a, scaled ? &params.a_scale : nullptr, batch,
                       [&](int i) { return row + i < params.m ? row + i : -1; });
-  // With kSwiglu, a thread's four columns are two gates and what they multiply.
+  // When gated, a thread's four columns are two gates and their up projections.
   PanelFetcher<Sum> b(params.b, scaled ? &params.b_scale : nullptr, batch, [&](int i) {
     const int result = column + (gates ? i / 4 * 2 + i % 2 : i);
     if (result >= params.out_columns()) return -1;
@@ -101,14 +101,15 @@ FULMEN_DEVICE void compute_tile(const GemmParams& params, int batch, int row, in
   const int down = static_cast<int>(threadIdx.x) / 16 * 4;
   const int across = static_cast<int>(threadIdx.x) % 16 * 4;
   Sum sums[4][4] = {};
-  a.fetch(0, params.k);
-  b.fetch(0, params.k);
-  for (int first = 0; first < params.k; first += kDepth) {
+  const Range ks = params.k_range(batch);
+  a.fetch(ks.begin, ks.end);
+  b.fetch(ks.begin, ks.end);
+  for (int first = ks.begin; first < ks.end; first += kDepth) {
     a.put(left);
     b.put(right);
     __syncthreads();
-    a.fetch(first + kDepth, params.k);
-    b.fetch(first + kDepth, params.k);
+    a.fetch(first + kDepth, ks.end);
+    b.fetch(first + kDepth, ks.end);
 #pragma unroll
     for (int k_of = 0; k_of < kDepth; ++k_of) {
 #pragma unroll
@@ -144,7 +145,7 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void simt_gemm(const GemmParams& params, const Launch& launch) {
-  const bool integers = params.a.dtype == DType::kInt8 && !has_k_scales(params);
+  const bool integers = params.a.dtype == DType::kInt8 && !params.has_k_scales();
   chunks::launch_threads(integers ? simt_gemm_kernel<int> : simt_gemm_kernel<float>, params,
                          tile_count(params) * kThreads, launch, "gemm");
 }

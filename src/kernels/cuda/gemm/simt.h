@@ -1,4 +1,4 @@
-// GEMMs without tensor cores, on any GPU: exact fp32, and operands of any strides.
+// GEMM without tensor cores, on any GPU: exact fp32, and operands of any strides.
 #pragma once
 
 #include "kernels/params/gemm.h"
@@ -6,7 +6,7 @@
 
 namespace fulmen::kernels::cuda {
 
-/// Sums in the order of the elements, so it is batch-invariant.
+/// Sums in the order of K, so it is batch-invariant.
 void simt_gemm(const GemmParams& params, const Launch& launch);
 
 }  // namespace fulmen::kernels::cuda

@@ -1,14 +1,23 @@
-// What the tensor-core products of every GPU share: which operands they read, and their tiles.
+// What the tensor-core GEMMs of every GPU share: which operands they read, and their tiles.
 #pragma once
 
+#include <climits>
 #include <cstdint>
 
+#include "core/text.h"
 #include "kernels/cuda/attention/addressable.h"
 #include "kernels/cuda/gemm/matrix.h"
 #include "kernels/divisor.h"
 #include "kernels/params/gemm.h"
 
 namespace fulmen::kernels::cuda {
+
+/// A K tile has so many bytes of every row of b.
+inline constexpr int kKTileBytes = 128;
+
+inline int k_tile_count(const GemmParams& params) {
+  return ceil_div(params.k / params.format.packing, kKTileBytes / size_of(params.b.dtype));
+}
 
 /// False for fp32 without TF32, and when k is 0.
 inline bool wants_tensor_cores(const GemmParams& params) {
@@ -19,8 +28,8 @@ inline bool wants_tensor_cores(const GemmParams& params) {
 
 enum class OperandLayout : std::uint8_t {
   kUnreachable,
-  kPlain,       ///< Its elements are contiguous.
-  kTransposed,  ///< Its rows are.
+  kPlain,       ///< K has stride 1.
+  kTransposed,  ///< M or N has.
 };
 
 /// An operand can be read in place when its address and strides are multiples of 16 bytes, but for
@@ -36,10 +45,9 @@ inline OperandLayout layout_of(const GemmParams& params, const Matrix& operand, 
   if ((operand.column_stride == 1 || params.k == 1) && fits(operand.row_stride, rows)) {
     return OperandLayout::kPlain;
   }
-  // Only 16-bit products can transpose an operand. A load must start on 16 bytes, as SwiGLU's may
-  // not.
-  const bool starts_fit =
-      params.activation != Activation::kSwiglu || rows != params.n || fits(rows / 2, 2);
+  // Only 16-bit operands can be transposed. A load must start on 16 bytes, as the up projection's
+  // may not.
+  const bool starts_fit = !params.is_gated() || rows != params.n || fits(rows / 2, 2);
   const bool transposes = size_of(params.b.dtype) == 2 && starts_fit &&
                           (operand.row_stride == 1 || rows == 1) &&
                           fits(operand.column_stride, params.k);
@@ -51,14 +59,44 @@ inline bool reads_in_place(const GemmParams& params, const Matrix& operand, int 
 }
 
 inline int column_tiles(const GemmParams& params, int columns) {
-  return ceil_div(params.out_columns(),
-                  params.activation == Activation::kSwiglu ? columns / 2 : columns);
+  return ceil_div(params.out_columns(), params.is_gated() ? columns / 2 : columns);
+}
+
+inline int checked_tiles(const GemmParams& params, std::int64_t tiles) {
+  if (tiles > INT_MAX / 2) {
+    refuse("a GEMM of ", params.m, " by ", params.n, " has ", tiles,
+           " tiles; expected fewer than 2^30");
+  }
+  return static_cast<int>(tiles);
+}
+
+/// For tiles with so many rows of a and of b.
+inline int tile_count(const GemmParams& params, int rows, int columns) {
+  return checked_tiles(params, std::int64_t{params.batch} * ceil_div(params.m, rows) *
+                                   column_tiles(params, columns));
+}
+
+/// How many tiles there can be with groups, whatever their ends are.
+inline int most_group_tiles(const GemmParams& params, int rows, int columns) {
+  const int spare = params.is_grouped() ? params.groups : 0;
+  return checked_tiles(params, std::int64_t{min(params.m, ceil_div(params.m, rows) + spare)} *
+                                   column_tiles(params, columns));
 }
 
 /// Whether the columns of `out` or `c` can be moved `run` at a time.
 inline bool lies_in_runs(const GemmParams& params, const Matrix& matrix, int run) {
   return lies_in_runs(matrix, params.out_columns(), run);
 }
+
+/// What a RowEpilogue (row_epilogue.cuh) is told by the host.
+struct RowEpilogueOptions {
+  bool integer_sums, out_in_fours, c_in_fours;
+
+  explicit RowEpilogueOptions(const GemmParams& params)
+      : integer_sums(params.a.dtype == DType::kInt8 && !params.has_k_scales()),
+        out_in_fours(lies_in_runs(params, params.out, 4)),
+        c_in_fours(lies_in_runs(params, params.c, 4)) {}
+};
 
 /// Tiles go across bands of 2,048 rows, so that those running together share most of their
 /// operands.

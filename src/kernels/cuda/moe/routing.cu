@@ -3,7 +3,7 @@
 #include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/warp.cuh"
-#include "kernels/cuda/gemm/weights.h"
+#include "kernels/cuda/moe/routing.h"
 
 namespace fulmen::kernels::cuda {
 namespace {

@@ -5,6 +5,7 @@
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/warp.cuh"
 #include "kernels/cuda/gemm/matrix.h"
+#include "kernels/cuda/quant/quantize.h"
 #include "kernels/fp4.h"
 
 namespace fulmen::kernels::cuda {
@@ -99,7 +100,7 @@ __global__ void __launch_bounds__(32 * kMostWarps)
 
 }  // namespace
 
-void quantize(const QuantizeParams& params, const Launch& launch) {
+void quantize_8bit(const QuantizeParams& params, const Launch& launch) {
   // With four loads for each thread, more rows are in flight than with one.
   const int warps = clamped(params.columns / (32 * 4 * 8), 1, kMostWarps);
   const Grid grid{params.rows, 32 * warps, kMostWarps * sizeof(float)};

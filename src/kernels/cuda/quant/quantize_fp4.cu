@@ -2,7 +2,7 @@
 #include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/warp.cuh"
-#include "kernels/cuda/gemm/weights.h"
+#include "kernels/cuda/quant/quantize.h"
 #include "kernels/fp4.h"
 
 namespace fulmen::kernels::cuda {
@@ -11,7 +11,7 @@ namespace {
 constexpr int kWarps = 8;
 
 __global__ void __launch_bounds__(32 * kWarps)
-    quantize_fp4_kernel(const __grid_constant__ QuantizeFp4Params params) {
+    quantize_fp4_kernel(const __grid_constant__ QuantizeParams params) {
   pdl_wait();
   const int row = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / 32);
   if (row >= params.rows) return;
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   for (int column = lane_index(); column < params.columns; column += 32) {
     largest = fp4::larger_magnitude(largest, value_at(column));
   }
-  const DType format = params.block_scales.dtype;
+  const DType format = params.format.scale_type;
   const int block = fp4::block_size(format);
   const float scale = fp4::row_scale(warp_fold(largest, fp4::larger_magnitude), format);
   if (lane_index() == 0) params.scales[row] = scale;
@@ -39,7 +39,7 @@ __global__ void __launch_bounds__(32 * kWarps)
 
 }  // namespace
 
-void quantize_fp4(const QuantizeFp4Params& params, const Launch& launch) {
+void quantize_fp4(const QuantizeParams& params, const Launch& launch) {
   launch_kernel<quantize_fp4_kernel>(params, {ceil_div(params.rows, kWarps), 32 * kWarps}, launch,
                                      "quantize");
 }

@@ -1,11 +1,14 @@
-// GEMMs with a quantised weight, or with a weight for each group of rows.
+// GEMV: GEMMs of few rows with a packed weight, or with a weight for each group of rows.
 //
 // Algorithm. A block takes 32 rows of one weight, all of K, and up to 64 rows of one group. Every
-// warp finds that tile for itself from the groups' ends, so the host never reads them. It is made
-// for few rows in a group, where reading the weights is all that counts. Its blocks need no cluster
-// and little shared memory, so they can wait beside those of the kernel before.
+// warp finds that tile for itself from the groups' ends, so the host never reads them. The warps
+// take turns along K. It is made for few rows in a group, where reading the weights is all that
+// counts. Its blocks need no cluster and little shared memory, so they can wait beside those of the
+// kernel before.
 //
 // Shared memory. Each warp's sums for eight rows, which are added in a fixed order.
+#include "kernels/cuda/gemm/gemv/gemv.h"
+
 #include <cstdint>
 #include "kernels/cuda/device/async_copy.cuh"
 #include "kernels/cuda/device/elements.cuh"
@@ -13,27 +16,26 @@
 #include "kernels/cuda/device/mma.cuh"
 #include "kernels/cuda/gemm/epilogue.cuh"
 #include "kernels/cuda/gemm/group_tiles.cuh"
-#include "kernels/cuda/gemm/matrix.h"
-#include "kernels/cuda/gemm/weights.h"
+#include "kernels/cuda/gemm/tiles.h"
 #include "kernels/cuda/quant/dequantize_fp4.cuh"
 #include "kernels/fp4.h"
-#include "kernels/params/weight_gemm.h"
+#include "kernels/params/gemm.h"
 
 namespace fulmen::kernels::cuda {
 namespace {
 
-inline constexpr int kWeightWarps = 8;
-inline constexpr int kWeightRows = 32;
+constexpr int kWeightWarps = 8;
+constexpr int kWeightRows = 32;
 
 struct WeightTile {
   int group;
   Range rows;  ///< Of the result.
   int column;
 
-  /// With SwiGLU, 16 gates and then their partners. Rows past the end repeat the last.
-  FULMEN_DEVICE int weight_row(const WeightGemmParams& params, int i) const {
+  /// When gated, 16 gates and then their up projections. Rows past the end repeat the last.
+  FULMEN_DEVICE int weight_row(const GemmParams& params, int i) const {
     const int last = params.out_columns() - 1;
-    if (params.activation != Activation::kSwiglu) return min(column + i, last);
+    if (!params.is_gated()) return min(column + i, last);
     return min(column + i % 16, last) + i / 16 * params.out_columns();
   }
   /// Of the weight, or of its blocks' scales.
@@ -41,7 +43,7 @@ struct WeightTile {
     return static_cast<const std::uint8_t*>(matrix.data) +
            matrix.offset(group, row, 0) * size_of(matrix.dtype);
   }
-  FULMEN_DEVICE std::int64_t a_offset(const WeightGemmParams& params, int i) const {
+  FULMEN_DEVICE std::int64_t a_offset(const GemmParams& params, int i) const {
     return params.a.offset(0, params.source_of(min(rows.begin + i, rows.end - 1)), 0);
   }
 };
@@ -51,16 +53,16 @@ struct WeightTile {
 class ReadAhead {
  public:
   /// Asks for all the scales of 4-bit weights.
-  FULMEN_DEVICE ReadAhead(const WeightGemmParams& params, const WeightTile& tile) {
+  FULMEN_DEVICE ReadAhead(const GemmParams& params, const WeightTile& tile) {
     const int row = tile.weight_row(params, static_cast<int>(threadIdx.x) / kWeightWarps);
     const int own = static_cast<int>(threadIdx.x) % kWeightWarps * kOwnBytes;
     const std::uint8_t* values = tile.start_of(params.b, row);
     next_ = values + own;
     end_ = values +
-           (params.has_4_bits() ? params.k / 2 : std::int64_t{params.k} * size_of(params.b.dtype));
-    if (!params.has_4_bits() || params.block_scales.column_stride != 1) return;
+           (params.is_packed() ? params.k / 2 : std::int64_t{params.k} * size_of(params.b.dtype));
+    if (!params.is_packed() || params.block_scales.column_stride != 1) return;
     const std::uint8_t* scales = tile.start_of(params.block_scales, row);
-    const int count = params.k / fp4::block_size(params.block_scales.dtype);
+    const int count = params.k / params.format.group;
 #pragma unroll 1
     for (int i = own; i < count; i += kStepBytes) prefetch_at(scales + i);
   }
@@ -83,6 +85,9 @@ class ReadAhead {
 /// Rows are 36 floats apart, so that a fragment's stores meet no bank twice.
 using WarpSums = float[8][kWeightRows + 4];
 
+/// One warp's share of a tile. `add` walks its part of K, and `write` puts the sums of eight rows
+/// of a into shared memory.
+///
 /// The weight goes from global memory straight into the 16-row side of mma.sync, and is dequantised
 /// on the way. A lane reads 16 bytes of each of four rows at a step. The order of elements in a
 /// GEMM is free, so it keeps them, and reads the same elements of a.
@@ -97,7 +102,7 @@ class TensorSums {
     return size_of(kStored) == 2 || (kOctets == 1 && kStored != DType::kUInt8) ? 3 : 2;
   }();
 
-  FULMEN_DEVICE void add(const WeightGemmParams& params, const WeightTile& tile, int warp,
+  FULMEN_DEVICE void add(const GemmParams& params, const WeightTile& tile, int warp,
                          ReadAhead& ahead) {
     if constexpr (has_products<T>()) {
       const T* a[kOctets];
@@ -139,8 +144,8 @@ class TensorSums {
     uint4 a[kParts];          ///< Of the first octet.
   };
 
-  static FULMEN_DEVICE bool is_mx(const WeightGemmParams& params) {
-    return params.block_scales.dtype == DType::kUInt8;
+  static FULMEN_DEVICE bool is_mx(const GemmParams& params) {
+    return params.format.scale_type == DType::kUInt8;
   }
 
   /// Where the lane's next piece of the weight lies.
@@ -149,7 +154,7 @@ class TensorSums {
     const std::uint8_t* scales[4];
     int scale_bytes;
 
-    FULMEN_DEVICE Source(const WeightGemmParams& params, const WeightTile& tile, int chunk)
+    FULMEN_DEVICE Source(const GemmParams& params, const WeightTile& tile, int chunk)
         : scale_bytes(is_mx(params) ? 1 : 2) {
 #pragma unroll
       for (int r = 0; r < 4; ++r) {
@@ -203,8 +208,8 @@ class TensorSums {
     }
   }
 
-  FULMEN_DEVICE void multiply(const WeightGemmParams& params, const WeightTile& tile,
-                              const Piece& piece, const T* (&a)[kOctets], int first, int own) {
+  FULMEN_DEVICE void multiply(const GemmParams& params, const WeightTile& tile, const Piece& piece,
+                              const T* (&a)[kOctets], int first, int own) {
     std::uint32_t block_scales[4] = {};
 #pragma unroll
     for (int r = 0; kFp4 && r < 4; r += 2) {
@@ -259,8 +264,7 @@ class SimtSums {
   static constexpr bool kReadsAhead = false;
   static constexpr int kNeighbours = 3;
 
-  FULMEN_DEVICE void add(const WeightGemmParams& params, const WeightTile& tile, int warp,
-                         ReadAhead&) {
+  FULMEN_DEVICE void add(const GemmParams& params, const WeightTile& tile, int warp, ReadAhead&) {
     const int row = tile.weight_row(params, lane_index());
     std::int64_t starts[kRows];
 #pragma unroll
@@ -282,9 +286,9 @@ class SimtSums {
   }
 
  private:
-  static FULMEN_DEVICE float weight_at(const WeightGemmParams& params, int group, int row, int k) {
+  static FULMEN_DEVICE float weight_at(const GemmParams& params, int group, int row, int k) {
     const Matrix& b = params.b;
-    if (!params.has_4_bits()) {
+    if (params.format.element == WeightElement::kPlain) {
       const float value = load_number(b.data, b.dtype, b.offset(group, row, k));
       if (!params.b_scale.varies_along_k()) return value;
       return value * params.b_scale.at(group, row, k / kScaleBlock);
@@ -292,9 +296,9 @@ class SimtSums {
     const auto byte_at = [&](const Matrix& matrix, int column) {
       return static_cast<const std::uint8_t*>(matrix.data)[matrix.offset(group, row, column)];
     };
-    const DType format = params.block_scales.dtype;
     return fp4::value_of(byte_at(b, k / 2) >> k % 2 * 4) *
-           fp4::scale_of(byte_at(params.block_scales, k / fp4::block_size(format)), format);
+           fp4::scale_of(byte_at(params.block_scales, k / params.format.group),
+                         params.format.scale_type);
   }
 
   float sums_[kRows] = {};
@@ -302,19 +306,19 @@ class SimtSums {
 
 using BlockSums = WarpSums[kWeightWarps];
 
-FULMEN_HOST_DEVICE int tile_columns(const WeightGemmParams& params) {
-  return params.activation == Activation::kSwiglu ? kWeightRows / 2 : kWeightRows;
+FULMEN_HOST_DEVICE int tile_columns(const GemmParams& params) {
+  return params.is_gated() ? kWeightRows / 2 : kWeightRows;
 }
 
-FULMEN_HOST_DEVICE int tiles_across(const WeightGemmParams& params) {
+FULMEN_HOST_DEVICE int tiles_across(const GemmParams& params) {
   return ceil_div(params.out_columns(), tile_columns(params));
 }
 
 /// For a whole warp. With groups, it waits for the kernel before.
 template <int kRows>
-FULMEN_DEVICE WeightTile own_tile(const WeightGemmParams& params) {
+FULMEN_DEVICE WeightTile own_tile(const GemmParams& params) {
   const int block = static_cast<int>(blockIdx.x);
-  if (params.ends.data != nullptr) {
+  if (params.is_grouped()) {
     pdl_wait();
   } else if (params.m <= kRows) {
     return {0, {0, params.m}, block * tile_columns(params)};
@@ -324,13 +328,16 @@ FULMEN_DEVICE WeightTile own_tile(const WeightGemmParams& params) {
 }
 
 /// A warp has one row of the result, and each lane the sum for one row of the weight.
-FULMEN_DEVICE void finish_row(const WeightGemmParams& params, const WeightTile& tile, int row,
+FULMEN_DEVICE void finish_row(const GemmParams& params, const WeightTile& tile, int row,
                               float sum) {
   float value[] = {sum};
   float up = __shfl_down_sync(kWholeWarp, value[0], kWeightRows / 2);
-  if (!params.gate.is_plain()) params.gate.prepare(value[0], up);
+  if (!params.gate.is_plain()) {
+    value[0] = params.gate.gate_of(value[0]);
+    up = params.gate.up_of(up);
+  }
   activate(params.activation, value);
-  if (params.activation == Activation::kSwiglu) value[0] *= up;
+  if (params.is_gated()) value[0] *= up;
 
   const int column = tile.column + lane_index();
   if (lane_index() >= tile_columns(params) || column >= params.out_columns()) return;
@@ -343,7 +350,7 @@ FULMEN_DEVICE void finish_row(const WeightGemmParams& params, const WeightTile& 
 
 template <typename Sums>
 __global__ void __launch_bounds__(32 * kWeightWarps, Sums::kNeighbours)
-    gemv_kernel(const __grid_constant__ WeightGemmParams params) {
+    gemv_kernel(const __grid_constant__ GemmParams params) {
   constexpr int kStepsAhead = 4;
   auto& shared = dynamic_shared<BlockSums>();
   const int warp = uniform(static_cast<int>(threadIdx.x / 32));
@@ -378,20 +385,19 @@ __global__ void __launch_bounds__(32 * kWeightWarps, Sums::kNeighbours)
 }
 
 template <typename Sums>
-void launch_with(const WeightGemmParams& params, const Launch& launch) {
-  const int blocks = most_group_tiles(params, Sums::kRows, tiles_across(params));
+void launch_with(const GemmParams& params, const Launch& launch) {
+  const int blocks = most_group_tiles(params, Sums::kRows, kWeightRows);
   // Blocks that start beside the kernel before are put in pairs while multiprocessors stay free,
   // and dequantising 4 bits then takes twice as long. Over half of the shared memory keeps them
   // apart.
   const bool alone =
-      params.has_4_bits() && launch.architecture >= 90 && blocks <= launch.multiprocessors;
+      params.is_packed() && launch.architecture >= 90 && blocks <= launch.multiprocessors;
   const int bytes = max<int>(sizeof(BlockSums), alone ? launch.shared_bytes / 2 + 1024 : 0);
-  launch_kernel<gemv_kernel<Sums>>(params, {blocks, 32 * kWeightWarps, bytes}, launch,
-                                   "a product with a weight");
+  launch_kernel<gemv_kernel<Sums>>(params, {blocks, 32 * kWeightWarps, bytes}, launch, "gemv");
 }
 
 template <typename T, DType kStored>
-void launch_stored(const WeightGemmParams& params, const Launch& launch) {
+void launch_stored(const GemmParams& params, const Launch& launch) {
   if (params.m <= 8) {
     launch_with<TensorSums<T, kStored, 1>>(params, launch);
   } else if (params.m <= 16 || params.has_small_groups()) {
@@ -402,8 +408,9 @@ void launch_stored(const WeightGemmParams& params, const Launch& launch) {
 }
 
 template <typename T>
-void launch_as(const WeightGemmParams& params, const Launch& launch) {
-  if (params.has_4_bits()) return launch_stored<T, DType::kUInt8>(params, launch);
+void launch_as(const GemmParams& params, const Launch& launch) {
+  if (params.format.element == WeightElement::kE2m1)
+    return launch_stored<T, DType::kUInt8>(params, launch);
   if (params.b.dtype == DType::kInt8) return launch_stored<T, DType::kInt8>(params, launch);
   if (params.b.dtype == DType::kFloat8E4M3) {
     return launch_stored<T, DType::kFloat8E4M3>(params, launch);
@@ -413,33 +420,8 @@ void launch_as(const WeightGemmParams& params, const Launch& launch) {
 
 }  // namespace
 
-bool suits_tensor_cores(const WeightGemmParams& params) {
-  // A lane reads the scales of 32 elements at once.
-  const Matrix& scales = params.block_scales;
-  const int block = fp4::block_size(scales.dtype);
-  if (params.has_4_bits() && params.k > block && !lies_in_runs(scales, 0, 32 / block)) return false;
-  const int stored = params.has_4_bits() ? params.k / 2 : params.k;
-  return size_of(params.a.dtype) == 2 && lies_in_runs(params.a, params.k, 8) &&
-         lies_in_runs(params.b, stored, 16 / size_of(params.b.dtype));
-}
-
-bool prefers_gemv(const WeightGemmParams& params) {
-  if (params.batch_invariant || params.batch > 1 || !suits_tensor_cores(params)) return false;
-  // Narrow tiles fill the GPU even when only a few groups have rows.
-  constexpr int kMostGroupedRows = 32;
-  if (params.ends.data != nullptr) return params.has_small_groups() && params.m <= kMostGroupedRows;
-  // Every tile reads all of a, which soon costs more than the weights.
-  constexpr int kMostRows = 8;
-  // Only blocks that all start at once hide their first reads behind the kernel before.
-  constexpr int kMostColumns = 8192;
-  // A block has only a step in flight, so a sum of many steps is faster streamed.
-  constexpr int kMostK = 8192;
-  return params.has_4_bits() && params.m <= kMostRows && params.n <= kMostColumns &&
-         params.k <= kMostK;
-}
-
-void weight_gemm(const WeightGemmParams& params, const Launch& launch) {
-  if (!suits_tensor_cores(params)) return launch_with<SimtSums>(params, launch);
+void gemv(const GemmParams& params, const Launch& launch) {
+  if (!gemv_uses_tensor_cores(params)) return launch_with<SimtSums>(params, launch);
   if (params.a.dtype == DType::kFloat16) return launch_as<__half>(params, launch);
   launch_as<__nv_bfloat16>(params, launch);
 }

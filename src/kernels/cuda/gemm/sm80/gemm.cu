@@ -1,9 +1,8 @@
-// Picks the kernel for a GEMM, and finishes one whose sum was split.
+// Picks the kernel for a dtype, and finishes the tiles of split-K.
 #include "kernels/cuda/gemm/sm80/gemm.h"
 
 #include "kernels/cuda/device/launch.cuh"
-#include "kernels/cuda/gemm/simt.h"
-#include "kernels/cuda/gemm/sm80/epilogue.cuh"
+#include "kernels/cuda/gemm/row_epilogue.cuh"
 
 namespace fulmen::kernels::sm80 {
 namespace {
@@ -12,7 +11,6 @@ constexpr int kThreads = 128;
 
 struct SplitArguments {
   GemmArguments gemm;
-  GemmTile tile;
   Divisor row_threads;  ///< The threads that share a row.
   Divisor blocks;       ///< For each tile.
 };
@@ -29,51 +27,47 @@ __global__ void __launch_bounds__(kThreads)
     add_splits_kernel(const __grid_constant__ SplitArguments arguments) {
   constexpr int kBatch = 4;
   const GemmArguments& gemm = arguments.gemm;
-  const GemmTile& tile = arguments.tile;
+  const GemmPlan& plan = gemm.plan;
   const int index = static_cast<int>(blockIdx.x) / arguments.blocks;
   const int thread =
       static_cast<int>(blockIdx.x) % arguments.blocks * kThreads + static_cast<int>(threadIdx.x);
   const int token = thread / arguments.row_threads;
-  const cuda::TileOrder::Place place = gemm.order.at(index);
-  const int row = place.row * tile.tokens + token;
+  const cuda::TileOrder::Place place = gemm.order.at(plan.whole_tiles + index);
+  const int row = place.row * plan.tile_m + token;
   const int column = 4 * (place.column * arguments.row_threads + thread % arguments.row_threads);
   cuda::pdl_trigger();
   cuda::pdl_wait();
   if (row >= gemm.params.m || column >= gemm.params.out_columns()) return;
 
-  const int stride = tile.sum_count() / 4;
+  const int stride = plan.tile_m * plan.tile_n / 4;
   const uint4* parts = reinterpret_cast<const uint4*>(gemm.partial_sums) +
-                       index * gemm.splits * stride + token * tile.weights / 4 +
+                       index * gemm.splits * stride + token * plan.tile_n / 4 +
                        thread % arguments.row_threads;
-  Epilogue(gemm, place.batch, column).run<1>(row, 0, [&](int, int half) {
-    uint4 total{};
+  cuda::RowEpilogue(gemm.params, gemm.epilogue, place.batch, column)
+      .run<1>(row, 0, gemm.params.m, [&](int, int half) {
+        uint4 total{};
 #pragma unroll 1
-    for (int first = 0; first < gemm.splits; first += kBatch) {
-      uint4 batch[kBatch] = {};
+        for (int first = 0; first < gemm.splits; first += kBatch) {
+          uint4 batch[kBatch] = {};
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i < gemm.splits) {
-          batch[i] = parts[(first + i) * stride + half * arguments.row_threads];
+          for (int i = 0; i < kBatch; ++i) {
+            if (first + i < gemm.splits) {
+              batch[i] = parts[(first + i) * stride + half * arguments.row_threads];
+            }
+          }
+#pragma unroll
+          for (const uint4& part : batch) total = plus(total, part, gemm.epilogue.integer_sums);
         }
-      }
-#pragma unroll
-      for (const uint4& part : batch) total = plus(total, part, gemm.integer_sums);
-    }
-    return total;
-  });
+        return total;
+      });
 }
 
 void add_splits(const GemmArguments& gemm, const cuda::Launch& launch) {
-  const GemmTile& tile = kGemmTiles[gemm.plan.tile];
-  const Divisor row_threads(Epilogue::row_threads_of(gemm.params, tile.weights));
-  const Divisor blocks(ceil_div(min(tile.tokens, gemm.params.m) * row_threads, kThreads));
-  cuda::launch_kernel<add_splits_kernel>(SplitArguments{gemm, tile, row_threads, blocks},
-                                         {gemm.plan.tiles * blocks, kThreads}, launch, "gemm");
-}
-
-bool uses_tensor_cores(const GemmParams& params) {
-  return cuda::wants_tensor_cores(params) && cuda::reads_in_place(params, params.a, params.m) &&
-         cuda::reads_in_place(params, params.b, params.n);
+  const GemmPlan& plan = gemm.plan;
+  const Divisor row_threads(cuda::RowEpilogue::row_threads_of(gemm.params, plan.tile_n));
+  const Divisor blocks(ceil_div(min(plan.tile_m, gemm.params.m) * row_threads, kThreads));
+  cuda::launch_kernel<add_splits_kernel>(SplitArguments{gemm, row_threads, blocks},
+                                         {plan.split_tiles() * blocks, kThreads}, launch, "gemm");
 }
 
 auto launcher_for(const GemmParams& params) {
@@ -94,27 +88,19 @@ auto launcher_for(const GemmParams& params) {
 
 }  // namespace
 
-std::size_t gemm_workspace(const GemmParams& params, const cuda::Launch& launch) {
-  return uses_tensor_cores(params) ? plan_gemm(params, launch).workspace_bytes() : 0;
-}
-
-void gemm(const GemmParams& params, void* workspace, const cuda::Launch& launch) {
-  if (!uses_tensor_cores(params)) return cuda::simt_gemm(params, launch);
-  const GemmPlan plan = plan_gemm(params, launch);
+void gemm(const GemmParams& params, const GemmPlan& plan, void* workspace,
+          const cuda::Launch& launch) {
   const auto transposed = [&](const Matrix& operand, int rows) {
     return cuda::layout_of(params, operand, rows) == cuda::OperandLayout::kTransposed;
   };
-  const GemmArguments arguments{
-      .params = params,
-      .plan = plan,
-      .order = {params, kGemmTiles[plan.tile].tokens, kGemmTiles[plan.tile].weights},
-      .splits = Divisor(plan.splits),
-      .partial_sums = static_cast<std::uint32_t*>(workspace),
-      .transposed_a = transposed(params.a, params.m),
-      .transposed_b = transposed(params.b, params.n),
-      .integer_sums = params.a.dtype == DType::kInt8 && !cuda::has_k_scales(params),
-      .out_in_fours = cuda::lies_in_runs(params, params.out, 4),
-      .c_in_fours = cuda::lies_in_runs(params, params.c, 4)};
+  const GemmArguments arguments{.params = params,
+                                .plan = plan,
+                                .order = {params, plan.tile_m, plan.tile_n},
+                                .splits = Divisor(plan.splits),
+                                .partial_sums = static_cast<std::uint32_t*>(workspace),
+                                .transposed_a = transposed(params.a, params.m),
+                                .transposed_b = transposed(params.b, params.n),
+                                .epilogue = cuda::RowEpilogueOptions(params)};
   launcher_for(params)(arguments, launch);
   if (plan.splits > 1) add_splits(arguments, launch);
 }

@@ -8,7 +8,7 @@
 
 #include "kernels/cuda/device/async_copy.cuh"
 #include "kernels/cuda/device/sm80/mma.cuh"
-#include "kernels/cuda/gemm/sm80/plan.h"
+#include "kernels/cuda/gemm/sm80/config.h"
 
 namespace fulmen::kernels::sm80 {
 
@@ -35,14 +35,14 @@ class KTileLoader {
  public:
   static constexpr int kPasses = kRows * kPanels * 8 / kThreads;
 
-  FULMEN_DEVICE KTileLoader(const Matrix& operand, int batch, KTileRows rows, int k_tile)
+  FULMEN_DEVICE KTileLoader(const Matrix& operand, int batch, KTileRows rows, int first_k)
       : row_stride_(kTransposed ? kBytes : operand.row_stride * kBytes),
         k_stride_(kTransposed ? operand.column_stride * kBytes : kBytes),
         gap_(rows.gap),
         target_(swizzled_offset(threadIdx.x / 8, threadIdx.x % 8)) {
     const Spot spot = own_spot();
     source_ = static_cast<const char*>(operand.data) + batch * operand.batch_stride * kBytes +
-              rows.row(spot.place) * row_stride_ + (k_tile * kK + spot.k) * k_stride_;
+              rows.row(spot.place) * row_stride_ + (first_k + spot.k) * k_stride_;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       present_ |= unsigned{rows.has(spot.place + spot_of(pass).place)} << pass;

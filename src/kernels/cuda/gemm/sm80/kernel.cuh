@@ -1,41 +1,46 @@
-// GEMMs with mma.sync.
+// GEMM with mma.sync.
 //
-// Algorithm. A block computes one tile, over all of the sum or a part of it (plan.h). The rows of b
+// Algorithm. A block computes one tile, over all of K or, with split-K, a part of it. The rows of b
 // take mma.sync's 16-row side, so that a may have few. While a warp multiplies one step, it reads
-// the next one's operands and starts its share of the copies of a later K tile. 8-bit weights under
-// 16-bit tokens, and FP8 operands, are dequantised in registers. Every tile adds a row's elements
-// in the same order, so only a split changes its bits. The parts of a split sum go to workspace,
-// and a second kernel adds them in their order (gemm.cu).
+// the next one's fragments and starts its share of the copies of a later K tile. 8-bit weights
+// under 16-bit tokens, and FP8 operands, are dequantised in registers. Every tile shape adds along
+// K in the same order, so only split-K changes a row's bits. Only the tiles of the last wave are
+// split: their partial sums go to workspace, and a second kernel adds them in order (gemm.cu).
 //
 // Shared memory. A ring of stages, each a K tile of b and one of a (k_tile.cuh), as deep as the GPU
-// has room for. In the end it holds the sums, so that whole rows of them are finished together.
+// has room for. In the end it holds the accumulators, so that the epilogue works on whole rows.
 //
 // Barriers. The block's, once for each K tile: the next has landed, and the one before is free.
 #pragma once
 
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/sm80/ring.cuh"
-#include "kernels/cuda/gemm/epilogue.cuh"
-#include "kernels/cuda/gemm/sm80/arguments.h"
-#include "kernels/cuda/gemm/sm80/epilogue.cuh"
+#include "kernels/cuda/gemm/row_epilogue.cuh"
+#include "kernels/cuda/gemm/sm80/gemm.h"
 #include "kernels/cuda/gemm/sm80/k_tile.cuh"
 #include "kernels/sequence.h"
 
 namespace fulmen::kernels::sm80 {
 
 struct BlockWork {
+  int slot;  ///< Where its partial sums go. Negative if it has all of K.
   cuda::TileOrder::Place place;
-  Range k_tiles;
+  Range ks;       ///< All that the tile sums over.
+  Range k_tiles;  ///< The block's, counted from the start of `ks`.
   KTileRows tokens, weights;
 
-  FULMEN_DEVICE BlockWork(const GemmArguments& arguments, GemmTile tile)
-      : place(arguments.order.at(static_cast<int>(blockIdx.x) / arguments.splits)) {
+  FULMEN_DEVICE BlockWork(const GemmArguments& arguments, GemmTile tile, int k_tile_size)
+      : slot(static_cast<int>(blockIdx.x) - arguments.plan.whole_tiles),
+        place(arguments.order.at(arguments.plan.whole_tiles +
+                                 (slot < 0 ? slot : slot / arguments.splits))) {
     const GemmParams& params = arguments.params;
-    const int split = static_cast<int>(blockIdx.x) % arguments.splits;
-    k_tiles = {split * arguments.plan.k_tiles / arguments.splits,
-               (split + 1) * arguments.plan.k_tiles / arguments.splits};
+    if (params.is_k_grouped()) cuda::pdl_wait();
+    ks = params.k_range(place.batch);
+    k_tiles = slot < 0 ? Range{0, max(ceil_div(ks.size(), k_tile_size), 1)}
+                       : cuda::split_k_tiles(arguments.plan.k_tiles, slot % arguments.splits,
+                                             arguments.splits);
     tokens = {place.row * tile.tokens, params.m - place.row * tile.tokens};
-    const int half = params.activation == Activation::kSwiglu ? tile.weights / 2 : 0;
+    const int half = params.is_gated() ? tile.weights / 2 : 0;
     const int first = place.column * (tile.weights - half);
     weights = {first, params.out_columns() - first, half > 0 ? params.n / 2 - half : 0, half};
   }
@@ -52,8 +57,10 @@ class BlockSums {
         ring_(ring),
         first_token_(static_cast<int>(threadIdx.x) / 32 / kTile.weight_warps * 16 * kTokenGroups),
         first_weight_(static_cast<int>(threadIdx.x) / 32 % kTile.weight_warps * 16 * kWeightGroups),
-        token_loader_(arguments.params.a, work.place.batch, work.tokens, work.k_tiles.begin),
-        weight_loader_(arguments.params.b, work.place.batch, work.weights, work.k_tiles.begin),
+        token_loader_(arguments.params.a, work.place.batch, work.tokens,
+                      work.ks.begin + work.k_tiles.begin * kK),
+        weight_loader_(arguments.params.b, work.place.batch, work.weights,
+                       work.ks.begin + work.k_tiles.begin * kK),
         token_reader_(first_token_),
         weight_reader_(first_weight_) {}
 
@@ -61,7 +68,7 @@ class BlockSums {
   FULMEN_DEVICE void run(std::uint32_t* target) {
     const int stages = arguments_.plan.stages;
     const int count = work_.k_tiles.size();
-    const bool scaled = kMayScale && cuda::has_k_scales(arguments_.params);
+    const bool scaled = kMayScale && arguments_.params.has_k_scales();
     fill_ring();
     std::uint32_t reading = ring_;
     std::uint32_t filling = ring_ + (stages - 1) * kStageBytes;
@@ -92,6 +99,7 @@ class BlockSums {
  private:
   static constexpr GemmTile kTile = kGemmTiles[kTileIndex];
   static constexpr int kPanels = sizeof(A) / sizeof(B);
+  static constexpr int kK = kKTileBytes / sizeof(B);
   static constexpr int kStageBytes = kTile.stage_bytes(kPanels);
   static constexpr int kTokenStart = kTile.weights * kKTileBytes;
   static constexpr int kTokenGroups = kTile.tokens / kTile.token_warps / 16;
@@ -120,8 +128,7 @@ class BlockSums {
   /// The last K tile comes first, so that the loop never meets a ragged one.
   FULMEN_DEVICE void fill_ring() {
     const int ahead = work_.k_tiles.size() - 1;
-    const int k_left = min<int>(
-        arguments_.params.k - (work_.k_tiles.end - 1) * (kKTileBytes / sizeof(B)), kKTileBytes);
+    const int k_left = min(work_.ks.size() - (work_.k_tiles.end - 1) * kK, int{kK});
     cuda::pdl_wait();
     weight_loader_.load_ragged(ring_, ahead, k_left);
     token_loader_.load_ragged(ring_ + kTokenStart, ahead, k_left);
@@ -277,7 +284,7 @@ FULMEN_DEVICE void store_partial_sums(const GemmArguments& arguments, const Bloc
   constexpr GemmTile kTile = kGemmTiles[kTileIndex];
   constexpr int kFours = kTile.weights / 4;
   uint4* target =
-      reinterpret_cast<uint4*>(arguments.partial_sums) + blockIdx.x * (kTile.sum_count() / 4);
+      reinterpret_cast<uint4*>(arguments.partial_sums) + work.slot * (kTile.sum_count() / 4);
   const unsigned count = min(work.tokens.count, int{kTile.tokens}) * kFours;
 #pragma unroll 2
   for (unsigned i = threadIdx.x; i < count; i += kTile.threads()) {
@@ -290,16 +297,17 @@ FULMEN_DEVICE void finish_tile(const GemmArguments& arguments, const BlockWork& 
                                const uint4* sums) {
   constexpr GemmTile kTile = kGemmTiles[kTileIndex];
   constexpr int kRows = kTileIndex == kSmallMTile ? 1 : 4;
-  const int row_threads = Epilogue::row_threads_of(arguments.params, kTile.weights);
+  const int row_threads = cuda::RowEpilogue::row_threads_of(arguments.params, kTile.weights);
   const int step = kTile.threads() / row_threads;
   const int member = static_cast<int>(threadIdx.x) % row_threads;
   if (4 * member >= work.weights.count) return;
-  const Epilogue epilogue(arguments, work.place.batch, work.weights.first + 4 * member);
+  const cuda::RowEpilogue epilogue(arguments.params, arguments.epilogue, work.place.batch,
+                                   work.weights.first + 4 * member);
   const int tokens = min(work.tokens.count, int{kTile.tokens});
 #pragma unroll 1
   for (int token = static_cast<int>(threadIdx.x) / row_threads; token < tokens;
        token += kRows * step) {
-    epilogue.run<kRows>(work.tokens.first + token, step, [&](int i, int half) {
+    epilogue.run<kRows>(work.tokens.first + token, step, arguments.params.m, [&](int i, int half) {
       return sums[(token + i * step) * (kTile.sum_pitch() / 4) + half * row_threads + member];
     });
   }
@@ -318,12 +326,12 @@ __global__ void __launch_bounds__(kGemmTiles[kTile].threads(), kGemmTiles[kTile]
   if constexpr (is_built<T, kTile>()) {
     extern __shared__ __align__(128) uint4 gemm_shared[];
     constexpr GemmTile kShape = kGemmTiles[kTile];
-    const BlockWork work(arguments, kShape);
+    const BlockWork work(arguments, kShape, kKTileBytes / (kDequantizes ? 1 : sizeof(T)));
     sum_tile<T, kDequantizes, kTile>(arguments, work,
                                      reinterpret_cast<std::uint32_t*>(gemm_shared));
     cuda::pdl_trigger();
     __syncthreads();
-    if (arguments.splits > 1) return store_partial_sums<kTile>(arguments, work, gemm_shared);
+    if (work.slot >= 0) return store_partial_sums<kTile>(arguments, work, gemm_shared);
     finish_tile<kTile>(arguments, work, gemm_shared);
   } else {
     __trap();
@@ -334,12 +342,14 @@ template <typename T, bool kDequantizes, int kTile = kSmallMTile>
 void launch_tile(const GemmArguments& arguments, const cuda::Launch& launch) {
   constexpr bool kDirect = !kDequantizes && !std::is_same_v<T, __nv_fp8_e4m3>;
   const GemmPlan& plan = arguments.plan;
+  constexpr GemmTile kShape = kGemmTiles[kTile];
   if constexpr (kTile > (kDirect ? kLargestTile : kLargestTile + 1)) {
-    if (plan.tile < kTile) return launch_tile<T, kDequantizes, kTile - 1>(arguments, launch);
+    if (plan.tile_m != kShape.tokens || plan.tile_n != kShape.weights)
+      return launch_tile<T, kDequantizes, kTile - 1>(arguments, launch);
   }
+  const int bytes = kShape.shared_bytes(token_panels(arguments.params), plan.stages);
   cuda::launch_kernel<gemm_kernel<T, kDequantizes, kTile>>(
-      arguments, {plan.tiles * plan.splits, kGemmTiles[kTile].threads(), plan.shared_bytes}, launch,
-      "gemm");
+      arguments, {plan.blocks, kShape.threads(), bytes}, launch, "gemm");
 }
 
 template <typename T>

@@ -1,16 +1,27 @@
-// GEMMs on Hopper.
+// GEMM on Hopper.
 #pragma once
 
-#include "kernels/params/weight_gemm.h"
+#include "kernels/cuda/gemm/plan.h"
 #include "runtime/cuda/launch.h"
 
 namespace fulmen::kernels::sm90 {
 
-/// Takes any strides, with a slow SIMT kernel when an operand can't be read in place.
-void gemm(const GemmParams& params, const cuda::Launch& launch);
+/// Runs a plan for kLargeM or kSmallM.
+void gemm(const GemmParams& params, const cuda::GemmPlan& plan, void* workspace,
+          const cuda::Launch& launch);
 
-/// Whether the same kernels can read a GEMM with groups or 4-bit weights.
-bool takes(const WeightGemmParams& params);
-void weight_gemm(const WeightGemmParams& params, const cuda::Launch& launch);
+/// Both operands are of type T, where float stands for TF32. Only 16-bit ones may have groups.
+/// CMake compiles each launcher for each T as a unit of its own.
+template <typename T>
+void launch_large_m(const GemmParams& params, const cuda::GemmPlan& plan, void* workspace,
+                    const cuda::Launch& launch);
+
+/// The same with no groups; or T has 16 bits and b fewer. `a` has stride 1 along K.
+template <typename T>
+void launch_small_m(const GemmParams& params, const cuda::GemmPlan& plan,
+                    const cuda::Launch& launch);
+
+/// What a flag of split-K holds when it is up (large_m/partial_sums.cuh).
+std::uint64_t ready_flag();
 
 }  // namespace fulmen::kernels::sm90

@@ -1,4 +1,4 @@
-// What both GEMM kernels do with K tiles: load them, and add up 8-bit products of them.
+// What both GEMM kernels do with K tiles: load them, and promote 8-bit accumulators to fp32.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -11,13 +11,11 @@
 
 namespace fulmen::kernels::sm90 {
 
-/// K tiles on top of each other. A SharedTile counts columns of 16 bits, whatever T is.
+/// One K tile of so many rows. A SharedTile counts columns of 16 bits, whatever T is.
 template <typename T, int kRows>
 using KTiles = SharedTile<T, kRows, kKTileBytes / 2>;
 
-inline constexpr int kPanelBytes = kPanelRows * kKTileBytes;
-
-/// Where a K tile starts, in a OperandMap's coordinates.
+/// Where a panel starts, in an OperandMap's coordinates.
 struct KTilePlace {
   int inner, outer, batch;
 
@@ -37,7 +35,7 @@ FULMEN_DEVICE void load_panel(std::uint32_t target, const OperandMap& operand, K
       : "memory");
 }
 
-/// Brings a K tile to L2. That is safe while the kernel before may still write it, as every write
+/// Brings a panel to L2. That is safe while the kernel before may still write it, as every write
 /// goes through L2 too.
 FULMEN_DEVICE void prefetch_panel(const OperandMap& operand, KTilePlace place) {
   asm volatile("cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&operand.map),
@@ -45,7 +43,7 @@ FULMEN_DEVICE void prefetch_panel(const OperandMap& operand, KTilePlace place) {
                : "memory");
 }
 
-/// One side's scales for a K tile of elements. Rows past the operand's end get its last row's.
+/// One operand's scales for a K tile. Rows past the operand's end get its last row's.
 struct KTileScales {
   const OperandScale& scale;
   int rows;

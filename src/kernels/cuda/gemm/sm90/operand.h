@@ -15,8 +15,12 @@ struct OperandMap {
   bool transposed;
   bool batched;
 
-  /// One instruction brings `box_rows` rows of a K tile; a transposed operand takes only whole K
-  /// tiles.
+  /// One instruction brings `box_rows` rows of a K tile; a transposed operand takes only whole
+  /// panels.
+  ///
+  /// With groups along K the operand is transposed, and index i of the batch is its K from i on.
+  /// TMA gives zeros at a negative k, so K tiles that end with a group read nothing from outside
+  /// it.
   OperandMap(const GemmParams& params, const Matrix& operand, int rows, int box_rows);
 };
 

@@ -28,7 +28,7 @@ class LargeMEpilogue {
   /// `stored` counts the warp's stores by TMA.
   template <typename Value>
   FULMEN_DEVICE void run(const Accumulator<kTile.columns, Value>& sums, int& stored) {
-    const bool gates = params_.activation == Activation::kSwiglu;
+    const bool gates = Shared::kPanels % 2 == 0 && params_.is_gated();
     const int chunks = gates ? Shared::kPanels / 2 : Shared::kPanels;
 #pragma unroll 1
     for (int index = 0; index < chunks; ++index) {
@@ -40,12 +40,15 @@ class LargeMEpilogue {
           continue;
         }
       }
+      const bool clamps = kGrouped && !params_.gate.is_plain();
       Chunk x = with_scale_bias(chunk_of(sums, index), index);
-      if (gates) {
-        apply_gates(x, with_scale_bias(chunk_of(sums, chunks + index), chunks + index));
-      } else {
-        cuda::activate(params_.activation, x.values);
+      if (clamps) {
+#pragma unroll
+        for (float& gate : x.values) gate = params_.gate.gate_of(gate);
       }
+      cuda::activate(params_.activation, x.values);
+      if (gates)
+        multiply_by_up(x, with_scale_bias(chunk_of(sums, chunks + index), chunks + index), clamps);
       if (!kGrouped && params_.c.data != nullptr) add_c(x, column);
       store(x, column, stored);
     }
@@ -64,14 +67,15 @@ class LargeMEpilogue {
 #pragma unroll
       for (int i = 0; i < chunk.kSize; ++i) chunk[i] = sums[known * chunk.kSize + i];
     };
-    if (index == 0) {
+    constexpr int kLast = Shared::kPanels - 1;
+    if (kLast == 0 || index == 0) {
       take(0);
-    } else if (Shared::kPanels == 2 || index == 1) {
-      take(1);
-    } else if (index == 2) {
-      take(2 % Shared::kPanels);
+    } else if (kLast == 1 || index == 1) {
+      take(min(1, kLast));
+    } else if (kLast == 2 || index == 2) {
+      take(min(2, kLast));
     } else {
-      take(3 % Shared::kPanels);
+      take(kLast);
     }
     return chunk;
   }
@@ -82,23 +86,24 @@ class LargeMEpilogue {
 #pragma unroll
     for (int i = 0; i < x.kSize; ++i) x[i] = static_cast<float>(sums[i]);
     if (!arguments_.has_scale_bias) return x;
-    const float* factors = &shared_.row_scales[warp_ * 16 + cuda::lane_index() / 4];
+    const float* row_scales = &shared_.row_scales[warp_ * 16 + cuda::lane_index() / 4];
     const cuda::ColumnValues scales{&shared_.column_scales[index * kPanelRows]};
     const cuda::ColumnValues biases{&shared_.biases[index * kPanelRows]};
 #pragma unroll
     for (int i = 0; i < x.kSize; ++i) {
-      x[i] = cuda::ScaleBias{scales(i), biases(i)}.apply(x[i], factors[8 * cuda::fragment_half(i)]);
+      x[i] =
+          cuda::ScaleBias{scales(i), biases(i)}.apply(x[i], row_scales[8 * cuda::fragment_half(i)]);
     }
     return x;
   }
 
-  FULMEN_DEVICE void apply_gates(Chunk& x, Chunk up) const {
-    if (kGrouped && !params_.gate.is_plain()) {
+  FULMEN_DEVICE void multiply_by_up(Chunk& x, Chunk up, bool clamps) const {
+    if (clamps) {
 #pragma unroll
-      for (int i = 0; i < x.kSize; ++i) params_.gate.prepare(x[i], up[i]);
+      for (float& value : up.values) value = params_.gate.up_of(value);
     }
 #pragma unroll
-    for (int i = 0; i < x.kSize; ++i) x[i] = __fmul_rn(cuda::silu(x[i]), up[i]);
+    for (int i = 0; i < x.kSize; ++i) x[i] = __fmul_rn(x[i], up[i]);
   }
 
   /// Calls visit(i, address, count) for the lane's registers i and i + 1, of which `count` exist if
@@ -194,7 +199,7 @@ class LargeMEpilogue {
   }
 
   const LargeMArguments& arguments_;
-  const WeightGemmParams& params_;
+  const GemmParams& params_;
   Shared& shared_;
   int warp_;
   int batch_;

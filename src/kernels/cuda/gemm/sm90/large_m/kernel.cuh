@@ -1,55 +1,71 @@
-// Large GEMMs on Hopper.
+// The large-M GEMM on Hopper: persistent and warp-specialised.
 //
-// Algorithm. A block stays on its multiprocessor and works through tiles of the result. One thread
-// loads K tiles of both operands; each consumer warpgroup sums 64 rows of the tile in registers,
-// and finishes and stores them while the next tile's K tiles come in. Two more warps fetch the bias
-// and scales of a tile while it is being summed. With groups, one more finds the tiles.
+// Algorithm. A block stays on its multiprocessor and works through tiles of the result. One
+// producer thread loads K tiles of both operands by TMA. Each consumer warpgroup accumulates 64
+// rows of the tile, and runs their epilogue while the next tile's operands come in. Two more warps
+// fetch a tile's bias and scales during its mainloop. With groups, one more finds the tiles.
+// Without, the tiles of the last wave may be split along K (split_k.h).
 //
-// Shared memory (layout.cuh). A ring of stages, each a K tile deep; two buffers of results for
-// each warp; one tile's bias and scales.
+// Shared memory (layout.cuh). A ring of stages, each a K tile deep; two buffers of results for each
+// warp; one tile's bias and scales.
 //
-// Barriers. The ring, the elements and the queue of tiles are Pipelines. With one more, the loader
-// asks for the next tile of the groups.
+// Barriers. The ring, the bias and scales, and the queue of tiles are Pipelines. With one more, the
+// producer asks for the next tile of the groups.
 #pragma once
 
 #include "kernels/cuda/device/sm90/launch.cuh"
 #include "kernels/cuda/device/sm90/tensor_map.h"
+#include "kernels/cuda/gemm/sm90/gemm.h"
 #include "kernels/cuda/gemm/sm90/large_m/epilogue.cuh"
-#include "kernels/cuda/gemm/sm90/large_m/tile_iterator.cuh"
-#include "kernels/cuda/gemm/sm90/launchers.h"
+#include "kernels/cuda/gemm/sm90/large_m/scheduler.cuh"
 
 namespace fulmen::kernels::sm90 {
 
-/// One thread's whole job.
+/// The producer: one thread's whole job.
 template <bool kGrouped, typename T, GemmTile kTile>
 FULMEN_DEVICE void load_operands(const LargeMArguments& arguments, LargeMShared<T, kTile>& shared) {
   using Shared = LargeMShared<T, kTile>;
+  constexpr int kK = kKTileBytes / sizeof(T);
   constexpr int kLookahead = 2;
-  Cursor ring(shared.pipeline);
-  for_each_tile<kGrouped, true, true>(arguments, shared, [&](const LargeMWork& tile) {
+  const auto b_at = [&](const LargeMWork& work, int panel, int k) {
+    return KTilePlace(arguments.b, work.matrix,
+                      panel_row(arguments.params, work.column, panel, Shared::kPanels), k);
+  };
+  if (const int early = arguments.schedule.plan().early_k_tiles; !kGrouped && early > 0) {
+    const LargeMWork work = work_at<kTile>(arguments, block_index());
+    const int count = work.rows.begin == 0 ? min(early, work.part.k_tiles.size()) : 0;
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < arguments.k_tiles; ++k_tile, ring.advance()) {
+    for (int i = 0; i < count * Shared::kPanels; ++i) {
+      prefetch_panel(arguments.b, b_at(work, i % Shared::kPanels,
+                                       (work.part.k_tiles.begin + i / Shared::kPanels) * kK));
+    }
+  }
+  cuda::pdl_wait();
+
+  Cursor ring(shared.pipeline);
+  for_each_tile<kGrouped, true>(arguments, shared, [&](const LargeMWork& work) {
+    const Range k_tiles = work.part.k_tiles;
+#pragma unroll 1
+    for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile, ring.advance()) {
       auto& stage = shared.stages[ring.stage()];
       ring.wait_empty();
-      if (kGrouped) shared.tile_wanted.arrive(k_tile == max(arguments.k_tiles - kLookahead, 0));
-      ring.full().arrive_expecting((tile.row_panels + Shared::kPanels) * kPanelBytes);
-      const int k = k_tile * (kKTileBytes / sizeof(T));
+      if (kGrouped) shared.tile_wanted.arrive(k_tile == max(k_tiles.end - kLookahead, 0));
+      ring.full().arrive_expecting((work.row_panels + Shared::kPanels) * kPanelBytes);
+      const int k = work.first_k + k_tile * kK;
 #pragma unroll
       for (int panel = 0; panel < kTile.groups; ++panel) {
-        if (panel >= tile.row_panels) break;
-        // A K tile past the group's end comes from past a's: zeros, which take the least power.
-        const int row = tile.rows.begin + panel * kPanelRows;
-        const bool spare = kGrouped && row >= tile.rows.end;
+        if (panel >= work.row_panels) break;
+        // A panel past the group's end comes from past a's: zeros, which take the least power.
+        const int row = work.rows.begin + panel * kPanelRows;
+        const bool spare = kGrouped && row >= work.rows.end;
         load_panel(stage.left[panel].address(), arguments.a,
-                   {arguments.a, tile.group, spare ? arguments.params.m : row, k}, ring.full(),
+                   {arguments.a, work.matrix, spare ? arguments.params.m : row, k}, ring.full(),
                    Reuse::kNormal);
       }
 #pragma unroll
       for (int panel = 0; panel < Shared::kPanels; ++panel) {
-        const std::uint32_t target = stage.right.address() + panel * kPanelBytes;
-        const KTilePlace place(arguments.b, tile.group,
-                               panel_row(arguments.params, tile.column, panel, Shared::kPanels), k);
-        load_panel(target, arguments.b, place, ring.full(), Reuse::kNormal);
+        load_panel(stage.right.address() + panel * kPanelBytes, arguments.b, b_at(work, panel, k),
+                   ring.full(), Reuse::kNormal);
       }
     }
   });
@@ -62,7 +78,9 @@ FULMEN_DEVICE void load_scale_bias(const LargeMArguments& arguments,
   const GemmParams& params = arguments.params;
   const int thread = static_cast<int>(threadIdx.x) % kPanelRows;
   Cursor scale_bias(shared.scale_bias_pipeline);
-  for_each_tile<kGrouped, false, true>(arguments, shared, [&](const GroupTile& tile) {
+  cuda::pdl_wait();
+  for_each_tile<kGrouped, false>(arguments, shared, [&](const LargeMWork& tile) {
+    if (tile.part.role == SplitRole::kHelper) return;
     scale_bias.wait_empty();
 #pragma unroll
     for (int own = thread; own < kTile.rows(); own += kPanelRows) {
@@ -81,7 +99,7 @@ FULMEN_DEVICE void load_scale_bias(const LargeMArguments& arguments,
   });
 }
 
-/// With kPromoted, the tensor cores only make short sums, which are added up in fp32.
+/// With kPromoted, the tensor cores accumulate only short parts of K, which are added up in fp32.
 template <typename T, GemmTile kTile, bool kPromoted, bool kGrouped>
 class LargeMConsumer {
  public:
@@ -93,54 +111,75 @@ class LargeMConsumer {
   FULMEN_DEVICE void run() {
     Cursor scale_bias(shared_.scale_bias_pipeline);
     int stored = 0;
-    for_each_tile<kGrouped, false, false>(arguments_, shared_, [&](const LargeMWork& tile) {
-      sum_tile(tile);
+    // Otherwise a consumer touches global memory only after its first K tile, and so after the
+    // kernel before.
+    if (!kGrouped && arguments_.params.is_k_grouped()) cuda::pdl_wait();
+    for_each_tile<kGrouped, false>(arguments_, shared_, [&](const LargeMWork& tile) {
+      Total sums;
+      sum_tile(sums, tile);
+      if (kSplitsK && tile.part.role != SplitRole::kWhole) {
+        if (tile.rows.begin + 16 * warp_ < tile.rows.end) exchange_partial_sums(sums, tile.part);
+        if (tile.part.role == SplitRole::kHelper) return;
+      }
       if (arguments_.has_scale_bias) scale_bias.wait_full();
-      LargeMEpilogue<T, kTile, kGrouped>(arguments_, shared_, warp_, tile).run(sums_, stored);
+      LargeMEpilogue<T, kTile, kGrouped>(arguments_, shared_, warp_, tile).run(sums, stored);
       if (arguments_.has_scale_bias) scale_bias.release();
     });
     wait_stores_read();
   }
 
  private:
-  /// Registers hold the tile's sums and one short sum of this many columns.
-  static constexpr int kPartColumns = 128;
+  static constexpr bool kSplitsK = !kGrouped && !(kPromoted && sizeof(T) == 2);
+  /// Registers hold the tile's accumulator and a promoted part of this many columns.
+  static constexpr int kPartColumns = kTile.columns == 256 ? 128 : kTile.columns;
+  using Total = Accumulator<kTile.columns, std::conditional_t<kPromoted, float, SumOf<T>>>;
   using Part = Accumulator<kPartColumns, SumOf<T>>;
   using Ring = Cursor<Shared::kStages>;
 
-  FULMEN_DEVICE void sum_tile(const LargeMWork& tile) {
-    if (kGrouped && tile.row_panels <= warp_ / 4) return pass_over();
+  FULMEN_DEVICE void sum_tile(Total& sums, const LargeMWork& tile) {
+    if (kGrouped && tile.row_panels <= warp_ / 4) return pass_over(tile.part.k_tiles.size());
     if constexpr (!kPromoted) {
-      sum_k_tiles(sums_, arguments_.k_tiles);
+      sum_k_tiles(sums, tile.part.k_tiles.size());
     } else if constexpr (sizeof(T) == 2) {
-      sum_splits();
+      sum_serial_splits(sums, tile.part.k_tiles.size());
     } else {
-      sums_.clear();
-      if (std::is_integral_v<T> || cuda::has_k_scales(arguments_.params)) {
-        sum_scaled_parts(tile);
+      sums.clear();
+      if (std::is_integral_v<T> || arguments_.params.has_k_scales()) {
+        sum_scaled_parts(sums, tile);
       } else {
-        sum_parts();
+        sum_parts(sums, tile.part.k_tiles.size());
       }
     }
   }
 
-  /// Leaves the tensor cores to the other warpgroup, when that one has all of the tile's rows.
-  FULMEN_DEVICE void pass_over() {
+  FULMEN_DEVICE void exchange_partial_sums(Total& sums, const TilePart& part) {
+    const GemmPlan& plan = arguments_.schedule.plan();
+    int index = part.slot * Shared::kWarps + warp_;
+    if (part.role == SplitRole::kHelper) return arguments_.partial_sums.publish(index, sums);
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < arguments_.k_tiles; ++k_tile) {
+    for (int split = 1; split < plan.splits;
+         ++split, index += plan.split_tiles() * Shared::kWarps) {
+      arguments_.partial_sums.add_to(index, sums);
+    }
+  }
+
+  /// Leaves the tensor cores to the other warpgroup, when that one has all of the tile's rows.
+  FULMEN_DEVICE void pass_over(int k_tiles) {
+#pragma unroll 1
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
       ring_.wait_full();
       ring_.release();
     }
   }
 
   /// Gives the bits that the small-M kernel's cluster does.
-  FULMEN_DEVICE void sum_splits() {
-    sums_.clear();
+  FULMEN_DEVICE void sum_serial_splits(Total& sums, int k_tiles) {
+    sums.clear();
 #pragma unroll 1
-    for (int split = 0; split < arguments_.splits; ++split) {
+    for (int split = 0; split < arguments_.serial_splits; ++split) {
       Part part;
-      sum_k_tiles(part, split_k_tiles(arguments_.k_tiles, split, arguments_.splits).size());
-      promote(sums_, 0, part);
+      sum_k_tiles(part, split_k_tiles(k_tiles, split, arguments_.serial_splits).size());
+      promote(sums, 0, part);
     }
   }
 
@@ -157,14 +196,15 @@ class LargeMConsumer {
     }
   }
 
-  /// A K tile's products are issued before those of the one before are waited for.
+  /// A K tile's wgmmas are issued before those of the one before are waited for.
   template <bool kTransposedA, bool kTransposedB, typename Sums>
   FULMEN_DEVICE void sum_directly(Sums& sums, int k_tiles) {
     using Right = std::conditional_t<kTransposedB, SharedTile<T, kPanelRows, kTile.columns>,
                                      KTiles<T, kTile.columns>>;
     Ring running = ring_;
+    int k_tile = 0;
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < k_tiles; ++k_tile, ring_.advance()) {
+    do {
       const auto& stage = shared_.stages[ring_.stage()];
       ring_.wait_full();
       wgmma_fence(sums);
@@ -174,7 +214,8 @@ class LargeMConsumer {
       wgmma_commit();
       wgmma_wait<1>();
       if (k_tile > 0) running.release();
-    }
+      ring_.advance();
+    } while (++k_tile < k_tiles);
     wgmma_wait<0>(sums);
     running.release();
   }
@@ -185,10 +226,10 @@ class LargeMConsumer {
   }
 
   /// While one warpgroup adds, the other has the tensor cores.
-  FULMEN_DEVICE void sum_parts() {
+  FULMEN_DEVICE void sum_parts(Total& sums, int k_tiles) {
     static_assert(kFp8Span == 2);
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < arguments_.k_tiles; k_tile += kFp8Span) {
+    for (int k_tile = 0; k_tile < k_tiles; k_tile += kFp8Span) {
       Ring second = ring_.next();
 #pragma unroll
       for (int column = 0; column < kTile.columns; column += kPartColumns) {
@@ -208,28 +249,31 @@ class LargeMConsumer {
         }
         wgmma_wait<0>(part);
         if (last) ring_.release();
-        promote(sums_, column, part);
-        hold(sums_);
+        promote(sums, column, part);
+        hold(sums);
       }
     }
   }
 
-  FULMEN_DEVICE void sum_scaled_parts(const GroupTile& tile) {
+  FULMEN_DEVICE void sum_scaled_parts(Total& sums, const LargeMWork& tile) {
     const GemmParams& params = arguments_.params;
     const int row = tile.rows.begin + warp_ * 16 + cuda::lane_index() / 4;
     const auto start_of = [&](int column) {
       return panel_row(params, tile.column, column / kPanelRows, Shared::kPanels);
     };
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < arguments_.k_tiles; ++k_tile) {
+    for (int k_tile = tile.part.k_tiles.begin; k_tile < tile.part.k_tiles.end; ++k_tile) {
       const KTileScales left{params.a_scale, params.m, tile.group, k_tile};
       const KTileScales right{params.b_scale, params.n, tile.group, k_tile};
       ring_.wait_full();
       const float row_scales[] = {left.at(row), left.at(row + 8)};
 #pragma unroll
       for (int column = 0; column < kTile.columns; column += kPartColumns) {
-        const float scales[] = {right.at(start_of(column)),
-                                right.at(start_of(column + kPanelRows))};
+        float scales[kPartColumns / kPanelRows];
+#pragma unroll
+        for (int first = 0; first < kPartColumns; first += kPanelRows) {
+          scales[first / kPanelRows] = right.at(start_of(column + first));
+        }
         Part part;
         wgmma_fence(part);
         issue_part(part, ring_, column, Sum::kReplace);
@@ -240,14 +284,14 @@ class LargeMConsumer {
         for (int first = 0; first < kPartColumns; first += kPanelRows) {
           const int start = start_of(column + first);
           if (right.alike(start)) {
-            promote_scaled<kPanelRows>(sums_, column, part, first, row_scales,
+            promote_scaled<kPanelRows>(sums, column, part, first, row_scales,
                                        [&](int) { return scales[first / kPanelRows]; });
           } else {
-            promote_scaled<kPanelRows>(sums_, column, part, first, row_scales,
+            promote_scaled<kPanelRows>(sums, column, part, first, row_scales,
                                        [&](int j) { return right.at(start + j); });
           }
         }
-        hold(sums_);
+        hold(sums);
       }
     }
   }
@@ -256,23 +300,23 @@ class LargeMConsumer {
   Shared& shared_;
   int warp_;  ///< Among the consumers.
   Ring ring_;
-  Accumulator<kTile.columns, std::conditional_t<kPromoted, float, SumOf<T>>> sums_;
 };
 
 template <typename T, int kIndex, bool kPromoted, bool kGrouped>
-__global__ void __launch_bounds__(block_threads(kGemmTiles[kIndex].groups), 1)
+__global__ void __launch_bounds__(block_threads(kGemmTiles[kIndex].groups),
+                                  kGemmTiles[kIndex].neighbours)
     large_m_gemm_kernel(const __grid_constant__ LargeMArguments arguments) {
   constexpr GemmTile kTile = kGemmTiles[kIndex];
   auto& shared = dynamic_shared<LargeMShared<T, kTile>>();
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
-  if (warp == 0 && elect_one()) shared.init_barriers(kGrouped, arguments.has_scale_bias);
+  if (warp == 0 && elect_one()) shared.template init_barriers<kGrouped>(arguments.has_scale_bias);
   if (warp == 1 && elect_one()) {
     prefetch_map(arguments.a.map);
     prefetch_map(arguments.b.map);
     prefetch_map(arguments.out_map);
   }
   publish_barriers(false);
-  cudaTriggerProgrammaticLaunchCompletion();
+  cuda::pdl_trigger();
 
   if (warp < 4) {
     if constexpr (kTile.groups == 2) give_registers<producer_registers(2)>();
@@ -282,82 +326,77 @@ __global__ void __launch_bounds__(block_threads(kGemmTiles[kIndex].groups), 1)
     }
     if (warp >= 2 && arguments.has_scale_bias) load_scale_bias<kGrouped>(arguments, shared);
   } else {
-    // Consumers touch global memory only after their first K tile, and so after the kernel before.
     if constexpr (kTile.groups == 2) take_registers<consumer_registers(2)>();
     LargeMConsumer<T, kTile, kPromoted, kGrouped>(arguments, shared, warp - 4).run();
   }
 }
 
 template <typename T, int kIndex, bool kPromoted, bool kGrouped = false>
-void launch_large_m_as(const WeightGemmParams& params, const cuda::Launch& launch) {
+void launch_large_m_as(const GemmParams& params, const GemmPlan& plan, void* workspace,
+                       const cuda::Launch& launch) {
   constexpr GemmTile kTile = kGemmTiles[kIndex];
   using Shared = LargeMShared<T, kTile>;
-  static_assert(sizeof(Shared) <= kSharedMemoryLimit);
+  static_assert(kTile.neighbours * (sizeof(Shared) + 1024) <= kSharedMemoryLimit + 1024);
+  // From here on the tensor cores set a group's pace, and not the reading of its weights.
+  constexpr int kLargeGroup = 512;
   const HeadTensor out{params.out.data,          params.out.batch_stride, params.out.row_stride, 0,
                        params.out.column_stride, params.out.dtype};
   const HeadShape shape{params.batch, params.m, 1, params.out_columns()};
   // TMA stores whole 16-byte chunks, even at the end of a row.
   const bool out_by_tma = cuda::is_plain_16_bit(out, shape);
-  const auto is_set = [](const OperandScale& scale) { return scale.values || scale.value != 1.0F; };
   const OperandMap a(params, params.a, params.m, kPanelRows);
-  const int span = kPromoted && sizeof(T) == 1 && !cuda::has_k_scales(params) ? kFp8Span : 1;
   const LargeMArguments arguments{
       .a = a,
       .b = {as_stored(params), params.b, params.n, kPanelRows},
       .out_map = out_by_tma ? make_tensor_map(out, shape, false, {16, kPanelRows}) : a.map,
       .params = params,
       .order = {params, kTile.rows(), kTile.columns},
-      .k_tiles = round_up(k_tile_count(params), span),
-      .splits = Divisor(kPromoted ? fixed_splits(params, launch.multiprocessors) : 1),
+      .schedule = SplitKSchedule(plan),
+      .partial_sums = {static_cast<uint4*>(workspace),
+                       static_cast<std::uint64_t*>(workspace) + SplitKSchedule::sum_bytes(plan) / 8,
+                       ready_flag()},
+      .serial_splits = Divisor(plan.serial_splits),
+      .counter = static_cast<int*>(workspace),
       .across = column_tiles(params, kTile.columns),
       .has_scale_bias = params.alpha != 1.0F || params.bias.data != nullptr ||
-                        is_set(params.a_scale) || is_set(params.b_scale),
-      .in_step = has_large_groups(params),
+                        params.a_scale.is_set() || params.b_scale.is_set(),
+      .in_step = params.m / params.groups >= kLargeGroup,
       .out_by_tma = out_by_tma,
       .out_in_pairs = lies_in_runs(params, params.out, 2),
       .c_in_pairs = lies_in_runs(params, params.c, 2)};
-  // Blocks that would only wait in the last round still draw power, and with it clock speed.
-  const int rounds = ceil_div(arguments.order.count(), launch.multiprocessors);
-  const int blocks = kGrouped ? min(cuda::most_group_tiles(params, kTile.rows(), arguments.across),
-                                    launch.multiprocessors)
-                              : ceil_div(arguments.order.count(), rounds);
   launch_kernel<large_m_gemm_kernel<T, kIndex, kPromoted, kGrouped>>(
-      arguments, {blocks, block_threads(kTile.groups), sizeof(Shared)}, launch, "gemm");
+      arguments, {plan.blocks, block_threads(kTile.groups), sizeof(Shared)}, launch, "gemm");
 }
 
-/// Chooses its tile as if each group ended halfway through one.
-template <typename T>
-void launch_grouped(const WeightGemmParams& params, const cuda::Launch& launch) {
-  constexpr int kRows = kGemmTiles[0].rows();
-  const std::int64_t groups = min(params.m, params.groups);
-  GemmParams likely = params;
-  likely.m = static_cast<int>(
-      min<std::int64_t>(max(params.m + groups * kRows / 2, groups * kRows), kMaxExtent));
-  best_tile(likely, launch.multiprocessors, 2) == 0
-      ? launch_large_m_as<T, 0, false, true>(params, launch)
-      : launch_large_m_as<T, 1, false, true>(params, launch);
-}
-
-template <typename T>
-void launch_large_m(const WeightGemmParams& params, const cuda::Launch& launch) {
-  constexpr bool kFp8 = std::is_same_v<T, __nv_fp8_e4m3>;
-  if constexpr (std::is_integral_v<T>) {
-    if (cuda::has_k_scales(params)) return launch_large_m_as<T, 1, true>(params, launch);
-  }
-  if constexpr (sizeof(T) == 2) {
-    if (params.ends.data != nullptr) return launch_grouped<T>(params, launch);
-    if (params.batch_invariant && fixed_splits(params, launch.multiprocessors) > 1) {
-      return launch_large_m_as<T, 1, true>(params, launch);
+/// Finds the plan's tile among those from kIndex down.
+template <typename T, int kIndex, bool kPromoted, bool kGrouped = false>
+void launch_large_m_tile(const GemmParams& params, const GemmPlan& plan, void* workspace,
+                         const cuda::Launch& launch) {
+  if constexpr (kIndex > 0) {
+    if (plan.tile_m != kGemmTiles[kIndex].rows() || plan.tile_n != kGemmTiles[kIndex].columns) {
+      return launch_large_m_tile<T, kIndex - 1, kPromoted, kGrouped>(params, plan, workspace,
+                                                                     launch);
     }
   }
-  switch (best_tile(params, launch.multiprocessors)) {
-    case 0:
-      return launch_large_m_as<T, 0, kFp8>(params, launch);
-    case 1:
-      return launch_large_m_as<T, 1, kFp8>(params, launch);
-    default:
-      return launch_large_m_as<T, 2, kFp8>(params, launch);
+  launch_large_m_as<T, kIndex, kPromoted, kGrouped>(params, plan, workspace, launch);
+}
+
+template <typename T>
+void launch_large_m(const GemmParams& params, const GemmPlan& plan, void* workspace,
+                    const cuda::Launch& launch) {
+  if constexpr (sizeof(T) == 2) {
+    if (params.is_grouped()) {
+      return launch_large_m_tile<T, kGroupedTiles - 1, false, true>(params, plan, workspace,
+                                                                    launch);
+    }
   }
+  if constexpr (sizeof(T) == 2 || std::is_integral_v<T>) {
+    if (plan.serial_splits > 1 || params.has_k_scales()) {
+      return launch_large_m_as<T, kPromotingTile, true>(params, plan, workspace, launch);
+    }
+  }
+  launch_large_m_tile<T, std::size(kGemmTiles) - 1, std::is_same_v<T, __nv_fp8_e4m3>>(
+      params, plan, workspace, launch);
 }
 
 }  // namespace fulmen::kernels::sm90

@@ -4,6 +4,8 @@
 #include "kernels/cuda/device/sm90/tile_queue.cuh"
 #include "kernels/cuda/gemm/group_tiles.cuh"
 #include "kernels/cuda/gemm/sm90/k_tiles.cuh"
+#include "kernels/cuda/gemm/sm90/large_m/partial_sums.cuh"
+#include "kernels/cuda/gemm/sm90/large_m/split_k.h"
 
 namespace fulmen::kernels::sm90 {
 
@@ -13,17 +15,25 @@ FULMEN_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
 /// Without groups, `group` is the index in the batch, and `rows` go on to the matrix's end.
 using cuda::GroupTile;
 
-struct LargeMWork : GroupTile {
+struct QueuedTile : GroupTile {
   int row_panels;  ///< How many of the consumer warpgroups multiply.
+};
+
+struct LargeMWork : QueuedTile {
+  TilePart part;
+  int matrix;   ///< The operands' index on TMA's batch axis.
+  int first_k;  ///< Where K tile 0 starts. It may be negative with groups along K (operand.h).
 };
 
 struct LargeMArguments {
   OperandMap a, b;
   CUtensorMap out_map;
-  WeightGemmParams params;
-  TileOrder order;      ///< Blocks take its tiles in turn.
-  int k_tiles;          ///< Along the sum.
-  Divisor splits;       ///< Of a sum of 16-bit operands.
+  GemmParams params;
+  TileOrder order;
+  SplitKSchedule schedule;
+  PartialSums partial_sums;
+  Divisor serial_splits;
+  int* counter;         ///< From which blocks take the tiles of groups.
   int across;           ///< In tiles.
   bool has_scale_bias;  ///< Whether there is a bias or a scale for the epilogue.
   bool in_step;         ///< Whether a group's short tiles take as long as the others.
@@ -44,7 +54,7 @@ struct LargeMShared {
 
   Stage stages[kStages];
   SharedTile<__half, 16, kPanelRows> out[kWarps][2];
-  /// The tile's epilogue elements, with the columns in lane_order.
+  /// The tile's scales and bias, with the columns in lane_order.
   alignas(16) float column_scales[kTile.columns];
   alignas(16) float biases[kTile.columns];
   float row_scales[kTile.rows()];
@@ -52,11 +62,12 @@ struct LargeMShared {
   Pipeline<kStages> pipeline;
   Pipeline<1> scale_bias_pipeline;
   // Only with groups.
-  TileQueue<LargeMWork> queue;
+  Optional<kTile.groups == 2, TileQueue<QueuedTile>> queue;
   Barrier tile_wanted;
 
-  FULMEN_DEVICE void init_barriers(bool grouped, bool has_scale_bias) {
-    if (grouped) {
+  template <bool kGrouped>
+  FULMEN_DEVICE void init_barriers(bool has_scale_bias) {
+    if constexpr (kGrouped) {
       queue.pipeline.init(1, 1 + arrivals_of(kWarps + (has_scale_bias ? 2 : 0)));
       tile_wanted.init(1);
     }

@@ -17,8 +17,8 @@ class Fp4Operand {
   using FewTokens = SharedTile<T, 16, kK>;
 
   /// `row` is the lane's upper one, of the weight.
-  FULMEN_DEVICE Fp4Operand(const WeightGemmParams& params, const SmallMWork& work, int row)
-      : is_mx_(params.block_scales.dtype == DType::kUInt8),
+  FULMEN_DEVICE Fp4Operand(const GemmParams& params, const SmallMWork& work, int row)
+      : is_mx_(params.format.scale_type == DType::kUInt8),
         k_(work.k_tiles.begin * kK + cuda::lane_index() % 4 * (kK / 4)),
         end_(min(params.k, work.k_tiles.end * kK)) {
     const Matrix& scales = params.block_scales;

@@ -1,26 +1,29 @@
-// GEMMs that are bound by reading b: a few rows of a, or quantised weights under 16-bit rows.
+// The small-M GEMM on Hopper: up to a few hundred rows of a, or quantised weights under 16-bit
+// rows.
 //
-// Algorithm. The operands change places, so that b's rows fill wgmma's 64 and a's may be as few as
-// 16. A block streams 128 rows of b, 64 for each consumer warpgroup, and dequantises such weights
-// in registers. When that makes too few blocks, the blocks of a cluster each take a part of the
-// sum. They leave their sums in shared memory, and each adds up a share of all of them, in the
-// order of their ranks. A block asks L2 for its first K tiles while the kernel before it still
-// runs. Quantised weights may come in groups, whose tiles are never split.
+// Algorithm. The operands are swapped: b's rows fill wgmma's 64, and a's take its other side, which
+// may be any multiple of 16. So a tile's height is chosen at launch to fit M and to fill a wave. A
+// block streams 128 rows of b, 64 for each consumer warpgroup, and dequantises such weights in
+// registers. With split-K the blocks of a cluster each take a part of K. They leave their
+// accumulators in shared memory, and each adds up a share of the rows, in the order of their ranks.
+// A block prefetches its first K tiles to L2 while the kernel before it still runs (PDL). Quantised
+// weights may come in groups, whose tiles are never split.
 //
-// Shared memory. A ring of stages, each a K tile of b deep, which in the end holds the sums. Where
-// it takes less than half a multiprocessor's, the next kernel's blocks can wait beside it.
+// Shared memory. A ring of stages, each a K tile deep, which in the end holds the accumulators.
+// Where it takes less than half a multiprocessor's, the next kernel's blocks can wait beside it.
 //
-// Barriers. The ring is a Pipeline. Two barriers of the cluster enclose the reading of the sums.
+// Barriers. The ring is a Pipeline. Two barriers of the cluster enclose the reading of the
+// accumulators.
 #pragma once
 
 #include "kernels/cuda/device/sm90/launch.cuh"
-#include "kernels/cuda/gemm/sm90/launchers.h"
-#include "kernels/cuda/gemm/sm90/small_m/epilogue.cuh"
+#include "kernels/cuda/gemm/row_epilogue.cuh"
+#include "kernels/cuda/gemm/sm90/gemm.h"
 #include "kernels/cuda/gemm/sm90/small_m/fp4_operand.cuh"
 
 namespace fulmen::kernels::sm90 {
 
-/// One thread's whole job.
+/// The producer: one thread's whole job.
 template <typename Shared>
 FULMEN_DEVICE void load_operands(const SmallMArguments& arguments, Shared& shared,
                                  const SmallMWork& work) {
@@ -31,21 +34,24 @@ FULMEN_DEVICE void load_operands(const SmallMArguments& arguments, Shared& share
   };
   prefetch_map(arguments.a.map);
   for (int k_tile = work.k_tiles.begin;
-       k_tile < min(work.k_tiles.begin + arguments.early_k_tiles, work.k_tiles.end); ++k_tile) {
+       k_tile < min(work.k_tiles.begin + arguments.plan.early_k_tiles, work.k_tiles.end);
+       ++k_tile) {
     prefetch_panel(arguments.b, weights_at(0, k_tile));
     prefetch_panel(arguments.b, weights_at(1, k_tile));
   }
-  cudaGridDependencySynchronize();
+  cuda::pdl_wait();
 
-  const Reuse reuse = params.m <= Shared::kTokens ? Reuse::kNone : Reuse::kNormal;
+  const int tokens = arguments.plan.tile_m;
+  const Reuse reuse = params.m <= tokens ? Reuse::kNone : Reuse::kNormal;
   Cursor ring(shared.pipeline);
 #pragma unroll 1
   for (int k_tile = work.k_tiles.begin; k_tile < work.k_tiles.end; ++k_tile, ring.advance()) {
     auto& stage = shared.stages[ring.stage()];
     ring.wait_empty();
     // Any sooner, and what the next kernel asks L2 for would be gone again before it starts.
-    if (k_tile + 1 == work.k_tiles.end) cudaTriggerProgrammaticLaunchCompletion();
-    ring.full().arrive_expecting(sizeof stage);
+    if (k_tile + 1 == work.k_tiles.end) cuda::pdl_trigger();
+    ring.full().arrive_expecting(sizeof stage.weights +
+                                 tokens * stage.tokens.kPanels * kKTileBytes);
 #pragma unroll
     for (int panel = 0; panel < 2; ++panel) {
       load_panel(stage.weights[panel].address(), arguments.b, weights_at(panel, k_tile),
@@ -61,22 +67,22 @@ FULMEN_DEVICE void load_operands(const SmallMArguments& arguments, Shared& share
   }
 }
 
-template <typename T, int kTokens, Stored kStored>
+/// A lane's upper row of b.
+FULMEN_DEVICE int weight_row(const GemmParams& params, const SmallMWork& work, int warp) {
+  return panel_row(params, work.tile.column, warp / 4, 2) + warp % 4 * 16 + cuda::lane_index() / 4;
+}
+
+/// For a tile of kTokens rows of a.
+template <typename T, int kCapacity, Stored kStored, int kTokens>
 class SmallMMainloop {
  public:
-  using Shared = SmallMShared<T, kTokens, kStored>;
+  using Shared = SmallMShared<T, kCapacity, kStored>;
 
   FULMEN_DEVICE SmallMMainloop(const SmallMArguments& arguments, Shared& shared,
                                const SmallMWork& work, int warp)
       : arguments_(arguments), shared_(shared), work_(work), warp_(warp), ring_(shared.pipeline) {}
 
-  /// For while the kernel before runs.
-  FULMEN_DEVICE void prefetch() const {
-    if constexpr (kStored == Stored::kFp4)
-      Fp4Operand<T>(arguments_.params, work_, own_row()).prefetch();
-  }
-
-  /// Leaves the block's sums in shared memory.
+  /// Leaves the block's accumulators in shared memory.
   FULMEN_DEVICE void run() {
     if constexpr (kStored == Stored::kFp4) {
       if constexpr (kTokens > 16) {
@@ -102,12 +108,6 @@ class SmallMMainloop {
 
  private:
   using Sums = Accumulator<kTokens, SumOf<T>>;
-
-  /// The lane's upper row, of b.
-  FULMEN_DEVICE int own_row() const {
-    return panel_row(arguments_.params, work_.tile.column, warp_ / 4, 2) + warp_ % 4 * 16 +
-           cuda::lane_index() / 4;
-  }
 
   /// Memory sets the pace, so a stage goes back as early as it can.
   template <bool kTransposed>
@@ -171,7 +171,7 @@ class SmallMMainloop {
   template <int kOctets>
   FULMEN_DEVICE void sum_fp4() {
     constexpr int kWidth = Shared::kK / 2;
-    Fp4Operand<T> weights(arguments_.params, work_, own_row());
+    Fp4Operand<T> weights(arguments_.params, work_, weight_row(arguments_.params, work_, warp_));
     weights.start(warp_);
     sums_.clear();
 #pragma unroll 1
@@ -201,8 +201,8 @@ class SmallMMainloop {
   /// Adds short sums up in fp32, at the same places as the large-M kernel.
   FULMEN_DEVICE void sum_parts() {
     const GemmParams& params = arguments_.params;
-    const bool scaled = cuda::has_k_scales(params);
-    const int row = own_row();
+    const bool scaled = params.has_k_scales();
+    const int row = weight_row(arguments_.params, work_, warp_);
     Sums part;
     sums_.clear();
 #pragma unroll 1
@@ -228,104 +228,167 @@ class SmallMMainloop {
   Sums sums_;
 };
 
-template <typename T, int kTokens, Stored kStored>
-__global__ void __launch_bounds__(kSmallMThreads, SmallMShared<T, kTokens, kStored>::kNeighbours)
+/// Each height of a tile has a mainloop of its own, and they share the rest of the kernel.
+template <typename T, int kCapacity, Stored kStored, int kTokens = kCapacity>
+FULMEN_DEVICE void run_mainloop(const SmallMArguments& arguments,
+                                SmallMShared<T, kCapacity, kStored>& shared, const SmallMWork& work,
+                                int warp) {
+  constexpr int kFewer = kTokens - small_m_step(sizeof(T));
+  if constexpr (kStored == Stored::kSame && small_m_capacity(kFewer) == kCapacity && kFewer > 0) {
+    if (arguments.plan.tile_m < kTokens)
+      return run_mainloop<T, kCapacity, kStored, kFewer>(arguments, shared, work, warp);
+  }
+  SmallMMainloop<T, kCapacity, kStored, kTokens>(arguments, shared, work, warp).run();
+}
+
+/// Adds up the cluster's accumulators for the rows that this block finishes, in place. A lane has
+/// four columns, and a warp goes through its rows rank by rank, with several loads in flight.
+template <typename Shared>
+FULMEN_DEVICE void reduce_splits(int splits, Shared& shared, const SmallMWork& work, int warp) {
+  using Value = typename Shared::Value;
+  constexpr int kBatch = 8;
+  struct Place {
+    int token, rank;
+  };
+  const auto next = [&](Place place) {
+    return place.rank + 1 < splits ? Place{place.token, place.rank + 1}
+                                   : Place{place.token + 8 * splits, 0};
+  };
+  const int tokens = work.tile.rows.size();
+  auto* const own = reinterpret_cast<uint4*>(shared.sums) + cuda::lane_index();
+  constexpr int kPitch = sizeof shared.sums[0] / sizeof(uint4);
+  Value total[4] = {};
+#pragma unroll 1
+  for (Place adding{warp * splits + work.split, 0}; adding.token < tokens;) {
+    uint4 parts[kBatch];
+    Place loading = adding;
+#pragma unroll
+    for (uint4& part : parts) {
+      part = load_from_block(own + loading.token * kPitch, loading.rank, loading.token < tokens);
+      loading = next(loading);
+    }
+#pragma unroll
+    for (uint4& part : parts) {
+      Value values[4];
+      memcpy(values, &part, sizeof part);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) total[i] = (adding.rank == 0 ? Value{} : total[i]) + values[i];
+      memcpy(&part, total, sizeof part);
+      if (adding.rank + 1 == splits && adding.token < tokens) own[adding.token * kPitch] = part;
+      adding = next(adding);
+    }
+  }
+}
+
+template <typename T, int kCapacity, Stored kStored>
+FULMEN_DEVICE void consume(const SmallMArguments& arguments,
+                           SmallMShared<T, kCapacity, kStored>& shared, const SmallMWork& work,
+                           int warp) {
+  const GemmParams& params = arguments.params;
+  const cuda::GroupTile& tile = work.tile;
+  const int thread = static_cast<int>(threadIdx.x);
+  if constexpr (kStored == Stored::kFp4)
+    Fp4Operand<T>(params, work, weight_row(params, work, warp)).prefetch();
+  cuda::pdl_wait();
+
+  // Nothing hides the epilogue, so it reads its scales and bias before the mainloop. Where two
+  // accumulators leave no registers for them, they are only brought to L1.
+  constexpr bool kCrowded = kStored == Stored::kBytes
+                                ? kCapacity > 64
+                                : std::is_same_v<T, __nv_fp8_e4m3> && kCapacity > 16;
+  if (sizeof(T) == 1 && thread < tile.rows.size()) {
+    asm volatile("" ::"f"(cuda::row_scale(params, tile.group, tile.rows.begin + thread)));
+  }
+  if constexpr (kCrowded) {
+    const int row = panel_row(params, tile.column, warp / 2 % 2, 2) + thread % kPanelRows;
+    const auto fetched = cuda::ScaleBias::of(params, tile.group, min(row, params.n - 1));
+    asm volatile("" ::"f"(fetched.scale), "f"(fetched.bias));
+    run_mainloop(arguments, shared, work, warp);
+  }
+  const int log2_row_threads = params.is_gated() ? 4 : 5;
+  const int row_threads = 1 << log2_row_threads;
+  const int member = thread & (row_threads - 1);
+  const cuda::RowEpilogue epilogue(params, arguments.epilogue, tile.group,
+                                   4 * (tile.column * row_threads + member));
+  if constexpr (!kCrowded) run_mainloop(arguments, shared, work, warp);
+
+  if (arguments.splits > 1) {
+    sync_cluster();
+    reduce_splits(arguments.splits, shared, work, warp);
+  }
+  named_sync(1, 2 * kWarpgroup);
+
+  constexpr int kRows = kCapacity > 16 ? 4 : 1;
+  const int step = (2 * kWarpgroup >> log2_row_threads) * arguments.splits;
+  const int tokens = epilogue.has_columns() ? tile.rows.size() : 0;
+#pragma unroll 1
+  for (int token = (thread >> log2_row_threads) * arguments.splits + work.split; token < tokens;
+       token += kRows * step) {
+    epilogue.run<kRows>(tile.rows.begin + token, step, tile.rows.end, [&](int i, int half) {
+      const int own = token + i * step < tokens ? token + i * step : token;
+      return reinterpret_cast<const uint4*>(shared.sums[own])[half * row_threads + member];
+    });
+  }
+  if (arguments.splits > 1) meet_cluster();
+}
+
+template <typename T, int kCapacity, Stored kStored>
+__global__ void __launch_bounds__(kSmallMThreads, SmallMShared<T, kCapacity, kStored>::kNeighbours)
     small_m_gemm_kernel(const __grid_constant__ SmallMArguments arguments) {
-  using Shared = SmallMShared<T, kTokens, kStored>;
+  using Shared = SmallMShared<T, kCapacity, kStored>;
   auto& shared = dynamic_shared<Shared>();
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
   if (warp == 0 && elect_one()) shared.pipeline.init(1, arrivals_of(8));
   publish_barriers(false);
 
   const SmallMWork work = SmallMWork::of<Shared>(arguments);
-  if (const WeightGemmParams& params = arguments.params;
-      Shared::kDequantizes && params.ends.data != nullptr) {
+  if (const GemmParams& params = arguments.params; Shared::kDequantizes && params.is_grouped()) {
     if (work.tile.group == params.groups && warp == 0) {
-      cuda::clear_tile(params, work.tile,
-                       kSmallMWeights >> (params.activation == Activation::kSwiglu));
+      cuda::clear_tile(params, work.tile, kSmallMWeights >> params.is_gated());
     }
     if (work.tile.group == params.groups || work.tile.rows.empty()) return;
   }
-  if (warp == 8) {
-    if (elect_one()) load_operands(arguments, shared, work);
-    if (arguments.splits > 1) {
-      meet_cluster();
-      meet_cluster();
+  if (warp < 8) return consume(arguments, shared, work, warp);
+  if (elect_one()) load_operands(arguments, shared, work);
+  if (arguments.splits > 1) {
+    meet_cluster();
+    meet_cluster();
+  }
+}
+
+/// Finds the capacity for the plan's tile among those from kCapacity down.
+template <typename T, Stored kStored, int kCapacity>
+void launch_small_m_as(const GemmParams& params, const GemmPlan& plan, const cuda::Launch& launch) {
+  if constexpr (kCapacity > 16) {
+    if (small_m_capacity(plan.tile_m) < kCapacity) {
+      return launch_small_m_as<T, kStored, small_m_capacity(kCapacity - 64)>(params, plan, launch);
     }
-    return;
   }
-  SmallMMainloop<T, kTokens, kStored> sums(arguments, shared, work, warp);
-  sums.prefetch();
-  cudaGridDependencySynchronize();
-  SmallMEpilogue store(arguments, shared, work, warp);
-  sums.run();
-  arguments.splits > 1 ? sync_cluster() : named_sync(1, 2 * kWarpgroup);
-  store.run();
-  if (arguments.splits > 1) meet_cluster();
-}
-
-template <typename T, int kTokens, Stored kStored>
-void launch_small_m_as(const WeightGemmParams& params, const cuda::Launch& launch) {
-  using Shared = SmallMShared<T, kTokens, kStored>;
+  using Shared = SmallMShared<T, kCapacity, kStored>;
   static_assert(Shared::kNeighbours * (sizeof(Shared) + 1024) <= kSharedMemoryLimit + 1024);
-  const TileOrder order(params, kTokens, kSmallMWeights);
-  const GemmParams stored = as_stored(params);
-  const bool grouped = params.ends.data != nullptr;
-  // Dequantising takes more warps than memory does.
-  const int room =
-      clustered_blocks(launch.multiprocessors) * (Shared::kDequantizes ? Shared::kNeighbours : 1);
-  const int splits = grouped                  ? 1
-                     : params.batch_invariant ? fixed_splits(stored, launch.multiprocessors)
-                                              : k_splits(stored, order.count(), room);
-  const int k_tiles = k_tile_count(stored);
-  const SmallMArguments arguments{.a = {params, params.a, params.m, kTokens},
-                                  .b = {stored, params.b, params.n, kPanelRows},
+  const SmallMArguments arguments{.a = {params, params.a, params.m, plan.tile_m},
+                                  .b = {as_stored(params), params.b, params.n, kPanelRows},
                                   .params = params,
-                                  .order = order,
+                                  .order = {params, plan.tile_m, kSmallMWeights},
+                                  .plan = plan,
+                                  .splits = Divisor(plan.splits),
                                   .across = column_tiles(params, kSmallMWeights),
-                                  .k_tiles = k_tiles,
-                                  .splits = Divisor(splits),
-                                  .early_k_tiles = splits > 1 && k_tiles / splits >= 32 ? 12 : 6,
-                                  .out_in_fours = lies_in_runs(params, params.out, 4)};
-  // Blocks that share a multiprocessor end far apart, and the last few can't keep memory busy.
-  // Where long blocks are too many for one each, taking turns is faster. And the blocks of a
-  // cluster are put side by side if they fit, which leaves other multiprocessors with none.
-  const bool crowded = splits > 1 ? kTokens <= 16 && k_tiles / splits >= 16
-                                  : k_tiles >= 32 && order.count() > launch.multiprocessors;
-  const bool alone = !Shared::kDequantizes && crowded;
-  const int bytes = max<int>(sizeof(Shared), alone ? kSharedMemoryLimit / 2 + 4096 : 0);
-  const int blocks =
-      grouped ? cuda::most_group_tiles(params, kTokens, arguments.across) : order.count() * splits;
-  launch_kernel<small_m_gemm_kernel<T, kTokens, kStored>>(
-      arguments, {blocks, kSmallMThreads, bytes, splits}, launch, "gemm");
-}
-
-template <typename T, Stored kStored>
-void launch_small_m_with(const WeightGemmParams& params, const cuda::Launch& launch) {
-  // Groups are uneven, so they get room for half as many rows again as their mean.
-  const int rows =
-      params.groups > 1 ? min(params.m, ceil_div(params.m, params.groups) / 2 * 3) : params.m;
-  // The smallest tile sums 4-bit weights in an order of its own.
-  const bool is_alike = kStored != Stored::kFp4 || !params.batch_invariant;
-  if (rows <= 16 && is_alike) return launch_small_m_as<T, 16, kStored>(params, launch);
-  if (rows <= 64) return launch_small_m_as<T, 64, kStored>(params, launch);
-  if constexpr (sizeof(T) == 2 && kStored == Stored::kSame) {
-    if (rows > 208) return launch_small_m_as<T, 2 * kDecodeRows, kStored>(params, launch);
-    if (rows > 160) return launch_small_m_as<T, 208, kStored>(params, launch);
-    if (rows > kDecodeRows) return launch_small_m_as<T, 160, kStored>(params, launch);
-  }
-  launch_small_m_as<T, kDecodeRows, kStored>(params, launch);
+                                  .epilogue = cuda::RowEpilogueOptions(params)};
+  const int bytes = max<int>(sizeof(Shared), plan.exclusive ? kSharedMemoryLimit / 2 + 4096 : 0);
+  launch_kernel<small_m_gemm_kernel<T, kCapacity, kStored>>(
+      arguments, {plan.blocks, kSmallMThreads, bytes, plan.splits}, launch, "gemm");
 }
 
 template <typename T>
-void launch_small_m(const WeightGemmParams& params, const cuda::Launch& launch) {
+void launch_small_m(const GemmParams& params, const GemmPlan& plan, const cuda::Launch& launch) {
   if constexpr (sizeof(T) == 2) {
-    if (params.has_4_bits()) return launch_small_m_with<T, Stored::kFp4>(params, launch);
-    if (params.b.dtype != params.a.dtype) {
-      return launch_small_m_with<T, Stored::kBytes>(params, launch);
-    }
+    constexpr int kLimit = small_m_limit(1);
+    if (params.format.element == WeightElement::kE2m1)
+      return launch_small_m_as<T, Stored::kFp4, kLimit>(params, plan, launch);
+    if (params.b.dtype != params.a.dtype)
+      return launch_small_m_as<T, Stored::kBytes, kLimit>(params, plan, launch);
   }
-  launch_small_m_with<T, Stored::kSame>(params, launch);
+  launch_small_m_as<T, Stored::kSame, small_m_limit(sizeof(T))>(params, plan, launch);
 }
 
 }  // namespace fulmen::kernels::sm90

@@ -1,6 +1,7 @@
 // What the small-M kernel's warps share: its arguments, a block's work and its shared memory.
 #pragma once
 
+#include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/gemm/group_tiles.cuh"
 #include "kernels/cuda/gemm/sm90/k_tiles.cuh"
 
@@ -11,20 +12,19 @@ inline constexpr int kSmallMThreads = 2 * kWarpgroup + 32;
 
 struct SmallMArguments {
   OperandMap a, b;
-  WeightGemmParams params;
+  GemmParams params;
   TileOrder order;
-  int across;   ///< In tiles.
-  int k_tiles;  ///< Along the sum.
+  GemmPlan plan;
   Divisor splits;
-  int early_k_tiles;  ///< How many of b a block asks L2 for while the kernel before still runs.
-  bool out_in_fours;
+  int across;  ///< In tiles.
+  cuda::RowEpilogueOptions epilogue;
 };
 
 /// What b holds. Only a is of the kernel's type, unless it is kSame.
 enum class Stored : std::uint8_t { kSame, kBytes, kFp4 };
 
 struct SmallMWork {
-  /// Without groups, `group` is the index in the batch, and `rows` go on to the matrix's end.
+  /// Without groups, `group` is the index in the batch.
   cuda::GroupTile tile;
   int split;
   Range k_tiles;
@@ -33,26 +33,30 @@ struct SmallMWork {
   template <typename Shared>
   static FULMEN_DEVICE SmallMWork of(const SmallMArguments& arguments) {
     const int block = static_cast<int>(blockIdx.x);
-    if (Shared::kDequantizes && arguments.params.ends.data != nullptr) {
-      cudaGridDependencySynchronize();
+    if (Shared::kDequantizes && arguments.params.is_grouped()) {
+      cuda::pdl_wait();
       return {cuda::GroupTiles<Shared::kTokens>(arguments.params, arguments.across).at(block),
               0,
-              {0, arguments.k_tiles}};
+              {0, arguments.plan.k_tiles}};
     }
     const TileOrder::Place place = arguments.order.at(block / arguments.splits);
     const int split = block % arguments.splits;
-    return {{place.batch, {place.row * Shared::kTokens, arguments.params.m}, place.column},
+    const int row = place.row * arguments.plan.tile_m;
+    return {{place.batch,
+             {row, row + min(arguments.plan.tile_m, arguments.params.m - row)},
+             place.column},
             split,
-            split_k_tiles(arguments.k_tiles, split, arguments.splits)};
+            split_k_tiles(arguments.plan.k_tiles, split, arguments.splits)};
   }
 };
 
-template <typename T, int kTileTokens, Stored kStored>
+/// Has room for up to kCapacity rows of a.
+template <typename T, int kCapacity, Stored kStored>
 struct SmallMShared {
   using Value = SumOf<T>;
-  static constexpr int kTokens = kTileTokens;
+  static constexpr int kTokens = kCapacity;
   static constexpr bool kDequantizes = kStored != Stored::kSame;
-  /// A K tile's depth in b's stored elements, and in elements.
+  /// A K tile's length in b's stored values, and along K.
   static constexpr int kElements = kDequantizes ? kKTileBytes : kKTileBytes / sizeof(T);
   static constexpr int kK = kStored == Stored::kFp4 ? 2 * kElements : kElements;
 

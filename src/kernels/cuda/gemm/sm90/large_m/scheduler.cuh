@@ -1,19 +1,37 @@
-// The tiles that a block of the large-M kernel works through, as each of its roles sees them.
+// The large-M kernel's tile scheduler: static (split_k.h), or with groups from a counter.
 #pragma once
 
 #include "kernels/cuda/gemm/sm90/large_m/layout.cuh"
 
 namespace fulmen::kernels::sm90 {
 
-/// Calls visit(tile) for each, in a whole warp or with kAlone in one thread. It waits for the
-/// kernel before if kWaits, once it has worked out what it can.
-template <bool kGrouped, bool kAlone, bool kWaits, typename T, GemmTile kTile, typename Visit>
+/// One step of the static schedule. With groups along K it reads global memory.
+template <GemmTile kTile>
+FULMEN_DEVICE LargeMWork work_at(const LargeMArguments& arguments, int step) {
+  const GemmParams& params = arguments.params;
+  const TilePart part = arguments.schedule.at(block_index(), step);
+  const TileOrder::Place place = arguments.order.at(part.tile);
+  LargeMWork work{{{place.batch, {place.row * kTile.rows(), params.m}, place.column}, kTile.groups},
+                  part,
+                  place.batch,
+                  0};
+  if (params.is_k_grouped()) {
+    const Range ks = params.k_range(place.batch);
+    work.part.k_tiles.end = max(ceil_div(ks.size(), int{kPanelRows}), 1);
+    work.matrix = ks.begin;
+    work.first_k = ks.size() - work.part.k_tiles.end * kPanelRows;
+  }
+  return work;
+}
+
+/// Calls visit(work) for each tile of the block, in a whole warp or with kAlone in one thread.
+template <bool kGrouped, bool kAlone, typename T, GemmTile kTile, typename Visit>
 FULMEN_DEVICE void for_each_tile(const LargeMArguments& arguments, LargeMShared<T, kTile>& shared,
                                  const Visit& visit) {
+  const SplitKSchedule& schedule = arguments.schedule;
   if constexpr (kGrouped) {
-    if (kWaits) cudaGridDependencySynchronize();
     for (Cursor cursor(shared.queue.pipeline);; cursor.advance()) {
-      LargeMWork tile = shared.queue.wait(cursor);
+      QueuedTile tile = shared.queue.wait(cursor);
       if constexpr (kAlone) {
         cursor.empty().arrive();
       } else {
@@ -22,15 +40,15 @@ FULMEN_DEVICE void for_each_tile(const LargeMArguments& arguments, LargeMShared<
         cursor.empty().arrive_as_warp();
       }
       if (tile.rows.empty()) return;
-      visit(tile);
+      visit(
+          LargeMWork{tile, {0, {0, schedule.plan().k_tiles}, SplitRole::kWhole, 0}, tile.group, 0});
     }
   } else {
-    TileOrder::Place place = arguments.order.at(block_index());
-    if (kWaits) cudaGridDependencySynchronize();
-    for (int index = block_index(); index < arguments.order.count(); index += block_count()) {
-      if (!kAlone || index != block_index()) place = arguments.order.at(index);
-      visit(LargeMWork{{place.batch, {place.row * kTile.rows(), arguments.params.m}, place.column},
-                       kTile.groups});
+#pragma unroll 1
+    for (int step = block_index(); step < schedule.end(block_index()); step = schedule.next(step)) {
+      LargeMWork work = work_at<kTile>(arguments, step);
+      if (!kAlone) work.part.k_tiles.end = cuda::uniform(work.part.k_tiles.end);
+      visit(work);
     }
   }
 }
@@ -53,12 +71,12 @@ FULMEN_DEVICE void schedule_groups(const LargeMArguments& arguments,
                                    LargeMShared<T, kTile>& shared) {
   static_assert(kTile.groups == 2);
   using Tiles = cuda::GroupTiles<kTile.rows()>;
-  const WeightGemmParams& params = arguments.params;
+  const GemmParams& params = arguments.params;
   Tiles tiles(params, arguments.across);
-  cudaGridDependencySynchronize();
+  cuda::pdl_wait();
   for (int taken = 0, step = 0, whole = INT_MAX;; ++taken) {
     const int index =
-        cuda::uniform(cuda::lane_index() == 0 ? take_item(*params.counter, taken) : 0);
+        cuda::uniform(cuda::lane_index() == 0 ? take_item(*arguments.counter, taken) : 0);
     const bool halved = index >= whole;
     GroupTile tile = tiles.at(halved ? whole + (index - whole) / 2 : index);
     const bool ends = tile.rows.empty();
@@ -68,7 +86,7 @@ FULMEN_DEVICE void schedule_groups(const LargeMArguments& arguments,
     }
     const bool announces = ends || (tile.group < params.groups && !tile.rows.empty());
     if (!announces) {
-      cuda::clear_tile(params, tile, kTile.columns >> (params.activation == Activation::kSwiglu));
+      cuda::clear_tile(params, tile, kTile.columns >> params.is_gated());
     } else if (cuda::lane_index() == 0) {
       const bool is_short = tile.rows.size() <= kPanelRows && (halved || !arguments.in_step);
       shared.queue.push(step, {tile, is_short ? 1 : 2});

@@ -1,58 +1,70 @@
-// Finishes and stores a GEMM's sums. A thread keeps to four columns, and takes a few rows at a
-// time, so that their loads of c are under way together.
+// The epilogue of the kernels whose accumulators pass through memory, and so come in whole rows. A
+// thread keeps to four columns and takes a few rows at a time, so that their loads overlap.
 #pragma once
 
 #include "kernels/cuda/gemm/epilogue.cuh"
-#include "kernels/cuda/gemm/sm80/arguments.h"
+#include "kernels/cuda/gemm/tiles.h"
 
-namespace fulmen::kernels::sm80 {
+namespace fulmen::kernels::cuda {
 
-class Epilogue {
+class RowEpilogue {
  public:
-  /// How many threads share a row of a tile. With kSwiglu the second half of its weights are what
-  /// the gates in the first half multiply.
+  /// How many threads share a row of a tile. When gated, the second half of its weights are the up
+  /// projections of the first half.
   static FULMEN_HOST_DEVICE int row_threads_of(const GemmParams& params, int weights) {
-    return params.activation == Activation::kSwiglu ? weights / 8 : weights / 4;
+    return params.is_gated() ? weights / 8 : weights / 4;
   }
 
-  /// `column` is the thread's first of the result, and exists.
-  FULMEN_DEVICE Epilogue(const GemmArguments& arguments, int batch, int column)
-      : arguments_(arguments),
-        params_(arguments.params),
+  /// `column` is the thread's first of the result. With groups, `batch` is the group.
+  FULMEN_DEVICE RowEpilogue(const GemmParams& params, const RowEpilogueOptions& options, int batch,
+                            int column)
+      : params_(params),
+        options_(options),
         batch_(batch),
         column_(column),
         count_(params_.out_columns() - column) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int own = column + min(i, count_ - 1);
-      scale_bias_[i] = cuda::ScaleBias::of(params_, batch, own);
-      if (gates()) up_scale_bias_[i] = cuda::ScaleBias::of(params_, batch, params_.n / 2 + own);
+      scale_bias_[i] = ScaleBias::of(params_, batch, own);
+      if (params_.is_gated())
+        up_scale_bias_[i] = ScaleBias::of(params_, batch, params_.n / 2 + own);
     }
   }
 
-  /// Takes the rows first + i * step that exist, as the first does. sums_of(i, half) gives the bits
-  /// of their sums: the gates', and then those that they multiply.
+  /// False if the thread's columns lie past the result's. Then it must not `run`.
+  FULMEN_DEVICE bool has_columns() const { return count_ > 0; }
+
+  /// Takes the rows first + i * step that lie before `end`, as the first does. sums_of(i, half)
+  /// gives the bits of their accumulators: the gates', and then the up projections'.
   template <int kRows, typename SumsOf>
-  FULMEN_DEVICE void run(int first, int step, const SumsOf& sums_of) const {
-    const Rows rows{first, step, params_.m};
+  FULMEN_DEVICE void run(int first, int step, int end, const SumsOf& sums_of) const {
+    const Rows rows{first, step, end};
     if (params_.out.dtype == DType::kInt32) {
       return store<std::uint32_t, kRows>(rows, [&](int i) { return sums_of(i, 0); });
     }
-    float factors[kRows];
+    float row_scales[kRows];
     float x[4 * kRows];
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
-      factors[i] = cuda::row_scale(params_, batch_, rows.nearest(i));
-      with_scale_bias(sums_of(i, 0), factors[i], scale_bias_, &x[4 * i]);
+      row_scales[i] = row_scale(params_, batch_, rows.nearest(i));
+      with_scale_bias(sums_of(i, 0), row_scales[i], scale_bias_, &x[4 * i]);
     }
-    cuda::activate(params_.activation, x);
-    if (gates()) {
+    const bool clamps = !params_.gate.is_plain();
+    if (clamps) {
+#pragma unroll
+      for (float& value : x) value = params_.gate.gate_of(value);
+    }
+    activate(params_.activation, x);
+    if (params_.is_gated()) {
 #pragma unroll
       for (int i = 0; i < kRows; ++i) {
         float ups[4];
-        with_scale_bias(sums_of(i, 1), factors[i], up_scale_bias_, ups);
+        with_scale_bias(sums_of(i, 1), row_scales[i], up_scale_bias_, ups);
 #pragma unroll
-        for (int j = 0; j < 4; ++j) x[4 * i + j] = __fmul_rn(x[4 * i + j], ups[j]);
+        for (int j = 0; j < 4; ++j) {
+          x[4 * i + j] = __fmul_rn(x[4 * i + j], clamps ? params_.gate.up_of(ups[j]) : ups[j]);
+        }
       }
     }
     if (params_.c.data != nullptr) add_c(rows, x);
@@ -67,16 +79,14 @@ class Epilogue {
     FULMEN_DEVICE int nearest(int i) const { return has(i) ? first + i * step : first; }
   };
 
-  FULMEN_DEVICE bool gates() const { return params_.activation == Activation::kSwiglu; }
-
-  FULMEN_DEVICE void with_scale_bias(uint4 sums, float factor,
-                                     const cuda::ScaleBias (&scale_bias)[4], float* x) const {
+  FULMEN_DEVICE void with_scale_bias(uint4 sums, float scale, const ScaleBias (&scale_bias)[4],
+                                     float* x) const {
     const std::uint32_t bits[] = {sums.x, sums.y, sums.z, sums.w};
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      const float sum = arguments_.integer_sums ? static_cast<float>(static_cast<int>(bits[j]))
-                                                : __uint_as_float(bits[j]);
-      x[j] = scale_bias[j].apply(sum, factor);
+      const float sum = options_.integer_sums ? static_cast<float>(static_cast<int>(bits[j]))
+                                              : __uint_as_float(bits[j]);
+      x[j] = scale_bias[j].apply(sum, scale);
     }
   }
 
@@ -89,7 +99,7 @@ class Epilogue {
       const Bits* row =
           static_cast<const Bits*>(c.data) + c.offset(batch_, rows.nearest(i), column_);
       const auto at = [&](int j) { return row[min(j, count_ - 1) * c.column_stride]; };
-      if (!arguments_.c_in_fours) {
+      if (!options_.c_in_fours) {
         words[i] = {at(0), at(1), at(2), at(3)};
       } else if constexpr (sizeof(Bits) == 4) {
         words[i] = *reinterpret_cast<const uint4*>(row);
@@ -114,7 +124,7 @@ class Epilogue {
                                  : i % 4 == 2 ? four.z
                                               : four.w;
       const float value = dtype == DType::kFloat16
-                              ? cuda::unpack_pair<__half>(bits).x
+                              ? unpack_pair<__half>(bits).x
                               : __uint_as_float(bits << (dtype == DType::kFloat32 ? 0 : 16));
       x[i] = fmaf(params_.beta, value, x[i]);
     }
@@ -129,8 +139,8 @@ class Epilogue {
       });
     }
     const auto pair = [&](int i) {
-      return params_.out.dtype == DType::kFloat16 ? cuda::pack_pair<__half>(x[i], x[i + 1])
-                                                  : cuda::pack_pair<__nv_bfloat16>(x[i], x[i + 1]);
+      return params_.out.dtype == DType::kFloat16 ? pack_pair<__half>(x[i], x[i + 1])
+                                                  : pack_pair<__nv_bfloat16>(x[i], x[i + 1]);
     };
     store<std::uint16_t, kCount / 4>(rows, [&](int i) {
       return uint2{pair(4 * i), pair(4 * i + 2)};
@@ -146,7 +156,7 @@ class Epilogue {
     for (int i = 0; i < kRows; ++i, row += rows.step * out.row_stride) {
       if (!rows.has(i)) return;
       auto four = four_of(i);
-      if (arguments_.out_in_fours) {
+      if (options_.out_in_fours) {
         *reinterpret_cast<decltype(four)*>(row) = four;
         continue;
       }
@@ -159,11 +169,11 @@ class Epilogue {
     }
   }
 
-  const GemmArguments& arguments_;
   const GemmParams& params_;
+  const RowEpilogueOptions& options_;
   int batch_, column_;
   int count_;  ///< The columns that exist, from the thread's first on.
-  cuda::ScaleBias scale_bias_[4], up_scale_bias_[4];
+  ScaleBias scale_bias_[4], up_scale_bias_[4];
 };
 
-}  // namespace fulmen::kernels::sm80
+}  // namespace fulmen::kernels::cuda

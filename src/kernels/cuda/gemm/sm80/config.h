@@ -1,16 +1,12 @@
-// The builds of the GEMM kernel, and how a GEMM is cut for them.
+// The tiles that the mma.sync GEMM kernel is compiled for.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-
-#include "kernels/cuda/gemm/tiles.h"
-#include "runtime/cuda/launch.h"
+#include "kernels/cuda/gemm/plan.h"
 
 namespace fulmen::kernels::sm80 {
 
-/// Operands move in K tiles, which have this many bytes of elements of every row of b.
-inline constexpr int kKTileBytes = 128;
+using cuda::GemmPlan;
+using cuda::kKTileBytes;
 
 /// Tokens are rows of a, and weights are rows of b.
 struct GemmTile {
@@ -29,13 +25,17 @@ struct GemmTile {
   [[nodiscard]] constexpr int stage_bytes(int token_panels) const {
     return (tokens * token_panels + weights) * kKTileBytes;
   }
+  /// The ring ends up holding the accumulators.
+  [[nodiscard]] constexpr int shared_bytes(int token_panels, int stages) const {
+    return max(stages * stage_bytes(token_panels), 4 * tokens * sum_pitch());
+  }
 };
 
 inline constexpr GemmTile kGemmTiles[] = {{128, 256, 2, 4, 1, 1800},
                                           {128, 128, 2, 4, 1, 1100},
                                           {64, 128, 1, 4, 2, 640},
                                           {16, 64, 1, 4, 4, 0}};
-/// The first has no registers left for dequantising or for scaled sums. The last is for few rows.
+/// The first has no registers left for dequantising or for scales along K.
 inline constexpr int kLargestTile = 0;
 inline constexpr int kSmallMTile = 3;
 
@@ -44,21 +44,8 @@ inline constexpr int kSmallMTile = 3;
 inline constexpr int kUsualStages = 3;
 inline constexpr int kFirstFlexibleTile = 2;
 
-struct GemmPlan {
-  int tile = 0;  ///< In kGemmTiles.
-  int tiles = 0;
-  int k_tiles = 0;
-  int splits = 1;  ///< Parts of the sum, each with a block of its own.
-  int stages = 0;
-  int shared_bytes = 0;
-
-  /// Every block's sums, when the sum is split.
-  [[nodiscard]] std::size_t workspace_bytes() const {
-    return splits == 1 ? 0 : sizeof(float) * tiles * splits * kGemmTiles[tile].sum_count();
-  }
-};
-
-/// For operands that the tensor cores can read in place.
-GemmPlan plan_gemm(const GemmParams& params, const cuda::Launch& launch);
+inline int token_panels(const GemmParams& params) {
+  return size_of(params.a.dtype) / size_of(params.b.dtype);
+}
 
 }  // namespace fulmen::kernels::sm80

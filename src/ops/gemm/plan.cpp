@@ -1,0 +1,73 @@
+#include "ops/gemm/plan.h"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "kernels/cuda/gemm/gemv/gemv.h"
+#include "kernels/cuda/gemm/sm90/config.h"
+
+namespace fulmen::ops {
+namespace {
+
+namespace cuda = kernels::cuda;
+using cuda::OperandLayout;
+using kernels::GemmParams;
+
+bool tensor_cores_read_dense(const GemmParams& params) {
+  const auto fits = [&](const kernels::Matrix& operand, int rows) {
+    const OperandLayout layout = cuda::layout_of(params, operand, rows);
+    return params.is_k_grouped() ? layout == OperandLayout::kTransposed
+                                 : layout != OperandLayout::kUnreachable;
+  };
+  return cuda::wants_tensor_cores(params) && fits(params.a, params.m) && fits(params.b, params.n);
+}
+
+/// For a packed or grouped weight.
+bool hopper_reads(const GemmParams& params) {
+  if (params.k == 0 || size_of(params.a.dtype) != 2 || params.sources.data != nullptr ||
+      cuda::layout_of(params, params.a, params.m) != OperandLayout::kPlain ||
+      !cuda::reads_in_place(kernels::sm90::as_stored(params), params.b, params.n)) {
+    return false;
+  }
+  if (params.format.group == 0) return true;
+  // A lane reads the block scales of 64 elements at once.
+  const kernels::Matrix& scales = params.block_scales;
+  const auto places =
+      reinterpret_cast<std::intptr_t>(scales.data) | scales.batch_stride | scales.row_stride;
+  return params.k % 64 == 0 && scales.column_stride == 1 &&
+         places % (64 / params.format.group) == 0;
+}
+
+/// Whether the GEMV kernel is faster than Hopper's own, and may stand in for them.
+bool prefers_gemv(const GemmParams& params) {
+  if (params.batch_invariant || !cuda::gemv_uses_tensor_cores(params)) return false;
+  // Its narrow tiles fill the GPU even when only a few groups have rows.
+  constexpr int kMostGroupedRows = 32;
+  if (params.is_grouped()) return params.has_small_groups() && params.m <= kMostGroupedRows;
+  // Every tile reads all of a, which soon costs more than the weights.
+  constexpr int kMostRows = 8;
+  // Only blocks that all start at once hide their first reads behind the kernel before.
+  constexpr int kMostColumns = 8192;
+  // A block has only a step in flight, so a long K is faster through TMA.
+  constexpr int kMostK = 8192;
+  return params.m <= kMostRows && params.n <= kMostColumns && params.k <= kMostK;
+}
+
+}  // namespace
+
+GemmCandidates gemm_candidates(const GemmParams& params, const GemmDevice& device) {
+  if (params.is_packed() || params.is_grouped()) {
+    if (!device.sm90 || !hopper_reads(params) || prefers_gemv(params)) {
+      return {{{.kernel = GemmKernel::kGemv}}};
+    }
+  } else if (!tensor_cores_read_dense(params)) {
+    return {{{.kernel = GemmKernel::kSimt}}};
+  }
+  return device.sm90 ? sm90_candidates(params, device) : sm80_candidates(params, device);
+}
+
+GemmPlan plan_gemm(const GemmParams& params, const GemmDevice& device) {
+  return std::ranges::min(gemm_candidates(params, device), {}, &GemmCandidate::cycles).plan;
+}
+
+}  // namespace fulmen::ops
