@@ -32,6 +32,7 @@ nav:
       - architecture.md
       - algorithm.md
       - hopper-kernels.md
+      - gemm-kernels.md
       - cpu-kernels.md
       - building.md
       - contributing.md
