@@ -75,4 +75,12 @@ inline TensorView split_last(TensorView view, std::int64_t size) {
   return view;
 }
 
+/// The reverse, for last two axes that lie as split_last leaves them.
+inline TensorView merge_last(TensorView view) {
+  const int last = --view.rank;
+  view.shape[last - 1] *= view.shape[last];
+  view.strides[last - 1] = view.strides[last];
+  return view;
+}
+
 }  // namespace fulmen

@@ -4,6 +4,8 @@
 // float dtype and any strides.
 #pragma once
 
+#include <cmath>
+
 #include "kernels/params/attention.h"
 #include "kernels/params/gemm.h"
 #include "kernels/sequence.h"
@@ -36,28 +38,59 @@ struct Lookup {
   }
 };
 
-/// Row i of `out` is the sum of both lookups' rows i.
+/// Row i of `out` is the sum of both lookups' rows i, the tokens' times `scale`.
 struct EmbeddingParams {
   int rows = 0;
   int columns = 0;
   Lookup tokens;
   Lookup positions;  ///< Optional.
   Matrix out;
+  float scale = 1;
 };
 
-/// x += addend, and then out = normalised(x) * weight + bias, along each row in fp32. The sum is
-/// normalised before it is rounded to x's dtype.
+/// x += addend_scale * addend, and then out = normalised(x) * weight + bias, along each row in
+/// fp32. The sum is normalised before it is rounded to x's dtype.
 struct NormParams {
   int batch = 1;
   int rows = 0;
   int columns = 0;
   Matrix x;
-  Matrix addend;  ///< Optional. Without it x is only read.
-  Matrix weight;
+  Matrix addend;          ///< Optional. Without it x is only read.
+  Matrix weight;          ///< One row, or one for each of x. Without it out = x.
   Matrix bias;            ///< Optional.
   bool centered = false;  ///< LayerNorm subtracts the mean, and RMSNorm doesn't.
   float epsilon = 0;
   Matrix out;  ///< May be the same memory as x.
+  float addend_scale = 1;
+  /// Optional, where the backend takes it: `out` once more, as QuantizeParams rounds it.
+  Matrix fp8 = {};
+  float* fp8_scales = nullptr;
+};
+
+/// out = softcap tanh(factor_of(row) x / softcap) + addend, in fp32. All may be the same memory.
+struct ScaleRowsParams {
+  int rows = 0;
+  int columns = 0;
+  Matrix x;
+  Matrix addend;  ///< Optional.
+  Matrix out;
+  float factor = 1;
+  float softcap = 0;  ///< 0 is none.
+  /// Optional: a further factor for each row, by its number or else by its id.
+  const float* row_factors = nullptr;
+  int row_factor_count = 0;
+  IndexList row_ids = {};
+  bool takes_sigmoid = false;  ///< Of the row's factor.
+
+  [[nodiscard]] FULMEN_HOST_DEVICE float factor_of(int row) const {
+    if (row_factors == nullptr) return factor;
+    const float own =
+        row_factors[clamped(row_ids.data != nullptr ? row_ids[row] : row, 0, row_factor_count - 1)];
+    return factor * (takes_sigmoid ? 1 / (1 + expf(-own)) : own);
+  }
+  [[nodiscard]] FULMEN_HOST_DEVICE float capped(float value) const {
+    return softcap > 0 ? softcap * tanhf(value / softcap) : value;
+  }
 };
 
 /// Rounds to nearest even. Equal dtypes, int32 among them, keep their bits.

@@ -46,6 +46,45 @@ kernels::Matrix floats_like(const Checks& check, Argument tensor, Argument like)
   return matrix_of(tensor.view);
 }
 
+float* float_list(const Checks& check, Argument list, std::int64_t size) {
+  check.input(list);
+  check.dtype(list, DType::kFloat32);
+  check.shape(list, {size}, "one for each row");
+  if (size > 1 && list.view.strides[0] != 1) {
+    check.bad_value(list.name, " has stride ", list.view.strides[0], "; expected 1");
+  }
+  return static_cast<float*>(list.view.data);
+}
+
+void set_weights(const Checks& check, const Norm& norm, const TensorView& x,
+                 kernels::NormParams& params) {
+  if (!norm.weight) return;
+  const Argument weight{"weight", *norm.weight};
+  check.input(weight);
+  check.floating(weight);
+  if (x.rank == 3 && weight.view.rank == 2) {
+    check.shape(weight, {params.rows, params.columns}, "the last two axes of x");
+  } else {
+    check.shape(weight, {params.columns}, "the last axis of x");
+  }
+  params.weight = matrix_of(weight.view);
+  if (norm.bias) params.bias = floats_like(check, {"bias", *norm.bias}, weight);
+}
+
+[[maybe_unused]] kernels::NormParams with_fp8(const Checks& check, const NormOptions& options,
+                                              Argument x, kernels::NormParams params) {
+  if (!options.fp8) return params;
+  const Argument values{"fp8", options.fp8->values};
+  check.output(values);
+  check.dtype(values, DType::kFloat8E4M3);
+  check.rank(x, 2, "[T, C], with fp8");
+  check.same_shape(values, x);
+  params.fp8 = matrix_of(values.view);
+  params.fp8_scales =
+      float_list(check, {"scales", options.fp8->scales.value_or(TensorView{})}, params.rows);
+  return params;
+}
+
 }  // namespace
 
 void embedding(const Lookup& tokens, const std::optional<Lookup>& positions, const TensorView& out,
@@ -60,7 +99,8 @@ void embedding(const Lookup& tokens, const std::optional<Lookup>& positions, con
       .tokens = lookup_of(check, "token table", "tokens", tokens, out),
       .positions = positions ? lookup_of(check, "position table", "positions", *positions, out)
                              : kernels::Lookup{},
-      .out = matrix_of(out)};
+      .out = matrix_of(out),
+      .scale = tokens.scale};
   if (is_empty(out)) return;
   if (!runs_on_gpu(check)) {
     check_ids(check, "tokens", params.tokens, params.rows);
@@ -72,33 +112,69 @@ void embedding(const Lookup& tokens, const std::optional<Lookup>& positions, con
 }
 
 void add_and_norm(const TensorView& x, const std::optional<TensorView>& addend, const Norm& norm,
-                  const TensorView& out, const Context& context) {
+                  const TensorView& out, const Context& context, const NormOptions& options) {
   const Argument rows{"x", x};
-  const Argument weight{"weight", norm.weight};
   const Checks check("add_and_norm", rows);
   check.output(rows);
   check.floating(rows);
   if (x.rank != 3) check.rank(rows, 2, "[T, C] (or [T, H, C])");
-  check.input(weight);
-  check.floating(weight);
-  check.shape(weight, {x.shape[x.rank - 1]}, "the last axis of x");
   check.output({"out", out});
-  const kernels::NormParams params{
+  kernels::NormParams params{
       .batch = x.rank == 3 ? static_cast<int>(x.shape[0]) : 1,
       .rows = static_cast<int>(x.shape[x.rank - 2]),
       .columns = static_cast<int>(x.shape[x.rank - 1]),
       .x = matrix_of(x),
       .addend = addend ? floats_like(check, {"addend", *addend}, rows) : kernels::Matrix{},
-      .weight = matrix_of(norm.weight),
-      .bias = norm.bias ? floats_like(check, {"bias", *norm.bias}, weight) : kernels::Matrix{},
+      .weight = {},
+      .bias = {},
       .centered = norm.centered,
       .epsilon = norm.epsilon,
-      .out = floats_like(check, {"out", out}, rows)};
+      .out = floats_like(check, {"out", out}, rows),
+      .addend_scale = options.addend_scale};
+  set_weights(check, norm, x, params);
   if (is_empty(x)) return;
   if (!runs_on_gpu(check)) {
     kernels::cpu::norm(params, cpu_threads(check, context));
   } else if constexpr (runtime::kBuild.cuda) {
+    if (const kernels::NormParams fused = with_fp8(check, options, rows, params);
+        kernels::cuda::norm_holds_rows(fused)) {
+      return kernels::cuda::norm(fused, GpuCall(check, context).launch());
+    }
     kernels::cuda::norm(params, GpuCall(check, context).launch());
+  }
+  if (options.fp8) quantize(out, *options.fp8, context);
+}
+
+void scale_rows(const TensorView& x, const TensorView& out, const ScaleOptions& options,
+                const Context& context) {
+  const Argument rows{"out", out};
+  const Checks check("scale_rows", rows);
+  check.output(rows);
+  check.floating(rows);
+  check.rank(rows, 2, "[T, C]");
+  kernels::ScaleRowsParams params{
+      .rows = static_cast<int>(out.shape[0]),
+      .columns = static_cast<int>(out.shape[1]),
+      .x = floats_like(check, {"x", x}, rows),
+      .addend = options.addend ? floats_like(check, {"addend", *options.addend}, rows)
+                               : kernels::Matrix{},
+      .out = matrix_of(out),
+      .factor = options.factor,
+      .softcap = options.softcap.value_or(0),
+      .takes_sigmoid = options.takes_sigmoid};
+  if (options.row_ids) {
+    params.row_ids = index_list(check, {"row_ids", *options.row_ids}, "[T]");
+    check.shape({"row_ids", *options.row_ids}, {params.rows}, "one for each row of out");
+  }
+  if (const std::optional<TensorView>& factors = options.row_factors) {
+    params.row_factor_count = options.row_ids ? static_cast<int>(factors->shape[0]) : params.rows;
+    params.row_factors = float_list(check, {"row_factors", *factors}, params.row_factor_count);
+  }
+  if (is_empty(out)) return;
+  if (!runs_on_gpu(check)) {
+    kernels::cpu::scale_rows(params, cpu_threads(check, context));
+  } else if constexpr (runtime::kBuild.cuda) {
+    kernels::cuda::scale_rows(params, GpuCall(check, context).launch());
   }
 }
 

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "fulmen/tensor.h"
+#include "fulmen/weight.h"
 
 namespace fulmen::ops {
 
@@ -13,9 +14,10 @@ struct Lookup {
   TensorView ids;
   /// int32 [F]: numbers that only the device knows yet. The id -1 - j stands for the j-th.
   std::optional<TensorView> forwarded = std::nullopt;
-  /// For a rank's share of a token table: the rows that others hold, which read as zeros.
+  /// For a rank's shard of a token table: the rows that others hold, which read as zeros.
   int rows_before = 0;
   int rows_after = 0;
+  float scale = 1;  ///< Multiplies a token table's rows.
 };
 
 /// Writes the rows of `tokens`, plus those of `positions`, to `out`, which is [T, C].
@@ -24,15 +26,36 @@ void embedding(const Lookup& tokens, const std::optional<Lookup>& positions, con
 
 /// RMSNorm, or LayerNorm if `centered`.
 struct Norm {
-  TensorView weight;               ///< [C]
+  /// [C], or [H, C] for each head's own. Without it rows are copied as they are.
+  std::optional<TensorView> weight;
   std::optional<TensorView> bias;  ///< [C]
   float epsilon = 0;
   bool centered = false;
 };
 
+struct NormOptions {
+  float addend_scale = 1;
+  /// Gets `out` rounded to FP8, as by `quantize`. A GPU mostly does that in the same launch.
+  std::optional<Weight> fp8 = std::nullopt;
+};
+
 /// Adds `addend` to `x` in place, and writes the norm of each row to `out`. All three are [T, C] or
 /// [T, H, C], and `out` may be `x`. No queued work may still be writing `norm`'s tensors.
 void add_and_norm(const TensorView& x, const std::optional<TensorView>& addend, const Norm& norm,
-                  const TensorView& out, const Context& context);
+                  const TensorView& out, const Context& context, const NormOptions& options = {});
+
+struct ScaleOptions {
+  float factor = 1;
+  std::optional<float> softcap = std::nullopt;
+  /// Contiguous fp32: a further factor for each row, or for each of the `row_ids`, int32 [T].
+  std::optional<TensorView> row_factors = std::nullopt;
+  std::optional<TensorView> row_ids = std::nullopt;
+  bool takes_sigmoid = false;  ///< Of those factors.
+  std::optional<TensorView> addend = std::nullopt;
+};
+
+/// Writes softcap tanh(factors x / softcap) + addend to `out`. All are [T, C], and may be one view.
+void scale_rows(const TensorView& x, const TensorView& out, const ScaleOptions& options,
+                const Context& context);
 
 }  // namespace fulmen::ops

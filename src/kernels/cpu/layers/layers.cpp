@@ -1,4 +1,4 @@
-// Embeddings, norms and copies. Each takes a row at a time through fp32.
+// Embeddings, norms, scalings and copies. Each takes a row at a time through fp32.
 #include <algorithm>
 #include <cmath>
 #include <cstring>
@@ -20,10 +20,10 @@ void for_each_row(int batch, int rows, int columns, int threads, const Visit& vi
                   [&](int b, int row, int /*head*/) { visit(b, row, Scratch().tile(2, columns)); });
 }
 
-/// x += from. `spare` is overwritten.
-void add_to(const Isa& isa, float* x, const Elements& from, float* spare) {
+/// x += scale * from. `spare` is overwritten.
+void add_to(const Isa& isa, float* x, const Elements& from, float* spare, float scale = 1) {
   isa.load(from, spare);
-  isa.multiply_add(1, x, nullptr, spare, from.size, x);
+  isa.multiply_add(scale, spare, nullptr, x, from.size, x);
 }
 
 /// Leaves the padding at 0.
@@ -54,6 +54,7 @@ void embedding(const EmbeddingParams& params, int threads) {
     float* x = vectors.row(0);
     if (params.tokens.held_row(row) >= 0) {
       isa.load(look_up(params.tokens), x);
+      isa.multiply_add(params.scale, x, nullptr, nullptr, params.columns, x);
     } else {
       std::fill_n(x, round_up(params.columns, kMaxLanes), 0.0F);
     }
@@ -73,14 +74,30 @@ void norm(const NormParams& params, int threads) {
     float* spare = vectors.row(1);
     isa.load(row_of(params.x), x);
     if (params.addend.data != nullptr) {
-      add_to(isa, x, row_of(params.addend), spare);
+      add_to(isa, x, row_of(params.addend), spare, params.addend_scale);
       isa.store(x, 1, row_of(params.x));
     }
+    if (params.weight.data == nullptr) return isa.store(x, 1, row_of(params.out));
     if (params.centered) subtract_mean(x, size);
     const float mean_square = isa.dot(x, x, size) / static_cast<float>(size);
     isa.load(row_of(params.weight), spare);
     isa.multiply_add(1 / std::sqrt(mean_square + params.epsilon), x, spare, nullptr, size, x);
     if (params.bias.data != nullptr) add_to(isa, x, row_of(params.bias), spare);
+    isa.store(x, 1, row_of(params.out));
+  });
+}
+
+void scale_rows(const ScaleRowsParams& params, int threads) {
+  const Isa& isa = current_isa();
+  for_each_row(1, params.rows, params.columns, threads, [&](int, int row, Tile vectors) {
+    const auto row_of = [&](const Matrix& m) {
+      return elements_at(m, 0, row, {0, params.columns});
+    };
+    float* x = vectors.row(0);
+    isa.load(row_of(params.x), x);
+    const float factor = params.factor_of(row);
+    for (int i = 0; i < params.columns; ++i) x[i] = params.capped(factor * x[i]);
+    if (params.addend.data != nullptr) add_to(isa, x, row_of(params.addend), vectors.row(1));
     isa.store(x, 1, row_of(params.out));
   });
 }

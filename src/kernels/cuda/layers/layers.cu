@@ -1,12 +1,16 @@
-// Embeddings and norms. A block takes a row, and a thread chunks of eight elements of it. The
-// block's size follows from the row's length alone, so a row's bits don't depend on the batch.
+// Embeddings, norms and scalings. A block takes a row, and a thread chunks of eight elements of it.
+// The block's size follows from the row's length alone, so a row's bits don't depend on the batch.
 #include "kernels/cuda/layers/layers.h"
+
+#include <limits>
 
 #include "kernels/cuda/device/async_copy.cuh"
 #include "kernels/cuda/device/copy_chunks.cuh"
+#include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/warp.cuh"
 #include "kernels/cuda/gemm/matrix.h"
+#include "kernels/fp4.h"
 
 namespace fulmen::kernels::cuda {
 namespace {
@@ -50,15 +54,16 @@ class Chunk {
   chunks::Place place_;
 };
 
+/// a + scale * b
 template <bool kWhole>
 FULMEN_DEVICE Values sum_of(const Matrix& a, Chunk<kWhole> in_a, const Matrix& b,
-                            Chunk<kWhole> in_b) {
+                            Chunk<kWhole> in_b, float scale) {
   const Bits first = in_a.fetch(a);
   const Bits second = in_b.fetch(b);
   Values sum = chunks::to_float(first, a.dtype);
   const Values addend = chunks::to_float(second, b.dtype);
 #pragma unroll
-  for (int i = 0; i < kSize; ++i) sum.at[i] += addend.at[i];
+  for (int i = 0; i < kSize; ++i) sum.at[i] = fmaf(scale, addend.at[i], sum.at[i]);
   return sum;
 }
 
@@ -74,19 +79,51 @@ __global__ void __launch_bounds__(kMostThreads)
     const auto of_row = [&](int index) {
       return Chunk<>(0, max(index, 0), first, index >= 0 ? params.columns : 0);
     };
-    of_row(row).write(params.out, sum_of(params.tokens.table, of_row(token), params.positions.table,
-                                         of_row(position)));
+    of_row(row).write(params.out, sum_of(params.positions.table, of_row(position),
+                                         params.tokens.table, of_row(token), params.scale));
   }
 }
 
-FULMEN_DEVICE float warp_sum(float x) { return warp_fold(x, plus<float>); }
+using WarpResults = float[kMostThreads / 32];
 
-/// Each call needs a `sums` of its own.
-FULMEN_DEVICE float block_sum(float x, float (&sums)[kMostThreads / 32]) {
-  x = warp_sum(x);
-  if (lane_index() == 0) sums[threadIdx.x / 32] = x;
+/// For a `fold` to which 0 is neutral. Each call needs `results` of its own.
+template <typename Fold>
+FULMEN_DEVICE float block_fold(float x, WarpResults& results, Fold fold) {
+  x = warp_fold(x, fold);
+  if (lane_index() == 0) results[threadIdx.x / 32] = x;
   __syncthreads();
-  return warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? sums[lane_index()] : 0.0F);
+  return warp_fold(threadIdx.x % 32 < blockDim.x / 32 ? results[lane_index()] : 0.0F, fold);
+}
+
+FULMEN_DEVICE float block_sum(float x, WarpResults& sums) {
+  return block_fold(x, sums, plus<float>);
+}
+
+FULMEN_DEVICE float rounded_to(DType dtype, float x) {
+  if (dtype == DType::kBFloat16) return __bfloat162float(__float2bfloat16_rn(x));
+  return dtype == DType::kFloat16 ? __half2float(__float2half_rn(x)) : x;
+}
+
+/// Gives the bits that `quantize` would give for `out`. Each thread has a chunk of it, or zeros.
+FULMEN_DEVICE void write_fp8(const NormParams& params, int row, Values x, WarpResults& results) {
+  float top = 0;
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) {
+    x.at[i] = rounded_to(params.out.dtype, x.at[i]);
+    top = fp4::larger_magnitude(top, x.at[i]);
+  }
+  top = block_fold(top, results, fp4::larger_magnitude);
+  const float scale = top == 0 ? 1.0F : max(top / 448.0F, std::numeric_limits<float>::min());
+  if (threadIdx.x == 0) params.fp8_scales[row] = scale;
+  const int first = static_cast<int>(threadIdx.x) * kSize;
+  if (first >= params.columns) return;
+  std::uint32_t words[2] = {};
+#pragma unroll
+  for (int i = 0; i < kSize; i += 2) {
+    words[i / 4] |= pack_fp8_pair(x.at[i] / scale, x.at[i + 1] / scale) << i % 4 * 8;
+  }
+  static_cast<uint2*>(params.fp8.data)[params.fp8.offset(0, row, first) / kSize] = {words[0],
+                                                                                    words[1]};
 }
 
 /// A thread's first chunk stays in registers. Its others are read again in each pass. With kWhole
@@ -94,14 +131,14 @@ FULMEN_DEVICE float block_sum(float x, float (&sums)[kMostThreads / 32]) {
 template <bool kWhole>
 __global__ void __launch_bounds__(kMostThreads)
     norm_kernel(const __grid_constant__ NormParams params) {
-  __shared__ float sums[2][kMostThreads / 32];
+  __shared__ WarpResults sums[3];
   const int batch = static_cast<int>(blockIdx.x) / params.rows;
   const int row = static_cast<int>(blockIdx.x) % params.rows;
   const int own = static_cast<int>(threadIdx.x) * kSize;
   const auto of_x = [&](int first) { return Chunk<kWhole>(batch, row, first, params.columns); };
-  const auto of_vector = [&](int first) { return Chunk<kWhole>(0, 0, first, params.columns); };
+  const auto of_vector = [&](int first) { return Chunk<kWhole>(0, row, first, params.columns); };
   const auto read = [&](int first) {
-    return sum_of(params.x, of_x(first), params.addend, of_x(first));
+    return sum_of(params.x, of_x(first), params.addend, of_x(first), params.addend_scale);
   };
 
   pdl_trigger();
@@ -140,6 +177,7 @@ __global__ void __launch_bounds__(kMostThreads)
   const float factor =
       rsqrtf(block_sum(squares, sums[1]) / static_cast<float>(params.columns) + params.epsilon);
 
+  Values result{};
   for_each_chunk([&](int first, Values x) {
     if (first != own) {
       weight = of_vector(first).fetch(params.weight);
@@ -148,10 +186,34 @@ __global__ void __launch_bounds__(kMostThreads)
     if (params.addend.data != nullptr) of_x(first).write(params.x, x);
     const Values scale = chunks::to_float(weight, params.weight.dtype);
     const Values shift = chunks::to_float(bias, params.bias.dtype);
+    if (params.weight.data != nullptr) {
 #pragma unroll
-    for (int i = 0; i < kSize; ++i) x.at[i] = (x.at[i] - mean) * factor * scale.at[i] + shift.at[i];
+      for (int i = 0; i < kSize; ++i)
+        x.at[i] = (x.at[i] - mean) * factor * scale.at[i] + shift.at[i];
+    }
     of_x(first).write(params.out, x);
+    result = x;
   });
+  if (kWhole && params.fp8.data != nullptr) write_fp8(params, row, result, sums[2]);
+}
+
+constexpr int kScalingThreads = 256;
+
+/// A row, which may be the whole vocabulary's logits, has as many blocks as it needs.
+__global__ void __launch_bounds__(kScalingThreads)
+    scale_rows_kernel(const __grid_constant__ ScaleRowsParams params) {
+  pdl_trigger();
+  pdl_wait();
+  const int row = static_cast<int>(blockIdx.x) % params.rows;
+  const int part = static_cast<int>(blockIdx.x) / params.rows;
+  const Chunk<> chunk(0, row, (part * kScalingThreads + static_cast<int>(threadIdx.x)) * kSize,
+                      params.columns);
+  Values x = chunks::to_float(chunk.fetch(params.x), params.x.dtype);
+  const Values addend = chunks::to_float(chunk.fetch(params.addend), params.addend.dtype);
+  const float factor = params.factor_of(row);
+#pragma unroll
+  for (int i = 0; i < kSize; ++i) x.at[i] = params.capped(factor * x.at[i]) + addend.at[i];
+  chunk.write(params.out, x);
 }
 
 }  // namespace
@@ -161,14 +223,25 @@ void embedding(const EmbeddingParams& params, const Launch& launch) {
                                   "embedding");
 }
 
-void norm(const NormParams& params, const Launch& launch) {
+bool norm_holds_rows(const NormParams& params) {
   bool whole = params.columns <= kMostThreads * kSize;
-  for (const Matrix& matrix : {params.x, params.addend, params.weight, params.bias, params.out}) {
+  for (const Matrix& matrix :
+       {params.x, params.addend, params.weight, params.bias, params.out, params.fp8}) {
     whole &= matrix.data == nullptr || lies_in_runs(matrix, params.columns, kSize);
   }
-  const auto run = whole ? launch_kernel<norm_kernel<true>, NormParams>
-                         : launch_kernel<norm_kernel<false>, NormParams>;
+  return whole;
+}
+
+void norm(const NormParams& params, const Launch& launch) {
+  const auto run = norm_holds_rows(params) ? launch_kernel<norm_kernel<true>, NormParams>
+                                           : launch_kernel<norm_kernel<false>, NormParams>;
   run(params, {params.batch * params.rows, threads_for(params.columns)}, launch, "add_and_norm");
+}
+
+void scale_rows(const ScaleRowsParams& params, const Launch& launch) {
+  const int parts = ceil_div(params.columns, kScalingThreads * kSize);
+  launch_kernel<scale_rows_kernel>(params, {params.rows * parts, kScalingThreads}, launch,
+                                   "scale_rows");
 }
 
 }  // namespace fulmen::kernels::cuda

@@ -13,6 +13,10 @@ void embedding(const EmbeddingParams& params, const Launch& launch);
 
 /// It reads the weight and the bias while earlier kernels may still be running.
 void norm(const NormParams& params, const Launch& launch);
+/// Whether `norm` can write `fp8` too: when a block holds a whole row in registers.
+bool norm_holds_rows(const NormParams& params);
+
+void scale_rows(const ScaleRowsParams& params, const Launch& launch);
 
 std::size_t sampling_workspace(const SamplingParams& params);
 void sample(const SamplingParams& params, void* workspace, const Launch& launch);
