@@ -44,6 +44,17 @@ void grouped_outer_product(const TensorView& a, const TensorView& b, const Tenso
                            const TensorView& out, Backend backend = Backend::kAuto,
                            const Context& context = {});
 
+/// Routing as in DeepSeek-V3: an expert's weight is the sigmoid of its logit, times `scale`.
+struct SigmoidRouting {
+  /// Contiguous fp32 [E]. It is added to the sigmoids for choosing, and not for weighing.
+  std::optional<TensorView> bias = std::nullopt;
+  /// The experts form up to 32 equal groups, of which only those whose two best score most are
+  /// open.
+  int groups = 1;
+  int top_groups = 1;
+  float scale = 1.0F;
+};
+
 struct ExpertsOptions {
   /// The experts for each token: 1 to 32. Of equal logits, the lower expert wins.
   int top_k = 1;
@@ -60,6 +71,8 @@ struct ExpertsOptions {
   /// A token's bits don't depend on the other tokens.
   bool batch_invariant = false;
   Backend backend = Backend::kAuto;
+  /// In the place of the softmax. `renormalize` then divides the chosen sigmoids by their sum.
+  std::optional<SigmoidRouting> sigmoid = std::nullopt;
 };
 
 /// Sends each token through the SwiGLU MLPs of its `top_k` experts, and writes their weighted sum.

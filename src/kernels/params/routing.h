@@ -4,6 +4,7 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
 #include <cstdint>
 
 #include "kernels/params/gemm.h"
@@ -12,6 +13,7 @@ namespace fulmen::kernels {
 
 inline constexpr int kMostExperts = 4096;
 inline constexpr int kMostChoices = 32;
+inline constexpr int kMostGroups = 32;
 
 /// The larger key is chosen first: the larger logit, and then the lower expert. NaN beats all, so
 /// that it reaches the result. No key is 0.
@@ -26,6 +28,40 @@ FULMEN_HOST_DEVICE int expert_of(std::uint64_t key) {
   return static_cast<int>(~static_cast<std::uint32_t>(key));
 }
 
+/// As in SigmoidRouting.
+struct SigmoidScores {
+  bool is_used = false;
+  const float* bias = nullptr;  ///< Optional.
+  int group_size = 0;
+  int top_groups = 0;  ///< 0 if all are open.
+  float scale = 1;
+
+  static FULMEN_HOST_DEVICE float weight(float logit) { return 1 / (1 + expf(-logit)); }
+  [[nodiscard]] FULMEN_HOST_DEVICE float score(float logit, int expert) const {
+    return weight(logit) + (bias != nullptr ? bias[expert] : 0);
+  }
+
+  /// By the sum of its two best scores, or NaN if it has one.
+  template <typename Logits>
+  [[nodiscard]] FULMEN_HOST_DEVICE std::uint64_t group_key(int group,
+                                                           const Logits& logit_of) const {
+    float best = -INFINITY;
+    float second = -INFINITY;
+    for (int expert = group * group_size; expert < (group + 1) * group_size; ++expert) {
+      const float own = score(logit_of(expert), expert);
+      if (std::isnan(own)) return choice_key(own, group);
+      second = max(second, min(best, own));
+      best = max(best, own);
+    }
+    return choice_key(best + second, group);
+  }
+
+  /// What a weight is multiplied by, given the sum of the chosen ones.
+  [[nodiscard]] FULMEN_HOST_DEVICE float factor(bool renormalize, float sum) const {
+    return renormalize ? scale / (sum + 1e-20F) : scale;
+  }
+};
+
 /// The lists are contiguous, and there is at least one token.
 struct Routing {
   int tokens = 0;
@@ -38,6 +74,7 @@ struct Routing {
   std::int32_t* rows = nullptr;     ///< [tokens, top_k]: each choice's row.
   std::int32_t* sources = nullptr;  ///< [tokens * top_k]: each row's token.
   std::int32_t* ends = nullptr;     ///< [experts]: where each one's rows end.
+  SigmoidScores sigmoid = {};
 };
 
 /// A token's row of `out` is the weighted sum of its rows of `results`, in the order of choice.

@@ -58,6 +58,31 @@ kernels::Gate gate_of(const Checks& check, const ExpertsOptions& options) {
           options.up_offset};
 }
 
+kernels::SigmoidScores sigmoid_of(const Checks& check, const SigmoidRouting& given, int experts,
+                                  int top_k) {
+  const int groups = given.groups;
+  if (groups < 1 || groups > kernels::kMostGroups || experts % groups != 0 ||
+      (groups > 1 && groups == experts)) {
+    check.bad_value("groups is ", groups, "; expected 1 to ", kernels::kMostGroups,
+                    " equal groups of 2 or more of the ", experts, " experts");
+  }
+  const int size = experts / groups;
+  if (const int fewest = kernels::ceil_div(top_k, size);
+      given.top_groups < fewest || given.top_groups > groups) {
+    check.bad_value("top_groups is ", given.top_groups, "; expected ", fewest, " to ", groups);
+  }
+  if (given.bias) {
+    const Argument bias{"bias", *given.bias};
+    check.input(bias);
+    check.dtype(bias, DType::kFloat32);
+    check.shape(bias, {experts}, "one for each expert");
+    if (experts > 1 && bias.view.strides[0] != 1)
+      check.bad_value("bias has stride ", bias.view.strides[0], "; expected 1");
+  }
+  return {true, given.bias ? static_cast<const float*>(given.bias->data) : nullptr, size,
+          given.top_groups < groups ? given.top_groups : 0, given.scale};
+}
+
 /// But for its lists.
 kernels::Routing routing_of(const Checks& check, Argument logits, std::int64_t tokens,
                             std::int64_t experts, const ExpertsOptions& options) {
@@ -75,8 +100,11 @@ kernels::Routing routing_of(const Checks& check, Argument logits, std::int64_t t
     check.bad_value("x has ", tokens, " rows; expected at most ",
                     kernels::kMaxExtent / options.top_k);
   }
-  return {static_cast<int>(tokens), static_cast<int>(experts), options.top_k, options.renormalize,
-          ops::matrix_of(logits.view)};
+  kernels::Routing routing{static_cast<int>(tokens), static_cast<int>(experts), options.top_k,
+                           options.renormalize, ops::matrix_of(logits.view)};
+  if (options.sigmoid)
+    routing.sigmoid = sigmoid_of(check, *options.sigmoid, routing.experts, routing.top_k);
+  return routing;
 }
 
 /// The lists of a routing, and the counter and results of both GEMMs.

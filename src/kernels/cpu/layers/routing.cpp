@@ -1,5 +1,6 @@
 // Chooses each token's experts, sorts the choices by counting them, and adds the results up.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <functional>
 #include <numeric>
@@ -12,26 +13,52 @@
 namespace fulmen::kernels::cpu {
 namespace {
 
+/// The experts of closed groups get the key 0.
+void set_sigmoid_keys(const Routing& routing, const float* logits, std::uint64_t* keys) {
+  const SigmoidScores& sigmoid = routing.sigmoid;
+  for (int expert = 0; expert < routing.experts; ++expert) {
+    keys[expert] = choice_key(sigmoid.score(logits[expert], expert), expert);
+  }
+  if (sigmoid.top_groups == 0) return;
+  const int count = routing.experts / sigmoid.group_size;
+  std::array<std::uint64_t, kMostGroups> groups{};
+  for (int group = 0; group < count; ++group) {
+    groups[group] = sigmoid.group_key(group, [logits](int expert) { return logits[expert]; });
+  }
+  std::ranges::sort(groups, std::greater());
+  for (int i = sigmoid.top_groups; i < count; ++i) {
+    const int first = expert_of(groups[i]) * sigmoid.group_size;
+    std::fill_n(keys + first, sigmoid.group_size, 0);
+  }
+}
+
 /// Leaves the experts in `rows`.
 void choose(const Isa& isa, const Routing& routing, int token) {
   Scratch scratch;
   float* logits = scratch.tile(1, routing.experts).data;
   auto* keys = scratch.array<std::uint64_t>(routing.experts);
   isa.load(elements_at(routing.logits, 0, token, {0, routing.experts}), logits);
-  for (int expert = 0; expert < routing.experts; ++expert) {
-    keys[expert] = choice_key(logits[expert], expert);
+  const SigmoidScores& sigmoid = routing.sigmoid;
+  if (sigmoid.is_used) {
+    set_sigmoid_keys(routing, logits, keys);
+  } else {
+    for (int expert = 0; expert < routing.experts; ++expert)
+      keys[expert] = choice_key(logits[expert], expert);
   }
   std::partial_sort(keys, keys + routing.top_k, keys + routing.experts, std::greater());
 
   const auto weight = [&](int j) {
-    return std::exp(logits[expert_of(keys[j])] - logits[expert_of(keys[0])]);
+    const float logit = logits[expert_of(keys[j])];
+    return sigmoid.is_used ? SigmoidScores::weight(logit)
+                           : std::exp(logit - logits[expert_of(keys[0])]);
   };
   float sum = 0;
-  for (int j = 0; j < (routing.renormalize ? routing.top_k : routing.experts); ++j)
-    sum += weight(j);
+  const int terms = routing.renormalize || sigmoid.is_used ? routing.top_k : routing.experts;
+  for (int j = 0; j < terms; ++j) sum += weight(j);
   for (int j = 0; j < routing.top_k; ++j) {
     routing.rows[token * routing.top_k + j] = expert_of(keys[j]);
-    routing.weights[token * routing.top_k + j] = weight(j) / sum;
+    routing.weights[token * routing.top_k + j] =
+        sigmoid.is_used ? weight(j) * sigmoid.factor(routing.renormalize, sum) : weight(j) / sum;
   }
 }
 

@@ -11,35 +11,76 @@ namespace {
 constexpr int kWarps = 16;
 constexpr int kThreads = 32 * kWarps;
 
+/// Lane j gets the expert with the j-th largest key.
+template <typename KeyOf>
+FULMEN_DEVICE int largest_keys(const Routing& routing, const KeyOf& key_of) {
+  int own = 0;
+  std::uint64_t last = 0;
+  for (int j = 0; j < routing.top_k; ++j) {
+    std::uint64_t best = 0;
+    for (int expert = lane_index(); expert < routing.experts; expert += 32) {
+      const std::uint64_t key = key_of(expert);
+      if (j == 0 || key < last) best = max(best, key);
+    }
+    last = warp_fold(best, max<std::uint64_t>);
+    if (lane_index() == j) own = expert_of(last);
+  }
+  return own;
+}
+
+struct Choice {
+  int expert;
+  float weight;
+};
+
+template <typename Logits>
+FULMEN_DEVICE Choice choose_by_softmax(const Routing& routing, const Logits& logit_of) {
+  const int own =
+      largest_keys(routing, [&](int expert) { return choice_key(logit_of(expert), expert); });
+  const float top = logit_of(uniform(own));
+  const float weight = lane_index() < routing.top_k ? expf(logit_of(own) - top) : 0;
+  float sum = routing.renormalize ? weight : 0;
+  for (int expert = lane_index(); !routing.renormalize && expert < routing.experts; expert += 32) {
+    sum += expf(logit_of(expert) - top);
+  }
+  return {own, weight / warp_fold(sum, plus<float>)};
+}
+
+/// A bit for each. A lane scores one group, and counts those that beat it.
+template <typename Logits>
+FULMEN_DEVICE unsigned open_groups(const Routing& routing, const Logits& logit_of) {
+  const SigmoidScores& sigmoid = routing.sigmoid;
+  if (sigmoid.top_groups == 0) return ~0U;
+  const int groups = routing.experts / sigmoid.group_size;
+  const std::uint64_t key = lane_index() < groups ? sigmoid.group_key(lane_index(), logit_of) : 0;
+  int better = 0;
+  for (int group = 0; group < groups; ++group) better += __shfl_sync(kWholeWarp, key, group) > key;
+  return __ballot_sync(kWholeWarp, better < sigmoid.top_groups);
+}
+
+template <typename Logits>
+FULMEN_DEVICE Choice choose_by_sigmoid(const Routing& routing, const Logits& logit_of) {
+  const SigmoidScores& sigmoid = routing.sigmoid;
+  const unsigned open = open_groups(routing, logit_of);
+  const int own = largest_keys(routing, [&](int expert) -> std::uint64_t {
+    if ((open >> expert / sigmoid.group_size & 1) == 0) return 0;
+    return choice_key(sigmoid.score(logit_of(expert), expert), expert);
+  });
+  const float weight = lane_index() < routing.top_k ? SigmoidScores::weight(logit_of(own)) : 0;
+  return {own, weight * sigmoid.factor(routing.renormalize, warp_fold(weight, plus<float>))};
+}
+
 /// Lane j keeps the j-th choice, and leaves its expert in `rows`.
 FULMEN_DEVICE void choose(const Routing& routing, int token) {
   const auto logit_of = [&](int expert) {
     const Matrix& logits = routing.logits;
     return load_float(logits.data, logits.dtype, logits.offset(0, token, expert));
   };
-  int own = 0;
-  std::uint64_t last = 0;
-  for (int j = 0; j < routing.top_k; ++j) {
-    std::uint64_t best = 0;
-    for (int expert = lane_index(); expert < routing.experts; expert += 32) {
-      const std::uint64_t key = choice_key(logit_of(expert), expert);
-      if (j == 0 || key < last) best = max(best, key);
-    }
-    last = warp_fold(best, max<std::uint64_t>);
-    if (lane_index() == j) own = expert_of(last);
-  }
-
-  const float top = logit_of(uniform(own));
-  const bool has_choice = lane_index() < routing.top_k;
-  const float weight = has_choice ? expf(logit_of(own) - top) : 0;
-  float sum = routing.renormalize ? weight : 0;
-  for (int expert = lane_index(); !routing.renormalize && expert < routing.experts; expert += 32) {
-    sum += expf(logit_of(expert) - top);
-  }
-  sum = warp_fold(sum, plus<float>);
-  if (!has_choice) return;
-  routing.rows[token * routing.top_k + lane_index()] = own;
-  routing.weights[token * routing.top_k + lane_index()] = weight / sum;
+  const Choice choice = routing.sigmoid.is_used ? choose_by_sigmoid(routing, logit_of)
+                                                : choose_by_softmax(routing, logit_of);
+  if (lane_index() >= routing.top_k) return;
+  routing.rows[token * routing.top_k + lane_index()] = choice.expert;
+  routing.weights[token * routing.top_k + lane_index()] = choice.weight;
 }
 
 /// For the whole block, whose earlier writes it sees.
