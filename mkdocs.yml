@@ -23,6 +23,7 @@ nav:
       - server.md
       - vllm.md
       - replicas.md
+      - models.md
       - big-models.md
   - Speed:
       - performance.md

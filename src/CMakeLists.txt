@@ -1,6 +1,5 @@
 # One library for each layer. Dependencies point one way:
-# engine -> models -> ops -> kernels -> runtime -> core, with models -> distributed -> ops and
-# models -> checkpoint -> core.
+# engine -> models -> layers -> checkpoint, distributed -> ops -> kernels -> runtime -> core.
 
 fulmen_add_layer(core GLOB core/*.cpp DEPENDS Threads::Threads)
 target_compile_features(fulmen_core PUBLIC cxx_std_20)
@@ -40,11 +39,16 @@ if(FULMEN_HAS_SM90)
   target_compile_definitions(fulmen_runtime PUBLIC "$<BUILD_INTERFACE:FULMEN_HAS_SM90=1>")
 endif()
 
-fulmen_add_layer(checkpoint GLOB checkpoint/*.cpp DEPENDS fulmen_core)
+fulmen_add_layer(checkpoint GLOB checkpoint/*.cpp DEPENDS fulmen_ops)
 target_include_directories(fulmen_checkpoint SYSTEM PRIVATE "${FULMEN_JSON_INCLUDE_DIR}")
 
 fulmen_add_layer(distributed GLOB distributed/*.cpp DEPENDS fulmen_ops ${CMAKE_DL_LIBS})
-fulmen_add_layer(models GLOB models/*.cpp DEPENDS fulmen_checkpoint fulmen_distributed)
+fulmen_add_layer(layers GLOB layers/*.cpp DEPENDS fulmen_checkpoint fulmen_distributed)
+fulmen_add_layer(models GLOB models/*.cpp DEPENDS fulmen_layers)
+# These only declare and queue, and compile in half the time.
+foreach(layer checkpoint layers models)
+  target_compile_options(fulmen_${layer} PRIVATE $<$<CONFIG:Release>:-O1>)
+endforeach()
 fulmen_add_layer(engine GLOB engine/*.cpp engine/kv_cache/*.cpp DEPENDS fulmen_models)
 
 # What programs link.

@@ -22,7 +22,7 @@
 #include "checkpoint/quantization.h"
 #include "core/text.h"
 #include "fulmen/engine.h"
-#include "models/families.h"
+#include "models/registry.h"
 #include "ranks.h"
 
 namespace fulmen::python {
@@ -194,11 +194,9 @@ Engine* open_engine(const nb::bytes& folder, const nb::dict& given, nb::handle p
   return engine.release();
 }
 
-void check_family(const nb::bytes& folder) {
+void check_family(const nb::bytes& folder, const std::string& overrides) {
   const std::filesystem::path path = std::string(folder.c_str(), folder.size());
-  const checkpoint::Json config = checkpoint::Json::read(path / "config.json");
-  models::loader_for(config);
-  checkpoint::read_quantization(path, config);
+  checkpoint::read_quantization(path, models::ModelConfig(path, overrides).settings());
 }
 
 RequestId add(Engine& engine, nb::handle prompt, const nb::dict& params) {
@@ -268,7 +266,7 @@ void define_engine(nb::module_& module) {
       .def("follow", &Engine::follow, nb::call_guard<nb::gil_scoped_release>())
       .def("info", &info)
       .def("stats", &stats);
-  module.def("check_family", &check_family, "folder"_a);
+  module.def("check_family", &check_family, "folder"_a, "hf_overrides"_a = "");
   module.def("open_engine", &open_engine, "folder"_a, "options"_a, "progress"_a, "group"_a.none(),
              nb::rv_policy::take_ownership);
 }

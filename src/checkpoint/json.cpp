@@ -25,6 +25,25 @@ std::string excerpt(std::string text) {
   return text;
 }
 
+/// Python writes these three words for numbers that JSON lacks. As strings they parse, and a
+/// setting that needs a number refuses them by name.
+std::string quote_nonfinite(std::string_view text) {
+  std::string quoted;
+  bool in_string = false;
+  while (!text.empty()) {
+    const std::size_t length = in_string && text.front() == '\\' ? 2 : 1;
+    if (text.front() == '"') in_string = !in_string;
+    std::string_view word;
+    for (const std::string_view known : {"NaN", "Infinity", "-Infinity"}) {
+      if (!in_string && text.starts_with(known)) word = known;
+    }
+    const std::string_view taken = word.empty() ? text.substr(0, length) : word;
+    quoted += word.empty() ? std::string(taken) : concat("\"", word, "\"");
+    text.remove_prefix(taken.size());
+  }
+  return quoted;
+}
+
 std::optional<std::int64_t> whole_number(const Node& node) {
   if (node.is_number_float()) {
     const auto value = node.get<double>();
@@ -42,7 +61,7 @@ std::optional<std::int64_t> whole_number(const Node& node) {
 Json Json::parse(std::string_view text, std::string file) {
   std::shared_ptr<const Node> root;
   try {
-    root = std::make_shared<const Node>(Node::parse(text));
+    root = std::make_shared<const Node>(Node::parse(quote_nonfinite(text)));
   } catch (const Node::exception& error) {
     if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
       refuse(file, " is in UTF-16; expected UTF-8");
@@ -59,21 +78,37 @@ Json Json::read(const std::filesystem::path& path) {
   return parse(MappedFile(path).bytes(), path.string());
 }
 
-std::optional<Json> Json::find(std::string_view key) const {
+Json Json::with_overrides(const Json& above) const {
+  Json layered = *this;
+  layered.layers_ = {above, *this};
+  return layered;
+}
+
+Json Json::with_defaults(const Json& below) const {
+  Json layered = *this;
+  layered.layers_ = {*this, below};
+  return layered;
+}
+
+std::optional<Json> Json::look_up(std::string_view key) const {
+  for (const Json& layer : layers_) {
+    if (std::optional<Json> member = layer.look_up(key)) return member;
+  }
   require_object();
   const auto member = node_of(node_).find(key);
-  if (member == node_of(node_).end() || member->is_null()) return std::nullopt;
+  if (member == node_of(node_).end()) return std::nullopt;
   return child(&*member, path_to(key));
+}
+
+std::optional<Json> Json::find(std::string_view key) const {
+  const std::optional<Json> member = look_up(key);
+  return member && !node_of(member->node_).is_null() ? member : std::nullopt;
 }
 
 Json Json::at(std::string_view key) const {
   std::optional<Json> member = find(key);
   if (!member) refuse(file_, ": ", path_to(key), " is missing");
   return *std::move(member);
-}
-
-bool Json::has_null(std::string_view key) const {
-  return !find(key) && node_of(node_).contains(key);
 }
 
 std::vector<std::pair<std::string, Json>> Json::members() const {
@@ -124,6 +159,27 @@ bool Json::boolean() const {
 std::string Json::text() const {
   if (!node_of(node_).is_string()) reject("a string");
   return node_of(node_).get<std::string>();
+}
+
+std::string Json::one_of(std::initializer_list<std::string_view> allowed) const {
+  if (std::ranges::find(allowed, text()) != allowed.end()) return text();
+  std::string list;
+  for (const std::string_view name : allowed) {
+    list += concat(list.empty() ? "\"" : ", \"", name, "\"");
+  }
+  reject(allowed.size() > 1 ? "one of " : "", list);
+}
+
+int Json::size_at(std::string_view key) const {
+  return static_cast<int>(at(key).integer(1, kLargestSize));
+}
+
+int Json::size_or(std::string_view key, int fallback) const {
+  return find(key) ? size_at(key) : fallback;
+}
+
+int Json::count_or(std::string_view key, int fallback) const {
+  return find(key) ? static_cast<int>(at(key).integer(0, kLargestSize)) : fallback;
 }
 
 double Json::positive_or(std::string_view key, double fallback) const {

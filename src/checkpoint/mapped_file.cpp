@@ -53,7 +53,8 @@ void MappedFile::evict(std::string_view part) {
 
 bool is_file(const std::filesystem::path& path) {
   std::error_code ignored;
-  return std::filesystem::is_regular_file(path, ignored);
+  return std::filesystem::is_regular_file(path, ignored) ||
+         (std::filesystem::is_symlink(path, ignored) && !std::filesystem::exists(path, ignored));
 }
 
 }  // namespace fulmen::checkpoint

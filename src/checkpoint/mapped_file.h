@@ -23,7 +23,8 @@ class MappedFile {
   std::string_view bytes_;
 };
 
-/// False too when the folder can't be searched.
+/// A link to nothing counts, so that reading it fails and its settings are not passed over. False
+/// when the folder can't be searched.
 bool is_file(const std::filesystem::path& path);
 
 }  // namespace fulmen::checkpoint

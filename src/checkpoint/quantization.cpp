@@ -1,9 +1,7 @@
 #include "checkpoint/quantization.h"
 
 #include <algorithm>
-#include <initializer_list>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "checkpoint/mapped_file.h"
@@ -16,15 +14,6 @@ constexpr Quantization kBlockFp8{WeightFormat::kFp8, 128};
 constexpr Quantization kMxfp4{WeightFormat::kMxfp4, 32};
 constexpr Quantization kNvfp4{WeightFormat::kNvfp4, 16};
 
-std::string one_of(const Json& setting, std::initializer_list<std::string_view> allowed) {
-  std::string text = setting.text();
-  if (std::ranges::find(allowed, text) != allowed.end()) return text;
-  std::string list;
-  for (const std::string_view name : allowed)
-    list += concat(list.empty() ? "\"" : ", \"", name, "\"");
-  setting.reject(allowed.size() > 1 ? "one of " : "", list);
-}
-
 void check_number(const Json& setting, int expected) {
   if (setting.number() != expected) setting.reject(expected);
 }
@@ -35,7 +24,7 @@ void check_block(const Json& sides) {
 }
 
 Quantization read_fp8(const Json& settings) {
-  if (const auto format = settings.find("fmt")) one_of(*format, {"e4m3"});
+  if (const auto format = settings.find("fmt")) format->one_of({"e4m3"});
   const std::optional<Json> block = settings.find("weight_block_size");
   if (block) check_block(*block);
   return block ? kBlockFp8 : kFp8;
@@ -43,7 +32,7 @@ Quantization read_fp8(const Json& settings) {
 
 Quantization read_modelopt(const Json& settings) {
   const std::string method =
-      one_of(settings.at("quant_algo"), {"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4"});
+      settings.at("quant_algo").one_of({"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4"});
   if (method != "NVFP4") return kFp8;
   if (const auto group = settings.find("group_size")) check_number(*group, kNvfp4.block);
   return kNvfp4;
@@ -52,17 +41,17 @@ Quantization read_modelopt(const Json& settings) {
 /// The weights of one of compressed-tensors' groups.
 Quantization read_group(const Json& weights) {
   if (!weights.boolean_or("symmetric", true)) weights.at("symmetric").reject("true");
-  if (const auto order = weights.find("actorder")) one_of(*order, {"weight", "static"});
+  if (const auto order = weights.find("actorder")) order->one_of({"weight", "static"});
   const Json bits = weights.at("num_bits");
-  const bool is_float = one_of(weights.at("type"), {"float", "int"}) == "float";
+  const bool is_float = weights.at("type").one_of({"float", "int"}) == "float";
   if (is_float && bits.number() == 4) {
-    const bool has_global = one_of(weights.at("strategy"), {"group", "tensor_group"}) != "group";
+    const bool has_global = weights.at("strategy").one_of({"group", "tensor_group"}) != "group";
     const Quantization found = has_global ? kNvfp4 : kMxfp4;
     check_number(weights.at("group_size"), found.block);
     return found;
   }
   if (bits.number() != 8) bits.reject(is_float ? "4 or 8" : "8 for integers");
-  const bool has_blocks = one_of(weights.at("strategy"), {"tensor", "channel", "block"}) == "block";
+  const bool has_blocks = weights.at("strategy").one_of({"tensor", "channel", "block"}) == "block";
   if (has_blocks) check_block(weights.at("block_structure"));
   return {is_float ? WeightFormat::kFp8 : WeightFormat::kInt8, has_blocks ? kBlockFp8.block : 1};
 }
@@ -71,13 +60,13 @@ std::optional<Quantization> read_compressed_tensors(const Json& settings) {
   const auto check_format = [](const Json& owner) {
     const std::optional<Json> format = owner.find("format");
     if (!format) return;
-    one_of(*format, {"float-quantized", "int-quantized", "naive-quantized", "nvfp4-pack-quantized",
-                     "mxfp4-pack-quantized", "mixed-precision", "dense"});
+    format->one_of({"float-quantized", "int-quantized", "naive-quantized", "nvfp4-pack-quantized",
+                    "mxfp4-pack-quantized", "mixed-precision", "dense"});
   };
   check_format(settings);
   if (const auto sparsity = settings.find("sparsity_config");
       sparsity && sparsity->find("format")) {
-    one_of(sparsity->at("format"), {"dense"});
+    sparsity->at("format").one_of({"dense"});
   }
   if (const auto rotations = settings.find("transform_config");
       rotations && !rotations->members().empty()) {
@@ -91,7 +80,11 @@ std::optional<Quantization> read_compressed_tensors(const Json& settings) {
     const std::optional<Json> weights = group.find("weights");
     if (!weights) continue;
     const Quantization own = read_group(*weights);
-    found = {found.value_or(own).format, std::max(found.value_or(own).block, own.block)};
+    if (!found) found = own;
+    found->block = std::max(found->block, own.block);
+    if (own.format == WeightFormat::kFp8 && !group.find("input_activations")) {
+      found->weights_only = true;
+    }
   }
   return found;
 }
@@ -100,14 +93,15 @@ std::optional<Quantization> read_compressed_tensors(const Json& settings) {
 
 std::optional<Quantization> read_quantization(const std::filesystem::path& folder,
                                               const Json& config) {
-  const std::optional<Json> settings = config.find("quantization_config");
+  std::optional<Json> settings = config.find("quantization_config");
+  if (!settings) settings = config.find("compression_config");
   if (!settings || !settings->find("quant_method")) {
     const std::filesystem::path beside = folder / "hf_quant_config.json";
     if (checkpoint::is_file(beside)) return read_modelopt(Json::read(beside).at("quantization"));
     if (!settings) return std::nullopt;
   }
   const std::string method =
-      one_of(settings->at("quant_method"), {"fp8", "mxfp4", "compressed-tensors", "modelopt"});
+      settings->at("quant_method").one_of({"fp8", "mxfp4", "compressed-tensors", "modelopt"});
   if (method == "fp8") return read_fp8(*settings);
   if (method == "modelopt")
     return read_modelopt(settings->find("quantization").value_or(*settings));

@@ -17,9 +17,12 @@ struct Quantization {
   WeightFormat format = WeightFormat::kFp8;
   /// The longest run of a row that has one scale, unless that is the whole row.
   int block = 1;
+  /// Its authors left the inputs of some FP8 layers unrounded.
+  bool weights_only = false;
 };
 
-/// From `quantization_config`, or ModelOpt's hf_quant_config.json. Throws for an unknown scheme.
+/// From `quantization_config`, the older `compression_config`, or ModelOpt's hf_quant_config.json.
+/// Throws for an unknown scheme.
 std::optional<Quantization> read_quantization(const std::filesystem::path& folder,
                                               const Json& config);
 

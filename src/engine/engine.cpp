@@ -29,8 +29,7 @@ class Engine::State {
   State(const std::filesystem::path& folder, const EngineOptions& options)
       : setup_(engine::set_up(folder, options)),
         logprobs_mode_(options.logprobs_mode),
-        runner_(setup_.model, setup_.decoder, *setup_.queue, !options.enforce_eager,
-                setup_.ranks.get()),
+        runner_(setup_, !options.enforce_eager),
         cache_(
             {setup_.cache, setup_.info.pages, options.block_size, options.enable_prefix_caching}),
         scheduler_(cache_, {options.max_num_seqs, options.max_num_batched_tokens}) {

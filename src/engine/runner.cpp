@@ -34,9 +34,11 @@ void write_batch(std::span<const Chunk> chunks, const StepInputs& to) {
     const auto [sequence, begin, end] = chunk;
     chunk.copy_tokens(row_of(to.tokens, tokens));
     std::iota(row_of(to.positions, tokens), row_of(to.positions, tokens + end - begin), begin);
-    const std::span pages = chunk.pages(0);
-    std::copy_n(pages.data(), std::min(std::ssize(pages), to.page_table.shape[1]),
-                row_of(to.page_table, sequences));
+    for (int table = 0; table < to.page_tables.shape[0]; ++table) {
+      const std::span pages = chunk.pages(table);
+      std::copy_n(pages.data(), std::min(std::ssize(pages), to.page_tables.shape[2]),
+                  row_of(select(to.page_tables, table), sequences));
+    }
     *row_of(to.lengths, sequences) = end;
     tokens += end - begin;
     *row_of(to.cu_seqlens, ++sequences) = tokens;
@@ -63,17 +65,16 @@ void write_queries(std::span<const Query> queries, const StepInputs& to) {
 
 }  // namespace
 
-Runner::Runner(const models::Model& model, const models::DecoderOptions& options,
-               runtime::Queue& queue, bool uses_graphs, Ranks* ranks)
-    : device_(model.token_table.device),
-      vocabulary_(model.shape.vocabulary),
-      options_(options),
-      queue_(queue),
+Runner::Runner(const Setup& setup, bool uses_graphs)
+    : setup_(setup),
+      device_(setup.info.device),
+      vocabulary_(setup.info.vocab_size),
+      queue_(*setup.queue),
       uses_graphs_(uses_graphs),
-      ranks_(ranks),
-      decoder_(model, options, queue.context()),
-      sampled_(kInt, {options.max_logit_rows}, device_),
-      history_(kInt, {history_place(options.max_logit_rows, 0)}, device_) {}
+      ranks_(setup.ranks.get()),
+      memory_(setup.memory, setup.cache, setup.info.pages, device_, queue_.context()),
+      sampled_(kInt, {setup.max_logit_rows}, device_),
+      history_(kInt, {history_place(setup.max_logit_rows, 0)}, device_) {}
 
 Runner::~Runner() {
   queue_.drain();
@@ -106,7 +107,7 @@ void Runner::launch(std::span<const Chunk> chunks, std::span<const Query> querie
   const auto mark = static_cast<int>(launched_++ % runtime::Queue::kMarks);
   // Only the log-probabilities of prompts take more than one round.
   for (bool is_first = true;; is_first = false) {
-    const std::size_t count = std::min<std::size_t>(queries.size(), options_.max_logit_rows);
+    const std::size_t count = std::min<std::size_t>(queries.size(), setup_.max_logit_rows);
     queue_round(mark, chunks, queries.first(count), is_first);
     queries = queries.subspan(count);
     if (queries.empty()) return;
@@ -123,14 +124,15 @@ std::vector<TokenLogprobs> Runner::collect() {
 
 StepShape Runner::shape_of(std::span<const Chunk> chunks, std::span<const Query> queries) const {
   StepShape shape{.sequences = static_cast<int>(chunks.size()),
-                  .rows = static_cast<int>(queries.size())};
+                  .rows = static_cast<int>(queries.size()),
+                  .tables = setup_.cache.tables()};
   int longest = kLeastTableTokens;
   for (const Chunk& chunk : chunks) {
     shape.tokens += chunk.end - chunk.begin;
     longest = std::max(longest, chunk.end);
   }
-  shape.table_width =
-      kernels::ceil_div(std::min(rounded_up(longest), options_.positions), options_.page_size);
+  shape.table_width = kernels::ceil_div(std::min(rounded_up(longest), setup_.memory.positions),
+                                        setup_.memory.page_size);
 
   std::size_t adjustments = 0;
   std::size_t masks = 0;
@@ -211,14 +213,25 @@ void Runner::run_round(const Slot& slot, bool is_first) {
   }
 }
 
-void Runner::compute(const StepShape& shape, bool is_first) const {
+void Runner::compute(const StepShape& shape, bool is_first) {
   const StepInputs in(shape, vocabulary_, inputs_.view());
-  const models::Batch batch{in.tokens,     sampled_.view(), in.positions,
-                            in.cu_seqlens, in.lengths,      in.page_table};
-  if (is_first) decoder_.forward(batch);
+  const layers::Batch batch{
+      in.tokens,
+      sampled_.view(),
+      in.positions,
+      shape.tokens != shape.sequences ? std::optional(in.cu_seqlens) : std::nullopt,
+      memory_.caches(in.page_tables, in.lengths),
+      memory_.ropes()};
+  layers::Pass pass(setup_.pass, batch, memory_.arena(), queue_.context(),
+                    setup_.collectives.get());
+  const models::Model& model = *setup_.model;
+  pass.set_dry(!is_first);  // A later round only needs to find the first one's states.
+  layers::Residual stream = model.embed(pass);
+  const TensorView states = model.body(pass, stream);
+  pass.set_dry(false);
   if (shape.rows == 0) return;
   const StepScores out(shape, scores_.view());
-  ops::sample(decoder_.logits(batch, in.query_tokens), in.rules,
+  ops::sample(model.head(pass, states, in.query_tokens), in.rules,
               {first_rows(sampled_.view(), shape.rows), out.logprobs, out.top_tokens,
                out.top_logprobs, history_.view()},
               queue_.context());

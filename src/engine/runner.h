@@ -10,11 +10,12 @@
 #include <span>
 #include <vector>
 
+#include "engine/model_memory.h"
+#include "engine/setup.h"
 #include "engine/step.h"
 #include "engine/step_layout.h"
 #include "fulmen/engine.h"
 #include "kernels/params/sampling.h"
-#include "models/decoder.h"
 #include "runtime/memory.h"
 #include "runtime/queue.h"
 
@@ -22,9 +23,8 @@ namespace fulmen::engine {
 
 class Runner {
  public:
-  /// `ranks` is null for a single one.
-  Runner(const models::Model& model, const models::DecoderOptions& options, runtime::Queue& queue,
-         bool uses_graphs, Ranks* ranks);
+  /// `setup` must outlive it.
+  Runner(const Setup& setup, bool uses_graphs);
   ~Runner();
   Runner(const Runner&) = delete;
   Runner& operator=(const Runner&) = delete;
@@ -32,7 +32,7 @@ class Runner {
   /// Queues a step, and is done with its arguments. One earlier step may be uncollected. The token
   /// -1 - r stands for the one that its query r chooses, if it has at most forwarded_rows().
   void launch(std::span<const Chunk> chunks, std::span<const Query> queries);
-  [[nodiscard]] int forwarded_rows() const { return options_.max_logit_rows; }
+  [[nodiscard]] int forwarded_rows() const { return setup_.max_logit_rows; }
 
   /// Waits for the oldest step, and gives a result for each of its queries. The token is kNoToken
   /// if there was none to choose.
@@ -64,17 +64,17 @@ class Runner {
   void make_room(Slot& slot);
   void move(const runtime::Tensor& from, const runtime::Tensor& to, std::int64_t words) const;
   void run_round(const Slot& slot, bool is_first);
-  void compute(const StepShape& shape, bool is_first) const;
+  void compute(const StepShape& shape, bool is_first);
   void read_round(int mark);
 
+  const Setup& setup_;
   Device device_;
   int vocabulary_;
-  models::DecoderOptions options_;
   runtime::Queue& queue_;
   bool uses_graphs_;
   Ranks* ranks_;
   bool is_in_round_ = false;  ///< It stays set after a failure, which leaves the ranks out of step.
-  models::Decoder decoder_;
+  ModelMemory memory_;
   runtime::Tensor inputs_, sampled_, history_, scores_;
   std::array<Slot, runtime::Queue::kMarks> slots_;
   std::int64_t launched_ = 0;

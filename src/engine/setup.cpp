@@ -10,7 +10,7 @@
 #include "engine/checks.h"
 #include "fulmen/backend.h"
 #include "kernels/portable.h"
-#include "models/families.h"
+#include "models/registry.h"
 #include "ops/backend_choice.h"
 #include "ops/environment.h"
 
@@ -18,8 +18,9 @@ namespace fulmen::engine {
 namespace {
 
 using checkpoint::Json;
+using checkpoint::kLargestSize;
+using checkpoint::Parameters;
 using checkpoint::Safetensors;
-using models::kLargestSize;
 
 /// Fewer rows would make the log-probabilities of a prompt slow.
 constexpr int kLeastLogitRows = 32;
@@ -79,9 +80,7 @@ DType usual_dtype(Device device, const Json& config, const std::optional<Safeten
 
 /// A quarter of the free memory; or more, up to nine tenths, if one full context needs it.
 std::int64_t usual_cpu_pages(const Setup& setup, std::int64_t one_context) {
-  // Mapped weights count as free memory, since the system could drop them.
-  const std::int64_t room = runtime::free_memory(Device::cpu()) - setup.weights->mapped_bytes();
-  const std::int64_t all = room / setup.info.page_bytes;
+  const std::int64_t all = runtime::free_memory(Device::cpu()) / setup.info.page_bytes;
   return std::max(all / 4, std::min(one_context, all * 9 / 10));
 }
 
@@ -93,7 +92,7 @@ std::int64_t usual_gpu_pages(const Setup& setup, const EngineOptions& options) {
       static_cast<double>(runtime::gpu_memory(info.device)) * options.gpu_memory_utilization);
   const std::int64_t room =
       std::min(share - info.weight_bytes, runtime::free_memory(info.device) - kWorkspaceAndGraphs);
-  return (room - models::activation_bytes(setup.model, setup.decoder)) / info.page_bytes;
+  return (room - setup.memory.bytes_beside_cache()) / info.page_bytes;
 }
 
 /// Never more than all the sequences of a step could fill.
@@ -125,7 +124,7 @@ int cache_pages(const Setup& setup, const EngineOptions& options) {
 
 /// Random weights of a quantised checkpoint's shape are rounded to its format.
 void choose_quantization(const std::filesystem::path& folder, const Json& config,
-                         const EngineOptions& options, models::Weights::Options& loading,
+                         const EngineOptions& options, Parameters::Options& loading,
                          EngineInfo& info) {
   const std::optional<checkpoint::Quantization> stored =
       checkpoint::read_quantization(folder, config);
@@ -141,35 +140,37 @@ void choose_quantization(const std::filesystem::path& folder, const Json& config
   }
 }
 
-/// Up to 128 tokens, reading the weights is what takes the time, and rounding would only add to it.
-std::optional<int> fp8_tokens(const EngineOptions& options, const EngineInfo& info) {
+/// It never follows the size of a step, or a request's precision would depend on its neighbours.
+bool rounds_activations(const EngineOptions& options, const EngineInfo& info,
+                        const std::optional<checkpoint::Quantization>& stored) {
   if (info.quantization != WeightFormat::kFp8) {
-    if (options.fp8_activations != true) return std::nullopt;
+    if (options.fp8_activations != true) return false;
     refuse("fp8_activations came with no FP8 weights; expected an FP8 checkpoint or quantization");
   }
-  if (options.fp8_activations) return *options.fp8_activations ? std::optional(1) : std::nullopt;
   const bool on_hopper =
       ops::choose_backend({info.device, Backend::kAuto, ops::backend_variable()}).backend ==
       Backend::kSm90;
-  return on_hopper && !options.reproducible ? std::optional(129) : std::nullopt;
+  return options.fp8_activations.value_or(on_hopper && !options.reproducible &&
+                                          !(stored && stored->weights_only));
 }
 
 /// Checks that the ranks have the same model, and gives all the smallest cache of any.
 void join_ranks(Ranks& ranks, const EngineOptions& options, Setup& setup) {
   EngineInfo& info = setup.info;
-  const models::ModelShape& shape = setup.model.shape;
-  const std::array<int, 12> own{shape.layers,
+  const models::ModelShape& shape = setup.model->shape();
+  const std::array<int, 13> own{shape.layers,
                                 shape.hidden,
                                 shape.vocabulary,
                                 info.max_model_len,
                                 static_cast<int>(info.device.type),
                                 static_cast<int>(info.dtype),
-                                static_cast<int>(setup.decoder.cache_dtype),
+                                static_cast<int>(setup.memory.cache_dtype),
                                 info.quantization ? static_cast<int>(*info.quantization) : -1,
                                 options.block_size,
                                 options.max_num_seqs,
                                 options.max_num_batched_tokens,
-                                options.reproducible ? 1 : 0};
+                                options.reproducible ? 1 : 0,
+                                setup.pass.fp8_activations ? 1 : 0};
   const auto all = distributed::gather_values(ranks, own);
   if (const auto odd = std::ranges::find_if(all, [&](const auto& each) { return each != all[0]; });
       odd != all.end()) {
@@ -180,19 +181,19 @@ void join_ranks(Ranks& ranks, const EngineOptions& options, Setup& setup) {
   if (options.reproducible && info.device != Device::cpu() && ranks.size() > 2) {
     refuse("reproducible came with ", ranks.size(), " GPUs; expected at most 2");
   }
-  info.pages = setup.decoder.pages =
-      std::ranges::min(distributed::gather_values(ranks, info.pages));
+  info.pages = std::ranges::min(distributed::gather_values(ranks, info.pages));
   setup.collectives = distributed::open_collectives(ranks, info.device);
-  setup.decoder.collectives = setup.collectives.get();
 }
 
-void load_model(const std::filesystem::path& folder, const EngineOptions& options, Setup& setup) {
+/// Reads no weight yet, so that a bad option or setting is refused at once.
+void declare_model(const std::filesystem::path& folder, const EngineOptions& options,
+                   Setup& setup) {
   EngineInfo& info = setup.info;
   info.device = choose_device(options);
-  const Json config = Json::read(folder / "config.json");
-  const models::Loader load = models::loader_for(config);
+  const models::ModelConfig model(folder, options.hf_overrides);
+  const Json& config = model.settings();
   info.model_type = config.at("model_type").text();
-  models::Weights::Options loading;
+  Parameters::Options loading;
   choose_quantization(folder, config, options, loading, info);
 
   std::optional<Safetensors> files;
@@ -201,57 +202,86 @@ void load_model(const std::filesystem::path& folder, const EngineOptions& option
   if (!is_float(info.dtype)) {
     refuse("dtype is ", info.dtype, "; expected float32, float16 or bfloat16");
   }
+  const layers::Shard shard =
+      setup.ranks ? layers::Shard{setup.ranks->rank(), setup.ranks->size()} : layers::Shard{};
+  setup.pass = {info.dtype, info.device, shard.size, options.reproducible,
+                rounds_activations(options, info, loading.stored)};
   setup.queue = runtime::open_queue(info.device, options.threads);
   loading.dtype = info.dtype;
   loading.device = info.device;
   loading.context = setup.queue->context();
-  loading.progress = options.progress;
-  if (setup.ranks) loading.share = {setup.ranks->rank(), setup.ranks->size()};
-  setup.weights = std::make_unique<models::Weights>(std::move(files), std::move(loading));
-  setup.model = load(config, *setup.weights);
-  setup.queue->drain();
-  setup.weights->finish();
+  setup.parameters = std::make_unique<Parameters>(std::move(files), std::move(loading));
 
-  info.weight_bytes = setup.weights->bytes();
-  info.vocab_size = setup.model.shape.vocabulary;
+  layers::Builder builder{*setup.parameters, shard, options.max_model_len};
+  setup.model = model.build(builder);
+  setup.memory.caches = std::move(builder.caches);
+  setup.memory.ropes = std::move(builder.ropes);
+  info.weight_bytes = setup.parameters->bytes();
+  info.vocab_size = setup.model->shape().vocabulary;
   setup.defaults = checkpoint::read_generation_config(folder, config, info.vocab_size, options);
   info.eos_token_ids = setup.defaults.eos_tokens;
 }
 
-}  // namespace
+/// By a dry pass over the largest step.
+void measure_activations(int max_tokens, Setup& setup) {
+  const auto ids = [](int count) {
+    return TensorView::contiguous(nullptr, DType::kInt32, {count});
+  };
+  layers::Batch batch;
+  batch.tokens = ids(max_tokens);
+  layers::Pass pass(setup.pass, batch);
+  layers::Residual stream = setup.model->embed(pass);
+  setup.model->head(pass, setup.model->body(pass, stream), ids(setup.max_logit_rows));
+  setup.memory.arena_bytes = pass.peak_bytes();
+  setup.memory.workspace_bytes = pass.workspace_bytes();
+}
 
-Setup set_up(const std::filesystem::path& folder, const EngineOptions& options) {
-  check_options(options);
-  Setup setup;
-  if (options.ranks && options.ranks->size() > 1) setup.ranks = options.ranks;
-  load_model(folder, options, setup);
-
+/// All but the number of pages.
+void plan_memory(const EngineOptions& options, Setup& setup) {
   EngineInfo& info = setup.info;
-  const models::ModelShape& shape = setup.model.shape;
-  info.max_model_len = options.max_model_len.value_or(shape.context);
+  MemoryPlan& memory = setup.memory;
+  const models::ModelShape& shape = setup.model->shape();
+  info.max_model_len = options.max_model_len.value_or(shape.usual_context);
   if (info.max_model_len > shape.context) {
     refuse("max_model_len is ", info.max_model_len, "; expected at most ", shape.context,
            ", the model's context");
   }
-  const DType cache_dtype = options.kv_cache_dtype.value_or(info.dtype);
-  if (cache_dtype != info.dtype && cache_dtype != DType::kFloat8E4M3) {
-    refuse("kv_cache_dtype is ", cache_dtype, "; expected ", info.dtype, " or ",
+  memory.cache_dtype = options.kv_cache_dtype.value_or(info.dtype);
+  if (memory.cache_dtype != info.dtype && memory.cache_dtype != DType::kFloat8E4M3) {
+    refuse("kv_cache_dtype is ", memory.cache_dtype, "; expected ", info.dtype, " or ",
            DType::kFloat8E4M3);
   }
-  info.page_bytes = options.block_size * models::cache_bytes_per_token(setup.model, cache_dtype);
-  setup.decoder = {.max_tokens = options.max_num_batched_tokens,
-                   .max_logit_rows = std::max(options.max_num_seqs, kLeastLogitRows),
-                   .positions = info.max_model_len,
-                   .page_size = options.block_size,
-                   .cache_dtype = cache_dtype,
-                   .batch_invariant = options.reproducible,
-                   .fp8_tokens = fp8_tokens(options, info)};
-  info.pages = setup.decoder.pages = cache_pages(setup, options);
-  if (setup.ranks) join_ranks(*setup.ranks, options, setup);
+  memory.page_size = options.block_size;
+  memory.positions = info.max_model_len;
+  std::vector<std::optional<int>> windows;
+  for (const layers::CacheSpec& cache : memory.caches) windows.push_back(cache.window);
+  setup.cache = plan_cache(windows, info.max_model_len);
+  info.page_bytes = memory.page_bytes(setup.cache);
+  setup.max_logit_rows = std::max(options.max_num_seqs, kLeastLogitRows);
+  measure_activations(options.max_num_batched_tokens, setup);
+}
 
-  const std::int64_t cache_tokens = std::int64_t{info.pages} * options.block_size;
-  setup.decoder.positions =
+}  // namespace
+
+Setup set_up(const std::filesystem::path& folder, EngineOptions options) {
+  const bool fits_context = options.max_model_len == -1;
+  if (fits_context) options.max_model_len.reset();
+  check_options(options);
+  Setup setup;
+  if (options.ranks && options.ranks->size() > 1) setup.ranks = options.ranks;
+  declare_model(folder, options, setup);
+  plan_memory(options, setup);
+  setup.parameters->load_all(options.progress);
+  setup.queue->drain();
+
+  EngineInfo& info = setup.info;
+  const models::ModelShape& shape = setup.model->shape();
+  info.pages = cache_pages(setup, options);
+  if (setup.ranks) join_ranks(*setup.ranks, options, setup);
+  const std::int64_t cache_tokens = cache_capacity(setup.cache, info.pages, options.block_size);
+  setup.memory.positions =
       static_cast<int>(std::min<std::int64_t>(info.max_model_len, cache_tokens));
+  if (fits_context) info.max_model_len = setup.memory.positions;
   const int most_logprobs = options.max_logprobs < 0 ? shape.vocabulary : options.max_logprobs;
   setup.limits = {.vocabulary = shape.vocabulary,
                   .context = info.max_model_len,

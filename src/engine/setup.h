@@ -6,11 +6,10 @@
 
 #include "checkpoint/generation_config.h"
 #include "engine/kv_cache/layout.h"
+#include "engine/model_memory.h"
 #include "engine/request.h"
 #include "fulmen/engine.h"
-#include "models/decoder.h"
 #include "models/model.h"
-#include "models/weights.h"
 #include "runtime/queue.h"
 
 namespace fulmen::engine {
@@ -18,17 +17,19 @@ namespace fulmen::engine {
 struct Setup {
   std::shared_ptr<Ranks> ranks;  ///< Null for a single one.
   std::unique_ptr<distributed::Collectives> collectives;
-  std::unique_ptr<models::Weights> weights;
+  std::unique_ptr<checkpoint::Parameters> parameters;
   std::unique_ptr<runtime::Queue> queue;  ///< After those, so that it ends before them.
-  models::Model model;
+  models::ModelPtr model;
   checkpoint::GenerationConfig defaults;
-  models::DecoderOptions decoder;
+  layers::PassOptions pass;
+  int max_logit_rows = 0;  ///< In one call of the head.
+  MemoryPlan memory;
   CacheLayout cache;
   RequestLimits limits;
   EngineInfo info;
   bool runs_ahead = false;
 };
 
-Setup set_up(const std::filesystem::path& folder, const EngineOptions& options);
+Setup set_up(const std::filesystem::path& folder, EngineOptions options);
 
 }  // namespace fulmen::engine

@@ -16,6 +16,7 @@ struct StepShape {
   int sequences = 0;
   int rows = 0;  ///< Of logits.
   int top_width = 0;
+  int tables = 0;
   /// These three are rounded up, so that a shape lasts for many steps.
   int table_width = 0;
   int adjustments = 0;
@@ -43,7 +44,7 @@ class Carver {
 
 struct StepInputs {
   Carver words;
-  TensorView tokens, positions, cu_seqlens, lengths, page_table;
+  TensorView tokens, positions, cu_seqlens, lengths, page_tables;
   TensorView query_tokens;
   ops::SamplingRules rules;
 
@@ -53,7 +54,7 @@ struct StepInputs {
         positions(words.take({shape.tokens})),
         cu_seqlens(words.take({shape.sequences + 1})),
         lengths(words.take({shape.sequences})),
-        page_table(words.take({shape.sequences, shape.table_width})),
+        page_tables(words.take({shape.tables, shape.sequences, shape.table_width})),
         query_tokens(words.take({shape.rows})),
         rules{words.take({shape.rows, ops::kWordsIn<kernels::SamplingRow>}),
               words.take({shape.adjustments, ops::kWordsIn<kernels::TokenAdjustment>}),

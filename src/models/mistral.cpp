@@ -1,44 +1,45 @@
-// Mistral is Llama with a sliding window. Mixtral has experts, and by default no window.
-#include "models/experts.h"
-#include "models/families.h"
-#include "models/parts.h"
+// Mistral is Llama with a sliding window, which Ministral has in some layers only. Mixtral has
+// experts, and Ministral 3 scales its queries up at late positions.
+#include "models/llama.h"
 
 namespace fulmen::models {
+namespace {
 
-void set_windows(const Json& config, int first_layer, Model& model) {
-  if (config.has_null("sliding_window")) return;
-  const int window = size_or(config, "sliding_window", 4096);
-  const std::optional<Json> list = config.find("layer_types");
-  const std::vector<Json> types = list ? list->items() : std::vector<Json>();
-  if (list && types.size() != model.blocks.size()) list->reject("one for each layer");
-  for (int i = 0; i < model.shape.layers; ++i) {
-    const bool slides = list ? types[i].text() == "sliding_attention" : i >= first_layer;
-    if (slides) {
-      model.blocks[i].attention.window = window;
-    } else if (list && types[i].text() != "full_attention") {
-      types[i].reject(R"("full_attention" or "sliding_attention")");
-    }
-  }
+ModelPtr mistral(const Json& config, Builder& builder) {
+  LlamaParts parts(config, builder);
+  parts.use_rope();
+  parts.use_windows();
+  return llama_like(parts, {});
 }
 
-Model load_mistral(const Json& config, Weights& weights) {
-  Model model = load_llama_like(config, weights, {});
-  set_windows(config, 0, model);
-  return model;
+ModelPtr mixtral(const Json& config, Builder& builder) {
+  LlamaParts parts(config, builder);
+  parts.use_rope({.theta = 1e6});
+  parts.use_windows();
+  return llama_like(parts, AttentionStyle{},
+                    [&](int i) { return parts.moe(i, config.size_at("intermediate_size")); });
 }
 
-Model load_mixtral(const Json& config, Weights& weights) {
-  const ExpertCounts counts = expert_counts(config);
-  const auto experts = [&](const std::string& layer, int /*index*/, const ModelShape& shape) {
-    const char* block =
-        weights.find(layer + "mlp.gate.weight") != nullptr ? "mlp." : "block_sparse_moe.";
-    return load_experts(weights, layer + block, {"w1", "w3", "w2"}, counts, shape.hidden,
-                        shape.intermediate);
-  };
-  Model model =
-      load_llama_like(config, weights, {.theta = 1e6, .epsilon = 1e-5, .experts = experts});
-  if (config.find("sliding_window")) set_windows(config, 0, model);
-  return model;
+ModelPtr ministral3(const Json& config, Builder& builder) {
+  LlamaParts parts(config, builder);
+  parts.use_rope({.scales_queries = true});
+  parts.use_windows();
+  return llama_like(parts, {});
+}
+
+}  // namespace
+
+std::vector<Family> mistral_families() {
+  const std::string both = R"("max_position_embeddings": 131072, "num_key_value_heads": 8,)";
+  return {{"ministral", mistral, both + R"("sliding_window": 4096)"},
+          {"ministral3", ministral3, R"(
+            "max_position_embeddings": 262144, "num_key_value_heads": 8, "head_dim": 128,
+            "rms_norm_eps": 1e-5,
+            "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16,
+                                "original_max_position_embeddings": 16384, "mscale": 1,
+                                "mscale_all_dim": 1, "llama_4_scaling_beta": 0.1})"},
+          {"mistral", mistral, both + R"("sliding_window": 4096)"},
+          {"mixtral", mixtral, both + R"("rms_norm_eps": 1e-5)"}};
 }
 
 }  // namespace fulmen::models

@@ -1,87 +1,79 @@
-// A decoder-only transformer as data. A family fills this in, and Decoder runs it.
-//
-// The shape is the whole model's, and the tensors are one rank's share: some heads, some of each
-// MLP's width, and some of the vocabulary. What the ranks add up has its bias on the first alone.
+// A language model: an embedding, a body that its family writes over src/layers, and a head.
 #pragma once
 
-#include <optional>
-#include <variant>
-#include <vector>
+#include <memory>
+#include <string>
+#include <utility>
 
-#include "fulmen/experts.h"
-#include "fulmen/gemm.h"
-#include "fulmen/tensor.h"
-#include "models/rope.h"
-#include "models/share.h"
-#include "ops/layers/layers.h"
+#include "checkpoint/json.h"
+#include "layers/builder.h"
+#include "layers/embedding.h"
 
 namespace fulmen::models {
 
-/// No size in config.json may be larger, so that the product of two can't overflow.
-inline constexpr int kLargestSize = 1 << 24;
+using checkpoint::Json;
+using layers::Builder;
+using layers::Input;
+using layers::Norm;
+using layers::Partial;
+using layers::Pass;
+using layers::Range;
+using layers::Residual;
 
+/// The whole model's, whatever a rank holds of it.
 struct ModelShape {
   int layers = 0;
   int hidden = 0;
-  int heads = 0;
-  int kv_heads = 0;
-  int head_dim = 0;
-  int intermediate = 0;
   int vocabulary = 0;
+  /// The most tokens in a sequence: at all, and unless `max_model_len` asks for more.
   int context = 0;
+  int usual_context = 0;
+  /// What the names of the body's tensors start with.
+  std::string root;
 };
 
-struct Linear {
-  Weight weight;
-  std::optional<TensorView> bias = std::nullopt;
-};
-
-struct Attention {
-  Linear qkv;  ///< All the query heads, then the keys', then the values'.
-  Linear out;
-  /// Applied to each head, before the rotation.
-  std::optional<ops::Norm> q_norm = std::nullopt;
-  std::optional<ops::Norm> k_norm = std::nullopt;
-  std::optional<float> scale = std::nullopt;
-  std::optional<int> window = std::nullopt;  ///< The keys that a query sees, its own among them.
-  std::optional<TensorView> sinks = std::nullopt;  ///< fp32, for each head.
-  /// For an FP8 cache.
-  float k_scale = 1;
-  float v_scale = 1;
-};
-
-struct Mlp {
-  Linear up;  ///< With kSwiglu, the gate's rows and then the up projection's.
-  Activation activation = Activation::kNone;
-  Linear down;
-};
-
-struct Experts {
-  Linear router;
-  Weight up, down;
-  ExpertsOptions options;
-};
-
-using FeedForward = std::variant<Mlp, Experts>;
-
-struct Block {
-  ops::Norm attention_norm;
-  Attention attention;
-  /// Without it, an Mlp runs beside the attention, on the same input.
-  std::optional<ops::Norm> mlp_norm;
-  FeedForward mlp;
-};
-
-/// The views point into a Weights.
-struct Model {
+/// All of a model but its body.
+struct Frame {
   ModelShape shape;
-  Share share;
-  TensorView token_table;                    ///< [vocabulary, hidden]
-  std::optional<TensorView> position_table;  ///< [context, hidden]
-  std::optional<Rope> rope;
-  std::vector<Block> blocks;
-  ops::Norm final_norm;
-  Linear head;
+  layers::Embedding embedding;
+  layers::Head head;
 };
+
+/// Declares the token table, whose name follows the root, and the head, which is that table if
+/// `tied`.
+Frame declare_frame(Builder& builder, const ModelShape& shape, const std::string& table, bool tied);
+
+/// The first of these that stored names start with. A model that was saved without its head has
+/// none.
+std::string find_root(const Builder& builder, std::initializer_list<const char*> roots);
+
+/// The number of layers at `key`.
+int count_layers(const Json& config, const char* key);
+/// The hidden size over the heads, whose number is at `heads_key`.
+int even_head_dim(const Json& config, int hidden, const char* heads_key);
+void check_head_dim(const Json& config, const char* key, int head_dim);
+
+class Model {
+ public:
+  explicit Model(Frame frame) : frame_(std::move(frame)) {}
+  virtual ~Model() = default;
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+
+  [[nodiscard]] const ModelShape& shape() const { return frame_.shape; }
+
+  [[nodiscard]] Residual embed(Pass& pass) const { return frame_.embedding(pass); }
+  /// Adds the batch to the cache, and gives each token's final state.
+  virtual TensorView body(Pass& pass, Residual& stream) const = 0;
+  /// As in layers::Head.
+  TensorView head(Pass& pass, const TensorView& states, const TensorView& rows) const {
+    return frame_.head(pass, states, rows);
+  }
+
+ private:
+  Frame frame_;
+};
+
+using ModelPtr = std::unique_ptr<const Model>;
 
 }  // namespace fulmen::models

@@ -1,58 +1,79 @@
 // Qwen2 is Llama with biases on q, k and v. Qwen3 drops them, and normalises each head of q and k.
-// Qwen3-MoE has experts in some of its layers, or all.
+// Both come with experts too, in some of their layers or all.
 #include <algorithm>
 
-#include "models/experts.h"
-#include "models/families.h"
-#include "models/parts.h"
+#include "models/llama.h"
 
 namespace fulmen::models {
 namespace {
 
-Model load_qwen(const Json& config, Weights& weights, const LlamaTraits& traits) {
-  Model model = load_llama_like(config, weights, traits);
+/// `slides` is given a layer and `max_window_layers`.
+LlamaParts qwen_parts(const Json& config, Builder& builder, bool (*slides)(int, int)) {
+  LlamaParts parts(config, builder);
+  parts.use_rope();
   if (config.boolean_or("use_sliding_window", false)) {
-    const std::optional<Json> first = config.find("max_window_layers");
-    set_windows(config, first ? static_cast<int>(first->integer(0, kLargestSize)) : 28, model);
+    parts.use_windows([&](int i) { return slides(i, config.count_or("max_window_layers", 28)); });
   }
-  return model;
+  return parts;
 }
+
+bool is_late(int layer, int first) { return layer >= first; }
 
 bool has_experts(const Json& config, int layer) {
   const std::optional<Json> dense = config.find("mlp_only_layers");
-  const auto is_this = [layer](const Json& item) { return item.integer(0, kLargestSize) == layer; };
+  const auto is_this = [layer](const Json& item) {
+    return item.integer(0, checkpoint::kLargestSize) == layer;
+  };
   if (dense && std::ranges::any_of(dense->items(), is_this)) return false;
-  return (layer + 1) % size_or(config, "decoder_sparse_step", 1) == 0;
+  return (layer + 1) % config.size_or("decoder_sparse_step", 1) == 0;
+}
+
+layers::Moe qwen_moe(const LlamaParts& parts, int layer) {
+  layers::Moe moe = parts.moe(layer, parts.config.size_at("moe_intermediate_size"));
+  moe.options.renormalize = parts.config.boolean_or("norm_topk_prob", false);
+  return moe;
+}
+
+ModelPtr qwen2(const Json& config, Builder& builder) {
+  return llama_like(qwen_parts(config, builder, is_late), {.qkv_bias = true});
+}
+
+ModelPtr qwen2_moe(const Json& config, Builder& builder) {
+  const LlamaParts parts =
+      qwen_parts(config, builder, [](int layer, int end) { return layer % 2 == 0 && layer < end; });
+  return llama_like(
+      parts, {.qkv_bias = config.boolean_or("qkv_bias", true)}, [&](int i) -> Sublayer {
+        if (!has_experts(config, i)) return parts.mlp(i);
+        const std::string shared = parts.moe_prefix(i) + "shared_expert";
+        layers::Moe moe = qwen_moe(parts, i);
+        moe.shared_expert =
+            parts.mlp(shared + ".", config.size_at("shared_expert_intermediate_size"));
+        moe.shared_gate = layers::Linear::exact(
+            builder, parts.linear(shared + "_gate", 1, parts.frame.shape.hidden));
+        return moe;
+      });
+}
+
+ModelPtr qwen3(const Json& config, Builder& builder) {
+  return llama_like(qwen_parts(config, builder, is_late),
+                    biased_attention(config, QkNorm::kEachHead));
+}
+
+ModelPtr qwen3_moe(const Json& config, Builder& builder) {
+  const LlamaParts parts = qwen_parts(config, builder, [](int, int) { return true; });
+  return llama_like(parts, biased_attention(config, QkNorm::kEachHead), [&](int i) {
+    return has_experts(config, i) ? Sublayer(qwen_moe(parts, i)) : parts.mlp(i);
+  });
 }
 
 }  // namespace
 
-Model load_qwen2(const Json& config, Weights& weights) {
-  return load_qwen(config, weights, {.qkv_bias = true});
-}
-
-Model load_qwen3(const Json& config, Weights& weights) {
-  const bool bias = config.boolean_or("attention_bias", false);
-  return load_qwen(config, weights,
-                   {.qkv_bias = bias, .out_bias = bias, .head_norms = true, .head_dim = 128});
-}
-
-Model load_qwen3_moe(const Json& config, Weights& weights) {
-  const ExpertCounts counts = expert_counts(config);
-  const auto experts = [&](const std::string& layer, int index,
-                           const ModelShape& shape) -> std::optional<Experts> {
-    if (!has_experts(config, index)) return std::nullopt;
-    Experts loaded = load_experts(weights, layer + "mlp.", {"gate_proj", "up_proj", "down_proj"},
-                                  counts, shape.hidden, size_at(config, "moe_intermediate_size"));
-    loaded.options.renormalize = config.boolean_or("norm_topk_prob", false);
-    return loaded;
-  };
-  const bool bias = config.boolean_or("attention_bias", false);
-  Model model =
-      load_llama_like(config, weights,
-                      {.qkv_bias = bias, .out_bias = bias, .head_norms = true, .experts = experts});
-  if (config.boolean_or("use_sliding_window", false)) set_windows(config, 0, model);
-  return model;
+std::vector<Family> qwen_families() {
+  const std::string all = R"("max_position_embeddings": 32768, "sliding_window": 4096)";
+  return {{"qwen2", qwen2, all},
+          {"qwen2_moe", qwen2_moe, all},
+          {"qwen3", qwen3, all + R"(, "head_dim": 128)"},
+          {"qwen3_moe", qwen3_moe, all}};
 }
 
 }  // namespace fulmen::models

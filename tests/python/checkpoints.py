@@ -13,7 +13,7 @@ from fulmen import SamplingParams
 
 BOS, EOS, VOCABULARY = 256, 257, 300
 
-_COMMON = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS}
+_COMMON = {"vocab_size": VOCABULARY, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": None}
 _LLAMA = _COMMON | {
     "hidden_size": 48,
     "intermediate_size": 72,
@@ -39,6 +39,9 @@ def random_model(family, **settings):
                 tensor.normal_(std=1.5 / config.hidden_size**0.5)
             else:
                 tensor.normal_(mean=float(name.endswith("weight")), std=0.3)
+        for name, tensor in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                tensor.normal_(std=0.3)
     return model
 
 

@@ -2,7 +2,7 @@
 
 import torch
 from checkpoints import VOCABULARY, greedy, random_prompt
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from fulmen import LLM
 
@@ -31,8 +31,12 @@ def all_logprobs(folder, **options):
 
 @torch.no_grad()
 def reference_logits(folder, dtype, tokens):
+    caps_scores = AutoConfig.from_pretrained(folder).model_type == "gemma2"  # Which SDPA can't.
     model = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, experts_implementation="eager"
+        folder,
+        dtype=dtype,
+        experts_implementation="eager",
+        attn_implementation="eager" if caps_scores else None,
     )
     return model(torch.tensor([tokens[:-1]])).logits[0].double()
 
@@ -44,7 +48,7 @@ def check_accuracy(ours, theirs, exact, dtype):
     assert (ours - exact.log_softmax(-1)).abs().max() <= 2 * their_error + step
 
 
-def check_against_transformers(folder, dtype):
-    tokens, ours = all_logprobs(folder, dtype=str(dtype).removeprefix("torch."))
+def check_against_transformers(folder, dtype, **options):
+    tokens, ours = all_logprobs(folder, dtype=str(dtype).removeprefix("torch."), **options)
     exact = reference_logits(folder, torch.float64, tokens)
     check_accuracy(ours, reference_logits(folder, dtype, tokens), exact, dtype)

@@ -1,5 +1,6 @@
 """Checkpoints in the forms that people have them, damaged ones, and the engine's options."""
 
+import math
 import shutil
 import struct
 import sys
@@ -112,6 +113,55 @@ def test_weights_that_the_config_leaves_out_get_a_warning(folder):
         LLM(folder)
 
 
+@pytest.mark.parametrize(
+    "name", ["model.layers.1.mlp.down_proj.bias", "model.embed_norm.weight", "lm_head.bias"]
+)
+def test_a_weight_inside_the_model_is_never_passed_over(folder, name):
+    edit_weights(folder, lambda tensors: tensors.update({name: torch.ones(48)}))
+    with pytest.raises(ValueError, match=f"tensor {name} has no place in the model"):
+        LLM(folder)
+
+
+@pytest.mark.filterwarnings("error")
+def test_layers_that_only_draft_are_left_unread(folder):
+    edit_json(folder / "config.json", num_hidden_layers=1, num_nextn_predict_layers=1)
+    assert answer(folder)[0].token_ids
+
+
+def test_an_adapter_beside_the_weights_is_refused(folder):
+    edit_json(folder / "adapter_config.json", peft_type="LORA")
+    with pytest.raises(ValueError, match=r"adapter_config\.json describes an adapter"):
+        LLM(folder)
+
+
+def test_codegen2_is_refused(tmp_path):
+    folder = save(random_model("codegen", rotary_dim=8), tmp_path)
+    edit_json(folder / "config.json", head_dim=12)
+    with pytest.raises(ValueError, match=r"head_dim is 12.*CodeGen2"):
+        LLM(folder)
+
+
+def test_what_is_never_read_may_be_odd(original, folder):
+    limits = [-math.inf, math.nan, 'a "NaN" \\', math.inf]
+    edit_json(folder / "config.json", time_step_limit=limits)
+    edit_json(folder / "model.safetensors.index.json", weight_map={DOWN: "gone.safetensors"})
+    assert answer(folder) == answer(original)
+
+
+def test_a_link_to_nothing_is_no_absent_file(folder):
+    (folder / "hf_quant_config.json").symlink_to("nowhere")
+    with pytest.raises((ValueError, OSError), match=r"hf_quant_config\.json"):
+        LLM(folder)
+
+
+def test_the_files_may_change_once_the_model_is_loaded(folder):
+    with LLM(folder, enable_prefix_caching=False) as llm:
+        expected = llm.generate("Hello", greedy(8))
+        assert str(folder) not in Path("/proc/self/maps").read_text()
+        (folder / "model.safetensors").write_bytes(b"")
+        assert llm.generate("Hello", greedy(8)) == expected
+
+
 def test_weights_that_are_not_finite_end_the_request_and_say_so(folder):
     edit_weights(folder, lambda tensors: tensors["model.embed_tokens.weight"][7].fill_(torch.nan))
     with LLM(folder, num_gpu_blocks_override=2, enable_prefix_caching=False) as llm:
@@ -125,9 +175,16 @@ def test_weights_that_are_not_finite_end_the_request_and_say_so(folder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert"}, 'model_type is "bert"; expected one of codegen, gpt2, '),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, 'rope_scaling.type is "dynamic"'),
-        ({"rope_parameters": {"rope_type": "longrope"}}, 'rope_type is "longrope"'),
+        ({"model_type": "bert"}, 'model_type is "bert"; expected one of codegen, deepseek_v3, '),
+        ({"rope_scaling": {"type": "mrope", "factor": 2}}, 'rope_scaling.type is "mrope"'),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "short_factor is missing"),
+        ({"is_causal": False}, "is_causal is false; expected true"),
+        ({"use_bidirectional_attention": True}, "use_bidirectional_attention is true"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 1}}}, "per_layer_config is an object"),
+        ({"transformers_weights": "other.safetensors"}, 'transformers_weights is "other'),
+        ({"architectures": ["LlamaModel"]}, r'architectures\[0\] is "LlamaModel"'),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "a model that generates text"),
+        ({"rms_norm_eps": math.inf}, 'rms_norm_eps is "Infinity"; expected a number'),
         ({"rope_scaling": {"factor": 2}}, "rope_scaling.rope_type is missing"),
         ({"rope_scaling": {"type": "llama3", "factor": 2}}, "low_freq_factor is missing"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
@@ -227,16 +284,12 @@ def resident_bytes(kind):
     return int(status.split(f"Rss{kind}:")[1].split()[0]) * 1024
 
 
-def test_weights_are_mapped_and_the_cache_takes_memory_as_it_is_used(tmp_path):
+def test_weights_are_held_once_and_the_cache_takes_memory_as_it_is_used(tmp_path):
     sizes = {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 4}
     folder = save(random_model("llama", **sizes).bfloat16(), tmp_path)
-    before = resident_bytes("Anon"), resident_bytes("File") + resident_bytes("Shmem")
-    llm = LLM(folder, kv_cache_memory_bytes=2**32)
-    llm.generate("Hello", greedy(4))
-    copied = resident_bytes("Anon") - before[0]
-    mapped = resident_bytes("File") + resident_bytes("Shmem") - before[1]
+    before = sum(map(resident_bytes, ("Anon", "File", "Shmem")))
+    with LLM(folder, kv_cache_memory_bytes=2**32) as llm:
+        llm.generate("Hello", greedy(4))
+        taken = sum(map(resident_bytes, ("Anon", "File", "Shmem"))) - before
     assert llm.info.pages * llm.info.page_bytes == 2**32
-    assert copied < 0.2 * llm.info.weight_bytes
-    assert copied + mapped < 1.3 * llm.info.weight_bytes
-    llm.close()
-    assert str(folder) not in Path("/proc/self/maps").read_text()
+    assert taken < 1.3 * llm.info.weight_bytes

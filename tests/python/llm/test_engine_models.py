@@ -3,6 +3,7 @@
 import pytest
 import torch
 from checkpoints import VOCABULARY, edit_json, greedy, random_model, random_prompt, save
+from families import EXPERTS, LLAMA3, MODELS, YARN, with_experts
 from logits import (
     PROMPT,
     all_logprobs,
@@ -10,82 +11,9 @@ from logits import (
     check_against_transformers,
     reference_logits,
 )
-from transformers import AttentionInterface, AutoModelForCausalLM, GptOssConfig
+from transformers import AttentionInterface, AutoModelForCausalLM
 
 from fulmen import LLM
-
-LLAMA3 = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 64,
-}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
-WINDOWS = {"use_sliding_window": True, "sliding_window": 6}
-MODELS = {
-    "gpt2": ("gpt2", {}),
-    "gpt2-unusual": (
-        "gpt2",
-        {
-            "activation_function": "gelu",
-            "n_inner": 50,
-            "scale_attn_weights": False,
-            "scale_attn_by_inverse_layer_idx": True,
-            "tie_word_embeddings": False,
-            "layer_norm_epsilon": 0.1,
-        },
-    ),
-    "llama2": ("llama", {"num_key_value_heads": 4}),
-    "llama3": ("llama", {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}}),
-    "smollm2": ("llama", {"tie_word_embeddings": True, "rms_norm_eps": 0.1}),
-    "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 20}),
-    "llama-linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
-    "mistral": ("mistral", {"sliding_window": 9}),
-    "mistral-unwindowed": ("mistral", {"sliding_window": None}),
-    "qwen2": ("qwen2", WINDOWS | {"max_window_layers": 1}),
-    "qwen2-yarn": ("qwen2", {"rope_parameters": YARN}),
-    "qwen3": ("qwen3", {"head_dim": 16}),
-    "qwen3-unusual": (
-        "qwen3",
-        WINDOWS
-        | {
-            "head_dim": 32,
-            "attention_bias": True,
-            "layer_types": ["sliding_attention", "full_attention"],
-            "rope_parameters": YARN
-            | {"truncate": False, "beta_fast": 3, "mscale": 2.0, "mscale_all_dim": 0.5},
-        },
-    ),
-    "llama-d64": ("llama", {"hidden_size": 256, "intermediate_size": 512}),
-    "qwen3-d128": ("qwen3", {"hidden_size": 256, "intermediate_size": 512, "head_dim": 128}),
-    "codegen": ("codegen", {"rotary_dim": 8, "n_head": 4}),
-    "codegen-wide": ("codegen", {"n_embd": 1024, "n_layer": 1, "n_inner": 64, "rotary_dim": 64}),
-}
-# Older releases of transformers ignore the setting, and take 7.
-LIMIT = 1.5 if hasattr(GptOssConfig(), "swiglu_alpha") else 7.0
-EXPERTS = {
-    "mixtral": ("mixtral", {"num_local_experts": 4}),
-    "qwen3-moe": (
-        "qwen3_moe",
-        {"num_experts": 9, "moe_intermediate_size": 24, "norm_topk_prob": True},
-    ),
-    "qwen3-moe-unusual": (
-        "qwen3_moe",
-        WINDOWS
-        | {"num_experts": 5, "moe_intermediate_size": 20, "num_hidden_layers": 4}
-        | {"decoder_sparse_step": 2, "mlp_only_layers": [3]},
-    ),
-    "gpt-oss": (
-        "gpt_oss",
-        {
-            "num_local_experts": 6,
-            "sliding_window": 7,
-            "swiglu_limit": LIMIT,
-            "rope_parameters": YARN,
-        },
-    ),
-}
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -97,18 +25,13 @@ def test_logits_match_transformers(llms_on_target, dtype, name, tmp_path):
 @pytest.mark.parametrize("name", EXPERTS)
 def test_logits_with_experts_match_transformers(llms_on_target, dtype, name, tmp_path):
     """In 16 bits a near tie of the router's may go either way, so every expert is chosen."""
-    family, settings = EXPERTS[name]
-    everyone = settings.get("num_experts") or settings["num_local_experts"]
-    model = random_model(
-        family, num_experts_per_tok=2 if dtype == torch.float32 else everyone, **settings
-    )
+    model = with_experts(name, chooses_all=dtype != torch.float32)
     check_against_transformers(save(model.to(dtype), tmp_path), dtype)
 
 
-@pytest.mark.parametrize("name", ["mixtral", "qwen3-moe"])
+@pytest.mark.parametrize("name", ["mixtral", "qwen3-moe", "minimax-m2"])
 def test_experts_may_be_stored_as_transformers_holds_them(name, tmp_path):
-    family, settings = EXPERTS[name]
-    model = random_model(family, num_experts_per_tok=2, **settings)
+    model = with_experts(name)
     stacked = save(model, tmp_path / "stacked", save_original_format=False)
     assert torch.equal(all_logprobs(stacked)[1], all_logprobs(save(model, tmp_path / "apart"))[1])
 

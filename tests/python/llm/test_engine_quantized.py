@@ -30,7 +30,8 @@ SCHEMES = {
 
 def check_same_model(folder, plain, dtype=torch.float32, **options):
     """`plain` holds the numbers that the quantised weights stand for."""
-    tokens, ours = all_logprobs(folder, dtype=str(dtype).removeprefix("torch."), **options)
+    options = {"dtype": str(dtype).removeprefix("torch."), "fp8_activations": False} | options
+    tokens, ours = all_logprobs(folder, **options)
     exact = reference_logits(plain, torch.float64, tokens)
     check_accuracy(ours, reference_logits(plain, dtype, tokens), exact, dtype)
 
@@ -225,17 +226,23 @@ def test_fp8_activations_are_each_token_s_inputs_rounded(llms_on_target, kind, t
     assert rounded < exact / 2
 
 
-def test_only_hopper_s_large_steps_get_fp8_activations_unasked(llms_on_target, tmp_path):
+def test_fp8_activations_follow_the_options_and_never_the_step(llms_on_target, tmp_path):
     folder = save(random_model("llama", **WIDE, max_position_embeddings=256), tmp_path)
-    for length in (128, 140):
+    for length in (20, 140):
         scores = functools.partial(prompt_scores, folder, random_prompt(length), dtype="float16")
         exact, rounded = scores(fp8_activations=False), scores(fp8_activations=True)
         assert 0 < (rounded - exact).abs().mean() < exact.std() / 4
-        is_worth_it = llms_on_target.backend == "sm90" and length > 128
-        assert torch.equal(scores(), rounded if is_worth_it else exact)
+        assert torch.equal(scores(), rounded if llms_on_target.backend == "sm90" else exact)
     for options in ({}, {"fp8_activations": True}):
         fixed = functools.partial(scores, reproducible=True, **options)
         assert torch.equal(fixed(), fixed(max_num_batched_tokens=19))
+
+
+@pytest.mark.parametrize("key", ["quantization_config", "compression_config"])
+def test_a_checkpoint_of_fp8_weights_alone_keeps_its_activations(llms_on_target, key, tmp_path):
+    model = random_model("llama", **WIDE)
+    folder, plain = save_twice(model, tmp_path, as_modelopt_fp8, **{key: group(strategy="tensor")})
+    check_same_model(folder, plain, torch.float16, fp8_activations=None)
 
 
 def test_an_fp8_cache_takes_the_checkpoint_s_scales(tmp_path):

@@ -6,11 +6,11 @@
 #include "core/text.h"
 #include "kernels/sequence.h"
 
-namespace fulmen::models {
+namespace fulmen::layers {
 
 using kernels::Range;
 
-struct Share {
+struct Shard {
   int rank = 0;
   int size = 1;
 
@@ -57,4 +57,4 @@ inline Range operator+(Range range, int offset) {
   return {range.begin + offset, range.end + offset};
 }
 
-}  // namespace fulmen::models
+}  // namespace fulmen::layers

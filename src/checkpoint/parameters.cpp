@@ -1,0 +1,223 @@
+#include "checkpoint/parameters.h"
+
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+#include <utility>
+
+#include "core/floats.h"
+#include "core/text.h"
+#include "core/views.h"
+#include "kernels/fp4.h"
+#include "ops/layers/copy.h"
+
+namespace fulmen::checkpoint {
+namespace {
+
+/// Calls `use` with the tensor, in aligned memory, and then lets its part of the file leave memory.
+template <typename Use>
+void read(const StoredTensor& tensor, DType dtype, const Shape& shape, const Use& use) {
+  const void* data = tensor.bytes.data();
+  std::vector<float> aligned;
+  if (reinterpret_cast<std::uintptr_t>(data) % size_of(dtype) != 0) {
+    aligned.resize(tensor.bytes.size() / sizeof(float) + 1);
+    data = std::memcpy(aligned.data(), data, tensor.bytes.size());
+  }
+  use(dense_view(data, dtype, shape));
+  MappedFile::evict(tensor.bytes);
+}
+
+std::int64_t product_of(std::span<const std::int64_t> extents) {
+  return std::accumulate(extents.begin(), extents.end(), std::int64_t{1}, std::multiplies());
+}
+
+/// The elements of a dense tensor on the host. A byte s stands for 2^(s - 127).
+std::vector<float> floats_of(const TensorView& tensor) {
+  const std::int64_t count = product_of(std::span(tensor.shape).first(tensor.rank));
+  std::vector<float> numbers(count);
+  if (tensor.dtype == DType::kUInt8) {
+    const auto* bytes = static_cast<const std::uint8_t*>(tensor.data);
+    std::transform(bytes, bytes + count, numbers.begin(),
+                   [](unsigned byte) { return kernels::fp4::scale_of(byte, DType::kUInt8); });
+  } else {
+    ops::copy(dense_view(tensor.data, tensor.dtype, {count}),
+              dense_view(numbers.data(), DType::kFloat32, {count}), {});
+  }
+  return numbers;
+}
+
+/// Its dtype, which must be the one wanted, or with none any float.
+DType checked_dtype(const std::string& name, const StoredTensor& tensor,
+                    std::optional<DType> wanted) {
+  if (tensor.dtype && (wanted ? tensor.dtype == wanted : is_float(tensor.dtype))) {
+    return *tensor.dtype;
+  }
+  refuse(tensor.file, ": tensor ", name, " has dtype ", tensor.dtype_name, "; expected ",
+         wanted ? name_of(*wanted) : "F32, F16 or BF16");
+}
+
+}  // namespace
+
+Parameters::Parameters(std::optional<Safetensors> files, Options options)
+    : files_(std::move(files)),
+      options_(std::move(options)),
+      room_(runtime::free_memory(options_.device)) {}
+
+const StoredTensor* Parameters::find(const std::string& name) const {
+  if (!files_) return nullptr;
+  const auto entry = files_->tensors().find(name);
+  return entry != files_->tensors().end() ? &entry->second : nullptr;
+}
+
+bool Parameters::has_prefix(const std::string& prefix) const {
+  if (!files_) return false;
+  const auto next = files_->tensors().lower_bound(prefix);
+  return next != files_->tensors().end() && next->first.starts_with(prefix);
+}
+
+const StoredTensor& Parameters::stored(const std::string& name) const {
+  const StoredTensor* tensor = find(name);
+  if (tensor == nullptr) refuse("tensor ", name, " is missing from the weights");
+  return *tensor;
+}
+
+Slice Parameters::declare(const std::string& name, const Shape& shape, Declaration declaration) {
+  DType dtype = options_.dtype;
+  if (files_) {
+    const StoredTensor& tensor = stored(name);
+    if (tensor.shape != shape) {
+      refuse(tensor.file, ": tensor ", name, " has shape ", Extents(tensor.shape), "; expected ",
+             Extents(shape), ", as config.json says");
+    }
+    dtype = checked_dtype(name, tensor, declaration.dtype);
+  }
+  const std::optional<Transform>& transform = declaration.transform;
+  const auto axes =
+      Extents(transform ? transform->shape : shape).subspan(declaration.stacked ? 1 : 0);
+  Slice whole{name,
+              transform ? DType::kFloat32 : dtype,
+              static_cast<int>(axes[0]),
+              {0, static_cast<int>(product_of(axes.subspan(1)))}};
+  parameters_.try_emplace(name, Parameter{shape, std::move(declaration), {}});
+  last_name_ = name;
+  return whole;
+}
+
+std::vector<float> Parameters::constants(const std::string& name) {
+  const StoredTensor& tensor = stored(name);
+  const DType dtype = checked_dtype(name, tensor, std::nullopt);
+  std::vector<float> numbers;
+  read(tensor, dtype, {std::ssize(tensor.bytes) / size_of(dtype)},
+       [&](const TensorView& view) { numbers = floats_of(view); });
+  parameters_.try_emplace(name);
+  return numbers;
+}
+
+TensorView Parameters::allocate(DType dtype, std::int64_t rows, std::int64_t columns) {
+  const Device device = options_.device;
+  if (rows > (room_ - bytes_) / size_of(dtype) / columns) {
+    throw Error(Error::Kind::kDevice,
+                concat("the model doesn't fit the memory of ", device, ": after ", bytes_,
+                       " bytes of weights, only ", room_ - bytes_, " are left for ", last_name_));
+  }
+  bytes_ += rows * columns * size_of(dtype);
+  return memory_
+      .emplace_back(runtime::Tensor(dtype, {rows, columns}, device, runtime::Tensor::Use::kWholly))
+      .view();
+}
+
+void Parameters::place(const std::vector<Slice>& parts, const TensorView& to) {
+  std::int64_t row = 0;
+  for (const Slice& part : parts) {
+    const auto write = [this, to, row](const TensorView& rows, std::int64_t first) {
+      const TensorView into = slice(to, 0, row + first, rows.shape[0]);
+      // A copy goes along the axis that is dense in its target.
+      if (into.strides[0] != 1) return ops::copy(rows, into, options_.context);
+      ops::copy(swap_axes(rows), swap_axes(into), options_.context);
+    };
+    parameters_.at(part.name).parts.emplace_back(part, write);
+    row += part.row_count;
+  }
+}
+
+TensorView Parameters::matrix(const std::vector<Slice>& parts, std::optional<DType> dtype) {
+  const Slice& lead = parts.front();
+  std::int64_t rows = 0;
+  for (const Slice& part : parts) rows += part.row_count;
+  const bool converts = is_float(lead.dtype) && !parameters_.at(lead.name).declaration.transform;
+  const TensorView whole = allocate(dtype.value_or(converts ? options_.dtype : lead.dtype), rows,
+                                    lead.column_range.size());
+  place(parts, whole);
+  return whole;
+}
+
+TensorView Parameters::vector(const std::vector<Slice>& parts, std::optional<DType> dtype) {
+  return select(swap_axes(matrix(parts, dtype)), 0);
+}
+
+void Parameters::convert(const Slice& part, Write write) {
+  const auto on_device = [this, write = std::move(write)](const TensorView& rows,
+                                                          std::int64_t first) {
+    if (rows.device == options_.device) return write(rows, first);
+    const std::int64_t bytes = rows.shape[0] * rows.shape[1] * size_of(rows.dtype);
+    if (staging_.view().shape[0] < bytes) staging_ = {DType::kUInt8, {2 * bytes}, options_.device};
+    const TensorView staged = TensorView::contiguous(
+        staging_.view().data, rows.dtype, {rows.shape[0], rows.shape[1]}, options_.device);
+    ops::copy(rows, staged, options_.context);
+    write(staged, first);
+  };
+  parameters_.at(part.name).parts.emplace_back(part, on_device);
+}
+
+std::vector<std::string> Parameters::leftovers() const {
+  std::vector<std::string> names;
+  if (!files_) return names;
+  for (const auto& entry : files_->tensors()) {
+    if (!parameters_.contains(entry.first)) names.push_back(entry.first);
+  }
+  return names;
+}
+
+/// The host's tensors go some rows at a time, which bounds what conversions and transfers take.
+void Parameters::load(const Parameter& parameter, TensorView tensor) {
+  constexpr std::int64_t kBlockElements = 1 << 20;
+  std::vector<float> numbers;
+  if (const std::optional<Transform>& transform = parameter.declaration.transform) {
+    numbers = transform->apply(floats_of(tensor));
+    tensor = dense_view(numbers.data(), DType::kFloat32, transform->shape);
+  }
+  for (const auto& [part, write] : parameter.parts) {
+    const TensorView rows = part.in(tensor);
+    const std::int64_t count = rows.shape[0];
+    const std::int64_t step =
+        rows.device == Device::cpu() ? kernels::ceil_div(kBlockElements, rows.shape[1]) : count;
+    for (std::int64_t first = 0; first < count; first += step) {
+      write(slice(rows, 0, first, std::min(step, count - first)), first);
+    }
+  }
+}
+
+void Parameters::load_all(const Progress& progress) {
+  RandomTensors random(options_.dtype, options_.device, options_.context);
+  std::erase_if(parameters_, [](const auto& entry) { return entry.second.parts.empty(); });
+  std::int64_t total = 0;
+  std::int64_t done = 0;
+  for (const auto& entry : parameters_) total += files_ ? std::ssize(stored(entry.first).bytes) : 0;
+  for (const auto& entry : parameters_) {
+    const Parameter& parameter = entry.second;
+    if (!files_) {
+      load(parameter, random.get(entry.first, parameter.shape, parameter.declaration.random));
+      continue;
+    }
+    const StoredTensor& tensor = stored(entry.first);
+    read(tensor, checked_dtype(entry.first, tensor, parameter.declaration.dtype), parameter.shape,
+         [&](const TensorView& view) { load(parameter, view); });
+    done += std::ssize(tensor.bytes);
+    if (progress) progress(done, total);
+  }
+  for (const auto& work : derivations_) work();
+  staging_ = {};
+  files_.reset();
+}
+
+}  // namespace fulmen::checkpoint

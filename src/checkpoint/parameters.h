@@ -1,0 +1,110 @@
+// A model's parameters: their names in the checkpoint, the memory that they go to, and the way
+// there.
+//
+// Layers first declare the tensors that they need, cut slices out of them, and say where each slice
+// goes. That reads no weight. Loading then takes one named tensor at a time, in any order, and
+// fills those places. To load a tensor again updates the model at the same addresses.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/quantization.h"
+#include "checkpoint/random_tensors.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/slice.h"
+#include "fulmen/tensor.h"
+#include "fulmen/weight.h"
+#include "runtime/memory.h"
+
+namespace fulmen::checkpoint {
+
+/// Works on a small tensor's elements on the host. Slices are then cut from its result, which
+/// stays in fp32.
+struct Transform {
+  Shape shape;  ///< Of the result.
+  std::function<std::vector<float>(std::vector<float>)> apply;
+};
+
+struct Declaration {
+  /// By default, any float.
+  std::optional<DType> dtype = std::nullopt;
+  /// The first axis counts experts, and a slice takes one of them.
+  bool stacked = false;
+  std::optional<Transform> transform = std::nullopt;
+  Normal random = {};
+};
+
+class Parameters {
+ public:
+  struct Options {
+    DType dtype = DType::kFloat32;
+    Device device;
+    Context context;
+    /// That of the files, or else the format that the layers' weights are to be rounded to.
+    std::optional<Quantization> stored;
+    std::optional<WeightFormat> round_to;
+  };
+  using Progress = std::function<void(std::int64_t done, std::int64_t total)>;
+  /// Takes some rows of a slice, and the number of the first.
+  using Write = std::function<void(const TensorView& rows, std::int64_t first)>;
+
+  /// With no files, every tensor that is declared exists and is random.
+  Parameters(std::optional<Safetensors> files, Options options);
+
+  /// Null if it is not stored.
+  [[nodiscard]] const StoredTensor* find(const std::string& name) const;
+  [[nodiscard]] bool has_prefix(const std::string& prefix) const;
+
+  /// All of a tensor. Throws unless the files have it so.
+  Slice declare(const std::string& name, const Shape& shape, Declaration declaration = {});
+  /// A stored tensor's elements, read now. It is for numbers that launches take by value.
+  std::vector<float> constants(const std::string& name);
+
+  /// Memory that lives as long as this.
+  TensorView allocate(DType dtype, std::int64_t rows, std::int64_t columns);
+  /// The rows of the parts go to `to`, one after another.
+  void place(const std::vector<Slice>& parts, const TensorView& to);
+  /// The same in new memory. Floats get the model's dtype unless `dtype` is given.
+  TensorView matrix(const std::vector<Slice>& parts, std::optional<DType> dtype = std::nullopt);
+  TensorView vector(const std::vector<Slice>& parts, std::optional<DType> dtype = std::nullopt);
+  /// For a part that isn't simply copied. `write` gets rows on the model's device.
+  void convert(const Slice& part, Write write);
+  /// `work` computes something from other parameters, after every load.
+  void derive(std::function<void()> work) { derivations_.push_back(std::move(work)); }
+
+  /// The stored tensors that nothing has declared.
+  [[nodiscard]] std::vector<std::string> leftovers() const;
+
+  /// Loads every declared tensor, and closes the files: the model owns all its memory.
+  void load_all(const Progress& progress);
+
+  [[nodiscard]] const Options& options() const { return options_; }
+  [[nodiscard]] std::int64_t bytes() const { return bytes_; }
+
+ private:
+  struct Parameter {
+    Shape shape;
+    Declaration declaration;
+    std::vector<std::pair<Slice, Write>> parts;
+  };
+
+  [[nodiscard]] const StoredTensor& stored(const std::string& name) const;
+  static void load(const Parameter& parameter, TensorView tensor);
+
+  std::optional<Safetensors> files_;
+  Options options_;
+  std::map<std::string, Parameter> parameters_;
+  std::vector<std::function<void()>> derivations_;
+  std::vector<runtime::Tensor> memory_;
+  runtime::Tensor staging_;  ///< For `convert` on a GPU.
+  std::string last_name_;
+  std::int64_t room_;
+  std::int64_t bytes_ = 0;
+};
+
+}  // namespace fulmen::checkpoint

@@ -1,0 +1,48 @@
+// The memory that a model's layers have declared, beside their parameters: caches, RoPE tables and
+// the arena of activations.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "engine/kv_cache/layout.h"
+#include "layers/builder.h"
+#include "layers/pass.h"
+#include "runtime/memory.h"
+
+namespace fulmen::engine {
+
+struct MemoryPlan {
+  std::vector<layers::CacheSpec> caches;
+  DType cache_dtype = DType::kFloat32;
+  int page_size = 0;
+  std::vector<layers::Rope> ropes;
+  int positions = 0;  ///< In a sequence.
+  std::int64_t arena_bytes = 0;
+  std::int64_t workspace_bytes = 0;  ///< What the queue will lend to the layers.
+
+  /// Of `page_size` tokens in every layer, on this rank.
+  [[nodiscard]] std::int64_t page_bytes(const CacheLayout& layout) const;
+  [[nodiscard]] std::int64_t bytes_beside_cache() const;
+};
+
+class ModelMemory {
+ public:
+  /// `pages` is the number for each of the layout's tables.
+  ModelMemory(const MemoryPlan& plan, const CacheLayout& layout, int pages, Device device,
+              const Context& context);
+
+  /// Each layer's cache, for a step with these page tables, [tables, B, pages], and lengths.
+  std::span<const PagedCache> caches(const TensorView& page_tables, const TensorView& lengths);
+  [[nodiscard]] std::span<const layers::RopeTables> ropes() const { return ropes_; }
+  [[nodiscard]] const TensorView& arena() const { return arena_.view(); }
+
+ private:
+  std::vector<CacheLayout::Place> places_;
+  runtime::Tensor keys_, values_;  ///< [slots, pages, page_size, the most that a layer keeps]
+  std::vector<PagedCache> caches_;
+  std::vector<layers::RopeTables> ropes_;
+  runtime::Tensor arena_;
+};
+
+}  // namespace fulmen::engine

@@ -1,0 +1,138 @@
+#include "layers/attention.h"
+
+#include <algorithm>
+
+#include "core/views.h"
+
+namespace fulmen::layers {
+namespace {
+
+/// Operations take tokens as [T, ...] with offsets, or else as [B, 1, ...].
+TensorView batched(const Pass& pass, const TensorView& tokens) {
+  return pass.batch().cu_seqlens ? tokens : one_by_one(tokens);
+}
+
+template <typename Options>
+Options with_scales(const PagedCache& cache, const AttentionOptions& layer) {
+  Options options;
+  if (cache.k_pages.dtype == DType::kFloat8E4M3) {
+    options.k_scale = layer.k_scale;
+    options.v_scale = layer.v_scale;
+  }
+  return options;
+}
+
+/// Adds the rows of a projection that `wanted` counts through its runs.
+void take_rows(const std::vector<StoredLinear>& runs, Range wanted,
+               std::vector<StoredLinear>& parts) {
+  for (const StoredLinear& run : runs) {
+    const Range within{std::max(wanted.begin, 0), std::min(wanted.end, run.values.row_count)};
+    if (!within.empty()) parts.push_back(run.rows(within));
+    wanted = wanted + -run.values.row_count;
+  }
+}
+
+TensorView columns_of(const TensorView& view, Range range) {
+  return slice(view, 1, range.begin, range.size());
+}
+
+}  // namespace
+
+CachedAttention::CachedAttention(Builder& builder, CacheSpec cache, const AttentionOptions& options,
+                                 const std::optional<TensorView>& sinks)
+    : spec_(cache), options_(options), sinks_(sinks) {
+  spec_.window = options.window;
+  cache_ = builder.declare(spec_);
+}
+
+void CachedAttention::append(Pass& pass, const TensorView& q, const TensorView& q_out,
+                             const TensorView& k, const TensorView& v) const {
+  pass.launch([&](const Context& context) {
+    const Batch& batch = pass.batch();
+    PagedCache cache = batch.caches[cache_];
+    if (spec_.is_latent) cache.k_pages = slice(cache.k_pages, 3, spec_.value_dim, k.shape[2]);
+    auto append = with_scales<AppendOptions>(cache, options_);
+    append.cu_seqlens = batch.cu_seqlens;
+    if (options_.rope) {
+      const RopeTables& rope = batch.ropes[*options_.rope];
+      append.cos = rope.cos;
+      append.sin = rope.sin;
+      append.interleaved = rope.interleaved;
+      append.q = batched(pass, q);
+      append.q_out = batched(pass, q_out);
+    }
+    append_kv(batched(pass, k), batched(pass, v), cache, append, context);
+  });
+}
+
+TensorView CachedAttention::attend(Pass& pass, const TensorView& q) const {
+  const TensorView out = pass.activations(q.shape[1] * spec_.value_dim);
+  pass.launch([&](const Context& context) {
+    const Batch& batch = pass.batch();
+    if (options_.rope && batch.ropes[*options_.rope].query_scales) {
+      const TensorView rows = merge_last(q);
+      ops::scale_rows(
+          rows, rows,
+          {.row_factors = batch.ropes[*options_.rope].query_scales, .row_ids = batch.positions},
+          context);
+    }
+    const PagedCache& cache = batch.caches[cache_];
+    auto options = with_scales<PagedAttentionOptions>(cache, options_);
+    options.scale = options_.scale;
+    options.softcap = options_.softcap;
+    if (options_.window) options.window.left = *options_.window - 1;
+    options.cu_seqlens_q = batch.cu_seqlens;
+    options.sinks = sinks_;
+    options.batch_invariant = pass.options().batch_invariant;
+    paged_attention(batched(pass, q), cache, batched(pass, split_last(out, spec_.value_dim)),
+                    std::nullopt, options, context);
+  });
+  return out;
+}
+
+Attention::Attention(Builder& builder, const StoredAttention& stored,
+                     const AttentionOptions& options)
+    : head_dim_(stored.head_dim) {
+  const Range queries = builder.shard.of_heads(stored.heads);
+  const Range keys = builder.shard.of_kv_heads(stored.kv_heads);
+  // For norms of all the heads, each rank computes all of q and k. That spares two exchanges.
+  const std::optional<QkNorm>& norm = stored.qk_norm;
+  const bool takes_all = norm && !norm->is_of_each_head;
+  const Range all_q = takes_all ? Range{0, stored.heads} : queries;
+  const Range all_k = takes_all ? Range{0, stored.kv_heads} : keys;
+  q_ = queries + -all_q.begin;
+  k_ = keys + (all_q.size() - all_k.begin);
+  v_ = keys + (all_q.size() + all_k.size() - keys.begin);
+
+  std::vector<StoredLinear> parts;
+  take_rows(stored.q, all_q * head_dim_, parts);
+  take_rows(stored.k, all_k * head_dim_, parts);
+  take_rows(stored.v, keys * head_dim_, parts);
+  qkv_ = Linear::joined(builder, parts);
+  out_ = Linear::sharded(builder, {stored.out}, queries * head_dim_);
+
+  if (takes_all) {
+    wide_norms_ = {{Norm::rms(builder, {norm->q}, norm->epsilon), all_q * head_dim_},
+                   {Norm::rms(builder, {norm->k}, norm->epsilon), (all_k + all_q.end) * head_dim_}};
+  } else if (norm) {  // With a row of weights for each head, one launch does both.
+    std::vector weights(queries.size(), norm->q);
+    weights.insert(weights.end(), keys.size(), norm->k);
+    head_norm_ = Norm::rms(builder, weights, norm->epsilon);
+  }
+  std::optional<TensorView> sinks;
+  if (stored.sinks)
+    sinks = builder.parameters.vector({stored.sinks->rows(queries)}, DType::kFloat32);
+  attention_ = {builder, {keys.size(), head_dim_, head_dim_}, options, sinks};
+}
+
+Partial Attention::operator()(Pass& pass, const Input& x) const {
+  const TensorView qkv = qkv_(pass, x);
+  const TensorView heads = split_last(qkv, head_dim_);
+  if (head_norm_) head_norm_->in_place(pass, columns_of(heads, {0, k_.end}));
+  for (const auto& [norm, outputs] : wide_norms_) norm.in_place(pass, columns_of(qkv, outputs));
+  const TensorView q = columns_of(heads, q_);
+  attention_.append(pass, q, q, columns_of(heads, k_), columns_of(heads, v_));
+  return out_.partial(pass, {attention_.attend(pass, q)});
+}
+
+}  // namespace fulmen::layers

@@ -1,0 +1,38 @@
+// Linear layers, whole or sharded over the ranks.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "checkpoint/stored_linear.h"
+#include "fulmen/gemm.h"
+#include "layers/builder.h"
+#include "layers/pass.h"
+
+namespace fulmen::layers {
+
+using checkpoint::StoredLinear;
+
+struct Linear {
+  Weight weight;
+  std::optional<TensorView> bias = std::nullopt;
+  /// Neither its weights nor its inputs are rounded by an option.
+  bool is_exact = false;
+
+  /// One layer that gives the outputs of all the parts, in order: column parallel.
+  static Linear joined(Builder& builder, const std::vector<StoredLinear>& parts);
+  /// The same for some of the inputs: row parallel. The first rank alone has the bias.
+  static Linear sharded(Builder& builder, const std::vector<StoredLinear>& parts, Range inputs);
+  /// For a router or the head.
+  static Linear exact(Builder& builder, const StoredLinear& stored);
+
+  [[nodiscard]] std::int64_t outputs() const { return weight.values.shape[0]; }
+
+  TensorView operator()(Pass& pass, const Input& x,
+                        Activation activation = Activation::kNone) const;
+  /// For a sharded layer. It adds to `sum` in place, if that is given.
+  Partial partial(Pass& pass, const Input& x, const std::optional<Partial>& sum = {}) const;
+  void write(Pass& pass, const Input& x, const TensorView& out, LinearOptions options = {}) const;
+};
+
+}  // namespace fulmen::layers

@@ -1,0 +1,70 @@
+#include "layers/moe.h"
+
+#include "core/views.h"
+#include "ops/layers/layers.h"
+
+namespace fulmen::layers {
+namespace {
+
+/// From one layer with the rows of all the experts.
+Linear by_expert(Linear layer, std::int64_t experts) {
+  layer.weight.values = split_first(layer.weight.values, experts);
+  for (std::optional<TensorView>* view :
+       {&layer.weight.scales, &layer.weight.block_scales, &layer.bias}) {
+    if (*view) *view = split_first(**view, experts);
+  }
+  return layer;
+}
+
+TensorView logits_of(Pass& pass, const Linear& layer, const Input& x) {
+  const TensorView logits = pass.allocate(DType::kFloat32, {pass.tokens(), layer.outputs()});
+  layer.write(pass, x, logits);
+  return logits;
+}
+
+}  // namespace
+
+Moe sharded_experts(Builder& builder, const StoredLinear& router,
+                    const std::vector<StoredExpert>& experts, int top_k) {
+  const Range own = builder.shard.of(
+      experts[0].down.inputs(), checkpoint::column_unit(builder.parameters), "an expert's width");
+  std::vector<StoredLinear> ups;
+  std::vector<StoredLinear> downs;
+  for (const StoredExpert& expert : experts) {
+    ups.push_back(expert.gate.rows(own));
+    ups.push_back(expert.up.rows(own));
+    downs.push_back(expert.down);
+  }
+  const Linear up = by_expert(Linear::joined(builder, ups), std::ssize(experts));
+  const Linear down = by_expert(Linear::sharded(builder, downs, own), std::ssize(experts));
+  return {Linear::exact(builder, router),
+          up.weight,
+          down.weight,
+          {.top_k = top_k, .up_bias = up.bias, .down_bias = down.bias}};
+}
+
+Partial Moe::operator()(Pass& pass, const Input& x) const {
+  const Partial routed = pass.partial(x.values.shape[1]);
+  const TensorView logits = logits_of(pass, router, x);
+  ExpertsOptions own = options;
+  own.batch_invariant = pass.options().batch_invariant;
+  // The operation keeps both products of each choice in the queue's workspace.
+  pass.count_workspace(pass.tokens() * options.top_k * size_of(x.values.dtype) *
+                       (up.values.shape[1] / 2 + x.values.shape[1]));
+  pass.launch([&](const Context& context) {
+    mixture_of_experts(x.values, logits, up, down, routed.values, own, context);
+  });
+  if (!shared_expert) return routed;
+  if (!shared_gate) return (*shared_expert)(pass, x, routed);
+
+  const Partial shared = (*shared_expert)(pass, x);
+  const TensorView gates = select(swap_axes(logits_of(pass, *shared_gate, x)), 0);
+  pass.launch([&](const Context& context) {
+    ops::scale_rows(shared.values, routed.values,
+                    {.row_factors = gates, .takes_sigmoid = true, .addend = routed.values},
+                    context);
+  });
+  return routed;
+}
+
+}  // namespace fulmen::layers

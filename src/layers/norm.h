@@ -1,0 +1,60 @@
+// The residual stream, and the norms that read it.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "layers/builder.h"
+#include "layers/pass.h"
+#include "ops/layers/layers.h"
+
+namespace fulmen::layers {
+
+/// [T, hidden], in fp32 whatever the model's dtype. What is added to it waits for the next norm,
+/// which does both in one launch.
+///
+/// A sublayer's activations live until the stream is next read, which frees all that the pass has
+/// allocated since the stream was made.
+class Residual {
+ public:
+  Residual(Pass& pass, std::int64_t hidden);
+
+  /// For the embedding to fill.
+  [[nodiscard]] const TensorView& values() const { return values_; }
+
+  /// One of these at most may come between two reads.
+  void operator+=(const TensorView& update) { pending_ = update; }
+  void operator+=(const Partial& update) { pending_ = pass_.all_reduce(update); }
+  /// Multiplies every update.
+  void set_update_scale(float scale) { options_.addend_scale = scale; }
+
+  /// In the model's dtype, and by default not normalised.
+  Input read(const ops::Norm& norm = {});
+
+ private:
+  Pass& pass_;
+  TensorView values_, normed_;
+  ops::NormOptions options_;
+  std::int64_t mark_;
+  std::optional<TensorView> pending_;
+};
+
+struct Norm {
+  ops::Norm norm;
+
+  /// RMSNorm. `weight` has a part for each head if the heads have weights of their own.
+  static Norm rms(Builder& builder, const std::vector<checkpoint::Slice>& weight, float epsilon);
+  static Norm layer_norm(Builder& builder, const std::string& name, int size, float epsilon);
+
+  Input operator()(Residual& stream) const { return stream.read(norm); }
+  /// After a sublayer. The result is fp32, as it may be too large for fp16.
+  TensorView operator()(Pass& pass, const Partial& update) const;
+  /// Of each row of [T, C] or [T, H, C].
+  void in_place(Pass& pass, const TensorView& x) const;
+};
+
+/// The weight of the norm `name`. A `zero_centered` one is stored less 1.
+checkpoint::Slice declare_norm_weight(Builder& builder, const std::string& name, int size,
+                                      bool zero_centered = false);
+
+}  // namespace fulmen::layers

@@ -1,0 +1,127 @@
+// Gemma 2 and 3: a norm before and after each sublayer, windows in most layers, GeGLU and a scaled
+// embedding. Gemma 2 caps its scores and its logits. Gemma 3 normalises q and k instead, and has a
+// RoPE for each type of layer. GLM-4 has the same body, with Llama's parts.
+#include <array>
+#include <cmath>
+
+#include "models/llama_parts.h"
+#include "models/registry.h"
+
+namespace fulmen::models {
+namespace {
+
+/// A layer's norms, in the order in which they run.
+using NormNames = std::array<const char*, 4>;
+
+class Gemma : public Model {
+ public:
+  Gemma(const LlamaParts& parts, const NormNames& names, const AttentionStyle& attention,
+        const MlpStyle& mlp)
+      : Model(parts.frame), final_norm_(parts.final_norm()) {
+    for (int i = 0; i < shape().layers; ++i) {
+      const auto norm = [&](int place) { return parts.norm(parts.layer(i) + names[place]); };
+      blocks_.push_back(
+          {norm(0), parts.attention(i, attention), norm(1), norm(2), parts.mlp(i, mlp), norm(3)});
+    }
+  }
+
+  TensorView body(Pass& pass, Residual& stream) const override {
+    for (const Block& block : blocks_) {
+      stream += block.after_attention(pass, block.attention(pass, block.before_attention(stream)));
+      stream += block.after_mlp(pass, block.mlp(pass, block.before_mlp(stream)));
+    }
+    return final_norm_(stream).values;
+  }
+
+ private:
+  struct Block {
+    Norm before_attention;
+    layers::Attention attention;
+    Norm after_attention;
+    Norm before_mlp;
+    layers::Mlp mlp;
+    Norm after_mlp;
+  };
+
+  std::vector<Block> blocks_;
+  Norm final_norm_;
+};
+
+/// The model was trained with this rounded to its dtype.
+float embedding_scale(int hidden, DType dtype) {
+  const int digits = dtype == DType::kBFloat16 ? 8 : dtype == DType::kFloat16 ? 11 : 24;
+  int exponent = 0;
+  const double fraction = std::frexp(std::sqrt(hidden), &exponent);
+  return static_cast<float>(
+      std::ldexp(std::nearbyint(std::ldexp(fraction, digits)), exponent - digits));
+}
+
+std::optional<float> cap_at(const Json& config, const char* key) {
+  if (!config.find(key)) return std::nullopt;
+  return static_cast<float>(config.at(key).positive());
+}
+
+ModelPtr gemma(LlamaParts& parts, QkNorm qk_norm) {
+  const Json& config = parts.config;
+  parts.zero_centered_norms = true;
+  parts.frame.embedding.scale =
+      embedding_scale(parts.frame.shape.hidden, parts.builder.parameters.options().dtype);
+  parts.frame.head.softcap = cap_at(config, "final_logit_softcapping");
+  AttentionStyle attention = biased_attention(config, qk_norm);
+  attention.scale =
+      static_cast<float>(1 / std::sqrt(config.at("query_pre_attn_scalar").positive()));
+  attention.softcap = cap_at(config, "attn_logit_softcapping");
+  return std::make_unique<Gemma>(
+      parts,
+      NormNames{"input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm",
+                "post_feedforward_layernorm"},
+      attention, MlpStyle{.activation_key = "hidden_activation"});
+}
+
+ModelPtr gemma2(const Json& config, Builder& builder) {
+  LlamaParts parts(config, builder);
+  parts.use_rope();
+  parts.use_windows([](int i) { return i % 2 == 0; });
+  return gemma(parts, QkNorm::kNone);
+}
+
+ModelPtr gemma3(const Json& config, Builder& builder) {
+  if (const std::optional<Json> cap = config.find("attn_logit_softcapping")) {
+    cap->reject("null in this family, where transformers ignores it and vLLM applies it");
+  }
+  LlamaParts parts(config, builder);
+  const int period = config.size_or("sliding_window_pattern", 6);
+  parts.use_layer_types([period](int i) { return (i + 1) % period != 0; }, 1e6,
+                        config.positive_or("rope_local_base_freq", 1e4));
+  return gemma(parts, QkNorm::kEachHead);
+}
+
+ModelPtr glm4(const Json& config, Builder& builder) {
+  LlamaParts parts(config, builder);
+  parts.use_rope({.partial = 0.5, .interleaved = true});
+  return std::make_unique<Gemma>(
+      parts,
+      NormNames{"input_layernorm", "post_self_attn_layernorm", "post_attention_layernorm",
+                "post_mlp_layernorm"},
+      AttentionStyle{.qkv_bias = config.boolean_or("attention_bias", true)},
+      MlpStyle{.is_fused = true});
+}
+
+}  // namespace
+
+std::vector<Family> gemma_families() {
+  const std::string both = R"(
+    "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "head_dim": 256,
+    "num_attention_heads": 8, "num_key_value_heads": 4, "query_pre_attn_scalar": 256,
+    "hidden_activation": "gelu_pytorch_tanh", "sliding_window": 4096, "tie_word_embeddings": true,)";
+  return {
+      {"gemma2", gemma2, both + R"(
+            "vocab_size": 256000, "max_position_embeddings": 8192,
+            "final_logit_softcapping": 30, "attn_logit_softcapping": 50)"},
+      {"gemma3_text", gemma3, both + R"("vocab_size": 262208, "max_position_embeddings": 131072)"},
+      {"glm4", glm4, R"(
+            "head_dim": 128, "num_key_value_heads": 2, "max_position_embeddings": 131072,
+            "rms_norm_eps": 1.5625e-7)"}};
+}
+
+}  // namespace fulmen::models

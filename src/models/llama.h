@@ -1,0 +1,16 @@
+// Llama's body, which most families share: a norm before each sublayer.
+#pragma once
+
+#include "models/llama_parts.h"
+#include "models/registry.h"
+
+namespace fulmen::models {
+
+/// `update_scale` multiplies what each sublayer adds to the stream.
+ModelPtr llama_like(const LlamaParts& parts, const SublayerAt& attention, const SublayerAt& mlp,
+                    float update_scale = 1);
+/// With one style of attention, and by default a plain MLP in every layer.
+ModelPtr llama_like(const LlamaParts& parts, const AttentionStyle& style,
+                    const SublayerAt& mlp = {});
+
+}  // namespace fulmen::models

@@ -1,0 +1,95 @@
+// The settings and the tensor names that Llama's many relatives share, as layers.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "layers/attention.h"
+#include "layers/mlp.h"
+#include "layers/moe.h"
+#include "models/model.h"
+
+namespace fulmen::models {
+
+/// An attention layer or an MLP, of any kind.
+using Sublayer = std::function<Partial(Pass&, const Input&)>;
+/// Makes that of a layer, given its number.
+using SublayerAt = std::function<Sublayer(int)>;
+
+enum class QkNorm : std::uint8_t { kNone, kEachHead, kAllHeads };
+
+struct AttentionStyle {
+  bool qkv_bias = false;
+  bool out_bias = false;
+  QkNorm qk_norm = QkNorm::kNone;
+  bool has_sinks = false;
+  bool is_fused = false;  ///< q, k and v are stored as one `qkv_proj`.
+  std::optional<float> scale = std::nullopt;
+  std::optional<float> softcap = std::nullopt;
+};
+
+/// With biases on all four projections if `attention_bias` says so.
+AttentionStyle biased_attention(const Json& config, QkNorm qk_norm = QkNorm::kNone);
+
+struct MlpStyle {
+  bool has_bias = false;
+  bool is_fused = false;  ///< The gate and the up projection are stored as one `gate_up_proj`.
+  const char* activation_key = "hidden_act";
+};
+
+/// A family sets RoPE and windows first, and then takes its layers.
+class LlamaParts {
+ public:
+  LlamaParts(const Json& config, Builder& builder);
+
+  const Json& config;
+  Builder& builder;
+  /// Read when the model is made.
+  Frame frame;
+  /// For each layer: its RoPE and its window.
+  std::vector<layers::AttentionOptions> layer_options;
+  bool zero_centered_norms = false;
+
+  /// For all layers. By default it is for the heads' dims.
+  void use_rope(const layers::RopeStyle& style = {}, std::optional<int> dims = std::nullopt);
+  /// `sliding_window`, for the layers that `layer_types` marks, or without that list `slides` does.
+  void use_windows(const std::function<bool(int)>& slides = [](int) { return true; });
+  /// The same, and a RoPE for each type of layer. `rope_scaling` is for those without a window.
+  void use_layer_types(const std::function<bool(int)>& slides, double theta, double sliding_theta);
+
+  /// From a list with one for each layer, if config.json has that.
+  [[nodiscard]] std::optional<Json> item_for_layer(const char* key, int index) const;
+  /// What the names of a layer's tensors start with.
+  [[nodiscard]] std::string layer(int index) const;
+  [[nodiscard]] layers::StoredLinear linear(const std::string& name, int outputs, int inputs,
+                                            bool has_bias = false) const;
+  /// Over the hidden size.
+  [[nodiscard]] Norm norm(const std::string& name) const;
+  [[nodiscard]] Norm final_norm() const { return norm(frame.shape.root + "norm"); }
+
+  [[nodiscard]] layers::Attention attention(int index, const AttentionStyle& style) const;
+  /// A layer's options, with the checkpoint's scales for an FP8 cache.
+  [[nodiscard]] layers::AttentionOptions attention_options(int index) const;
+
+  [[nodiscard]] layers::Mlp mlp(int index, const MlpStyle& style = {}) const;
+  [[nodiscard]] layers::Mlp mlp(const std::string& prefix, int width,
+                                const MlpStyle& style = {}) const;
+  /// What the names in a layer's block of experts start with.
+  [[nodiscard]] std::string moe_prefix(int index) const;
+  /// With the router "gate" and no biases. The experts are stored one by one, or else in two
+  /// tensors, as transformers holds them.
+  [[nodiscard]] layers::Moe moe(int index, int width) const;
+  [[nodiscard]] int expert_count() const;
+  [[nodiscard]] int top_k() const;
+
+ private:
+  [[nodiscard]] int head_dim() const;
+  [[nodiscard]] float epsilon() const;
+  [[nodiscard]] Activation activation(const char* key) const;
+  [[nodiscard]] bool is_sliding(int index, const std::function<bool(int)>& slides) const;
+  int declare(const layers::Rope& rope);
+};
+
+}  // namespace fulmen::models

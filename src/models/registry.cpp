@@ -1,0 +1,149 @@
+#include "models/registry.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <map>
+#include <string>
+
+#include "checkpoint/mapped_file.h"
+#include "core/warning.h"
+
+namespace fulmen::models {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Checkpoints that hold a text model beside others, and its type if `text_config` names none.
+constexpr std::array<std::array<std::string_view, 2>, 2> kMultimodal{
+    {{"gemma3", "gemma3_text"}, {"mistral3", "mistral"}}};
+
+/// Tensors that follow from config.json, and the scales of activations, which are found as they
+/// come.
+constexpr std::array kNeedless{
+    ".attn.bias",          ".masked_bias",  ".causal_mask", ".inv_freq",     ".input_scale",
+    ".input_global_scale", ".q_scale",      ".prob_scale",  ".output_scale", ".activation_scale",
+    "_zero_point",         ".weight_shape", ".cos_cached",  ".sin_cached"};
+
+Family family_of(const Json& type) {
+  std::map<std::string_view, Family> known;
+  for (const auto list : {deepseek_families, gemma_families, gpt_families, gpt_oss_families,
+                          llama_families, mistral_families, olmo_families, qwen_families}) {
+    for (const Family& family : list()) known.emplace(family.model_type, family);
+  }
+  if (const auto found = known.find(type.text()); found != known.end()) return found->second;
+  for (const auto& [outer, text] : kMultimodal) known.try_emplace(outer);
+  std::string names;
+  for (const auto& entry : known) names += concat(names.empty() ? "" : ", ", entry.first);
+  type.reject("one of ", names);
+}
+
+Json overridden(const Json& config, const Json& overrides) {
+  // The older key would hide the newer.
+  const Json cleared = Json::parse(
+      overrides.find("rope_parameters") ? R"({"rope_scaling": null})" : "{}", "hf_overrides");
+  return config.with_overrides(cleared).with_overrides(overrides);
+}
+
+/// Settings that transformers follows in any family, and that make something else of a model.
+void check_generates_text(const Json& config) {
+  if (!config.boolean_or("is_causal", true)) config.at("is_causal").reject("true");
+  for (const char* key :
+       {"use_bidirectional_attention", "add_cross_attention", "is_encoder_decoder"}) {
+    if (config.boolean_or(key, false)) config.at(key).reject("false");
+  }
+  if (const auto layers = config.find("per_layer_config"); layers && !layers->members().empty()) {
+    layers->reject("none");
+  }
+  if (const auto file = config.find("transformers_weights")) {
+    file->one_of({"model.safetensors", "model.safetensors.index.json"});
+  }
+}
+
+void check_architecture(const Json& config) {
+  const std::optional<Json> list = config.find("architectures");
+  const std::vector<Json> names = list ? list->items() : std::vector<Json>();
+  const auto generates = [](const Json& name) {
+    return std::ranges::any_of(std::array{"ForCausalLM", "LMHeadModel", "ForConditionalGeneration"},
+                               [&](const char* end) { return name.text().ends_with(end); });
+  };
+  if (names.empty() || std::ranges::any_of(names, generates)) return;
+  names[0].reject("a model that generates text, such as one whose name ends in ForCausalLM");
+}
+
+/// The first number in a tensor's name, or -1.
+std::int64_t layer_of(const std::string& name) {
+  for (std::size_t dot = name.find('.'); dot != std::string::npos; dot = name.find('.', dot + 1)) {
+    if (name[dot + 1] >= '0' && name[dot + 1] <= '9')
+      return std::strtoll(&name[dot + 1], nullptr, 10);
+  }
+  return -1;
+}
+
+}  // namespace
+
+ModelConfig::ModelConfig(const fs::path& folder, std::string_view overrides)
+    : settings_(Json::parse("{}", "")), text_(settings_) {
+  if (const fs::path adapter = folder / "adapter_config.json"; checkpoint::is_file(adapter)) {
+    refuse(
+        adapter.string(),
+        " describes an adapter, which would be left out; expected a folder without one. Merge it "
+        "into the weights with PEFT's merge_and_unload(), and save those in another folder");
+  }
+  const Json file = Json::read(folder / "config.json");
+  const Json none = Json::parse("{}", "");
+  const Json given = overrides.empty() ? none : Json::parse(overrides, "hf_overrides");
+  text_ = settings_ = overridden(file, given);
+  Json type = settings_.at("model_type");
+  for (const auto& [outer, text_type] : kMultimodal) {
+    if (settings_.at("model_type").text() != outer) continue;
+    is_multimodal_ = true;
+    const Json usual = Json::parse(concat(R"({"model_type": ")", text_type, "\"}"), "");
+    const bool is_tied = settings_.boolean_or("tie_word_embeddings", true);
+    const Json tied = is_tied ? Json::parse(R"({"tie_word_embeddings": true})", "") : none;
+    const Json own = overridden(file.find("text_config").value_or(usual).with_defaults(usual),
+                                given.find("text_config").value_or(none));
+    type = own.at("model_type");
+    text_ = overridden(own.with_overrides(tied), given);
+    settings_ = settings_.with_defaults(own);
+    break;
+  }
+  family_ = family_of(type);
+  text_ = text_.with_defaults(
+      Json::parse("{" + family_.defaults + "}", concat("the defaults of ", family_.model_type)));
+  check_architecture(settings_);
+  check_generates_text(settings_);
+}
+
+ModelPtr ModelConfig::build(Builder& builder) const {
+  ModelPtr model = family_.build(text_, builder);
+  check_leftovers(builder, model->shape());
+  return model;
+}
+
+/// A weight inside the model would change its results. Other heads and towers don't, and
+/// config.json decides how many layers there are.
+void ModelConfig::check_leftovers(const Builder& builder, const ModelShape& shape) const {
+  const int drafting_layers =
+      text_.count_or("num_nextn_predict_layers", text_.count_or("num_mtp_layers", 0));
+  std::vector<std::string> unread;
+  for (const std::string& name : builder.parameters.leftovers()) {
+    if (std::ranges::any_of(kNeedless, [&](const char* end) { return name.ends_with(end); }))
+      continue;
+    const bool is_inside =
+        name.starts_with(shape.root) || name.find("lm_head.") != std::string::npos;
+    const std::int64_t layer = layer_of(name);
+    if (is_inside && layer < shape.layers) {
+      refuse("tensor ", name,
+             " has no place in the model that config.json describes; expected only "
+             "weights that the model uses");
+    }
+    if (is_inside ? layer >= shape.layers + drafting_layers : !is_multimodal_)
+      unread.push_back(name);
+  }
+  if (unread.empty() || builder.shard.rank > 0) return;
+  warn(concat("the model that config.json describes has no place for ", unread.size(),
+              " of the stored tensors, such as ", unread.front()));
+}
+
+}  // namespace fulmen::models

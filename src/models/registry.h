@@ -1,0 +1,52 @@
+// Finds a checkpoint's family by its `model_type`, and builds its model.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+#include <vector>
+
+#include "models/model.h"
+
+namespace fulmen::models {
+
+struct Family {
+  std::string_view model_type;
+  ModelPtr (*build)(const Json& config, Builder& builder);
+  /// Members of a JSON object: what transformers assumes for the settings that config.json leaves
+  /// out.
+  std::string defaults = {};
+};
+
+/// Each file of families has one of these.
+std::vector<Family> deepseek_families();
+std::vector<Family> gemma_families();
+std::vector<Family> gpt_families();
+std::vector<Family> gpt_oss_families();
+std::vector<Family> llama_families();
+std::vector<Family> mistral_families();
+std::vector<Family> olmo_families();
+std::vector<Family> qwen_families();
+
+/// What a folder's small files say of its model.
+class ModelConfig {
+ public:
+  /// `overrides` is empty, or a JSON object whose members replace those of config.json. Throws for
+  /// a model that no family runs.
+  ModelConfig(const std::filesystem::path& folder, std::string_view overrides);
+
+  /// The settings of the checkpoint as a whole: its type, dtype, quantisation and end tokens.
+  [[nodiscard]] const Json& settings() const { return settings_; }
+
+  /// Declares the model's parameters. Throws if it has no place for a weight that is stored in it.
+  [[nodiscard]] ModelPtr build(Builder& builder) const;
+
+ private:
+  void check_leftovers(const Builder& builder, const ModelShape& shape) const;
+
+  Json settings_;
+  Json text_;  ///< Those of the text model, with its family's defaults.
+  bool is_multimodal_ = false;
+  Family family_{};
+};
+
+}  // namespace fulmen::models

@@ -1,0 +1,209 @@
+"""What every family must combine with, and the forms in which the newer ones are published."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+import transformers
+from checkpoints import edit_json, edit_weights, greedy, random_model, random_prompt, save
+from families import EXPERTS, MODELS, model_named
+from logits import PROMPT, all_logprobs, check_against_transformers
+from test_engine_quantized import BLOCK_FP8, check_same_model, in_blocks
+
+from fulmen import LLM, _core
+
+NEWER = [
+    *("gemma2", "gemma3", "glm4", "granite", "ministral3", "olmo3", "phi3", "smollm3"),
+    *("qwen2-moe", "glm4-moe", "minimax-m2", "deepseek-v3", "deepseek-v3-unusual"),
+]
+
+
+@pytest.fixture(scope="module", params=NEWER)
+def model(request):
+    return model_named(request.param, hidden_size=64, intermediate_size=96)
+
+
+@pytest.fixture(scope="module")
+def folder(model, tmp_path_factory):
+    return save(model, tmp_path_factory.mktemp("model"))
+
+
+def relative_error(folder, **options):
+    """On the prompt, which is the same whatever is generated."""
+    rows = len(PROMPT) - 1
+    exact = all_logprobs(folder, dtype="float16")[1][:rows]
+    return (
+        all_logprobs(folder, dtype="float16", **options)[1][:rows] - exact
+    ).norm() / exact.norm()
+
+
+def test_an_fp8_cache_is_close(llms_on_target, folder):
+    assert 0 < relative_error(folder, kv_cache_dtype="fp8") < 0.04
+
+
+def test_weights_that_are_rounded_at_load_are_close(llms_on_target, folder):
+    assert 0 < relative_error(folder, quantization="int8") < 0.02
+
+
+def test_a_checkpoint_in_block_fp8(llms_on_target, model, tmp_path):
+    folder, plain, numbers = save(model, tmp_path / "fp8"), save(model, tmp_path / "plain"), {}
+
+    def quantize(tensors):
+        layers = [name for name in tensors if "_proj" in name or ".experts." in name]
+        for name in [name for name in layers if name.endswith(".weight")]:
+            stored, numbers[name] = in_blocks(tensors[name])
+            tensors |= {name.removesuffix("weight") + key: value for key, value in stored.items()}
+
+    edit_weights(folder, quantize)
+    edit_weights(plain, lambda tensors: tensors.update(numbers))
+    edit_json(folder / "config.json", quantization_config=BLOCK_FP8)
+    check_same_model(folder, plain)
+
+
+class ThreadRank:
+    """One of two ranks in this process, which start far sooner than processes."""
+
+    size = 2
+
+    def __init__(self, rank, barrier, board):
+        self.rank, self._barrier, self._board = rank, barrier, board
+
+    def _exchange(self, own):
+        self._board[self.rank] = bytes(own)
+        self._barrier.wait()
+        both = list(self._board)
+        self._barrier.wait()
+        return both
+
+    def broadcast(self, view):
+        view[:] = self._exchange(view)[0]
+
+    def gather(self, own, everyone):
+        everyone[:] = b"".join(self._exchange(own))
+
+
+def test_two_ranks_give_what_one_does(folder, monkeypatch):
+    tokens, expected = all_logprobs(folder)
+    shared, open_engine = (threading.Barrier(2, timeout=20), [None, None]), _core.open_engine
+    followed = []
+
+    def open_both(path, options, progress, _):
+        def open_rank(rank):
+            return open_engine(path, options, progress, ThreadRank(rank, *shared))
+
+        followed.append(pool.submit(lambda: open_rank(1).follow()))
+        return open_rank(0)
+
+    monkeypatch.setattr(_core, "open_engine", open_both)
+    with ThreadPoolExecutor(1) as pool:
+        sharded_tokens, logprobs = all_logprobs(folder, threads=1)
+    followed[0].result()
+    assert sharded_tokens == tokens
+    torch.testing.assert_close(logprobs, expected, rtol=0, atol=1e-4)
+
+
+def test_a_request_s_bits_don_t_depend_on_its_chunks(llms_on_target, folder):
+    options = {"dtype": "float16", "reproducible": True}
+    whole = all_logprobs(folder, max_num_batched_tokens=64, **options)[1]
+    assert torch.equal(all_logprobs(folder, **options)[1], whole)
+
+
+@pytest.mark.parametrize("name", [*NEWER, "gpt-oss", "mixtral", "qwen3", "mistral"])
+def test_settings_that_are_left_out_are_transformers_defaults(name, tmp_path):
+    model = model_named(name)
+    folder = save(model, tmp_path)
+    expected = all_logprobs(folder)[1]
+    settings = json.loads((folder / "config.json").read_text())
+    usual = transformers.AutoConfig.for_model(settings["model_type"]).to_dict()
+    same = [key for key in settings if key != "model_type" and usual.get(key, ...) == settings[key]]
+    edit_json(folder / "config.json", without=same)
+    assert torch.equal(all_logprobs(folder)[1], expected), same
+
+
+@pytest.mark.filterwarnings("error:.*has no place for")
+@pytest.mark.parametrize("original_format", [True, False])
+@pytest.mark.parametrize(("outer", "name"), [("gemma3", "gemma3"), ("mistral3", "ministral3")])
+def test_a_multimodal_checkpoint_runs_as_its_text_model(outer, name, original_format, tmp_path):
+    text = model_named(name, tie_word_embeddings=outer == "gemma3")
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 2}
+    config = transformers.AutoConfig.for_model(
+        outer,
+        text_config=text.config.to_dict(),
+        vision_config=vision,
+        tie_word_embeddings=text.config.tie_word_embeddings,
+    )
+    whole = transformers.AutoModelForImageTextToText.from_config(config)
+    whole.model.language_model.load_state_dict(text.model.state_dict())
+    whole.lm_head.load_state_dict(text.lm_head.state_dict())
+    folder = save(whole, tmp_path / "whole", save_original_format=original_format)
+    assert torch.equal(all_logprobs(folder)[1], all_logprobs(save(text, tmp_path / "text"))[1])
+
+
+def test_gemma_3_s_older_spelling_of_its_layers(tmp_path):
+    folder = save(model_named("gemma3"), tmp_path)
+    expected = all_logprobs(folder)[1]
+    edit_json(
+        folder / "config.json",
+        without=["rope_parameters", "layer_types"],
+        rope_theta=900.0,
+        rope_local_base_freq=50.0,
+        rope_scaling={"rope_type": "linear", "factor": 8.0},
+        sliding_window_pattern=2,
+    )
+    assert torch.equal(all_logprobs(folder)[1], expected)
+    assert LLM(folder).info.max_model_len == 128
+
+
+@pytest.mark.parametrize("trained", [64, 32])
+def test_longrope_follows_max_model_len(llms_on_target, trained, tmp_path):
+    factors = {
+        "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+        "long_factor": [1.0, 2.0, 3.0, 5.0, 7.0, 9.0],
+    }
+    rope = factors | {"rope_type": "longrope"}
+    model = random_model("phi3", rope_parameters=rope, original_max_position_embeddings=trained)
+    folder = save(model, tmp_path)
+    assert LLM(folder).info.max_model_len == trained
+    check_against_transformers(folder, torch.float32, max_model_len=64)
+
+
+@pytest.mark.parametrize(("trained", "length"), [(64, None), (32, 57)])
+def test_dynamic_rope_follows_max_model_len(llms_on_target, trained, length, tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0}
+    model = random_model("llama", rope_parameters=rope, max_position_embeddings=trained)
+    tokens, ours = all_logprobs(save(model, tmp_path), dtype="float32", max_model_len=length)
+    with torch.no_grad():
+        expected = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+    torch.testing.assert_close(ours.float(), expected, rtol=0, atol=1e-4)
+
+
+def test_a_model_of_windows_alone_outruns_its_cache(llms_on_target, tmp_path):
+    folder = save(model_named("gemma3", layer_types=["sliding_attention"] * 2), tmp_path)
+    prompt, options = random_prompt(100), {"block_size": 4, "reproducible": True}
+    with (
+        LLM(folder, **options) as large,
+        LLM(folder, num_gpu_blocks_override=5, **options) as small,
+    ):
+        assert small.generate([prompt], greedy(20)) == large.generate([prompt], greedy(20))
+
+
+def test_a_latent_cache_holds_only_the_latent_vector(tmp_path):
+    settings = EXPERTS["deepseek-v3"][1]
+    with LLM(save(model_named("deepseek-v3"), tmp_path), block_size=1, dtype="float32") as llm:
+        assert llm.info.page_bytes == 2 * 4 * (
+            settings["kv_lora_rank"] + settings["qk_rope_head_dim"]
+        )
+
+
+def test_hf_overrides_stand_for_config_json(tmp_path):
+    folder = save(model_named("llama3"), tmp_path / "llama3")
+    rope = MODELS["llama-linear"][1]["rope_parameters"]
+    expected = all_logprobs(save(model_named("llama-linear"), tmp_path / "linear"))[1]
+    edit_json(folder / "config.json", architectures=["LlamaModel"], rope_scaling={"type": "yarn"})
+    overrides = {"rope_parameters": rope, "architectures": None}
+    assert torch.equal(all_logprobs(folder, hf_overrides=overrides)[1], expected)
+    with pytest.raises(ValueError, match="hf_overrides: vocab_size is 0"):
+        LLM(folder, hf_overrides=overrides | {"vocab_size": 0})
