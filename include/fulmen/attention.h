@@ -27,11 +27,15 @@ struct Window {
 struct BlockMask {
   enum State : std::int8_t { kHidden, kPartial, kFull };
 
-  /// int8 States that broadcast to [B, H, ceil(Sq / queries), ceil(Sk / keys)]. The dense mask is
-  /// read only in partial blocks; without one they are full.
+  /// int8 States that broadcast to [B, H, ceil(Sq / queries), ceil(Sk / keys)]. A partial block is
+  /// read from `bits` or from the dense mask. With neither, it is full.
   TensorView states;
   std::int64_t queries = 128;
   std::int64_t keys = 128;
+  /// int32, of the shape of `states`: each partial block's index in `bits`. Give both or neither.
+  std::optional<TensorView> slots = std::nullopt;
+  /// Contiguous int32 [blocks, queries, ceil(keys / 32)]. Key j is bit j % 32 of word j / 32.
+  std::optional<TensorView> bits = std::nullopt;
 };
 
 /// Drops weights after the softmax. The same seed and offset drop the same ones, so the backward
@@ -72,7 +76,8 @@ struct AttentionOptions {
   std::optional<TensorView> bias = std::nullopt;
   /// Subtracts slope * |p - j| for key j. Any float dtype; broadcasts to [B, H].
   std::optional<TensorView> alibi_slopes = std::nullopt;
-  /// False hides a key. Bool; broadcasts to [B, H, Sq, Sk]. Neither mask goes with cu_seqlens.
+  /// False hides a key. Bool; broadcasts to [B, H, Sq, Sk]. With cu_seqlens both masks are over the
+  /// packed rows, as if B were 1, Sq were T and Sk were Tk.
   std::optional<TensorView> mask = std::nullopt;
   std::optional<BlockMask> block_mask = std::nullopt;
 

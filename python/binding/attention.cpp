@@ -38,6 +38,8 @@ std::optional<BlockMask> read_block_mask(Call& call) {
   BlockMask mask;
   call.read("block_queries", mask.queries);
   call.read("block_keys", mask.keys);
+  call.read("block_slots", mask.slots, Call::kInt32);
+  call.read("block_bits", mask.bits, Call::kInt32);
   const auto states = call.optional_tensor("block_states", "int8");
   if (!states) return std::nullopt;
   mask.states = *states;

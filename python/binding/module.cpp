@@ -36,6 +36,7 @@ nb::list list_devices() {
 
 void define_module(nb::module_& module) {
   using namespace nb::literals;
+  nb::set_leak_warnings(false);  // A forked child abandons its engines, whose threads are gone.
   route_errors_and_warnings();
   module.def("version", &version);
   module.def("built_backends", &list_backends);

@@ -102,11 +102,11 @@ class Variant:
             scores = scores - (slopes.double() * distance).to(scores.dtype)
         if (mask := self.mask) is not None:
             if isinstance(mask, fulmen.BlockMask):
-                whole = mask.dense is None
-                mask = (
-                    spread(mask.states > 0, mask.block_size, q_len, k_len) if whole else mask.dense
-                )
-            visible = visible & of_sequences(mask, 4, piece)
+                whole, ends = mask.dense is None, (piece.queries.stop, piece.keys.stop)
+                mask = spread(mask.states > 0, mask.block_size, *ends) if whole else mask.dense
+            mask = of_sequences(mask, 4, piece)
+            mask = mask[:, :, piece.queries] if mask.shape[2] > 1 else mask
+            visible = visible & (mask[..., piece.keys] if mask.shape[3] > 1 else mask)
         if self.sinks is not None:
             sinks = self.sinks[:, None, None].expand(*scores.shape[:3], 1)
             visible = torch.cat([visible.expand(scores.shape), sinks != -math.inf], -1)

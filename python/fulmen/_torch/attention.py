@@ -13,6 +13,7 @@ from typing_extensions import TypedDict, Unpack
 from fulmen import _core
 from fulmen._torch.block_mask import MASK_PARTS, BlockMask, split_mask
 from fulmen._torch.bridge import new_like
+from fulmen._torch.mask_mod import FlexMask
 from fulmen._torch.operation import Operation, Result
 from fulmen._torch.options import (
     Argument,
@@ -81,10 +82,11 @@ class AttentionOptions(TypedDict, total=False):
         Option(None, "The result's: q's dtype (bfloat16 for FP8), or torch.float32."),
     ]
     mask: Annotated[
-        Tensor | BlockMask | None,
+        Tensor | BlockMask | FlexMask | None,
         Option(
             None,
-            "Boolean, broadcast to [B, H, Sq, Sk], or a BlockMask. True attends. Not when packed.",
+            "Boolean, broadcast to [B, H, Sq, Sk], or to [H, T, Tk] when packed; or a BlockMask, "
+            "Fulmen's or FlexAttention's. True attends.",
             parts=MASK_PARTS,
             split=split_mask,
         ),

@@ -1,18 +1,28 @@
 """A mask summarised block by block, so that attention can skip what it hides without reading it."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
-from fulmen._torch.options import Scalars, Tensors, optional, refuse, require_tensors
-
-_FULL = 2
+from fulmen._torch import mask_mod as flex
+from fulmen._torch.mask_mod import FULL, FlexMask, MaskMod
+from fulmen._torch.options import Scalars, Tensors, is_integer, optional, refuse, require_tensors
 
 
 class BlockMask(NamedTuple):
-    """For `attention`'s `mask`. Built once for all layers, by `from_dense` or `from_blocks`."""
+    """For `attention`'s `mask`. One of the `from_` functions builds it, once for all layers.
+
+    Example:
+        >>> document = torch.arange(1024) // 300
+        >>> same = lambda b, h, i, j: document[i] == document[j]
+        >>> mask = fulmen.BlockMask.from_mask_mod(same, None, None, 1024, 1024)
+        >>> mask.states[0, 0, 2].tolist()
+        [1, 1, 1, 1, 1, 0, 0, 0]
+    """
 
     states: Tensor
     """int8 [..., blocks of queries, blocks of keys]: 0 hidden, 1 partly kept, 2 wholly kept."""
@@ -20,6 +30,62 @@ class BlockMask(NamedTuple):
     """The queries and the keys in a block."""
     dense: Tensor | None = None
     """The boolean mask, which is read only in the blocks that are partly kept."""
+    slots: Tensor | None = None
+    """In the place of `dense`: int32, of the shape of `states`; a partly kept block's index in `bits`."""
+    bits: Tensor | None = None
+    """int32 [blocks, queries, ceil(keys / 32)]. Key j of a block is bit j % 32 of word j // 32."""
+    lengths: tuple[int, int] | None = None
+    """The only (Sq, Sk) that it fits."""
+
+    @staticmethod
+    def from_mask_mod(
+        mask_mod: MaskMod,
+        B: int | None,
+        H: int | None,
+        Sq: int,
+        Sk: int,
+        device: torch.device | str | None = None,
+        block_size: int | Sequence[int] = 128,
+    ) -> "BlockMask":
+        """Evaluates a FlexAttention mask function. Only partly kept blocks are stored, as bits.
+
+        `mask_mod(b, h, query, key)` takes scalar tensors, and True attends. B or H may be None for
+        a mask that is the same along that axis. `device` is torch's default unless given.
+        `block_size` is one size, or (queries, keys).
+        """
+        operation = "BlockMask.from_mask_mod"
+        if not callable(mask_mod):
+            refuse(operation, "mask_mod", "a function of (b, h, query, key)", mask_mod)
+        batch, heads = (1 if n is None else n for n in (B, H))
+        for name, n in {"B": batch, "H": heads, "Sq": Sq, "Sk": Sk}.items():
+            if not is_integer(n):
+                refuse(operation, name, "an int", n)
+            if n < 1:
+                raise ValueError(f"{operation}: {name} is {n}; expected at least 1")
+        size, lengths = _block_size(operation, block_size), (Sq, Sk)
+        device = torch.empty(0).device if device is None else device
+        planes = flex.varying(mask_mod, batch, heads, device)
+        states = flex.states_of(mask_mod, planes, lengths, size, device)
+        return BlockMask(
+            states, size, None, *flex.bits_of(mask_mod, states, lengths, size), lengths
+        )
+
+    @staticmethod
+    def from_flex(mask: FlexMask, B: int | None = None, H: int | None = None) -> "BlockMask":
+        """Converts FlexAttention's BlockMask, as its mask_mod is now.
+
+        Give B or H if the mask_mod tells apart sequences or heads that share their lists of blocks.
+        """
+        if not hasattr(mask, "kv_indices"):
+            refuse("BlockMask.from_flex", "mask", "FlexAttention's BlockMask", mask)
+        states, size = flex.listed_states(mask), (mask.BLOCK_SIZE[0], mask.BLOCK_SIZE[1])
+        lengths = (mask.seq_lengths[0], mask.seq_lengths[1])
+        # One that has a list for each already needs no more, and C++ checks their number.
+        wanted = [n or 1 if have == 1 else 1 for n, have in zip((B, H), states.shape, strict=False)]
+        batch, heads = flex.varying(mask.mask_mod, wanted[0], wanted[1], states.device)
+        states = states.repeat(batch, heads, 1, 1)
+        parts = flex.bits_of(mask.mask_mod, states, lengths, size)
+        return BlockMask(states, size, None, *parts, lengths)
 
     @staticmethod
     def from_dense(mask: Tensor, block_size: int | Sequence[int] = 128) -> "BlockMask":
@@ -44,12 +110,12 @@ class BlockMask(NamedTuple):
         """
         operation = "BlockMask.from_blocks"
         _check_mask(operation, "blocks", blocks)
-        return BlockMask(blocks.char() * _FULL, _block_size(operation, block_size))
+        return BlockMask(blocks.char() * FULL, _block_size(operation, block_size))
 
     def to(self, device: torch.device | str) -> "BlockMask":
         """The same mask on another device."""
-        dense = None if self.dense is None else self.dense.to(device=device)
-        return BlockMask(self.states.to(device=device), self.block_size, dense)
+        parts: Any = [x.to(device=device) if isinstance(x, Tensor) else x for x in self]
+        return BlockMask(*parts)
 
 
 def _any_in_blocks(mask: Tensor, size: tuple[int, int]) -> Tensor:
@@ -87,16 +153,46 @@ def _block_size(operation: str, size: object) -> tuple[int, int]:
 MASK_PARTS = {
     "mask": optional(axes="bhq."),
     "block_states": optional(axes="bh.."),
+    "block_slots": optional(axes="bh.."),
+    "block_bits": optional(),
     "block_queries": optional("SymInt"),
     "block_keys": optional("SymInt"),
 }
 
 
-def split_mask(operation: str, mask: object, tensors: Tensors, scalars: Scalars) -> None:
+def split_mask(operation: str, mask: Any, tensors: Tensors, scalars: Scalars) -> None:
     """Adds a block mask to a call."""
+    if not isinstance(mask, BlockMask) and not hasattr(mask, "kv_indices"):
+        refuse(operation, "mask", "a bool tensor, Fulmen's or torch's BlockMask, or None", mask)
+    q, k = tensors["q"], tensors["k"]
+    lengths = mask.lengths if isinstance(mask, BlockMask) else mask.seq_lengths
+    if lengths is not None:
+        require_tensors(operation, q=q, k=k)
+        if q.dim() < 3 or k.dim() < 3 or (q.shape[-3], k.shape[-3]) != tuple(lengths):
+            raise ValueError(
+                f"{operation}: mask was made for {lengths[0]} queries and {lengths[1]} keys, but q "
+                f"has shape {list(q.shape)} and k has shape {list(k.shape)}"
+            )
     if not isinstance(mask, BlockMask):
-        refuse(operation, "mask", "a bool tensor, a fulmen.BlockMask or None", mask)
-    tensors["block_states"] = mask.states
+        mask = _converted(mask, q.shape[0] if q.dim() == 4 else 1, q.shape[-2])
     scalars["block_queries"], scalars["block_keys"] = mask.block_size
-    if mask.dense is not None:
-        tensors["mask"] = mask.dense
+    tensors["block_states"] = mask.states
+    for key, part in (("mask", mask.dense), ("block_slots", mask.slots), ("block_bits", mask.bits)):
+        if part is not None:
+            tensors[key] = part
+
+
+_CONVERTED: WeakKeyDictionary[FlexMask, tuple[flex.Fingerprint, BlockMask]] = WeakKeyDictionary()
+
+
+def _converted(mask: FlexMask, batch: int, heads: int) -> BlockMask:
+    """A model passes one mask to all layers, so the last conversion is kept while it holds."""
+    if flex.shapes_are_fixed(mask.kv_indices):
+        return BlockMask.from_flex(mask, batch, heads)
+    # Out of sight of modes such as selective checkpointing, which must meet the same calls twice.
+    with _disable_current_modes(), torch.inference_mode(False):
+        fingerprint = flex.Fingerprint(mask)
+        fingerprint.marks += (batch, heads)
+        if mask not in _CONVERTED or _CONVERTED[mask][0].marks != fingerprint.marks:
+            _CONVERTED[mask] = (fingerprint, BlockMask.from_flex(mask, batch, heads))
+    return _CONVERTED[mask][1]

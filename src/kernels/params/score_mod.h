@@ -20,7 +20,7 @@ inline constexpr int kMaxWideHeadDim = 512;
 inline constexpr int kMaxWideKeyDim = 576;
 
 /// [batch, head, query, key], with stride 0 on an axis that is broadcast. Absent when `data` is
-/// null. Never present when the sequences are packed.
+/// null. Packed sequences may have masks, which count the packed rows, but no bias.
 struct ScoreTensor {
   void* data = nullptr;
   std::int64_t batch_stride = 0;
@@ -54,17 +54,49 @@ struct HeadValues {
 /// What a mask leaves of a block of scores. Any other byte means kPartial.
 enum class BlockState : std::int8_t { kHidden, kPartial, kFull };
 
-/// One BlockState for each `queries` x `keys` scores. In a partial block the dense mask decides,
-/// and without one all is kept.
+/// One BlockState for each `queries` x `keys` scores. In a partial block its bits decide, or the
+/// dense mask; with neither, all is kept.
 struct BlockMap {
   ScoreTensor states;
   int queries = 1;
   int keys = 1;
+  ScoreTensor slots;  ///< int32: a partial block's index in `bits`, which may be out of range.
+  const std::uint32_t* bits = nullptr;  ///< [stored, queries, ceil(keys / 32)], low bits first.
+  int stored = 0;
 
   [[nodiscard]] FULMEN_HOST_DEVICE BlockState at(int batch, int head, int block_row,
                                                  int block_column) const {
     return static_cast<const BlockState*>(
         states.data)[states.offset(batch, head, block_row, block_column)];
+  }
+
+  /// A bit for each of up to 32 keys from `key` on, for a call that has no dense mask.
+  [[nodiscard]] FULMEN_HOST_DEVICE std::uint32_t kept(int batch, int head, int query, int key,
+                                                      int count) const {
+    const int row = query / queries;
+    int column = key / keys;
+    std::uint32_t found = 0;
+    for (int done = 0, first = key - column * keys; done < count; first = 0, ++column) {
+      const int run = min(count - done, keys - first);
+      const BlockState state = at(batch, head, row, column);
+      std::uint32_t word = state == BlockState::kHidden ? 0 : ~0U;
+      if (bits != nullptr) {
+        // Loaded whatever the state, so that a GPU waits for both at once.
+        const int slot =
+            static_cast<const int*>(slots.data)[slots.offset(batch, head, row, column)];
+        if (state != BlockState::kHidden && state != BlockState::kFull) {
+          const auto line =
+              std::int64_t{clamped(slot, 0, stored - 1)} * queries + query - row * queries;
+          const std::uint32_t* words = bits + line * ((keys + 31) >> 5) + (first >> 5);
+          const int shift = first & 31;
+          word = words[0] >> shift;
+          if (shift + run > 32) word |= words[1] << (32 - shift);
+        }
+      }
+      found |= (word & ~0U >> (32 - run)) << done;
+      done += run;
+    }
+    return found;
   }
 };
 

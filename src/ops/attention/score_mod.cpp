@@ -94,47 +94,75 @@ ScoreModParams shared_score_mod(const Checks& check, const AttentionProblem& pro
   return mod_params;
 }
 
-void check_score_input(const Checks& check, const AttentionProblem& problem, Argument tensor) {
-  if (problem.packed()) {
-    check.bad_value(tensor.name, " came with cu_seqlens; expected batched inputs, [B, S, H, D]");
+void set_bits(const Checks& check, const BlockMask& mask, const Axes<4>& blocks,
+              kernels::BlockMap& map) {
+  if (!mask.slots || !mask.bits) {
+    check.bad_value("the block mask has only one of slots and bits; expected both or neither");
   }
-  check.input(tensor);
+  const Argument slots{"the block mask's slots", *mask.slots};
+  const Argument bits{"the block mask's bits", *mask.bits};
+  for (const Argument& part : {slots, bits}) {
+    check.input(part);
+    check.dtype(part, DType::kInt32);
+  }
+  check.same_shape(slots, {"its states", mask.states});
+  const std::int64_t words = kernels::ceil_div(map.keys, 32);
+  const std::int64_t stored = bits.view.shape[0];
+  check.shape(bits, {stored, map.queries, words}, "[blocks, queries, ceil(keys / 32)]");
+  const auto& strides = bits.view.strides;
+  if ((words > 1 && strides[2] != 1) || (map.queries > 1 && strides[1] != words) ||
+      (stored > 1 && strides[0] != map.queries * words) || stored > kernels::kMaxExtent) {
+    check.bad_value(bits.name,
+                    " has gaps or too many blocks; expected a contiguous tensor of at most ",
+                    kernels::kMaxExtent);
+  }
+  map.slots = score_tensor(check, slots, blocks);
+  map.bits = static_cast<const std::uint32_t*>(data_of(bits.view));
+  map.stored = static_cast<int>(stored);
 }
 
-kernels::BlockMap block_map(const Checks& check, const AttentionProblem& problem,
-                            const BlockMask& mask) {
+kernels::BlockMap block_map(const Checks& check, const BlockMask& mask, const Axes<4>& scores) {
   const Argument states{"the block mask", mask.states};
-  check_score_input(check, problem, states);
+  check.input(states);
   check.dtype(states, DType::kInt8);
   if (std::min(mask.queries, mask.keys) < 1 ||
       std::max(mask.queries, mask.keys) > kernels::kMaxExtent) {
     check.bad_value(states.name, " has blocks of ", mask.queries, " x ", mask.keys,
                     "; expected sizes from 1 to ", kernels::kMaxExtent);
   }
-  const auto queries = static_cast<int>(mask.queries);
-  const auto keys = static_cast<int>(mask.keys);
-  const Axes<4> shape{problem.batch, problem.heads, kernels::ceil_div(problem.q_rows, queries),
-                      kernels::ceil_div(problem.k_rows, keys)};
-  return {score_tensor(check, states, shape, "[B, H, blocks of queries, blocks of keys]"), queries,
-          keys};
+  const Axes<4> blocks{scores[0], scores[1], kernels::ceil_div(scores[2], mask.queries),
+                       kernels::ceil_div(scores[3], mask.keys)};
+  kernels::BlockMap map;
+  map.states = score_tensor(check, states, blocks, "[B, H, blocks of queries, blocks of keys]");
+  map.queries = static_cast<int>(mask.queries);
+  map.keys = static_cast<int>(mask.keys);
+  if (mask.slots || mask.bits) set_bits(check, mask, blocks, map);
+  return map;
 }
 
 void set_bias_and_masks(const Checks& check, const AttentionProblem& problem,
                         const AttentionOptions& options, ScoreModParams& mod_params) {
-  const Axes<4> scores{problem.batch, problem.heads, problem.q_rows, problem.k_rows};
+  const bool packed = problem.packed();
+  const Axes<4> scores{packed ? 1 : problem.batch, problem.heads, problem.q_rows, problem.k_rows};
   if (options.bias) {
     const Argument bias{"bias", *options.bias};
-    check_score_input(check, problem, bias);
+    if (packed) check.bad_value("bias came with cu_seqlens; expected batched inputs, [B, S, H, D]");
+    check.input(bias);
     check.floating(bias);
     mod_params.bias = score_tensor(check, bias, scores);
   }
   if (options.mask) {
     const Argument mask{"mask", *options.mask};
-    check_score_input(check, problem, mask);
+    check.input(mask);
     check.dtype(mask, DType::kBool);
-    mod_params.mask = score_tensor(check, mask, scores);
+    mod_params.mask =
+        score_tensor(check, mask, scores, packed ? "[1, H, T, Tk]" : "[B, H, Sq, Sk]");
   }
-  if (options.block_mask) mod_params.blocks = block_map(check, problem, *options.block_mask);
+  if (!options.block_mask) return;
+  if (options.mask && options.block_mask->bits) {
+    check.bad_value("the block mask has bits and a dense mask; expected one of them");
+  }
+  mod_params.blocks = block_map(check, *options.block_mask, scores);
 }
 
 kernels::DropoutPlan dropout_plan(const Checks& check, const Dropout& dropout) {

@@ -166,17 +166,12 @@ def test_bad_arguments(cpu, fault, path):
     assert_refused(good_arguments(cpu, Case(5, 6)), fault, path)
 
 
-@each(
-    "option",
-    {
-        "mask": {"mask": bools(5, 6)},
-        "bias": {"bias": torch.ones(6)},
-        "blocks": {"mask": BlockMask.from_blocks(bools(1, 1))},
-    },
-)
-def test_masks_do_not_go_with_packed_sequences(cpu, option):
-    with pytest.raises(ValueError, match=r"(mask|bias) came with cu_seqlens"):
-        fulmen.attention(**good_arguments(cpu, Case((2, 3), (4, 2))), **option)
+def test_packed_sequences_have_no_bias_and_no_mask_for_each(cpu):
+    arguments = good_arguments(cpu, Case((2, 3), (4, 2)))
+    with pytest.raises(ValueError, match="bias came with cu_seqlens"):
+        fulmen.attention(**arguments, bias=torch.ones(6))
+    with pytest.raises(ValueError, match=r"mask has shape \[2, 1, 5, 6\].*\[1, H, T, Tk\]"):
+        fulmen.attention(**arguments, mask=bools(2, 1, 5, 6))
 
 
 BAD_HELPERS = {

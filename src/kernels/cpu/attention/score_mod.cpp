@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 
 namespace fulmen::kernels::cpu {
@@ -59,9 +60,10 @@ ScoreMod::ScoreMod(const Isa& isa, const AttentionProblem& problem,
       mod_params_(index < problem.batch ? mod_params : kPlain),
       index_(index),
       first_token_(sequence.q_start),
+      first_key_(sequence.k_start),
       group_size_(problem.heads / problem.kv_heads),
       first_position_(index < problem.batch ? first_position(problem, sequence, index) : 0),
-      has_mask_(mod_params_.mask.present() || mod_params_.blocks.states.present()),
+      has_mask_(mod_params_.has_mask()),
       alters_scores_(has_mask_ || mod_params_.softcap > 0 || mod_params_.bias.present() ||
                      mod_params_.alibi_slopes.present() || !mod_params_.q_scale.is_one() ||
                      !mod_params_.k_scale.is_one()),
@@ -71,31 +73,43 @@ template <typename Visit>
 void ScoreMod::for_each_block(Row row, Range keys, const Visit& visit) const {
   const BlockMap& blocks = mod_params_.blocks;
   if (!blocks.states.present()) return visit(BlockState::kPartial, keys);
-  const int block_row = query_of(row) / blocks.queries;
-  for (int column = keys.begin / blocks.keys; column * blocks.keys < keys.end; ++column) {
+  const bool all_whole = !mod_params_.mask.present() && blocks.bits == nullptr;
+  const int block_row = row.token / blocks.queries;
+  for (int column = (first_key_ + keys.begin) / blocks.keys;; ++column) {
+    const int start = column * blocks.keys - first_key_;
+    if (start >= keys.end) return;
     BlockState state = blocks.at(index_, row.head, block_row, column);
-    if (state != BlockState::kHidden && !mod_params_.mask.present()) state = BlockState::kFull;
-    visit(state, overlap({column * blocks.keys, (column + 1) * blocks.keys}, keys));
+    if (state != BlockState::kHidden && all_whole) state = BlockState::kFull;
+    visit(state, overlap({start, start + blocks.keys}, keys));
   }
 }
 
+Range ScoreMod::kept_in_partial(Row row, Range keys) const {
+  if (mod_params_.mask.present()) {
+    const Elements bytes = mask_row(row, {});
+    return set_keys(static_cast<const std::uint8_t*>(bytes.data), bytes.stride, keys);
+  }
+  Range kept;
+  for (int key = keys.begin; key < keys.end; key += 32) {
+    const std::uint32_t bits = mask_bits(row, key, keys.end);
+    kept = hull(kept, {key + std::countr_zero(bits), key + 32 - std::countl_zero(bits)});
+  }
+  return kept;
+}
+
 Patch ScoreMod::search(const Row* rows, const Range* visible, int count, Range keys) const {
-  const ScoreTensor& mask = mod_params_.mask;
   Patch patch;
   for (int i = 0; i < count; ++i) {
     // Without blocks every row is read, and they lie too far apart to be foreseen.
     if (const int ahead = i + kMaskRowsAhead;
         ahead < count && !mod_params_.blocks.states.present()) {
-      prefetch(elements_at(mask, index_, rows[ahead].head, query_of(rows[ahead]), keys));
+      prefetch(mask_row(rows[ahead], keys));
     }
     const Range seen = overlap(visible[i], keys);
     if (seen.empty()) continue;
     for_each_block(rows[i], seen, [&](BlockState state, Range part) {
       if (state == BlockState::kHidden) return;
-      if (state != BlockState::kFull) {
-        const std::int64_t row = mask.offset(index_, rows[i].head, query_of(rows[i]), 0);
-        part = set_keys(static_cast<const std::uint8_t*>(mask.data) + row, mask.key_stride, part);
-      }
+      if (state != BlockState::kFull) part = kept_in_partial(rows[i], part);
       if (!part.empty()) patch = {hull(patch.rows, {i, i + 1}), hull(patch.keys, part)};
     });
   }
@@ -110,15 +124,23 @@ bool ScoreMod::load_mask(Row row, Range keys, float* to) const {
     any_partial |= state != BlockState::kFull && state != BlockState::kHidden;
   });
   if (all_full) return false;
-  if (any_partial) {
-    load_scores(isa_, elements_at(mod_params_.mask, index_, row.head, query_of(row), keys), to);
+  const bool reads_dense = any_partial && mod_params_.mask.present();
+  if (reads_dense) {
+    load_scores(isa_, mask_row(row, keys), to);
   } else {
     std::fill(to + keys.size(), to + round_up(keys.size(), isa_.lanes), 0.0F);
   }
   for_each_block(row, keys, [&](BlockState state, Range part) {
-    if (state != BlockState::kFull && state != BlockState::kHidden) return;
-    std::fill_n(to + (part.begin - keys.begin), part.size(),
-                state == BlockState::kFull ? 1.0F : 0.0F);
+    float* place = to + (part.begin - keys.begin);
+    if (state == BlockState::kFull || state == BlockState::kHidden) {
+      std::fill_n(place, part.size(), state == BlockState::kFull ? 1.0F : 0.0F);
+    } else if (!reads_dense) {
+      for (int key = part.begin; key < part.end; key += 32) {
+        const std::uint32_t bits = mask_bits(row, key, part.end);
+        for (int i = 0; i < min(part.end - key, 32); ++i)
+          *place++ = static_cast<float>(bits >> i & 1);
+      }
+    }
   });
   return true;
 }

@@ -72,6 +72,17 @@ class ScoreMod {
   /// Calls `visit(state, part)` for each part of the keys that lies in one block.
   template <typename Visit>
   void for_each_block(Row row, Range keys, const Visit& visit) const;
+  /// From the first to the last of `keys` that a partial block keeps.
+  [[nodiscard]] Range kept_in_partial(Row row, Range keys) const;
+  [[nodiscard]] Elements mask_row(Row row, Range keys) const {
+    return elements_at(mod_params_.mask, index_, row.head, row.token,
+                       {first_key_ + keys.begin, first_key_ + keys.end});
+  }
+  /// The block map's bits for up to 32 keys from `key` on, which end at `end`.
+  [[nodiscard]] std::uint32_t mask_bits(Row row, int key, int end) const {
+    return mod_params_.blocks.kept(index_, row.head, row.token, first_key_ + key,
+                                   min(end - key, 32));
+  }
   /// Writes 0 for each hidden key. Returns false instead if the blocks show that there is none.
   bool load_mask(Row row, Range keys, float* to) const;
 
@@ -79,6 +90,7 @@ class ScoreMod {
   const ScoreModParams& mod_params_;
   int index_;
   int first_token_;
+  int first_key_;  ///< Masks count packed rows: `Row::token`, and this plus a key.
   int group_size_;
   std::int64_t first_position_;
   bool has_mask_;

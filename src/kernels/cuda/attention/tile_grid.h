@@ -69,9 +69,10 @@ class TileGrid {
     tile.row = (kKeys ? tiles - 1 - work.tile : work.tile) * cut_.tile.rows;
     tile.result_head = work.head % heads_;
     tile.kv_head = tile.result_head / per_kv_head;
-    tile.steps = kKeys ? steps_up_queries(sequence, tile.row, tile.kv_head, group,
-                                          tile.result_head % per_kv_head, cut_, lists_)
-                       : steps_down_keys(sequence, tile.row, tile.result_head, cut_, lists_);
+    tile.steps =
+        kKeys ? steps_up_queries(sequence, tile.index, tile.row, tile.kv_head, group,
+                                 tile.result_head % per_kv_head, cut_, lists_)
+              : steps_down_keys(sequence, tile.index, tile.row, tile.result_head, cut_, lists_);
     return tile;
   }
 

@@ -47,10 +47,10 @@ struct TileSteps : Step {
 };
 
 /// For a tile of queries. Steps start where dropout's draws do. There may be none.
-FULMEN_HOST_DEVICE TileSteps steps_down_keys(const Sequence& sequence, int row, int head,
+FULMEN_HOST_DEVICE TileSteps steps_down_keys(const Sequence& sequence, int index, int row, int head,
                                              StepCut cut, const StepLists& lists) {
   if (lists.present()) {
-    return TileSteps::of(lists.at(sequence.batch, head, row / cut.tile.rows), head);
+    return TileSteps::of(lists.at(index, head, row / cut.tile.rows), head);
   }
   const Range keys =
       sequence.keys_seen_by_any({max(row, 0), min(row + cut.tile.rows, sequence.q_len)});
@@ -61,13 +61,12 @@ FULMEN_HOST_DEVICE TileSteps steps_down_keys(const Sequence& sequence, int row, 
 }
 
 /// For one split of a tile of keys, whose key/value head serves `group` heads.
-FULMEN_HOST_DEVICE TileSteps steps_up_queries(const Sequence& sequence, int key, int kv_head,
-                                              int group, int split, StepCut cut,
+FULMEN_HOST_DEVICE TileSteps steps_up_queries(const Sequence& sequence, int index, int key,
+                                              int kv_head, int group, int split, StepCut cut,
                                               const StepLists& lists) {
   const int head = kv_head * group;
   if (lists.present()) {
-    return TileSteps::of(
-        lists.at(sequence.batch, kv_head, key / cut.tile.rows * cut.splits + split), head);
+    return TileSteps::of(lists.at(index, kv_head, key / cut.tile.rows * cut.splits + split), head);
   }
   const Range queries =
       sequence.queries_seeing_any({key, min(key + cut.tile.rows, sequence.k_len)});

@@ -8,6 +8,7 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/attention/score_mod/head_terms.cuh"
 #include "kernels/cuda/device/async_copy.cuh"
 #include "kernels/cuda/device/mma.cuh"
 #include "kernels/params/score_mod.h"
@@ -181,25 +182,53 @@ class alignas(16) ScoreWindow {
     __syncwarp();
   }
 
-  /// Overwrites a mask's bytes wherever the block map decides. `states` is the head's plane.
+  /// Writes the bytes of a mask that has only a block map, and perhaps bits.
+  FULMEN_DEVICE void expand(const WindowSource& source, const BlockMap& map,
+                            const HeadState& head) {
+    using Byte = unsigned char;
+    constexpr int kRun = kTransposed ? 16 : 32;
+    // The first round touches every row that it can, so that later ones find their bits in L1.
+#pragma unroll 1
+    for (int item = static_cast<int>(fresh_lane()); item < kQueries<Byte> * kKeys<Byte> / kRun;
+         item += 32) {
+      const int row = item % kQueries<Byte>;
+      const int first = item / kQueries<Byte> * kRun;
+      const int query = clamped(source.query + row, 0, source.q_len - 1);
+      const int key = source.key + first;
+      const std::uint32_t bits = map.kept(head.batch, head.head, head.q_start + query,
+                                          head.k_start + key, min(source.k_len - key, kRun));
+      const auto bytes_of = [bits](int bit) {
+        return (bits >> bit & 15) * 0x00204081U & 0x01010101U;
+      };
+      auto* to = reinterpret_cast<uint4*>(bytes_ + row * kPitch<Byte> + first);
+#pragma unroll
+      for (int bit = 0; bit < kRun; bit += 16) {
+        *to++ = {bytes_of(bit), bytes_of(bit + 4), bytes_of(bit + 8), bytes_of(bit + 12)};
+      }
+    }
+    __syncwarp();
+  }
+
+  /// Overwrites a dense mask's bytes wherever the block map decides.
   FULMEN_DEVICE void overlay(const WindowSource& source, const BlockMap& map,
-                             const BlockState* states, bool has_dense) {
+                             const HeadState& head) {
     using Byte = unsigned char;
     constexpr int kPieces = kTransposed ? 1 : 2;  // Of a row, so that all lanes have work.
     constexpr int kRun = kKeys<Byte> / kPieces;
 #pragma unroll 1
     for (int item = static_cast<int>(fresh_lane()); item < kQueries<Byte> * kPieces; item += 32) {
       const int row = item / kPieces;
-      const int query = clamped(source.query + row, 0, source.q_len - 1);
-      const BlockState* blocks = states + query / map.queries * map.states.query_stride;
+      const int query = head.q_start + clamped(source.query + row, 0, source.q_len - 1);
+      const auto* blocks = static_cast<const BlockState*>(map.states.data) +
+                           map.states.offset(head.batch, head.head, query / map.queries, 0);
       Byte* bytes = const_cast<Byte*>(line<Byte>(source, row));
       int key = source.key + item % kPieces * kRun;
       const int end = min(key + kRun, source.k_len);
 #pragma unroll 1
-      for (int column = key / map.keys; key < end; ++column) {
+      for (int column = (head.k_start + key) / map.keys; key < end; ++column) {
         const BlockState state = blocks[column * map.states.key_stride];
-        const int stop = min((column + 1) * map.keys, end);
-        if (!has_dense || state == BlockState::kHidden || state == BlockState::kFull) {
+        const int stop = min((column + 1) * map.keys - head.k_start, end);
+        if (state == BlockState::kHidden || state == BlockState::kFull) {
 #pragma unroll 4
           for (; key < stop; ++key) bytes[key - source.key] = state != BlockState::kHidden ? 1 : 0;
         }

@@ -39,6 +39,7 @@ struct alignas(16) HeadState {
   float scale = 0;  ///< Of raw products: to scores, or to the argument of the softcap's tanh.
   float q_scale = 1, value_factor = 1, slope = 0;
   AlibiOrigin origin;
+  int q_start = 0, k_start = 0;  ///< Masks count packed rows.
 };
 
 /// Lies in shared memory, one for each warp, whose lanes all call it. The warp has 16 x kColumns
@@ -58,6 +59,8 @@ class HeadTerms {
     terms.scale = problem.scale;
     terms.batch = index, terms.head = head;
     terms.q_len = sequence.q_len, terms.k_len = sequence.k_len;
+    if constexpr (has_loads(kClass))
+      terms.q_start = sequence.q_start, terms.k_start = sequence.k_start;
     if constexpr (kArithmetic) {
       const int kv_head = head / (problem.heads / problem.kv_heads);
       const ResultFactors factors = ResultFactors::of(problem, mod_params, index, kv_head);

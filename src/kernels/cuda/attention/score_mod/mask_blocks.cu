@@ -8,7 +8,6 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kCell = 64;
-constexpr std::size_t kCounterBytes = 256;
 
 /// The distinct cells of a dense mask.
 struct Cells {
@@ -21,9 +20,9 @@ struct Cells {
         rows(mask.query_stride != 0 ? ceil_div(problem.q_rows, kCell) : 1),
         columns(ceil_div(problem.k_rows, kCell)) {
     const std::int64_t plane = std::int64_t{rows} * columns;
-    map = {{memory, batch > 1 ? plane * heads : 0, heads > 1 ? plane : 0, columns, 1},
-           mask.query_stride != 0 ? kCell : kMaxExtent,
-           kCell};
+    map.states = {memory, batch > 1 ? plane * heads : 0, heads > 1 ? plane : 0, columns, 1};
+    map.queries = mask.query_stride != 0 ? kCell : kMaxExtent;
+    map.keys = kCell;
   }
 
   [[nodiscard]] FULMEN_HOST_DEVICE std::int64_t count() const {
@@ -91,6 +90,7 @@ struct ListArguments {
   bool has_dense;
   int group;  ///< The heads in a list.
   int batch, heads, lists;
+  Plan* plan = nullptr;  ///< For packed sequences, whose tiles are its slots.
   StepLists result;
 
   ListArguments(const AttentionProblem& attention, const ScoreModParams& mod_params, StepCut steps)
@@ -104,6 +104,11 @@ struct ListArguments {
     batch = source.batch_stride != 0 || problem.q_offsets.data != nullptr ? problem.batch : 1;
     heads = source.head_stride != 0 ? problem.heads / group : 1;
     lists = ceil_div(along_keys() ? problem.k_rows : problem.q_rows, cut.tile.rows) * cut.splits;
+    if (problem.packed()) {
+      batch = 1;
+      lists = static_cast<int>(most_tiles(problem, cut.tile)) * cut.splits;
+    }
+    result.last_list = lists - 1;
     const int most = group * ceil_div(along_keys() ? problem.q_rows : problem.k_rows, cut.step);
     result.tile_rows = cut.tile.rows;
     result.list_stride = 1 + ceil_div(most, cut.splits);
@@ -132,14 +137,17 @@ FULMEN_DEVICE int states_in(const ListArguments& arguments, int batch, int head,
   for (int row = queries.begin / map.queries; row * map.queries < queries.end; ++row) {
     for (int column = keys.begin / map.keys; column * map.keys < keys.end; ++column) {
       const BlockState state = map.at(batch, head, row, column);
-      found |= state == BlockState::kHidden                         ? kHidden
-               : state == BlockState::kFull || !arguments.has_dense ? kFull
-                                                                    : kPartial;
+      found |= state == BlockState::kHidden ? kHidden
+               : state == BlockState::kFull || (!arguments.has_dense && map.bits == nullptr)
+                   ? kFull
+                   : kPartial;
     }
     if ((found & (found - 1)) != 0) break;
   }
   return found;
 }
+
+FULMEN_DEVICE Range moved(Range range, int by) { return {range.begin + by, range.end + by}; }
 
 /// A warp makes one list at a time, and each lane looks at one step.
 __global__ void __launch_bounds__(32 * kWarps)
@@ -154,8 +162,18 @@ __global__ void __launch_bounds__(32 * kWarps)
     const auto list = static_cast<int>(item % arguments.lists);
     const auto plane = static_cast<int>(item / arguments.lists);
     const int batch = plane / arguments.heads;
-    const Sequence sequence = sequence_at(arguments.problem, batch);
-    const int start = list / cut.splits * cut.tile.rows;
+    Sequence sequence;
+    int number = list / cut.splits;
+    if (Plan* plan = arguments.plan) {
+      if (number >= plan->slots) continue;
+      const PlanSlot& slot = plan->table()[number];
+      sequence = slot.sequence;
+      number -= slot.first_slot;
+      if (item == slot.first_slot * cut.splits) arguments.result.first_lists[slot.index] = list;
+    } else {
+      sequence = sequence_at(arguments.problem, batch);
+    }
+    const int start = number * cut.tile.rows;
     const Range tile{start,
                      min(start + cut.tile.rows, along_keys ? sequence.k_len : sequence.q_len)};
     const Range met =
@@ -176,10 +194,12 @@ __global__ void __launch_bounds__(32 * kWarps)
         const Range own{step.first,
                         min(step.first + cut.step, along_keys ? sequence.q_len : sequence.k_len)};
         found = states_in(arguments, batch, plane % arguments.heads * arguments.group + i / blocks,
-                          along_keys ? own : tile, along_keys ? tile : own);
-        const StepMask mask = found == kFull                              ? StepMask::kNone
-                              : found == kPartial || arguments.summarised ? StepMask::kDense
-                                                                          : StepMask::kBlocks;
+                          moved(along_keys ? own : tile, sequence.q_start),
+                          moved(along_keys ? tile : own, sequence.k_start));
+        const StepMask mask = found == kFull ? StepMask::kNone
+                              : (found == kPartial && arguments.has_dense) || arguments.summarised
+                                  ? StepMask::kDense
+                                  : StepMask::kBlocks;
         step.rest = i / blocks << 2 | static_cast<int>(mask);
       }
       const unsigned kept = __ballot_sync(kWholeWarp, found != kHidden);
@@ -196,23 +216,39 @@ Grid grid_for(std::int64_t items, const Launch& launch) {
           32 * kWarps};
 }
 
+std::size_t plan_room(const AttentionProblem& problem, const ScoreModParams& mod_params, Cut cut) {
+  return may_plan(problem, mod_params) ? round_up<std::size_t>(plan_bytes(problem, cut), 256) : 0;
+}
+
+/// For the counter, and then each packed sequence's first list.
+std::size_t header_bytes(const AttentionProblem& problem) {
+  return round_up<std::size_t>(sizeof(int) * (1 + (problem.packed() ? sequence_count(problem) : 0)),
+                               256);
+}
+
 }  // namespace
 
-std::size_t step_lists_bytes(const AttentionProblem& problem, const ScoreModParams& mod_params,
-                             StepCut cut) {
-  if (!mod_params.has_mask()) return 0;
+std::size_t order_bytes(const AttentionProblem& problem, const ScoreModParams& mod_params,
+                        StepCut cut) {
+  const std::size_t plan = plan_room(problem, mod_params, cut.tile);
+  if (!mod_params.has_mask()) return plan;
   const ListArguments lists(problem, mod_params, cut);
   const std::size_t cells = lists.summarised ? Cells(problem, mod_params.mask, nullptr).count() : 0;
-  return kCounterBytes + lists.bytes() + round_up<std::size_t>(cells, 256);
+  return plan + header_bytes(problem) + lists.bytes() + round_up<std::size_t>(cells, 256);
 }
 
 StepLists make_step_lists(const AttentionProblem& problem, const ScoreModParams& mod_params,
                           StepCut cut, void* memory, const Launch& launch) {
   if (!mod_params.has_mask()) return {};
   ListArguments lists(problem, mod_params, cut);
-  char* entries = static_cast<char*>(memory) + kCounterBytes;
-  lists.result.counter = static_cast<int*>(memory);
+  char* header = static_cast<char*>(memory) + plan_room(problem, mod_params, cut.tile);
+  char* entries = header + header_bytes(problem);
+  lists.result.counter = reinterpret_cast<int*>(header);
   lists.result.entries = reinterpret_cast<MaskStep*>(entries);
+  if (problem.packed()) {
+    lists.plan = static_cast<Plan*>(memory);
+    lists.result.first_lists = lists.result.counter + 1;
+  }
   if (lists.summarised) {
     const ScoreTensor& mask = mod_params.mask;
     const Cells cells(problem, mask, entries + lists.bytes());

@@ -1,7 +1,8 @@
 // Lists, for each tile, the steps that a mask leaves something of, so that kernels skip the rest.
 //
-// A dense mask is first summarised in cells. Tiles and steps start at multiples of their sizes.
-// Steps that causality or a window hides whole are left out too.
+// A dense mask is first summarised in cells. Tiles and steps start at multiples of their sizes,
+// counted from their sequence's start. Steps that causality or a window hides whole are left out
+// too.
 #pragma once
 
 #include <cstddef>
@@ -16,7 +17,7 @@ namespace fulmen::kernels::cuda {
 enum class StepMask : std::uint8_t {
   kNone,
   kDense,   ///< The dense mask alone.
-  kBlocks,  ///< The block map, and in its partial blocks the dense mask.
+  kBlocks,  ///< The block map, and in its partial blocks its bits or the dense mask.
 };
 
 struct alignas(8) MaskStep {
@@ -48,29 +49,34 @@ struct StepLists {
   /// Cleared with the lists, for persistent kernels to deal out their tiles of unequal cost.
   int* counter = nullptr;
   int tile_rows = 1;
+  /// Packed sequences' lists lie in the order of their plan's slots: this is each one's first.
+  int* first_lists = nullptr;
+  int last_list = 0;
 
   [[nodiscard]] FULMEN_HOST_DEVICE bool present() const { return entries != nullptr; }
 
-  /// `head` is a key/value head for tiles of keys. `list` is tile * splits + split.
-  [[nodiscard]] FULMEN_HOST_DEVICE StepList at(int batch, int head, int list) const {
+  /// `index` is the sequence's. `head` is a key/value head for tiles of keys. `list` is
+  /// tile * splits + split.
+  [[nodiscard]] FULMEN_HOST_DEVICE StepList at(int index, int head, int list) const {
+    // Bad offsets may leave the plan's last sequence fewer slots than it has tiles.
+    if (first_lists != nullptr) list = min(first_lists[index] + list, last_list);
     const MaskStep* start =
-        entries + batch * batch_stride + head * head_stride + list * list_stride;
+        entries + index * batch_stride + head * head_stride + list * list_stride;
     return {start + 1, start->first};
   }
 };
 
-/// A multiple of 256; 0 when there is no mask.
-std::size_t step_lists_bytes(const AttentionProblem& problem, const ScoreModParams& mod_params,
-                             StepCut cut);
-
-/// Room for what orders a launch's work: its lists, or else its plan. A multiple of 256.
-inline std::size_t order_bytes(const AttentionProblem& problem, const ScoreModParams& mod_params,
-                               StepCut cut) {
-  return mod_params.has_mask() ? step_lists_bytes(problem, mod_params, cut)
-                               : round_up<std::size_t>(plan_bytes(problem, cut.tile), 256);
+/// Whether a launch that needs a plan for its tiles makes one. Under a mask, only packed ones do.
+inline bool may_plan(const AttentionProblem& problem, const ScoreModParams& mod_params) {
+  return problem.packed() || !mod_params.has_mask();
 }
 
-/// Queues the making of the lists in step_lists_bytes of `memory`, if there is a mask.
+/// Room for what orders a launch's work: its plan, and then its lists. A multiple of 256.
+std::size_t order_bytes(const AttentionProblem& problem, const ScoreModParams& mod_params,
+                        StepCut cut);
+
+/// Queues the making of the lists in order_bytes of `memory`, if there is a mask. For packed
+/// sequences, the making of the plan at its start must be queued already.
 StepLists make_step_lists(const AttentionProblem& problem, const ScoreModParams& mod_params,
                           StepCut cut, void* memory, const Launch& launch);
 

@@ -199,9 +199,15 @@ class ScoreMod : public HeadTerms<kColumns, kTransposed, kClass> {
     recompute_final_probs(scores, lse);
   }
 
+  FULMEN_DEVICE WindowSource mask_source(const ScoreTensor& mask, ScorePlace place) const {
+    WindowSource from = source(mask, 1, place);
+    from.plane += mask.offset(0, 0, terms_.q_start, terms_.k_start);
+    return from;
+  }
+
   FULMEN_DEVICE void fetch_mask(const ScoreModParams& mod_params, ScorePlace place) {
     if (place.mask == StepMask::kNone || !mod_params.mask.present()) return;
-    window_.template fetch<std::uint8_t>(source(mod_params.mask, 1, place));
+    window_.template fetch<std::uint8_t>(mask_source(mod_params.mask, place));
   }
 
   FULMEN_DEVICE void add_bias(const ScoreTensor& bias, Scores& scores, float scale,
@@ -222,14 +228,15 @@ class ScoreMod : public HeadTerms<kColumns, kTransposed, kClass> {
   }
 
   FULMEN_DEVICE void hide(const ScoreModParams& mod_params, Scores& scores, ScorePlace place) {
-    const WindowSource from = source(mod_params.mask, 1, place);
+    const WindowSource from = mask_source(mod_params.mask, place);
     window_.wait();
     const BlockMap& map = mod_params.blocks;
     if (place.mask == StepMask::kBlocks && map.states.present()) {
-      window_.overlay(from, map,
-                      static_cast<const BlockState*>(map.states.data) +
-                          map.states.offset(terms_.batch, terms_.head, 0, 0),
-                      mod_params.mask.present());
+      if (mod_params.mask.present()) {
+        window_.overlay(from, map, terms_);
+      } else {
+        window_.expand(from, map, terms_);
+      }
     }
     window_.template read<std::uint8_t>(
         from, [&](int i, std::uint8_t kept) { scores[i] = kept != 0 ? scores[i] : -kInfinity; });

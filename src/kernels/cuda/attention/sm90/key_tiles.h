@@ -90,8 +90,8 @@ class KeyTiles {
   [[nodiscard]] FULMEN_HOST_DEVICE ModKeyTile score_mod(const KeyTile& plain,
                                                         const cuda::StepLists& lists) const {
     if (plain.steps.left == 0) return {};
-    ModKeyTile tile{plain, cuda::steps_up_queries(plain.sequence, plain.key, plain.kv_head,
-                                                  problem_.heads / problem_.kv_heads,
+    ModKeyTile tile{plain, cuda::steps_up_queries(plain.sequence, plain.index, plain.key,
+                                                  plain.kv_head, problem_.heads / problem_.kv_heads,
                                                   plain.result_head % splits_, cut(), lists)};
     if (tile.steps.left == 0) tile.steps = {{1, make_idle(tile) * rows_.block_rows()}};
     return tile;

@@ -41,17 +41,18 @@ struct KeyWork {
   }
 };
 
-/// Under a mask, tiles are dealt from a counter, head by head, and every worker is a block.
+/// Under a mask every worker is a block, and tiles that aren't packed are dealt from a counter,
+/// head by head.
 struct ModKeyWork : KeyWork {
   using Tile = ModKeyTile;
 
   ScoreModParams mod_params;
   cuda::StepLists lists;
 
-  /// Queues the making of the lists, or else of a plan, in `memory`.
+  /// Queues the making of a plan and lists, as needed, in `memory`.
   ModKeyWork(const KeyTiles& key_tiles, const ScoreModParams& mod, int most_workers, void* memory,
              const cuda::Launch& launch)
-      : KeyWork(key_tiles, most_workers, memory, launch, !mod.has_mask()),
+      : KeyWork(key_tiles, most_workers, memory, launch, cuda::may_plan(key_tiles.problem(), mod)),
         mod_params(mod),
         lists(cuda::make_step_lists(problem(), mod, tiles.cut(), memory, launch)) {}
 

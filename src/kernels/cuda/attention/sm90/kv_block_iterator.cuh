@@ -90,12 +90,13 @@ FULMEN_DEVICE void load_key_blocks(const Work& work, QueryQueue& queue, const CU
     const MapPlace highest = work.block_place(tile);
     MapPlace place = highest.below(-put_off * Tile::kRows);
     const cuda::MaskStep* listed = work.list_of(tile);
+    const int first_row = highest.row - tile.key;
     tiles.empty().arrive();
 
 #pragma unroll 1
     for (; blocks > 0; --blocks, ring.advance(), place = place.below(-Tile::kRows)) {
       if (blocks == put_off) place = highest;
-      if (listed != nullptr) place.row = listed++->first;
+      if (listed != nullptr) place.row = first_row + listed++->first;
       ring.wait_empty();
       ring.full().arrive_expecting(Tile::kBytes);
       if (clustered) {

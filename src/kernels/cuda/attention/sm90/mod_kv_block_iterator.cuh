@@ -28,24 +28,26 @@ struct ArithmeticQueryWork : QueryWork {
   }
 };
 
-/// Under a mask, tiles start at multiples of their height and are dealt from a counter, head by
-/// head. Blocks are never paired.
+/// Under a mask, tiles start at multiples of their height, and those that aren't packed are dealt
+/// from a counter, head by head. Blocks are never paired.
 struct ModQueryWork : QueryWork {
   ScoreModParams mod_params;
   cuda::StepLists lists;
 
-  /// Queues the making of the lists, or else of a plan, in `memory`.
+  /// Queues the making of a plan and lists, as needed, in `memory`.
   ModQueryWork(const AttentionProblem& attention, const ScoreModParams& mod, TileShape shape,
                void* memory, const cuda::Launch& launch)
-      : QueryWork(attention, shape, Pairing::kNone, memory, launch, !mod.has_mask()),
+      : QueryWork(attention, shape, Pairing::kNone, memory, launch, cuda::may_plan(attention, mod)),
         mod_params(mod),
         lists(cuda::make_step_lists(attention, mod, shape.cut(), memory, launch)) {}
 
   FULMEN_HOST_DEVICE int cluster() const { return 1; }
 
   FULMEN_DEVICE QueryTile fetch(int step, TileShape shape) const {
-    QueryTile tile = lists.present() ? dealt(step, shape) : QueryWork::fetch(step, shape);
+    QueryTile tile =
+        lists.present() && plan == nullptr ? dealt(step, shape) : QueryWork::fetch(step, shape);
     if (tile.blocks == 0) return tile;
+    if (lists.present()) tile.row = round_up(tile.row, shape.rows);
     if (!lists.present() && shares_bias(problem, mod_params)) {
       const int number =
           batch_first(tile.index * problem.heads + tile.head, problem.batch, problem.heads);
@@ -53,7 +55,7 @@ struct ModQueryWork : QueryWork {
       tile.head = number % problem.heads;
     }
     const cuda::TileSteps steps =
-        cuda::steps_down_keys(tile.sequence, tile.row, tile.head, shape.cut(), lists);
+        cuda::steps_down_keys(tile.sequence, tile.index, tile.row, tile.head, shape.cut(), lists);
     tile.key = steps.left > 0 ? steps.first : tile.sequence.k_len;
     tile.blocks = max(steps.left, 1);
     return tile;
