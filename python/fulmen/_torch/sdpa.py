@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fulmen._torch.attention import attention
+from fulmen._torch.context_parallel import current_sharding, is_dtensor, sharded_attention
 from fulmen._torch.options import refuse, require_tensors
 
 _OPERATION = "scaled_dot_product_attention"
@@ -40,6 +41,11 @@ def scaled_dot_product_attention(
         [..., H, Sq, Dv]. A row that sees no key is 0.
     """
     _check_arguments(query, key, value, attn_mask, is_causal, enable_gqa)
+    if (sharding := current_sharding(query)) is not None:
+        if attn_mask is not None:
+            raise ValueError(f"{_OPERATION}: attn_mask came in context_parallel; expected None")
+        tensors = (query, key, value)
+        return sharded_attention(_OPERATION, sharding, tensors, is_causal, scale, dropout_p)
     q_offset = 0 if is_causal else None
     if attn_mask is not None and _is_causal_bias(attn_mask):
         q_offset = _offset_of_causal_bias(attn_mask, query.shape[-2], key.shape[-2])
@@ -170,5 +176,6 @@ def _with_one_batch_axis(mask: Tensor, scores: tuple[int, ...], rank: int) -> Te
 
 
 def _heads_can_join_the_batch(q: Tensor, k: Tensor, v: Tensor) -> bool:
-    same_heads = q.shape[-3] == k.shape[-3]
-    return same_heads and q.is_contiguous() and k.is_contiguous() and v.is_contiguous()
+    if q.shape[-3] != k.shape[-3] or is_dtensor(q):  # Its heads may be sharded.
+        return False
+    return q.is_contiguous() and k.is_contiguous() and v.is_contiguous()
