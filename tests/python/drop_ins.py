@@ -27,5 +27,9 @@ def kernel_calls(name="attention"):
         yield function.call_args_list
 
 
-def storages(tensors):
-    return [x.untyped_storage().data_ptr() for x in tensors]
+def assert_not_copied(call, tensors, names="qkv"):
+    """The kernel got the memory of these tensors, under these names."""
+    __tracebackhide__ = True
+    for name, tensor in zip(names, tensors, strict=True):
+        given = call.args[0][name]
+        assert given.untyped_storage().data_ptr() == tensor.untyped_storage().data_ptr(), name

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from accuracy import Expected, assert_equal, assert_rounded
-from drop_ins import check_against, kernel_calls, storages
+from drop_ins import assert_not_copied, check_against, kernel_calls
 from torch.nn import attention as torch_attention
 
 import fulmen
@@ -102,7 +102,7 @@ def test_inputs_are_not_copied_and_the_result_is_laid_out_as_they_are(target):
     for inputs in (target.randn(3, 2, 4, 9, 32), target.randn(3, 2, 9, 4, 32).transpose(2, 3)):
         with kernel_calls() as calls:
             out = sdpa(*inputs)
-        assert storages(calls[0].args[:3]) == storages(inputs)
+        assert_not_copied(calls[0], inputs)
         assert out.stride() == inputs[0].stride()
 
 

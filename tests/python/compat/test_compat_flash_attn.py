@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from accuracy import Expected, assert_all, assert_equal, assert_rounded
-from drop_ins import check_against, kernel_calls, storages
+from drop_ins import assert_not_copied, check_against, kernel_calls
 
 from fulmen.compat import flash_attn as fa
 from fulmen.compat.flash_attn import bert_padding
@@ -82,6 +82,57 @@ def test_every_function_passes_its_options_on(target):
     check_all_six(target, (0.0, 0.3, True, (5, -1)), {"scale": 0.3, "window": (5, 0)})
 
 
+def test_numbers_may_be_tensors(target):
+    numbers = {"softmax_scale": torch.tensor(0.25), "window_size": tuple(target.ints([4, -1]))}
+    options = {"scale": 0.25, "window": (4, None)}
+    check_against(
+        options, lambda *x: fa.flash_attn_func(*x, **numbers), *target.randn(3, 1, 9, 2, 32)
+    )
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_the_passes_give_what_autograd_does(target, packed):
+    q, dout = target.randn(2, 2, 9, 4, 32)
+    k, v = target.randn(2, 2, 5, 2, 32)  # So that some rows see no key.
+    kind, lengths = "", ()
+    if packed:
+        q, dout, k, v = (x.flatten(0, 1) for x in (q, dout, k, v))
+        kind, lengths = "_varlen", (target.ints([0, 7, 18]), target.ints([0, 4, 10]), 11, 6)
+    forward, backward = (
+        getattr(fa.flash_attn_interface, f"_wrapped_flash_attn{kind}_{way}")
+        for way in ("forward", "backward")
+    )
+    options = (*lengths, 0.25, 0.3, True, 3, -1, 2.0, None)
+    torch.manual_seed(1)
+    out, lse, _, rng_state = forward(q, k, v, *options, False)
+    gradients = [torch.empty_like(x) for x in (q, k, v)]
+    sums = backward(dout, q, k, v, out, lse, *gradients, *options, True, rng_state)
+    assert_rounded("softmax_d", sums, (dout.double() * out).sum(-1).mT)
+
+    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+    torch.manual_seed(1)
+    whole = getattr(fa, f"flash_attn{kind}_func")
+    expected = whole(*leaves, *lengths, 0.25, 0.3, True, (3, -1), 2.0, None, True)
+    assert_equal("out", out, expected)
+    for ours, theirs in zip(gradients, torch.autograd.grad(expected, leaves, dout), strict=True):
+        assert_equal("gradient", ours, theirs)
+    with pytest.raises(ValueError, match="without the forward pass's rng_state"):
+        backward(dout, q, k, v, out, lse, *gradients, *options, True)
+
+
+def test_the_varlen_pass_uses_only_some_keys(target):
+    q, (k, v) = target.randn(6, 2, 32), target.randn(2, 16, 2, 32)
+    slopes = torch.rand(2, 2, device=target.device)
+    inputs = (q, k, v, target.ints([0, 2, 6]), target.ints([0, 8, 16]), 4, 8, 0.0, None, True)
+    bounds = {"leftpad_k": target.ints([1, 2]), "seqused_k": target.ints([5, 8])}
+    forward = fa.flash_attn_interface._flash_attn_varlen_forward
+    out, lse, *_ = forward(*inputs, alibi_slopes=slopes, **bounds)
+    used = [1, 2, 3, 4, *range(10, 16)]
+    starts = {"cu_seqlens_q": inputs[3], "cu_seqlens_k": target.ints([0, 4, 10])}
+    expected = Expected(q, k[used], v[used], causal=True, alibi_slopes=slopes, **starts)
+    expected.check(out=out, lse=lse)
+
+
 def test_softcap_and_alibi(target):
     slopes = target.randn(3, 2, dtype=torch.float32).abs()
     tail = (0.0, None, False, (-1, -1), 1.5, slopes)
@@ -129,7 +180,7 @@ def test_a_packed_qkv_is_not_copied(target):
     qkv = target.randn(2, 9, 3, 2, 32)
     with kernel_calls() as calls:
         fa.flash_attn_qkvpacked_func(qkv)
-    assert storages(calls[0].args[:3]) == storages([qkv] * 3)
+    assert_not_copied(calls[0], [qkv] * 3)
 
 
 def test_compiles_to_one_graph(target, fresh_compiler):

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from accuracy import Expected, assert_all, assert_equal
-from drop_ins import kernel_calls, storages
+from drop_ins import assert_not_copied, kernel_calls
 
 from fulmen.compat.flash_attn import flash_attn_with_kvcache
 
@@ -47,7 +47,7 @@ def test_a_dense_cache_is_written_and_read_in_place(target, layout, padding):
             window_size=(7, 0),
             return_softmax_lse=True,
         )
-    assert storages(calls[0].args[1][:2]) == storages(caches)
+    assert_not_copied(calls[0], caches, ("k_pages", "v_pages"))
     assert_equal("caches", caches.nan_to_num(7), expected.nan_to_num(7))
     assert lengths.tolist() == before
     sequences = [expected[:, rows[b], first[b] : before[b] + 3] for b in range(2)]

@@ -11,9 +11,10 @@ from accuracy import assert_equal, assert_rounded
 from drop_ins import check_against
 
 from fulmen import compat
+from fulmen.compat import _install
 from fulmen.compat import cuda_llm_ops as ops
 
-NAMES = ("flash_attn", "flash_attn.flash_attn_interface", "flash_attn.bert_padding", "cuda_llm_ops")
+PACKAGES = ("flash_attn", "flash_attn_3", "flash_attn_interface", "cuda_llm_ops")
 
 
 @pytest.mark.parametrize(
@@ -50,11 +51,13 @@ def test_errors():
 @pytest.fixture
 def undo_install(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    for name in NAMES:
-        monkeypatch.delitem(sys.modules, name, raising=False)
+    monkeypatch.setattr(compat.flash_attn, "__path__", list(compat.flash_attn.__path__))
     yield
-    for name in NAMES:
-        sys.modules.pop(name, None)
+    for name in list(sys.modules):
+        if name.partition(".")[0] in PACKAGES:
+            del sys.modules[name]
+    monkeypatch.undo()
+    _install._remind_transformers()
 
 
 def test_install(undo_install):
@@ -72,7 +75,49 @@ def test_install(undo_install):
     assert importlib.metadata.version("flash-attn") == flash_attn.__version__
     assert importlib.metadata.version("pytest") == pytest.__version__
     with pytest.raises(ModuleNotFoundError):
-        importlib.import_module("flash_attn.layers")
+        importlib.import_module("flash_attn.modules")
+    import flash_attn_interface
+    from flash_attn.layers.rotary import apply_rotary
+    from flash_attn.ops.triton import rotary
+
+    assert flash_attn_interface is compat.flash_attn_3.flash_attn_interface
+    assert apply_rotary is rotary.apply_rotary
+    assert importlib.metadata.version("flash-attn-3").startswith("3.")
+
+
+def test_bert_padding_has_einops_functions():
+    einops = pytest.importorskip("einops")
+    from fulmen.compat.flash_attn.bert_padding import rearrange
+
+    assert rearrange is einops.rearrange
+
+
+def test_the_originals_other_modules_stay_reachable(undo_install, tmp_path, monkeypatch):
+    files = {
+        "__init__.py": "import flash_attn_2_cuda",
+        "losses/__init__.py": "",
+        "losses/entropy.py": "from flash_attn.ops.triton.entropy import rotary",
+        "ops/triton/entropy.py": "from flash_attn.ops.triton import rotary",
+        "ops/triton/rotary.py": "import a_missing_triton",
+    }
+    for name, text in files.items():
+        path = tmp_path / "flash_attn" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    compat.install()
+    from flash_attn.losses.entropy import rotary
+
+    assert rotary.__name__ == "fulmen.compat.flash_attn.ops.triton.rotary"
+
+
+def test_transformers_finds_it_after_having_looked(undo_install):
+    from transformers.utils import is_flash_attn_greater_or_equal as has_flash_attn
+
+    if has_flash_attn("2.0"):
+        pytest.skip("flash_attn is installed")
+    compat.install()
+    assert has_flash_attn("2.8")
 
 
 def test_install_refuses_to_replace_a_module_in_use(undo_install):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fulmen._torch.attention import attention
+from fulmen.compat.flash_attn._conventions import places
 
 _BLOCK = 128
 
@@ -16,8 +17,8 @@ def signed_weights(q: Tensor, k: Tensor, q_len: int, k_len: int, options: dict[s
 
     Attention returns its weights when the values are one-hot, here for a block of keys at a time.
     """
-    q_sequence, q_position = _places(q, options.get("cu_seqlens_q"))
-    _, k_position = _places(k, options.get("cu_seqlens_k"))
+    q_sequence, q_position = places(q, options.get("cu_seqlens_q"))
+    _, k_position = places(k, options.get("cu_seqlens_k"))
     batch = len(q) if q.dim() == 4 else len(options["cu_seqlens_q"]) - 1
     rows, columns = (-(-int(length) // _BLOCK) * _BLOCK for length in (q_len, k_len))
     # One more sequence takes the packed rows that belong to none.
@@ -33,12 +34,3 @@ def signed_weights(q: Tensor, k: Tensor, q_len: int, k_len: int, options: dict[s
         signed = torch.where(kept, weights, -weights)
         result[q_sequence, q_position.clamp(0, rows), :, first : first + _BLOCK] = signed
     return result[:batch, :rows].transpose(1, 2)
-
-
-def _places(x: Tensor, starts: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Each row's sequence, and its position there."""
-    entries = torch.arange(len(x), device=x.device)
-    if starts is None:
-        return entries[:, None], torch.arange(x.shape[1], device=x.device)[None]
-    sequence = torch.bucketize(entries, starts, right=True) - 1
-    return sequence, entries - starts[sequence]

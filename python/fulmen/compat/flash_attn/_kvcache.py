@@ -9,7 +9,8 @@ from torch import Tensor
 from fulmen._torch.options import refuse, require_tensors
 from fulmen._torch.paged import append_kv, paged_attention
 from fulmen._torch.row_pool import RowPool, row_pool
-from fulmen.compat.flash_attn._conventions import flash_lse, score_options
+from fulmen.compat.flash_attn._conventions import flash_lse, require_rank, score_options
+from fulmen.compat.flash_attn.ops.triton.rotary import rotate
 
 _OPERATION = "flash_attn_with_kvcache"
 
@@ -82,10 +83,7 @@ def _check_tensors(
     tensors = {"q": q, "k_cache": k_cache, "v_cache": v_cache}
     if k is not None and v is not None:
         tensors |= {"k": k, "v": v}
-    require_tensors(_OPERATION, **tensors)
-    for name, tensor in tensors.items():
-        if tensor.dim() != 4:
-            raise ValueError(f"{_OPERATION}: {name} is {list(tensor.shape)}; expected rank 4")
+    require_rank(_OPERATION, 4, **tensors)
     if k_cache.shape[:3] != v_cache.shape[:3]:
         raise ValueError(
             f"{_OPERATION}: v_cache is {list(v_cache.shape)}; expected k_cache's "
@@ -146,20 +144,7 @@ def _append(
         return q
     steps = torch.arange(q_len if advancing else 1, device=q.device)
     positions = (cache[3] - new_len)[:, None] + steps
-    return _rotate(q, cos[positions][:, :, None], sin[positions][:, :, None], interleaved)
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
-    half = cos.shape[-1]
-    if interleaved:
-        firsts, seconds = slice(0, 2 * half, 2), slice(1, 2 * half, 2)
-    else:
-        firsts, seconds = slice(0, half), slice(half, 2 * half)
-    a, b = x[..., firsts].float(), x[..., seconds].float()
-    rotated = x.clone()
-    rotated[..., firsts] = a * cos - b * sin
-    rotated[..., seconds] = a * sin + b * cos
-    return rotated
+    return rotate(q, cos[positions][:, :, None], sin[positions][:, :, None], interleaved)
 
 
 def _without_left_padding(

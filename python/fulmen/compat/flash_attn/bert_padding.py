@@ -1,5 +1,7 @@
 """flash_attn's helpers between padded batches, [B, S, ...], and packed rows, [T, ...]."""
 
+import importlib
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,6 +14,13 @@ __all__ = [
     "unpad_input",
     "unpad_input_for_concatenated_sequences",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Callers take einops' functions from here too, as the original imports them."""
+    if name not in ("rearrange", "repeat"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("einops"), name)
 
 
 def index_first_axis(input: Tensor, indices: Tensor) -> Tensor:

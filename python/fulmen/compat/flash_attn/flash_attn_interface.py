@@ -9,12 +9,17 @@ from typing import Any
 
 from torch import Tensor
 
-from fulmen._torch.attention import attention, dropout_seed_on
-from fulmen._torch.options import require_tensors
-from fulmen._torch.paged import paged_attention
-from fulmen.compat.flash_attn._conventions import flash_lse, score_options
-from fulmen.compat.flash_attn._dropped import signed_weights
+from fulmen._torch.attention import attention
+from fulmen.compat.flash_attn._conventions import packing, require_rank, score_options, unpack
 from fulmen.compat.flash_attn._kvcache import flash_attn_with_kvcache
+from fulmen.compat.flash_attn._passes import (
+    _flash_attn_backward,
+    _flash_attn_forward,
+    _flash_attn_varlen_backward,
+    _flash_attn_varlen_forward,
+    forward,
+    paged_forward,
+)
 
 __all__ = [
     "flash_attn_func",
@@ -25,6 +30,11 @@ __all__ = [
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
 ]
+
+_wrapped_flash_attn_forward = _flash_attn_forward
+_wrapped_flash_attn_backward = _flash_attn_backward
+_wrapped_flash_attn_varlen_forward = _flash_attn_varlen_forward
+_wrapped_flash_attn_varlen_backward = _flash_attn_varlen_backward
 
 Result = Tensor | tuple[Tensor, Tensor, Tensor]
 
@@ -44,7 +54,7 @@ def flash_attn_func(
 ) -> Result:
     """q is [B, Sq, H, D]; k and v are [B, Sk, Hk, D]."""
     operation = "flash_attn_func"
-    _require_rank(operation, 4, q=q, k=k, v=v)
+    require_rank(operation, 4, q=q, k=k, v=v)
     lengths = (q.shape[1], k.shape[1])
     options = score_options(
         operation, lengths[1], softmax_scale, causal, window_size, softcap, alibi_slopes
@@ -64,7 +74,7 @@ def flash_attn_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Result:
     """qkv is [B, S, 3, H, D]."""
-    q, k, v = _unpack("flash_attn_qkvpacked_func", "qkv", qkv, rank=5)
+    q, k, v = unpack("flash_attn_qkvpacked_func", "qkv", qkv, rank=5)
     scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
     return flash_attn_func(q, k, v, dropout_p, *scores, deterministic, return_attn_probs)
 
@@ -82,7 +92,7 @@ def flash_attn_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Result:
     """q is [B, Sq, H, D]; kv is [B, Sk, 2, Hk, D]."""
-    k, v = _unpack("flash_attn_kvpacked_func", "kv", kv, rank=5)
+    k, v = unpack("flash_attn_kvpacked_func", "kv", kv, rank=5)
     scores = (softmax_scale, causal, window_size, softcap, alibi_slopes)
     return flash_attn_func(q, k, v, dropout_p, *scores, deterministic, return_attn_probs)
 
@@ -107,22 +117,19 @@ def flash_attn_varlen_func(
 ) -> Result:
     """q is [Tq, H, D]; k and v are [Tk, Hk, D], or [pages, page_size, Hk, D] with a block_table."""
     operation = "flash_attn_varlen_func"
-    _require_rank(operation, 3, q=q)
-    _require_rank(operation, 3 if block_table is None else 4, k=k, v=v)
-    _require_rank(operation, 1, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    require_rank(operation, 3, q=q)
+    require_rank(operation, 3 if block_table is None else 4, k=k, v=v)
+    require_rank(operation, 1, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
     options = score_options(
         operation, max_seqlen_k, softmax_scale, causal, window_size, softcap, alibi_slopes
     )
-    options["cu_seqlens_q"] = cu_seqlens_q
     if block_table is None:
-        options["cu_seqlens_k"] = cu_seqlens_k
+        options = packing(options, cu_seqlens_q, cu_seqlens_k)
         lengths = (max_seqlen_q, max_seqlen_k)
         return _attend(q, k, v, lengths, options, dropout_p, deterministic, return_attn_probs)
-    if dropout_p != 0:
-        raise ValueError(f"{operation}: dropout_p is {dropout_p}; expected 0 with a block_table")
     cache = (k, v, block_table, cu_seqlens_k.diff())
-    out, lse = paged_attention(q, *cache, return_lse=True, **options)
-    return (out, flash_lse(lse), q.new_empty(0)) if return_attn_probs else out
+    out, lse = paged_forward(operation, q, cache, cu_seqlens_q, options, dropout_p)
+    return (out, lse, q.new_empty(0)) if return_attn_probs else out
 
 
 def flash_attn_varlen_qkvpacked_func(
@@ -139,7 +146,7 @@ def flash_attn_varlen_qkvpacked_func(
     return_attn_probs: bool = False,
 ) -> Result:
     """qkv is [T, 3, H, D]."""
-    q, k, v = _unpack("flash_attn_varlen_qkvpacked_func", "qkv", qkv, rank=4)
+    q, k, v = unpack("flash_attn_varlen_qkvpacked_func", "qkv", qkv, rank=4)
     inputs = (q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen)
     tail = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     return flash_attn_varlen_func(*inputs, *tail, return_attn_probs)
@@ -162,7 +169,7 @@ def flash_attn_varlen_kvpacked_func(
     return_attn_probs: bool = False,
 ) -> Result:
     """q is [Tq, H, D]; kv is [Tk, 2, Hk, D]."""
-    k, v = _unpack("flash_attn_varlen_kvpacked_func", "kv", kv, rank=4)
+    k, v = unpack("flash_attn_varlen_kvpacked_func", "kv", kv, rank=4)
     inputs = (q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
     tail = (dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic)
     return flash_attn_varlen_func(*inputs, *tail, return_attn_probs)
@@ -178,29 +185,8 @@ def _attend(
     deterministic: bool,
     return_attn_probs: bool,
 ) -> Result:
-    options |= {"dropout": dropout_p, "deterministic": bool(deterministic)}
-    if not return_attn_probs:
-        out: Tensor = attention(q, k, v, **options)
-        return out
-    if dropout_p != 0:
-        options["dropout_seed"] = dropout_seed_on(q.device)
-    out, lse = attention(q, k, v, return_lse=True, **options)
-    weights = signed_weights(q, k, *longest, options) if dropout_p != 0 else q.new_empty(0)
-    return out, flash_lse(lse), weights
-
-
-def _require_rank(operation: str, rank: int, **tensors: Tensor) -> None:
-    require_tensors(operation, **tensors)
-    for name, tensor in tensors.items():
-        if tensor.dim() != rank:
-            raise ValueError(f"{operation}: {name} is {list(tensor.shape)}; expected rank {rank}")
-
-
-def _unpack(operation: str, name: str, packed: Tensor, rank: int) -> tuple[Tensor, ...]:
-    """A view for each letter of the name."""
-    _require_rank(operation, rank, **{name: packed})
-    if packed.shape[-3] != len(name):
-        raise ValueError(
-            f"{operation}: {name} is {list(packed.shape)}; expected [..., {len(name)}, heads, D]"
-        )
-    return packed.unbind(-3)
+    options["deterministic"] = bool(deterministic)
+    if return_attn_probs:
+        return forward(q, k, v, longest, options, dropout_p, return_softmax=True)[:3]
+    out: Tensor = attention(q, k, v, dropout=dropout_p, **options)
+    return out
