@@ -8,12 +8,14 @@ if [int(part) for part in transformers.__version__.split(".")[:2]] < [5, 17]:
         f"fulmen.transformers: transformers is {transformers.__version__}; expected 5.17 or later"
     )
 
-from fulmen.transformers._forward import attention_forward
-from fulmen.transformers._masking import make_mask
-from fulmen.transformers._patch import NAME, patch
+from fulmen.transformers._forward import NAME, attention_forward
+from fulmen.transformers._mask import make_mask
+from fulmen.transformers._models import watch_models
+from fulmen.transformers._patch import patch
 
 __all__ = ["patch"]
 
 transformers.AttentionInterface.register(NAME, attention_forward)
 # For a name without a mask function, transformers drops the padding mask.
 transformers.AttentionMaskInterface.register(NAME, make_mask)
+watch_models()

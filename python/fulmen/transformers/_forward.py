@@ -5,13 +5,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen.transformers._mask import Mask
-from fulmen.transformers._plans import Dense, Plain, Window, attend
+from fulmen._torch.attention import attention
+from fulmen._torch.context_parallel import Sharding, current_sharding, sharded_attention
+from fulmen.transformers._mask import Mask, Rule
+from fulmen.transformers._packing import sequences_by_offset
+from fulmen.transformers._predicate import Window
 
-_OPERATION = 'attn_implementation="fulmen"'
+NAME = "fulmen"
+OPERATION = f'attn_implementation="{NAME}"'
+
+OWN_POSITIONS = "fulmen_own_positions"
+"""A keyword that says that the model has made its position_ids itself, so they pack nothing."""
 
 # Layers pass on every keyword that the model was given, so only those known to matter are refused.
-_UNSUPPORTED = ("head_mask", "indices", "block_indices", "block_table")
+_UNSUPPORTED = ("head_mask", "block_table")
 
 
 def attention_forward(
@@ -30,90 +37,159 @@ def attention_forward(
     when there is none.
     """
     if others.get("output_attentions"):
-        raise ValueError(f'{_OPERATION} stores no weights for output_attentions; choose "eager"')
+        raise ValueError(f'{OPERATION} stores no weights for output_attentions; choose "eager"')
     for name in _UNSUPPORTED:
         if others.get(name) is not None:
-            raise ValueError(f'{_OPERATION} does not support {name}; choose "eager"')
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+            raise ValueError(f'{OPERATION} does not support {name}; choose "eager"')
+    mask = attention_mask
+    if isinstance(mask, Mask) and mask.tensor is not None:
+        mask = mask.tensor
     options = {
-        "scale": scaling,
-        "dropout": dropout,
         "softcap": others.get("softcap"),
         "sinks": others.get("s_aux", others.get("sinks")),
         "bias": others.get("position_bias"),
-        "deterministic": bool(others.get("deterministic")),
+        "mask": _selected_keys(module, query, key, mask, others),
     }
-    if isinstance(attention_mask, Tensor):
-        return _with_tensor(q, k, v, attention_mask, options), None
-    if attention_mask is not None and not isinstance(attention_mask, Mask):
-        came = type(attention_mask).__name__
-        raise TypeError(f"{_OPERATION}: attention_mask has type {came}; expected a tensor")
-
     offsets = (others.get("cu_seq_lens_q"), others.get("cu_seq_lens_k"))
+    if isinstance(mask, Tensor):
+        rule, offsets = _rule_of_tensor(mask, options), (None, None)
+    elif isinstance(mask, Mask):
+        _check_shape(mask, query, key)
+        rule = mask.rule
+    elif mask is None:
+        rule = Rule(_layers_window(module, others))
+    else:
+        came = type(mask).__name__
+        raise TypeError(f"{OPERATION}: attention_mask has type {came}; expected a tensor")
+
+    if (sharding := current_sharding(query)) is not None:
+        extras = (*options.values(), *offsets)
+        return _sharded(sharding, (query, key, value), rule, extras, scaling, dropout), None
+    options |= {"scale": scaling, "dropout": dropout}
+    options["deterministic"] = bool(others.get("deterministic"))
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if q.shape[0] == 1:  # Learned queries serve the whole batch.
+        q = q.expand(k.shape[0], -1, -1, -1)
+
+    if offsets[0] is None and offsets[1] is None:
+        if isinstance(mask, Mask) and not others.get(OWN_POSITIONS):
+            mask = mask.for_positions(others.get("position_ids"))
+            rule = mask.rule
+        elif rule.window[1] == 0 and rule.cu_seqlens is None and rule.sequences is not None:
+            # Under a compiler transformers can't look, and takes any positions for packed ones.
+            rule, mask = rule._replace(sequences=None), None
+        offsets = (rule.cu_seqlens, rule.cu_seqlens)
     if offsets[0] is not None or offsets[1] is not None:
-        window = _window_beside_offsets(attention_mask) or _layers_window(module, others)
-        return _with_offsets(q, k, v, offsets, options | {"window": window}), None
-    if attention_mask is None:
-        return Plain(_layers_window(module, others), None).run(q, k, v, options), None
-    mask = attention_mask.for_positions(others.get("position_ids"))
-    return _with_mask(q, k, v, mask, options), None
+        if rule.visible is None and options["mask"] is None and options["bias"] is None:
+            return _packed(q, k, v, rule.window, offsets, options), None
+        rule, mask = rule._replace(sequences=_sequences_of(offsets, q, k)), None
+    visible = (
+        mask.once("visible", rule.kernel_mask) if isinstance(mask, Mask) else rule.kernel_mask()
+    )
+    if visible is not None:
+        options["mask"] = visible if options["mask"] is None else visible & options["mask"]
+    return _attend(q, k, v, rule.window, q_offset=rule.offset, **options), None
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, window: Window, **options: Any) -> Tensor:
+    """`attention`, with a right bound of 0 given as `causal`."""
+    causal = window[1] == 0
+    window = (window[0], None) if causal else window
+    out: Tensor = attention(q, k, v, causal=causal, window=window, **options)
+    return out
 
 
 def _layers_window(module: torch.nn.Module, others: dict[str, Any]) -> Window:
     causal, size = others.get("is_causal"), others.get("sliding_window")
     if causal is None:
-        causal = getattr(module, "is_causal", True)
+        causal = getattr(module, "is_causal", False)
     left, right = (None, None)
     if size is not None:
         left, right = (size - 1, size - 1) if isinstance(size, int) else size
     return left, 0 if causal else right
 
 
-def _with_mask(q: Tensor, k: Tensor, v: Tensor, mask: Mask, options: dict[str, Any]) -> Tensor:
-    plan, rule = mask.plan, mask.rule
-    if isinstance(plan, Plain):
-        return plan.run(q, k, v, options)
-    if (*q.shape[:2], k.shape[1]) != (rule.batch, rule.q_len, rule.k_len):
-        raise ValueError(
-            f"{_OPERATION}: attention_mask is for {rule.batch} rows of {rule.k_len} keys and "
-            f"{rule.q_len} queries; expected {len(q)} of {k.shape[1]} and {q.shape[1]}"
-        )
-    if options["bias"] is not None and not isinstance(plan, Dense):
-        plan = Dense(rule.dense())  # Packed tensors take no bias.
-    return plan.run(q, k, v, options)
-
-
-def _with_tensor(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, options: dict[str, Any]) -> Tensor:
-    if mask.dim() != 4:
+def _rule_of_tensor(mask: Tensor, options: dict[str, Any]) -> Rule:
+    """Adds a mask of floats to the options' bias."""
+    if mask.dim() < 3:  # It could as well be [B, Sk] as [Sq, Sk].
         shape = list(mask.shape)
-        raise ValueError(f"{_OPERATION}: a layer's attention_mask is {shape}; expected rank 4")
+        raise ValueError(f"{OPERATION}: a layer's attention_mask is {shape}; expected rank 4")
     if mask.dtype == torch.bool:
-        return Dense(mask).run(q, k, v, options)
+        return Rule(visible=mask)
     if not mask.is_floating_point():
-        raise TypeError(f"{_OPERATION}: attention_mask is {mask.dtype}; expected bools or floats")
-    bias = mask if options["bias"] is None else mask + options["bias"]
-    options = options | {"bias": bias}
-    return attend(q, k, v, **options)
+        raise TypeError(f"{OPERATION}: attention_mask is {mask.dtype}; expected bools or floats")
+    options["bias"] = mask if options["bias"] is None else mask + options["bias"]
+    return Rule()
 
 
-def _window_beside_offsets(mask: Mask | None) -> Window | None:
-    if mask is None:
-        return None
-    if mask.opaque or (mask.rule.real is not None and not isinstance(mask.plan, Plain)):
+def _check_shape(mask: Mask, query: Tensor, key: Tensor) -> None:
+    lengths = (query.shape[2], key.shape[2])
+    if mask.rule.window != (None, None) and mask.shape[2:] != lengths:
         raise ValueError(
-            f"{_OPERATION}: cu_seq_lens_q came with padding or a custom mask; expected only one"
+            f"{OPERATION}: attention_mask is for {mask.shape[2]} queries and {mask.shape[3]} keys; "
+            f"expected {lengths[0]} and {lengths[1]}"
         )
-    return mask.rule.window
 
 
-def _with_offsets(
+def _selected_keys(
+    module: Any, query: Tensor, key: Tensor, mask: object, others: dict[str, Any]
+) -> Tensor | None:
+    """The keys that a sparse layer's indexer has chosen for each query, as a boolean mask."""
+    indices, size, length = others.get("indices"), 1, key.shape[2]
+    if others.get("block_indices") is not None:
+        indices, size = others["block_indices"], module.indexer.block_size
+    if indices is None:
+        return None
+    if mask is None:
+        raise ValueError(f'{OPERATION}: sparse indices came without a mask; choose "sdpa"')
+    indices = indices[:, None] if indices.dim() == 3 else indices
+    blocks = (length + size - 1) // size
+    # A spare column takes the entries that choose nothing.
+    places = indices.long().masked_fill((indices < 0) | (indices >= blocks), blocks)
+    chosen: Tensor = places.new_zeros(*places.shape[:-1], blocks + 1, dtype=torch.bool)
+    chosen = chosen.scatter(-1, places, True).repeat_interleave(size, -1)[..., :length]
+    groups = chosen.shape[1]
+    return chosen if groups == 1 else chosen.repeat_interleave(query.shape[1] // groups, 1)
+
+
+def _packed(
     q: Tensor,
     k: Tensor,
     v: Tensor,
+    window: Window,
     offsets: tuple[Tensor | None, Tensor | None],
     options: dict[str, Any],
 ) -> Tensor:
     at_q, at_k = (None if at is None else at.to(q.device, torch.int32) for at in offsets)
     options = options | {"cu_seqlens_q": at_q, "cu_seqlens_k": at_k}
-    out = attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), **options)
+    out = _attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), window, **options)
     return out.view(*q.shape[:2], *out.shape[1:])
+
+
+def _sequences_of(offsets: tuple[Tensor | None, Tensor | None], q: Tensor, k: Tensor) -> Tensor:
+    """Packed tensors take no mask or bias, so beside one the offsets become a mask too."""
+    if offsets[0] is None or q.shape[1] != k.shape[1]:
+        raise ValueError(
+            f"{OPERATION}: cu_seq_lens_k came with a mask or a bias, {q.shape[1]} queries and "
+            f"{k.shape[1]} keys; expected cu_seq_lens_q too, and as many queries as keys"
+        )
+    return sequences_by_offset(offsets[0].to(q.device), q.shape[0], q.shape[1])
+
+
+def _sharded(
+    sharding: Sharding,
+    tensors: tuple[Tensor, Tensor, Tensor],
+    rule: Rule,
+    extras: tuple[object, ...],
+    scale: float | None,
+    dropout: float,
+) -> Tensor:
+    plain = all(x is None for x in (rule.window[0], rule.visible, rule.sequences, *extras))
+    if not plain:
+        raise ValueError(
+            f"{OPERATION}: in context_parallel, a layer has padding, packing, a window or another "
+            "change to its scores; expected plain causal or bidirectional attention"
+        )
+    causal = rule.window[1] == 0
+    out = sharded_attention(OPERATION, sharding, tensors, causal, scale, dropout)
+    return out.transpose(1, 2)

@@ -1,91 +1,200 @@
-"""What a model passes to its attention layers in place of a mask tensor."""
+"""What a model passes to its attention layers in place of a mask tensor, and how it is made.
 
-from typing import Any, NoReturn
+Nothing here reads a tensor on the host, so a forward pass is one graph and never waits for the GPU.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
+from transformers import masking_utils
+from transformers.utils.import_utils import is_tracing
 
-from fulmen.transformers._plans import Plan, choose_plan
-from fulmen.transformers._rule import Rule
+from fulmen.transformers._packing import read_offsets, same_sequence, sequences_by_position
+from fulmen.transformers._predicate import Window, read_pattern
 
-_NOT_A_TENSOR = (
-    'attn_implementation="fulmen": this model computes with the attention mask itself, outside '
-    "transformers' attention interface. Call fulmen.transformers.patch(model) for CodeGen and "
-    "GPT-J, and choose another implementation for any other model"
-)
+
+class Rule(NamedTuple):
+    """Query i sees key j if j is in the window around i + offset, and no tensor hides it."""
+
+    window: Window = (None, None)
+    offset: int | Tensor | None = None
+    """A tensor is int32 [B]: a static cache keeps its length on the device."""
+    visible: Tensor | None = None
+    """Boolean [B, 1, 1, Sk] for padding, or [B, 1, Sq, Sk] for any other pattern."""
+    sequences: Tensor | None = None
+    """The numbers of packed sequences, [B, S]. Only when the queries are the keys."""
+    cu_seqlens: Tensor | None = None
+    """The same sequences, where the host knows how many they are."""
+
+    def kernel_mask(self) -> Tensor | None:
+        """All but the window, for `attention`'s `mask`."""
+        if self.sequences is None:
+            return self.visible
+        same = same_sequence(self.sequences)
+        return same if self.visible is None else same & self.visible
+
+
+def _on_tensor(name: str) -> Callable[..., Any]:
+    def method(self: "Mask", *arguments: Any) -> Any:
+        return getattr(self.as_tensor(), name)(*arguments)
+
+    return method
 
 
 class Mask:
-    """A rule and the plan that runs it. To transformers it looks like a finished 4-D mask.
+    """A rule that stands for eager attention's mask, [B, 1, Sq, Sk] floats to add to the scores.
 
-    It is never None or a tensor: a model with attention code of its own would take None for no
-    mask, or add bools to its scores, and lose causality without an error.
+    It turns into that tensor if the model computes with it. It is never None or a tensor of bools:
+    a layer with attention code of its own would lose causality without an error.
     """
 
     ndim = 4
 
-    def __init__(self, rule: Rule, plan: Plan | None = None) -> None:
-        self.rule = rule
-        self.plan = choose_plan(rule) if plan is None else plan
-        self.shape = (rule.batch, 1, rule.q_len, rule.k_len)
-        self.opaque = plan is not None
-        """Whether the plan holds more than the rule says."""
-        self.positions_read = rule.starts is not None
-        self.packed: Mask | None = None
+    def __init__(
+        self, rule: Rule, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self.rule, self.shape, self.dtype, self.device = rule, shape, dtype, device
+        self.tensor: Tensor | None = None
+        """Once made it replaces the rule, as the model may write to it."""
+        self.shared: dict[str, Any] = {}
+        """What the first layer has computed for the others."""
+
+    @property
+    def queries_are_keys(self) -> bool:
+        offset = self.rule.offset
+        return not isinstance(offset, Tensor) and offset == 0 and self.shape[2] == self.shape[3]
 
     def for_positions(self, position_ids: object) -> "Mask":
-        """Keeps apart the packed sequences, each of which starts at position 0.
+        """Keeps packed sequences apart.
 
         transformers looks for them only when there is neither a cache nor a padding mask, and
-        models make a cache by default. The first layer's answer serves the others.
+        models make a cache by default.
         """
-        rule = self.rule
-        if not self.positions_read and rule.q_len > 1 and rule.causal and rule.queries_are_keys:
-            shapes = ((rule.batch, rule.q_len), (1, rule.q_len))
-            if isinstance(position_ids, Tensor) and position_ids.shape in shapes:
-                self.packed = _split_at_position_zero(self, position_ids)
-                self.positions_read = True
-        return self if self.packed is None else self.packed
+        rule, (batch, _, length, _) = self.rule, self.shape
+        if not isinstance(position_ids, Tensor) or self.tensor is not None:
+            return self
+        if rule.sequences is not None or rule.window[1] != 0 or not self.queries_are_keys:
+            return self
+        if length == 1 or position_ids.shape not in ((batch, length), (1, length)):
+            return self
+
+        def packed() -> Mask:
+            real = None if rule.visible is None else rule.visible[:, 0, 0]
+            positions = position_ids.to(self.device).expand(batch, length)
+            return self.with_rule(rule._replace(sequences=sequences_by_position(positions, real)))
+
+        mask: Mask = self.once("packed", packed)
+        return mask
+
+    def with_rule(self, rule: Rule) -> "Mask":
+        return Mask(rule, self.shape, self.dtype, self.device)
+
+    def once(self, name: str, compute: Callable[[], Any]) -> Any:
+        if name in self.shared:
+            return self.shared[name]
+        value = compute()
+        if not torch.compiler.is_dynamo_compiling():  # A checkpointed layer may have no effects.
+            self.shared[name] = value
+        return value
+
+    def as_tensor(self) -> Tensor:
+        if self.tensor is None:
+            (left, right), offset = self.rule.window, self.rule.offset
+            queries, keys = (torch.arange(size, device=self.device) for size in self.shape[2:])
+            first: Any = offset.view(-1, 1, 1, 1) if isinstance(offset, Tensor) else offset
+            ahead = keys - (queries[:, None] + first)
+            hidden = torch.zeros(self.shape, dtype=torch.bool, device=self.device)
+            if left is not None:
+                hidden |= ahead < -left
+            if right is not None:
+                hidden |= ahead > right
+            if (visible := self.rule.kernel_mask()) is not None:
+                hidden |= ~visible
+            zeros = torch.zeros_like(hidden, dtype=self.dtype)
+            self.tensor = zeros.masked_fill(hidden, torch.finfo(self.dtype).min)
+        return self.tensor
+
+    def dim(self) -> int:
+        return self.ndim
 
     def contiguous(self) -> "Mask":
         return self
 
-    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "Mask":
-        """For models whose layers lie on several devices."""
-        if isinstance(device, torch.dtype):
-            raise TypeError(_NOT_A_TENSOR)
-        device = torch.device(device)
-        if device == self.rule.device:
+    def to(self, *arguments: Any, **keywords: Any) -> "Mask | Tensor":
+        """Stays a rule between the devices of a model whose layers lie on several."""
+        like = torch.empty(0, dtype=self.dtype, device=self.device).to(*arguments, **keywords)
+        if self.tensor is not None or like.dtype != self.dtype:
+            return self.as_tensor().to(*arguments, **keywords)
+        if like.device == self.device:
             return self
-        rule = _moved(self.rule, device)._replace(device=device)
-        moved = Mask(rule, _moved(self.plan, device))
-        moved.opaque = self.opaque
-        return moved
+        fields: Any = (x.to(like.device) if isinstance(x, Tensor) else x for x in self.rule)
+        return Mask(Rule(*fields), self.shape, self.dtype, like.device)
 
-    def _refuse(self, *_: object) -> NoReturn:
-        raise TypeError(_NOT_A_TENSOR)
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        args, kwargs = tree_map(_as_tensor, (args, kwargs or {}))
+        return function(*args, **kwargs)
 
-    __add__ = __radd__ = __mul__ = __rmul__ = __rsub__ = __and__ = __rand__ = _refuse
-    __invert__ = __getitem__ = __eq__ = __ne__ = __lt__ = __gt__ = _refuse
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(f"an attention mask has no attribute {name!r}")
+        return getattr(self.as_tensor(), name)
+
+    __getitem__, __setitem__ = map(_on_tensor, ("__getitem__", "__setitem__"))
+    __add__, __radd__, __sub__ = map(_on_tensor, ("__add__", "__radd__", "__sub__"))
+    __rsub__, __mul__, __rmul__ = map(_on_tensor, ("__rsub__", "__mul__", "__rmul__"))
+    __eq__, __ne__, __lt__ = map(_on_tensor, ("__eq__", "__ne__", "__lt__"))
+    __le__, __gt__, __ge__ = map(_on_tensor, ("__le__", "__gt__", "__ge__"))
     __hash__ = object.__hash__
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(f"{_NOT_A_TENSOR} (it asked for .{name})")
+
+def _as_tensor(value: Any) -> Any:
+    return value.as_tensor() if isinstance(value, Mask) else value
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
-def _split_at_position_zero(mask: Mask, position_ids: Tensor) -> Mask | None:
-    rule = mask.rule
-    real = rule.real
-    if real is None:
-        real = torch.ones(rule.batch, rule.k_len, dtype=torch.bool, device=rule.device)
-    starts = (position_ids.to(rule.device) == 0) & real & (real.cumsum(1) > 1)
-    return Mask(rule._replace(starts=starts)) if starts.any() else None
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
+    attention_mask: Tensor | Mask | None = None,
+    dtype: torch.dtype = torch.float32,
+    use_vmap: bool = False,
+    device: torch.device | str = "cpu",
+    **_: Any,
+) -> Mask:
+    """Has the keywords of transformers' `eager_mask`."""
+    # For a static cache `generate` makes the masks ahead, outside the step that it compiles.
+    if isinstance(attention_mask, Mask):
+        return attention_mask
+    # The difference is a new tensor: a static cache advances its own before attention runs.
+    offset = q_offset - kv_offset
+    if isinstance(offset, Tensor):
+        offset = offset.to(device, torch.int32).expand(batch_size).contiguous()
+    shape = (batch_size, 1, q_length, kv_length)
+    mask = Mask(Rule(offset=offset), shape, dtype, torch.device(device))
 
+    # use_vmap says that the predicate has a part of the model's own.
+    pattern = None if use_vmap else read_pattern(mask_function)
+    if pattern is None or (pattern.sequences is not None and not mask.queries_are_keys):
+        geometry = (batch_size, q_length, kv_length, q_offset, kv_offset)
+        options = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
+        dense = masking_utils.sdpa_mask(*geometry, mask_function, attention_mask, **options)
+        return mask.with_rule(Rule(offset=offset, visible=dense.bool()))
 
-def _moved(value: Any, device: torch.device) -> Any:
-    if isinstance(value, Tensor):
-        return value.to(device)
-    if hasattr(value, "_fields"):
-        return value._make(_moved(field, device) for field in value)
-    return value
+    visible = cu_seqlens = None
+    if attention_mask is not None:
+        padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        real = padded[:, kv_offset : kv_offset + kv_length].bool()
+        visible = real.expand(batch_size, -1)[:, None, None]
+    elif pattern.sequences is not None and not is_tracing(pattern.sequences):
+        # transformers has just read these numbers on the host, so the GPU is idle already.
+        cu_seqlens = read_offsets(pattern.sequences)
+    return mask.with_rule(Rule(pattern.window, offset, visible, pattern.sequences, cu_seqlens))

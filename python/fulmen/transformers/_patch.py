@@ -8,10 +8,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fulmen._torch.options import refuse
-from fulmen.transformers._forward import attention_forward
+from fulmen.transformers._forward import NAME, attention_forward
 from fulmen.transformers._mask import Mask
-
-NAME = "fulmen"
+from fulmen.transformers._models import fit, has_attention_classes, obstacle
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -22,8 +21,8 @@ _OWN_ATTENTION = ("CodeGenAttention", "GPTJAttention")
 def patch(model: Model) -> Model:
     """Makes a transformers model compute its attention with Fulmen, in place, and returns it.
 
-    It serves CodeGen, GPT-J and every model that uses transformers' attention interface, and raises
-    ValueError for any other.
+    It serves CodeGen, GPT-J and every model that loads with attn_implementation="fulmen", and
+    raises ValueError for any other.
     """
     modules: list[Any] = list(model.modules()) if isinstance(model, torch.nn.Module) else []
     models = [module for module in modules if isinstance(module, PreTrainedModel)]
@@ -38,13 +37,15 @@ def patch(model: Model) -> Model:
         models[0].config._attn_implementation = NAME
         return model
     for part in models:
-        if not part._can_set_attn_implementation():
+        reason = obstacle(type(part))
+        if reason is not None and (part is models[0] or has_attention_classes(type(part))):
             raise ValueError(
-                f"fulmen.transformers.patch: {type(part).__name__} has attention code of its own; "
-                "expected CodeGen or GPT-J with eager attention, or a model that uses "
-                "transformers' attention interface"
+                f"fulmen.transformers.patch: {type(part).__name__} {reason}; expected CodeGen, "
+                "GPT-J or a model that supports sdpa or attention back ends"
             )
-    models[0].set_attn_implementation(NAME)
+    for part in models:
+        part.config._attn_implementation = NAME
+        fit(part)
     return model
 
 

@@ -1,13 +1,14 @@
-"""Every plan for a mask gives what transformers' own dense mask does."""
+"""Every rule for a mask gives what transformers' own dense mask does."""
 
 import pytest
 import torch
 from accuracy import Expected
-from drop_ins import kernel_calls, storages
+from drop_ins import assert_not_copied, kernel_calls
 from transformers import masking_utils
 
 from fulmen.transformers._forward import attention_forward
-from fulmen.transformers._masking import make_mask
+from fulmen.transformers._mask import make_mask
+from fulmen.transformers._packing import sequences_by_position
 
 PREDICATES = {
     "causal": masking_utils.causal_mask_function,
@@ -43,8 +44,6 @@ def masks(target, predicate, padding=None, q_len=12, k_len=12, k_offset=0, q_off
 def check(target, ours, dense, **keywords):
     q = target.randn(3, 4, dense.shape[2], 32).requires_grad_()
     k, v = (target.randn(3, 2, dense.shape[3], 32).requires_grad_() for _ in "kv")
-    if getattr(getattr(ours, "plan", None), "real_queries", None) is not None:
-        dense = dense & ours.plan.real_queries[:, None, :, None]
     out, _ = attention_forward(LAYER, q, k, v, ours, **keywords)
     dout = target.randn_like(out)
     options = {"mask": dense, "bias": keywords.get("position_bias")}
@@ -62,52 +61,83 @@ def geometries(target):
         yield {"q_len": q_len, "k_len": 16, "q_offset": target.ints(12 - q_len).long()}
 
 
-@pytest.mark.parametrize(
-    ("predicate", "padding"),
-    [(name, padding) for name in PREDICATES for padding in (None, "ones", "ends")]
-    + [("causal", "holes"), ("all", "holes")],
-)
-def test_padding_needs_no_mask_tensor(target, predicate, padding):
+@pytest.mark.parametrize("padding", [None, "ends", "holes"])
+@pytest.mark.parametrize("predicate", PREDICATES)
+def test_padding_needs_no_mask_of_queries_by_keys(target, predicate, padding):
     for geometry in geometries(target):
         ours, dense = masks(target, PREDICATES[predicate], padding, **geometry)
-        assert type(ours.plan).__name__ != "Dense"
+        assert ours.rule.visible.shape[2] == 1 if padding else ours.rule.visible is None
         check(target, ours, dense)
+        assert torch.equal(ours == 0, dense)
 
 
 @pytest.mark.parametrize("predicate", PREDICATES)
 @pytest.mark.parametrize("padding", [None, "ends"])
-def test_packed_sequences_need_no_mask_tensor(target, predicate, padding):
+def test_packed_sequences(target, predicate, padding):
     numbers = target.ints([[0] * 12, [0] * 11 + [1], [0] + [1] * 7 + [2] * 4])
     packed = masking_utils.packed_sequence_mask_function(numbers)
     ours, dense = masks(target, masking_utils.and_masks(PREDICATES[predicate], packed), padding)
-    assert type(ours.plan).__name__ == "Spans"
+    assert ours.rule.sequences is numbers
+    assert padding or ours.rule.cu_seqlens.tolist() == [0, 12, 23, 24, 25, 32, 36]
     check(target, ours, dense)
+    check(target, ours, dense, position_bias=target.randn(1, 4, 12, 12))
+    assert torch.equal(ours == 0, dense)
 
 
-def test_a_windowed_decode_over_holes_needs_no_mask_tensor(target):
-    ours, dense = masks(target, PREDICATES["behind"], "holes", q_len=1)
-    assert type(ours.plan).__name__ == "Compacted"
-    check(target, ours, dense)
+@pytest.mark.parametrize(
+    ("positions", "real", "expected"),
+    [
+        ("012001", None, "000122"),
+        ("001201", "111111", "011122"),
+        ("001234", None, "011111"),
+        ("001234", "111111", "000000"),
+        ("000111", None, "000000"),
+        ("000000", None, "000000"),
+        ("001100", "111111", "000011"),
+        ("110120", "001110", "000000"),
+        ("010023", "110011", "000000"),
+        ("011101", "110011", "000011"),
+    ],
+)
+def test_only_a_fall_to_position_zero_starts_a_sequence(positions, real, expected):
+    positions, expected = (torch.tensor([list(map(int, x))]) for x in (positions, expected))
+    real = real and torch.tensor([[x == "1" for x in real]])
+    assert torch.equal(sequences_by_position(positions, real), expected)
 
 
 def test_other_masks_become_dense(target):
     causal, numbers = PREDICATES["causal"], target.ints([[0, 1, 0] * 4] * 3)
     for predicate, padding in (
-        (PREDICATES["behind"], "holes"),
         (masking_utils.or_masks(causal, lambda b, h, q, k: k < 5), "ends"),
         (masking_utils.and_masks(causal, lambda b, h, q, k: k % 2 == 0), None),
+        (masking_utils.chunked_causal_mask_function(5, target.ints([0, 1, 2])), "holes"),
         (masking_utils.packed_sequence_mask_function(numbers), None),
+        (lambda b, h, q, k: numbers[b, k] <= numbers[b, q], None),
+        (lambda b, h, q, k: k <= q - 1, None),
+        (lambda b, h, q, k: q <= k, None),
     ):
         check(target, *masks(target, predicate, padding))
-    ours, dense = masks(target, PREDICATES["around"], "ends")
-    check(target, ours, dense, position_bias=target.randn(1, 4, 12, 12))
+
+
+def test_a_model_may_compute_with_the_mask_and_write_to_it(target):
+    ours, dense = masks(target, PREDICATES["behind"], "holes")
+    eager = torch.where(dense, 0, torch.finfo(torch.float32).min)
+    for use in (
+        lambda x: torch.cat([x, x], dim=-1),
+        lambda x: eager + x,
+        lambda x: 2 * x[:, 0],
+        lambda x: x.to(torch.float64).squeeze(1),
+    ):
+        assert torch.equal(use(masks(target, PREDICATES["behind"], "holes")[0]), use(eager))
+    ours[..., 0], dense[..., 0] = 0, True
+    check(target, ours, dense)
 
 
 def test_without_a_mask_the_layer_decides(target):
     for predicate, keywords in (
-        ("causal", {}),
-        ("all", {"is_causal": False}),
-        ("behind", {"sliding_window": 4}),
+        ("causal", {"is_causal": True}),
+        ("all", {}),
+        ("behind", {"is_causal": True, "sliding_window": 4}),
         ("around", {"is_causal": False, "sliding_window": 4}),
     ):
         check(target, None, masks(target, PREDICATES[predicate])[1], **keywords)
@@ -121,21 +151,21 @@ def test_padding_copies_neither_projections_nor_a_cache(target):
         with torch.no_grad():
             cached = (projections[0], *projections[1:].contiguous())
             attention_forward(LAYER, *cached, ours)
-    assert storages(calls[0].args[:3]) == storages(projections)
-    assert storages(calls[1].args[:3]) == storages(cached)
+    assert_not_copied(calls[0], projections)
+    assert_not_copied(calls[1], cached)
 
 
 def test_a_mask_moves_between_devices(cpu):
     ours, _ = masks(cpu, PREDICATES["causal"], "holes")
     moved = ours.to("meta")
     assert ours.to("cpu") is ours
-    assert all(x.is_meta for x in (moved.rule.real, moved.plan.key_order, *moved.plan.spans[1:]))
+    assert all(x.is_meta for x in (moved.rule.visible, moved.as_tensor()))
 
 
 def test_errors(cpu):
     q, (ours, _) = cpu.randn(3, 2, 11, 32), masks(cpu, PREDICATES["causal"], "ends")
     for mask, keywords, error, message in (
-        (ours, {}, ValueError, "12 queries; expected 3 of 11"),
+        (ours, {}, ValueError, "12 queries and 12 keys; expected 11 and 11"),
         (torch.ones(3, 11), {}, ValueError, "expected rank 4"),
         (torch.ones(3, 1, 11, 11).long(), {}, TypeError, "expected bools or floats"),
         ([], {}, TypeError, "attention_mask has type list"),
@@ -143,6 +173,3 @@ def test_errors(cpu):
     ):
         with pytest.raises(error, match=message):
             attention_forward(LAYER, q, q, q, mask, **keywords)
-    for use in (lambda: q + ours, lambda: ours[..., :4], lambda: ours == 0):
-        with pytest.raises(TypeError, match="computes with the attention mask itself"):
-            use()

@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from drop_ins import kernel_calls
 from hf_models import FAMILIES, WITH_SCORE_OPTIONS, Twins, build, with_gradients
 
 import fulmen.transformers
+from fulmen.transformers import _forward
 
 PLAIN = [name for name in FAMILIES if name not in (*WITH_SCORE_OPTIONS, "bert")]
 PADDINGS = {
@@ -58,8 +60,10 @@ def check_generate(target, family, cache):
                 output_logits=True,
                 return_dict_in_generate=True,
             )
-            # After right padding, the first logits are those of a padded position.
-            return {"logits": torch.cat([result.logits[0][mask[:, -1] == 1], *result.logits[1:]])}
+            # After right padding, the first logits are of a position whose window may be empty.
+            windowed = "sliding_window" in FAMILIES[family]
+            first = result.logits[0][mask[:, -1] == 1] if windowed else result.logits[0]
+            return {"logits": torch.cat([first, *result.logits[1:]])}
 
         twins.check(run)
 
@@ -121,8 +125,29 @@ def test_a_collators_offsets_alone_keep_sequences_apart(target):
 
     offsets = {"cu_seq_lens_q": at, "cu_seq_lens_k": at}
     twins.check(lambda model: {"logits": model(ids, **offsets).logits}, separately)
-    with pytest.raises(ValueError, match="cu_seq_lens_q came with padding"):
-        twins.ours(ids, attention_mask=padding(target, "left")[:1], **offsets)
+    offsets["attention_mask"] = (positions < 11).long()
+    twins.check(
+        lambda model: {"logits": model(ids, **offsets).logits[:, :11]},
+        lambda model: {"logits": separately(model)["logits"][:, :11]},
+    )
+
+
+@pytest.mark.parametrize("masked", [True, False])
+def test_repeated_positions_are_one_sequence(target, masked):
+    twins, ids = Twins(target, "llama"), tokens(target, 2, 12)
+    mask = padding(target, "none") if masked else None
+    steps = torch.arange(12, device=target.device)[None]
+    for positions in (steps // 4, steps * 0):
+        inputs = {"attention_mask": mask, "position_ids": positions}
+        twins.check(lambda model, inputs=inputs: {"logits": model(ids, **inputs).logits})
+
+
+def test_a_plain_batch_needs_no_mask(cpu):
+    model = build("llama", "sdpa")
+    model.set_attn_implementation("fulmen")
+    with mock.patch.object(_forward, "attention", wraps=_forward.attention) as calls:
+        model(tokens(cpu, 2, 12))
+    assert [call.kwargs["mask"] for call in calls.call_args_list] == [None, None]
 
 
 @pytest.mark.parametrize("family", ["llama", "codegen"])
@@ -181,15 +206,6 @@ def test_dropout_applies_in_training_only(target):
     assert not torch.equal(model.train()(ids).logits, model(ids).logits)
 
 
-def test_codegen_is_causal_or_raises_without_the_patch(cpu):
-    model, ids = build("codegen", "fulmen"), tokens(cpu, 1, 12)
-    if hasattr(model.transformer.h[0].attn, "_attn"):
-        with pytest.raises(TypeError, match=r"fulmen\.transformers\.patch"):
-            model(ids)
-        fulmen.transformers.patch(model)
-    torch.testing.assert_close(model(ids).logits[:, :5], model(ids[:, :5]).logits)
-
-
 class CodeGenAttention(torch.nn.Module):
     """The shape of that layer in the releases where it bypasses the attention interface."""
 
@@ -208,24 +224,10 @@ def test_patch_replaces_attention_code_that_it_knows(target):
     x, positions = target.randn(1, 2, 7, 32), target.ints([[0, 1, 2, 3, 0, 1, 2]])
     fulmen.transformers.patch(model)
     mask = transformers.masking_utils.create_causal_mask(model.config, x[:, 0], None, None)
-    with pytest.raises(TypeError, match=r"fulmen\.transformers\.patch"):
-        CodeGenAttention()(x, mask, positions)
     out = layer(x, attention_mask=mask, position_ids=positions)
     rows, at = x[0].transpose(0, 1), target.ints([0, 4, 7])
     expected = Expected(rows, rows, rows, causal=True, cu_seqlens_q=at, cu_seqlens_k=at)
     expected.check(out=out[0].transpose(0, 1))
-
-
-def test_a_model_with_attention_code_of_its_own_raises(cpu):
-    config = transformers.BloomConfig(vocab_size=50, hidden_size=32, n_layer=1, n_head=2)
-    model = transformers.BloomModel(config)
-    if model._can_set_attn_implementation():
-        pytest.skip("this release's BLOOM uses the attention interface")
-    with pytest.raises(ValueError, match="BloomModel has attention code of its own"):
-        fulmen.transformers.patch(model)
-    config._attn_implementation = "fulmen"
-    with pytest.raises(TypeError, match="computes with the attention mask itself"):
-        model(tokens(cpu, 1, 5))
 
 
 @pytest.mark.parametrize("family", ["llama", "gptj"])
