@@ -90,7 +90,7 @@ def serve_replicas(launch: Launch, address: str, count: int | None) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         application = _application(launch, count)
-        serve.start(http_options={"host": settings.host, "port": settings.port})
+        serve.start("HeadOnly", http_options={"host": settings.host, "port": settings.port})
         try:
             serve.run(application, name="fulmen", logging_config={"enable_access_log": False})
             names = ", ".join(settings.served_model_name)

@@ -64,6 +64,7 @@ def environment(tmp_path):
         "HOME": str(tmp_path),
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_AUTH_MODE": "token",
+        "RAY_worker_niceness": "0",  # At its usual 15, a busy machine starves them.
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "none",
         "PYTHONPATH": os.pathsep.join(sys.path),
