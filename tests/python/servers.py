@@ -27,11 +27,13 @@ TEMPLATE = """{{ bos_token }}{% if tools %}{{ (tools[0] if brief else tools) | t
 {{- eos_token }}{% endfor %}
 {% if add_generation_prompt %}[assistant{{ mood }}]{% endif %}"""
 # For a scripted model. It pads the prompt to the length that picks a reply: `length`, or else
-# FIRST, or AFTER_RESULT after a tool's result. The server goes by COMMENT.
+# FIRST, or AFTER_RESULT after a tool's result. The server goes by COMMENT. A prompt that has the
+# text `show` comes back in an error.
 PADDED = """{# COMMENT #}{% set text %}
 {% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}
 {% for m in messages %}[{{ m.role }}]{{ m.reasoning }}{{ m.content }}
 {%- for call in m.tool_calls %}{{ call.function | tojson }}{% endfor %}{% endfor %}{% endset %}
+{% if show and show in text %}{{ raise_exception(text) }}{% endif %}
 {% set length = length or (AFTER_RESULT if messages[-1].role == 'tool' else FIRST) %}
 {{ text }}{{ 'x' * (length - text.encode() | length - (1 if ending else 0)) }}
 {{- '<%s>' % ending if ending }}"""

@@ -19,6 +19,9 @@ from fulmen.chat.template import ChatTemplate, Verbatim
 Variables = dict[str, Any]
 
 
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
 class Plan(NamedTuple):
     repairs: list[Repair]
     tools_as_text: bool = False
@@ -39,7 +42,7 @@ def _probe(outline: str) -> Conversation:
     return read_conversation(messages, [{"type": "function", "function": function}])
 
 
-_PROBES = [_probe(outline) for outline in ("ssuasuueuaauctt", "acttcttsuatu", "s")]
+_PROBES = [_probe(outline) for outline in ("ssuasuueuaaucttctt", "acttcttsuatu", "s")]
 
 
 class Prompter:
@@ -57,6 +60,8 @@ class Prompter:
         return self._passes(Plan([]), [_probe("u")])
 
     def render(self, conversation: Conversation, variables: Variables) -> str:
+        if (effort := variables.get("reasoning_effort")) in _EFFORTS:
+            variables = variables | {"reasoning_effort": self._nearest_efforts.get(effort, effort)}
         first_error = None
         for plan in self._plans():
             repaired = self._repaired(conversation, plan)
@@ -66,6 +71,20 @@ class Prompter:
             except ValueError as error:
                 first_error = first_error or error
         raise ValueError(re.sub(rf"{self._mark}(0\d{{6}})?", "", str(first_error)))
+
+    @functools.cached_property
+    def _nearest_efforts(self) -> dict[Any, str]:
+        """Templates refuse the levels that their model lacks, and clients can't know which."""
+        plain = [_probe("u")._replace(tools=[])]
+        known = [
+            i for i, e in enumerate(_EFFORTS) if self._passes(Plan([]), plain, reasoning_effort=e)
+        ]
+        nearest = {}
+        for i, effort in enumerate(_EFFORTS):
+            # Of two as near, the higher. Only those who ask for no reasoning get none.
+            if levels := [(abs(level - i), -level) for level in known if level or not i]:
+                nearest[effort] = _EFFORTS[-min(levels)[1]]
+        return nearest
 
     def _plans(self) -> Iterator[Plan]:
         yield Plan([])
@@ -85,15 +104,17 @@ class Prompter:
             for last in ([], [repairs.take_turns])
         )
         plan = next(filter(self._passes, ladder), Plan([], not self.shows_tools))
-        for repair in plan.repairs[::-1]:
+        for repair in dict.fromkeys([*repairs.HEAVY, *plan.repairs]):
             lighter = plan._replace(repairs=[each for each in plan.repairs if each is not repair])
             plan = lighter if self._passes(lighter) else plan
         return plan
 
-    def _passes(self, plan: Plan, probes: list[Conversation] = _PROBES) -> bool:
+    def _passes(self, plan: Plan, probes: list[Conversation] = _PROBES, **variables: str) -> bool:
         try:
             for probe in probes:
-                self._check(self._repaired(probe, plan), {"add_generation_prompt": True})
+                self._check(
+                    self._repaired(probe, plan), {"add_generation_prompt": True, **variables}
+                )
         except ValueError:
             return False
         return True

@@ -8,7 +8,13 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 
-from fulmen.chat.conversation import Conversation, Message, function_of, result_as_user
+from fulmen.chat.conversation import (
+    REASONING_KEYS,
+    Conversation,
+    Message,
+    function_of,
+    result_as_user,
+)
 from fulmen.chat.formats.base import CallFormat
 from fulmen.chat.literals import to_json
 
@@ -95,9 +101,20 @@ def stray_results_as_user(messages: list[Message]) -> Iterator[Message]:
 def content_apart_from_calls(messages: list[Message]) -> Iterator[Message]:
     for message in messages:
         if "tool_calls" in message and message["content"]:
-            # gpt-oss shows reasoning, which it calls thinking, only with a call.
-            yield _without(message, "tool_calls", "thinking")
-            message = _without(message, "reasoning", "reasoning_content") | {"content": ""}
+            yield _without(message, "tool_calls")
+            message = _without(message, *REASONING_KEYS) | {"content": ""}
+        yield message
+
+
+def content_as_reasoning(messages: list[Message]) -> Iterator[Message]:
+    """gpt-oss has one place before a call, for reasoning, which it empties once it has answered."""
+    answers = (i for i, m in enumerate(messages) if m["role"] == "assistant" and _is_turn(m))
+    answered = max(answers, default=0)
+    yield from content_apart_from_calls(messages[:answered])
+    for message in messages[answered:]:
+        if "tool_calls" in message and message["content"]:
+            content = _joined(message.get("reasoning", ""), message["content"])
+            message = _without(message, *REASONING_KEYS) | {"content": content}
         yield message
 
 
@@ -164,6 +181,9 @@ def take_turns(messages: list[Message]) -> Iterator[Message]:
 
 USUAL: list[Repair] = [
     *(one_system_message, late_system_as_user, system_as_user, no_empty_replies),
-    *(stray_results_as_user, content_apart_from_calls, one_call_each, short_ids, user_first),
+    *(stray_results_as_user, content_as_reasoning, content_apart_from_calls, one_call_each),
+    *(short_ids, user_first),
 ]
 """In the order in which they apply. `take_turns` comes last."""
+HEAVY: list[Repair] = [system_as_user, content_apart_from_calls, content_as_reasoning]
+"""These change the most, so lighter ones are preferred where they do as well."""

@@ -3,7 +3,7 @@
 The process:   command, settings, lifecycle, served
 HTTP:          app, routes, errors, sending, metrics
 Requests in:   body, fields, options, completions, tokens
-Conversations: dialogue, chat_completions/
+Conversations: dialogue, agents, chat_completions/, responses/, messages/
 The engine:    engine_thread, job
 Answers out:   choices, logprobs
 """

@@ -12,11 +12,12 @@ from fulmen.server.admission import Admission
 from fulmen.server.body import read_body
 from fulmen.server.engine_thread import EngineThread
 from fulmen.server.errors import ApiError, shown
+from fulmen.server.fields import Fields
 from fulmen.server.intake import Intake
 from fulmen.server.keys import caller_of
 from fulmen.server.metrics import Metrics
 from fulmen.server.options import Order
-from fulmen.server.routes import CONVERTING, GENERATING, Reader, error_body
+from fulmen.server.routes import CONVERTING, GENERATING, LOOKUPS, Reader, error_body
 from fulmen.server.sending import json_response, stream_response, whole_response
 from fulmen.server.served import Served, log
 from fulmen.server.settings import Settings
@@ -54,6 +55,7 @@ class Api:
             [
                 *(web.post(p, partial(self._generate, read)) for p, read in GENERATING.items()),
                 *(web.post(p, partial(self._convert, read)) for p, read in CONVERTING.items()),
+                *(web.route(*at, partial(self._look_up, read)) for at, read in LOOKUPS.items()),
                 web.get("/v1/models", self._models),
                 web.get("/v1/models/{name:.+}", self._model),
                 web.get("/health", self._health),
@@ -123,6 +125,10 @@ class Api:
         with self.admission.request() as take:
             body = await read_body(request, self.settings, take)
             return await self.intake.read(body, caller, lambda *given: json_response(read(*given)))
+
+    async def _look_up(self, read: Reader[object], request: web.Request) -> web.Response:
+        caller = caller_of(request.headers, self.settings.api_key)
+        return json_response(read(Fields(dict(request.match_info), caller=caller), self.served))
 
     def _card(self, name: str) -> dict[str, object]:
         info = self.served.llm.info

@@ -42,12 +42,17 @@ class Dialogue:
     def param(self) -> str:
         return self.names.get("prompt", "messages")
 
-    def add_tool(self, given: Fields, schema_key: str, function: Json | None = None) -> None:
-        """Checks a tool's description. `function` is what the template gets, if not that."""
+    @staticmethod
+    def read_tool_name(given: Fields) -> str:
         name = given.need("name", str)
         if not 0 < len(name) <= _LONGEST_NAME or not NAME.fullmatch(name):
             expected = f"1 to {_LONGEST_NAME} letters, digits and _ - . : /"
             raise unexpected(given.path("name"), name, expected)
+        return name
+
+    def add_tool(self, given: Fields, schema_key: str, function: Json | None = None) -> None:
+        """Checks a tool's description. `function` overrides parts of it."""
+        name = self.read_tool_name(given)
         schema = given.get(schema_key, dict)
         if schema and schema.get("type", "object") != "object":
             raise unexpected(given.path(f"{schema_key}.type"), schema["type"], '"object"')
@@ -57,14 +62,13 @@ class Dialogue:
             raise unexpected(given.path("name"), name, "a name of its own")
         self.tools[function["name"]] = {"type": "function", "function": function}
 
-    def allow_tool(self, given: Fields) -> None:
-        if (name := given.need("name", str)) not in self.tools:
-            raise unexpected(given.path("name"), name, "the name of one of the tools")
-        self.allowed_tools = [*(self.allowed_tools or ()), name]
+    def allow_tools(self, choice: Fields, tools: list[Fields]) -> None:
+        self.tool_choice = choice.one_of("mode", ("auto", "required"))
+        self.allowed_tools = [self._known_name(tool) for tool in tools]
 
-    def force_tool(self, given: Fields) -> None:
-        self.allow_tool(given)
-        self.tool_choice, self.parallel_calls = "required", False
+    def force_tool(self, tool: Fields) -> None:
+        self.tool_choice, self.allowed_tools = "required", [self._known_name(tool)]
+        self.parallel_calls = False
 
     def set_effort(self, effort: str | None) -> None:
         if effort is not None:
@@ -123,6 +127,11 @@ class Dialogue:
             field_names=SAME_NAMES | {"prompt": self.param} | self.names,
             new_answer=new_answer,
         )
+
+    def _known_name(self, tool: Fields) -> str:
+        if (name := tool.need("name", str)) not in self.tools:
+            raise unexpected(tool.path("name"), name, "the name of one of the tools")
+        return name
 
     def _tool_use(self, served: Served) -> ToolUse | None:
         names = self.tools if self.allowed_tools is None else dict.fromkeys(self.allowed_tools)

@@ -93,12 +93,17 @@ class Fields:
             if self.raw(name) not in (None, default):
                 raise ApiError(f"{self.path(name)} is not supported", self.path(name))
 
+    def others(self) -> list[str]:
+        """The fields that nothing has asked for."""
+        return [
+            k for k, value in self._values.items() if value is not None and k not in self._known
+        ]
+
     def refuse_others(self) -> None:
         """A field that nothing has asked for would silently have no effect."""
-        for name, value in self._values.items():
-            if value is not None and name not in self._known:
-                param = self.path(name[:80])
-                close = difflib.get_close_matches(name[:80], self._known, n=1)
-                hint = f"; did you mean {close[0]}?" if close else ""
-                message = f"{shown(param)} is not a known field{hint}"
-                raise ApiError(message, param, code="unknown_parameter")
+        for name in self.others():
+            param = self.path(name[:80])
+            close = difflib.get_close_matches(name[:80], self._known, n=1)
+            hint = f"; did you mean {close[0]}?" if close else ""
+            message = f"{shown(param)} is not a known field{hint}"
+            raise ApiError(message, param, code="unknown_parameter")

@@ -29,6 +29,7 @@ T = TypeVar("T")
 _SMALL_BODY = 4096
 _LARGE_BODY = 2**18
 _QUICK_GRAMMAR_SECONDS = 0.2
+_STORED_ID = re.compile(rb'"(?:resp|msg|rs|fc|ctc)_')  # It can stand for a large conversation.
 _REQUEST_ID = re.compile(r"[!-~]{1,256}")
 
 
@@ -79,7 +80,7 @@ class Intake:
         def work() -> T:
             return read(Fields(parse_object(body), caller=caller), self._served)
 
-        if len(body) <= _SMALL_BODY:
+        if len(body) <= _SMALL_BODY and not _STORED_ID.search(body):
             return work()
         return await _on(self._bodies if len(body) <= _LARGE_BODY else self._large_bodies, work)
 

@@ -78,7 +78,7 @@ class Order:
         return 0 if top is None else sum(map(len, self.prompts)) * self.params.n * (top + 1)
 
 
-def _texts(fields: Fields, name: str, most: int) -> list[str]:
+def read_texts(fields: Fields, name: str, most: int) -> list[str]:
     given = fields.raw(name)
     if not isinstance(given, str | list | None):
         raise unexpected(name, given, "a string or a list of strings")
@@ -115,8 +115,8 @@ def read_sampling(fields: Fields, most_completions: int) -> dict[str, Any]:
     options["stop_token_ids"] = fields.at_most("stop_token_ids", stops, settings.MOST_LISTED_TOKENS)
     if (allowed := fields.get("allowed_token_ids", list)) is not None:
         options["allowed_token_ids"] = token_ids(allowed, "allowed_token_ids")
-    options["bad_words"] = _texts(fields, "bad_words", settings.MOST_LISTED_TOKENS)
-    stop = _texts(fields, "stop", settings.MOST_STOP_STRINGS)
+    options["bad_words"] = read_texts(fields, "bad_words", settings.MOST_LISTED_TOKENS)
+    stop = read_texts(fields, "stop", settings.MOST_STOP_STRINGS)
     return options | {"stop": stop, "logit_bias": _logit_bias(fields)}
 
 

@@ -10,6 +10,7 @@ from fulmen.llm.prompt_limits import has_more_tokens
 from fulmen.server.errors import ApiError, overflow, shown
 from fulmen.server.fields import Fields
 from fulmen.server.logprobs import Spelling
+from fulmen.server.responses.store import ResponseStore
 from fulmen.server.settings import (
     GRAMMAR_PATIENCE,
     GRAMMAR_SECONDS,
@@ -31,6 +32,7 @@ class Served:
         self.tokenizer = llm.tokenizer
         self.dispatcher = llm.dispatcher
         self.created = int(time.time())
+        self.responses = ResponseStore(len(settings.api_key))
 
         matchers = self.dispatcher.matchers
         matchers.seconds, matchers.patience = GRAMMAR_SECONDS, GRAMMAR_PATIENCE

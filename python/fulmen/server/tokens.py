@@ -14,6 +14,7 @@ def tokenize(fields: Fields, served: Served) -> dict[str, object]:
         text, special = fields.need("prompt", str), fields.flag("add_special_tokens", default=True)
         fields.refuse_others()
         with blaming("prompt"):
+            served.check_text(text, "prompt", fields, must_fit=False)
             tokens = served.tokenizer.encode(text, add_special_tokens=special)
     else:
         dialogue = read_dialogue(fields)

@@ -169,6 +169,28 @@ def test_gpt_oss_gets_every_instruction_and_each_result_as_given_after_its_call(
     )
 
 
+@pytest.mark.parametrize("template", ["qwen3_6", "llama3_2", "mistral_large_4_v2", "deepseekv3_v5"])
+def test_a_repaired_conversation_begins_as_it_did_before_it_needed_repair(template):
+    first = [said("system", "Be brief."), HI]
+    reply = said("assistant", "Wait.", tool_calls=[call(n, n, {}) for n in ("weather", "clock")])
+    later = [*first, reply, said("tool", "Rain"), said("tool", "Noon"), said("system", "Hurry.")]
+    start, whole = (chat_format(template).render(m, tools=TOOLS).text for m in (first, later))
+    assert whole.startswith(start[: start.rindex("Hi") + 2])
+
+
+@pytest.mark.parametrize(
+    ("template", "asked", "shown"),
+    [
+        ("qwen3_8", "high", "set to xhigh"),
+        ("mistral_medium_3_5", "low", '"high"'),
+        ("gptoss", "low", "Reasoning: low"),
+    ],
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(template, asked, shown):
+    variables = {"reasoning_effort": asked}
+    assert shown in chat_format(template).render([HI], chat_template_kwargs=variables).text
+
+
 def test_a_late_result_is_not_credited_to_the_last_call():
     messages = [
         HI,

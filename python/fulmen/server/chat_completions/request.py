@@ -86,10 +86,10 @@ def _read_tool_choice(fields: Fields, dialogue: Dialogue) -> None:
     given = choice.inner(kind)
     if kind == "function":
         dialogue.force_tool(given)
-        return
-    dialogue.tool_choice, dialogue.allowed_tools = given.one_of("mode", ("auto", "required")), []
-    for tool in given.each("tools", MOST_TOOLS):
-        dialogue.allow_tool(tool.inner("function"))
+    else:
+        dialogue.allow_tools(
+            given, [tool.inner("function") for tool in given.each("tools", MOST_TOOLS)]
+        )
 
 
 def _logprob_count(fields: Fields) -> int | None:

@@ -1,0 +1,184 @@
+"""Reads a request to /v1/responses."""
+
+import functools
+import json
+from typing import Any
+
+from fulmen.server.agents import ignore_others, optional, read_options, schema_answer
+from fulmen.server.dialogue import Dialogue, Json
+from fulmen.server.errors import ApiError, unexpected
+from fulmen.server.fields import Fields
+from fulmen.server.json_text import encode_json
+from fulmen.server.options import Order
+from fulmen.server.responses.answer import ResponseAnswer
+from fulmen.server.responses.items import CUSTOM_KEY, ToolKind, full_name, read_items
+from fulmen.server.responses.store import Stored
+from fulmen.server.served import Served
+from fulmen.server.settings import MOST_MESSAGES, MOST_TOOLS
+
+_NOT_SUPPORTED = {
+    **dict.fromkeys(("conversation", "prompt", "moderation")),
+    "background": False,
+    "context_management": [],
+    "top_logprobs": 0,
+    "truncation": "disabled",
+}
+_WITHOUT_EFFECT = ("stream_options", "max_tool_calls")  # That one counts hosted tools.
+_ECHOED = {
+    **dict.fromkeys(("instructions", "previous_response_id", "max_output_tokens", "reasoning")),
+    **dict.fromkeys(("temperature", "top_p", "metadata")),
+    **dict.fromkeys(("parallel_tool_calls", "store"), True),
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "tools": [],
+}
+
+
+def _referenced_item(reference: Fields, served: Served, caller: str, outputs: Json) -> Json:
+    """An item's id is a prefix, its response's id, and its index. `outputs` caches them."""
+    item_id, param = reference.need("id", str), reference.path("id")
+    if item_id not in outputs:
+        response_id = "resp_" + item_id.partition("_")[2].rpartition("_")[0]
+        response = json.loads(served.responses.get(caller, response_id, param).response)
+        outputs |= {item["id"]: item for item in response["output"]}
+    if not (item := outputs.get(item_id)):
+        raise unexpected(param, item_id, "the id of a stored item, once")
+    outputs[item_id] = None  # Else a small request could repeat a large item without end.
+    return dict(item)
+
+
+def _items(fields: Fields, served: Served) -> tuple[list[Json], list[Fields]]:
+    """The whole conversation, as it is stored and as it is read."""
+    items: list[Any] = []
+    if (previous := fields.get("previous_response_id", str)) is not None:
+        stored = served.responses.get(fields.caller, previous, "previous_response_id")
+        items = json.loads(stored.history) + json.loads(stored.response)["output"]
+    earlier = len(items)
+    if isinstance(text := fields.raw("input"), str):
+        items.append({"role": "user", "content": text})
+    else:
+        outputs: Json = {}
+        for given, item in zip(fields.each("input", MOST_MESSAGES), text or (), strict=True):
+            is_reference = given.raw("type") == "item_reference" or item.keys() == {"id"}
+            items.append(
+                _referenced_item(given, served, fields.caller, outputs) if is_reference else item
+            )
+    if not items:
+        raise unexpected("input", text, "a string, or a list of items")
+    fields.at_most("input", items, MOST_MESSAGES)
+    return items, [Fields(item, f"input[{i - earlier}]") for i, item in enumerate(items)]
+
+
+def _custom_function(tool: Fields) -> Json:
+    """A regular expression is enforced. Lark can't be, inside a JSON string, and is only shown."""
+    text: Json = {"type": "string"}
+    given = optional(tool, "format")
+    if given.one_of("type", ("text", "grammar"), default="text") == "grammar":
+        syntax, definition = (
+            given.one_of("syntax", ("lark", "regex")),
+            given.need("definition", str),
+        )
+        if syntax == "regex":
+            text["pattern"] = f"^(?:{definition})$"
+        else:
+            text["description"] = f"Text that follows this Lark grammar:\n{definition}"
+    schema = {"type": "object", "properties": {CUSTOM_KEY: text}, "required": [CUSTOM_KEY]}
+    strict = True if "pattern" in text else None
+    return {"parameters": schema | {"additionalProperties": False}, "strict": strict}
+
+
+def _read_tools(fields: Fields, dialogue: Dialogue) -> dict[str, ToolKind]:
+    kinds = {}
+    for outer in fields.each("tools", MOST_TOOLS):
+        namespace, about, tools = None, None, [outer]
+        if outer.one_of("type", ("function", "custom", "namespace")) == "namespace":
+            namespace, about = dialogue.read_tool_name(outer), outer.get("description", str)
+            tools = outer.each("tools", MOST_TOOLS)
+        for tool in tools:
+            is_custom = tool.one_of("type", ("function", "custom")) == "custom"
+            kind = ToolKind(tool.need("name", str), namespace, is_custom)
+            description = "\n".join(filter(None, (about, tool.get("description", str))))
+            function = {"name": full_name(kind.name, namespace), "description": description or None}
+            dialogue.add_tool(
+                tool, "parameters", function | (_custom_function(tool) if is_custom else {})
+            )
+            kinds[full_name(kind.name, namespace)] = kind
+            tool.pass_over(("defer_loading", "output_schema"))
+            ignore_others(tool, "tools")
+        fields.at_most("tools", kinds, MOST_TOOLS)
+    return kinds
+
+
+def _read_tool_choice(fields: Fields, dialogue: Dialogue) -> None:
+    dialogue.parallel_calls = fields.flag("parallel_tool_calls", default=True)
+    if not isinstance(fields.raw("tool_choice"), dict):
+        dialogue.tool_choice = fields.one_of("tool_choice", ("none", "auto", "required"), "auto")
+        return
+    choice = fields.inner("tool_choice")
+    if choice.one_of("type", ("function", "custom", "allowed_tools")) != "allowed_tools":
+        dialogue.force_tool(choice)
+    else:
+        dialogue.allow_tools(choice, choice.each("tools", MOST_TOOLS))
+
+
+def _read_output(fields: Fields, dialogue: Dialogue) -> None:
+    reasoning, text = optional(fields, "reasoning"), optional(fields, "text")
+    dialogue.set_effort(reasoning.get("effort", str))
+    reasoning.pass_over(("summary", "generate_summary"))  # The reasoning itself is returned.
+    text.only_defaults({"verbosity": "medium"})
+    wanted = optional(text, "format")
+    kind = wanted.one_of("type", ("text", "json_object", "json_schema"), default="text")
+    if kind != "text":
+        dialogue.answer = schema_answer(
+            wanted, {"type": "object"} if kind == "json_object" else None
+        )
+    if "message.output_text.logprobs" in (fields.get("include", list) or ()):
+        raise ApiError(
+            "include asks for log-probabilities; /v1/chat/completions has them", "include"
+        )
+    ignore_others(reasoning)
+    ignore_others(text)
+
+
+def read_response(fields: Fields, served: Served) -> Order:
+    served.read_name(fields)
+    items, given = _items(fields, served)
+    dialogue = Dialogue(messages=read_items(given), names={"prompt": "input"})
+    if instructions := fields.get("instructions", str):
+        dialogue.messages.insert(0, {"role": "system", "content": instructions})
+    tools = _read_tools(fields, dialogue)
+    _read_tool_choice(fields, dialogue)
+    _read_output(fields, dialogue)
+    dialogue.read_variables(fields)
+    options, delivery = read_options(fields)
+    if (limit := fields.get("max_output_tokens", int)) is not None:
+        options["max_tokens"], dialogue.names["max_tokens"] = limit, "max_output_tokens"
+    fields.only_defaults(_NOT_SUPPORTED)
+    fields.pass_over(_WITHOUT_EFFECT)
+    ignore_others(fields)
+
+    history, caller = (
+        encode_json(items) if fields.flag("store", default=True) else None,
+        fields.caller,
+    )
+
+    def keep(response_id: str, response: str) -> None:
+        if history is not None:
+            served.responses.put(caller, response_id, Stored(history, response))
+
+    echoed = {
+        k: usual if (value := fields.raw(k)) is None else value for k, usual in _ECHOED.items()
+    }
+    answer = functools.partial(ResponseAnswer, echoed, tools, keep)
+    return dialogue.order(fields, served, options, delivery, answer)
+
+
+def get_response(fields: Fields, served: Served) -> object:
+    return json.loads(served.responses.get(fields.caller, fields.need("id", str), "id").response)
+
+
+def delete_response(fields: Fields, served: Served) -> object:
+    response_id = fields.need("id", str)
+    served.responses.get(fields.caller, response_id, "id")
+    served.responses.delete(fields.caller, response_id)
+    return {"id": response_id, "object": "response", "deleted": True}
