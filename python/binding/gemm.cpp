@@ -3,6 +3,7 @@
 #include "call.h"
 #include "fulmen/experts.h"
 #include "fulmen/gemm.h"
+#include "ops/moe/training.h"
 
 namespace fulmen::python {
 namespace {
@@ -79,20 +80,62 @@ void bind_grouped_gemm(Call& call) {
   });
 }
 
+void bind_grouped_outer_product(Call& call) {
+  const TensorView a = call.tensor("a");
+  const TensorView b = call.tensor("b");
+  const TensorView ends = call.tensor("group_ends", Call::kInt32);
+  const TensorView out = call.tensor("out");
+  Backend backend = Backend::kAuto;
+  call.read("backend", backend);
+  call.skip("out_dtype");
+  call.run(a.device, [&](const Context& context) {
+    grouped_outer_product(a, b, ends, out, backend, context);
+  });
+}
+
+ExpertsOptions read_gate_options(Call& call) {
+  auto options = read_common_options<ExpertsOptions>(call);
+  call.read("gate_slope", options.gate_slope);
+  call.read("up_offset", options.up_offset);
+  call.read("swiglu_limit", options.swiglu_limit);
+  return options;
+}
+
+void bind_swiglu(Call& call) {
+  const TensorView sums = call.tensor("sums");
+  const TensorView out = call.tensor("out");
+  std::optional<ops::SwigluBackward> backward;
+  if (const auto dout = call.optional_tensor("dout")) {
+    backward = {*dout, call.tensor("weights"), call.tensor("dsums"), call.tensor("dweights")};
+  }
+  const ExpertsOptions options = read_gate_options(call);
+  call.run(sums.device,
+           [&](const Context& context) { ops::swiglu(sums, out, backward, options, context); });
+}
+
+void bind_combine_experts(Call& call) {
+  const TensorView results = call.tensor("results");
+  const TensorView rows = call.tensor("rows", Call::kInt32);
+  const TensorView weights = call.tensor("weights", Call::kFloat32);
+  const TensorView out = call.tensor("out");
+  Backend backend = Backend::kAuto;
+  call.read("backend", backend);
+  call.run(results.device, [&](const Context& context) {
+    ops::combine_experts(results, rows, weights, out, backend, context);
+  });
+}
+
 void bind_mixture_of_experts(Call& call) {
   const TensorView x = call.tensor("x");
   const TensorView logits = call.tensor("router_logits");
   const Weight up = read_weight(call, "up", "up_scales", "up_block_scales");
   const Weight down = read_weight(call, "down", "down_scales", "down_block_scales");
   const TensorView out = call.tensor("out");
-  auto options = read_common_options<ExpertsOptions>(call);
+  ExpertsOptions options = read_gate_options(call);
   call.read("top_k", options.top_k);
   call.read("renormalize", options.renormalize);
   call.read("up_bias", options.up_bias);
   call.read("down_bias", options.down_bias);
-  call.read("gate_slope", options.gate_slope);
-  call.read("up_offset", options.up_offset);
-  call.read("swiglu_limit", options.swiglu_limit);
   call.run(x.device, [&](const Context& context) {
     mixture_of_experts(x, logits, up, down, out, options, context);
   });
@@ -105,6 +148,10 @@ void define_gemm_functions(nb::module_& module) {
   Call::define(module, "linear", bind_linear);
   Call::define(module, "quantize", bind_quantize);
   Call::define(module, "grouped_gemm", bind_grouped_gemm);
+  Call::define(module, "grouped_outer_product", bind_grouped_outer_product);
+  Call::define(module, "swiglu", bind_swiglu);
+  Call::define(module, "swiglu_backward", bind_swiglu);
+  Call::define(module, "combine_experts", bind_combine_experts);
   Call::define(module, "mixture_of_experts", bind_mixture_of_experts);
 }
 

@@ -33,6 +33,7 @@ __all__ = [
     "quantize",
     "quantize_heads",
     "register_flash_attention_impl",
+    "routed_experts",
     "scaled_dot_product_attention",
 ]
 
@@ -42,9 +43,10 @@ _NEED_TORCH = {
         "_quantized": "QuantizedWeight",
         "_torch.attention": "attention attention_backward dropout_seed_on",
         "_torch.block_mask": "BlockMask",
-        "_torch.experts": "grouped_gemm mixture_of_experts",
+        "_torch.experts": "mixture_of_experts routed_experts",
         "_torch.fp8": "quantize_heads",
         "_torch.gemm": "gemm linear",
+        "_torch.grouped": "grouped_gemm",
         "_torch.merge": "merge_attention",
         "_torch.paged": "append_kv paged_attention",
         "_torch.quantize": "quantize",
@@ -60,9 +62,10 @@ if TYPE_CHECKING:
     from fulmen._quantized import QuantizedWeight
     from fulmen._torch.attention import attention, attention_backward, dropout_seed_on
     from fulmen._torch.block_mask import BlockMask
-    from fulmen._torch.experts import grouped_gemm, mixture_of_experts
+    from fulmen._torch.experts import mixture_of_experts, routed_experts
     from fulmen._torch.fp8 import quantize_heads
     from fulmen._torch.gemm import gemm, linear
+    from fulmen._torch.grouped import grouped_gemm
     from fulmen._torch.merge import merge_attention
     from fulmen._torch.paged import append_kv, paged_attention
     from fulmen._torch.quantize import quantize

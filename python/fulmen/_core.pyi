@@ -17,10 +17,13 @@ def connect_torch(
 def inspect(tensors: dict[str, Tensor], /) -> int: ...
 def quick_empty_like(tensor: Tensor, partner: Tensor, /) -> Tensor | None: ...
 
-# Each operation of fulmen._torch has such a function: (tensors, scalars, results).
-def attention_backward(
-    tensors: dict[str, Tensor], scalars: dict[str, Any], results: dict[str, Tensor], /
-) -> None: ...
+# Most operations of fulmen._torch have such a function: (tensors, scalars, results).
+_Operation: TypeAlias = Callable[[dict[str, Tensor], dict[str, Any], dict[str, Tensor]], None]
+attention_backward: _Operation
+combine_experts: _Operation
+grouped_gemm: _Operation
+mixture_of_experts: _Operation
+swiglu: _Operation
 
 _Logprobs: TypeAlias = tuple[int, float, list[tuple[int, float]]]
 # The members of fulmen::Update, in order.

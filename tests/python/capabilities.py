@@ -42,7 +42,13 @@ _MODIFIERS = ("mask", "block_states", "bias", "softcap", "alibi_slopes", "dropou
 _SCALES = ("q_scale", "k_scale", "v_scale")
 # Wider heads are an error on every backend, which tests expect.
 _WIDEST_HEAD = {"attention": 512, "attention_backward": 512, "paged_attention": 576}
-_ROWS = {"gemm": "a", "linear": "x", "grouped_gemm": "a", "mixture_of_experts": "x"}
+_ROWS = {
+    "gemm": "a",
+    "linear": "x",
+    "grouped_gemm": "a",
+    "mixture_of_experts": "x",
+    "grouped_outer_product": "a",
+}
 _BY_DTYPE = {
     FP8: "FP8 queries",
     torch.bfloat16: "bfloat16",

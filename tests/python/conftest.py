@@ -87,7 +87,7 @@ def poison(monkeypatch):
         with poisoned_allocations():
             function(tensors, scalars, results)
 
-    for name in OPERATIONS:
+    for name in OPERATIONS.keys() & dir(_core):
         monkeypatch.setattr(_core, name, functools.partial(poisoned, getattr(_core, name)))
 
 

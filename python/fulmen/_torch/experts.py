@@ -1,13 +1,16 @@
-"""Grouped GEMM, and the layer of experts that is made of it."""
+"""A layer of experts: with its own router, or with given routes."""
 
 from typing import Annotated
 
+import torch
 from torch import Tensor
 from typing_extensions import Required, TypedDict, Unpack
 
 from fulmen._quantized import QuantizedWeight
+from fulmen._torch import experts_training
 from fulmen._torch.bridge import new_like
-from fulmen._torch.gemm import Activation, BatchInvariant, OutDtype, new_product, shardable_axes
+from fulmen._torch.experts_training import DOWN, UP
+from fulmen._torch.gemm import BatchInvariant, refuse_8_bit_gradients
 from fulmen._torch.operation import Operation, Result
 from fulmen._torch.options import (
     REQUIRED,
@@ -18,29 +21,23 @@ from fulmen._torch.options import (
     Scalars,
     Tensors,
     optional,
+    require_tensors,
 )
 from fulmen._torch.quantize import add_weight
 
-_B = ("b", "weight_scale", "block_scale")
-_UP = ("up", "up_scales", "up_block_scales")
-_DOWN = ("down", "down_scales", "down_block_scales")
+_MOST_CHOICES = 32
 
 
-class GroupedOptions(TypedDict, total=False):
-    bias: Annotated[Tensor | None, Option(None, "[E, N].", axes="n")]
-    activation: Activation
-    out_dtype: OutDtype
-    batch_invariant: BatchInvariant
-    backend: Backend
-
-
-class ExpertsOptions(TypedDict, total=False):
-    top_k: Required[Annotated[int, Option(REQUIRED, "1 to 32.")]]
+class _RouterOptions(TypedDict, total=False):
+    top_k: Required[Annotated[int, Option(REQUIRED, f"1 to {_MOST_CHOICES}.")]]
     renormalize: Annotated[
         bool, Option(True, "Take the softmax over the chosen experts, and not over all.")
     ]
-    up_bias: Annotated[Tensor | None, Option(None, "[E, 2 I].")]
-    down_bias: Annotated[Tensor | None, Option(None, "[E, C].")]
+
+
+class ExpertsOptions(TypedDict, total=False):
+    up_bias: Annotated[Tensor | None, Option(None, "[E, 2 I].", gradient=True)]
+    down_bias: Annotated[Tensor | None, Option(None, "[E, C].", gradient=True)]
     gate_slope: Annotated[
         float, Option(1.0, "SwiGLU is g * sigmoid(gate_slope * g) * (u + up_offset).")
     ]
@@ -52,77 +49,46 @@ class ExpertsOptions(TypedDict, total=False):
     backend: Backend
 
 
-def _columns(tensors: Tensors) -> int:
-    """A b with scales is a weight, whose N comes before its K."""
-    return (1, 1, *tensors["b"].shape)[-2 if "weight_scale" in tensors else -1]
+class MixtureOptions(_RouterOptions, ExpertsOptions, total=False):
+    pass
 
 
-def _new_grouped_out(tensors: Tensors, scalars: Scalars) -> Tensor:
-    a = tensors["a"]
-    return new_product("grouped_gemm", a, [*a.shape[:1], _columns(tensors)], scalars)
-
-
-def _grouped_shardable(tensors: Tensors, scalars: Scalars) -> str:
-    return "" if "weight_scale" in tensors else shardable_axes(scalars, whole_k=False)
-
-
-def _layer_flops(tensors: Tensors, scalars: Scalars) -> int:
-    flops: int = 3 * scalars["top_k"] * tensors["x"].numel() * tensors["up"].shape[1]
+def _flops(tensors: Tensors, scalars: Scalars) -> int:
+    choices = tensors["expert_ids"].shape[1] if "expert_ids" in tensors else scalars["top_k"]
+    flops: int = 3 * choices * tensors["x"].numel() * tensors["up"].shape[1]
     return flops
 
 
-GROUPED_GEMM = Operation(
-    "grouped_gemm",
-    inputs={
-        "a": Argument(axes="k", autocast=True),
-        "b": Argument(axes="kn", autocast=True),
-        "group_ends": Argument(),
-        **dict.fromkeys(_B[1:], optional()),
-    },
-    results={"out": Result(_new_grouped_out, "n")},
-    options=Options(GroupedOptions),
-    flops=lambda tensors, _: 2 * tensors["a"].numel() * _columns(tensors),
-    shardable=_grouped_shardable,
-)
+_LAYER = {
+    "x": Argument(axes="t.", gradient=True, autocast=True),
+    **dict.fromkeys(("up", "down"), Argument(gradient=True, autocast=True)),
+    **dict.fromkeys((*UP[1:], *DOWN[1:]), optional()),
+}
+
 MIXTURE = Operation(
     "mixture_of_experts",
-    inputs={
-        "x": Argument(axes="t.", autocast=True),
-        "router_logits": Argument(axes="t."),
-        "up": Argument(autocast=True),
-        "down": Argument(autocast=True),
-        **dict.fromkeys((*_UP[1:], *_DOWN[1:]), optional()),
-    },
+    inputs={**_LAYER, "router_logits": Argument(axes="t.")},
     results={"out": Result(lambda tensors, _: new_like(tensors["x"]), "t.")},
-    options=Options(ExpertsOptions),
-    flops=_layer_flops,
+    options=Options(MixtureOptions),
+    advice=", or trace the function while its inputs require gradients",
+    flops=_flops,
     shardable=lambda *_: "t",
 )
-
-
-@GROUPED_GEMM.options.spell_out
-def grouped_gemm(
-    a: Tensor, b: Tensor | QuantizedWeight, group_ends: Tensor, **options: Unpack[GroupedOptions]
-) -> Tensor:
-    """Computes activation(a @ b[e] + bias[e]) for the rows of each group e.
-
-    Args:
-        a: [T, K]. float16, bfloat16 or float32.
-        b: [E, K, N], of a's dtype; or what `quantize` made of a weight [E, N, K].
-        group_ends: int32 [E] on a's device, non-decreasing. Group e has the rows from the end
-            before it to its own, which may be none. Rows past the last end get zeros.
-
-    Returns:
-        A contiguous [T, N], or [T, N / 2] with a gated activation. It has no gradient.
-
-    Example:
-        >>> b = torch.tensor([1.0, 2.0, 3.0]).view(3, 1, 1)
-        >>> fulmen.grouped_gemm(torch.ones(4, 1), b, torch.tensor([2, 2, 3]).int()).flatten()
-        tensor([1., 1., 3., 0.])
-    """
-    tensors = {"a": a, "group_ends": group_ends}
-    add_weight(tensors, b, _B)
-    return GROUPED_GEMM.out(tensors, GROUPED_GEMM.parse(options, tensors))
+ROUTED = Operation(
+    "routed_experts",
+    inputs={
+        **_LAYER,
+        "expert_ids": Argument(axes="t."),
+        "expert_weights": Argument(axes="t.", gradient=True),
+    },
+    results=experts_training.RESULTS,
+    options=Options(ExpertsOptions),
+    gradients=experts_training.gradients,
+    check_gradients=lambda tensors: refuse_8_bit_gradients("routed_experts", tensors),
+    flops=_flops,
+    shardable=lambda *_: "t",
+    kernel=experts_training.forward,
+)
 
 
 @MIXTURE.options.spell_out
@@ -131,9 +97,12 @@ def mixture_of_experts(
     router_logits: Tensor,
     up: Tensor | QuantizedWeight,
     down: Tensor | QuantizedWeight,
-    **options: Unpack[ExpertsOptions],
+    **options: Unpack[MixtureOptions],
 ) -> Tensor:
     """Sends each token through the SwiGLU MLPs of its `top_k` experts, and adds them up by weight.
+
+    When a gradient is needed it routes the tokens and calls `routed_experts`, which rounds once
+    more.
 
     Args:
         x: [T, C]. float16, bfloat16 or float32.
@@ -142,7 +111,8 @@ def mixture_of_experts(
         down: [E, C, I], likewise.
 
     Returns:
-        A contiguous [T, C], of x's dtype. It has no gradient.
+        A contiguous [T, C], of x's dtype. It is differentiable in everything but a quantised
+        weight.
 
     Example:
         >>> x, up, down = torch.randn(5, 64), torch.randn(8, 2 * 32, 64), torch.randn(8, 64, 32)
@@ -150,6 +120,68 @@ def mixture_of_experts(
         torch.Size([5, 64])
     """
     tensors = {"x": x, "router_logits": router_logits}
-    add_weight(tensors, up, _UP)
-    add_weight(tensors, down, _DOWN)
-    return MIXTURE.out(tensors, MIXTURE.parse(options, tensors))
+    add_weight(tensors, up, UP)
+    add_weight(tensors, down, DOWN)
+    scalars = MIXTURE.parse(options, tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors.values():
+            if getattr(tensor, "requires_grad", False):
+                _route(tensors, scalars)
+                return ROUTED(tensors, scalars)["out"]
+    return MIXTURE.out(tensors, scalars)
+
+
+def _route(tensors: Tensors, scalars: Scalars) -> None:
+    """Replaces a call's router by its routes, differentiably."""
+    require_tensors("mixture_of_experts", **tensors)
+    logits, top_k = tensors.pop("router_logits"), scalars.pop("top_k")
+    shape = [*tensors["x"].shape[:1], *tensors["up"].shape[:1]]
+    if list(logits.shape) != shape:
+        raise ValueError(
+            f"mixture_of_experts: router_logits has shape {list(logits.shape)}; expected {shape}, "
+            "the rows of x by the experts of up"
+        )
+    if not 1 <= top_k <= (most := min(shape[-1], _MOST_CHOICES)):
+        raise ValueError(f"mixture_of_experts: top_k is {top_k}; expected 1 to {most}")
+    # Unlike topk, a stable sort settles ties. Adding 0 makes -0 and 0 a tie on a GPU too.
+    ids = (logits.detach() + 0).sort(dim=1, descending=True, stable=True).indices[:, :top_k]
+    tensors["expert_ids"] = ids = ids.contiguous()
+    if scalars.pop("renormalize", True):
+        tensors["expert_weights"] = logits.gather(1, ids).float().softmax(1)
+    else:
+        tensors["expert_weights"] = logits.float().softmax(1).gather(1, ids)
+
+
+@ROUTED.options.spell_out
+def routed_experts(
+    x: Tensor,
+    expert_ids: Tensor,
+    expert_weights: Tensor,
+    up: Tensor | QuantizedWeight,
+    down: Tensor | QuantizedWeight,
+    **options: Unpack[ExpertsOptions],
+) -> Tensor:
+    """As `mixture_of_experts`, for routes that any router has chosen.
+
+    Args:
+        x: [T, C]. float16, bfloat16 or float32.
+        expert_ids: int32 or int64 [T, k]. A choice outside 0 to E - 1 is skipped.
+        expert_weights: [T, k]: what multiplies each chosen expert's result.
+        up: [E, 2 I, C], with each gate's rows first: of x's dtype, or from `quantize`.
+        down: [E, C, I], likewise.
+
+    Returns:
+        A contiguous [T, C], of x's dtype. It is differentiable in everything but the ids and a
+        quantised weight.
+
+    Example:
+        >>> x, up, down = torch.randn(5, 64), torch.randn(8, 2 * 32, 64), torch.randn(8, 64, 32)
+        >>> weights, ids = torch.randn(5, 8).sigmoid().topk(2)
+        >>> fulmen.routed_experts(x, ids, weights, up, down).shape
+        torch.Size([5, 64])
+    """
+    require_tensors("routed_experts", expert_weights=expert_weights)
+    tensors = {"x": x, "expert_ids": expert_ids, "expert_weights": expert_weights.float()}
+    add_weight(tensors, up, UP)
+    add_weight(tensors, down, DOWN)
+    return ROUTED(tensors, ROUTED.parse(options, tensors))["out"]

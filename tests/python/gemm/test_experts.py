@@ -219,10 +219,6 @@ def test_both_compile_and_pass_opcheck(cpu, fresh_compiler):
     assert all(map(torch.equal, compiled(x), both(x)))
     arguments = (x, b, None, ends, None, None, None, "swiglu", False, None)
     torch.library.opcheck(torch.ops.fulmen.grouped_gemm.default, arguments)
-    with pytest.raises(
-        NotImplementedError, match="mixture_of_experts has no gradient, but x requires"
-    ):
-        both(x.requires_grad_())
 
 
 @pytest.mark.parametrize(
