@@ -83,11 +83,13 @@ def attention_forward(
         if rule.visible is None and options["mask"] is None and options["bias"] is None:
             return _packed(q, k, v, rule.window, offsets, options), None
         rule, mask = rule._replace(sequences=_sequences_of(offsets, q, k)), None
-    visible = (
-        mask.once("visible", rule.kernel_mask) if isinstance(mask, Mask) else rule.kernel_mask()
-    )
-    if visible is not None:
-        options["mask"] = visible if options["mask"] is None else visible & options["mask"]
+    if options["mask"] is not None:
+        visible = rule.dense_mask()
+        options["mask"] = options["mask"] if visible is None else options["mask"] & visible
+    elif isinstance(mask, Mask):
+        options["mask"] = mask.once("kernel mask", rule.kernel_mask)
+    else:
+        options["mask"] = rule.kernel_mask()
     return _attend(q, k, v, rule.window, q_offset=rule.offset, **options), None
 
 

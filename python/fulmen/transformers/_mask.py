@@ -12,7 +12,8 @@ from torch.utils._pytree import tree_map
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from fulmen.transformers._packing import read_offsets, same_sequence, sequences_by_position
+from fulmen._torch.block_mask import BlockMask
+from fulmen.transformers._packing import block_mask, read_offsets, sequences_by_position
 from fulmen.transformers._predicate import Window, read_pattern
 
 
@@ -25,16 +26,29 @@ class Rule(NamedTuple):
     visible: Tensor | None = None
     """Boolean [B, 1, 1, Sk] for padding, or [B, 1, Sq, Sk] for any other pattern."""
     sequences: Tensor | None = None
-    """The numbers of packed sequences, [B, S]. Only when the queries are the keys."""
+    """The numbers of packed sequences, [B, S], which never fall. Only when the queries are the keys."""
     cu_seqlens: Tensor | None = None
     """The same sequences, where the host knows how many they are."""
 
-    def kernel_mask(self) -> Tensor | None:
-        """All but the window, for `attention`'s `mask`."""
+    def dense_mask(self) -> Tensor | None:
+        """All but the window, as bools."""
         if self.sequences is None:
             return self.visible
-        same = same_sequence(self.sequences)
+        same = self.sequences[:, None, :, None] == self.sequences[:, None, None, :]
         return same if self.visible is None else same & self.visible
+
+    def kernel_mask(self) -> Tensor | BlockMask | None:
+        """The same, in the least memory."""
+        # An exported program can't have a count of blocks that is 1 for only some of its lengths.
+        exporting = torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()
+        if self.sequences is None or exporting:
+            return self.dense_mask()
+        if self.visible is None:
+            return block_mask(self.sequences, None)
+        is_padding = self.visible.shape[2] == 1
+        return (
+            block_mask(self.sequences, self.visible[:, 0, 0]) if is_padding else self.dense_mask()
+        )
 
 
 def _on_tensor(name: str) -> Callable[..., Any]:
@@ -111,7 +125,7 @@ class Mask:
                 hidden |= ahead < -left
             if right is not None:
                 hidden |= ahead > right
-            if (visible := self.rule.kernel_mask()) is not None:
+            if (visible := self.rule.dense_mask()) is not None:
                 hidden |= ~visible
             zeros = torch.zeros_like(hidden, dtype=self.dtype)
             self.tensor = zeros.masked_fill(hidden, torch.finfo(self.dtype).min)
@@ -183,18 +197,21 @@ def make_mask(
 
     # use_vmap says that the predicate has a part of the model's own.
     pattern = None if use_vmap else read_pattern(mask_function)
-    if pattern is None or (pattern.sequences is not None and not mask.queries_are_keys):
+    visible = cu_seqlens = None
+    if pattern is not None and pattern.sequences is not None:
+        if not mask.queries_are_keys:
+            pattern = None
+        elif not is_tracing(pattern.sequences):
+            # transformers has just read these numbers on the host, so the GPU is idle already.
+            cu_seqlens = read_offsets(pattern.sequences)
+            pattern = None if cu_seqlens is None else pattern
+    if pattern is None:
         geometry = (batch_size, q_length, kv_length, q_offset, kv_offset)
         options = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
         dense = masking_utils.sdpa_mask(*geometry, mask_function, attention_mask, **options)
         return mask.with_rule(Rule(offset=offset, visible=dense.bool()))
-
-    visible = cu_seqlens = None
     if attention_mask is not None:
         padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         real = padded[:, kv_offset : kv_offset + kv_length].bool()
         visible = real.expand(batch_size, -1)[:, None, None]
-    elif pattern.sequences is not None and not is_tracing(pattern.sequences):
-        # transformers has just read these numbers on the host, so the GPU is idle already.
-        cu_seqlens = read_offsets(pattern.sequences)
     return mask.with_rule(Rule(pattern.window, offset, visible, pattern.sequences, cu_seqlens))

@@ -4,6 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fulmen._torch.block_mask import BlockMask
+from fulmen._torch.mask_mod import pack_bits
+
+_BLOCK = 128
+
 
 def sequences_by_position(positions: Tensor, real: Tensor | None) -> Tensor:
     """Starts a sequence where the positions of the real tokens fall to 0.
@@ -37,6 +42,34 @@ def read_offsets(sequences: Tensor) -> Tensor | None:
     return F.pad(starts, (0, 1), value=True).nonzero()[:, 0].int()
 
 
-def same_sequence(sequences: Tensor) -> Tensor:
-    """Boolean [B, 1, S, S]."""
-    return sequences[:, None, :, None] == sequences[:, None, None, :]
+def block_mask(sequences: Tensor, real: Tensor | None) -> BlockMask:
+    """The real keys of each query's sequence, in linear memory and tensors of a fixed shape.
+
+    The numbers must never fall. Then a block of tokens is pure, if it has one number, or mixed. A
+    pure one meets at most two mixed ones, and a mixed one at most one later mixed one. So with the
+    diagonal, five blocks of bits to a row are enough on average. Two pure blocks differ from the
+    diagonal in nothing, whatever the padding, and use its bits.
+    """
+    batch, length = sequences.shape
+    count = (length + _BLOCK - 1) // _BLOCK
+    tokens = torch.arange(count * _BLOCK, device=sequences.device).clamp(max=length - 1)
+    numbers = sequences[:, tokens].view(batch, count, _BLOCK)
+    keys = torch.ones_like(numbers, dtype=torch.bool) if real is None else real[:, tokens]
+    keys = keys.view_as(numbers)
+    first, last = numbers[..., 0], numbers[..., -1]
+    meet = (first[:, :, None] <= last[:, None]) & (last[:, :, None] >= first[:, None])
+    pure = (first == last)[:, :, None] & (first == last)[:, None]
+    states = (meet & keys.any(-1)[:, None]).char() + (meet & pure & keys.all(-1)[:, None]).char()
+
+    diagonal = torch.eye(count, dtype=torch.bool, device=sequences.device)
+    stored = (meet & ~pure) | diagonal
+    so_far = stored.flatten().cumsum(0)
+    own = so_far.view_as(stored) - 1
+    slots = torch.where(stored, own, own.diagonal(dim1=1, dim2=2)[:, None])
+    wanted = torch.arange(1, 5 * batch * count + 1, device=sequences.device)
+    places = torch.searchsorted(so_far, wanted).clamp(max=batch * count * count - 1)
+    rows, columns = places // count, places // (count * count) * count + places % count
+    numbers, keys = numbers.flatten(0, 1), keys.flatten(0, 1)
+    kept = (numbers[rows][:, :, None] == numbers[columns][:, None]) & keys[columns][:, None]
+    size = (_BLOCK, _BLOCK)
+    return BlockMask(states[:, None], size, slots=slots.int()[:, None], bits=pack_bits(kept))

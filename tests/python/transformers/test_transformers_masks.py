@@ -8,7 +8,7 @@ from transformers import masking_utils
 
 from fulmen.transformers._forward import attention_forward
 from fulmen.transformers._mask import make_mask
-from fulmen.transformers._packing import sequences_by_position
+from fulmen.transformers._packing import block_mask, sequences_by_position
 
 PREDICATES = {
     "causal": masking_utils.causal_mask_function,
@@ -103,6 +103,21 @@ def test_only_a_fall_to_position_zero_starts_a_sequence(positions, real, expecte
     positions, expected = (torch.tensor([list(map(int, x))]) for x in (positions, expected))
     real = real and torch.tensor([[x == "1" for x in real]])
     assert torch.equal(sequences_by_position(positions, real), expected)
+
+
+@pytest.mark.parametrize(
+    "starts", [[], [128, 640], [1, 900], range(0, 1000, 200), range(0, 1000, 7)]
+)
+def test_the_block_mask_of_packed_sequences(target, starts):
+    tokens = torch.arange(1000, device=target.device)
+    numbers = torch.bucketize(tokens, target.ints(list(starts)).long(), right=True)
+    numbers = torch.stack([numbers, tokens // 260])
+    real = torch.stack([(tokens % 301 > 0) & (tokens < 760), tokens > 140])
+    q, k, v = target.randn(3, 2, 1000, 1, 8)
+    for keys in (None, real):
+        dense = (numbers[:, :, None] == numbers[:, None]) & (keys is None or keys[:, None])
+        out = target.attention(q, k, v, mask=block_mask(numbers, keys))
+        Expected(q, k, v, mask=dense[:, None]).check(out=out)
 
 
 def test_other_masks_become_dense(target):
