@@ -56,7 +56,8 @@ struct EngineOptions {
   /// End tokens beside the checkpoint's, such as its tokenizer's.
   std::vector<std::int32_t> eos_token_ids;
 
-  /// The most tokens in a prompt and its completion together. By default the model's context.
+  /// The most tokens in a prompt and its completion together. By default the model's context;
+  /// -1 is as much of that as the cache holds.
   std::optional<int> max_model_len;
   /// The most sequences, and the most tokens, in one step. Longer prompts go in chunks.
   int max_num_seqs = 256;

@@ -33,8 +33,6 @@ class Json {
 
   [[nodiscard]] std::optional<Json> find(std::string_view key) const;
   [[nodiscard]] Json at(std::string_view key) const;
-  /// Whether the member is there and is null.
-  [[nodiscard]] bool has_null(std::string_view key) const { return look_up(key) && !find(key); }
   [[nodiscard]] std::vector<std::pair<std::string, Json>> members() const;
 
   [[nodiscard]] bool is_list() const;

@@ -11,8 +11,6 @@
 namespace fulmen::engine {
 namespace {
 
-using checkpoint::GenerationConfig;
-
 constexpr int kLargestInt = std::numeric_limits<int>::max();
 constexpr int kMostCompletions = 1 << 14;
 /// Each step may have to compare so many tokens, for each completion.

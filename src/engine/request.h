@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "checkpoint/generation_config.h"
+#include "engine/generation_config.h"
 #include "engine/logit_rules.h"
 #include "engine/step.h"
 #include "fulmen/engine.h"
@@ -45,7 +45,7 @@ struct Request {
 };
 
 /// Throws an Error that names the option at fault. Leaves the id and the seed to the caller.
-Request check_request(Tokens prompt, const SamplingParams& params,
-                      const checkpoint::GenerationConfig& defaults, const RequestLimits& limits);
+Request check_request(Tokens prompt, const SamplingParams& params, const GenerationConfig& defaults,
+                      const RequestLimits& limits);
 
 }  // namespace fulmen::engine

@@ -17,9 +17,10 @@ constexpr DType kInt = DType::kInt32;
 /// A page table has room for at least this many tokens.
 constexpr int kLeastTableTokens = 256;
 
+/// For tensors of 32-bit words. It is called many times for each sequence, and so makes no view.
 template <typename T = std::int32_t>
 T* row_of(const TensorView& host, std::int64_t row = 0) {
-  return static_cast<T*>(slice(host, 0, row, 1).data);
+  return reinterpret_cast<T*>(static_cast<std::int32_t*>(host.data) + row * host.strides[0]);
 }
 
 int rounded_up(std::size_t count) {
@@ -27,6 +28,7 @@ int rounded_up(std::size_t count) {
 }
 
 void write_batch(std::span<const Chunk> chunks, const StepInputs& to) {
+  const std::int64_t width = to.page_tables.shape[2];
   int tokens = 0;
   int sequences = 0;
   *row_of(to.cu_seqlens) = 0;
@@ -36,8 +38,8 @@ void write_batch(std::span<const Chunk> chunks, const StepInputs& to) {
     std::iota(row_of(to.positions, tokens), row_of(to.positions, tokens + end - begin), begin);
     for (int table = 0; table < to.page_tables.shape[0]; ++table) {
       const std::span pages = chunk.pages(table);
-      std::copy_n(pages.data(), std::min(std::ssize(pages), to.page_tables.shape[2]),
-                  row_of(select(to.page_tables, table), sequences));
+      std::copy_n(pages.data(), std::min(std::ssize(pages), width),
+                  row_of(to.page_tables, table) + sequences * width);
     }
     *row_of(to.lengths, sequences) = end;
     tokens += end - begin;

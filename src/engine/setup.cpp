@@ -218,7 +218,7 @@ void declare_model(const std::filesystem::path& folder, const EngineOptions& opt
   setup.memory.ropes = std::move(builder.ropes);
   info.weight_bytes = setup.parameters->bytes();
   info.vocab_size = setup.model->shape().vocabulary;
-  setup.defaults = checkpoint::read_generation_config(folder, config, info.vocab_size, options);
+  setup.defaults = read_generation_config(folder, config, info.vocab_size, options);
   info.eos_token_ids = setup.defaults.eos_tokens;
 }
 

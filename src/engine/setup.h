@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <memory>
 
-#include "checkpoint/generation_config.h"
+#include "engine/generation_config.h"
 #include "engine/kv_cache/layout.h"
 #include "engine/model_memory.h"
 #include "engine/request.h"
@@ -20,7 +20,7 @@ struct Setup {
   std::unique_ptr<checkpoint::Parameters> parameters;
   std::unique_ptr<runtime::Queue> queue;  ///< After those, so that it ends before them.
   models::ModelPtr model;
-  checkpoint::GenerationConfig defaults;
+  GenerationConfig defaults;
   layers::PassOptions pass;
   int max_logit_rows = 0;  ///< In one call of the head.
   MemoryPlan memory;

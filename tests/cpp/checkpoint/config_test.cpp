@@ -1,19 +1,20 @@
-#include "checkpoint/generation_config.h"
 #include "checkpoint/json.h"
 #include "cpp/checkpoint/folder.h"
+#include "engine/generation_config.h"
 
 namespace fulmen::checkpoint_test {
 namespace {
 
-using checkpoint::GenerationConfig;
 using checkpoint::Json;
+using engine::GenerationConfig;
 using testing::ElementsAre;
 
-GenerationConfig generation_config(const char* text, const char* config = "{}") {
+GenerationConfig generation_config(const char* text, const char* config = "{}",
+                                   const EngineOptions& options = {}) {
   const Folder folder;
   if (text != nullptr) folder.write("generation_config.json", text);
-  return checkpoint::read_generation_config(folder.path(), Json::parse(config, "config.json"), 100,
-                                            {});
+  return engine::read_generation_config(folder.path(), Json::parse(config, "config.json"), 100,
+                                        options);
 }
 
 TEST(Json, ErrorsNameTheFileAndTheSetting) {
@@ -26,8 +27,6 @@ TEST(Json, ErrorsNameTheFileAndTheSetting) {
   EXPECT_THAT([&] { return items[2].integer(0, 9); }, is_refused("a.b[2] is 2.5"));
   EXPECT_THAT([&] { return json.at("a").text(); }, is_refused("a is an object; expected a string"));
   EXPECT_THAT([&] { return json.at("c"); }, is_refused("f: c is missing"));
-  EXPECT_TRUE(json.has_null("c"));
-  EXPECT_FALSE(json.has_null("d"));
 }
 
 TEST(Json, TextThatIsNotAnObjectIsRefused) {
@@ -45,6 +44,18 @@ TEST(GenerationConfig, TheEndTokensOfBothFilesCount) {
   EXPECT_THAT(generation_config(R"({"eos_token_id": [5, 2]})", R"({"eos_token_id": 2})").eos_tokens,
               ElementsAre(2, 5));
   EXPECT_THAT(generation_config(R"({"eos_token_id": null})").eos_tokens, ElementsAre());
+}
+
+TEST(GenerationConfig, TheOptionsOutrankTheFile) {
+  EngineOptions options;
+  options.eos_token_ids = {7, 2, 100};
+  options.override_generation_config = R"({"temperature": 0.5, "top_k": null})";
+  const char* text = R"({"eos_token_id": 2, "do_sample": false, "top_k": 9, "top_p": 0.25})";
+  const GenerationConfig config = generation_config(text, "{}", options);
+  EXPECT_THAT(config.eos_tokens, ElementsAre(2, 7));
+  EXPECT_EQ(std::tuple(config.temperature, config.top_k, config.top_p), std::tuple(0.5F, 0, 0.25F));
+  options.generation_config = false;
+  EXPECT_EQ(generation_config(text, "{}", options).top_p, 1.0F);
 }
 
 TEST(GenerationConfig, SamplingDefaultsAreRead) {

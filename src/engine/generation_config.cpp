@@ -1,14 +1,16 @@
-#include "checkpoint/generation_config.h"
+#include "engine/generation_config.h"
 
 #include <algorithm>
 #include <array>
 #include <limits>
-#include <system_error>
 #include <utility>
 
-namespace fulmen::checkpoint {
+#include "checkpoint/mapped_file.h"
+
+namespace fulmen::engine {
 namespace {
 
+using checkpoint::Json;
 using TokenList = std::vector<std::int32_t>;
 
 constexpr std::int32_t kLargest = std::numeric_limits<std::int32_t>::max();
@@ -37,36 +39,25 @@ constexpr auto kUnsupported = std::to_array<std::pair<const char*, std::optional
     {"max_time", {}},
 });
 
-/// The checkpoint's settings, under the user's.
-struct Settings {
-  std::optional<Json> stored;
-  Json overrides;
+std::optional<int> count_of(const Json& settings, const char* key, int least = 0) {
+  const std::optional<Json> given = settings.find(key);
+  if (!given) return std::nullopt;
+  return static_cast<int>(given->integer(least, kLargest));
+}
 
-  [[nodiscard]] std::optional<Json> find(std::string_view key) const {
-    if (overrides.find(key) || overrides.has_null(key) || !stored) return overrides.find(key);
-    return stored->find(key);
-  }
+float share_of(const Json& settings, const char* key, float fallback) {
+  const std::optional<Json> given = settings.find(key);
+  if (!given) return fallback;
+  if (given->number() < 0 || given->number() > 1) given->reject("a number from 0 to 1");
+  return static_cast<float>(given->number());
+}
 
-  [[nodiscard]] std::optional<int> count(std::string_view key, int least = 0) const {
-    const std::optional<Json> given = find(key);
-    if (!given) return std::nullopt;
-    return static_cast<int>(given->integer(least, kLargest));
-  }
+std::vector<Json> items_of(const Json& settings, const char* key) {
+  const std::optional<Json> given = settings.find(key);
+  return given ? given->items() : std::vector<Json>();
+}
 
-  [[nodiscard]] float share(std::string_view key, float fallback) const {
-    const std::optional<Json> given = find(key);
-    if (!given) return fallback;
-    if (given->number() < 0 || given->number() > 1) given->reject("a number from 0 to 1");
-    return static_cast<float>(given->number());
-  }
-
-  [[nodiscard]] std::vector<Json> items(std::string_view key) const {
-    const std::optional<Json> given = find(key);
-    return given ? given->items() : std::vector<Json>();
-  }
-};
-
-void refuse_unsupported(const Settings& settings) {
+void refuse_unsupported(const Json& settings) {
   const auto reject = [](const Json& given, const auto& off) {
     given.reject(off, R"(, as it is not supported: set that in override_generation_config, )",
                  R"(or ignore all these settings with generation_config="vllm")");
@@ -99,32 +90,28 @@ TokenList sequence_of(const Json& given, int vocabulary) {
   return tokens;
 }
 
-void read_sampling(const Settings& settings, GenerationConfig& result) {
+void read_sampling(const Json& settings, const Json& overrides, GenerationConfig& result) {
   if (const std::optional<Json> temperature = settings.find("temperature")) {
     result.temperature = static_cast<float>(temperature->number());
     if (result.temperature < 0) temperature->reject("0 or more");
   }
   // The user's temperature outranks the checkpoint's do_sample.
-  const std::optional<Json> samples = settings.overrides.find("temperature")
-                                          ? settings.overrides.find("do_sample")
-                                          : settings.find("do_sample");
-  if (samples && !samples->boolean()) result.temperature = 0;
-  result.top_k = settings.count("top_k", -1).value_or(0);
-  result.top_p = settings.share("top_p", 1);
-  result.min_p = settings.share("min_p", 0);
-  if (const std::optional<Json> penalty = settings.find("repetition_penalty")) {
-    result.repetition_penalty = static_cast<float>(penalty->positive());
-  }
+  const Json& decides = overrides.find("temperature") ? overrides : settings;
+  if (!decides.boolean_or("do_sample", true)) result.temperature = 0;
+  result.top_k = count_of(settings, "top_k", -1).value_or(0);
+  result.top_p = share_of(settings, "top_p", 1);
+  result.min_p = share_of(settings, "min_p", 0);
+  result.repetition_penalty = static_cast<float>(settings.positive_or("repetition_penalty", 1));
 }
 
-void read_bans(const Settings& settings, int vocabulary, GenerationConfig& result) {
-  result.no_repeat_ngram_size = settings.count("no_repeat_ngram_size").value_or(0);
-  for (const Json& entry : settings.items("sequence_bias")) {
+void read_bans(const Json& settings, int vocabulary, GenerationConfig& result) {
+  result.no_repeat_ngram_size = count_of(settings, "no_repeat_ngram_size").value_or(0);
+  for (const Json& entry : items_of(settings, "sequence_bias")) {
     const std::vector<Json> pair = entry.items();
     if (pair.size() != 2) entry.reject("a list of tokens and a bias");
     result.sequence_bias[sequence_of(pair[0], vocabulary)] = static_cast<float>(pair[1].number());
   }
-  for (const Json& entry : settings.items("bad_words_ids")) {
+  for (const Json& entry : items_of(settings, "bad_words_ids")) {
     const TokenList word = sequence_of(entry, vocabulary);
     const bool is_end = word.size() == 1 && std::ranges::count(result.eos_tokens, word[0]) > 0;
     if (!is_end) result.sequence_bias[word] = kBan;
@@ -140,17 +127,14 @@ void read_bans(const Settings& settings, int vocabulary, GenerationConfig& resul
 GenerationConfig read_generation_config(const std::filesystem::path& folder, const Json& config,
                                         int vocabulary, const EngineOptions& options) {
   const std::filesystem::path path = folder / "generation_config.json";
-  std::error_code ignored;
-  // A link that leads nowhere is a file that was lost, not one that was never there.
-  const bool has_file = std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
-  const std::string& overrides = options.override_generation_config;
-  Settings settings{
-      has_file ? Json::read(path) : config,
-      Json::parse(overrides.empty() ? "{}" : overrides, "override_generation_config")};
+  const std::string& text = options.override_generation_config;
+  const Json overrides = Json::parse(text.empty() ? "{}" : text, "override_generation_config");
+  const Json all =
+      (checkpoint::is_file(path) ? Json::read(path) : config).with_overrides(overrides);
 
   TokenList ends;
   add_tokens(config.find("eos_token_id"), vocabulary, ends);
-  add_tokens(settings.find("eos_token_id"), vocabulary, ends);
+  add_tokens(all.find("eos_token_id"), vocabulary, ends);
   ends.insert(ends.end(), options.eos_token_ids.begin(), options.eos_token_ids.end());
   GenerationConfig result;
   for (const std::int32_t token : ends) {
@@ -159,15 +143,15 @@ GenerationConfig read_generation_config(const std::filesystem::path& folder, con
     result.eos_tokens.push_back(token);
   }
 
-  if (!options.generation_config) settings.stored.reset();
+  const Json& settings = options.generation_config ? all : overrides;
   refuse_unsupported(settings);
-  read_sampling(settings, result);
+  read_sampling(settings, overrides, result);
   read_bans(settings, vocabulary, result);
-  result.max_new_tokens = settings.count("max_new_tokens", 1);
-  result.max_length = settings.count("max_length");
-  result.min_new_tokens = settings.count("min_new_tokens");
-  result.min_length = settings.count("min_length");
+  result.max_new_tokens = count_of(settings, "max_new_tokens", 1);
+  result.max_length = count_of(settings, "max_length");
+  result.min_new_tokens = count_of(settings, "min_new_tokens");
+  result.min_length = count_of(settings, "min_length");
   return result;
 }
 
-}  // namespace fulmen::checkpoint
+}  // namespace fulmen::engine

@@ -10,7 +10,7 @@
 #include "checkpoint/json.h"
 #include "fulmen/engine.h"
 
-namespace fulmen::checkpoint {
+namespace fulmen::engine {
 
 /// The members mean what they do to transformers. Every token is in the vocabulary.
 struct GenerationConfig {
@@ -34,7 +34,8 @@ struct GenerationConfig {
 
 /// From the folder's generation_config.json, or without one from `config`, its config.json, whose
 /// end tokens always count. Throws for a setting that would change the result and is not followed.
-GenerationConfig read_generation_config(const std::filesystem::path& folder, const Json& config,
-                                        int vocabulary, const EngineOptions& options);
+GenerationConfig read_generation_config(const std::filesystem::path& folder,
+                                        const checkpoint::Json& config, int vocabulary,
+                                        const EngineOptions& options);
 
-}  // namespace fulmen::checkpoint
+}  // namespace fulmen::engine
