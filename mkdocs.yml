@@ -20,6 +20,7 @@ nav:
       - cards.md
   - Models:
       - engine.md
+      - scheduling.md
       - server.md
       - vllm.md
       - replicas.md

@@ -1,6 +1,7 @@
 #include "fulmen/engine.h"
 
 #include <malloc.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <ctime>
@@ -224,6 +225,25 @@ TEST(Engine, QueuedChoicesShareTheirPromptAndAreCancelledInLinearTime) {
   for (RequestId id = kRequests; id > 0; --id) engine.cancel(id);
   EXPECT_LT(std::clock() - start, 5 * CLOCKS_PER_SEC);
   EXPECT_FALSE(engine.has_work());
+}
+
+TEST(Engine, AForkDrawsOtherSeeds) {
+  const auto engine = dummy_engine(Folder(), kConfigs[1]);
+  SamplingParams unseeded = seeded(20);
+  unseeded.seed.reset();
+  unseeded.temperature = 100;
+  std::array<int, 2> ends{};
+  ASSERT_EQ(pipe(ends.data()), 0);
+  const bool is_child = fork() == 0;
+  const RequestId id = engine->add(Tokens{1}, unseeded);
+  const Tokens own = finish(*engine)[id];
+  const auto bytes = static_cast<ssize_t>(own.size() * sizeof(own[0]));
+  if (is_child) _exit(write(ends[1], own.data(), bytes) == bytes ? 0 : 1);
+  close(ends[1]);
+  Tokens childs(own.size());
+  EXPECT_EQ(read(ends[0], childs.data(), bytes), bytes);
+  close(ends[0]);
+  EXPECT_NE(own, childs);
 }
 
 TEST(Engine, RequestsComeAndGoWhileAnotherThreadSteps) {
