@@ -29,19 +29,19 @@ std::string excerpt(std::string text) {
 /// setting that needs a number refuses them by name.
 std::string quote_nonfinite(std::string_view text) {
   std::string quoted;
+  std::size_t copied = 0;
   bool in_string = false;
-  while (!text.empty()) {
-    const std::size_t length = in_string && text.front() == '\\' ? 2 : 1;
-    if (text.front() == '"') in_string = !in_string;
-    std::string_view word;
-    for (const std::string_view known : {"NaN", "Infinity", "-Infinity"}) {
-      if (!in_string && text.starts_with(known)) word = known;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '"') in_string = !in_string;
+    if (text[i] == '\\') ++i;
+    if (in_string || i < copied || i >= text.size()) continue;
+    for (const std::string_view word : {"NaN", "Infinity", "-Infinity"}) {
+      if (text[i] != word[0] || !text.substr(i).starts_with(word)) continue;
+      quoted += concat(text.substr(copied, i - copied), "\"", word, "\"");
+      copied = i + word.size();
     }
-    const std::string_view taken = word.empty() ? text.substr(0, length) : word;
-    quoted += word.empty() ? std::string(taken) : concat("\"", word, "\"");
-    text.remove_prefix(taken.size());
   }
-  return quoted;
+  return quoted.append(text.substr(copied));
 }
 
 std::optional<std::int64_t> whole_number(const Node& node) {

@@ -9,6 +9,7 @@
 #include "core/warning.h"
 #include "engine/checks.h"
 #include "fulmen/backend.h"
+#include "kernels/params/attention.h"
 #include "kernels/portable.h"
 #include "models/registry.h"
 #include "ops/backend_choice.h"
@@ -140,6 +141,11 @@ void choose_quantization(const std::filesystem::path& folder, const Json& config
   }
 }
 
+bool is_hopper(Device device) {
+  return ops::choose_backend({device, Backend::kAuto, ops::backend_variable()}).backend ==
+         Backend::kSm90;
+}
+
 /// It never follows the size of a step, or a request's precision would depend on its neighbours.
 bool rounds_activations(const EngineOptions& options, const EngineInfo& info,
                         const std::optional<checkpoint::Quantization>& stored) {
@@ -147,10 +153,7 @@ bool rounds_activations(const EngineOptions& options, const EngineInfo& info,
     if (options.fp8_activations != true) return false;
     refuse("fp8_activations came with no FP8 weights; expected an FP8 checkpoint or quantization");
   }
-  const bool on_hopper =
-      ops::choose_backend({info.device, Backend::kAuto, ops::backend_variable()}).backend ==
-      Backend::kSm90;
-  return options.fp8_activations.value_or(on_hopper && !options.reproducible &&
+  return options.fp8_activations.value_or(is_hopper(info.device) && !options.reproducible &&
                                           !(stored && stored->weights_only));
 }
 
@@ -236,6 +239,18 @@ void measure_activations(int max_tokens, Setup& setup) {
   setup.memory.workspace_bytes = pass.workspace_bytes();
 }
 
+/// The first step would find this too, but only after all the weights are loaded.
+void check_wide_heads(const Setup& setup) {
+  const EngineInfo& info = setup.info;
+  if (info.device == Device::cpu() || info.dtype == DType::kFloat32 || is_hopper(info.device))
+    return;
+  for (const layers::CacheSpec& cache : setup.memory.caches) {
+    if (cache.key_dim <= kernels::kMaxHeadDim) continue;
+    refuse(info.model_type, " has keys of ", cache.key_dim, " dims, which only Hopper takes in ",
+           info.dtype, "; expected dtype float32 on ", info.device);
+  }
+}
+
 /// All but the number of pages.
 void plan_memory(const EngineOptions& options, Setup& setup) {
   EngineInfo& info = setup.info;
@@ -270,6 +285,7 @@ Setup set_up(const std::filesystem::path& folder, EngineOptions options) {
   Setup setup;
   if (options.ranks && options.ranks->size() > 1) setup.ranks = options.ranks;
   declare_model(folder, options, setup);
+  check_wide_heads(setup);
   plan_memory(options, setup);
   setup.parameters->load_all(options.progress);
   setup.queue->drain();

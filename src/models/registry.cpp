@@ -38,11 +38,25 @@ Family family_of(const Json& type) {
   type.reject("one of ", names);
 }
 
+Json members(std::string_view text) {
+  return Json::parse(concat("{", text, "}"), "transformers' defaults");
+}
+
 Json overridden(const Json& config, const Json& overrides) {
   // The older key would hide the newer.
-  const Json cleared = Json::parse(
-      overrides.find("rope_parameters") ? R"({"rope_scaling": null})" : "{}", "hf_overrides");
+  const Json cleared = members(overrides.find("rope_parameters") ? R"("rope_scaling": null)" : "");
   return config.with_overrides(cleared).with_overrides(overrides);
+}
+
+/// Empty unless the type is a multimodal one.
+std::optional<Json> text_config(std::string_view type, const Json& config, const Json& overrides) {
+  for (const auto& [whole, text] : kMultimodal) {
+    if (whole != type) continue;
+    const Json usual = members(concat(R"("model_type": ")", text, "\""));
+    return overridden(config.find("text_config").value_or(usual).with_defaults(usual),
+                      overrides.find("text_config").value_or(members("")));
+  }
+  return std::nullopt;
 }
 
 /// Settings that transformers follows in any family, and that make something else of a model.
@@ -83,7 +97,7 @@ std::int64_t layer_of(const std::string& name) {
 }  // namespace
 
 ModelConfig::ModelConfig(const fs::path& folder, std::string_view overrides)
-    : settings_(Json::parse("{}", "")), text_(settings_) {
+    : settings_(members("")), text_(settings_) {
   if (const fs::path adapter = folder / "adapter_config.json"; checkpoint::is_file(adapter)) {
     refuse(
         adapter.string(),
@@ -91,26 +105,20 @@ ModelConfig::ModelConfig(const fs::path& folder, std::string_view overrides)
         "into the weights with PEFT's merge_and_unload(), and save those in another folder");
   }
   const Json file = Json::read(folder / "config.json");
-  const Json none = Json::parse("{}", "");
-  const Json given = overrides.empty() ? none : Json::parse(overrides, "hf_overrides");
+  const Json given = Json::parse(overrides.empty() ? "{}" : overrides, "hf_overrides");
   text_ = settings_ = overridden(file, given);
   Json type = settings_.at("model_type");
-  for (const auto& [outer, text_type] : kMultimodal) {
-    if (settings_.at("model_type").text() != outer) continue;
+  if (const std::optional<Json> own = text_config(type.text(), file, given)) {
     is_multimodal_ = true;
-    const Json usual = Json::parse(concat(R"({"model_type": ")", text_type, "\"}"), "");
+    type = own->at("model_type");
+    // The whole ties its embeddings whatever its text model says.
     const bool is_tied = settings_.boolean_or("tie_word_embeddings", true);
-    const Json tied = is_tied ? Json::parse(R"({"tie_word_embeddings": true})", "") : none;
-    const Json own = overridden(file.find("text_config").value_or(usual).with_defaults(usual),
-                                given.find("text_config").value_or(none));
-    type = own.at("model_type");
-    text_ = overridden(own.with_overrides(tied), given);
-    settings_ = settings_.with_defaults(own);
-    break;
+    text_ = overridden(
+        own->with_overrides(members(is_tied ? R"("tie_word_embeddings": true)" : "")), given);
+    settings_ = settings_.with_defaults(*own);
   }
   family_ = family_of(type);
-  text_ = text_.with_defaults(
-      Json::parse("{" + family_.defaults + "}", concat("the defaults of ", family_.model_type)));
+  text_ = text_.with_defaults(members(family_.defaults));
   check_architecture(settings_);
   check_generates_text(settings_);
 }

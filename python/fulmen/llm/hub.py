@@ -48,7 +48,7 @@ class Source:
         if self._folder is None and is_path:
             raise FileNotFoundError(f"there is no folder {path}")
 
-    def folder(self, *, with_weights: bool) -> Path:
+    def folder(self, *, with_weights: bool, overrides: str = "") -> Path:
         """Where the configs and the tokenizer lie, and if asked for, the weights."""
         folder = self._folder or self._download(_SMALL_FILES, self._revision, show_progress=False)
         for path in (folder / name for name in _SMALL_FILES):
@@ -56,7 +56,7 @@ class Source:
                 raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which is missing")
         if self._folder or not with_weights:
             return folder
-        _core.check_family(os.fsencode(folder))  # Before gigabytes are fetched.
+        _core.check_family(os.fsencode(folder), overrides)  # Before gigabytes are fetched.
         shards = read_settings(folder / _INDEX).get("weight_map")
         sharded = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else [_SINGLE]
         for names in (["config.json", _SINGLE], sharded):  # As in transformers, one file wins.

@@ -184,7 +184,7 @@ class LLM:
             "kv_cache_dtype": _choice("kv_cache_dtype", kv_cache_dtype, _CACHE_DTYPES),
             "dummy_weights": dummy_weights,
             "quantization": _choice("quantization", quantization, _QUANTIZATIONS),
-            "max_model_len": None if max_model_len == -1 else max_model_len,
+            "max_model_len": max_model_len,
             "max_num_seqs": max_num_seqs,
             "max_num_batched_tokens": max_num_batched_tokens,
             "block_size": block_size,
@@ -205,7 +205,8 @@ class LLM:
         }
         place = launched_place(_rank_count(tensor_parallel_size))
         source = Source(model, revision, download_dir)
-        find = functools.partial(source.folder, with_weights=not dummy_weights)
+        overrides = str(options["hf_overrides"] or "")
+        find = functools.partial(source.folder, with_weights=not dummy_weights, overrides=overrides)
         if place is not None and place.rank > 0:
             _parallel().follow(place, find, options)
         self._leader: Leader | None = None

@@ -45,6 +45,46 @@ TEST_F(Layers, NormsMatchTheCpuAtEveryWidth) {
   }
 }
 
+TEST_F(Layers, ANormRoundsToFp8AsQuantizeDoes) {
+  for (const int width : {37, 48, 776, 8192, 8200}) {
+    for (const DType dtype : kFloatTypes) {
+      SCOPED_TRACE(testing::Message() << width << " " << name_of(dtype));
+      const Twin x(Floats({5, width}, 1).view, DType::kFloat32);
+      const Twin weight(Floats({width}, 3).view, dtype);
+      const Twin out(Floats({5, width}).view, dtype);
+      const runtime::Tensor bytes(DType::kFloat8E4M3, {2, 5, width}, Device::cuda());
+      const runtime::Tensor scales(DType::kFloat32, {2, 5}, Device::cuda());
+      const auto rounded = [&](int i) {
+        return Weight{select(bytes.view(), i), select(scales.view(), i)};
+      };
+      ops::add_and_norm(x[kGpu], {}, {weight[kGpu], std::nullopt, 0.25F}, out[kGpu], {},
+                        {.fp8 = rounded(0)});
+      quantize(out[kGpu], rounded(1));
+      EXPECT_EQ(values_of<std::uint8_t>(rounded(0).values, DType::kFloat8E4M3),
+                values_of<std::uint8_t>(rounded(1).values, DType::kFloat8E4M3));
+      EXPECT_EQ(floats_of(select(scales.view(), 0)), floats_of(select(scales.view(), 1)));
+    }
+  }
+}
+
+TEST_F(Layers, ScaledRowsMatchTheCpu) {
+  for (const int width : {5, 2048, 4100}) {
+    const Twin x(Floats({3, width}, 1).view, DType::kBFloat16);
+    const Twin factors(Floats({3}, 2).view);
+    const Twin out(Floats({3, width}, 3).view);
+    for (const int side : {kCpu, kGpu}) {
+      ops::scale_rows(x[side], out[side],
+                      {.factor = 3,
+                       .softcap = 2.0F,
+                       .row_factors = factors[side],
+                       .takes_sigmoid = true,
+                       .addend = out[side]},
+                      {});
+    }
+    expect_close(out[kGpu], out[kCpu]);
+  }
+}
+
 TEST_F(Layers, ANormWorksInPlaceOnSomeHeads) {
   const Twin x(Floats({7, 3 * 24}, 1).view, DType::kBFloat16);
   const Twin weight(Floats({24}, 2).view, DType::kBFloat16);

@@ -223,6 +223,14 @@ def test_a_bad_option_is_named(original, options, error, message):
         LLM(original, **options)
 
 
+def test_the_context_may_be_what_the_cache_holds(original):
+    for pages, context in ((3, 48), (99, 128)):
+        assert (
+            LLM(original, max_model_len=-1, num_gpu_blocks_override=pages).info.max_model_len
+            == context
+        )
+
+
 def test_a_missing_folder_or_file_is_named(folder):
     with pytest.raises(FileNotFoundError, match="there is no folder"):
         LLM(folder / "nothing")

@@ -1,5 +1,7 @@
 """Every family against transformers, through the log-probabilities of the whole vocabulary."""
 
+import contextlib
+
 import pytest
 import torch
 from checkpoints import VOCABULARY, edit_json, greedy, random_model, random_prompt, save
@@ -26,7 +28,10 @@ def test_logits_match_transformers(llms_on_target, dtype, name, tmp_path):
 def test_logits_with_experts_match_transformers(llms_on_target, dtype, name, tmp_path):
     """In 16 bits a near tie of the router's may go either way, so every expert is chosen."""
     model = with_experts(name, chooses_all=dtype != torch.float32)
-    check_against_transformers(save(model.to(dtype), tmp_path), dtype)
+    is_wide = getattr(model.config, "kv_lora_rank", 0) > 256 and dtype != torch.float32
+    is_refused = is_wide and llms_on_target.backend == "sm80"
+    with pytest.raises(ValueError, match="only Hopper") if is_refused else contextlib.nullcontext():
+        check_against_transformers(save(model.to(dtype), tmp_path), dtype)
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3-moe", "minimax-m2"])
