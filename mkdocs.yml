@@ -22,6 +22,7 @@ nav:
       - engine.md
       - scheduling.md
       - server.md
+      - agents.md
       - vllm.md
       - replicas.md
       - models.md

@@ -4,6 +4,7 @@ A template comes with a checkpoint, so it runs in Jinja's sandbox and gets only 
 """
 
 import json
+import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
@@ -92,7 +93,7 @@ def _stored_sources(folder: Path, settings: dict[str, Any]) -> dict[str, object]
         ("default", folder / "chat_template.jinja"),
         ("tool_use", folder / "additional_chat_templates" / "tool_use.jinja"),
     ):
-        if path.is_file():
+        if os.path.lexists(path):  # A dangling link is an error, and not a reason to use another.
             sources[name] = read_text(path)
     return sources
 

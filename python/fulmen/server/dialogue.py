@@ -13,6 +13,7 @@ from fulmen.server.errors import ApiError, blaming, unexpected
 from fulmen.server.fields import Fields
 from fulmen.server.options import SAME_NAMES, Answer, Delivery, Order
 from fulmen.server.served import Served
+from fulmen.server.settings import MOST_MESSAGES
 
 Json = dict[str, Any]
 
@@ -89,6 +90,11 @@ class Dialogue:
     def encode(
         self, fields: Fields, served: Served, *, must_fit: bool = True
     ) -> tuple[Prompt, list[int]]:
+        # A call can become a message of its own, and some templates take quadratic time.
+        calls = sum(len(message.get("tool_calls", ())) for message in self.messages)
+        if calls > MOST_MESSAGES:
+            message = f"{self.param} has {calls} tool calls; expected at most {MOST_MESSAGES}"
+            raise ApiError(message, self.param)
         variables = {**served.settings.default_chat_template_kwargs, **self.variables}
         with blaming(self.param):
             prompt = served.chat_format.render(

@@ -67,7 +67,7 @@ def test_one_command_gives_a_row(offline):
     assert all(run["tokens_per_s"]["fulmen"] > 0 for run in saved["workloads"].values())
 
 
-@pytest.mark.parametrize("route", list(ROUTES)[:2])
+@pytest.mark.parametrize("route", ROUTES)
 def test_each_route_gets_the_offline_load_and_is_compared_with_it(route, server, offline, tmp_path):
     flags = ["--route", route, "--offline", str(offline), "--json", str(tmp_path / "run.json")]
     assert main(["bench", "serve", "--base-url", server.url, *flags]) == 0

@@ -7,6 +7,7 @@ from checkpoints import byte_tokenizer
 from servers import HELLO, Server, pad_prompts, save_scripted
 from tokenizers import Tokenizer
 
+from fulmen import LLM, SamplingParams
 from fulmen.cli import main
 
 TAGS = ["<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"]
@@ -59,3 +60,12 @@ def test_the_command_line_prints_the_answer_alone(scripted, capsys, monkeypatch)
     printed = capsys.readouterr()
     assert printed.out == "Yes.\n"
     assert "Hm, 1 < 2.\n" in printed.err
+
+
+def test_offline_grammars_follow_the_channels(scripted):
+    with LLM(scripted[0], device="cpu", threads=1) as llm:
+        params = SamplingParams(structured_outputs={"choice": ["No."]})
+        (answer,) = llm.chat(HELLO, params)
+        (caller,) = llm.chat(HELLO, tools=TOOLS[:1], tool_choice="required")
+    assert answer.message == {"role": "assistant", "content": "No.", "reasoning": "Hm, 1 < 2."}
+    assert caller.tool_calls[0]["function"] == {"name": "time", "arguments": "{}"}
