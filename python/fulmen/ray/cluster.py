@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 from fulmen.server.settings import Launch
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+# The router passes over a replica that doesn't answer its probe in time, by default 0.1 s. Computing
+# a long prefix again takes longer.
+_PROBE_DEADLINES = {f"RAY_SERVE_{x}QUEUE_LENGTH_RESPONSE_DEADLINE_S": "3" for x in ("", "MAX_")}
 
 
 class Placement(NamedTuple):
@@ -55,7 +58,7 @@ def _application(launch: Launch, count: int | None) -> Any:
         **shared,
     )(Replica)
     gateways = serve.deployment(
-        ray_actor_options={"num_cpus": 0},
+        ray_actor_options={"num_cpus": 0, "runtime_env": {"env_vars": _PROBE_DEADLINES}},
         max_ongoing_requests=settings.max_num_queued_reqs,
         max_queued_requests=settings.max_num_queued_reqs,
         **shared,

@@ -16,7 +16,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from fulmen.ray.affinity import session_of
 from fulmen.ray.replica import Call, Head
-from fulmen.server.body import parse_object
+from fulmen.server.body import gather_body, parse_object
 from fulmen.server.errors import ApiError
 from fulmen.server.keys import caller_of
 from fulmen.server.routes import error_body
@@ -40,18 +40,11 @@ class Gateway:
                 caller_of(request.headers, self._settings.api_key)
             if path == "/metrics":
                 return await self._metrics(headers)
-            call = Call(request.method, path, headers, await self._body_of(request))
+            body = await gather_body(request.stream(), self._settings)
+            call = Call(request.method, path, headers, body)
             return await self._forward(call, request.headers.get("x-session-id"))
         except ApiError as error:
             return JSONResponse(error_body(path, error), error.status)
-
-    async def _body_of(self, request: Request) -> bytes:
-        body, limit = bytearray(), self._settings.max_body_bytes
-        async for chunk in request.stream():
-            body += chunk
-            if len(body) > limit:
-                raise ApiError(f"the body is over the limit of {limit} bytes", status=413)
-        return bytes(body)
 
     def _sessions(self, call: Call, given: str | None) -> Iterator[str]:
         """Those to try in turn. A stored response is on one replica, and Ray can't be asked for a
@@ -60,7 +53,7 @@ class Gateway:
         with contextlib.suppress(ApiError):  # The replica says what is wrong with it.
             body = parse_object(call.body)
         yield given or session_of(body) or secrets.token_hex(8)
-        if body.get("previous_response_id") or call.path.startswith("/v1/responses/"):
+        if call.path.startswith("/v1/responses"):
             yield from (secrets.token_hex(8) for _ in range(_TRIES_PER_REPLICA * self._count))
 
     async def _forward(self, call: Call, session: str | None) -> Response:

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import AsyncIterable
 from typing import Any
 
 from aiohttp import web
@@ -11,29 +12,37 @@ from fulmen.server.errors import ApiError
 from fulmen.server.settings import MOST_BRACKETS, MOST_NESTING, Settings
 
 
-async def read_body(request: web.Request, settings: Settings, take: Take) -> bytes:
-    """Its bytes are counted as they come, since a length may be missing, or be compressed."""
-    limit = settings.max_body_bytes
-    too_large = f"the body is over the limit of {limit} bytes"
+def _check_size(size: int, settings: Settings) -> None:
+    if size > settings.max_body_bytes:
+        raise ApiError(f"the body is over the limit of {settings.max_body_bytes} bytes", status=413)
 
-    async def read() -> bytes:
+
+async def gather_body(
+    chunks: AsyncIterable[bytes], settings: Settings, take: Take = lambda _kind, _count: None
+) -> bytes:
+    """Its bytes are counted as they come, since a length may be missing, or be compressed."""
+
+    async def gather() -> bytes:
         body = bytearray()
-        async for chunk in request.content.iter_any():
-            if len(body) + len(chunk) > limit:
-                raise ApiError(too_large, status=413)
+        async for chunk in chunks:
+            _check_size(len(body) + len(chunk), settings)
             take("bytes", len(chunk))
             body += chunk
         return bytes(body)
 
-    if (request.content_length or 0) > limit:
-        raise ApiError(too_large, status=413)
     try:
-        return await asyncio.wait_for(read(), settings.client_timeout)
-    except web.RequestPayloadError:
-        raise ApiError("the body doesn't follow its own length or encoding") from None
+        return await asyncio.wait_for(gather(), settings.client_timeout)
     except asyncio.TimeoutError:
         message = f"the body didn't arrive within {settings.client_timeout:g} s"
         raise ApiError(message, status=408) from None
+
+
+async def read_body(request: web.Request, settings: Settings, take: Take) -> bytes:
+    _check_size(request.content_length or 0, settings)
+    try:
+        return await gather_body(request.content.iter_any(), settings, take)
+    except web.RequestPayloadError:
+        raise ApiError("the body doesn't follow its own length or encoding") from None
 
 
 def _is_too_deep(value: object) -> bool:

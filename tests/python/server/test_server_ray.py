@@ -10,6 +10,7 @@ from pathlib import Path
 
 import openai
 import pytest
+from checkpoints import BOS
 from prometheus_client.parser import text_string_to_metric_families
 from servers import eventually, save_chat_model
 
@@ -133,7 +134,13 @@ def test_conversations_stay_on_their_replicas_and_a_killed_one_comes_back(enviro
             messages += [{"role": "assistant", "content": "Yes"}, user("And then?")]
             assert chat(messages, max_tokens=1).usage.prompt_tokens_details.cached_tokens >= 48
 
+        response = client.responses.create(model="tiny", input="Hi", max_output_tokens=1)
+        for i in range(4):
+            more = {"input": str(i), "max_output_tokens": 1, "previous_response_id": response.id}
+            response = client.responses.create(model="tiny", **more)
+
         endless = {"max_tokens": 100_000, "stream": True, "extra_body": {"ignore_eos": True}}
+        endless["logit_bias"] = {BOS: 100}  # It has no text, so nothing piles up unread.
         streams = []
         while not all(running_by_replica()):
             streams.append(stack.enter_context(chat([user(str(len(streams)))], **endless)))
