@@ -24,6 +24,7 @@ __all__ = [
     "compat",
     "devices",
     "dropout_seed_on",
+    "gated_delta_rule",
     "gemm",
     "grouped_gemm",
     "linear",
@@ -47,6 +48,7 @@ _NEED_TORCH = {
         "_torch.fp8": "quantize_heads",
         "_torch.gemm": "gemm linear",
         "_torch.grouped": "grouped_gemm",
+        "_torch.linear_attention": "gated_delta_rule",
         "_torch.merge": "merge_attention",
         "_torch.paged": "append_kv paged_attention",
         "_torch.quantize": "quantize",
@@ -66,6 +68,7 @@ if TYPE_CHECKING:
     from fulmen._torch.fp8 import quantize_heads
     from fulmen._torch.gemm import gemm, linear
     from fulmen._torch.grouped import grouped_gemm
+    from fulmen._torch.linear_attention import gated_delta_rule
     from fulmen._torch.merge import merge_attention
     from fulmen._torch.paged import append_kv, paged_attention
     from fulmen._torch.quantize import quantize

@@ -1,3 +1,11 @@
 """The PyTorch front. Importing it registers every operator under `torch.ops.fulmen`."""
 
-from fulmen._torch import attention, experts, gemm, merge, paged, quantize  # noqa: F401
+from fulmen._torch import (  # noqa: F401
+    attention,
+    experts,
+    gemm,
+    linear_attention,
+    merge,
+    paged,
+    quantize,
+)
