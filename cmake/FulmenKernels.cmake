@@ -2,8 +2,10 @@
 # parallel. The files named units.cmake under src/kernels/cuda list them.
 
 set(FULMEN_HEAD_DIMS 32 64 96 128 192 256)
-# The kernels whose scores a variant changes serve the other head dims padded.
-set(FULMEN_SCORE_MOD_HEAD_DIMS 64 128 256)
+# The kernels with score modifiers serve the other head dims padded. Those that have all of them at
+# once are the slowest to compile and the least used.
+set(FULMEN_SCORE_MOD_HEAD_DIMS 64 96 128 256)
+set(FULMEN_ALL_MODS_HEAD_DIMS 64 128 256)
 set(FULMEN_TYPE_fp16 __half)
 set(FULMEN_TYPE_bf16 __nv_bfloat16)
 set(FULMEN_TYPE_fp8 __nv_fp8_e4m3)
@@ -13,6 +15,7 @@ set(FULMEN_TYPE_fp32 float)
 
 # A header, because nvcc would split a -D flag at its commas.
 list(JOIN FULMEN_HEAD_DIMS "," head_dims)
+list(JOIN FULMEN_ALL_MODS_HEAD_DIMS "," all_mods_head_dims)
 list(JOIN FULMEN_SCORE_MOD_HEAD_DIMS "," score_mod_head_dims)
 configure_file("${PROJECT_SOURCE_DIR}/cmake/fulmen_head_dims.h.in"
                "${FULMEN_GENERATED_DIR}/fulmen_head_dims.h" @ONLY)
@@ -86,8 +89,12 @@ macro(fulmen_attention_units backend header)
                         LAST cuda::ScoreClass::kPlain)
     foreach(class ${ARGN})
       string(TOLOWER ${class} class_name)
+      set(dims ${FULMEN_SCORE_MOD_HEAD_DIMS})
+      if("${class}" STREQUAL "All")
+        set(dims ${FULMEN_ALL_MODS_HEAD_DIMS})
+      endif()
       fulmen_kernel_units(${backend}_${class_name}_${pass} ${common}
-                          HEAD_DIMS ${FULMEN_SCORE_MOD_HEAD_DIMS} LAST cuda::ScoreClass::k${class})
+                          HEAD_DIMS ${dims} LAST cuda::ScoreClass::k${class})
     endforeach()
   endforeach()
 endmacro()

@@ -8,10 +8,12 @@
 
 #include "core/warning.h"
 #include "kernels/cuda/attention/addressable.h"
-#include "kernels/cuda/attention/backward_preprocess.h"
+#include "kernels/cuda/attention/combine.h"
 #include "kernels/cuda/attention/kernels.h"
 #include "kernels/cuda/attention/score_mod/gradients.h"
+#include "kernels/cuda/attention/score_mod/renormalize.h"
 #include "kernels/cuda/attention/sm90/backward/bias_gradient.h"
+#include "kernels/cuda/attention/small/plan.h"
 #include "kernels/cuda/attention/varlen_plan.h"
 #include "ops/attention/staging.h"
 #include "ops/gpu_call.h"
@@ -59,6 +61,15 @@ cuda::BackwardKernel backward_kernels(Backend backend, DType dtype, bool wide) {
     }
   }
   return kernels::sm80::backward_kernels();
+}
+
+template <typename Params>
+cuda::Kernel<Params> faster_of(cuda::Kernel<Params> tiled, cuda::Kernel<Params> small,
+                               const Params& params, const ScoreModParams& mod_params,
+                               const cuda::Launch& launch) {
+  if (!kernels::small::takes(params, mod_params)) return tiled;
+  return small.time(params, mod_params, launch) < tiled.time(params, mod_params, launch) ? small
+                                                                                         : tiled;
 }
 
 /// The dtype in which the kernels take q, k and v. bf16 holds every FP8 value exactly.
@@ -124,9 +135,9 @@ void add_unseen_key(AttentionForwardParams& params, ScoreModParams& mod_params) 
 
 void clear_gradients(const AttentionBackwardParams& params, int value_dim,
                      const cuda::Launch& launch) {
-  cuda::add_splits(nullptr, 0, params.dq, query_shape(params.problem), launch);
-  cuda::add_splits(nullptr, 0, params.dk, key_shape(params.problem), launch);
-  cuda::add_splits(nullptr, 0, params.dv, key_shape(params.problem, value_dim), launch);
+  cuda::add_parts({params.dq, query_shape(params.problem)}, nullptr, launch);
+  cuda::add_parts({params.dk, key_shape(params.problem)}, nullptr, launch);
+  cuda::add_parts({params.dv, key_shape(params.problem, value_dim)}, nullptr, launch);
 }
 
 }  // namespace
@@ -135,7 +146,6 @@ void run_on_gpu(const Checks& check, Backend backend, AttentionForwardParams par
                 ScoreModParams mod_params, const Context& context) {
   check_tile_count(check, params.problem, cuda::Cut::Along::kQueries);
   const DType dtype = computed_dtype(backend, params, mod_params);
-  const auto kernel = forward_kernels(backend, dtype, is_wide(params.problem, mod_params));
   GpuCall call(check, context);
   if (backend == Backend::kSm80) {
     check_attention_on_sm80(check, dtype, widest_dim(params.problem, mod_params), call.launch());
@@ -143,6 +153,9 @@ void run_on_gpu(const Checks& check, Backend backend, AttentionForwardParams par
   Staging staging;
   stage_inputs(check, params, mod_params.value_dim, dtype, staging);
   const bool keyless = params.problem.k_rows == 0;
+  const auto kernel =
+      faster_of(forward_kernels(backend, dtype, is_wide(params.problem, mod_params)),
+                kernels::small::forward_kernels(), params, mod_params, call.launch());
   if (keyless) add_unseen_key(params, mod_params);
   params.workspace = staging.copy(call, kernel.workspace(params, mod_params, call.launch()));
   if (keyless) params.k.data = params.v.data = params.q.data;  // A staged q has only now a place.
@@ -155,7 +168,6 @@ void run_on_gpu(const Checks& check, Backend backend, AttentionBackwardParams pa
   const AttentionProblem& problem = params.problem;
   check_tile_count(check, problem, cuda::Cut::Along::kQueries);
   check_tile_count(check, problem, cuda::Cut::Along::kKeys);
-  const auto kernel = backward_kernels(backend, params.q.dtype, is_wide(problem, mod_params));
   GpuCall call(check, context);
   const cuda::Launch& launch = call.launch();
   if (backend == Backend::kSm80) {
@@ -174,11 +186,25 @@ void run_on_gpu(const Checks& check, Backend backend, AttentionBackwardParams pa
 
   const bool meet = problem.q_rows > 0 && problem.k_rows > 0 && problem.tensor_batch() > 0;
   const bool goes_further = further.dbias.present() || further.dsinks.present();
+  const auto kernel =
+      faster_of(backward_kernels(backend, params.q.dtype, is_wide(problem, mod_params)),
+                kernels::small::backward_kernels(), params, mod_params, launch);
+  const std::size_t kernel_bytes = kernels::round_up(
+      std::max(meet ? kernel.workspace(params, mod_params, launch) : 0,
+               goes_further
+                   ? cuda::score_mod_gradients_workspace(params, mod_params, further, launch)
+                   : 0),
+      kWorkspaceAlignment);
+  const bool renormalizes = meet && cuda::needs_renormalizing(mod_params);
   params.workspace = staging.copy(
-      call, std::max(meet ? kernel.workspace(params, mod_params, launch) : 0,
-                     goes_further
-                         ? cuda::score_mod_gradients_workspace(params, mod_params, further, launch)
-                         : 0));
+      call,
+      kernel_bytes + (renormalizes ? cuda::renormalized_bytes(params, mod_params.value_dim) : 0));
+  if (renormalizes) {
+    const AttentionBackwardParams given = params;
+    params = cuda::renormalized(given, mod_params.value_dim,
+                                static_cast<std::byte*>(params.workspace) + kernel_bytes);
+    cuda::renormalize(given, params, mod_params, launch);
+  }
   if (meet) {
     kernel.run(params, mod_params, launch);
   } else {

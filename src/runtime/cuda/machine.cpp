@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
-#include <limits>
 #include <string_view>
 
 #include "core/text.h"
@@ -17,23 +16,24 @@
 namespace fulmen::kernels::cuda {
 namespace {
 
-/// Lets one GPU stand in for those that have less shared memory.
-int most_shared_bytes() {
-  const char* value = std::getenv("FULMEN_SHARED_KB");  // NOLINT(concurrency-mt-unsafe)
+/// A limit that lets one GPU stand in for smaller ones.
+int limit_from(const char* variable, int least) {
+  constexpr int kMost = 999;
+  const char* value = std::getenv(variable);  // NOLINT(concurrency-mt-unsafe)
   const std::string_view text = value != nullptr ? value : "";
-  if (text.empty()) return std::numeric_limits<int>::max();
-  int kilobytes = 0;
+  if (text.empty()) return kMost;
+  int limit = 0;
   const char* end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, kilobytes).ptr != end || kilobytes < 64 ||
-      kilobytes > 999) {
-    throw Error(Error::Kind::kValue,
-                concat("FULMEN_SHARED_KB is \"", text, "\"; expected a number from 64 to 999"));
+  if (std::from_chars(text.data(), end, limit).ptr != end || limit < least || limit > kMost) {
+    throw Error(Error::Kind::kValue, concat(variable, " is \"", text, "\"; expected a number from ",
+                                            least, " to ", kMost));
   }
-  return kilobytes << 10;
+  return limit;
 }
 
 std::vector<Gpu> list_gpus() {
-  const int most_shared = most_shared_bytes();
+  const int most_shared = limit_from("FULMEN_SHARED_KB", 64) << 10;
+  const int most_multiprocessors = limit_from("FULMEN_MULTIPROCESSORS", 2);
   int count = 0;
   check(cudaGetDeviceCount(&count), "counting the GPUs");
   std::vector<Gpu> gpus;
@@ -42,9 +42,9 @@ std::vector<Gpu> list_gpus() {
     check(cudaGetDeviceProperties(&properties, index), "reading a GPU's properties");
     const int architecture = properties.major * 10 + properties.minor;
     const int shared = std::min(static_cast<int>(properties.sharedMemPerBlockOptin), most_shared);
-    gpus.push_back(
-        with_code({properties.name, architecture, properties.multiProcessorCount, shared},
-                  {{FULMEN_MACHINE_CODE}, {FULMEN_EXACT_CODE}, {FULMEN_PTX}}));
+    const int multiprocessors = std::min(properties.multiProcessorCount, most_multiprocessors);
+    gpus.push_back(with_code({properties.name, architecture, multiprocessors, shared},
+                             {{FULMEN_MACHINE_CODE}, {FULMEN_EXACT_CODE}, {FULMEN_PTX}}));
   }
   return gpus;
 }

@@ -10,12 +10,15 @@
 // heads and batch entries that add to one gradient of a bias.
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <vector>
 
 #include "core/thread_pool.h"
+#include "kernels/coarse_lse.h"
+#include "kernels/cpu/attention/forward.h"
 #include "kernels/cpu/attention/head_group.h"
 #include "kernels/cpu/attention/score_mod.h"
 #include "kernels/cpu/attention/score_mod_gradients.h"
@@ -31,7 +34,8 @@ namespace {
 constexpr int kStripRows = 48;
 constexpr int kBlockKeys = kMaxScoreKeys;
 
-/// What all key blocks share for each query row: delta = dout·out - dlse, and dq's sum in fp32.
+/// What all key blocks share for each query row: a factor for dout and dlse (coarse_lse.h), delta =
+/// dout·out - dlse, and dq's sum in fp32.
 class QueryState {
  public:
   QueryState(const Isa& isa, const AttentionBackwardParams& params, int value_dim)
@@ -44,17 +48,20 @@ class QueryState {
     const std::int64_t batch_stride = std::int64_t{shape_.rows} * shape_.heads;
     const std::int64_t count = shape_.batch * batch_stride;
     const std::int64_t dim = params.dq.dtype == DType::kFloat32 ? 0 : shape_.head_dim;
-    memory_ = std::make_unique_for_overwrite<Floats>(static_cast<std::size_t>(count * (1 + dim)));
+    memory_ = std::make_unique_for_overwrite<Floats>(static_cast<std::size_t>(count * (2 + dim)));
     delta_ = {memory_.get(), batch_stride, shape_.heads, 1};
-    if (dim > 0) dq_ = {memory_.get() + count, batch_stride * dim, shape_.heads * dim, dim};
+    factors_ = {memory_.get() + count, batch_stride, shape_.heads, 1};
+    if (dim > 0) dq_ = {memory_.get() + 2 * count, batch_stride * dim, shape_.heads * dim, dim};
   }
 
   [[nodiscard]] int value_dim() const { return value_dim_; }
   [[nodiscard]] const RowTensor& delta() const { return delta_; }
+  [[nodiscard]] const RowTensor& factors() const { return factors_; }
   [[nodiscard]] const HeadTensor& dq() const { return dq_; }
 
-  void prepare(int threads) const {
-    for_each_vector(shape_, threads, [this](int batch, int row, int head) {
+  void prepare(const ScoreModParams& mod_params, int threads) const {
+    std::atomic<bool> any_coarse = false;
+    for_each_vector(shape_, threads, [&](int batch, int row, int head) {
       static constexpr HeadVector kZeros{};
       HeadVector out;
       HeadVector dout;
@@ -63,6 +70,13 @@ class QueryState {
       const float dlse = params_.dlse.data == nullptr ? 0 : params_.dlse.at(batch, row, head);
       delta_.at(batch, row, head) = isa_.dot(out.data(), dout.data(), value_dim_) - dlse;
       isa_.store(kZeros.data(), 1, vector_at(dq_, batch, row, head, shape_.head_dim));
+      factors_.at(batch, row, head) = 1;
+      if (is_coarse(params_.lse.at(batch, row, head))) any_coarse = true;
+    });
+    if (!any_coarse) return;
+    repair_coarse_rows(params_, mod_params, factors_, threads);
+    for_each_vector(shape_, 1, [this](int batch, int row, int head) {
+      delta_.at(batch, row, head) *= factors_.at(batch, row, head);
     });
   }
 
@@ -83,7 +97,7 @@ class QueryState {
   int value_dim_;
   HeadShape shape_;
   std::unique_ptr<Floats> memory_;
-  RowTensor delta_;
+  RowTensor delta_, factors_;
   HeadTensor dq_;  ///< The caller's dq if that is fp32.
 };
 
@@ -140,8 +154,9 @@ class BackwardTask {
     values_.load_queries(isa_, params_.dout, rows_.data(), row_count_, dout_);
     for (int i = 0; i < row_count_; ++i) {
       // From here on dout stands for the gradient of the product with the stored values.
-      if (value_scale_ != 1) {
-        isa_.multiply_add(value_scale_, dout_.row(i), nullptr, nullptr, value_dim_, dout_.row(i));
+      const float factor = value_scale_ * group_.at(state_.factors(), rows_[i]);
+      if (factor != 1) {
+        isa_.multiply_add(factor, dout_.row(i), nullptr, nullptr, value_dim_, dout_.row(i));
       }
       lse_[i] = group_.at(params_.lse, rows_[i]);
       delta_[i] = group_.at(state_.delta(), rows_[i]);
@@ -285,15 +300,15 @@ struct TaskOrder {
 
   [[nodiscard]] Place place_of(std::int64_t index) const {
     const int first_head = static_cast<int>(index / (threads * blocks)) * threads;
-    const int split = min(threads, heads - first_head);
+    const int width = min(threads, heads - first_head);
     const std::int64_t within = index - first_head * blocks;
-    return {first_head + static_cast<int>(within % split), static_cast<int>(within / split)};
+    return {first_head + static_cast<int>(within % width), static_cast<int>(within / width)};
   }
 
   [[nodiscard]] std::int64_t index_of(int head, int block) const {
     const int first_head = head / threads * threads;
-    const std::int64_t split = min(threads, heads - first_head);
-    return first_head * blocks + block * split + (head - first_head);
+    const std::int64_t width = min(threads, heads - first_head);
+    return first_head * blocks + block * width + (head - first_head);
   }
 
   /// The last earlier task that adds to the same part of `dbias`, if any. One in the batch entry
@@ -321,7 +336,7 @@ void attention_backward(const AttentionBackwardParams& params, int threads,
   std::vector<Progress> progress(static_cast<std::size_t>(tasks.size()));
   threads = useful_threads(5 * product_cost(problem), threads);
 
-  state.prepare(threads);
+  state.prepare(mod_params, threads);
   parallel_for(tasks.size(), threads, [&](std::int64_t task) {
     [[maybe_unused]] const FlushDenormals mode;
     const auto [sequence, sequence_index, index] = tasks[task];

@@ -1,6 +1,7 @@
 #include "kernels/cuda/attention/backward_preprocess.h"
 
 #include "kernels/cuda/attention/addressable.h"
+#include "kernels/cuda/attention/backward_softmax.cuh"
 #include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/fragment_layout.h"
 #include "kernels/cuda/device/launch.cuh"
@@ -12,11 +13,6 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kLanesPerRow = 8;
 constexpr int kPreparedRows = kThreads / kLanesPerRow;
-
-FULMEN_DEVICE void follow_previous_kernel() {
-  pdl_trigger();
-  pdl_wait();
-}
 
 struct PrepareArguments {
   AttentionProblem problem;
@@ -56,18 +52,10 @@ FULMEN_DEVICE float partial_dot(const PrepareArguments& arguments, int batch, in
     left[i] = __ldcs(reinterpret_cast<const uint4*>(out.at<T>(batch, row, head)) + chunk);
     right[i] = reinterpret_cast<const uint4*>(dout)[chunk];
   }
-  const auto add = [&](std::uint32_t a, std::uint32_t b) {
-    const float2 x = unpack_pair<T>(a);
-    const float2 y = unpack_pair<T>(b);
-    sum += x.x * y.x + x.y * y.y;
-  };
 #pragma unroll
   for (int i = 0; i < kChunks; ++i) {
     if (8 * i * kLanesPerRow >= head_dim) break;
-    add(left[i].x, right[i].x);
-    add(left[i].y, right[i].y);
-    add(left[i].z, right[i].z);
-    add(left[i].w, right[i].w);
+    sum += dot_of_chunks<T>(left[i], right[i]);
   }
   return sum;
 }
@@ -77,7 +65,8 @@ FULMEN_DEVICE float partial_dot(const PrepareArguments& arguments, int batch, in
 template <typename T, int kWidest>
 __global__ void __launch_bounds__(kThreads)
     prepare_rows_kernel(const __grid_constant__ PrepareArguments arguments) {
-  follow_previous_kernel();
+  pdl_trigger();
+  pdl_wait();
   const AttentionProblem& problem = arguments.problem;
   const PaddedRows& rows = arguments.statistics.rows;
   const int item = static_cast<int>(gridDim.x - 1 - blockIdx.x);
@@ -114,36 +103,6 @@ __global__ void __launch_bounds__(kThreads)
   arguments.statistics.delta[start + lane_order(own)] = empty ? 0.0F : delta;
 }
 
-struct SplitArguments {
-  const float* parts;
-  int splits;
-  HeadTensor target;
-  HeadShape shape;
-};
-
-/// A warp takes one vector at a time.
-__global__ void __launch_bounds__(kThreads)
-    add_splits_kernel(const __grid_constant__ SplitArguments arguments) {
-  follow_previous_kernel();
-  const auto& [parts, splits, target, shape] = arguments;
-  const std::int64_t vectors = std::int64_t{shape.batch} * shape.rows * shape.heads;
-  for (std::int64_t vector = (blockIdx.x * kThreads + threadIdx.x) / 32; vector < vectors;
-       vector += gridDim.x * kThreads / 32) {
-    const std::int64_t token = vector / shape.heads;
-    const std::int64_t start = token / shape.rows * target.batch_stride +
-                               token % shape.rows * target.row_stride +
-                               vector % shape.heads * target.head_stride;
-    for (int d = lane_index(); d < shape.head_dim; d += 32) {
-      float sum = 0.0F;
-#pragma unroll 4
-      for (int split = 0; split < splits; ++split) {
-        sum += parts[(vector * splits + split) * shape.head_dim + d];
-      }
-      store_float(target.data, target.dtype, start + d * target.dim_stride, sum);
-    }
-  }
-}
-
 constexpr const char* kWhat = "attention_backward";
 
 template <typename T>
@@ -171,16 +130,6 @@ void prepare_queries(const AttentionBackwardParams& params, int value_dim,
   } else {
     launch_prepare<__nv_bfloat16>(arguments, grid, launch);
   }
-}
-
-void add_splits(const float* parts, int splits, const HeadTensor& target, const HeadShape& shape,
-                const Launch& launch) {
-  const std::int64_t threads = std::int64_t{shape.batch} * shape.rows * shape.heads * 32;
-  if (threads == 0) return;
-  const auto blocks =
-      min<std::int64_t>(ceil_div<std::int64_t>(threads, kThreads), 8 * launch.multiprocessors);
-  launch_kernel<add_splits_kernel>(SplitArguments{parts, splits, target, shape},
-                                   {static_cast<int>(blocks), kThreads}, launch, kWhat);
 }
 
 }  // namespace fulmen::kernels::cuda

@@ -1,4 +1,4 @@
-// The memory-bound kernels before and after the backward pass's products.
+// The memory-bound kernel before the backward pass's GEMMs.
 #pragma once
 
 #include "kernels/cuda/attention/padded_rows.h"
@@ -12,10 +12,5 @@ namespace fulmen::kernels::cuda {
 void prepare_queries(const AttentionBackwardParams& params, int value_dim,
                      const QueryStatistics& statistics, float* dq_sums, int sum_columns,
                      const Launch& launch);
-
-/// Adds, in a fixed order, the `splits` fp32 parts of each vector of `target`. `parts` is
-/// contiguous [batch, row, head, split, dim]. With no splits, it writes zeros.
-void add_splits(const float* parts, int splits, const HeadTensor& target, const HeadShape& shape,
-                const Launch& launch);
 
 }  // namespace fulmen::kernels::cuda

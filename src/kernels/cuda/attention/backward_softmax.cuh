@@ -56,6 +56,17 @@ struct RowStatistics {
   }
 };
 
+/// Of eight elements each: a part of delta.
+template <typename T>
+FULMEN_DEVICE float dot_of_chunks(uint4 left, uint4 right) {
+  const auto dot = [](std::uint32_t a, std::uint32_t b) {
+    const float2 x = unpack_pair<T>(a);
+    const float2 y = unpack_pair<T>(b);
+    return x.x * y.x + x.y * y.y;
+  };
+  return dot(left.x, right.x) + dot(left.y, right.y) + dot(left.z, right.z) + dot(left.w, right.w);
+}
+
 /// Turns unscaled scores into probabilities, where no LSE is huge and nothing is hidden.
 template <int kColumns, typename Values>
 FULMEN_DEVICE void recompute_probs(Accumulator<kColumns>& scores, float scale, Values lse) {

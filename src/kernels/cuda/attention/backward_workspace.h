@@ -4,6 +4,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/cuda/attention/backward_preprocess.h"
+#include "kernels/cuda/attention/combine.h"
 #include "kernels/cuda/attention/padded_rows.h"
 #include "kernels/cuda/attention/score_mod/mask_blocks.h"
 #include "kernels/cuda/attention/varlen_plan.h"
@@ -29,6 +31,7 @@ struct BackwardCuts {
   int queries = 0, key_step = 0;  ///< Of the tiles of queries; 0 if there are none.
   int sum_columns = 0;            ///< Of the fp32 sums of dq that tiles of keys add to, if any.
   int key_launches = 1;
+  int query_splits = 1;  ///< Into how many runs the keys of a tile of queries are split.
 };
 
 class BackwardWorkspace {
@@ -43,11 +46,11 @@ class BackwardWorkspace {
                  key_splits(params.problem, cuts.keys, cuts.query_step, workers)},
         query_cut_{{Cut::Along::kQueries, cuts.queries}, cuts.key_step},
         sum_columns_(cuts.sum_columns),
+        parts_(params, value_dim_, parts_of(cuts.query_splits), parts_of(key_cut_.splits)),
+        bytes_(parts_.bytes()),
         lse_(take(row_bytes())),
         delta_(take(row_bytes())),
         dq_sums_(take(row_bytes() * cuts.sum_columns)),
-        dk_parts_(take(part_bytes(params.problem.head_dim))),
-        dv_parts_(take(part_bytes(value_dim_))),
         query_order_(
             take(cuts.queries > 0 ? order_bytes(params.problem, mod_params, query_cut_) : 0)),
         key_order_bytes_(order_bytes(params.problem, mod_params, key_cut_)),
@@ -68,14 +71,15 @@ class BackwardWorkspace {
   }
 
   /// Where kernels write the gradient: to its tensor, or to its parts, with a head for each.
-  [[nodiscard]] HeadTensor dk() const {
-    return target_of(params_.dk, params_.problem.head_dim, dk_parts_);
-  }
-  [[nodiscard]] HeadTensor dv() const { return target_of(params_.dv, value_dim_, dv_parts_); }
+  [[nodiscard]] HeadTensor dq() const { return parts_.dq(params_.workspace); }
+  [[nodiscard]] HeadTensor dk() const { return parts_.dk(params_.workspace); }
+  [[nodiscard]] HeadTensor dv() const { return parts_.dv(params_.workspace); }
 
-  /// Queues what comes before the products, and what comes after them.
-  void prepare(const Launch& launch) const;
-  void add_parts(const Launch& launch) const;
+  /// Queues what comes before the GEMMs, and what comes after them.
+  void prepare(const Launch& launch) const {
+    prepare_queries(params_, value_dim_, statistics(), dq_sums(), sum_columns_, launch);
+  }
+  void add_parts(const Launch& launch) const { parts_.add(params_.workspace, launch); }
 
  private:
   std::size_t take(std::size_t size) {
@@ -88,21 +92,10 @@ class BackwardWorkspace {
     return sizeof(float) * rows_.start(params_.problem.heads, 0);
   }
 
-  [[nodiscard]] std::size_t part_bytes(int dim) const {
-    if (key_cut_.splits == 1) return 0;
-    const AttentionProblem& problem = params_.problem;
-    return sizeof(float) * problem.tensor_batch() * problem.k_rows * problem.kv_heads *
-           key_cut_.splits * dim;
-  }
+  static int parts_of(int splits) { return splits > 1 ? splits : 0; }
 
   [[nodiscard]] float* floats(std::size_t offset) const {
     return reinterpret_cast<float*>(static_cast<char*>(params_.workspace) + offset);
-  }
-
-  [[nodiscard]] HeadTensor target_of(const HeadTensor& gradient, int dim, std::size_t parts) const {
-    if (key_cut_.splits == 1) return gradient;
-    const std::int64_t row = std::int64_t{params_.problem.kv_heads} * key_cut_.splits * dim;
-    return {floats(parts), row * params_.problem.k_rows, row, dim};
   }
 
   const AttentionBackwardParams& params_;
@@ -110,8 +103,9 @@ class BackwardWorkspace {
   PaddedRows rows_;
   StepCut key_cut_, query_cut_;
   int sum_columns_;
-  std::size_t bytes_ = 0;
-  std::size_t lse_, delta_, dq_sums_, dk_parts_, dv_parts_, query_order_;
+  GradientParts parts_;
+  std::size_t bytes_;
+  std::size_t lse_, delta_, dq_sums_, query_order_;
   std::size_t key_order_bytes_, key_orders_;
 };
 

@@ -49,7 +49,7 @@ void with_build(const Params& params, const ScoreModParams& mod_params, const Vi
   } else if (!((needed == kNarrower &&
                 with_class.template operator()<kNarrower, FULMEN_SCORE_MOD_HEAD_DIMS>()) ||
                ...)) {
-    with_class.template operator()<ScoreClass::kAll, FULMEN_SCORE_MOD_HEAD_DIMS>();
+    with_class.template operator()<ScoreClass::kAll, FULMEN_ALL_MODS_HEAD_DIMS>();
   }
 }
 

@@ -20,6 +20,8 @@ template <typename Params>
 struct Kernel {
   std::size_t (*workspace)(const Params&, const ScoreModParams&, const Launch&);
   void (*run)(const Params&, const ScoreModParams&, const Launch&);
+  /// By cost.h, where another kernel could take the same call.
+  double (*time)(const Params&, const ScoreModParams&, const Launch&) = nullptr;
 };
 
 using ForwardKernel = Kernel<AttentionForwardParams>;
@@ -48,6 +50,12 @@ cuda::ForwardKernel forward_kernels();
 cuda::BackwardKernel backward_kernels();
 cuda::PagedKernel paged_kernels();
 }  // namespace sm80
+
+/// Tiny sequences, few queries and few keys, under either backend: the calls that `takes` accepts.
+namespace small {
+cuda::ForwardKernel forward_kernels();
+cuda::BackwardKernel backward_kernels();
+}  // namespace small
 
 /// fp32 inputs, under either backend.
 namespace fp32 {

@@ -123,7 +123,9 @@ class OnlineSoftmax {
     }
   }
 
- protected:
+  FULMEN_DEVICE float reference(int half) const { return reference_[half]; }
+
+ private:
   float reference_[2] = {-kInfinity, -kInfinity};
   /// -reference * log2(e), or +inf, which makes try_probs fail, when that is unusable.
   float offset_[2] = {kInfinity, kInfinity};

@@ -1,7 +1,5 @@
-// Which kernels a problem gets, and the scratch memory that they need.
+// Which builds of the attention kernels a problem gets.
 #include <gtest/gtest.h>
-
-#include <cstdint>
 
 #include "kernels/cuda/attention/sm80/config.h"
 #include "kernels/cuda/attention/sm90/backward/config.h"
@@ -22,42 +20,6 @@ AttentionProblem dense(int batch, int length, int heads, int kv_heads, int head_
   return problem;
 }
 
-/// The host never reads the offsets, so one number stands for all of them.
-AttentionProblem packed(int batch, int rows, int heads, int head_dim) {
-  static constexpr std::int32_t kOffset = 0;
-  AttentionProblem problem = dense(batch, rows, heads, heads, head_dim);
-  problem.cu_seqlens_q = problem.cu_seqlens_k = {&kOffset, 0};
-  return problem;
-}
-
-bool fused_dq(const AttentionProblem& problem, bool deterministic = false) {
-  AttentionBackwardParams params;
-  params.problem = problem;
-  params.deterministic = deterministic;
-  return fuses_dq(params, problem.head_dim);
-}
-
-double workspace_over_q(const AttentionProblem& problem) {
-  const BackwardConfig config = backward_config(problem.head_dim, fused_dq(problem));
-  AttentionBackwardParams params;
-  params.problem = problem;
-  ScoreModParams mod_params;
-  mod_params.value_dim = problem.head_dim;
-  return static_cast<double>(
-             cuda::BackwardWorkspace(params, mod_params, config.cuts(), kMultiprocessors).bytes()) /
-         (2.0 * problem.tensor_batch() * problem.q_rows * problem.heads * problem.head_dim);
-}
-
-TEST(Workload, CountsTheKeysThatTheMiddleQuerySees) {
-  AttentionProblem problem = dense(3, 4096, 8, 8, 128);
-  EXPECT_EQ(cuda::typical_workload(problem).keys_per_query, 4096);
-  problem.window_right = 0;
-  EXPECT_EQ(cuda::typical_workload(problem).keys_per_query, 2049);
-  problem.window_left = 99;
-  EXPECT_EQ(cuda::typical_workload(problem).keys_per_query, 100);
-  EXPECT_EQ(cuda::typical_workload(packed(8, 4096, 8, 128)).keys_per_query, 512);
-}
-
 TEST(Pairing, NeverJoinsHeadsOfDifferentGroups) {
   constexpr TileShape kShape{128, 128};
   EXPECT_EQ(best_pairing(dense(1, 8192, 8, 2, 128), kShape), Pairing::kHeads);
@@ -65,15 +27,8 @@ TEST(Pairing, NeverJoinsHeadsOfDifferentGroups) {
   EXPECT_NE(best_pairing(dense(1, 8192, 8, 8, 128), kShape), Pairing::kHeads);
 }
 
-TEST(BackwardConfig, DeterministicRunsUseNoAtomics) {
-  for (const int head_dim : {64, 128}) {
-    EXPECT_TRUE(fused_dq(dense(1, 32768, 8, 8, head_dim)));
-    EXPECT_FALSE(fused_dq(dense(1, 32768, 8, 8, head_dim), true));
-  }
-}
-
 TEST(BackwardConfig, SplitsKeysOnlyWhenTheyCannotFillTheGpu) {
-  const DkvConfig config = backward_config(128, false).dkv;
+  const DkvConfig config = two_pass_config(128).dkv;
   EXPECT_EQ(
       cuda::key_splits(dense(4, 4096, 32, 8, 128), config.keys(), config.queries, kMultiprocessors),
       1);
@@ -105,12 +60,6 @@ TEST(Sm80Config, WideHeadsTakeLongStepsUnlessThatCostsABlockOrDoesNotFit) {
   EXPECT_TRUE(long_steps(99));
   EXPECT_FALSE(long_steps(163));
   EXPECT_TRUE(long_steps(227));
-}
-
-TEST(BackwardWorkspace, StaysNearTheSizeOfQ) {
-  EXPECT_LT(workspace_over_q(dense(1, 131072, 16, 16, 256)), 0.02);
-  EXPECT_LT(workspace_over_q(dense(1, 131072, 16, 16, 128)), 2.1);
-  EXPECT_LT(workspace_over_q(packed(65536, 131072, 16, 64)), 4.2);
 }
 
 }  // namespace

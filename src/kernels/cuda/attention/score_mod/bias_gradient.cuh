@@ -1,31 +1,27 @@
 // The sum of bias_sums.h on any GPU, in any dtype.
 //
 // Algorithm. A block takes a tile of 64 x 64. For each term it computes S and dP again, panel by
-// panel (panel.cuh), and adds dS to registers.
+// panel (panel_scores.cuh), and adds dS to registers.
 //
 // Shared memory. Each warp's score modifier; two stages of two panels, which in the end hold the
 // sums.
-//
-// Barriers. The block's, once for each panel: it has landed, and the other stage is free.
 #pragma once
 
 #include "kernels/cuda/attention/score_mod/bias_term.cuh"
+#include "kernels/cuda/attention/score_mod/panel_scores.cuh"
 #include "kernels/cuda/device/launch.cuh"
-#include "kernels/cuda/device/panel.cuh"
-#include "kernels/cuda/device/split_float.cuh"
 
 namespace fulmen::kernels::cuda {
 
 template <typename T>
 class BiasBlock {
  public:
-  static constexpr bool kExact = std::is_same_v<T, float>;
-  using Term = BiasTerm<kBiasTile, kExact>;
+  using Term = BiasTerm<kBiasTile, PanelScores<T>::kExact>;
 
   struct Shared {
     typename Term::Mod mods[kPanelWarps];
     union {
-      alignas(16) char panels[2][2][kBiasTile * Panel<T>::kRowBytes];
+      typename PanelScores<T>::Stages stages;
       float sums[kBiasTile][kBiasTile + 1];
     };
   };
@@ -35,7 +31,8 @@ class BiasBlock {
         problem_(arguments.problem),
         mod_params_(arguments.mod_params),
         shared_(dynamic_shared<Shared>()),
-        warp_(uniform(static_cast<int>(threadIdx.x / 32))) {}
+        warp_(uniform(static_cast<int>(threadIdx.x / 32))),
+        gemm_(shared_.stages) {}
 
   FULMEN_DEVICE void run(std::int64_t item) {
     const ScoreAxes tile = arguments_.tiles.at(item / arguments_.parts);
@@ -54,38 +51,6 @@ class BiasBlock {
   using Scores = Accumulator<kBiasTile>;
   using Rows = HeadRows<T>;
 
-  FULMEN_DEVICE Panel<T> panel(int stage, int side) const {
-    return {shared_address(shared_.panels[stage][side])};
-  }
-
-  FULMEN_DEVICE void start(const Rows (&sides)[2], int column) const {
-#pragma unroll
-    for (int side = 0; side < 2; ++side)
-      copy_panel<kBiasTile>(panel(next_, side), sides[side], 0, column);
-  }
-
-  template <typename Product, typename Then>
-  FULMEN_DEVICE void multiply(Scores (&result)[1], const Rows (&sides)[2], const Then& then) {
-#pragma unroll 1
-    for (int column = 0; column < sides[0].dim; column += kPanelColumns) {
-      wait_for_all_chunks();
-      __syncthreads();
-      const int stage = next_;
-      next_ ^= 1;
-      if (column + kPanelColumns < sides[0].dim) {
-        start(sides, column + kPanelColumns);
-      } else {
-        then();
-      }
-      const Panel<T> own = panel(stage, 0).from_row(16 * warp_);
-      if constexpr (kExact) {
-        add_rounded_row_products<Product>(result, own, panel(stage, 1), sides[0].dim - column);
-      } else {
-        add_row_products<HalfProduct<T>>(result, own, panel(stage, 1), sides[0].dim - column);
-      }
-    }
-  }
-
   FULMEN_DEVICE void add_term(int batch, int head, int query, int key) {
     const Sequence sequence = sequence_at(problem_, batch);
     if (!Term::exists(sequence, query, key)) return;
@@ -97,11 +62,11 @@ class BiasBlock {
         Rows::template of<false>(arguments_.dout, sequence, head, mod_params_.value_dim)
             .from(query),
         Rows::template of<true>(arguments_.v, sequence, kv_head, mod_params_.value_dim).from(key)};
-    start(scored, 0);
+    gemm_.start(scored);
     Term term(arguments_, shared_.mods[warp_], batch, head, query + 16 * warp_, key);
     Scores scores[1] = {}, dprobs[1] = {};
-    multiply<ScoreProduct<>>(scores, scored, [&] { start(weighed, 0); });
-    multiply<ValueProduct>(dprobs, weighed, [] {});
+    gemm_.template multiply<ScoreProduct<>>(scores, scored, [&] { gemm_.start(weighed); });
+    gemm_.template multiply<ValueProduct>(dprobs, weighed, [] {});
     term.to_probs(scores[0]);
     term.add_to(sums_, scores[0], dprobs[0]);
   }
@@ -148,7 +113,7 @@ class BiasBlock {
   const ScoreModParams& mod_params_;
   Shared& shared_;
   int warp_;
-  int next_ = 0;  ///< The stage that copies go to.
+  PanelScores<T> gemm_;
   Scores sums_;
 };
 

@@ -19,16 +19,18 @@ FULMEN_DEVICE float input_scale(const HeadValues& scales, const AttentionProblem
   return head_value(scales, problem, index, head, scales.value);
 }
 
-/// Adds a sink, which may be -inf, to the denominators of OnlineSoftmax::finish.
-FULMEN_DEVICE void add_sink(float sink, float (&factor)[2], float (&lse)[2]) {
+/// Adds a sink, which may be -inf, to a denominator of OnlineSoftmax::finish.
+FULMEN_DEVICE void add_sink(float sink, float& factor, float& lse) {
   if (sink == -kInfinity) return;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const bool leads = lse[half] < sink;
-    const float smaller_share = fast_exp2(-fabsf(lse[half] - sink) * kLog2E);
-    factor[half] *= (leads ? smaller_share : 1.0F) * fast_reciprocal(1.0F + smaller_share);
-    lse[half] = (leads ? sink : lse[half]) + fast_log2(1.0F + smaller_share) * kLn2;
-  }
+  const bool leads = lse < sink;
+  const float smaller_share = fast_exp2(-fabsf(lse - sink) * kLog2E);
+  factor *= (leads ? smaller_share : 1.0F) * fast_reciprocal(1.0F + smaller_share);
+  lse = (leads ? sink : lse) + fast_log2(1.0F + smaller_share) * kLn2;
+}
+
+FULMEN_DEVICE void add_sink(float sink, float (&factor)[2], float (&lse)[2]) {
+  add_sink(sink, factor[0], lse[0]);
+  add_sink(sink, factor[1], lse[1]);
 }
 
 FULMEN_DEVICE float sink_of(const HeadValues& sinks, const AttentionProblem& problem, int index,

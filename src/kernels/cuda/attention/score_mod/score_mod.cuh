@@ -166,6 +166,11 @@ class ScoreMod : public HeadTerms<kColumns, kTransposed, kClass> {
     return kArithmetic && mod_params.alibi_slopes.present();
   }
 
+  /// As for padding.
+  static FULMEN_DEVICE bool masks_whole_keys(const ScoreModParams& mod_params) {
+    return mod_params.mask.query_stride == 0 && !mod_params.blocks.states.present();
+  }
+
   /// All that comes after the softcap's tanh.
   FULMEN_DEVICE float add_and_mask(const ScoreModParams& mod_params, Scores& scores,
                                    ScorePlace place) {
@@ -207,6 +212,7 @@ class ScoreMod : public HeadTerms<kColumns, kTransposed, kClass> {
 
   FULMEN_DEVICE void fetch_mask(const ScoreModParams& mod_params, ScorePlace place) {
     if (place.mask == StepMask::kNone || !mod_params.mask.present()) return;
+    if (masks_whole_keys(mod_params)) return;
     window_.template fetch<std::uint8_t>(mask_source(mod_params.mask, place));
   }
 
@@ -229,6 +235,7 @@ class ScoreMod : public HeadTerms<kColumns, kTransposed, kClass> {
 
   FULMEN_DEVICE void hide(const ScoreModParams& mod_params, Scores& scores, ScorePlace place) {
     const WindowSource from = mask_source(mod_params.mask, place);
+    if (masks_whole_keys(mod_params)) return hide_keys(from, scores);
     window_.wait();
     const BlockMap& map = mod_params.blocks;
     if (place.mask == StepMask::kBlocks && map.states.present()) {
@@ -240,6 +247,36 @@ class ScoreMod : public HeadTerms<kColumns, kTransposed, kClass> {
     }
     window_.template read<std::uint8_t>(
         from, [&](int i, std::uint8_t kept) { scores[i] = kept != 0 ? scores[i] : -kInfinity; });
+  }
+
+  /// Reads the mask's one row through L1. Copies into the window would bypass that, and every warp
+  /// of the GPU would queue for the same few lines of L2.
+  static FULMEN_DEVICE void hide_keys(const WindowSource& from, Scores& scores) {
+    const int lane = static_cast<int>(fresh_lane());
+    const auto kept = [&](int offset) {
+      const int key = from.key + offset;
+      return key >= 0 && key < from.k_len && from.plane[key * from.key_stride] != 0;
+    };
+    if constexpr (kTransposed) {
+      const bool rows[2] = {kept(fragment_row(lane, 0)), kept(fragment_row(lane, 1))};
+#pragma unroll
+      for (int i = 0; i < scores.kSize; ++i) {
+        scores[i] = rows[fragment_half(i)] ? scores[i] : -kInfinity;
+      }
+    } else {
+      bool own[kColumns / 32];
+#pragma unroll
+      for (int word = 0; word < kColumns / 32; ++word) own[word] = kept(32 * word + lane);
+#pragma unroll
+      for (int word = 0; word < kColumns / 32; ++word) {
+        const unsigned bits = __ballot_sync(kWholeWarp, own[word]) >> fragment_column(lane, 0);
+#pragma unroll
+        for (int i = 0; i < 16; ++i) {
+          float& score = scores[16 * word + i];
+          score = (bits >> fragment_column(0, i) & 1) != 0 ? score : -kInfinity;
+        }
+      }
+    }
   }
 
   Optional<kLoads, ScoreWindow<kColumns, kTransposed>> window_;

@@ -3,6 +3,7 @@
 #include "kernels/cuda/attention/kernels.h"
 #include "kernels/cuda/attention/sm80/config.h"
 #include "kernels/cuda/attention/sm80/launchers.h"
+#include "kernels/cuda/attention/sm80/plan.h"
 
 namespace fulmen::kernels::sm80 {
 namespace {
@@ -44,10 +45,29 @@ void backward(const AttentionBackwardParams& params, const ScoreModParams& mod_p
   });
 }
 
+double time_of_forward(const AttentionForwardParams& params, const ScoreModParams& mod_params,
+                       const cuda::Launch& launch) {
+  double time = 0;
+  cuda::with_build(params, mod_params, [&]<typename, int kHeadDim, cuda::ScoreClass kClass>() {
+    time = forward_time(params.problem, kHeadDim, has_score_mod(kClass), launch);
+  });
+  return time;
+}
+
+double time_of_backward(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
+                        const cuda::Launch& launch) {
+  double time = 0;
+  cuda::with_build(params, mod_params, [&]<typename, int kHeadDim, cuda::ScoreClass kClass>() {
+    time = backward_time(params.problem, kHeadDim, has_score_mod(kClass), params.deterministic,
+                         launch);
+  });
+  return time;
+}
+
 }  // namespace
 
-cuda::ForwardKernel forward_kernels() { return {forward_workspace, forward}; }
+cuda::ForwardKernel forward_kernels() { return {forward_workspace, forward, time_of_forward}; }
 
-cuda::BackwardKernel backward_kernels() { return {backward_workspace, backward}; }
+cuda::BackwardKernel backward_kernels() { return {backward_workspace, backward, time_of_backward}; }
 
 }  // namespace fulmen::kernels::sm80

@@ -1,8 +1,8 @@
 // Picks the kernel for a dtype, a head dim and a score modifier, and sizes its workspace.
 #include "kernels/cuda/attention/dispatch.cuh"
 #include "kernels/cuda/attention/kernels.h"
-#include "kernels/cuda/attention/sm90/backward/config.h"
 #include "kernels/cuda/attention/sm90/launchers.h"
+#include "kernels/cuda/attention/sm90/plan.h"
 
 namespace fulmen::kernels::sm90 {
 namespace {
@@ -13,15 +13,24 @@ void with_build(const Params& params, const ScoreModParams& mod_params, const Vi
 }
 
 std::size_t attention_forward_workspace(const AttentionForwardParams& params,
-                                        const ScoreModParams& mod_params, const cuda::Launch&) {
+                                        const ScoreModParams& mod_params,
+                                        const cuda::Launch& launch) {
+  std::size_t bytes = 0;
+  with_build(params, mod_params, [&]<typename, int kHeadDim, ScoreClass kClass>() {
+    const ForwardPlan plan =
+        plan_forward(params.problem, kHeadDim, kClass, launch.multiprocessors).plan;
+    bytes = cuda::SplitKv(params, mod_params, plan.splits).bytes();
+  });
   // No build has smaller tiles.
-  return cuda::order_bytes(params.problem, mod_params, TileShape{2 * kGroupRows, 64}.cut());
+  return bytes + cuda::order_bytes(params.problem, mod_params, TileShape{2 * kGroupRows, 64}.cut());
 }
 
 void attention_forward(const AttentionForwardParams& params, const ScoreModParams& mod_params,
                        const cuda::Launch& launch) {
   with_build(params, mod_params, [&]<typename T, int kHeadDim, ScoreClass kClass>() {
-    launch_forward<T, kHeadDim, kClass>(params, mod_params, launch);
+    launch_forward<T, kHeadDim, kClass>(
+        params, mod_params,
+        plan_forward(params.problem, kHeadDim, kClass, launch.multiprocessors).plan, launch);
   });
 }
 
@@ -30,11 +39,12 @@ std::size_t attention_backward_workspace(const AttentionBackwardParams& params,
                                          const cuda::Launch& launch) {
   std::size_t bytes = 0;
   with_build(params, mod_params, [&]<typename, int kHeadDim, ScoreClass kClass>() {
-    const bool fused_dq = fuses_dq(params, mod_params, kHeadDim);
-    const BackwardConfig config =
-        fused_dq ? backward_config(kHeadDim, true) : two_pass_config(kHeadDim, kClass);
-    bytes =
-        cuda::BackwardWorkspace(params, mod_params, config.cuts(), launch.multiprocessors).bytes();
+    const BackwardPlan plan =
+        plan_backward(params, mod_params, kHeadDim, kClass, launch.multiprocessors).plan;
+    const BackwardConfig config = backward_config(kHeadDim, kClass, plan.dq);
+    bytes = cuda::BackwardWorkspace(params, mod_params, config.cuts(plan.dq_splits),
+                                    launch.multiprocessors)
+                .bytes();
   });
   return bytes;
 }
@@ -42,16 +52,38 @@ std::size_t attention_backward_workspace(const AttentionBackwardParams& params,
 void attention_backward(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
                         const cuda::Launch& launch) {
   with_build(params, mod_params, [&]<typename T, int kHeadDim, ScoreClass kClass>() {
-    launch_backward<T, kHeadDim, kClass>(params, mod_params, launch);
+    launch_backward<T, kHeadDim, kClass>(
+        params, mod_params,
+        plan_backward(params, mod_params, kHeadDim, kClass, launch.multiprocessors).plan, launch);
   });
+}
+
+double time_of_forward(const AttentionForwardParams& params, const ScoreModParams& mod_params,
+                       const cuda::Launch& launch) {
+  double time = 0;
+  with_build(params, mod_params, [&]<typename, int kHeadDim, ScoreClass kClass>() {
+    time = plan_forward(params.problem, kHeadDim, kClass, launch.multiprocessors).time;
+  });
+  return time;
+}
+
+double time_of_backward(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
+                        const cuda::Launch& launch) {
+  double time = 0;
+  with_build(params, mod_params, [&]<typename, int kHeadDim, ScoreClass kClass>() {
+    time = plan_backward(params, mod_params, kHeadDim, kClass, launch.multiprocessors).time;
+  });
+  return time;
 }
 
 }  // namespace
 
-cuda::ForwardKernel forward_kernels() { return {attention_forward_workspace, attention_forward}; }
+cuda::ForwardKernel forward_kernels() {
+  return {attention_forward_workspace, attention_forward, time_of_forward};
+}
 
 cuda::BackwardKernel backward_kernels() {
-  return {attention_backward_workspace, attention_backward};
+  return {attention_backward_workspace, attention_backward, time_of_backward};
 }
 
 }  // namespace fulmen::kernels::sm90

@@ -19,9 +19,9 @@ struct QueryWork {
   cuda::Plan* plan = nullptr;
   int blocks = 0;
 
-  /// Queues the making of a plan in `memory`, if the problem needs one.
+  /// Queues the making of a plan in `memory`, if the problem needs one. Planned tiles aren't split.
   QueryWork(const AttentionProblem& attention, TileShape shape, Pairing pairing, void* memory,
-            const cuda::Launch& launch, bool may_plan = true)
+            const cuda::Launch& launch, int splits = 1, bool may_plan = true)
       : problem(attention) {
     if (cuda::needs_plan(problem)) {
       const cuda::Cut cut{cuda::Cut::Along::kQueries, shape.rows};
@@ -29,7 +29,7 @@ struct QueryWork {
       blocks = static_cast<int>(
           min<std::int64_t>(most_tiles(problem, cut) * problem.heads, launch.multiprocessors));
     } else {
-      dense = {problem, shape, pairing, launch.multiprocessors};
+      dense = {problem, shape, pairing, launch.multiprocessors, splits};
       blocks = dense.blocks();
     }
   }
@@ -37,6 +37,10 @@ struct QueryWork {
   FULMEN_HOST_DEVICE int cluster() const { return dense.cluster(); }
 
   FULMEN_DEVICE QueryTile fetch(int step, TileShape shape) const {
+    return own_split(whole_tile(step, shape), shape.keys, dense.splits());
+  }
+
+  FULMEN_DEVICE QueryTile whole_tile(int step, TileShape shape) const {
     if (plan == nullptr) return dense.at(static_cast<int>(blockIdx.x), step);
     const int item = take_item(plan->next, step);
     const int slot = item / problem.heads;
@@ -154,11 +158,12 @@ class KvBlockIterator {
   Range seen_by_any_, seen_by_all_;
 };
 
-/// Where a warp's rows of a tile lie in q's shape.
-FULMEN_DEVICE cuda::RowPlace warp_rows(const QueryTile& tile, int warp) {
+/// Where a warp's rows of a tile lie in q's shape, with a head for each split.
+FULMEN_DEVICE cuda::RowPlace warp_rows(const QueryTile& tile, int warp, int splits = 1) {
   const Sequence& sequence = tile.sequence;
   const int row = tile.row + warp * 16;
-  return {sequence.batch, sequence.q_start + row, tile.head, row < 0 ? 0 : sequence.q_len - row};
+  return {sequence.batch, sequence.q_start + row, tile.head * splits + tile.split,
+          row < 0 ? 0 : sequence.q_len - row};
 }
 
 }  // namespace fulmen::kernels::sm90

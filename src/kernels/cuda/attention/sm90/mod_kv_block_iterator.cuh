@@ -14,9 +14,10 @@ struct ArithmeticQueryWork : QueryWork {
   static constexpr bool kPutsOff = true;
 
   FULMEN_DEVICE QueryTile fetch(int step, TileShape shape) const {
-    QueryTile tile = QueryWork::fetch(step, shape);
+    QueryTile tile = whole_tile(step, shape);
     if (mod_params.dropout.active())
       tile = with_aligned_keys(tile, shape.keys, DropoutStream::kSquare);
+    tile = own_split(tile, shape.keys, dense.splits());
     if (mod_params.alibi_slopes.present() && tile.blocks > 1) {
       // Starting at the diagonal, where ALiBi's scores peak, spares the softmax new references.
       const int end = tile.row + (dense.pairs_rows() ? 2 - cluster_rank() : 1) * shape.rows;
@@ -36,8 +37,9 @@ struct ModQueryWork : QueryWork {
 
   /// Queues the making of a plan and lists, as needed, in `memory`.
   ModQueryWork(const AttentionProblem& attention, const ScoreModParams& mod, TileShape shape,
-               void* memory, const cuda::Launch& launch)
-      : QueryWork(attention, shape, Pairing::kNone, memory, launch, cuda::may_plan(attention, mod)),
+               void* memory, const cuda::Launch& launch, int splits)
+      : QueryWork(attention, shape, Pairing::kNone, memory, launch, splits,
+                  cuda::may_plan(attention, mod)),
         mod_params(mod),
         lists(cuda::make_step_lists(attention, mod, shape.cut(), memory, launch)) {}
 
@@ -45,7 +47,7 @@ struct ModQueryWork : QueryWork {
 
   FULMEN_DEVICE QueryTile fetch(int step, TileShape shape) const {
     QueryTile tile =
-        lists.present() && plan == nullptr ? dealt(step, shape) : QueryWork::fetch(step, shape);
+        lists.present() && plan == nullptr ? dealt(step, shape) : whole_tile(step, shape);
     if (tile.blocks == 0) return tile;
     if (lists.present()) tile.row = round_up(tile.row, shape.rows);
     if (!lists.present() && shares_bias(problem, mod_params)) {
@@ -58,40 +60,43 @@ struct ModQueryWork : QueryWork {
         cuda::steps_down_keys(tile.sequence, tile.index, tile.row, tile.head, shape.cut(), lists);
     tile.key = steps.left > 0 ? steps.first : tile.sequence.k_len;
     tile.blocks = max(steps.left, 1);
+    tile = own_split(tile, shape.keys, dense.splits());
+    if (const cuda::MaskStep* listed = list_of(tile)) tile.key = listed->first;
     return tile;
   }
 
   /// The tile's steps, if they are listed.
   FULMEN_DEVICE const cuda::MaskStep* list_of(const QueryTile& tile) const {
     if (!lists.present() || tile.key == tile.sequence.k_len) return nullptr;
-    return lists.at(tile.index, tile.head, tile.row / lists.tile_rows).steps;
+    return lists.at(tile.index, tile.head, tile.row / lists.tile_rows).steps + tile.skipped;
   }
 
  private:
   FULMEN_DEVICE QueryTile dealt(int step, TileShape shape) const {
     const int tiles = ceil_div(problem.q_rows, shape.rows);
     const int item = take_item(*lists.counter, step);
-    const int index = item / tiles / problem.heads;
+    const int run = item / tiles / problem.heads;
+    const int index = run / dense.splits();
     if (index >= problem.batch) return {};
-    return {sequence_at(problem, index),
-            item / tiles % problem.heads,
-            (tiles - 1 - item % tiles) * shape.rows,
-            0,
-            1,
-            index};
+    return {.sequence = sequence_at(problem, index),
+            .head = item / tiles % problem.heads,
+            .row = (tiles - 1 - item % tiles) * shape.rows,
+            .blocks = 1,
+            .index = index,
+            .split = run % dense.splits()};
   }
 };
 
 /// Queues the making of what orders the work in `memory`.
 template <ScoreClass kClass>
 auto query_work(const AttentionProblem& problem, const ScoreModParams& mod_params, TileShape shape,
-                Pairing pairing, void* memory, const cuda::Launch& launch) {
+                Pairing pairing, void* memory, const cuda::Launch& launch, int splits = 1) {
   if constexpr (has_loads(kClass)) {
-    return ModQueryWork(problem, mod_params, shape, memory, launch);
+    return ModQueryWork(problem, mod_params, shape, memory, launch, splits);
   } else if constexpr (has_score_mod(kClass)) {
-    return ArithmeticQueryWork{{problem, shape, pairing, memory, launch}, mod_params};
+    return ArithmeticQueryWork{{problem, shape, pairing, memory, launch, splits}, mod_params};
   } else {
-    return QueryWork(problem, shape, pairing, memory, launch);
+    return QueryWork(problem, shape, pairing, memory, launch, splits);
   }
 }
 

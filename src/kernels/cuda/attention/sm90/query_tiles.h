@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/cuda/attention/combine.h"
 #include "kernels/cuda/attention/score_mod/mask_blocks.h"
 #include "kernels/cuda/attention/score_mod/score_class.h"
 #include "kernels/cuda/attention/tile_scheduler.h"
@@ -35,7 +36,7 @@ struct TileShape {
 /// Sharing loads saves power, which the card turns into clock speed, but it ties two blocks to the
 /// slower one's pace. Neighbouring tiles must also walk the same keys, or one works for nothing.
 inline Pairing best_pairing(const AttentionProblem& problem, TileShape shape) {
-  const int keys = cuda::typical_workload(problem).keys_per_query;
+  const int keys = cuda::Workload(problem).keys_per_query();
   if (keys >= 512 && problem.heads / problem.kv_heads % 2 == 0) return Pairing::kHeads;
   const bool even = ceil_div(problem.q_rows, shape.rows) % 2 == 0;
   return even && keys >= 32 * shape.rows ? Pairing::kRows : Pairing::kNone;
@@ -49,6 +50,8 @@ struct QueryTile {
   int blocks = 0;   ///< 0 ends the work.
   int index = 0;    ///< The sequence's, for sequence_at.
   int put_off = 0;  ///< So many of the highest blocks may come last instead of first.
+  int split = 0;    ///< With split-KV, which run of the tile's blocks this is.
+  int skipped = 0;  ///< The blocks above that run.
 };
 
 /// Tiles are counted back from the sequence's end, so that a short one is the cheapest under a
@@ -77,6 +80,16 @@ FULMEN_HOST_DEVICE QueryTile with_aligned_keys(QueryTile tile, int keys, int mul
   return tile;
 }
 
+/// Cuts a tile down to the blocks of its split. With none, it sees no key.
+FULMEN_HOST_DEVICE QueryTile own_split(QueryTile tile, int keys, int splits) {
+  if (splits == 1 || tile.blocks == 0 || tile.key == tile.sequence.k_len) return tile;
+  const Range blocks = cuda::split_of(tile.blocks, tile.split, splits);
+  tile.skipped = blocks.begin;
+  tile.key = blocks.empty() ? tile.sequence.k_len : tile.key - blocks.begin * keys;
+  tile.blocks = max(blocks.size(), 1);
+  return tile;
+}
+
 /// Whether alike sequences read the same bias. Taking them side by side then reads it from memory
 /// only once.
 FULMEN_HOST_DEVICE bool shares_bias(const AttentionProblem& problem,
@@ -95,17 +108,19 @@ class DenseQueryTiles {
  public:
   DenseQueryTiles() = default;
   DenseQueryTiles(const AttentionProblem& problem, TileShape shape, Pairing pairing,
-                  int multiprocessors)
+                  int multiprocessors, int splits = 1)
       : sequence_(sequence_at(problem, 0)),
         span_{pairing == Pairing::kRows ? 2 * shape.rows : shape.rows, shape.keys},
         heads_(pairing == Pairing::kHeads ? problem.heads / 2 : problem.heads),
+        splits_(splits),
         pairing_(pairing) {
+    const int heads = problem.batch * splits * heads_;
     const int tiles = ceil_div(problem.q_rows, span_.rows);
-    const int workers = min(problem.batch * heads_ * tiles, multiprocessors / cluster());
+    const int workers = min(heads * tiles, multiprocessors / cluster());
     const bool sloped = 4 * std::int64_t{query_tile(sequence_, 0, 0, span_).blocks} <
                         3 * std::int64_t{query_tile(sequence_, 0, tiles - 1, span_).blocks};
-    schedule_ = {problem.batch * heads_, tiles, workers, sloped,
-                 cuda::cached_heads(problem, problem.k_rows) * heads_ / problem.kv_heads};
+    schedule_ = {heads, tiles, workers, sloped,
+                 cuda::cached_heads(problem, problem.k_rows / splits) * heads_ / problem.kv_heads};
     blocks_ = workers * cluster();
   }
 
@@ -113,6 +128,7 @@ class DenseQueryTiles {
     return pairing_ == Pairing::kNone ? 1 : 2;
   }
   [[nodiscard]] FULMEN_HOST_DEVICE bool pairs_rows() const { return pairing_ == Pairing::kRows; }
+  [[nodiscard]] FULMEN_HOST_DEVICE int splits() const { return splits_; }
   /// The size of the grid.
   [[nodiscard]] int blocks() const { return blocks_; }
 
@@ -121,7 +137,9 @@ class DenseQueryTiles {
     const cuda::Work work = schedule_.at(block >> (cluster() - 1), step);
     if (!work.exists()) return {};
     QueryTile tile = query_tile(sequence_, work.head % heads_, work.tile, span_);
-    tile.index = tile.sequence.batch = work.head / heads_;
+    tile.index = work.head / heads_;
+    if (splits_ > 1) tile.split = tile.index % splits_, tile.index /= splits_;
+    tile.sequence.batch = tile.index;
     if (pairing_ == Pairing::kHeads) tile.head = 2 * tile.head + rank;
     if (pairing_ == Pairing::kRows) tile.row += rank * span_.rows / 2;
     return tile;
@@ -131,6 +149,7 @@ class DenseQueryTiles {
   Sequence sequence_;
   TileShape span_;
   int heads_ = 1;
+  int splits_ = 1;
   Pairing pairing_ = Pairing::kNone;
   cuda::StaticSchedule schedule_;
   int blocks_ = 0;

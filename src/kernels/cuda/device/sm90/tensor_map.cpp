@@ -28,7 +28,8 @@ CUtensorMap encode_map(const void* data, int element_bytes, std::span<const std:
   std::ranges::copy(extents, sizes.begin());
   std::ranges::copy(byte_strides, strides.begin());
   const std::array<cuuint32_t, 5> sides{static_cast<cuuint32_t>(box.columns),
-                                        static_cast<cuuint32_t>(box.rows), 1, 1, 1};
+                                        static_cast<cuuint32_t>(box.rows),
+                                        static_cast<cuuint32_t>(box.depth), 1, 1};
   const std::array<cuuint32_t, 5> steps{1, 1, 1, 1, 1};
 
   static const auto encode =

@@ -41,6 +41,7 @@ inline std::int64_t stride_bytes(std::int64_t stride, int size, int element_byte
 struct Box {
   int rows = 0;
   int columns = 0;
+  int depth = 1;  ///< Along the third axis.
 };
 
 /// Describes any tensor of up to five axes, innermost first. The first has unit stride, and with

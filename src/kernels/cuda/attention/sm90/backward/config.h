@@ -5,7 +5,6 @@
 
 #include "kernels/cuda/attention/backward_workspace.h"
 #include "kernels/cuda/attention/sm90/query_tiles.h"
-#include "kernels/cuda/attention/workload.h"
 #include "kernels/params/attention.h"
 
 namespace fulmen::kernels::sm90 {
@@ -23,9 +22,10 @@ struct DqConfig {
 
 /// How the two warpgroups of the kernel that holds keys share the work.
 enum class DkvSplit : std::uint8_t {
-  kKeys,         ///< Each has 64 keys, and both of their gradients.
-  kKeysFusedDq,  ///< The same, and they add their share of dq to fp32 sums in global memory.
-  kGradients,    ///< Both have the same 64 keys: one computes dv and the other dk.
+  kKeys,             ///< Each has 64 keys, and both of their gradients.
+  kKeysFusedDq,      ///< The same, and they add their share of dq to fp32 sums in global memory.
+  kKeysDqWarpgroup,  ///< As kKeys, and a third warpgroup adds dq to those sums.
+  kGradients,        ///< Both have the same 64 keys: one computes dv and the other dk.
 };
 
 struct DkvConfig {
@@ -35,9 +35,17 @@ struct DkvConfig {
   int do_stages = 2;
   int k_stages = 2;
   int v_stages = 1;
+  int dscore_stages = 1;
+  bool holds_keys = false;  ///< Whether K and V are operands in registers.
 
   [[nodiscard]] constexpr int keys() const { return split == DkvSplit::kGradients ? 64 : 128; }
-  [[nodiscard]] constexpr bool with_dq() const { return split == DkvSplit::kKeysFusedDq; }
+  [[nodiscard]] constexpr bool has_dq_warpgroup() const {
+    return split == DkvSplit::kKeysDqWarpgroup;
+  }
+  [[nodiscard]] constexpr bool with_dq() const {
+    return split == DkvSplit::kKeysFusedDq || has_dq_warpgroup();
+  }
+  [[nodiscard]] constexpr int groups() const { return has_dq_warpgroup() ? 3 : 2; }
 };
 
 struct BackwardConfig {
@@ -47,17 +55,31 @@ struct BackwardConfig {
   ScoreClass scores = ScoreClass::kPlain;
   bool drops = false;  ///< The fused-dq kernel, which has no ScoreMod, can do dropout.
 
-  [[nodiscard]] constexpr cuda::BackwardCuts cuts() const {
+  [[nodiscard]] constexpr cuda::BackwardCuts cuts(int dq_splits = 1) const {
     if (dkv.with_dq()) return {dkv.keys(), dkv.queries, 0, 0, head_dim};
-    return {dkv.keys(), dkv.queries, dq.tile().rows, dq.keys};
+    return {dkv.keys(), dkv.queries, dq.tile().rows, dq.keys, 0, 1, dq_splits};
   }
 };
 
-/// The two warpgroups compute 64 x 64 of dq each, and both gradients of their keys beside it.
-constexpr bool can_fuse_dq(int head_dim) { return head_dim == 64 || head_dim == 128; }
+/// Where dq comes from. All but the first add it up with atomics, and save two products of seven.
+enum class DqMethod : std::uint8_t { kSecondPass, kFused, kWarpgroup };
 
-constexpr BackwardConfig backward_config(int head_dim, bool fused_dq) {
-  if (fused_dq) return {head_dim, {DkvSplit::kKeysFusedDq, 2 * 64 * 64 / head_dim}, {}};
+constexpr bool has_build(int head_dim, ScoreClass scores, DqMethod method) {
+  if (method == DqMethod::kSecondPass) return true;
+  if (scores == ScoreClass::kAll) return false;
+  // A third warpgroup leaves the others too few registers for wider gradients.
+  if (method == DqMethod::kWarpgroup) return head_dim <= 96;
+  // The two warpgroups compute 64 x 64 of dq each. At 64 that wins only under dropout.
+  return !has_loads(scores) && (head_dim == 128 || (head_dim == 64 && has_score_mod(scores)));
+}
+
+constexpr BackwardConfig fused_dq_config(int head_dim, ScoreClass scores) {
+  return {.head_dim = head_dim,
+          .dkv = {DkvSplit::kKeysFusedDq, 2 * 64 * 64 / head_dim},
+          .drops = has_score_mod(scores)};
+}
+
+constexpr BackwardConfig two_pass_config(int head_dim) {
   if (head_dim <= 64) {
     return {head_dim,
             {.queries = 128, .do_stages = 3, .v_stages = 2},
@@ -81,10 +103,24 @@ constexpr BackwardConfig backward_config(int head_dim, bool fused_dq) {
           {.keys = 64, .v_stages = 1, .dp_turn = true}};
 }
 
+constexpr BackwardConfig dq_warpgroup_config(int head_dim, ScoreClass scores) {
+  const int stages = head_dim <= 64 ? 4 : 3;
+  return {.head_dim = head_dim,
+          .dkv = {.split = DkvSplit::kKeysDqWarpgroup,
+                  .queries = 64,
+                  .q_stages = stages,
+                  .do_stages = head_dim > 64 && has_loads(scores) ? 2 : stages,
+                  .v_stages = head_dim <= 64 ? 2 : 1,
+                  .dscore_stages = head_dim <= 64 ? 3 : 2,
+                  .holds_keys = head_dim <= 64 && !has_score_mod(scores)},
+          .scores = scores};
+}
+
 /// A score modifier's windows take the room of a stage or two.
 constexpr BackwardConfig two_pass_config(int head_dim, ScoreClass scores) {
-  BackwardConfig config = backward_config(head_dim, false);
+  BackwardConfig config = two_pass_config(head_dim);
   config.scores = scores;
+  if (has_score_mod(scores) && head_dim == 96) config.dkv.queries = 64, config.dq.v_stages = 2;
   if (!has_loads(scores)) return config;
   if (head_dim == 64) config.dkv.queries = 64, config.dkv.q_stages = config.dkv.do_stages = 4;
   if (head_dim == 128) config.dkv.v_stages = 1, config.dq.k_stages = 2;
@@ -92,24 +128,10 @@ constexpr BackwardConfig two_pass_config(int head_dim, ScoreClass scores) {
   return config;
 }
 
-/// Fusing dq saves two products in seven, but clears, adds to and reads back fp32 sums for
-/// every query, however few keys it sees, and for the padding of every sequence.
-/// The sums of a group of heads stay in L2 only while its tiles walk in step, which planned tiles
-/// don't.
-inline bool fuses_dq(const AttentionBackwardParams& params, int head_dim) {
-  const AttentionProblem& problem = params.problem;
-  if (!can_fuse_dq(head_dim) || params.deterministic) return false;
-  if (cuda::needs_plan(problem) && problem.heads != problem.kv_heads) return false;
-  const cuda::Workload workload = cuda::typical_workload(problem);
-  return workload.q_len >= 256 && workload.keys_per_query >= (head_dim == 64 ? 1024 : 1536);
-}
-
-/// Of the options that change scores, only dropout alone can.
-inline bool fuses_dq(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
-                     int head_dim) {
-  ScoreModParams rest = mod_params;
-  rest.dropout = {};
-  return !has_score_mod(cuda::score_class(rest)) && fuses_dq(params, head_dim);
+constexpr BackwardConfig backward_config(int head_dim, ScoreClass scores, DqMethod method) {
+  if (method == DqMethod::kFused) return fused_dq_config(head_dim, scores);
+  if (method == DqMethod::kWarpgroup) return dq_warpgroup_config(head_dim, scores);
+  return two_pass_config(head_dim, scores);
 }
 
 }  // namespace fulmen::kernels::sm90

@@ -16,6 +16,7 @@
 #include "kernels/cuda/attention/sm90/backward/dkv_fused_dq.cuh"
 #include "kernels/cuda/attention/sm90/backward/dkv_split_gradients.cuh"
 #include "kernels/cuda/attention/sm90/backward/dkv_split_keys.cuh"
+#include "kernels/cuda/attention/sm90/backward/dq_warpgroup.cuh"
 #include "kernels/cuda/device/sm90/launch.cuh"
 
 namespace fulmen::kernels::sm90 {
@@ -77,12 +78,24 @@ FULMEN_DEVICE void load_query_blocks(const Arguments& arguments, Queue& queue, L
   }
 }
 
-template <typename T, typename Named>
-__global__ void __launch_bounds__(block_threads(2), 1) attention_dkv_kernel(
-    const __grid_constant__ DkvArguments<has_score_mod(Named::kConfig.scores)> arguments) {
-  constexpr BackwardConfig kConfig = Named::kConfig;
+struct DkvRegisters {
+  int producer, consumer, dq = 0;
+};
+
+constexpr DkvRegisters dkv_registers(BackwardConfig config) {
+  if (config.dkv.has_dq_warpgroup())
+    return config.head_dim <= 64 ? DkvRegisters{40, 200, 72} : DkvRegisters{32, 200, 80};
   // With dq at this width the register tiles are 208 words, which takes all that can be had.
-  constexpr int kExtra = kConfig.dkv.with_dq() && kConfig.head_dim == 128 ? 8 : 0;
+  if (config.dkv.with_dq() && config.head_dim == 128) return {24, 240};
+  return {producer_registers(2), consumer_registers(2)};
+}
+
+template <typename T, typename Named>
+__global__ void __launch_bounds__(block_threads(Named::kConfig.dkv.groups()), 1)
+    attention_dkv_kernel(
+        const __grid_constant__ DkvArguments<has_score_mod(Named::kConfig.scores)> arguments) {
+  constexpr BackwardConfig kConfig = Named::kConfig;
+  constexpr DkvRegisters kRegisters = dkv_registers(kConfig);
   auto& shared = dynamic_shared<DkvShared<T, kConfig>>();
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
   if (warp == 0 && elect_one()) shared.init_barriers();
@@ -90,7 +103,7 @@ __global__ void __launch_bounds__(block_threads(2), 1) attention_dkv_kernel(
   cudaTriggerProgrammaticLaunchCompletion();
 
   if (warp < 4) {
-    give_registers<producer_registers(2) - 2 * kExtra>();
+    give_registers<kRegisters.producer>();
     if constexpr (kConfig.drops) {
       if (const int group = warp - 2; group >= 0) {
         return shared.cells[group].draw_all(arguments.dropout, shared.queue, 64 * group);
@@ -114,11 +127,16 @@ __global__ void __launch_bounds__(block_threads(2), 1) attention_dkv_kernel(
       if (warp == 1) load_query_blocks<kRows>(arguments, shared.queue, queries);
       if (warp == 2) load_query_blocks<kRows>(arguments, shared.queue, douts);
     }
+  } else if (kConfig.dkv.has_dq_warpgroup() && warp >= 12) {
+    if constexpr (kConfig.dkv.has_dq_warpgroup()) {
+      give_registers<kRegisters.dq>();
+      sum_dq(arguments, shared, warp - 12);
+    }
   } else {
-    take_registers<consumer_registers(2) + kExtra>();
+    take_registers<kRegisters.consumer>();
     if constexpr (kConfig.dkv.split == DkvSplit::kKeysFusedDq) {
       FusedDqConsumer<T, kConfig>(arguments, shared, warp - 4).run();
-    } else if constexpr (kConfig.dkv.split == DkvSplit::kKeys) {
+    } else if constexpr (kConfig.dkv.split != DkvSplit::kGradients) {
       SplitKeysConsumer<T, kConfig>(arguments, shared, warp - 4).run();
     } else if (warp < 8) {
       RoleConsumer<T, kConfig, Role::kValues>(arguments, shared, warp - 4).run();

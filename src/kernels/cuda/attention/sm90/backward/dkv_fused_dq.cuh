@@ -82,7 +82,7 @@ class FusedDqConsumer {
   static constexpr int kHeadDim = kConfig.head_dim;
   static constexpr int kScoresWritten = 3;
   static constexpr int kScoresRead = 4;
-  static_assert(kQueries * kHeadDim == 2 * 64 * DqPart::kColumns);
+  static_assert(kQueries * kHeadDim == 2 * 64 * 64);
 
   FULMEN_DEVICE int group() const { return warp_ / 4; }
   FULMEN_DEVICE const KeyTile& tile() const { return shared_.queue.at(tiles_); }
@@ -118,7 +118,7 @@ class FusedDqConsumer {
   FULMEN_DEVICE void issue_dq() {
     await_group_1(kScoresWritten);
     wgmma_fence(dq_);
-    multiply(dq_, columns_of(shared_.dscores, group() * (kQueries - 64)),
+    multiply(dq_, columns_of(shared_.dscores[0], group() * (kQueries - 64)),
              columns_of(shared_.k[keys_.stage()], group() * (kHeadDim - 64)), Sum::kReplace);
     wgmma_commit();
   }
@@ -181,25 +181,18 @@ class FusedDqConsumer {
     }
     douts_.release();
     await_group_1(kScoresRead);
-    shared_.dscores.write(warp_ * 16, 0, dscores_);
+    shared_.dscores[0].write(warp_ * 16, 0, dscores_);
     fence_shared_for_async();
     signal_group_0(kScoresWritten);
   }
 
   FULMEN_DEVICE void add_dq(std::int64_t scratch_row) {
-    DqPart* sums = reinterpret_cast<DqPart*>(arguments_.dq_sums + scratch_row * kHeadDim) + warp_;
+    const int row = warp_ % 4 * 16 + group() * (kQueries - 64);
+    float* sums =
+        arguments_.dq_sums + (scratch_row + row) * kHeadDim + 16 * group() * (kHeadDim - 64);
     wgmma_wait<0>(dq_);
     signal_group_0(kScoresRead);
-    DqPart& part = shared_.dq_parts[warp_];
-    wait_stores_read();
-    __syncwarp();
-#pragma unroll
-    for (int i = 0; i < dq_.kSize; i += 4) {
-      part.words[i / 4][cuda::lane_index()] = {dq_[i], dq_[i + 1], dq_[i + 2], dq_[i + 3]};
-    }
-    fence_shared_for_async();
-    __syncwarp();
-    if (cuda::lane_index() == 0) add_floats(reinterpret_cast<float*>(sums), &part, sizeof part);
+    shared_.dq_parts[warp_].add(dq_, sums);
   }
 
   FULMEN_DEVICE void close_tile() {
@@ -226,7 +219,7 @@ class FusedDqConsumer {
   Accumulator<kQueries> scores_;  ///< S^T, and later dP^T.
   Operand<T, kQueries> probs_, dscores_;
   Accumulator<kHeadDim> dk_, dv_;
-  Accumulator<DqPart::kColumns> dq_;
+  Accumulator<64> dq_;
 };
 
 }  // namespace fulmen::kernels::sm90

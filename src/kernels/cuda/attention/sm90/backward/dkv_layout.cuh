@@ -23,11 +23,23 @@ struct DkvArguments {
   DropoutPlan dropout;
 };
 
-/// A warp's 16 x 64 part of one block's dq sums. It stays in register order, in shared and in
-/// global memory, so that every access is a run of 16-byte words.
+/// A warp's 16 rows of one block's dq on their way to the sums. Those are kept in register order,
+/// 16 rows at a time, so that every access is a run of 16-byte words.
+template <int kColumns>
 struct DqPart {
-  static constexpr int kColumns = 64;
   float4 words[kColumns / 8][32];
+
+  FULMEN_DEVICE void add(const Accumulator<kColumns>& dq, float* sums) {
+    wait_stores_read();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < dq.kSize; i += 4) {
+      words[i / 4][cuda::lane_index()] = {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]};
+    }
+    fence_shared_for_async();
+    __syncwarp();
+    if (cuda::lane_index() == 0) add_floats(sums, words, sizeof words);
+  }
 };
 
 /// The ring of Q blocks with their LSEs, or that of dO blocks with their deltas.
@@ -43,6 +55,7 @@ struct DkvShared {
   static constexpr DkvConfig kDkv = kConfig.dkv;
   static constexpr bool kGradients = kDkv.split == DkvSplit::kGradients;
   static constexpr int kWarps = 8;
+  static constexpr int kDqWarps = kDkv.has_dq_warpgroup() ? 4 : 0;
   static constexpr int kHandovers = 2;
   using Tile = typename KeyWorkFor<has_score_mod(kConfig.scores)>::Tile;
   using Queue = TileQueue<Tile>;
@@ -56,8 +69,10 @@ struct DkvShared {
   Keys v[kDkv.v_stages];
   Block q[kDkv.q_stages];
   Block dout[kDkv.do_stages];
-  Optional<kDkv.with_dq(), SharedTile<T, kDkv.keys(), kDkv.queries>> dscores;
-  Optional<kDkv.with_dq(), DqPart[kWarps]> dq_parts;
+  Optional<kDkv.with_dq(), SharedTile<T, kDkv.keys(), kDkv.queries>[kDkv.dscore_stages]> dscores;
+  Optional<kDkv.with_dq(),
+           std::conditional_t<kDqWarps == 0, DqPart<64>[kWarps], DqPart<kConfig.head_dim>[4]>>
+      dq_parts;
   /// P on its way from one role to the other, in register order.
   Optional<kGradients, uint4[kHandovers][kDkv.queries / 16][kWarpgroup]> probs;
   alignas(16) float lse[kDkv.q_stages][kDkv.queries];
@@ -76,6 +91,7 @@ struct DkvShared {
   Pipeline<kDkv.q_stages> q_pipeline;
   Pipeline<kDkv.do_stages> do_pipeline;
   Pipeline<kHandovers> prob_pipeline;
+  Pipeline<kDkv.dscore_stages> dscore_pipeline;
   Optional<kConfig.drops, DrawnCells<kDkv.queries>[2]> cells;
 
   FULMEN_DEVICE QueryRing<Block, kDkv.q_stages> q_ring() { return {q, lse, q_pipeline}; }
@@ -83,14 +99,16 @@ struct DkvShared {
 
   FULMEN_DEVICE void init_barriers() {
     // With dropout, one thread loads both rings and two warps draw.
-    queue.pipeline.init(1, arrivals_of(kWarps) + (kConfig.drops ? 1 + arrivals_of(2) : 2));
+    queue.pipeline.init(1,
+                        arrivals_of(kWarps + kDqWarps) + (kConfig.drops ? 1 + arrivals_of(2) : 2));
     if constexpr (kConfig.drops) {
       for (auto& group : cells) group.init_barriers();
     }
-    k_pipeline.init(1, arrivals_of(kGradients ? 4 : kWarps));
+    k_pipeline.init(1, arrivals_of(kGradients ? 4 : kWarps + kDqWarps));
     v_pipeline.init(1, arrivals_of(kGradients ? 4 : kWarps));
     q_pipeline.init(1, arrivals_of(kWarps));
     do_pipeline.init(1, arrivals_of(kWarps));
+    if (kDqWarps > 0) dscore_pipeline.init(arrivals_of(kWarps), arrivals_of(kDqWarps));
     prob_pipeline.init(arrivals_of(4), arrivals_of(4));
   }
 };

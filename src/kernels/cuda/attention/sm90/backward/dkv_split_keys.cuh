@@ -25,6 +25,7 @@ class SplitKeysConsumer {
         values_(shared.v_pipeline),
         queries_(shared.q_pipeline),
         douts_(shared.do_pipeline),
+        dscore_ring_(shared.dscore_pipeline),
         ping_pong_(warp / 4) {}
 
   FULMEN_DEVICE void run() {
@@ -34,8 +35,8 @@ class SplitKeysConsumer {
     queries_.wait_full();
     douts_.wait_full();
     ping_pong_.wait();
-    issue(scores_, shared_.k[keys_.stage()], shared_.q[queries_.stage()]);
-    issue(dprobs_, shared_.v[values_.stage()], shared_.dout[douts_.stage()]);
+    issue(scores_, own_keys_, shared_.k[keys_.stage()], shared_.q[queries_.stage()]);
+    issue(dprobs_, own_values_, shared_.v[values_.stage()], shared_.dout[douts_.stage()]);
     ping_pong_.pass();
     anticipate(queries_.stage());
     wgmma_wait<1>(scores_);
@@ -57,7 +58,7 @@ class SplitKeysConsumer {
         queries_.next().wait_full();
         douts_.next().wait_full();
       }
-      issue(scores_, shared_.k[keys_.stage()], shared_.q[queries_.next().stage()]);
+      issue(scores_, own_keys_, shared_.k[keys_.stage()], shared_.q[queries_.next().stage()]);
       anticipate(queries_.next().stage());
       end_turn();
       if (first) close_tile();
@@ -69,6 +70,7 @@ class SplitKeysConsumer {
 
  private:
   static constexpr int kQueries = kConfig.dkv.queries;
+  static constexpr bool kHoldsKeys = kConfig.dkv.holds_keys;
 
   FULMEN_DEVICE const auto& tile() const { return shared_.queue.at(tiles_); }
 
@@ -81,6 +83,10 @@ class SplitKeysConsumer {
     }
     keys_.wait_full();
     values_.wait_full();
+    if constexpr (kHoldsKeys) {
+      shared_.k[keys_.stage()].read(warp_ * 16, own_keys_);
+      shared_.v[values_.stage()].read(warp_ * 16, own_values_);
+    }
     return true;
   }
 
@@ -98,7 +104,7 @@ class SplitKeysConsumer {
             iterator_.step_up();
             queries_.next().wait_full();
             douts_.next().wait_full();
-            issue(scores_, shared_.k[keys_.stage()], shared_.q[queries_.next().stage()]);
+            issue(scores_, own_keys_, shared_.k[keys_.stage()], shared_.q[queries_.next().stage()]);
             const cuda::ColumnValues lse{shared_.lse[queries_.next().stage()]};
             const bool huge = change.kMindsHuge && cuda::any_huge<kQueries>(lse.values);
             const auto dropped = change.dropped(iterator_.place());
@@ -114,8 +120,15 @@ class SplitKeysConsumer {
     iterator_.look_ahead();
   }
 
-  /// Starts a turn.
+  /// Hands dS^T to the warpgroup that computes dq, if there is one, and starts a turn.
   FULMEN_DEVICE void issue_gradients() {
+    if constexpr (kConfig.dkv.has_dq_warpgroup()) {
+      dscore_ring_.wait_empty();
+      shared_.dscores[dscore_ring_.stage()].write(warp_ * 16, 0, dscores_);
+      fence_shared_for_async();
+      dscore_ring_.full().arrive_as_warp();
+      dscore_ring_.advance();
+    }
     ping_pong_.wait();
     wgmma_fence(dk_, dv_, dscores_, probs_);
     multiply(dk_, dscores_, columns_of(shared_.q[queries_.stage()]), Sum::kAdd);
@@ -126,18 +139,24 @@ class SplitKeysConsumer {
   /// Issues dP, which takes the registers of P and dS, moves on to its step, and waits for S.
   FULMEN_DEVICE void end_turn() {
     wgmma_wait<1>(dk_, dv_, dscores_, probs_);
-    issue(dprobs_, shared_.v[values_.stage()], shared_.dout[douts_.next().stage()]);
+    issue(dprobs_, own_values_, shared_.v[values_.stage()], shared_.dout[douts_.next().stage()]);
     ping_pong_.pass();
     queries_.release();
     douts_.release();
     wgmma_wait<1>(scores_);
   }
 
-  /// result = (the group's half of `held`) block^T
-  FULMEN_DEVICE void issue(Accumulator<kQueries>& result, const typename Shared::Keys& held,
-                           const typename Shared::Block& block) {
-    wgmma_fence(result);
-    multiply(result, rows_of(held, warp_ / 4 * 64), rows_of(block), Sum::kReplace);
+  /// result = (the group's half of `held`, which may also be in its `own` registers) block^T
+  template <typename Own>
+  FULMEN_DEVICE void issue(Accumulator<kQueries>& result, Own& own,
+                           const typename Shared::Keys& held, const typename Shared::Block& block) {
+    if constexpr (kHoldsKeys) {
+      wgmma_fence(result, own);
+      multiply(result, own, rows_of(block), Sum::kReplace);
+    } else {
+      wgmma_fence(result);
+      multiply(result, rows_of(held, warp_ / 4 * 64), rows_of(block), Sum::kReplace);
+    }
     wgmma_commit();
   }
 
@@ -200,7 +219,9 @@ class SplitKeysConsumer {
   Cursor<kConfig.dkv.v_stages> values_;
   Cursor<kConfig.dkv.q_stages> queries_;
   Cursor<kConfig.dkv.do_stages> douts_;
+  Cursor<kConfig.dkv.dscore_stages> dscore_ring_;
   PingPong<2> ping_pong_;
+  Optional<kHoldsKeys, Operand<T, kConfig.head_dim>> own_keys_, own_values_;
 
   typename Shared::Iterator iterator_;
   bool careful_;

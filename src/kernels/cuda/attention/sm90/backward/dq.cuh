@@ -247,7 +247,8 @@ class DqConsumer {
           cuda::ResultFactors::of(problem, arguments_.work.mod_params, tile.index, kv_head).scores;
     }
     dq_.scale_rows({scale, scale});
-    cuda::store_rows<T>(dq_, arguments_.dq, warp_rows(shared_.queue.at(tiles_), warp_));
+    cuda::store_rows<T>(dq_, arguments_.dq,
+                        warp_rows(shared_.queue.at(tiles_), warp_, arguments_.work.dense.splits()));
     tiles_.release();
     dq_.clear();
   }

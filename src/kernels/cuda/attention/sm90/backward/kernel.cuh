@@ -17,12 +17,13 @@ template <typename T, typename Named>
 class BackwardPass {
  public:
   BackwardPass(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
-               const cuda::Launch& launch)
+               int dq_splits, const cuda::Launch& launch)
       : params_(params),
         problem_(params.problem),
         mod_params_(mod_params),
         launch_(launch),
-        workspace_(params, mod_params, kConfig.cuts(), launch.multiprocessors) {}
+        dq_splits_(dq_splits),
+        workspace_(params, mod_params, kConfig.cuts(dq_splits), launch.multiprocessors) {}
 
   void run() const {
     // First, because the dk and dv kernel waits for nothing after dq's start.
@@ -66,9 +67,9 @@ class BackwardPass {
         .k = key_map(problem_, params_.k, keys),
         .v = key_map(problem_, params_.v, keys, mod_params_.value_dim),
         .work = query_work<kConfig.scores>(problem_, mod_params_, kConfig.dq.tile(), Pairing::kNone,
-                                           workspace_.query_order(), launch_),
+                                           workspace_.query_order(), launch_, dq_splits_),
         .statistics = workspace_.statistics(),
-        .dq = {params_.dq, problem_.head_dim},
+        .dq = {workspace_.dq(), problem_.head_dim},
         .single_option = cuda::single_option(mod_params_, params_.q.dtype)};
     launch_kernel<attention_dq_kernel<T, Named>>(
         arguments, {arguments.work.blocks, block_threads(2), sizeof(Shared)}, launch_, kWhat);
@@ -92,38 +93,35 @@ class BackwardPass {
         .single_option = cuda::single_option(mod_params_, params_.q.dtype),
         .dropout = mod_params_.dropout};
     launch_kernel<attention_dkv_kernel<T, Named>>(
-        arguments, {work.workers, block_threads(2), sizeof(Shared)}, launch_, kWhat);
+        arguments, {work.workers, block_threads(kConfig.dkv.groups()), sizeof(Shared)}, launch_,
+        kWhat);
   }
 
   const AttentionBackwardParams& params_;
   const AttentionProblem& problem_;
   const ScoreModParams& mod_params_;
   const cuda::Launch& launch_;
+  int dq_splits_;
   cuda::BackwardWorkspace workspace_;
 };
 
-template <int kHeadDim, bool kDrops>
-struct FusedDqFor {
-  static constexpr BackwardConfig kConfig{
-      .head_dim = kHeadDim, .dkv = backward_config(kHeadDim, true).dkv, .drops = kDrops};
-};
-
-template <int kHeadDim, ScoreClass kClass>
-struct TwoPassFor {
-  static constexpr BackwardConfig kConfig = two_pass_config(kHeadDim, kClass);
+template <int kHeadDim, ScoreClass kClass, DqMethod kMethod>
+struct BackwardFor {
+  static constexpr BackwardConfig kConfig = backward_config(kHeadDim, kClass, kMethod);
 };
 
 template <typename T, int kHeadDim, ScoreClass kClass>
 void launch_backward(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
-                     const cuda::Launch& launch) {
-  if constexpr (!has_loads(kClass) && can_fuse_dq(kHeadDim)) {
-    if (fuses_dq(params, mod_params, kHeadDim)) {
-      return BackwardPass<T, FusedDqFor<kHeadDim, has_score_mod(kClass)>>(params, mod_params,
-                                                                          launch)
-          .run();
+                     const BackwardPlan& plan, const cuda::Launch& launch) {
+  const auto try_method = [&]<DqMethod kMethod>() {
+    if constexpr (has_build(kHeadDim, kClass, kMethod)) {
+      using Pass = BackwardPass<T, BackwardFor<kHeadDim, kClass, kMethod>>;
+      if (plan.dq == kMethod) Pass(params, mod_params, plan.dq_splits, launch).run();
     }
-  }
-  BackwardPass<T, TwoPassFor<kHeadDim, kClass>>(params, mod_params, launch).run();
+  };
+  try_method.template operator()<DqMethod::kSecondPass>();
+  try_method.template operator()<DqMethod::kFused>();
+  try_method.template operator()<DqMethod::kWarpgroup>();
 }
 
 }  // namespace fulmen::kernels::sm90

@@ -103,7 +103,7 @@ struct KeySide {
   /// Whether it costs little that both halves meet the queries of either.
   static bool pairs(const AttentionProblem& problem, const ScoreModParams& mod_params) {
     return !cuda::needs_plan(problem) && !mod_params.modifies_scores() &&
-           cuda::typical_workload(problem).keys_per_query >= 32 * kRows;
+           cuda::Workload(problem).keys_per_query() >= 32 * kRows;
   }
 };
 

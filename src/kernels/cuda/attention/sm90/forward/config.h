@@ -1,10 +1,9 @@
-// The builds of the forward kernel, and which one a problem gets.
+// The builds of the forward kernel.
 #pragma once
 
 #include <cstdint>
 
 #include "kernels/cuda/attention/sm90/query_tiles.h"
-#include "kernels/cuda/attention/workload.h"
 #include "kernels/params/attention.h"
 
 namespace fulmen::kernels::sm90 {
@@ -36,7 +35,7 @@ constexpr ForwardConfig forward_config(int head_dim, bool tall) {
     return {head_dim, /*groups=*/3, /*keys=*/128, /*k_stages=*/4, /*v_stages=*/4, /*q_stages=*/2};
   }
   if (head_dim == 96) {
-    return {.head_dim = 96, .groups = 3, .keys = 96, .k_stages = 4, .v_stages = 4};
+    return {.head_dim = 96, .groups = 3, .keys = 96, .k_stages = 3, .v_stages = 3, .q_stages = 2};
   }
   if (head_dim == 128 && tall) {
     return {.head_dim = 128, .groups = 3, .keys = 80, .k_stages = 3, .v_stages = 3};
@@ -54,13 +53,9 @@ constexpr ForwardConfig forward_config(int head_dim, ScoreClass scores) {
   if (!has_loads(scores)) return config;
   config.groups = 2;
   config.staging_buffers = 1;
+  if (head_dim == 96) config.keys = 128, config.k_stages = config.v_stages = 2;
   if (head_dim == 128) config.q_stages = 1, config.out_parts = 2;
   return config;
-}
-
-inline bool wants_tall(const AttentionProblem& problem) {
-  const cuda::Workload workload = cuda::typical_workload(problem);
-  return workload.keys_per_query >= 2048 && workload.q_len >= 1024;
 }
 
 }  // namespace fulmen::kernels::sm90

@@ -5,6 +5,7 @@
 // issues O += P V for one block and S = Q K^T for the next; then it turns S into P (softmax.cuh)
 // while the other warpgroups have the tensor cores (ping-pong). The stream runs on across tiles:
 // the next block may be the next tile's first, so there is no prologue or epilogue to wait for.
+// With split-KV a tile has only a run of its keys, and attention/combine.h merges the runs.
 //
 // Shared memory. Q for each warpgroup; a ring of K blocks and one of V blocks;
 // 16 rows of output for each warp; a ring of tile descriptions. A score_mod build has the score
@@ -32,7 +33,7 @@ struct ForwardArguments {
   QueryWorkFor<kClass> work;
   HeadValues sinks;
   cuda::RowSink out;
-  RowTensor lse;
+  RowTensor lse, factors;  ///< As in ForwardResults.
   bool out_by_tma;
   cuda::SingleOption single_option;
 };
@@ -171,6 +172,11 @@ class ForwardConsumer
   FULMEN_DEVICE void close_tile() {
     float factor[2], lse[2];
     softmax_.finish(factor, lse);
+    const cuda::RowPlace place = warp_rows(tile(), warp_, arguments_.work.dense.splits());
+    if (arguments_.factors.data != nullptr) {
+      cuda::store_lse(factor, arguments_.factors, place);
+      lse[0] = softmax_.reference(0), lse[1] = softmax_.reference(1);
+    }
     const AttentionProblem& problem = arguments_.work.problem;
     cuda::add_sink(cuda::sink_of(arguments_.sinks, problem, tile().index, tile().head), factor,
                    lse);
@@ -182,7 +188,6 @@ class ForwardConsumer
     }
     output_.scale_rows(factor);
 
-    const cuda::RowPlace place = warp_rows(tile(), warp_);
     if (arguments_.out_by_tma) {
       const MapPlace start = query_place(problem, tile().sequence, place.head);
       store_by_tma(start.below(tile().row + warp_ * 16), place.rows);
@@ -265,7 +270,7 @@ __global__ void __launch_bounds__(block_threads(Named::kConfig.groups), 1) atten
 
 template <typename T, typename Named>
 void launch_forward_as(const AttentionForwardParams& params, const ScoreModParams& mod_params,
-                       const cuda::Launch& launch) {
+                       int splits, const cuda::Launch& launch) {
   constexpr ForwardConfig kConfig = Named::kConfig;
   using Shared = ForwardShared<T, kConfig>;
   static_assert(sizeof(Shared) <= kSharedMemoryLimit);
@@ -274,27 +279,32 @@ void launch_forward_as(const AttentionForwardParams& params, const ScoreModParam
   // Narrow heads are bound by their exponentials, and gain nothing from shared loads.
   const Pairing pairing =
       kConfig.head_dim >= 128 ? best_pairing(problem, kConfig.tile()) : Pairing::kNone;
-  const auto work = query_work<kConfig.scores>(problem, mod_params, kConfig.tile(), pairing,
-                                               params.workspace, launch);
+  const cuda::SplitKv split_kv(params, mod_params, splits);
+  const cuda::ForwardResults results = split_kv.results(params.workspace);
+  const auto work = query_work<kConfig.scores>(
+      problem, mod_params, kConfig.tile(), pairing,
+      static_cast<char*>(params.workspace) + split_kv.bytes(), launch, splits);
   const Grid grid{work.blocks, block_threads(kConfig.groups), sizeof(Shared), work.cluster()};
 
   constexpr int kColumns = panel_columns(kConfig.head_dim);
   const CUtensorMap q = query_map(problem, params.q, {kGroupRows, kColumns});
   const Box key_box{kConfig.keys / grid.cluster, kColumns};
   // TMA stores whole 16-byte chunks, even at the end of a row.
-  const bool out_by_tma = cuda::is_plain_16_bit(params.out, query_shape(problem, value_dim));
+  const bool out_by_tma = cuda::is_plain_16_bit(results.out, query_shape(problem, value_dim));
   const ForwardArguments<kConfig.scores> arguments{
       .q = q,
       .k = key_map(problem, params.k, key_box),
       .v = key_map(problem, params.v, key_box, value_dim),
       .out_map = out_by_tma ? query_map(problem, params.out, {16, kColumns}, value_dim) : q,
       .work = work,
-      .sinks = mod_params.sinks,
-      .out = {params.out, value_dim},
-      .lse = params.lse,
+      .sinks = results.sinks,
+      .out = {results.out, value_dim},
+      .lse = results.lse,
+      .factors = results.factors,
       .out_by_tma = out_by_tma,
       .single_option = cuda::single_option(mod_params, params.q.dtype)};
   launch_kernel<attention_forward_kernel<T, Named>>(arguments, grid, launch, "attention");
+  split_kv.combine(params.workspace, launch);
 }
 
 /// kChoice is a ScoreClass, or says whether a plain build is tall.
@@ -305,13 +315,14 @@ struct ForwardFor {
 
 template <typename T, int kHeadDim, ScoreClass kClass>
 void launch_forward(const AttentionForwardParams& params, const ScoreModParams& mod_params,
-                    const cuda::Launch& launch) {
+                    const ForwardPlan& plan, const cuda::Launch& launch) {
   if constexpr (!has_score_mod(kClass) && has_tall_build(kHeadDim)) {
-    if (wants_tall(params.problem)) {
-      return launch_forward_as<T, ForwardFor<kHeadDim, true>>(params, mod_params, launch);
+    if (plan.tall) {
+      return launch_forward_as<T, ForwardFor<kHeadDim, true>>(params, mod_params, plan.splits,
+                                                              launch);
     }
   }
-  launch_forward_as<T, ForwardFor<kHeadDim, kClass>>(params, mod_params, launch);
+  launch_forward_as<T, ForwardFor<kHeadDim, kClass>>(params, mod_params, plan.splits, launch);
 }
 
 }  // namespace fulmen::kernels::sm90
