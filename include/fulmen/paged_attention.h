@@ -18,7 +18,8 @@
 namespace fulmen {
 
 /// Position p of sequence b lies in slot p % page_size of page page_table[b, p / page_size]. Slots
-/// and table entries past a sequence's length may hold anything. The pools are never copied.
+/// and table entries past a sequence's length, or behind the windows of all its queries, may hold
+/// anything. The pools are never copied.
 struct PagedCache {
   /// [pages, page_size, Hk, D], both of the tokens' dtype or both e4m3.
   TensorView k_pages;

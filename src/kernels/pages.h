@@ -16,16 +16,19 @@ FULMEN_HOST_DEVICE Sequence paged_sequence_at(const AttentionProblem& problem,
   const Range rows = problem.packed()
                          ? packed_rows(problem.cu_seqlens_q, problem.batch, problem.q_rows, index)
                          : Range{0, problem.q_rows};
-  AttentionProblem alone;
-  alone.batch = 1;
-  alone.q_rows = rows.size();
-  alone.k_rows = index < problem.batch ? clamped(table.lengths[index], 0, table.capacity) : 0;
-  alone.window_left = problem.window_left;
-  alone.window_right = problem.window_right;
-  Sequence sequence = sequence_at(alone, 0);
-  sequence.batch = problem.packed() ? 0 : index;
-  sequence.q_start = rows.begin;
-  return sequence;
+  const int queries = rows.size();
+  const int keys = index < problem.batch ? clamped(table.lengths[index], 0, table.capacity) : 0;
+  // In 32 bits, because every block of a kernel does this for all sequences before it starts.
+  const auto bound = [](std::int64_t window) {
+    return static_cast<int>(min<std::int64_t>(window, kMaxExtent));
+  };
+  return {problem.packed() ? 0 : index,
+          rows.begin,
+          queries,
+          0,
+          keys,
+          max(keys - bound(problem.window_left), 0) - queries,
+          keys + min(bound(problem.window_right) - queries, 0)};
 }
 
 /// The table's entry for a position below the capacity, which may be no page at all.

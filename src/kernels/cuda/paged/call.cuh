@@ -18,6 +18,24 @@ inline HeadShape value_pool_shape(const PagedAttentionParams& params,
   return values;
 }
 
+/// Turns a quad's row of bf16 pairs into fp16, with its largest element at 2^14 or just above.
+/// Returns the power of two that undoes the scaling.
+template <int kWords>
+FULMEN_DEVICE float narrow_to_fp16(std::uint32_t (&pairs)[kWords]) {
+  std::uint32_t largest = 0;
+#pragma unroll
+  for (const std::uint32_t pair : pairs) largest = __vmaxu2(largest, pair & 0x7fff7fff);
+  const float2 both = unpack_pair<__nv_bfloat16>(largest);
+  const int exponent = max(__float_as_int(quad_max(fmaxf(both.x, both.y))) >> 23, 15);
+  const float factor = __int_as_float((268 - exponent) << 23);
+#pragma unroll
+  for (std::uint32_t& pair : pairs) {
+    const float2 floats = unpack_pair<__nv_bfloat16>(pair);
+    pair = pack_pair<__half>(floats.x * factor, floats.y * factor);
+  }
+  return __int_as_float((exponent - 14) << 23);
+}
+
 /// A row of a tile, in q's shape.
 struct TokenHead {
   int token, head;
@@ -110,6 +128,16 @@ struct PagedCall {
   /// loads take over, and little enough to stay there.
   void start_early(int bytes, int blocks) {
     if (k.chunked && v.chunked) early_keys = bytes / blocks / (k.row_bytes + v.row_bytes);
+  }
+
+  /// Where a key with that entry of the page table lies in pools that are aligned, in 16 bytes.
+  template <int kElementBytes>
+  FULMEN_DEVICE std::uint32_t chunk_of(int entry, int key) const {
+    constexpr int kChunk = 16 / kElementBytes;
+    const std::uint32_t page = clamped(entry, 0, plan.table.pages - 1);
+    const std::uint32_t slot = key % plan.page_size;
+    return page * static_cast<std::uint32_t>(std::uint64_t(k.tensor.batch_stride) / kChunk) +
+           slot * static_cast<std::uint32_t>(std::uint64_t(k.tensor.row_stride) / kChunk);
   }
 
   FULMEN_DEVICE float product_scale(int kv_head) const {

@@ -36,6 +36,17 @@ class SplitResults {
     ++done_;
   }
 
+  /// For a work item that has just one split.
+  template <typename T>
+  static FULMEN_DEVICE void close_whole(const PagedCall& call, const WorkItem& item, int row,
+                                        int column, const RowProbs (&rows)[2],
+                                        Accumulator<kColumns>& output) {
+    if (row >= uniform(item.rows.count)) return;
+    const int slot = uniform(item.slot);
+    if (slot >= 0) return store_partial(call, item, slot, row, column, output, rows);
+    call.finish_rows<T>(item.rows, row, item.kv_head, column, output, rows);
+  }
+
  private:
   static FULMEN_DEVICE void store_partial(const PagedCall& call, const WorkItem& item, int slot,
                                           int row, int column, const Accumulator<kColumns>& output,

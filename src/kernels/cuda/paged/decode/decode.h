@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "kernels/cuda/attention/addressable.h"
 #include "kernels/cuda/paged/decode/short_split.h"
 #include "kernels/cuda/paged/split_kv.h"
 #include "kernels/params/score_mod.h"
@@ -37,15 +38,31 @@ inline DecodeConfig decode_config(const PagedAttentionParams& params) {
   return {params.problem.head_dim, size_of(params.cache.k.dtype) == 1};
 }
 
-/// With both, the kernels for few rows take the decode steps and a backend's unified kernel the
-/// rest.
-struct PagedRoute {
-  bool decode, unified;
+/// The most rows that a sequence can have for each key/value head.
+inline std::int64_t most_rows(const AttentionProblem& problem) {
+  return std::int64_t{problem.q_rows} * (problem.heads / problem.kv_heads);
+}
 
-  [[nodiscard]] int least_unified_rows() const { return decode ? kDecodeRows + 1 : 0; }
-};
+/// Whether a slot lies at the same 32-bit count of 16-byte chunks in both pools.
+inline bool has_aligned_pools(const PagedAttentionParams& params) {
+  const HeadTensor& k = params.cache.k;
+  const HeadTensor& v = params.cache.v;
+  const HeadShape pool = pool_shape(params);
+  const std::int64_t last_slot = (pool.batch - 1) * k.batch_stride + (pool.rows - 1) * k.row_stride;
+  return has_whole_chunks(k, pool) && has_whole_chunks(v, pool) &&
+         k.batch_stride == v.batch_stride && k.row_stride == v.row_stride && k.batch_stride >= 0 &&
+         k.row_stride >= 0 && last_slot * size_of(k.dtype) < std::int64_t{16} << 32;
+}
 
-PagedRoute route_of(const PagedAttentionParams& params, const ScoreModParams& mod_params);
+/// Whether these kernels can read the call's tensors, and may be used.
+inline bool suits_decode_kernels(const PagedAttentionParams& params,
+                                 const ScoreModParams& mod_params) {
+  const AttentionProblem& problem = params.problem;
+  return !params.batch_invariant && decode_config(params).exists() &&
+         mod_params.value_dim == problem.head_dim &&
+         problem.heads / problem.kv_heads <= kDecodeRows &&
+         has_whole_chunks(params.q, query_shape(problem)) && has_aligned_pools(params);
+}
 
 // The rest is for calls that are routed here.
 

@@ -121,14 +121,9 @@ class DecodeWarp {
 
   /// Finds one step's rows from its entries, and fetches the next step's.
   FULMEN_DEVICE void locate(int first, int next) {
-    const HeadTensor& pool = call_.k.tensor;
-    constexpr int kChunk = kFp8 ? 16 : 8;
 #pragma unroll
     for (int i = 0; i < kOwnKeys; ++i) {
-      const std::uint32_t page = clamped(entries_[i], 0, call_.plan.table.pages - 1);
-      const std::uint32_t slot = own_key(first, i) % call_.plan.page_size;
-      chunks_[i] = page * static_cast<std::uint32_t>(std::uint64_t(pool.batch_stride) / kChunk) +
-                   slot * static_cast<std::uint32_t>(std::uint64_t(pool.row_stride) / kChunk);
+      chunks_[i] = call_.chunk_of < kFp8 ? 1 : 2 > (entries_[i], own_key(first, i));
     }
     fetch_entries(next);
   }
@@ -171,34 +166,14 @@ class DecodeWarp {
 #pragma unroll
     for (int i = 0; i < kHeadDim / 32; ++i) {
       const uint4 words = row[(i / kRun * 4 + lane % 4) * kRun + i % kRun];
-      queries_[2 * i] = make_uint2(words.x, words.y);
-      queries_[2 * i + 1] = make_uint2(words.z, words.w);
+      queries_[4 * i] = words.x, queries_[4 * i + 1] = words.y;
+      queries_[4 * i + 2] = words.z, queries_[4 * i + 3] = words.w;
     }
     const int token = place.token - item.rows.q_start;
     seen_ = item.sequence.keys_seen_by_any({token, token + 1});
     unscale_ = scale_.sign;
     if (call_.modifies_scores) score_mod_ = call_.score_mod_of(item, lane / 4);
-    if constexpr (!std::is_same_v<T, Half>) narrow_queries();
-  }
-
-  /// Takes each row's largest element to 2^14 or just above.
-  FULMEN_DEVICE void narrow_queries() {
-    std::uint32_t largest = 0;
-#pragma unroll
-    for (int i = 0; i < kHeadDim / 16; ++i) {
-      largest = __vmaxu2(largest, __vmaxu2(queries_[i].x & 0x7fff7fff, queries_[i].y & 0x7fff7fff));
-    }
-    const float2 both = unpack_pair<T>(largest);
-    const int exponent = max(__float_as_int(quad_max(fmaxf(both.x, both.y))) >> 23, 15);
-    const float factor = __int_as_float((268 - exponent) << 23);
-    unscale_ *= __int_as_float((exponent - 14) << 23);
-    const auto narrow = [&](std::uint32_t pair) {
-      const float2 floats = unpack_pair<T>(pair);
-      return pack_pair<Half>(floats.x * factor, floats.y * factor);
-    };
-#pragma unroll
-    for (int i = 0; i < kHeadDim / 16; ++i)
-      queries_[i] = {narrow(queries_[i].x), narrow(queries_[i].y)};
+    if constexpr (!std::is_same_v<T, Half>) unscale_ *= narrow_to_fp16(queries_);
   }
 
   /// Gives raw products times the scale's sign.
@@ -208,7 +183,7 @@ class DecodeWarp {
       float sums[4] = {};
 #pragma unroll
       for (int step = 0; step < kHeadDim / 16; ++step) {
-        const uint4 left{queries_[step].x, 0, queries_[step].y, 0};
+        const uint4 left{queries_[2 * step], 0, queries_[2 * step + 1], 0};
         if constexpr (kFp8) {
           multiply_add<Half>(sums, left, dequantize_fp8<Half>(keys_[i][step]));
         } else {
@@ -300,7 +275,7 @@ class DecodeWarp {
 
   int entries_[kOwnKeys];
   std::uint32_t chunks_[kOwnKeys];  ///< Where the lane's own keys lie in a pool, in 16 bytes.
-  uint2 queries_[kHeadDim / 16];
+  std::uint32_t queries_[kHeadDim / 8];
   std::uint32_t keys_[kKeys / 8][kRowBytes / 16];
   std::uint32_t values_[4 * kTiles][kRowBytes / 32];
   float output_[kHeadDim / 16][4] = {};

@@ -1,7 +1,7 @@
 // Picks the paged kernels for a call, and sizes their workspace.
 #include "kernels/cuda/attention/dispatch.cuh"
 #include "kernels/cuda/attention/kernels.h"
-#include "kernels/cuda/paged/decode/decode.h"
+#include "kernels/cuda/paged/route.h"
 #include "kernels/cuda/paged/sm80/plan.h"
 
 namespace fulmen::kernels::sm80 {
@@ -22,8 +22,8 @@ void with_unified(const PagedAttentionParams& params, const ScoreModParams& mod_
 
 std::size_t workspace(const PagedAttentionParams& params, const ScoreModParams& mod_params,
                       const cuda::Launch& launch) {
-  const cuda::PagedRoute route = cuda::route_of(params, mod_params);
-  std::size_t bytes = route.decode ? cuda::decode_workspace(params, launch) : 0;
+  const cuda::PagedRoute route = cuda::route_of(params, mod_params, launch);
+  std::size_t bytes = cuda::decode_workspace(route, params, launch);
   with_unified(params, mod_params, route, launch, [&]<typename, int>(const UnifiedPlan& plan) {
     bytes = max(bytes, plan.workspace.bytes + plan.merge_bytes);
   });
@@ -32,8 +32,8 @@ std::size_t workspace(const PagedAttentionParams& params, const ScoreModParams& 
 
 void run(const PagedAttentionParams& params, const ScoreModParams& mod_params,
          const cuda::Launch& launch) {
-  const cuda::PagedRoute route = cuda::route_of(params, mod_params);
-  if (route.decode) cuda::launch_decode_kernels(params, mod_params, launch);
+  const cuda::PagedRoute route = cuda::route_of(params, mod_params, launch);
+  cuda::launch_decode(route, params, mod_params, launch);
   with_unified(params, mod_params, route, launch,
                [&]<typename T, int kHeadDim>(const UnifiedPlan& plan) {
                  launch_paged<T, kHeadDim>(params, mod_params, plan, launch);

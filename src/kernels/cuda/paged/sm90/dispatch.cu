@@ -3,7 +3,8 @@
 
 #include "kernels/cuda/attention/dispatch.cuh"
 #include "kernels/cuda/attention/kernels.h"
-#include "kernels/cuda/paged/decode/decode.h"
+#include "kernels/cuda/paged/route.h"
+#include "kernels/cuda/paged/sm90/latent.h"
 #include "kernels/cuda/paged/sm90/launcher.h"
 
 namespace fulmen::kernels::sm90 {
@@ -43,8 +44,12 @@ void with_unified(const PagedAttentionParams& params, const ScoreModParams& mod_
 std::size_t paged_attention_workspace(const PagedAttentionParams& params,
                                       const ScoreModParams& mod_params,
                                       const cuda::Launch& launch) {
-  const Route route = cuda::route_of(params, mod_params);
-  std::size_t bytes = route.decode ? cuda::decode_workspace(params, launch) : 0;
+  if (suits_latent(params, mod_params)) {
+    return LatentPlan(with_groups_that_fit(params, kLatentRows), launch.multiprocessors)
+        .workspace.bytes;
+  }
+  const Route route = cuda::route_of(params, mod_params, launch);
+  std::size_t bytes = cuda::decode_workspace(route, params, launch);
   with_unified(params, mod_params, route, launch,
                [&]<typename, int>(const PagedAttentionParams&, const UnifiedPlan& plan) {
                  bytes = max(bytes, plan.workspace.bytes + plan.merge_bytes);
@@ -54,8 +59,15 @@ std::size_t paged_attention_workspace(const PagedAttentionParams& params,
 
 void paged_attention(const PagedAttentionParams& params, const ScoreModParams& mod_params,
                      const cuda::Launch& launch) {
-  const Route route = cuda::route_of(params, mod_params);
-  if (route.decode) cuda::launch_decode_kernels(params, mod_params, launch);
+  if (suits_latent(params, mod_params)) {
+    const PagedAttentionParams fitted = with_groups_that_fit(params, kLatentRows);
+    return cuda::with_kernel<kMaxWideKeyDim>(
+        params.q.dtype, params.problem.head_dim, [&]<typename T, int>() {
+          launch_latent<T>(fitted, mod_params, {fitted, launch.multiprocessors}, launch);
+        });
+  }
+  const Route route = cuda::route_of(params, mod_params, launch);
+  cuda::launch_decode(route, params, mod_params, launch);
   with_unified(
       params, mod_params, route, launch,
       [&]<typename T, int kHeadDim>(const PagedAttentionParams& fitted, const UnifiedPlan& plan) {

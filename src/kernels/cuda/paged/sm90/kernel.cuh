@@ -22,6 +22,7 @@
 #include "kernels/cuda/paged/combine.h"
 #include "kernels/cuda/paged/prefetch.cuh"
 #include "kernels/cuda/paged/sm90/consumer.cuh"
+#include "kernels/cuda/paged/sm90/latent.h"
 #include "kernels/cuda/paged/sm90/launcher.h"
 #include "kernels/cuda/paged/sm90/producer.cuh"
 
@@ -61,15 +62,6 @@ __global__ void __launch_bounds__(block_threads(paged_config(kHeadDim).groups), 
     take_registers<kConfig.consumer_registers()>();
     PagedConsumer<T, kHeadDim>(arguments, shared, warp - 4).run();
   }
-}
-
-inline bool values_lie_in_keys(const PagedAttentionParams& params,
-                               const ScoreModParams& mod_params) {
-  const HeadTensor& k = params.cache.k;
-  const HeadTensor& v = params.cache.v;
-  return mod_params.value_dim <= params.problem.head_dim && k.data == v.data &&
-         k.batch_stride == v.batch_stride && k.row_stride == v.row_stride &&
-         k.head_stride == v.head_stride && k.dim_stride == v.dim_stride;
 }
 
 template <typename T, int kHeadDim>
