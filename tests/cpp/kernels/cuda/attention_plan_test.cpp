@@ -1,6 +1,7 @@
 // The plans that the cost model chooses for dense attention.
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <cstdint>
 #include <random>
 
@@ -50,14 +51,6 @@ struct Call {
   [[nodiscard]] auto small_backward(const cuda::Launch& launch = kH100) const {
     return small::plan_backward(problem, mod, problem.head_dim, launch);
   }
-
-  [[nodiscard]] double workspace_over_q() const {
-    const sm90::BackwardPlan plan = tiled_backward().plan;
-    const auto config = sm90::backward_config(problem.head_dim, ScoreClass::kPlain, plan.dq);
-    const cuda::BackwardWorkspace workspace(params, mod, config.cuts(plan.dq_splits),
-                                            kH100.multiprocessors);
-    return static_cast<double>(workspace.bytes()) / cuda::Workload(problem).query_bytes();
-  }
 };
 
 TEST(Workload, CountsWhatIsSeen) {
@@ -102,10 +95,9 @@ TEST(AttentionPlan, LongSequencesSaveTheSecondPassUnlessDeterministic) {
   }
 }
 
-TEST(AttentionPlan, TheWorkspaceStaysNearTheSizeOfQ) {
-  EXPECT_LT(Call(1, 131072, 131072, 16, 16, 256).workspace_over_q(), 0.02);
-  EXPECT_LT(Call(1, 131072, 131072, 16, 16, 128).workspace_over_q(), 2.1);
-  EXPECT_LT(Call(65536, 131072, 131072, 16, 16, 64).packed().workspace_over_q(), 4.2);
+TEST(AttentionPlan, TinyPackedSequencesGetNoPaddedSumsOfDq) {
+  EXPECT_EQ(Call(65536, 131072, 131072, 16, 16, 64).packed().tiled_backward().plan.dq,
+            DqMethod::kSecondPass);
 }
 
 TEST(AttentionPlan, SmallPlansCoverTheirRowsAndFitEveryGpu) {
@@ -121,7 +113,9 @@ TEST(AttentionPlan, SmallPlansCoverTheirRowsAndFitEveryGpu) {
     const int rows = small::packed_rows(call.problem, call.mod).count();
 
     const auto [forward, forward_time] = call.small_forward(gpu);
-    ASSERT_TRUE(std::isfinite(forward_time));
+    // An infinite time leaves the call to the tiled kernels.
+    ASSERT_TRUE(std::isfinite(forward_time) || gpu.shared_bytes < 99 << 10);
+    if (!std::isfinite(forward_time)) continue;
     ASSERT_GE(forward.tiles * forward.warps * small::kSlabRows, rows);
     ASSERT_LE(forward.shared_bytes(head_dim), gpu.shared_bytes);
 

@@ -67,6 +67,11 @@ inline bool may_take(const AttentionBackwardParams& params, const ScoreModParams
   return method == DqMethod::kWarpgroup || !has_score_mod(cuda::score_class(rest));
 }
 
+/// Of the fp32 sums of dq, in which every sequence is padded to whole steps.
+inline double sum_bytes(const cuda::Workload& workload, const BackwardConfig& config) {
+  return config.dkv.with_dq() ? 2 * workload.query_bytes(config.dkv.queries, config.head_dim) : 0;
+}
+
 /// All but the second pass: the statistics, the kernel whose tiles hold keys, and what ends them.
 inline double key_tiles_time(const AttentionProblem& problem, const BackwardConfig& config,
                              bool score_mod, int multiprocessors) {
@@ -81,7 +86,7 @@ inline double key_tiles_time(const AttentionProblem& problem, const BackwardConf
       workload.query_steps(dkv.keys(), dkv.queries).repeated(workload.group()).split(splits),
       workload.kv_heads());
   const double queries = workload.query_bytes();
-  const double sums = dkv.with_dq() ? 2 * workload.query_bytes(dkv.queries, config.head_dim) : 0;
+  const double sums = sum_bytes(workload, config);
   return cuda::kernel_time(0, 2 * queries + sums) +
          cuda::kernel_time(compute,
                            2 * (queries + sums + workload.key_bytes() + workload.seen_bytes())) +
@@ -97,6 +102,9 @@ inline cuda::Cheapest<BackwardPlan> plan_backward(const AttentionBackwardParams&
   for (const DqMethod method : {DqMethod::kSecondPass, DqMethod::kFused, DqMethod::kWarpgroup}) {
     if (!has_build(head_dim, scores, method) || !may_take(params, mod_params, method)) continue;
     const BackwardConfig config = backward_config(head_dim, scores, method);
+    // Tiny sequences' padding could take more memory than the caller has.
+    const cuda::Workload workload(params.problem);
+    if (sum_bytes(workload, config) > 4 * (workload.query_bytes() + workload.key_bytes())) continue;
     cuda::Cheapest<int> second_pass{1, 0};
     if (method == DqMethod::kSecondPass) {
       second_pass = split_keys(params.problem, kDqRates,

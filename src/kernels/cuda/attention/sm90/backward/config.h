@@ -51,7 +51,7 @@ struct DkvConfig {
 struct BackwardConfig {
   int head_dim = 0;
   DkvConfig dkv;
-  DqConfig dq;  ///< Unused when `dkv` computes dq as well.
+  DqConfig dq{};  ///< Unused when `dkv` computes dq as well.
   ScoreClass scores = ScoreClass::kPlain;
   bool drops = false;  ///< The fused-dq kernel, which has no ScoreMod, can do dropout.
 
