@@ -24,6 +24,10 @@ struct Chunk {
   [[nodiscard]] std::span<const std::int32_t> pages(int table) const {
     return sequence->allocation.tables[table].pages;
   }
+  /// The slots of recurrent state that it reads and writes. No other chunk of its step touches the
+  /// second.
+  [[nodiscard]] int initial_slot() const { return sequence->allocation.state.initial; }
+  [[nodiscard]] int final_slot() const { return sequence->allocation.state.final; }
 };
 
 /// A bit for each token that may be chosen. Null allows all.

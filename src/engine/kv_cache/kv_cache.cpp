@@ -10,28 +10,37 @@
 namespace fulmen::engine {
 
 KvCache::KvCache(CacheOptions options)
-    : options_(std::move(options)), pool_(options_.pages * options_.layout.tables()) {}
+    : options_(std::move(options)), pool_(options_.pages * options_.layout.tables(), tree_) {
+  if (options_.state_slots > 0) states_.emplace(options_.state_slots, options_.page_size, tree_);
+}
 
-void KvCache::match_prefix(Sequence& sequence) {
+bool KvCache::match_prefix(Sequence& sequence) {
   const int tables = options_.layout.tables();
   Allocation& own = sequence.allocation;
   own.tables.resize(tables);
-  if (!options_.prefix_caching) return;
+  if (!options_.prefix_caching) return true;
 
   // No logits are wanted of a sequence whose last step is running, but no chunk may be empty.
   const int reusable =
       sequence.may_borrow ? std::min(sequence.first_wanted, sequence.size() - 1) : 0;
   const std::vector<Node*> path = find_path(sequence, reusable / options_.page_size);
   std::array<int, kMaxTables> after_gap{};
+  int shared = 0;  // These three count pages.
   int matched = 0;
+  int due = 0;
   for (int end = 1; end <= std::ssize(path); ++end) {
     bool is_whole = true;
     for (int table = 0; table < tables; ++table) {
       if (path[end - 1]->pages[table] == kNoPage) after_gap[table] = end;
       is_whole = is_whole && after_gap[table] <= first_page_seen(table, end * options_.page_size);
     }
-    if (is_whole) matched = end;
+    if (!is_whole) continue;
+    shared = end;
+    const int snapshot = path[end - 1]->pages[kStateTable];
+    if (states_ && snapshot == kNoPage) continue;
+    (states_ && states_->is_due(snapshot) ? due : matched) = end;
   }
+  if (due > matched) return false;
 
   own.computed = matched * options_.page_size;
   own.path.push_back(&tree_.hold(nullptr, std::string(sequence.salt)));
@@ -46,12 +55,15 @@ void KvCache::match_prefix(Sequence& sequence) {
       pool_.share(pages.emplace_back(path[index]->pages[table]));
     }
   }
+  if (states_) states_->start(sequence, shared * options_.page_size);
+  return true;
 }
 
 int KvCache::reserve(Sequence& sequence, int tokens) {
   Allocation& own = sequence.allocation;
   const int begin = own.computed;
-  int end = begin + tokens;
+  int end = states_ ? states_->chunk_end(sequence, begin + tokens) : begin + tokens;
+  if (end == begin) return 0;
   if (pages_missing(sequence, end) > 0) {
     if (pages_missing(sequence, begin + 1) > pool_.available()) return 0;
     while (pages_missing(sequence, end) > pool_.available())
@@ -59,15 +71,20 @@ int KvCache::reserve(Sequence& sequence, int tokens) {
     for (int table = 0; table < options_.layout.tables(); ++table) {
       std::vector<std::int32_t>& pages = own.tables[table].pages;
       const int needed = pages_needed(sequence, table, end);
-      while (std::ssize(pages) < needed) pages.push_back(take_page(sequence, table));
+      while (std::ssize(pages) < needed) pages.push_back(pool_.take(sequence.arrival, table));
     }
   }
   own.computed = end;
-  if (options_.prefix_caching) publish_known_pages(sequence);
+  publish_known_pages(sequence);
+  if (states_) states_->reserve(sequence);
   return end - begin;
 }
 
 void KvCache::commit(Sequence& sequence) {
+  if (states_) {
+    publish_known_pages(sequence);
+    states_->commit(sequence);
+  }
   Allocation& own = sequence.allocation;
   for (int table = 0; table < options_.layout.tables(); ++table) {
     const int seen = first_page_seen(table, own.computed);
@@ -81,13 +98,16 @@ void KvCache::release(Sequence& sequence) { give_up_all(sequence, true); }
 
 void KvCache::discard(Sequence& sequence) {
   give_up_all(sequence, false);
-  std::vector<int> own;  // Withdrawing one may delete nodes of the path.
+  std::vector<std::pair<PagePool*, int>> own;  // Withdrawing one may delete nodes of the path.
   for (const Node* node : find_path(sequence, sequence.size() / options_.page_size)) {
-    for (const int page : node->pages) {
-      if (page != kNoPage && pages_[page].author == sequence.arrival) own.push_back(page);
+    for (int table = 0; table <= kStateTable; ++table) {
+      const int page = node->pages[table];
+      if (page == kNoPage) continue;
+      PagePool& pool = table == kStateTable && states_ ? states_->pool() : pool_;
+      if (pool.author(page) == sequence.arrival) own.emplace_back(&pool, page);
     }
   }
-  for (const int page : own) withdraw(page);
+  for (const auto& [pool, page] : own) pool->withdraw(page);
 }
 
 int KvCache::first_page_seen(int table, int position) const {
@@ -131,15 +151,8 @@ std::vector<KvCache::Node*> KvCache::find_path(const Sequence& sequence, int pag
   return path;
 }
 
-int KvCache::take_page(const Sequence& sequence, int table) {
-  const int page = pool_.take();
-  if (page == std::ssize(pages_)) pages_.emplace_back();
-  unlink(page);
-  pages_[page] = {.author = sequence.arrival, .table = table};
-  return page;
-}
-
 void KvCache::publish_known_pages(Sequence& sequence) {
+  if (!options_.prefix_caching) return;
   Allocation& own = sequence.allocation;
   const int known = own.computed - (sequence.token(own.computed - 1) < 0 ? 1 : 0);
   for (auto index = static_cast<int>(own.path.size()) - 1;
@@ -147,7 +160,7 @@ void KvCache::publish_known_pages(Sequence& sequence) {
     Node& node = *own.path.emplace_back(&tree_.hold(own.path.back(), edge_of(sequence, index)));
     for (int table = 0; table < options_.layout.tables(); ++table) {
       const int page = own.tables[table].pages[index];
-      if (page != kNoPage && node.pages[table] == kNoPage) link(page, node);
+      if (page != kNoPage) pool_.publish(page, node);
     }
   }
 }
@@ -157,20 +170,17 @@ void KvCache::publish_known_pages(Sequence& sequence) {
 void KvCache::give_up_page(Sequence& sequence, int table, int index, bool republishes) {
   Allocation& own = sequence.allocation;
   const int page = std::exchange(own.tables[table].pages[index], kNoPage);
-  if (republishes && index + 1 < std::ssize(own.path) && pages_[page].author == sequence.arrival) {
-    Node& node = *own.path[index + 1];
-    if (const int other = node.pages[table]; other != kNoPage && !pool_.is_held(other)) {
-      withdraw(other);
-    }
-    if (node.pages[table] == kNoPage) link(page, node);
+  if (republishes && index + 1 < std::ssize(own.path) && pool_.author(page) == sequence.arrival) {
+    pool_.replace(page, *own.path[index + 1]);
   }
-  pool_.release(page, pages_[page].node != nullptr);
+  pool_.release(page);
 }
 
 /// Last page first, so that a prefix is evicted from its end.
 void KvCache::give_up_all(Sequence& sequence, bool republishes) {
   Allocation& own = sequence.allocation;
   if (own.tables.empty()) return;
+  if (states_) states_->release(sequence);
   // The first table has the widest window, and so the most pages.
   for (auto index = static_cast<int>(own.tables.front().pages.size()) - 1; index >= 0; --index) {
     for (int table = 0; table < options_.layout.tables(); ++table) {
@@ -182,26 +192,6 @@ void KvCache::give_up_all(Sequence& sequence, bool republishes) {
   }
   for (Node* node : own.path) tree_.release(*node);
   own = {};
-}
-
-void KvCache::link(int page, Node& node) {
-  node.pages[pages_[page].table] = page;
-  pages_[page].node = &node;
-  PrefixTree::hold(node);
-}
-
-void KvCache::unlink(int page) {
-  Node* node = std::exchange(pages_[page].node, nullptr);
-  if (node == nullptr) return;
-  node->pages[pages_[page].table] = kNoPage;
-  tree_.release(*node);
-}
-
-/// Unlinks a findable page, and frees it if it was idle.
-void KvCache::withdraw(int page) {
-  unlink(page);
-  pool_.share(page);
-  pool_.release(page, false);
 }
 
 }  // namespace fulmen::engine

@@ -1,4 +1,5 @@
-// Decides in which pages each sequence's keys and values lie. It touches no tensors.
+// Decides in which pages each sequence's keys and values lie, and in which slots its recurrent
+// state. It touches no tensors.
 //
 // A page can be found by its tokens from the moment that a step is due to fill it, so equal prompts
 // share pages within a step. Steps run in order, so a page may be given away as soon as the last
@@ -6,6 +7,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -13,6 +15,7 @@
 #include "engine/kv_cache/page_pool.h"
 #include "engine/kv_cache/prefix_tree.h"
 #include "engine/kv_cache/sequence.h"
+#include "engine/kv_cache/state_cache.h"
 
 namespace fulmen::engine {
 
@@ -21,14 +24,19 @@ struct CacheOptions {
   int pages = 0;  ///< For each table. All are in one pool.
   int page_size = 0;
   bool prefix_caching = true;
+  int state_slots = 0;  ///< 0 for a model without recurrent layers.
 };
 
 class KvCache {
  public:
   explicit KvCache(CacheOptions options);
+  KvCache(const KvCache&) = delete;
+  KvCache& operator=(const KvCache&) = delete;
 
   /// Starts a sequence from the longest prefix for which every table has the pages in its window.
-  void match_prefix(Sequence& sequence);
+  /// Recurrent layers need a snapshot there too. If the step that is being scheduled leaves a
+  /// better one, it does nothing and gives false: the sequence should wait for the next step.
+  bool match_prefix(Sequence& sequence);
   /// Takes pages for as many of the next `tokens` as there is room for, counts them as computed,
   /// and says how many they are. It takes what the rest of the sequence is sure to need too.
   int reserve(Sequence& sequence, int tokens);
@@ -43,16 +51,11 @@ class KvCache {
   void forget_prefixes() { tree_.cut_roots(); }
 
   [[nodiscard]] int held_pages() const { return pool_.held(); }
+  [[nodiscard]] int held_states() const { return states_ ? states_->held() : 0; }
   [[nodiscard]] const PrefixTree& tree() const { return tree_; }
 
  private:
   using Node = PrefixTree::Node;
-
-  struct Page {
-    std::uint64_t author = 0;  ///< The arrival of the sequence that filled it.
-    int table = 0;
-    Node* node = nullptr;  ///< Where it can be found.
-  };
 
   [[nodiscard]] int first_page_seen(int table, int position) const;
   [[nodiscard]] int pages_needed(const Sequence& sequence, int table, int end) const;
@@ -61,18 +64,14 @@ class KvCache {
   /// As far as the tree has the first `pages` of the sequence, without the root.
   std::vector<Node*> find_path(const Sequence& sequence, int pages);
 
-  int take_page(const Sequence& sequence, int table);
   void publish_known_pages(Sequence& sequence);
   void give_up_page(Sequence& sequence, int table, int index, bool republishes);
   void give_up_all(Sequence& sequence, bool republishes);
-  void link(int page, Node& node);
-  void unlink(int page);
-  void withdraw(int page);
 
   CacheOptions options_;
-  PagePool pool_;
   PrefixTree tree_;
-  std::vector<Page> pages_;  ///< Those that have ever been taken.
+  PagePool pool_;
+  std::optional<StateCache> states_;
 };
 
 }  // namespace fulmen::engine

@@ -13,6 +13,8 @@
 namespace fulmen::engine {
 
 inline constexpr std::int32_t kNoPage = -1;
+/// The tree takes a slot of recurrent state for a page of this table.
+inline constexpr int kStateTable = kMaxTables;
 
 class PrefixTree {
  public:
@@ -21,7 +23,7 @@ class PrefixTree {
   class Node {
    public:
     /// For each table, the page with the last of those tokens, or kNoPage.
-    std::array<std::int32_t, kMaxTables> pages{};
+    std::array<std::int32_t, kStateTable + 1> pages{};
 
    private:
     friend PrefixTree;

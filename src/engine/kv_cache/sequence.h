@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <span>
 #include <string_view>
@@ -20,7 +21,16 @@ struct Allocation {
     int first = 0;                    ///< Those before it lay behind the window, and are kNoPage.
   };
 
+  /// Slots of recurrent state.
+  struct State {
+    int initial = kNoPage;       ///< What the last chunk reads. kNoPage stands for zeros.
+    int final = kNoPage;         ///< What it writes: the state after `computed` tokens.
+    int latest = kNoPage;        ///< A snapshot that its next one makes needless.
+    std::array<int, 2> stops{};  ///< Chunks end here, to leave snapshots that stay.
+  };
+
   std::vector<Table> tables;
+  State state;
   /// The root, and then a node for each page of known tokens. Empty without prefix caching.
   std::vector<PrefixTree::Node*> path;
   int computed = 0;  ///< Tokens in the cache, with those of the step last scheduled.

@@ -13,8 +13,8 @@ using testing::ElementsAre;
 /// A scheduler with its cache, and the sequences that it is given.
 struct Rig {
   explicit Rig(int pages, SchedulerOptions options = {4, 64},
-               std::vector<int> windows = {kNoWindow})
-      : cache({{.places = {}, .windows = std::move(windows)}, pages, 4}),
+               std::vector<int> windows = {kNoWindow}, int state_slots = 0)
+      : cache({{.places = {}, .windows = std::move(windows)}, pages, 4, true, state_slots}),
         scheduler(cache, options) {}
 
   /// Adds a sequence whose tokens count up from `first`.
@@ -189,6 +189,36 @@ TEST(KvCache, AHitNeedsOnlyThePagesInTheWindow) {
   EXPECT_LE(rig.cache.tree().size(), 1U + 500 / 4);
 }
 
+TEST(StateCache, EqualPromptsWaitOneStepForASnapshot) {
+  Rig rig(99, {4, 64}, {kNoWindow}, 9);
+  Sequence& a = rig.add(0, 11);
+  Sequence& b = rig.add(0, 11);
+  EXPECT_THAT(rig.step(), ElementsAre(is_chunk(a, 0, 8)));
+  const std::vector<Chunk> step = rig.step();
+  ASSERT_THAT(step, ElementsAre(is_chunk(a, 8, 11), is_chunk(b, 8, 11)));
+  EXPECT_EQ(step[0].initial_slot(), step[1].initial_slot());
+  EXPECT_EQ(rig.cache.held_states(), 3);
+}
+
+TEST(StateCache, SnapshotsStayAfterThePromptAfterTheReplyAndWherePromptsPart) {
+  Rig rig(99, {4, 64}, {kNoWindow}, 4);
+  Sequence& turn = rig.add(0, 14);
+  for (int token = 14; token < 100; ++token) {
+    while (!rig.step().empty()) continue;
+    append(turn, token);
+  }
+  rig.scheduler.remove(turn);
+  EXPECT_EQ(rig.reused_by(0, 99), 96);
+  EXPECT_EQ(rig.reused_by(0, 15), 12);
+  for (const int expected : {12, 40}) {
+    Sequence& other = rig.add(0, 50);
+    other.generated[41] = 1000 + expected;
+    while (!rig.step().empty()) continue;
+    EXPECT_EQ(other.reused, expected);
+    rig.scheduler.remove(other);
+  }
+}
+
 TEST(CacheLayout, LayersShareFewTablesAndWasteLittle) {
   const auto plan = [](int layers, int period, int window, int context = 131072) {
     std::vector<std::optional<int>> windows(layers, window);
@@ -213,10 +243,11 @@ TEST(CacheLayout, LayersShareFewTablesAndWasteLittle) {
 }
 
 TEST(PagePool, UsedPagesAreTakenBeforeNewOnes) {
-  PagePool pool(1000);
-  pool.release(pool.take(), false);
-  EXPECT_EQ(pool.take(), 0);
-  EXPECT_EQ(pool.take(), 1);
+  PrefixTree tree;
+  PagePool pool(1000, tree);
+  pool.release(pool.take(1, 0));
+  EXPECT_EQ(pool.take(1, 0), 0);
+  EXPECT_EQ(pool.take(1, 0), 1);
 }
 
 }  // namespace

@@ -16,12 +16,14 @@ class Simulation {
  public:
   explicit Simulation(unsigned seed)
       : random_(seed),
-        options_{random_layout(), from(1, 24), from(1, 5), seed % 4 != 0},
+        options_{random_layout(), from(1, 24), from(1, 5), seed % 4 != 0,
+                 seed % 5 < 2 ? from(1, 9) : 0},
         limits_{.max_sequences = from(1, 6), .max_tokens = from(1, 24)},
         has_priorities_(seed % 3 == 0),
         cache_(options_),
         scheduler_(cache_, limits_),
-        slots_(options_.pages * options_.layout.tables() * options_.page_size) {}
+        slots_(options_.pages * options_.layout.tables() * options_.page_size),
+        states_(options_.state_slots) {}
 
   void run() {
     for (int step = 0; step < 150 || !jobs_.empty(); ++step) {
@@ -33,7 +35,7 @@ class Simulation {
       }
       ASSERT_NO_FATAL_FAILURE(take_step());
     }
-    EXPECT_EQ(cache_.held_pages(), 0);
+    EXPECT_EQ(cache_.held_pages() + cache_.held_states(), 0);
     EXPECT_EQ(scheduler_.running(), 0);
   }
 
@@ -94,6 +96,23 @@ class Simulation {
     }
   }
 
+  void advance_states(const std::vector<Chunk>& step) {
+    for (const Chunk& chunk : step) {
+      for (const Chunk& other : step) {
+        ASSERT_TRUE(&other == &chunk || (chunk.final_slot() != other.initial_slot() &&
+                                         chunk.final_slot() != other.final_slot()));
+      }
+      const auto digest = [&](int end) {
+        std::uint64_t sum = 1 + chunk.sequence->salt.size();
+        for (int p = 0; p < end; ++p) sum = sum * 1000003 + chunk.sequence->token(p) + 1;
+        return sum;
+      };
+      ASSERT_EQ(chunk.initial_slot() == kNoPage, chunk.begin == 0);
+      ASSERT_TRUE(chunk.begin == 0 || states_.at(chunk.initial_slot()) == digest(chunk.begin));
+      states_.at(chunk.final_slot()) = digest(chunk.end);
+    }
+  }
+
   void take_step() {
     const std::vector<Chunk> step = scheduler_.schedule();
     ASSERT_EQ(step.empty(), jobs_.empty());
@@ -121,6 +140,9 @@ class Simulation {
     }
     ASSERT_LE(tokens, limits_.max_tokens);
     for (const Chunk& chunk : step) ASSERT_NO_FATAL_FAILURE(visit(chunk, false));
+    if (!states_.empty()) {
+      ASSERT_NO_FATAL_FAILURE(advance_states(step));
+    }
     for (const Chunk& chunk : step) record(chunk);
   }
 
@@ -140,7 +162,7 @@ class Simulation {
   bool has_priorities_;
   KvCache cache_;
   Scheduler scheduler_;
-  std::vector<std::uint64_t> slots_;
+  std::vector<std::uint64_t> slots_, states_;
   std::list<Job> jobs_;
   std::uint64_t arrivals_ = 0;
   int reused_ = 0;
