@@ -30,7 +30,11 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "silu": F.silu,
     "swiglu": lambda x: F.silu(x[..., : x.shape[-1] // 2]) * x[..., x.shape[-1] // 2 :],
+    "geglu": lambda x: (
+        F.gelu(x[..., : x.shape[-1] // 2], approximate="tanh") * x[..., x.shape[-1] // 2 :]
+    ),
 }
+GATED = ("swiglu", "geglu")
 
 
 def placed(tensor, width, start=0, step=1):
@@ -112,7 +116,7 @@ class Product:
             options["bias"] = draw.factor((self.n,), self.bias)
         if self.c:
             batch = torch.broadcast_shapes(self.a_batch, self.b_batch)
-            columns = self.n // 2 if self.activation == "swiglu" else self.n
+            columns = self.n // 2 if self.activation in GATED else self.n
             options["c"] = LAYOUTS[self.c_layout](draw.factor((*batch, self.m, columns), self.c))
         return a, b.mT, options
 

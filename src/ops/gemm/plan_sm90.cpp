@@ -1,10 +1,12 @@
-// The candidates of Hopper's two kernels, and their costs.
+// The candidates of Hopper's two kernels. cost_sm90.h estimates their times.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "kernels/cuda/gemm/sm90/large_m/split_k.h"
+#include "ops/gemm/cost_sm90.h"
 #include "ops/gemm/plan.h"
 
 namespace fulmen::ops {
@@ -16,188 +18,202 @@ using namespace kernels::sm90;  // NOLINT(google-build-using-namespace)
 constexpr int kLeastSplitKTiles = 2;
 constexpr int kMostLargeMSplits = 16;
 
-float k_tile_cycles(int rows, int columns) {
-  const float mma = static_cast<float>(rows * columns) / 32;
-  const float load = static_cast<float>(rows + columns) * kKTileBytes / 58;
-  return max(mma, load);
-}
-
-/// Clusters can't fill every multiprocessor.
-int clustered_blocks(int multiprocessors) { return multiprocessors * 7 / 8; }
+struct Pairing {
+  int m = 1;
+  int n = 1;
+};
+constexpr Pairing kPairings[] = {{1, 1}, {2, 1}, {1, 2}};
 
 class Planner {
  public:
   Planner(const GemmParams& params, const GemmDevice& device)
       : params_(params),
-        sms_(device.multiprocessors),
+        multiprocessors_(device.multiprocessors),
         k_tiles_(cuda::k_tile_count(params)),
-        element_bytes_(size_of(params.b.dtype)) {}
+        token_limit_(small_m_limit(params.a.dtype, params.b.dtype)),
+        cost_(params, device.multiprocessors) {}
 
   GemmCandidates run() {
     if (params_.a.dtype != params_.b.dtype) return {{dequantizing_plan()}};
     if (params_.is_grouped()) return {{grouped_plan()}};
     const bool scaled_integers = params_.a.dtype == DType::kInt8 && params_.has_k_scales();
+    const bool may_swap = !scaled_integers && cuda::layout_of(params_, params_.a, params_.m) ==
+                                                  cuda::OperandLayout::kPlain;
+    if (may_swap) add_small_m();
+    // Its tiles would be mostly empty, and planning takes the host's time.
+    if (may_swap && params_.m <= kPanelRows / 2) return std::move(candidates_);
+
     const int serial_splits = params_.batch_invariant ? invariant_splits() : 1;
-    if (scaled_integers || serial_splits > 1) {
-      add_large_m(kGemmTiles[kPromotingTile], serial_splits);
-    } else {
-      for (const GemmTile& tile : kGemmTiles) {
-        if (!params_.is_gated() || tile.columns % (2 * kPanelRows) == 0) add_large_m(tile, 1);
+    const auto tiles = scaled_integers || serial_splits > 1
+                           ? std::span(&kGemmTiles[kPromotingTile], 1)
+                           : std::span<const GemmTile>(kGemmTiles);
+    for (const GemmTile& tile : tiles) {
+      if (params_.is_gated() && tile.columns % (2 * kPanelRows) != 0) continue;
+      for (const Pairing pair : kPairings) {
+        if (can_pair(pair, tile.rows(), tile.columns)) add_large_m(tile, pair, serial_splits);
       }
-    }
-    if (!scaled_integers &&
-        cuda::layout_of(params_, params_.a, params_.m) == cuda::OperandLayout::kPlain) {
-      add_small_m();
     }
     return std::move(candidates_);
   }
 
  private:
+  void add(const GemmPlan& plan) { candidates_.push_back({plan, cost_.cycles_of(plan)}); }
+
+  [[nodiscard]] bool can_pair(Pairing pair, int rows, int columns) const {
+    return (pair.m == 1 || params_.m > rows) && (pair.n == 1 || column_tiles(params_, columns) > 1);
+  }
+
   /// As many as make up to so many blocks.
   [[nodiscard]] int splits_to_fill(int tiles, int blocks) const {
     return clamped(min(blocks / tiles, k_tiles_ / kLeastSplitKTiles), 1, kLargestCluster);
   }
 
+  /// About as many multiprocessors as clusters of any size can fill.
+  [[nodiscard]] int clustered_blocks() const { return multiprocessors_ * 7 / 8; }
+
   /// With `batch_invariant`, a 16-bit K is always split as suits a single row, and no other is
-  /// split. Results are promised to keep these bits, so no cost model has a say here.
+  /// split. The cost model has no say here, so that a new fit doesn't change those bits.
   [[nodiscard]] int invariant_splits() const {
-    if (element_bytes_ != 2) return 1;
-    return splits_to_fill(column_tiles(params_, kSmallMWeights), clustered_blocks(sms_));
+    if (size_of(params_.b.dtype) != 2) return 1;
+    return splits_to_fill(column_tiles(params_, kSmallMWeights), clustered_blocks());
   }
 
-  [[nodiscard]] GemmPlan small_m_plan(int tokens, int splits) const {
-    const int tiles = params_.is_grouped() ? cuda::most_group_tiles(params_, tokens, kSmallMWeights)
-                                           : cuda::tile_count(params_, tokens, kSmallMWeights);
-    return {.kernel = GemmKernel::kSmallM,
-            .tile_m = tokens,
-            .tile_n = kSmallMWeights,
-            .tiles = tiles,
-            .k_tiles = k_tiles_,
-            .blocks = tiles * splits,
-            .whole_tiles = splits == 1 ? tiles : 0,
-            .splits = splits,
-            .early_k_tiles = splits > 1 && k_tiles_ / splits >= 32 ? 12 : 6};
+  [[nodiscard]] GemmPlan small_m_plan(int tokens, int splits, Pairing pair = {}) const {
+    const int tiles = params_.is_grouped()
+                          ? cuda::most_group_tiles(params_, tokens, kSmallMWeights)
+                          : cuda::tile_count(params_, tokens * pair.m, kSmallMWeights * pair.n);
+    const int blocks = tiles * splits;
+    const int length = k_tiles_ / splits;
+    const bool only_streams = params_.m <= tokens && tokens <= 64;
+    // Blocks that share a multiprocessor end far apart, and the last few can't keep memory busy. So
+    // long blocks take turns, if the second turn has enough. And the blocks of a cluster are put
+    // side by side if they fit, which leaves other multiprocessors with none.
+    const bool crowded =
+        splits > 1
+            ? tokens == 16 && length >= 16 && blocks <= cost_.room_for(splits)
+            : length >= 32 && 2 * blocks > 3 * multiprocessors_ && blocks <= 2 * multiprocessors_;
+    return {
+        .kernel = GemmKernel::kSmallM,
+        .tile_m = tokens,
+        .tile_n = kSmallMWeights,
+        .pair_m = pair.m,
+        .pair_n = pair.n,
+        .tiles = tiles,
+        .k_tiles = k_tiles_,
+        .blocks = blocks,
+        .whole_tiles = splits == 1 ? tiles : 0,
+        .splits = splits,
+        .early_k_tiles = only_streams && splits > 1 && length >= 32 ? 12 : 6,
+        .exclusive = only_streams && crowded && pair.n == 1 && params_.a.dtype == params_.b.dtype};
   }
 
+  /// Each height of a tile is the least that covers M in some number of them.
+  void add_small_m() {
+    const bool any_height = size_of(params_.a.dtype) == 2 ||
+                            (params_.a.dtype == DType::kFloat8E4M3 && !params_.has_k_scales());
+    const std::int64_t across = std::int64_t{params_.batch} * column_tiles(params_, kSmallMWeights);
+    const int most_blocks = 4 * multiprocessors_;
+    for (int down = ceil_div(params_.m, token_limit_); down == 1 || down * across <= most_blocks;) {
+      const int rows = ceil_div(params_.m, down);
+      const int tokens = any_height ? round_up(rows, 16) : small_m_capacity(rows);
+      const int least = params_.batch_invariant ? invariant_splits() : 1;
+      const int most =
+          params_.batch_invariant
+              ? least
+              : splits_to_fill(cuda::tile_count(params_, tokens, kSmallMWeights), most_blocks);
+      for (const Pairing pair : kPairings) {
+        if (!can_pair(pair, tokens, kSmallMWeights) || (pair.n > 1 && tokens < 64)) continue;
+        for (int splits = least; splits <= min(most, kLargestCluster / (pair.m * pair.n));
+             ++splits) {
+          add(small_m_plan(tokens, splits, pair));
+        }
+      }
+      if (tokens == 16) break;
+      down = ceil_div(params_.m, max(tokens - (any_height ? 16 : 64), 16));
+    }
+  }
+
+  /// Dequantising sets the pace, which the cost model doesn't know.
   [[nodiscard]] GemmPlan dequantizing_plan() const {
     // Groups are uneven, so they get room for half as many rows again as their mean.
     const int m = params_.m;
     const int rows = params_.groups > 1 ? min(m, ceil_div(m, params_.groups) / 2 * 3) : m;
     // The smallest tile sums 4-bit weights in an order of its own.
     const int least = params_.is_packed() && params_.batch_invariant ? 64 : 16;
-    const int tokens = small_m_capacity(clamped(rows, least, small_m_limit(element_bytes_)));
+    const int tokens = small_m_capacity(clamped(rows, least, token_limit_));
     if (params_.is_grouped() || params_.batch_invariant) return small_m_plan(tokens, 1);
-    // Dequantising takes more warps than memory does, so small blocks run two to a multiprocessor.
+    // It takes more warps than memory does, so the smallest blocks run two to a multiprocessor.
     const int neighbours = tokens == 16 ? 2 : 1;
     return small_m_plan(tokens, splits_to_fill(cuda::tile_count(params_, tokens, kSmallMWeights),
-                                               neighbours * clustered_blocks(sms_)));
+                                               neighbours * clustered_blocks()));
   }
 
-  /// Chooses its tile as if each group ended halfway through one.
-  [[nodiscard]] GemmPlan grouped_plan() const {
-    const auto cost = [&](const GemmTile& tile) {
-      const std::int64_t groups = min(params_.m, params_.groups);
-      const std::int64_t rows = max(params_.m + groups * tile.rows() / 2, groups * tile.rows());
-      const std::int64_t tiles =
-          ceil_div<std::int64_t>(rows, tile.rows()) * column_tiles(params_, tile.columns);
-      return static_cast<float>(ceil_div<std::int64_t>(tiles, sms_)) *
-             k_tile_cycles(tile.rows(), tile.columns);
-    };
-    const GemmTile tile = std::ranges::min(std::span(kGemmTiles, kGroupedTiles), {}, cost);
-    const int tiles = cuda::most_group_tiles(params_, tile.rows(), tile.columns);
-    return {.kernel = GemmKernel::kLargeM,
-            .tile_m = tile.rows(),
-            .tile_n = tile.columns,
-            .tiles = tiles,
-            .k_tiles = k_tiles_,
-            .blocks = min(tiles, sms_),
-            .whole_tiles = tiles,
-            .workspace_bytes = sizeof(int)};
-  }
-
-  void add_small_m() {
-    const int step = small_m_step(element_bytes_);
-    const auto fitted = [&](int rows) { return rows <= 16 ? 16 : round_up(rows, step); };
-    const int across = params_.batch * column_tiles(params_, kSmallMWeights);
-    const int fewest = ceil_div(params_.m, small_m_limit(element_bytes_));
-    for (int down = fewest; down == fewest || std::int64_t{down} * across <= 4 * sms_;) {
-      const int tokens = fitted(ceil_div(params_.m, down));
-      if (params_.batch_invariant) {
-        add(small_m_plan(tokens, invariant_splits()));
-      } else {
-        const int most = splits_to_fill(ceil_div(params_.m, tokens) * across, 6 * sms_);
-        for (int splits = 1; splits <= most; ++splits) add(small_m_plan(tokens, splits));
-      }
-      if (tokens == 16) break;
-      down = ceil_div(params_.m, max(tokens - step, 16));
-    }
-  }
-
-  void add_large_m(const GemmTile& tile, int serial_splits) {
-    const int span =
-        params_.a.dtype == DType::kFloat8E4M3 && !params_.has_k_scales() ? kFp8Span : 1;
-    const int tiles = cuda::tile_count(params_, tile.rows(), tile.columns);
-    GemmPlan plan{
+  [[nodiscard]] GemmPlan large_m_plan(const GemmTile& tile, int tiles, Pairing pair = {}) const {
+    const int wave = multiprocessors_ / (pair.m * pair.n);
+    return {
         .kernel = GemmKernel::kLargeM,
         .tile_m = tile.rows(),
         .tile_n = tile.columns,
+        .pair_m = pair.m,
+        .pair_n = pair.n,
         .tiles = tiles,
-        .k_tiles = round_up(k_tiles_, span),
+        .k_tiles = k_tiles_,
         // Blocks that would only wait in the last wave still draw power, and with it clock speed.
-        .blocks = ceil_div(tiles, ceil_div(tiles, sms_)),
+        .blocks = ceil_div(tiles, ceil_div(tiles, wave)),
         .whole_tiles = tiles,
-        .serial_splits = serial_splits,
-        .early_k_tiles = params_.is_k_grouped() ? 0 : 4};
+        .early_k_tiles = params_.is_k_grouped() ? 0 : 4,
+        .stages = tile.stages};
+  }
+
+  void add_large_m(const GemmTile& tile, Pairing pair, int serial_splits) {
+    GemmPlan plan = large_m_plan(
+        tile, cuda::tile_count(params_, tile.rows() * pair.m, tile.columns * pair.n), pair);
+    plan.serial_splits = serial_splits;
     add(plan);
 
-    const int leftover = tiles % sms_;
+    const int wave = multiprocessors_ / (pair.m * pair.n);
+    const int leftover = plan.tiles % wave;
     if (leftover == 0 || params_.batch_invariant || params_.is_k_grouped()) return;
-    plan.whole_tiles = tiles - leftover;
-    const float handover = (1000 + static_cast<float>(tile.rows() * tile.columns) * 4 / 40) /
-                           k_tile_cycles(tile.rows(), tile.columns);
-    int shortest = plan.k_tiles;
-    for (int parts = 1; parts < kMostLargeMSplits && leftover * parts <= 2 * sms_; ++parts) {
-      const int turns = ceil_div(leftover * parts, sms_ - leftover);
-      const int length = static_cast<int>(std::lround((static_cast<float>(plan.k_tiles) -
-                                                       static_cast<float>(turns) * handover) /
-                                                      static_cast<float>((parts + turns) * span))) *
-                         span;
-      const int owned = plan.k_tiles - parts * length;
+    plan.whole_tiles = plan.tiles - leftover;
+    // A helper takes as long to write its partial sums as to multiply so many K tiles.
+    constexpr double kHandover = 3.4;
+    int shortest = k_tiles_;
+    for (int parts = 1; parts < kMostLargeMSplits && leftover * parts <= 2 * wave; ++parts) {
+      const int turns = ceil_div(leftover * parts, wave - leftover);
+      const auto length =
+          static_cast<int>(std::lround((k_tiles_ - turns * kHandover) / (parts + turns)));
+      const int owned = k_tiles_ - parts * length;
       if (length < kLeastSplitKTiles || owned < kLeastSplitKTiles || owned >= shortest) continue;
       shortest = owned;
       plan.splits = parts + 1;
       plan.helper_k_tiles = length;
-      plan.blocks = plan.whole_tiles > 0 ? sms_ : leftover + ceil_div(leftover * parts, turns);
+      plan.blocks = plan.whole_tiles > 0 ? wave : leftover + ceil_div(leftover * parts, turns);
       plan.workspace_bytes = SplitKSchedule::workspace_bytes(plan);
       add(plan);
     }
   }
 
-  void add(const GemmPlan& plan) { candidates_.push_back({plan, cycles_of(plan)}); }
-
-  [[nodiscard]] float cycles_of(const GemmPlan& plan) const {
-    const float each = k_tile_cycles(plan.tile_m, plan.tile_n);
-    const float area = static_cast<float>(plan.tile_m * plan.tile_n);
-    const float bytes = (static_cast<float>(params_.m) + params_.n) * params_.k * element_bytes_ +
-                        2.0F * params_.m * params_.n;
-    float work = 0;
-    if (plan.kernel == GemmKernel::kSmallM) {
-      const int waves = ceil_div(plan.blocks, plan.splits <= 2 ? sms_ : 126);
-      work = waves * (ceil_div(plan.k_tiles, plan.splits) * each + (plan.tile_m > 64 ? 1500 : 300) +
-                      area / 12 + (plan.splits > 1 ? 800 : 0));
-    } else {
-      work = ceil_div(plan.whole_tiles, plan.blocks) * (plan.k_tiles * each + area / 20);
-      if (plan.splits > 1)
-        work += (plan.k_tiles - (plan.splits - 1) * plan.helper_k_tiles) * each + area / 20 +
-                (plan.splits - 1) * (600 + area / 14);
-    }
-    return 3000 + std::hypot(work, bytes / 1700 * 0.5F) * 0.2F + 0.8F * max(work, bytes / 1700);
+  /// Chooses its tile as if each group ended halfway through one.
+  [[nodiscard]] GemmPlan grouped_plan() const {
+    const auto cycles = [&](const GemmTile& tile) {
+      const std::int64_t groups = min(params_.m, params_.groups);
+      const std::int64_t down =
+          max(ceil_div<std::int64_t>(params_.m + groups * tile.rows() / 2, tile.rows()), groups);
+      return cost_.cycles_of(large_m_plan(
+          tile, cuda::checked_tiles(params_, down * column_tiles(params_, tile.columns))));
+    };
+    const GemmTile tile = std::ranges::min(std::span(kGemmTiles, kGroupedTiles), {}, cycles);
+    GemmPlan plan = large_m_plan(tile, cuda::most_group_tiles(params_, tile.rows(), tile.columns));
+    plan.blocks = min(plan.tiles, multiprocessors_);
+    plan.workspace_bytes = sizeof(int);
+    return plan;
   }
 
   const GemmParams& params_;
-  int sms_;
+  int multiprocessors_;
   int k_tiles_;
-  int element_bytes_;
+  int token_limit_;
+  Sm90Cost cost_;
   GemmCandidates candidates_;
 };
 

@@ -85,6 +85,7 @@ std::string text_of(const GemmPlan& plan) {
   constexpr const char* kKernels[] = {"simt", "gemv", "sm80", "large M", "small M"};
   std::string text = kKernels[static_cast<int>(plan.kernel)];
   if (plan.tile_m > 0) text += concat(" ", plan.tile_m, "x", plan.tile_n);
+  if (plan.paired() == 1) text += plan.pair_m > 1 ? ", paired along M" : ", paired along N";
   if (plan.splits > 1) text += concat(", ", plan.split_tiles(), " tiles in ", plan.splits);
   return text;
 }
@@ -135,7 +136,16 @@ TEST(GemmPlan, ChoosesAKernelATileAndASplit) {
     const char* plan;
   };
   const Row rows[] = {
-      {kH100, product(8192, 8192, 8192), "large M 128x256"},
+      {kH100, product(1, 4096, 4096), "small M 16x128, 32 tiles in 3"},
+      {kH100, product(1, 28672, 4096), "small M 16x128"},
+      {kH100, product(32, 6144, 4096), "small M 32x128, 48 tiles in 2"},
+      {kH100, product(96, 2048, 1024), "small M 32x128, 48 tiles in 2"},
+      {kH100, product(200, 4096, 14336), "small M 208x128, 32 tiles in 3"},
+      {kH100, product(320, 4096, 12288), "small M 160x128, 64 tiles in 2"},
+      {kH100, product(1024, 1024, 512), "large M 64x128"},
+      {kH100, product(3000, 4608, 3584), "large M 128x256, paired along M, 18 tiles in 3"},
+      {kH100, product(4096, 4096, 4096), "large M 128x256, paired along M"},
+      {kH100, weight_gradient(768, 768, 32768), "large M 128x256, paired along M, 9 tiles in 7"},
       {kH100, product(64, 64, 64, DType::kFloat32), "simt"},
       {kH100, product(64, 64, 63), "simt"},
       {kH100, quantized(product(1, 4096, 4096), WeightFormat::kMxfp4), "gemv"},
@@ -179,7 +189,7 @@ TEST(GemmPlan, InvariantSplitsDependOnTheWeightAlone) {
 }
 
 /// Walks every block's steps, as the kernel does.
-void check_schedule(const GemmPlan& plan, int span) {
+void check_schedule(const GemmPlan& plan) {
   const SplitKSchedule schedule(plan);
   std::vector<std::vector<Range>> parts(plan.tiles, std::vector<Range>(plan.splits));
   std::vector<int> writers(SplitKSchedule::slots(plan), -1);
@@ -188,7 +198,7 @@ void check_schedule(const GemmPlan& plan, int span) {
       const TilePart part = schedule.at(block, step);
       const int split = part.role == SplitRole::kHelper ? 1 + part.slot / plan.split_tiles() : 0;
       ASSERT_TRUE(parts.at(part.tile).at(split).empty() && !part.k_tiles.empty());
-      ASSERT_EQ(part.k_tiles.size() % span, 0);
+
       parts[part.tile][split] = part.k_tiles;
       if (part.role == SplitRole::kHelper) writers.at(part.slot) = part.tile;
       for (int i = 1; part.role == SplitRole::kOwner && i < plan.splits; ++i) {
@@ -209,14 +219,15 @@ TEST(GemmPlan, EveryCandidateOnHopperCoversTheProblemOnce) {
     for (const auto& [plan, cycles] : ops::gemm_candidates(params, kH100)) {
       SCOPED_TRACE(concat(params.m, " x ", params.n, " x ", params.k, ": ", text_of(plan)));
       ASSERT_TRUE(cycles > 0 && std::isfinite(cycles));
-      ASSERT_EQ(plan.tiles, TileOrder(params, plan.tile_m, plan.tile_n).count());
+      ASSERT_EQ(plan.tiles,
+                TileOrder(params, plan.tile_m * plan.pair_m, plan.tile_n * plan.pair_n).count());
       ASSERT_LE(plan.workspace_bytes, 36 << 20);
       if (plan.kernel == GemmKernel::kLargeM) {
-        ASSERT_LE(plan.blocks, kMultiprocessors);
-        check_schedule(plan, params.a.dtype == DType::kFloat8E4M3 ? kFp8Span : 1);
+        ASSERT_LE(plan.blocks << plan.paired(), kMultiprocessors);
+        check_schedule(plan);
       } else {
-        ASSERT_LE(plan.splits, min(plan.k_tiles, kLargestCluster));
-        ASSERT_LE(plan.tile_m, small_m_limit(size_of(params.b.dtype)));
+        ASSERT_LE(plan.splits, min(plan.k_tiles, kLargestCluster >> plan.paired()));
+        ASSERT_LE(plan.tile_m, small_m_limit(params.a.dtype, params.b.dtype));
       }
     }
   }

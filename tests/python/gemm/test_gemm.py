@@ -150,6 +150,39 @@ def test_tiny_sizes(target, kind):
             Product(*shape, kind, layout, layout).check_exact(target)
 
 
+# Shapes that fill no wave of any tile, so that a GPU splits K, pairs blocks or fits a tile to M.
+BETWEEN_TILES = [(96, 2048, 1024), (320, 4096, 3080), (1100, 4096, 4104), (768, 768, 8200)]
+
+
+@pytest.mark.gpu
+@main_kinds
+@pytest.mark.parametrize("shape", BETWEEN_TILES, ids=str)
+def test_shapes_between_the_tiles(target, fences, kind, shape):
+    product = Product(*shape, kind).scaled()
+    product.check(target)
+    product.but(bias=torch.float32, c=torch.bfloat16, beta=1.0, activation="geglu").check(target)
+    product = Product(*shape, kind, out_dtype=wide(kind))
+    for layouts in [("along_k", "along_k"), ("along_k", "across_k"), ("across_k", "across_k")]:
+        product.but(a_layout=layouts[0], b_layout=layouts[1]).check_exact(target)
+    fences()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", BETWEEN_TILES, ids=str)
+def test_split_k_gives_the_same_bits_in_every_replay_of_a_graph(target, shape):
+    a, b, options = Product(*shape, out_dtype=torch.float32).build(target)
+    inputs = [a.clone(), -2 * a]
+    expected = [fulmen.gemm(x, b, backend=target.backend, **options) for x in inputs]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(2):
+            out = fulmen.gemm(a, b, backend=target.backend, **options)
+    for turn in range(6):
+        a.copy_(inputs[turn % 2])
+        graph.replay()
+        assert_equal("product", out, expected[turn % 2])
+
+
 BATCHES = {
     "both": ((3,), (3,)),
     "only_a": ((3,), ()),

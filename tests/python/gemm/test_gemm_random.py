@@ -2,7 +2,7 @@
 
 import torch
 from hypothesis import strategies as st
-from products import ACTIVATIONS, FLOATS, KINDS, LAYOUTS, SCALES, Product
+from products import ACTIVATIONS, GATED, FLOATS, KINDS, LAYOUTS, SCALES, Product
 from strategies import NEAR_TILE_EDGES, for_all
 
 floats = st.sampled_from(list(FLOATS.values()))
@@ -24,7 +24,7 @@ def products(draw, exact):
     scales = st.sampled_from([None, *SCALES] if exact else SCALES)
     product = Product(
         m=draw(sizes(0 if exact else 1)),
-        n=n + n % 2 if activation == "swiglu" else n,
+        n=n + n % 2 if activation in GATED else n,
         k=draw(sizes(0 if exact else 8) | st.integers(1000, 2100)),
         kind=draw(st.sampled_from(list(KINDS))),
         a_layout=draw(layouts),

@@ -15,6 +15,11 @@ struct GemmPlan {
   GemmKernel kernel = GemmKernel::kSimt;
   int tile_m = 0;  ///< A tile's rows of a.
   int tile_n = 0;  ///< Its rows of b.
+  /// On Hopper two blocks may pair up, along M or along N. They work on neighbouring tiles, and
+  /// each multicasts half of the operand that they share. Below, a pair counts as one block and one
+  /// tile.
+  int pair_m = 1;
+  int pair_n = 1;
   int tiles = 0;
   int k_tiles = 0;
   int blocks = 0;
@@ -33,10 +38,12 @@ struct GemmPlan {
   int early_k_tiles = 0;
   /// kSmallM: whether a block keeps others off its multiprocessor.
   bool exclusive = false;
-  /// kSm80: the depth of the pipeline.
+  /// kSm80 and kLargeM: the depth of the pipeline.
   int stages = 0;
   std::size_t workspace_bytes = 0;
 
+  /// 1 if blocks are paired, else 0.
+  [[nodiscard]] FULMEN_HOST_DEVICE int paired() const { return pair_m + pair_n - 2; }
   [[nodiscard]] FULMEN_HOST_DEVICE int split_tiles() const { return tiles - whole_tiles; }
 };
 

@@ -71,6 +71,18 @@ class RowEpilogue {
     store_rounded(rows, x);
   }
 
+  /// The same for one row, with no branch on an option, which is most of a row's time.
+  FULMEN_DEVICE void run_plain(int row, float row_scale, uint4 sums) const {
+    const Matrix& out = params_.out;
+    const std::uint32_t bits[] = {sums.x, sums.y, sums.z, sums.w};
+    float x[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) x[j] = scale_bias_[j].apply(__uint_as_float(bits[j]), row_scale);
+    const uint2 four{pair_of(x[0], x[1]), pair_of(x[2], x[3])};
+    auto* start = static_cast<std::uint16_t*>(out.data) + batch_ * out.batch_stride + column_;
+    if (has_columns()) *reinterpret_cast<uint2*>(start + row * out.row_stride) = four;
+  }
+
  private:
   struct Rows {
     int first, step, end;
@@ -78,6 +90,12 @@ class RowEpilogue {
     FULMEN_DEVICE bool has(int i) const { return first + i * step < end; }
     FULMEN_DEVICE int nearest(int i) const { return has(i) ? first + i * step : first; }
   };
+
+  /// For a 16-bit result.
+  FULMEN_DEVICE std::uint32_t pair_of(float first, float second) const {
+    return params_.out.dtype == DType::kFloat16 ? pack_pair<__half>(first, second)
+                                                : pack_pair<__nv_bfloat16>(first, second);
+  }
 
   FULMEN_DEVICE void with_scale_bias(uint4 sums, float scale, const ScaleBias (&scale_bias)[4],
                                      float* x) const {
@@ -138,12 +156,8 @@ class RowEpilogue {
                      __float_as_uint(x[4 * i + 2]), __float_as_uint(x[4 * i + 3])};
       });
     }
-    const auto pair = [&](int i) {
-      return params_.out.dtype == DType::kFloat16 ? pack_pair<__half>(x[i], x[i + 1])
-                                                  : pack_pair<__nv_bfloat16>(x[i], x[i + 1]);
-    };
     store<std::uint16_t, kCount / 4>(rows, [&](int i) {
-      return uint2{pair(4 * i), pair(4 * i + 2)};
+      return uint2{pair_of(x[4 * i], x[4 * i + 1]), pair_of(x[4 * i + 2], x[4 * i + 3])};
     });
   }
 

@@ -91,11 +91,14 @@ inline bool lies_in_runs(const GemmParams& params, const Matrix& matrix, int run
 /// What a RowEpilogue (row_epilogue.cuh) is told by the host.
 struct RowEpilogueOptions {
   bool integer_sums, out_in_fours, c_in_fours;
+  bool plain;  ///< Whether `run_plain` may stand in for `run`.
 
   explicit RowEpilogueOptions(const GemmParams& params)
       : integer_sums(params.a.dtype == DType::kInt8 && !params.has_k_scales()),
         out_in_fours(lies_in_runs(params, params.out, 4)),
-        c_in_fours(lies_in_runs(params, params.c, 4)) {}
+        c_in_fours(lies_in_runs(params, params.c, 4)),
+        plain(!integer_sums && out_in_fours && size_of(params.out.dtype) == 2 &&
+              params.activation == Activation::kNone && params.c.data == nullptr) {}
 };
 
 /// Tiles go across bands of 2,048 rows, so that those running together share most of their

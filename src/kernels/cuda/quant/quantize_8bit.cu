@@ -32,7 +32,7 @@ FULMEN_DEVICE void load_run(const Matrix& source, int row, int column, float (&v
   }
 }
 
-/// Divides by one number. The remainder corrects a GEMM with the reciprocal, as in the
+/// Divides by one number. The remainder corrects a product with the reciprocal, as in the
 /// hardware's own division, whose checks for extreme exponents would cost several times as much.
 class Quotient {
  public:

@@ -90,7 +90,7 @@ using WarpSums = float[8][kWeightRows + 4];
 ///
 /// The weight goes from global memory straight into the 16-row side of mma.sync, and is dequantised
 /// on the way. A lane reads 16 bytes of each of four rows at a step. The order of elements in a
-/// GEMM is free, so it keeps them, and reads the same elements of a.
+/// sum is free, so it keeps them, and reads the same elements of a.
 template <typename T, DType kStored, int kOctets>
 class TensorSums {
  public:

@@ -1,4 +1,4 @@
-// One operand's K tile in shared memory: how it gets there, and how a warp reads its operands from
+// One operand's K tile in shared memory: how it gets there, and how a warp reads its fragments from
 // it.
 //
 // A K tile is made of lines of 128 bytes, whose 16-byte chunks are swizzled. A line holds elements
@@ -49,7 +49,7 @@ class KTileLoader {
     }
   }
 
-  /// Loads the K tile so far ahead, of which only the first `elements` may exist, and stays where
+  /// Loads the K tile so far ahead, of which only the first `k_left` may exist, and stays where
   /// it is.
   FULMEN_DEVICE void load_ragged(std::uint32_t k_tile, int ahead, int k_left) const {
     const char* source = source_ + ahead * kK * k_stride_;

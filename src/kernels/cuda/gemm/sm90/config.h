@@ -24,15 +24,16 @@ inline constexpr int kFp8Span = 2;
 struct GemmTile {
   int groups = 0;
   int columns = 0;
-  int neighbours = 1;  ///< Blocks that fit on a multiprocessor.
+  int stages = 0;
+  /// A warp's buffers for 64 columns of results. With one for each panel it never waits for a
+  /// store.
+  int buffers = 0;
 
   [[nodiscard]] constexpr int rows() const { return groups * kPanelRows; }
-  [[nodiscard]] constexpr int stages() const {
-    return 192 * 1024 / neighbours / kKTileBytes / (rows() + columns);
-  }
 };
 
-inline constexpr GemmTile kGemmTiles[] = {{2, 256}, {2, 128}, {1, 128}, {2, 192}, {1, 64, 2}};
+inline constexpr GemmTile kGemmTiles[] = {
+    {2, 256, 4, 2}, {2, 128, 6, 2}, {1, 128, 8, 2}, {2, 192, 4, 3}};
 /// Grouped GEMMs have only the first two.
 inline constexpr int kGroupedTiles = 2;
 /// The only one with registers for serial splits, and for int8 with scales along K.
@@ -44,15 +45,22 @@ inline constexpr int kSmallMWeights = 2 * kPanelRows;
 inline constexpr int kLargestCluster = 8;
 
 constexpr int small_m_capacity(int tokens) { return tokens <= 16 ? 16 : round_up(tokens, 64); }
-/// Tiles grow in steps, up to a limit. Both go by the bytes of b's elements. A tile that
-/// dequantises has exactly its capacity.
-constexpr int small_m_step(int element_bytes) { return element_bytes == 2 ? 16 : 32; }
-constexpr int small_m_limit(int element_bytes) { return element_bytes == 2 ? 256 : 128; }
+/// Blocks on a multiprocessor.
+constexpr int small_m_neighbours(int stage_bytes) { return stage_bytes <= 24 * 1024 ? 2 : 1; }
+constexpr int small_m_stages(int stage_bytes) {
+  return 224 * 1024 / small_m_neighbours(stage_bytes) / stage_bytes;
+}
+/// The largest capacity, by the dtypes of a and b. A tile may be lower than its capacity, in steps
+/// of 16, only with 16-bit operands or with FP8 ones that have no scales along K.
+constexpr int small_m_limit(DType a, DType b) {
+  if (size_of(b) == 2) return 256;
+  return a == DType::kFloat8E4M3 ? 192 : 128;
+}
 
 /// The row of b at which one of a tile's panels starts. When gated, the second half of the panels
 /// are the up projections of the first half.
 FULMEN_HOST_DEVICE int panel_row(const GemmParams& params, int tile, int panel, int panels) {
-  if (!params.is_gated() || panels == 1) return (tile * panels + panel) * kPanelRows;
+  if (!params.is_gated()) return (tile * panels + panel) * kPanelRows;
   const int gates = panels / 2;
   return (tile * gates + panel % gates) * kPanelRows + panel / gates * (params.n / 2);
 }

@@ -35,6 +35,43 @@ FULMEN_DEVICE void load_panel(std::uint32_t target, const OperandMap& operand, K
       : "memory");
 }
 
+/// The same to both blocks of a pair, whose barriers must both expect it.
+FULMEN_DEVICE void multicast_panel(std::uint32_t target, const OperandMap& operand,
+                                   KTilePlace place, Barrier& barrier, Reuse reuse) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4}], [%5], %6, %7;" ::"r"(target),
+      "l"(&operand.map), "r"(place.inner), "r"(place.outer), "r"(place.batch),
+      "r"(barrier.address()), "h"(static_cast<std::uint16_t>(3 << (cluster_rank() & ~1))),
+      "l"(static_cast<std::uint64_t>(reuse))
+      : "memory");
+}
+
+/// 0 or 1. The blocks of a pair are neighbours in the grid, and so in their cluster.
+FULMEN_DEVICE int place_in_pair(const GemmPlan& plan) {
+  return static_cast<int>(blockIdx.x) & plan.paired();
+}
+
+/// The block's own tile of its pair's.
+FULMEN_DEVICE TileOrder::Place own_tile(const GemmPlan& plan, TileOrder::Place pair) {
+  const int place = static_cast<int>(blockIdx.x);
+  return {pair.batch, pair.row * plan.pair_m + (place & (plan.pair_m - 1)),
+          pair.column * plan.pair_n + (place & (plan.pair_n - 1))};
+}
+
+/// A pair's producers write to each other's stages, so a stage is empty once the consumer warps of
+/// both blocks have released it. A producer must drain its ring, to outlive those arrivals.
+FULMEN_DEVICE int stage_releases(const GemmPlan& plan, int warps) {
+  return arrivals_of(warps) + plan.paired() * warps;
+}
+
+template <int kStages>
+FULMEN_DEVICE void release_stage(Cursor<kStages>& ring, bool paired) {
+  Barrier& empty = ring.empty();
+  ring.release();
+  empty.arrive_at(paired ? cluster_rank() ^ 1 : 0, paired && cuda::lane_index() == 0);
+}
+
 /// Brings a panel to L2. That is safe while the kernel before may still write it, as every write
 /// goes through L2 too.
 FULMEN_DEVICE void prefetch_panel(const OperandMap& operand, KTilePlace place) {

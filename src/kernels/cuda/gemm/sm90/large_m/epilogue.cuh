@@ -9,13 +9,18 @@
 
 namespace fulmen::kernels::sm90 {
 
+/// The scales of a GEMM in which all rows have the same, and all columns.
+struct OneScale {
+  float row = 1, column = 1;
+};
+
 template <typename T, GemmTile kTile, bool kGrouped>
 class LargeMEpilogue {
  public:
   using Shared = LargeMShared<T, kTile>;
 
   FULMEN_DEVICE LargeMEpilogue(const LargeMArguments& arguments, Shared& shared, int warp,
-                               const GroupTile& tile)
+                               const GroupTile& tile, OneScale scale)
       : arguments_(arguments),
         params_(arguments.params),
         shared_(shared),
@@ -23,9 +28,10 @@ class LargeMEpilogue {
         batch_(kGrouped ? 0 : tile.group),
         column_(tile.column),
         row_(tile.rows.begin + warp * 16),
-        end_(tile.rows.end) {}
+        end_(tile.rows.end),
+        scale_(scale) {}
 
-  /// `stored` counts the warp's stores by TMA.
+  /// `stored` is the warp's next buffer.
   template <typename Value>
   FULMEN_DEVICE void run(const Accumulator<kTile.columns, Value>& sums, int& stored) {
     const bool gates = Shared::kPanels % 2 == 0 && params_.is_gated();
@@ -68,10 +74,10 @@ class LargeMEpilogue {
       for (int i = 0; i < chunk.kSize; ++i) chunk[i] = sums[known * chunk.kSize + i];
     };
     constexpr int kLast = Shared::kPanels - 1;
-    if (kLast == 0 || index == 0) {
+    if (index == 0) {
       take(0);
     } else if (kLast == 1 || index == 1) {
-      take(min(1, kLast));
+      take(1);
     } else if (kLast == 2 || index == 2) {
       take(min(2, kLast));
     } else {
@@ -85,6 +91,11 @@ class LargeMEpilogue {
     Chunk x;
 #pragma unroll
     for (int i = 0; i < x.kSize; ++i) x[i] = static_cast<float>(sums[i]);
+    if (sizeof(T) == 1 && arguments_.has_one_scale) {
+#pragma unroll
+      for (float& value : x.values)
+        value = cuda::ScaleBias{scale_.column, -0.0F}.apply(value, scale_.row);
+    }
     if (!arguments_.has_scale_bias) return x;
     const float* row_scales = &shared_.row_scales[warp_ * 16 + cuda::lane_index() / 4];
     const cuda::ColumnValues scales{&shared_.column_scales[index * kPanelRows]};
@@ -171,18 +182,18 @@ class LargeMEpilogue {
     }
   }
 
-  /// Each warp has two buffers and its own stores, so warps never wait for each other.
+  /// Each warp has its own buffers and stores, so warps never wait for each other.
   template <typename Half>
   FULMEN_DEVICE void store_halves(const Chunk& x, int column, int& stored) const {
     // TMA stops at the end of the matrix, but not at that of a group.
     if (!arguments_.out_by_tma || (kGrouped && row_ + 16 > end_)) {
       return store_directly<Half>(x, column);
     }
-    auto& buffer =
-        reinterpret_cast<SharedTile<Half, 16, kPanelRows>&>(shared_.out[warp_][stored++ & 1]);
+    auto& buffer = reinterpret_cast<SharedTile<Half, 16, kPanelRows>&>(shared_.out[warp_][stored]);
+    stored = stored + 1 == kTile.buffers ? 0 : stored + 1;
     Operand<Half, kPanelRows> rounded;
     rounded.round_from(x);
-    wait_stores_read<1>();
+    wait_stores_read<kTile.buffers - 1>();
     __syncwarp();
     buffer.write(0, 0, rounded);
     fence_shared_for_async();
@@ -206,6 +217,7 @@ class LargeMEpilogue {
   int column_;  ///< In tiles.
   int row_;     ///< The warp's first.
   int end_;
+  OneScale scale_;
 };
 
 }  // namespace fulmen::kernels::sm90

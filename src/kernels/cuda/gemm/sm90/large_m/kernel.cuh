@@ -4,9 +4,10 @@
 // producer thread loads K tiles of both operands by TMA. Each consumer warpgroup accumulates 64
 // rows of the tile, and runs their epilogue while the next tile's operands come in. Two more warps
 // fetch a tile's bias and scales during its mainloop. With groups, one more finds the tiles.
-// Without, the tiles of the last wave may be split along K (split_k.h).
+// Without, the tiles of the last wave may be split along K (split_k.h), and blocks may pair up to
+// multicast an operand.
 //
-// Shared memory (layout.cuh). A ring of stages, each a K tile deep; two buffers of results for each
+// Shared memory (layout.cuh). A ring of stages, each a K tile deep; buffers of results for each
 // warp; one tile's bias and scales.
 //
 // Barriers. The ring, the bias and scales, and the queue of tiles are Pipelines. With one more, the
@@ -31,19 +32,26 @@ FULMEN_DEVICE void load_operands(const LargeMArguments& arguments, LargeMShared<
     return KTilePlace(arguments.b, work.matrix,
                       panel_row(arguments.params, work.column, panel, Shared::kPanels), k);
   };
-  if (const int early = arguments.schedule.plan().early_k_tiles; !kGrouped && early > 0) {
-    const LargeMWork work = work_at<kTile>(arguments, block_index());
-    const int count = work.rows.begin == 0 ? min(early, work.part.k_tiles.size()) : 0;
+  const GemmPlan& plan = arguments.schedule.plan();
+  const auto prefetch = [&](const LargeMWork& work) {
+    const int count = work.rows.begin == 0 ? min(plan.early_k_tiles, work.part.k_tiles.size()) : 0;
 #pragma unroll 1
     for (int i = 0; i < count * Shared::kPanels; ++i) {
       prefetch_panel(arguments.b, b_at(work, i % Shared::kPanels,
                                        (work.part.k_tiles.begin + i / Shared::kPanels) * kK));
     }
-  }
-  cuda::pdl_wait();
-
+  };
   Cursor ring(shared.pipeline);
-  for_each_tile<kGrouped, true>(arguments, shared, [&](const LargeMWork& work) {
+  // The blocks of a pair take turns with the panels that they share.
+  const auto load = [&](std::uint32_t target, const OperandMap& operand, KTilePlace place,
+                        bool is_shared, int turn) {
+    if (kGrouped || !is_shared)
+      return load_panel(target, operand, place, ring.full(), Reuse::kNormal);
+    if (turn % 2 == place_in_pair(plan))
+      multicast_panel(target, operand, place, ring.full(), Reuse::kNormal);
+  };
+
+  for_each_tile<kGrouped, true>(arguments, shared, prefetch, [&](const LargeMWork& work) {
     const Range k_tiles = work.part.k_tiles;
 #pragma unroll 1
     for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile, ring.advance()) {
@@ -58,18 +66,21 @@ FULMEN_DEVICE void load_operands(const LargeMArguments& arguments, LargeMShared<
         // A panel past the group's end comes from past a's: zeros, which take the least power.
         const int row = work.rows.begin + panel * kPanelRows;
         const bool spare = kGrouped && row >= work.rows.end;
-        load_panel(stage.left[panel].address(), arguments.a,
-                   {arguments.a, work.matrix, spare ? arguments.params.m : row, k}, ring.full(),
-                   Reuse::kNormal);
+        load(stage.left[panel].address(), arguments.a,
+             {arguments.a, work.matrix, spare ? arguments.params.m : row, k}, plan.pair_n > 1,
+             k_tile + panel);
       }
 #pragma unroll
       for (int panel = 0; panel < Shared::kPanels; ++panel) {
-        load_panel(stage.right.address() + panel * kPanelBytes, arguments.b, b_at(work, panel, k),
-                   ring.full(), Reuse::kNormal);
+        load(stage.right.address() + panel * kPanelBytes, arguments.b, b_at(work, panel, k),
+             plan.pair_m > 1, k_tile + panel);
       }
     }
   });
+  if (!kGrouped && plan.paired()) ring.drain();
 }
+
+FULMEN_DEVICE void do_nothing(const LargeMWork&) {}
 
 /// The whole job of two warps.
 template <bool kGrouped, typename T, GemmTile kTile>
@@ -78,8 +89,7 @@ FULMEN_DEVICE void load_scale_bias(const LargeMArguments& arguments,
   const GemmParams& params = arguments.params;
   const int thread = static_cast<int>(threadIdx.x) % kPanelRows;
   Cursor scale_bias(shared.scale_bias_pipeline);
-  cuda::pdl_wait();
-  for_each_tile<kGrouped, false>(arguments, shared, [&](const LargeMWork& tile) {
+  for_each_tile<kGrouped, false>(arguments, shared, do_nothing, [&](const LargeMWork& tile) {
     if (tile.part.role == SplitRole::kHelper) return;
     scale_bias.wait_empty();
 #pragma unroll
@@ -111,10 +121,13 @@ class LargeMConsumer {
   FULMEN_DEVICE void run() {
     Cursor scale_bias(shared_.scale_bias_pipeline);
     int stored = 0;
-    // Otherwise a consumer touches global memory only after its first K tile, and so after the
-    // kernel before.
-    if (!kGrouped && arguments_.params.is_k_grouped()) cuda::pdl_wait();
-    for_each_tile<kGrouped, false>(arguments_, shared_, [&](const LargeMWork& tile) {
+    OneScale scale;
+    const auto read_scale = [&](const LargeMWork&) {
+      if (sizeof(T) > 1 || !arguments_.has_one_scale) return;
+      cuda::pdl_wait();
+      scale = {cuda::row_scale(arguments_.params, 0, 0), arguments_.params.b_scale.at(0, 0, 0)};
+    };
+    for_each_tile<kGrouped, false>(arguments_, shared_, read_scale, [&](const LargeMWork& tile) {
       Total sums;
       sum_tile(sums, tile);
       if (kSplitsK && tile.part.role != SplitRole::kWhole) {
@@ -122,7 +135,7 @@ class LargeMConsumer {
         if (tile.part.role == SplitRole::kHelper) return;
       }
       if (arguments_.has_scale_bias) scale_bias.wait_full();
-      LargeMEpilogue<T, kTile, kGrouped>(arguments_, shared_, warp_, tile).run(sums, stored);
+      LargeMEpilogue<T, kTile, kGrouped>(arguments_, shared_, warp_, tile, scale).run(sums, stored);
       if (arguments_.has_scale_bias) scale_bias.release();
     });
     wait_stores_read();
@@ -135,6 +148,10 @@ class LargeMConsumer {
   using Total = Accumulator<kTile.columns, std::conditional_t<kPromoted, float, SumOf<T>>>;
   using Part = Accumulator<kPartColumns, SumOf<T>>;
   using Ring = Cursor<Shared::kStages>;
+
+  FULMEN_DEVICE void release(Ring& ring) const {
+    kGrouped ? ring.release() : release_stage(ring, arguments_.schedule.plan().paired());
+  }
 
   FULMEN_DEVICE void sum_tile(Total& sums, const LargeMWork& tile) {
     if (kGrouped && tile.row_panels <= warp_ / 4) return pass_over(tile.part.k_tiles.size());
@@ -154,11 +171,11 @@ class LargeMConsumer {
 
   FULMEN_DEVICE void exchange_partial_sums(Total& sums, const TilePart& part) {
     const GemmPlan& plan = arguments_.schedule.plan();
-    int index = part.slot * Shared::kWarps + warp_;
+    const int warps = Shared::kWarps << plan.paired();
+    int index = part.slot * warps + place_in_pair(plan) * Shared::kWarps + warp_;
     if (part.role == SplitRole::kHelper) return arguments_.partial_sums.publish(index, sums);
 #pragma unroll 1
-    for (int split = 1; split < plan.splits;
-         ++split, index += plan.split_tiles() * Shared::kWarps) {
+    for (int split = 1; split < plan.splits; ++split, index += plan.split_tiles() * warps) {
       arguments_.partial_sums.add_to(index, sums);
     }
   }
@@ -168,7 +185,7 @@ class LargeMConsumer {
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
       ring_.wait_full();
-      ring_.release();
+      release(ring_);
     }
   }
 
@@ -213,11 +230,11 @@ class LargeMConsumer {
                k_tile == 0 ? Sum::kReplace : Sum::kAdd);
       wgmma_commit();
       wgmma_wait<1>();
-      if (k_tile > 0) running.release();
+      if (k_tile > 0) release(running);
       ring_.advance();
     } while (++k_tile < k_tiles);
     wgmma_wait<0>(sums);
-    running.release();
+    release(running);
   }
 
   FULMEN_DEVICE void issue_part(Part& part, const Ring& ring, int column, Sum sum) {
@@ -225,33 +242,40 @@ class LargeMConsumer {
     multiply(part, rows_of(stage.left[warp_ / 4]), rows_of(stage.right, column), sum);
   }
 
-  /// While one warpgroup adds, the other has the tensor cores.
   FULMEN_DEVICE void sum_parts(Total& sums, int k_tiles) {
     static_assert(kFp8Span == 2);
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < k_tiles; k_tile += kFp8Span) {
-      Ring second = ring_.next();
+    for (; k_tiles >= 2; k_tiles -= 2) sum_span<2>(sums);
+    if (k_tiles == 1) sum_span<1>(sums);
+  }
+
+  /// Multiplies one K tile or two, and promotes. Meanwhile the other warpgroup has the tensor
+  /// cores.
+  template <int kKTiles>
+  FULMEN_DEVICE void sum_span(Total& sums) {
+    const Ring second = ring_.next();
 #pragma unroll
-      for (int column = 0; column < kTile.columns; column += kPartColumns) {
-        const bool last = column + kPartColumns == kTile.columns;
-        Part part;
-        if (column == 0) ring_.wait_full();
-        wgmma_fence(part);
-        issue_part(part, ring_, column, Sum::kReplace);
-        wgmma_commit();
+    for (int column = 0; column < kTile.columns; column += kPartColumns) {
+      const bool last = column + kPartColumns == kTile.columns;
+      Part part;
+      if (column == 0) ring_.wait_full();
+      wgmma_fence(part);
+      issue_part(part, ring_, column, Sum::kReplace);
+      wgmma_commit();
+      if constexpr (kKTiles == 2) {
         if (column == 0) second.wait_full();
         wgmma_fence();
         issue_part(part, second, column, Sum::kAdd);
         wgmma_commit();
         if (last) {
           wgmma_wait<1>();
-          ring_.release();
+          release(ring_);
         }
-        wgmma_wait<0>(part);
-        if (last) ring_.release();
-        promote(sums, column, part);
-        hold(sums);
       }
+      wgmma_wait<0>(part);
+      if (last) release(ring_);
+      promote(sums, column, part);
+      hold(sums);
     }
   }
 
@@ -279,7 +303,7 @@ class LargeMConsumer {
         issue_part(part, ring_, column, Sum::kReplace);
         wgmma_commit();
         wgmma_wait<0>(part);
-        if (column + kPartColumns == kTile.columns) ring_.release();
+        if (column + kPartColumns == kTile.columns) release(ring_);
 #pragma unroll
         for (int first = 0; first < kPartColumns; first += kPanelRows) {
           const int start = start_of(column + first);
@@ -303,19 +327,18 @@ class LargeMConsumer {
 };
 
 template <typename T, int kIndex, bool kPromoted, bool kGrouped>
-__global__ void __launch_bounds__(block_threads(kGemmTiles[kIndex].groups),
-                                  kGemmTiles[kIndex].neighbours)
+__global__ void __launch_bounds__(block_threads(kGemmTiles[kIndex].groups), 1)
     large_m_gemm_kernel(const __grid_constant__ LargeMArguments arguments) {
   constexpr GemmTile kTile = kGemmTiles[kIndex];
   auto& shared = dynamic_shared<LargeMShared<T, kTile>>();
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
-  if (warp == 0 && elect_one()) shared.template init_barriers<kGrouped>(arguments.has_scale_bias);
+  if (warp == 0 && elect_one()) shared.template init_barriers<kGrouped>(arguments);
   if (warp == 1 && elect_one()) {
     prefetch_map(arguments.a.map);
     prefetch_map(arguments.b.map);
     prefetch_map(arguments.out_map);
   }
-  publish_barriers(false);
+  publish_barriers(!kGrouped && arguments.schedule.plan().paired());
   cuda::pdl_trigger();
 
   if (warp < 4) {
@@ -336,7 +359,7 @@ void launch_large_m_as(const GemmParams& params, const GemmPlan& plan, void* wor
                        const cuda::Launch& launch) {
   constexpr GemmTile kTile = kGemmTiles[kIndex];
   using Shared = LargeMShared<T, kTile>;
-  static_assert(kTile.neighbours * (sizeof(Shared) + 1024) <= kSharedMemoryLimit + 1024);
+  static_assert(sizeof(Shared) <= kSharedMemoryLimit);
   // From here on the tensor cores set a group's pace, and not the reading of its weights.
   constexpr int kLargeGroup = 512;
   const HeadTensor out{params.out.data,          params.out.batch_stride, params.out.row_stride, 0,
@@ -345,12 +368,19 @@ void launch_large_m_as(const GemmParams& params, const GemmPlan& plan, void* wor
   // TMA stores whole 16-byte chunks, even at the end of a row.
   const bool out_by_tma = cuda::is_plain_16_bit(out, shape);
   const OperandMap a(params, params.a, params.m, kPanelRows);
+  const bool scales = params.alpha != 1.0F || params.bias.data != nullptr ||
+                      params.a_scale.is_set() || params.b_scale.is_set();
+  const auto is_uniform = [](const OperandScale& scale) {
+    return (scale.batch_stride | scale.row_stride | scale.k_stride) == 0;
+  };
+  const bool one_scale = sizeof(T) == 1 && params.bias.data == nullptr &&
+                         is_uniform(params.a_scale) && is_uniform(params.b_scale);
   const LargeMArguments arguments{
       .a = a,
       .b = {as_stored(params), params.b, params.n, kPanelRows},
       .out_map = out_by_tma ? make_tensor_map(out, shape, false, {16, kPanelRows}) : a.map,
       .params = params,
-      .order = {params, kTile.rows(), kTile.columns},
+      .order = {params, plan.tile_m * plan.pair_m, plan.tile_n * plan.pair_n},
       .schedule = SplitKSchedule(plan),
       .partial_sums = {static_cast<uint4*>(workspace),
                        static_cast<std::uint64_t*>(workspace) + SplitKSchedule::sum_bytes(plan) / 8,
@@ -358,14 +388,17 @@ void launch_large_m_as(const GemmParams& params, const GemmPlan& plan, void* wor
       .serial_splits = Divisor(plan.serial_splits),
       .counter = static_cast<int*>(workspace),
       .across = column_tiles(params, kTile.columns),
-      .has_scale_bias = params.alpha != 1.0F || params.bias.data != nullptr ||
-                        params.a_scale.is_set() || params.b_scale.is_set(),
+      .has_scale_bias = scales && !one_scale,
+      .has_one_scale = scales && one_scale,
       .in_step = params.m / params.groups >= kLargeGroup,
       .out_by_tma = out_by_tma,
       .out_in_pairs = lies_in_runs(params, params.out, 2),
       .c_in_pairs = lies_in_runs(params, params.c, 2)};
   launch_kernel<large_m_gemm_kernel<T, kIndex, kPromoted, kGrouped>>(
-      arguments, {plan.blocks, block_threads(kTile.groups), sizeof(Shared)}, launch, "gemm");
+      arguments,
+      {plan.blocks << plan.paired(), block_threads(kTile.groups), sizeof(Shared),
+       1 << plan.paired()},
+      launch, "gemm");
 }
 
 /// Finds the plan's tile among those from kIndex down.
@@ -373,7 +406,8 @@ template <typename T, int kIndex, bool kPromoted, bool kGrouped = false>
 void launch_large_m_tile(const GemmParams& params, const GemmPlan& plan, void* workspace,
                          const cuda::Launch& launch) {
   if constexpr (kIndex > 0) {
-    if (plan.tile_m != kGemmTiles[kIndex].rows() || plan.tile_n != kGemmTiles[kIndex].columns) {
+    constexpr GemmTile kTile = kGemmTiles[kIndex];
+    if (plan.tile_m != kTile.rows() || plan.tile_n != kTile.columns) {
       return launch_large_m_tile<T, kIndex - 1, kPromoted, kGrouped>(params, plan, workspace,
                                                                      launch);
     }

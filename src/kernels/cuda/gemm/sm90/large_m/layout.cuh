@@ -35,7 +35,9 @@ struct LargeMArguments {
   Divisor serial_splits;
   int* counter;         ///< From which blocks take the tiles of groups.
   int across;           ///< In tiles.
-  bool has_scale_bias;  ///< Whether there is a bias or a scale for the epilogue.
+  bool has_scale_bias;  ///< Whether the epilogue has a bias, or scales that differ within the
+                        ///< result.
+  bool has_one_scale;   ///< If not, whether it has a scale at all.
   bool in_step;         ///< Whether a group's short tiles take as long as the others.
   bool out_by_tma;
   bool out_in_pairs, c_in_pairs;
@@ -44,7 +46,7 @@ struct LargeMArguments {
 template <typename T, GemmTile kTile>
 struct LargeMShared {
   static constexpr int kWarps = 4 * kTile.groups;
-  static constexpr int kStages = kTile.stages();
+  static constexpr int kStages = kTile.stages;
   static constexpr int kPanels = kTile.columns / kPanelRows;
 
   struct Stage {
@@ -53,7 +55,7 @@ struct LargeMShared {
   };
 
   Stage stages[kStages];
-  SharedTile<__half, 16, kPanelRows> out[kWarps][2];
+  SharedTile<__half, 16, kPanelRows> out[kWarps][kTile.buffers];
   /// The tile's scales and bias, with the columns in lane_order.
   alignas(16) float column_scales[kTile.columns];
   alignas(16) float biases[kTile.columns];
@@ -62,16 +64,16 @@ struct LargeMShared {
   Pipeline<kStages> pipeline;
   Pipeline<1> scale_bias_pipeline;
   // Only with groups.
-  Optional<kTile.groups == 2, TileQueue<QueuedTile>> queue;
+  TileQueue<QueuedTile> queue;
   Barrier tile_wanted;
 
   template <bool kGrouped>
-  FULMEN_DEVICE void init_barriers(bool has_scale_bias) {
+  FULMEN_DEVICE void init_barriers(const LargeMArguments& arguments) {
     if constexpr (kGrouped) {
-      queue.pipeline.init(1, 1 + arrivals_of(kWarps + (has_scale_bias ? 2 : 0)));
+      queue.pipeline.init(1, 1 + arrivals_of(kWarps + (arguments.has_scale_bias ? 2 : 0)));
       tile_wanted.init(1);
     }
-    pipeline.init(1, arrivals_of(kWarps));
+    pipeline.init(1, stage_releases(arguments.schedule.plan(), kWarps));
     scale_bias_pipeline.init(arrivals_of(2), arrivals_of(kWarps));
   }
 };

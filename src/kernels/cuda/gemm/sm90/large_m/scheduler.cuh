@@ -7,10 +7,10 @@ namespace fulmen::kernels::sm90 {
 
 /// One step of the static schedule. With groups along K it reads global memory.
 template <GemmTile kTile>
-FULMEN_DEVICE LargeMWork work_at(const LargeMArguments& arguments, int step) {
+FULMEN_DEVICE LargeMWork work_at(const LargeMArguments& arguments, int block, int step) {
   const GemmParams& params = arguments.params;
-  const TilePart part = arguments.schedule.at(block_index(), step);
-  const TileOrder::Place place = arguments.order.at(part.tile);
+  const TilePart part = arguments.schedule.at(block, step);
+  const TileOrder::Place place = own_tile(arguments.schedule.plan(), arguments.order.at(part.tile));
   LargeMWork work{{{place.batch, {place.row * kTile.rows(), params.m}, place.column}, kTile.groups},
                   part,
                   place.batch,
@@ -25,11 +25,14 @@ FULMEN_DEVICE LargeMWork work_at(const LargeMArguments& arguments, int step) {
 }
 
 /// Calls visit(work) for each tile of the block, in a whole warp or with kAlone in one thread.
-template <bool kGrouped, bool kAlone, typename T, GemmTile kTile, typename Visit>
+/// First it waits for the kernel before. If it knows the first tile sooner, it calls early(work)
+/// with that.
+template <bool kGrouped, bool kAlone, typename T, GemmTile kTile, typename Early, typename Visit>
 FULMEN_DEVICE void for_each_tile(const LargeMArguments& arguments, LargeMShared<T, kTile>& shared,
-                                 const Visit& visit) {
+                                 const Early& early, const Visit& visit) {
   const SplitKSchedule& schedule = arguments.schedule;
   if constexpr (kGrouped) {
+    cuda::pdl_wait();
     for (Cursor cursor(shared.queue.pipeline);; cursor.advance()) {
       QueuedTile tile = shared.queue.wait(cursor);
       if constexpr (kAlone) {
@@ -44,10 +47,16 @@ FULMEN_DEVICE void for_each_tile(const LargeMArguments& arguments, LargeMShared<
           LargeMWork{tile, {0, {0, schedule.plan().k_tiles}, SplitRole::kWhole, 0}, tile.group, 0});
     }
   } else {
+    const int block = block_index() >> schedule.plan().paired();
+    if (arguments.params.is_k_grouped()) cuda::pdl_wait();
 #pragma unroll 1
-    for (int step = block_index(); step < schedule.end(block_index()); step = schedule.next(step)) {
-      LargeMWork work = work_at<kTile>(arguments, step);
+    for (int step = block; step < schedule.end(block); step = schedule.next(step)) {
+      LargeMWork work = work_at<kTile>(arguments, block, step);
       if (!kAlone) work.part.k_tiles.end = cuda::uniform(work.part.k_tiles.end);
+      if (step == block) {
+        early(work);
+        cuda::pdl_wait();
+      }
       visit(work);
     }
   }

@@ -62,10 +62,11 @@ class SplitKSchedule {
   }
   /// The workspace holds every slot's sums, and then a flag of 8 bytes for each of their warps.
   static std::size_t sum_bytes(const GemmPlan& plan) {
-    return sizeof(float) * slots(plan) * plan.tile_m * plan.tile_n;
+    return sizeof(float) * slots(plan) * plan.tile_m * plan.tile_n << plan.paired();
   }
   static std::size_t workspace_bytes(const GemmPlan& plan) {
-    return sum_bytes(plan) + sizeof(std::uint64_t) * slots(plan) * (plan.tile_m / 16);
+    return sum_bytes(plan) +
+           (sizeof(std::uint64_t) * slots(plan) * (plan.tile_m / 16) << plan.paired());
   }
 
  private:

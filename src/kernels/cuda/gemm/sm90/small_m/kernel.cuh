@@ -6,8 +6,9 @@
 // block streams 128 rows of b, 64 for each consumer warpgroup, and dequantises such weights in
 // registers. With split-K the blocks of a cluster each take a part of K. They leave their
 // accumulators in shared memory, and each adds up a share of the rows, in the order of their ranks.
-// A block prefetches its first K tiles to L2 while the kernel before it still runs (PDL). Quantised
-// weights may come in groups, whose tiles are never split.
+// Blocks may pair up to multicast an operand. A block prefetches its first K tiles to L2 while the
+// kernel before it still runs (PDL). Quantised weights may come in groups, whose tiles are never
+// split.
 //
 // Shared memory. A ring of stages, each a K tile deep, which in the end holds the accumulators.
 // Where it takes less than half a multiprocessor's, the next kernel's blocks can wait beside it.
@@ -41,8 +42,10 @@ FULMEN_DEVICE void load_operands(const SmallMArguments& arguments, Shared& share
   }
   cuda::pdl_wait();
 
-  const int tokens = arguments.plan.tile_m;
-  const Reuse reuse = params.m <= tokens ? Reuse::kNone : Reuse::kNormal;
+  const GemmPlan& plan = arguments.plan;
+  const int tokens = plan.tile_m;
+  const int place = place_in_pair(plan);
+  const Reuse reuse = params.m <= tokens * plan.pair_m ? Reuse::kNone : Reuse::kNormal;
   Cursor ring(shared.pipeline);
 #pragma unroll 1
   for (int k_tile = work.k_tiles.begin; k_tile < work.k_tiles.end; ++k_tile, ring.advance()) {
@@ -52,19 +55,33 @@ FULMEN_DEVICE void load_operands(const SmallMArguments& arguments, Shared& share
     if (k_tile + 1 == work.k_tiles.end) cuda::pdl_trigger();
     ring.full().arrive_expecting(sizeof stage.weights +
                                  tokens * stage.tokens.kPanels * kKTileBytes);
+    if (!Shared::kDequantizes && plan.pair_m > 1) {
+      multicast_panel(stage.weights[place].address(), arguments.b, weights_at(place, k_tile),
+                      ring.full(), reuse);
+    } else {
 #pragma unroll
-    for (int panel = 0; panel < 2; ++panel) {
-      load_panel(stage.weights[panel].address(), arguments.b, weights_at(panel, k_tile),
-                 ring.full(), reuse);
+      for (int panel = 0; panel < 2; ++panel) {
+        load_panel(stage.weights[panel].address(), arguments.b, weights_at(panel, k_tile),
+                   ring.full(), reuse);
+      }
     }
+    const auto tokens_at = [&](int row, int k) {
+      return KTilePlace(arguments.a, work.tile.group, work.tile.rows.begin + row,
+                        k_tile * Shared::kK + k);
+    };
+    if (!Shared::kDequantizes && plan.pair_n > 1) {
+      const int row = place * tokens / 2;
+      multicast_panel(stage.tokens.address() + row * kKTileBytes, arguments.a, tokens_at(row, 0),
+                      ring.full(), Reuse::kNormal);
+    } else {
 #pragma unroll
-    for (int panel = 0; panel < stage.tokens.kPanels; ++panel) {
-      load_panel(stage.tokens.address() + panel * stage.tokens.kPanelBytes, arguments.a,
-                 {arguments.a, work.tile.group, work.tile.rows.begin,
-                  k_tile * Shared::kK + panel * stage.tokens.kPanelColumns},
-                 ring.full(), Reuse::kNormal);
+      for (int panel = 0; panel < stage.tokens.kPanels; ++panel) {
+        load_panel(stage.tokens.address() + panel * stage.tokens.kPanelBytes, arguments.a,
+                   tokens_at(0, panel * stage.tokens.kPanelColumns), ring.full(), Reuse::kNormal);
+      }
     }
   }
+  if (!Shared::kDequantizes && plan.paired()) ring.drain();
 }
 
 /// A lane's upper row of b.
@@ -91,7 +108,7 @@ class SmallMMainloop {
         work_.tile.rows.size() > 8 ? sum_fp4<2>() : sum_fp4<1>();
       }
     } else if constexpr (Shared::kDequantizes || std::is_same_v<T, __nv_fp8_e4m3>) {
-      sum_parts();
+      kTokens == kCapacity&& arguments_.params.has_k_scales() ? sum_scaled_parts() : sum_parts();
     } else if (sizeof(T) == 2 && arguments_.b.transposed) {
       sum_directly<sizeof(T) == 2>();
     } else {
@@ -135,7 +152,7 @@ class SmallMMainloop {
       wgmma_commit();
       wgmma_wait<0>(sums);
     }
-    ring_.release();
+    release_stage(ring_, !Shared::kDequantizes && arguments_.plan.paired());
   }
 
   /// Of every 16 elements of a row, a lane needs two that are neighbours and the two 8 further on.
@@ -198,25 +215,34 @@ class SmallMMainloop {
     sums_.scale_rows({cuda::Fp4<T>::kUnit, cuda::Fp4<T>::kUnit});
   }
 
-  /// Adds short sums up in fp32, at the same places as the large-M kernel.
+  /// Promotes to fp32 at the same places as the large-M kernel.
   FULMEN_DEVICE void sum_parts() {
+    sums_.clear();
+#pragma unroll 1
+    for (int left = work_.k_tiles.size(); left > 0; left -= kFp8Span) {
+      Sums part;
+      int place = 0;
+#pragma unroll 1
+      do {
+        multiply_k_tile<false>(part, place == 0 ? Sum::kReplace : Sum::kAdd);
+      } while (++place < min(left, int{kFp8Span}));
+      promote(sums_, 0, part);
+    }
+  }
+
+  FULMEN_DEVICE void sum_scaled_parts() {
     const GemmParams& params = arguments_.params;
-    const bool scaled = params.has_k_scales();
-    const int row = weight_row(arguments_.params, work_, warp_);
-    Sums part;
+    const int row = weight_row(params, work_, warp_);
     sums_.clear();
 #pragma unroll 1
     for (int k_tile = work_.k_tiles.begin; k_tile < work_.k_tiles.end; ++k_tile) {
-      const int place = scaled ? 0 : (k_tile - work_.k_tiles.begin) % kFp8Span;
-      multiply_k_tile<false>(part, place == 0 ? Sum::kReplace : Sum::kAdd);
-      if (scaled) {
-        const KTileScales left{params.b_scale, params.n, work_.tile.group, k_tile};
-        const KTileScales right{params.a_scale, params.m, work_.tile.group, k_tile};
-        promote_scaled<kTokens>(sums_, 0, part, 0, {left.at(row), left.at(row + 8)},
-                                [&](int j) { return right.at(work_.tile.rows.begin + j); });
-      } else if (place + 1 == kFp8Span || k_tile + 1 == work_.k_tiles.end) {
-        promote(sums_, 0, part);
-      }
+      Sums part;
+      multiply_k_tile<false>(part, Sum::kReplace);
+      const KTileScales left{params.b_scale, params.n, work_.tile.group, k_tile};
+      const KTileScales right{params.a_scale, params.m, work_.tile.group, k_tile};
+      promote_scaled<kTokens>(sums_, 0, part, 0, {left.at(row), left.at(row + 8)}, [&](int j) {
+        return Shared::kDequantizes ? 1.0F : right.at(work_.tile.rows.begin + j);
+      });
     }
   }
 
@@ -233,20 +259,25 @@ template <typename T, int kCapacity, Stored kStored, int kTokens = kCapacity>
 FULMEN_DEVICE void run_mainloop(const SmallMArguments& arguments,
                                 SmallMShared<T, kCapacity, kStored>& shared, const SmallMWork& work,
                                 int warp) {
-  constexpr int kFewer = kTokens - small_m_step(sizeof(T));
-  if constexpr (kStored == Stored::kSame && small_m_capacity(kFewer) == kCapacity && kFewer > 0) {
+  constexpr int kFewer = kTokens - 16;
+  constexpr bool kAnyHeight =
+      kStored == Stored::kSame && (sizeof(T) == 2 || std::is_same_v<T, __nv_fp8_e4m3>);
+  if constexpr (kAnyHeight && small_m_capacity(kFewer) == kCapacity && kFewer > 0) {
     if (arguments.plan.tile_m < kTokens)
       return run_mainloop<T, kCapacity, kStored, kFewer>(arguments, shared, work, warp);
   }
   SmallMMainloop<T, kCapacity, kStored, kTokens>(arguments, shared, work, warp).run();
 }
 
-/// Adds up the cluster's accumulators for the rows that this block finishes, in place. A lane has
-/// four columns, and a warp goes through its rows rank by rank, with several loads in flight.
-template <typename Shared>
-FULMEN_DEVICE void reduce_splits(int splits, Shared& shared, const SmallMWork& work, int warp) {
+/// Adds up the cluster's accumulators for the rows that this block finishes, and calls
+/// finish(token, sums) for each. A lane has four columns, and a warp goes through its rows rank by
+/// rank, with several loads in flight.
+template <typename Shared, typename Finish>
+FULMEN_DEVICE void reduce_splits(const GemmPlan& plan, Shared& shared, const SmallMWork& work,
+                                 int warp, const Finish& finish) {
   using Value = typename Shared::Value;
   constexpr int kBatch = 8;
+  const int splits = plan.splits;
   struct Place {
     int token, rank;
   };
@@ -255,7 +286,7 @@ FULMEN_DEVICE void reduce_splits(int splits, Shared& shared, const SmallMWork& w
                                    : Place{place.token + 8 * splits, 0};
   };
   const int tokens = work.tile.rows.size();
-  auto* const own = reinterpret_cast<uint4*>(shared.sums) + cuda::lane_index();
+  const auto* own = reinterpret_cast<const uint4*>(shared.sums) + cuda::lane_index();
   constexpr int kPitch = sizeof shared.sums[0] / sizeof(uint4);
   Value total[4] = {};
 #pragma unroll 1
@@ -264,7 +295,9 @@ FULMEN_DEVICE void reduce_splits(int splits, Shared& shared, const SmallMWork& w
     Place loading = adding;
 #pragma unroll
     for (uint4& part : parts) {
-      part = load_from_block(own + loading.token * kPitch, loading.rank, loading.token < tokens);
+      part = load_from_block(own + loading.token * kPitch,
+                             (loading.rank << plan.paired()) + place_in_pair(plan),
+                             loading.token < tokens);
       loading = next(loading);
     }
 #pragma unroll
@@ -274,7 +307,7 @@ FULMEN_DEVICE void reduce_splits(int splits, Shared& shared, const SmallMWork& w
 #pragma unroll
       for (int i = 0; i < 4; ++i) total[i] = (adding.rank == 0 ? Value{} : total[i]) + values[i];
       memcpy(&part, total, sizeof part);
-      if (adding.rank + 1 == splits && adding.token < tokens) own[adding.token * kPitch] = part;
+      if (adding.rank + 1 == splits && adding.token < tokens) finish(adding.token, part);
       adding = next(adding);
     }
   }
@@ -291,55 +324,65 @@ FULMEN_DEVICE void consume(const SmallMArguments& arguments,
     Fp4Operand<T>(params, work, weight_row(params, work, warp)).prefetch();
   cuda::pdl_wait();
 
-  // Nothing hides the epilogue, so it reads its scales and bias before the mainloop. Where two
-  // accumulators leave no registers for them, they are only brought to L1.
-  constexpr bool kCrowded = kStored == Stored::kBytes
-                                ? kCapacity > 64
-                                : std::is_same_v<T, __nv_fp8_e4m3> && kCapacity > 16;
-  if (sizeof(T) == 1 && thread < tile.rows.size()) {
-    asm volatile("" ::"f"(cuda::row_scale(params, tile.group, tile.rows.begin + thread)));
-  }
-  if constexpr (kCrowded) {
-    const int row = panel_row(params, tile.column, warp / 2 % 2, 2) + thread % kPanelRows;
-    const auto fetched = cuda::ScaleBias::of(params, tile.group, min(row, params.n - 1));
-    asm volatile("" ::"f"(fetched.scale), "f"(fetched.bias));
-    run_mainloop(arguments, shared, work, warp);
-  }
+  // Nothing hides the epilogue, so it reads its scales and bias before the mainloop.
   const int log2_row_threads = params.is_gated() ? 4 : 5;
   const int row_threads = 1 << log2_row_threads;
   const int member = thread & (row_threads - 1);
   const cuda::RowEpilogue epilogue(params, arguments.epilogue, tile.group,
                                    4 * (tile.column * row_threads + member));
-  if constexpr (!kCrowded) run_mainloop(arguments, shared, work, warp);
+  // A warp has at most 32 rows.
+  const int own_row =
+      tile.rows.begin + (cuda::lane_index() * 8 + warp) * arguments.splits + work.split;
+  const float row_scale = cuda::row_scale(params, tile.group, min(own_row, params.m - 1));
+  run_mainloop(arguments, shared, work, warp);
 
+  const bool plain = arguments.epilogue.plain;
+  const auto sums_at = [&](int token, int four) -> uint4& {
+    return reinterpret_cast<uint4*>(shared.sums[token])[four];
+  };
+  int finished = 0;
+  const auto finish_plain = [&](int token, uint4 sums) {
+    epilogue.run_plain(tile.rows.begin + token,
+                       __shfl_sync(cuda::kWholeWarp, row_scale, finished++), sums);
+  };
   if (arguments.splits > 1) {
     sync_cluster();
-    reduce_splits(arguments.splits, shared, work, warp);
+    reduce_splits(arguments.plan, shared, work, warp, [&](int token, uint4 sums) {
+      if (plain) return finish_plain(token, sums);
+      sums_at(token, cuda::lane_index()) = sums;
+    });
   }
-  named_sync(1, 2 * kWarpgroup);
+  // Without a gate, a warp goes on with the rows that it has reduced.
+  if (arguments.splits == 1 || params.is_gated()) named_sync(1, 2 * kWarpgroup);
 
   constexpr int kRows = kCapacity > 16 ? 4 : 1;
-  const int step = (2 * kWarpgroup >> log2_row_threads) * arguments.splits;
-  const int tokens = epilogue.has_columns() ? tile.rows.size() : 0;
+  const int tokens = tile.rows.size();
+  if (plain && arguments.splits == 1) {
+#pragma unroll kRows
+    for (int token = warp; token < tokens; token += 8) finish_plain(token, sums_at(token, member));
+  } else if (!plain && epilogue.has_columns()) {
+    const int step = (2 * kWarpgroup >> log2_row_threads) * arguments.splits;
 #pragma unroll 1
-  for (int token = (thread >> log2_row_threads) * arguments.splits + work.split; token < tokens;
-       token += kRows * step) {
-    epilogue.run<kRows>(tile.rows.begin + token, step, tile.rows.end, [&](int i, int half) {
-      const int own = token + i * step < tokens ? token + i * step : token;
-      return reinterpret_cast<const uint4*>(shared.sums[own])[half * row_threads + member];
-    });
+    for (int token = (thread >> log2_row_threads) * arguments.splits + work.split; token < tokens;
+         token += kRows * step) {
+      epilogue.run<kRows>(tile.rows.begin + token, step, tile.rows.end, [&](int i, int half) {
+        return sums_at(token + i * step < tokens ? token + i * step : token,
+                       half * row_threads + member);
+      });
+    }
   }
   if (arguments.splits > 1) meet_cluster();
 }
 
 template <typename T, int kCapacity, Stored kStored>
-__global__ void __launch_bounds__(kSmallMThreads, SmallMShared<T, kCapacity, kStored>::kNeighbours)
+__global__ void __launch_bounds__(SmallMShared<T, kCapacity, kStored>::kThreads,
+                                  SmallMShared<T, kCapacity, kStored>::kNeighbours)
     small_m_gemm_kernel(const __grid_constant__ SmallMArguments arguments) {
   using Shared = SmallMShared<T, kCapacity, kStored>;
   auto& shared = dynamic_shared<Shared>();
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
-  if (warp == 0 && elect_one()) shared.pipeline.init(1, arrivals_of(8));
-  publish_barriers(false);
+  if (warp == 0 && elect_one()) shared.pipeline.init(1, stage_releases(arguments.plan, 8));
+  publish_barriers(arguments.plan.paired());
 
   const SmallMWork work = SmallMWork::of<Shared>(arguments);
   if (const GemmParams& params = arguments.params; Shared::kDequantizes && params.is_grouped()) {
@@ -348,11 +391,16 @@ __global__ void __launch_bounds__(kSmallMThreads, SmallMShared<T, kCapacity, kSt
     }
     if (work.tile.group == params.groups || work.tile.rows.empty()) return;
   }
-  if (warp < 8) return consume(arguments, shared, work, warp);
-  if (elect_one()) load_operands(arguments, shared, work);
-  if (arguments.splits > 1) {
-    meet_cluster();
-    meet_cluster();
+  if (warp < 8) {
+    if constexpr (Shared::kTradesRegisters) take_registers<consumer_registers(2)>();
+    consume(arguments, shared, work, warp);
+  } else {
+    if constexpr (Shared::kTradesRegisters) give_registers<producer_registers(2)>();
+    if (warp == 8 && elect_one()) load_operands(arguments, shared, work);
+    if (arguments.splits > 1) {
+      meet_cluster();
+      meet_cluster();
+    }
   }
 }
 
@@ -366,29 +414,35 @@ void launch_small_m_as(const GemmParams& params, const GemmPlan& plan, const cud
   }
   using Shared = SmallMShared<T, kCapacity, kStored>;
   static_assert(Shared::kNeighbours * (sizeof(Shared) + 1024) <= kSharedMemoryLimit + 1024);
-  const SmallMArguments arguments{.a = {params, params.a, params.m, plan.tile_m},
-                                  .b = {as_stored(params), params.b, params.n, kPanelRows},
-                                  .params = params,
-                                  .order = {params, plan.tile_m, kSmallMWeights},
-                                  .plan = plan,
-                                  .splits = Divisor(plan.splits),
-                                  .across = column_tiles(params, kSmallMWeights),
-                                  .epilogue = cuda::RowEpilogueOptions(params)};
+  const SmallMArguments arguments{
+      .a = {params, params.a, params.m, plan.tile_m / plan.pair_n},
+      .b = {as_stored(params), params.b, params.n, kPanelRows},
+      .params = params,
+      .order = {params, plan.tile_m * plan.pair_m, kSmallMWeights * plan.pair_n},
+      .plan = plan,
+      .splits = Divisor(plan.splits),
+      .across = column_tiles(params, kSmallMWeights),
+      .epilogue = cuda::RowEpilogueOptions(params)};
   const int bytes = max<int>(sizeof(Shared), plan.exclusive ? kSharedMemoryLimit / 2 + 4096 : 0);
   launch_kernel<small_m_gemm_kernel<T, kCapacity, kStored>>(
-      arguments, {plan.blocks, kSmallMThreads, bytes, plan.splits}, launch, "gemm");
+      arguments,
+      {plan.blocks << plan.paired(), Shared::kThreads, bytes, plan.splits << plan.paired()}, launch,
+      "gemm");
 }
 
 template <typename T>
 void launch_small_m(const GemmParams& params, const GemmPlan& plan, const cuda::Launch& launch) {
   if constexpr (sizeof(T) == 2) {
-    constexpr int kLimit = small_m_limit(1);
+    constexpr int kLimit = small_m_limit(DType::kFloat16, DType::kInt8);
     if (params.format.element == WeightElement::kE2m1)
       return launch_small_m_as<T, Stored::kFp4, kLimit>(params, plan, launch);
     if (params.b.dtype != params.a.dtype)
       return launch_small_m_as<T, Stored::kBytes, kLimit>(params, plan, launch);
   }
-  launch_small_m_as<T, Stored::kSame, small_m_limit(sizeof(T))>(params, plan, launch);
+  constexpr DType kType = sizeof(T) == 2                     ? DType::kFloat16
+                          : std::is_same_v<T, __nv_fp8_e4m3> ? DType::kFloat8E4M3
+                                                             : DType::kInt8;
+  launch_small_m_as<T, Stored::kSame, small_m_limit(kType, kType)>(params, plan, launch);
 }
 
 }  // namespace fulmen::kernels::sm90

@@ -7,9 +7,6 @@
 
 namespace fulmen::kernels::sm90 {
 
-/// Two consumer warpgroups, and then a warp that loads.
-inline constexpr int kSmallMThreads = 2 * kWarpgroup + 32;
-
 struct SmallMArguments {
   OperandMap a, b;
   GemmParams params;
@@ -32,14 +29,15 @@ struct SmallMWork {
   /// For a whole warp.
   template <typename Shared>
   static FULMEN_DEVICE SmallMWork of(const SmallMArguments& arguments) {
-    const int block = static_cast<int>(blockIdx.x);
+    const int block = static_cast<int>(blockIdx.x) >> arguments.plan.paired();
     if (Shared::kDequantizes && arguments.params.is_grouped()) {
       cuda::pdl_wait();
       return {cuda::GroupTiles<Shared::kTokens>(arguments.params, arguments.across).at(block),
               0,
               {0, arguments.plan.k_tiles}};
     }
-    const TileOrder::Place place = arguments.order.at(block / arguments.splits);
+    const TileOrder::Place place =
+        own_tile(arguments.plan, arguments.order.at(block / arguments.splits));
     const int split = block % arguments.splits;
     const int row = place.row * arguments.plan.tile_m;
     return {{place.batch,
@@ -65,9 +63,12 @@ struct SmallMShared {
     SharedTile<T, kTokens, kDequantizes ? kK : kKTileBytes / 2> tokens;
   };
 
-  /// Blocks on a multiprocessor.
-  static constexpr int kNeighbours = sizeof(Stage) <= 24 * 1024 ? 2 : 1;
-  static constexpr int kStages = 224 * 1024 / kNeighbours / sizeof(Stage);
+  static constexpr int kNeighbours = small_m_neighbours(sizeof(Stage));
+  /// Two consumer warpgroups, and then the producer. Only a whole warpgroup can give up registers.
+  static constexpr bool kTradesRegisters =
+      kCapacity >= 128 && (kStored == Stored::kBytes || std::is_same_v<T, __nv_fp8_e4m3>);
+  static constexpr int kThreads = 2 * kWarpgroup + (kTradesRegisters ? kWarpgroup : 32);
+  static constexpr int kStages = small_m_stages(sizeof(Stage));
 
   union {
     Stage stages[kStages];
