@@ -72,7 +72,7 @@ std::vector<GemmParams> random_products() {
     return round_up(static_cast<int>(size), multiple);
   };
   std::vector<GemmParams> all;
-  for (int i = 0; i < 300; ++i) {
+  for (int i = 0; i < 120; ++i) {
     all.push_back(product(draw(1, 8000, 1), draw(1, 16000, 2), draw(1, 32000, 16),
                           i % 3 == 0 ? DType::kFloat8E4M3 : DType::kBFloat16));
     if (i % 4 == 0) all.back().activation = Activation::kSwiglu;

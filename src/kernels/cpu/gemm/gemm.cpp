@@ -73,7 +73,7 @@ GemmParams gemm_of_k_group(GemmParams params, int group) {
 
 void run_dense(const GemmParams& params, int threads) {
   const Isa& isa = current_isa();
-  const PlannedGemm planned{params, plan_gemm(params, threads)};
+  const PlannedGemm planned{params, plan_gemm(params, isa, threads)};
   const GemmPlan& plan = planned.plan;
   const std::int64_t tasks = planned.tasks();
 
@@ -99,7 +99,7 @@ void run_groups(const GemmParams& params, int threads) {
   std::vector<std::int64_t> first_tasks{0};
   int wanted_threads = 0;
   const auto add = [&](const GemmParams& own) {
-    gemms.push_back({own, plan_gemm(own, threads)});
+    gemms.push_back({own, plan_gemm(own, isa, threads)});
     first_tasks.push_back(first_tasks.back() + gemms.back().tasks());
     wanted_threads += gemms.back().plan.threads;
   };

@@ -17,13 +17,16 @@ constexpr int kCachedElements = 1 << 16;
 /// The rows that the kernels keep in registers divide this.
 constexpr int kRowMultiple = 6;
 
-GemmWay way_for(const GemmParams& params) {
+GemmWay way_for(const GemmParams& params, const Isa& isa) {
+  const bool in_pairs = isa.multiply_bf16_pairs != nullptr && params.a.dtype == DType::kBFloat16 &&
+                        params.b.dtype == DType::kBFloat16 && !params.batch_invariant;
+  const GemmWay packed = in_pairs ? GemmWay::kPackedPairs : GemmWay::kPacked;
   if (params.b.column_stride == 1) {
     const bool streams = params.m <= kMostRowsForDots || params.batch_invariant;
-    return streams ? GemmWay::kStreamedDots : GemmWay::kPacked;
+    return streams ? GemmWay::kStreamedDots : packed;
   }
   const bool streams = params.b.row_stride == 1 && params.m <= kMostRowsForSums;
-  return streams ? GemmWay::kStreamedSums : GemmWay::kPacked;
+  return streams ? GemmWay::kStreamedSums : packed;
 }
 
 /// The largest task that suits the caches.
@@ -34,6 +37,8 @@ GemmPlan largest_task(GemmWay way, int m) {
   }
   if (way == GemmWay::kStreamedSums)
     return {way, kMostRowsForSums, max(4096, 16384 / m), kPackedDepth};
+  // Faster arithmetic needs more rows to pay for packing a panel of b.
+  if (way == GemmWay::kPackedPairs) return {way, 512, 384, 2 * kPackedDepth};
   return {way, 384, 768, kPackedDepth};
 }
 
@@ -48,8 +53,8 @@ bool should_split_k(const GemmParams& params, const GemmPlan& plan) {
 
 }  // namespace
 
-GemmPlan plan_gemm(const GemmParams& params, int threads) {
-  GemmPlan plan = largest_task(way_for(params), params.m);
+GemmPlan plan_gemm(const GemmParams& params, const Isa& isa, int threads) {
+  GemmPlan plan = largest_task(way_for(params, isa), params.m);
   if (params.a.dtype == DType::kInt8) plan.depth = min(plan.depth, kExactDepth);
   if (params.has_k_scales()) {
     plan.depth = kScaleBlock;
@@ -68,11 +73,12 @@ GemmPlan plan_gemm(const GemmParams& params, int threads) {
   int row_parts = ceil_div(params.m, plan.rows);
   int column_parts = ceil_div(columns, plan.columns);
   while (true) {
-    plan.rows = round_up(ceil_div(params.m, row_parts), kRowMultiple);
+    plan.rows = round_up(ceil_div(params.m, row_parts),
+                         plan.way == GemmWay::kPackedPairs ? 2 * kMaxLanes : kRowMultiple);
     plan.columns = round_up(ceil_div(columns, column_parts), kMaxLanes);
     const double tasks = static_cast<double>(params.batch) * row_parts * column_parts * k_parts;
     if (tasks >= enough || static_cast<int>(tasks) % plan.threads == 0) break;
-    if (plan.rows > plan.columns) {
+    if (plan.rows > plan.columns * (plan.way == GemmWay::kPackedPairs ? 2 : 1)) {
       ++row_parts;
     } else {
       ++column_parts;

@@ -3,14 +3,17 @@
 
 #include <cstdint>
 
+#include "kernels/cpu/simd/isa.h"
 #include "kernels/params/gemm.h"
 
 namespace fulmen::kernels::cpu {
 
 /// With `batch_invariant`, kStreamedSums adds each sum's elements in the order of kPacked.
-/// kStreamedDots has an order of its own, so it then takes any number of rows.
+/// kStreamedDots has an order of its own, so it then takes any number of rows. kPackedPairs has
+/// one too, and is then never taken.
 enum class GemmWay : std::uint8_t {
   kPacked,        ///< Blocks of b are converted to fp32 panels first.
+  kPackedPairs,   ///< Both operands are packed as pairs of bf16, for the CPU's dot instruction.
   kStreamedDots,  ///< b is read in place along K.
   kStreamedSums,  ///< b is read in place along N.
 };
@@ -30,6 +33,6 @@ struct GemmPlan {
   bool splits_k = false;
 };
 
-GemmPlan plan_gemm(const GemmParams& params, int threads);
+GemmPlan plan_gemm(const GemmParams& params, const Isa& isa, int threads);
 
 }  // namespace fulmen::kernels::cpu

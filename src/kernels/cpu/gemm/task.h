@@ -11,6 +11,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "kernels/cpu/gemm/bf16_pairs.h"
 #include "kernels/cpu/gemm/plan.h"
 #include "kernels/cpu/matrix.h"
 #include "kernels/cpu/scratch.h"
@@ -64,17 +65,20 @@ class GemmTask {
         halves_(halves_of(params)),
         exact_(params.out.dtype == DType::kInt32),
         scales_blocks_(params.has_k_scales()) {
-    const int depth = min(plan.depth, params.k);
-    a_ = scratch_.tile(round_up(rows.size(), 4), depth);
+    const int depth = words_of(min(plan.depth, params.k));
+    const int room = round_up(rows.size(), in_pairs() ? kMaxLanes : 4);
+    a_ = scratch_.tile(room, depth);
     strip_ = scratch_.tile(isa.lanes, max(rows.size(), min(depth, kPackedDepth)));
     for (int half = 0; half < halves_; ++half) {
-      sums_[half] = scratch_.tile(rows.size(), columns.size());
+      sums_[half] = scratch_.tile(room, columns.size());
       fill_with_zeros(sums_[half], rows.size());
     }
     vectors_ = scratch_.tile(kVectorCount, columns.size());
     fill_with_zeros(vectors_, kVectorCount);
-    if (plan.way == GemmWay::kPacked) panel_ = scratch_.tile(round_up(depth, 4), kPanelColumns);
-    if (params.is_packed()) unpacked_ = scratch_.tile(isa.lanes + kUnpackedRows, kDotTerms);
+    if (plan.way == GemmWay::kPacked || in_pairs())
+      panel_ = scratch_.tile(round_up(depth, 4), kPanelColumns);
+    if (params.is_packed() || in_pairs())
+      unpacked_ = scratch_.tile(isa.lanes + kUnpackedRows, kDotTerms);
     if (keeps_blocks_apart()) block_ = scratch_.tile(rows.size(), columns.size());
     if (exact_) {
       const std::int64_t count = std::int64_t{rows.size()} * columns.size();
@@ -83,7 +87,7 @@ class GemmTask {
     }
   }
 
-  /// Writes the GEMM of one block of K, for a later task to add.
+  /// Writes the product of one block of K, for a later task to add.
   void multiply_block(int block, const BlockProducts& products) {
     load_a(k_range_of(block));
     for (int half = 0; half < halves_; ++half) {
@@ -120,6 +124,10 @@ class GemmTask {
   /// Of a 4-bit weight, kStreamedDots converts so many at a time, which stay in the L1 cache.
   static constexpr int kUnpackedRows = 4;
 
+  [[nodiscard]] bool in_pairs() const { return plan_.way == GemmWay::kPackedPairs; }
+  /// What so much of K takes in `a_` and `panel_`.
+  [[nodiscard]] int words_of(int k) const { return in_pairs() ? pair_words(k) : k; }
+
   /// kStreamedSums goes on from what its tile holds, and must start from 0 as kPacked does.
   [[nodiscard]] bool keeps_blocks_apart() const {
     return exact_ || scales_blocks_ || plan_.way == GemmWay::kStreamedSums;
@@ -151,9 +159,10 @@ class GemmTask {
   }
 
   void load_a(Range ks) {
-    if (params_.sources.data == nullptr) return load(params_.a, rows_, ks, a_);
+    if (params_.sources.data == nullptr && !in_pairs()) return load(params_.a, rows_, ks, a_);
     for (int i = 0; i < rows_.size(); ++i) {
-      isa_.load(elements_at(params_.a, 0, params_.sources[rows_.begin + i], ks), a_.row(i));
+      const Elements row = elements_at(params_.a, batch_, params_.source_of(rows_.begin + i), ks);
+      in_pairs() ? pack_pairs(row, a_.row(i)) : isa_.load(row, a_.row(i));
     }
   }
 
@@ -166,12 +175,21 @@ class GemmTask {
   }
 
   void load_panel(Range b_rows, Range ks) {
-    if (!params_.is_packed()) return load(transposed(params_.b), ks, b_rows, panel_);
+    if (!params_.is_packed() && !in_pairs()) return load(transposed(params_.b), ks, b_rows, panel_);
+    if (in_pairs() && lies_in_columns(params_.b)) {
+      return interleave_pairs(rows_at(transposed(params_.b), batch_, ks, b_rows), panel_);
+    }
     for (int first = b_rows.begin; first < b_rows.end; first += isa_.lanes) {
       const Range strip{first, min(first + isa_.lanes, b_rows.end)};
-      isa_.load_fp4(fp4_rows(strip, ks), unpacked_);
+      if (in_pairs()) {
+        for (int i = 0; i < strip.size(); ++i) {
+          pack_pairs(elements_at(params_.b, batch_, first + i, ks), unpacked_.row(i));
+        }
+      } else {
+        isa_.load_fp4(fp4_rows(strip, ks), unpacked_);
+      }
       fill_with_zeros(unpacked_.from(strip.size()), isa_.lanes - strip.size());
-      isa_.transpose(unpacked_, ks.size(), panel_.from(0, first - b_rows.begin));
+      isa_.transpose(unpacked_, words_of(ks.size()), panel_.from(0, first - b_rows.begin));
     }
   }
 
@@ -225,13 +243,14 @@ class GemmTask {
       for (int first = b_rows.begin; first < b_rows.end; first += kPanelColumns) {
         const Range panel{first, min(first + kPanelColumns, b_rows.end)};
         load_panel(panel, ks);
-        isa_.multiply({.a = a_,
-                       .b = panel_,
-                       .c = to.from(0, first - b_rows.begin),
-                       .rows = rows,
-                       .columns = panel.size(),
-                       .depth = ks.size(),
-                       .accumulate = true});
+        const auto multiply = in_pairs() ? isa_.multiply_bf16_pairs : isa_.multiply;
+        multiply({.a = a_,
+                  .b = panel_,
+                  .c = to.from(0, first - b_rows.begin),
+                  .rows = rows,
+                  .columns = panel.size(),
+                  .depth = words_of(ks.size()),
+                  .accumulate = true});
       }
     }
   }
@@ -316,8 +335,8 @@ class GemmTask {
   Tile vectors_;                     ///< [kVectorCount, columns]
   Tile panel_;                       ///< [depth, kPanelColumns]
   Tile strip_;                       ///< Columns on their way to be transposed.
-  Tile unpacked_;                    ///< Rows of a 4-bit weight.
-  Tile block_;                       ///< [rows, columns]: the GEMM of one block of K.
+  Tile unpacked_;                    ///< Rows of a 4-bit weight, or of pairs.
+  Tile block_;                       ///< [rows, columns]: the product of one block of K.
   std::uint32_t* totals_ = nullptr;  ///< [rows, columns]
 };
 

@@ -13,6 +13,7 @@
 
 #include "fulmen/error.h"
 #include "kernels/cpu/cpu.h"
+#include "kernels/cpu/simd/amx.h"
 #include "kernels/cpu/simd/targets.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -42,7 +43,7 @@ constexpr Isa kIsa{
     .add = add_to_elements,
     .transpose = transpose,
     .dot = dot,
-    .multiply = multiply,
+    .multiply = multiply<false>,
     .dot_scattered = dot_scattered,
     .add_scattered = add_scattered,
     .dot_streamed = stream<true>,
@@ -62,6 +63,17 @@ constexpr Isa kIsa{
 namespace fulmen::kernels::cpu {
 namespace {
 
+#if HWY_TARGETS & HWY_AVX3
+constexpr Isa with_bf16_pairs(const char* name, void (*multiply)(const Product&)) {
+  Isa isa = N_AVX3::kIsa;
+  isa.name = name;
+  isa.multiply_bf16_pairs = multiply;
+  return isa;
+}
+constexpr Isa kAvx512Bf16 = with_bf16_pairs("AVX512_BF16", N_AVX3::multiply<true>);
+constexpr Isa kAmx = with_bf16_pairs("AMX", multiply_with_amx);
+#endif
+
 std::vector<const Isa*> detect_isas() {
   std::vector<const Isa*> isas;
 #if HWY_TARGETS & HWY_AVX2
@@ -73,6 +85,11 @@ std::vector<const Isa*> detect_isas() {
   if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw")) {
     isas.push_back(&N_AVX3::kIsa);
+    // AMD's dot instruction does twice the work of an FMA in the same time, and Intel's no more.
+    if (__builtin_cpu_supports("avx512bf16")) {
+      isas.insert(__builtin_cpu_is("amd") ? isas.begin() : isas.end(), &kAvx512Bf16);
+    }
+    if (enable_amx()) isas.insert(isas.begin(), &kAmx);
   }
 #endif
   if (avx2 && HWY_STATIC_TARGET != HWY_AVX2) isas.push_back(&N_AVX2::kIsa);

@@ -182,6 +182,10 @@ struct Isa {
 
   float (*dot)(const float* a, const float* b, int size);
   void (*multiply)(const Product& product);
+  /// c += a b, where each word of a and b is two bf16 that are neighbours along the depth. The
+  /// depth is a multiple of kMaxLanes, and a and c have room for such a number of rows. Null on a
+  /// CPU with no instruction for it.
+  void (*multiply_bf16_pairs)(const Product& product) = nullptr;
   /// c = a bᵀ, with `count` rounded up to 4.
   void (*dot_scattered)(const ScatteredProduct& product);
   /// c += a b. Each sum goes on from c, so calls on a c of 0 give the bits of one `multiply`.

@@ -1,4 +1,4 @@
-// fp32 products of tiles.
+// Products of tiles, in fp32 or in pairs of bf16.
 //
 // The micro-kernel keeps a block of c in registers. Each step of the depth loads one row of a panel
 // of b as vectors, and multiplies it by single elements of a, broadcast. A panel stays in the L1
@@ -22,8 +22,21 @@ namespace fulmen::kernels::cpu::HWY_NAMESPACE {
 inline constexpr int kBlockRows = 6;
 inline constexpr int kBlockVectors = kRegisters / 8;
 
+/// sum + a b. With kPairs, each lane of a and b is two bf16, and both products are added.
+template <bool kPairs>
+HWY_INLINE Floats multiply_add_lanes(Floats a, Floats b, Floats sum) {
+#if HWY_TARGET == HWY_AVX3
+  if constexpr (kPairs) {
+    // As assembly, it needs no target of its own.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    return sum;
+  }
+#endif
+  return hn::MulAdd(a, b, sum);
+}
+
 /// The block of c that starts at (row, column).
-template <int kRows, int kVectors>
+template <bool kPairs, int kRows, int kVectors>
 HWY_INLINE void multiply_block(const Product& product, int row, int column) {
   const std::int64_t a_row_step = product.transpose_a ? 1 : product.a.stride;
   const std::int64_t a_depth_step = product.transpose_a ? product.a.stride : 1;
@@ -52,7 +65,8 @@ HWY_INLINE void multiply_block(const Product& product, int row, int column) {
     for (int i = 0; i < kRows; ++i) {
       const Floats a_element = splat(a[i * a_row_step]);
 #pragma GCC unroll 8
-      for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(a_element, b_row[j], sums[i][j]);
+      for (int j = 0; j < kVectors; ++j)
+        sums[i][j] = multiply_add_lanes<kPairs>(a_element, b_row[j], sums[i][j]);
     }
     a += a_depth_step;
     b += product.b.stride;
@@ -69,31 +83,32 @@ HWY_INLINE void multiply_block(const Product& product, int row, int column) {
 }
 
 /// One panel of columns, from `row` down: blocks of kRows, then a shorter one.
-template <int kRows, int kVectors>
+template <bool kPairs, int kRows, int kVectors>
 HWY_NOINLINE void multiply_panel(const Product& product, int row, int column) {
   for (; row + kRows <= product.rows; row += kRows) {
-    multiply_block<kRows, kVectors>(product, row, column);
+    multiply_block<kPairs, kRows, kVectors>(product, row, column);
   }
   if constexpr (kRows > 1) {
-    if (row < product.rows) multiply_panel<kRows - 1, kVectors>(product, row, column);
+    if (row < product.rows) multiply_panel<kPairs, kRows - 1, kVectors>(product, row, column);
   }
 }
 
 /// The columns from `column` on: panels of kVectors, then a narrower one.
-template <int kRows, int kVectors>
+template <bool kPairs, int kRows, int kVectors>
 HWY_INLINE void multiply_panels(const Product& product, int column) {
   for (; column + (kVectors - 1) * kLanes < product.columns; column += kVectors * kLanes) {
-    multiply_panel<kRows, kVectors>(product, 0, column);
+    multiply_panel<kPairs, kRows, kVectors>(product, 0, column);
   }
-  if constexpr (kVectors > 1) multiply_panels<kRows, kVectors - 1>(product, column);
+  if constexpr (kVectors > 1) multiply_panels<kPairs, kRows, kVectors - 1>(product, column);
 }
 
-inline void multiply(const Product& product) {
+template <bool kPairs>
+void multiply(const Product& product) {
   if (product.rows <= 2) {
     // So few rows need wide panels to have enough sums in flight.
-    multiply_panels<2, 4>(product, 0);
+    multiply_panels<kPairs, 2, 4>(product, 0);
   } else {
-    multiply_panels<kBlockRows, kBlockVectors>(product, 0);
+    multiply_panels<kPairs, kBlockRows, kBlockVectors>(product, 0);
   }
 }
 

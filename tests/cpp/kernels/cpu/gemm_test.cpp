@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <bit>
 #include <numbers>
 #include <utility>
 
@@ -198,17 +199,17 @@ TEST_P(CpuGemm, BitsIgnoreTheThreadsAndWhenInvariantTheOtherRows) {
   }
 }
 
-TEST_P(CpuGemm, SplittingTheDepthKeepsTheBits) {
+TEST_P(CpuGemm, SplittingKKeepsTheBits) {
   Grid a(3, 1500), b(410, 1500, DType::kBFloat16, true), alone(3, 205), shared(3, 205);
   a.array.randomize(random_);
   b.array.randomize(random_);
   GemmParams params = product(a, b, alone);
   params.activation = Activation::kSwiglu;
-  ASSERT_FALSE(plan_gemm(params, 1).splits_k);
+  ASSERT_FALSE(plan_gemm(params, isa(), 1).splits_k);
   gemm(params, 1);
   params.out = shared.view();
   for (const int threads : {2, 3}) {
-    ASSERT_TRUE(plan_gemm(params, threads).splits_k);
+    ASSERT_TRUE(plan_gemm(params, isa(), threads).splits_k);
     shared.array.fill(kNaN);
     gemm(params, threads);
     EXPECT_EQ(shared.array.values(), alone.array.values());
@@ -234,7 +235,7 @@ TEST(CpuGemmPlan, FewRowsReadTheWeightInPlaceOnEveryThread) {
   params.n = params.k = 4096;
   params.b = {.row_stride = 4096, .column_stride = 1};
   for (const GemmWay way : {GemmWay::kStreamedDots, GemmWay::kStreamedSums}) {
-    const GemmPlan plan = plan_gemm(params, 8);
+    const GemmPlan plan = plan_gemm(params, current_isa(), 8);
     EXPECT_EQ(plan.way, way);
     EXPECT_EQ(plan.threads, 8);
     const int k_parts = plan.splits_k ? params.k / plan.depth : 1;
@@ -242,9 +243,46 @@ TEST(CpuGemmPlan, FewRowsReadTheWeightInPlaceOnEveryThread) {
     std::swap(params.b.row_stride, params.b.column_stride);
   }
   params.m = 512;
-  EXPECT_EQ(plan_gemm(params, 8).way, GemmWay::kPacked);
+  EXPECT_EQ(plan_gemm(params, current_isa(), 8).way, GemmWay::kPacked);
   params.m = params.n = params.k = 32;
-  EXPECT_EQ(plan_gemm(params, 8).threads, 1);
+  EXPECT_EQ(plan_gemm(params, current_isa(), 8).threads, 1);
+}
+
+/// What the dot instruction does, so that the packing is tested on every CPU.
+void multiply_pairs_plainly(const Product& product) {
+  const auto half = [](float word, int high) {
+    const auto bits = std::bit_cast<std::uint32_t>(word);
+    return std::bit_cast<float>(high == 1 ? bits & 0xFFFF0000U : bits << 16);
+  };
+  for (int i = 0; i < product.rows; ++i) {
+    for (int j = 0; j < product.columns; ++j) {
+      for (int k = 0; k < 2 * product.depth; ++k) {
+        product.c.row(i)[j] +=
+            half(product.a.row(i)[k / 2], k % 2) * half(product.b.row(k / 2)[j], k % 2);
+      }
+    }
+  }
+}
+
+TEST_P(CpuGemm, PairsOfBf16InEveryLayout) {
+  Isa paired = isa();
+  if (paired.multiply_bf16_pairs == nullptr) paired.multiply_bf16_pairs = multiply_pairs_plainly;
+  const Isa& before = current_isa();
+  use_isa(paired);
+  for (const int layout : {0, 1, 2, 3}) {
+    for (const int k : {1, 64, 1031}) {
+      Grid a(43, k, DType::kBFloat16, layout / 2 == 1), b(83, k, DType::kBFloat16, layout % 2 == 1);
+      Grid out(43, 83, DType::kBFloat16);
+      for (Grid* grid : {&a, &b}) grid->array.randomize(random_);
+      GemmParams params = product(a, b, out);
+      EXPECT_EQ(plan_gemm(params, paired, 1).way, GemmWay::kPackedPairs);
+      gemm(params, 1);
+      EXPECT_TRUE(is_close(out.array, sums_of(a, b))) << layout << ", " << k;
+      params.batch_invariant = true;
+      EXPECT_NE(plan_gemm(params, paired, 1).way, GemmWay::kPackedPairs);
+    }
+  }
+  use_isa(before);
 }
 
 }  // namespace
