@@ -10,7 +10,7 @@ import fulmen
 INPUTS = ("q", "k", "v", "g", "beta")
 
 
-def inputs(target, tokens, key_heads=2, heads=4, dim=32, value_dim=48, dtype=torch.bfloat16):
+def inputs(target, tokens, key_heads=2, heads=4, dim=32, value_dim=96, dtype=torch.bfloat16):
     """`tokens` is (B, S) or (T,). Heads forget over anything from one token to a thousand."""
     q, k = target.randn(2, *tokens, key_heads, dim, dtype=dtype)
     g, beta = target.randn(2, *tokens, heads, dtype=torch.float32)

@@ -29,7 +29,7 @@ def test_lengths(target, dtype, length):
     ("key_heads", "heads", "dim", "value_dim"),
     [
         (1, 2, 128, 128),
-        (1, 6, 64, 16),
+        (1, 6, 64, 32),
         (3, 3, 8, 160),
         (2, 2, 1, 1),
         (1, 2, 19, 7),
@@ -128,7 +128,7 @@ def test_views_of_one_projection(target, start):
     tensors = inputs(target, (2, 70))
     joined = torch.cat([tensors[x].flatten(2) for x in "qkv"], -1)
     joined = torch.nn.functional.pad(joined, (start, 8 - start))[..., start : start - 8]
-    for name, view in zip("qkv", joined.split([64, 64, 192], -1), strict=True):
+    for name, view in zip("qkv", joined.split([64, 64, 384], -1), strict=True):
         tensors[name] = view.unflatten(2, tensors[name].shape[2:])
     tensors["g"] = tensors["g"].mT.contiguous().mT
     check(target, tensors | {"initial_state": states(target, 2, tensors).mT.contiguous().mT})

@@ -7,7 +7,7 @@
 // time is that of reading and writing the states.
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/linear_attention/alignment.h"
-#include "kernels/cuda/linear_attention/launchers.h"
+#include "kernels/cuda/linear_attention/recurrent.h"
 #include "kernels/cuda/linear_attention/tokens.cuh"
 
 namespace fulmen::kernels::cuda {

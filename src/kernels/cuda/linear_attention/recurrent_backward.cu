@@ -8,7 +8,7 @@
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/warp.cuh"
 #include "kernels/cuda/linear_attention/chunks.h"
-#include "kernels/cuda/linear_attention/launchers.h"
+#include "kernels/cuda/linear_attention/recurrent.h"
 #include "kernels/cuda/linear_attention/tokens.cuh"
 
 namespace fulmen::kernels::cuda {

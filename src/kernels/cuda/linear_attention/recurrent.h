@@ -1,4 +1,4 @@
-// The gated delta rule's kernels, among which delta_rule.cpp chooses.
+// The gated delta rule's kernels that run token by token. They take any problem.
 #pragma once
 
 #include <cstddef>

@@ -1,0 +1,340 @@
+// Carries a state through the chunks of a sequence.
+//
+// The columns of a state never meet, so a warp keeps 16 of them in its accumulators and needs
+// nothing from the other warps. Everything is transposed, with those columns as the rows: then each
+// product's result is the next one's left factor, and stays in its registers. The right factors are
+// the same for all warps, and arrive in shared memory one chunk ahead.
+//
+// Backwards, with D the gradient of S', the products are those of the forward pass transposed:
+//
+//   dV = (I + N)^-T (P^T dOut + W K D)        dS = exp(G_end) D + Q^T exp(G) dOut - K^T exp(G) dV
+#include "kernels/cuda/linear_attention/chunked/tiles.cuh"
+
+namespace fulmen::kernels::cuda::chunked {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = 32 * kWarps;
+
+enum class Pass {
+  kForward,
+  kReplay,  ///< Forwards, for the states and the residuals in the place of the output.
+  kReverse,
+};
+
+template <typename T>
+struct Stage {
+  KeyTile<T> q, k;
+  ScanTerms terms;
+};
+
+template <typename T>
+struct Shared {
+  Stage<T> stages[2];
+};
+
+/// What a pass reads and writes.
+struct Ends {
+  const HeadTensor& in;
+  const HeadTensor& out;
+  const StatePool& first_state;
+  const StatePool& last_state;
+  StateSlab* kept_states;
+};
+
+using Sums = Accumulator<kChunkRows>;
+
+FULMEN_DEVICE std::uint32_t transpose_8x8(std::uint32_t pair) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+#endif
+  return pair;
+}
+
+FULMEN_DEVICE void scale_columns(Sums& sums, const float* factors) {
+#pragma unroll
+  for (int i = 0; i < Sums::kSize; ++i) sums[i] *= of_column(factors, i);
+}
+
+template <typename T>
+class Scan {
+ public:
+  FULMEN_DEVICE Scan(const DeltaProblem& problem, const Work& work, int job)
+      : problem_(problem), work_(work) {
+    const int parts = ceil_div(problem.value_dim, 16 * kWarps);
+    column_ = 16 * (job % parts * kWarps + uniform(static_cast<int>(threadIdx.x) / 32));
+    head_ = job / parts % problem.heads;
+    sequence_ = job / parts / problem.heads;
+  }
+
+  template <Pass kPass>
+  FULMEN_DEVICE void run(const Ends& ends) {
+    const Span span = problem_.sequences.at(sequence_);
+    if (span.rows.size() < work_.shortest) return;
+    const bool has_columns = column_ < problem_.value_dim;
+    const int chunks = ceil_div(span.rows.size(), kChunkRows);
+    const int key_head = head_ / problem_.group();
+    const std::int64_t first = first_chunk(problem_.sequences, sequence_);
+    const auto index_at = [&](int turn) {
+      return kPass == Pass::kReverse ? chunks - 1 - turn : turn;
+    };
+    const auto record_at = [&](int turn) {
+      return (first + index_at(turn)) * problem_.heads + head_;
+    };
+    Stage<T>* stages = dynamic_shared<Shared<T>>().stages;
+    uint2 ahead[kChunkRows / 8];
+    const auto fetch = [&](int turn) {
+      const Span chunk = chunk_of(span, index_at(turn));
+      Stage<T>& stage = stages[turn % 2];
+      if (has_columns) load_tokens(ends.in, chunk, ahead);
+      copy_rows<kThreads>(stage.k, problem_.inputs.k, chunk, key_head, problem_.key_dim);
+      if constexpr (kPass != Pass::kReplay) {
+        copy_rows<kThreads>(stage.q, problem_.inputs.q, chunk, key_head, problem_.key_dim);
+      }
+      copy_object<kThreads>(stage.terms, work_.scan_terms + record_at(turn));
+    };
+
+    if (chunks > 0) fetch(0);
+    state_.clear();
+    if (has_columns)
+      for_each_stored(ends.first_state, [](float& own, float& stored) { own = stored; });
+#pragma unroll 1
+    for (int turn = 0; turn < chunks; ++turn) {
+      Tokens tokens;
+#pragma unroll
+      for (int i = 0; i < kChunkRows / 8 && has_columns; ++i) {
+        tokens.pairs[2 * i] = transpose_8x8(ahead[i].x);
+        tokens.pairs[2 * i + 1] = transpose_8x8(ahead[i].y);
+      }
+      wait_for_all_chunks();
+      __syncthreads();
+      if (turn + 1 < chunks) fetch(turn + 1);
+      if (!has_columns) continue;
+
+      const Span chunk = chunk_of(span, index_at(turn));
+      if constexpr (kPass != Pass::kForward) {
+        keep_state(ends.kept_states[record_at(turn) * (problem_.value_dim / 16) + column_ / 16]);
+      }
+      if constexpr (kPass == Pass::kReverse) {
+        step_back(stages[turn % 2], tokens, ends.out, chunk);
+      } else {
+        step<kPass>(stages[turn % 2], tokens, ends.out, chunk);
+      }
+    }
+    if (has_columns)
+      for_each_stored(ends.last_state, [](float& own, float& stored) { stored = own; });
+  }
+
+ private:
+  /// The warp's columns by a chunk's tokens.
+  using Tokens = Operand<T, kChunkRows>;
+
+  /// Which of the warp's columns is a row of its accumulators. In this order, two transposes give a
+  /// lane four neighbouring columns of one token.
+  static FULMEN_DEVICE int column_of(int half) {
+    return lane_index() / 8 * 4 + lane_index() / 4 % 2 + 2 * half;
+  }
+
+  /// Calls `visit(i, run)` for the lane's four columns of every eighth token of the chunk.
+  template <typename Visit>
+  FULMEN_DEVICE void for_each_run(const HeadTensor& tensor, const Span& chunk, Visit visit) const {
+    const int row = chunk.rows.begin + lane_index() / 4;
+    T* run = tensor.at<T>(chunk.batch, row, head_) + column_ + lane_index() % 4 * 4;
+#pragma unroll
+    for (int i = 0; i < kChunkRows / 8; ++i, run += 8 * tensor.row_stride) {
+      visit(i, reinterpret_cast<uint2*>(run), row + 8 * i < chunk.rows.end);
+    }
+  }
+
+  FULMEN_DEVICE void load_tokens(const HeadTensor& tensor, const Span& chunk, uint2* runs) const {
+    for_each_run(tensor, chunk, [&](int i, const uint2* run, bool present) {
+      runs[i] = present ? *run : uint2{};
+    });
+  }
+
+  FULMEN_DEVICE void store_tokens(const Tokens& tokens, const HeadTensor& tensor,
+                                  const Span& chunk) const {
+    for_each_run(tensor, chunk, [&](int i, uint2* run, bool present) {
+      const uint2 four{transpose_8x8(tokens.pairs[2 * i]), transpose_8x8(tokens.pairs[2 * i + 1])};
+      if (present) *run = four;
+    });
+  }
+
+  template <typename Visit>
+  FULMEN_DEVICE void for_each_stored(const StatePool& pool, Visit visit) {
+    const int slot = pool.slot_of(sequence_);
+    if (slot < 0) return;
+    const HeadTensor& tensor = pool.tensor;
+    float* rows = tensor.at<float>(slot, head_, fragment_column(lane_index(), 0)) +
+                  (column_ + column_of(0)) * tensor.dim_stride;
+#pragma unroll
+    for (int d = 0; d < kKeyDim; d += 8, rows += 8 * tensor.head_stride) {
+#pragma unroll
+      for (int i = 0; i < 4 && d < problem_.key_dim; ++i) {
+        visit(state_[d / 2 + i], rows[i % 2 * tensor.head_stride + i / 2 * 2 * tensor.dim_stride]);
+      }
+    }
+  }
+
+  /// With its columns in their true order.
+  FULMEN_DEVICE void keep_state(StateSlab& slab) const {
+#pragma unroll
+    for (int i = 0; i < kKeyDim / 4; ++i) {
+      slab.blocks[i / 4].words[i / 2 % 2 * 64 + column_of(i % 2) * 4 + lane_index() % 4] =
+          pack_pair<T>(state_[2 * i], state_[2 * i + 1]);
+    }
+  }
+
+  /// (keys S)^T, with a factor for each token.
+  FULMEN_DEVICE Sums read(const KeyTile<T>& keys, const float* factors) const {
+    Sums sums{};
+#pragma unroll
+    for (int step = 0; step < kKeyDim / 16; ++step) {
+      const Fragment left = rounded<T>(&state_.values[8 * step]);
+#pragma unroll
+      for (int i = 0; i < kSlabs; ++i) mma<T>(&sums[8 * i], left, rows_of(keys).right(i, step));
+    }
+    scale_columns(sums, factors);
+    return sums;
+  }
+
+  /// S += keys^T values, with a factor for each token.
+  FULMEN_DEVICE void write(const KeyTile<T>& keys, const float* factors, Sums values) {
+    scale_columns(values, factors);
+#pragma unroll
+    for (int step = 0; step < kSlabs; ++step) {
+      const Fragment left = rounded<T>(&values[8 * step]);
+#pragma unroll
+      for (int i = 0; i < kKeyDim / 16; ++i) {
+        mma<T>(&state_[8 * i], left, columns_of(keys).right(i, step));
+      }
+    }
+  }
+
+  FULMEN_DEVICE void decay(float factor) { state_.scale_rows({factor, factor}); }
+
+  /// sums += (M tokens)^T, or with kTransposed (M^T tokens)^T.
+  template <bool kTransposed>
+  static FULMEN_DEVICE void mix(Sums& sums, Triangle& matrix, const Tokens& tokens) {
+#pragma unroll
+    for (int from = 0; from < kSlabs; ++from) {
+#pragma unroll
+      for (int to = 0; to < kSlabs; ++to) {
+        if (kTransposed ? to > from : to < from) continue;
+        mma<T>(&sums[8 * to], fragment_of(tokens, from),
+               kTransposed ? as_right(matrix.at(from, to)) : flipped(as_left(matrix.at(to, from))));
+      }
+    }
+  }
+
+  static FULMEN_DEVICE Tokens narrowed(const Sums& sums) {
+    Tokens tokens;
+    tokens.round_from(sums);
+    return tokens;
+  }
+
+  static FULMEN_DEVICE Sums widened(const Tokens& tokens) {
+    Sums sums;
+#pragma unroll
+    for (int i = 0; i < Tokens::kSize; ++i) {
+      const float2 pair = unpack_pair<T>(tokens.pairs[i]);
+      sums[2 * i] = pair.x, sums[2 * i + 1] = pair.y;
+    }
+    return sums;
+  }
+
+  template <Pass kPass>
+  FULMEN_DEVICE void step(Stage<T>& stage, const Tokens& v, const HeadTensor& to,
+                          const Span& chunk) {
+    ScanTerms& terms = stage.terms;
+    Sums unsolved = read(stage.k, terms.key_reads);
+    Sums out;
+    if constexpr (kPass == Pass::kForward) out = read(stage.q, terms.query_reads);
+    const Sums values = widened(v);
+#pragma unroll
+    for (int i = 0; i < Sums::kSize; ++i) unsolved[i] += values[i];
+    Sums residuals{};
+    mix<false>(residuals, terms.inverse, narrowed(unsolved));
+    decay(terms.decay);
+    if constexpr (kPass == Pass::kForward) mix<false>(out, terms.scores, narrowed(residuals));
+    write(stage.k, terms.writes, residuals);
+    store_tokens(narrowed(kPass == Pass::kForward ? out : residuals), to, chunk);
+  }
+
+  FULMEN_DEVICE void step_back(Stage<T>& stage, const Tokens& dout, const HeadTensor& to,
+                               const Span& chunk) {
+    ScanTerms& terms = stage.terms;
+    Sums dresiduals = read(stage.k, terms.writes);
+    decay(terms.decay);
+    mix<true>(dresiduals, terms.scores, dout);
+    write(stage.q, terms.query_reads, widened(dout));
+    Sums dv{};
+    mix<true>(dv, terms.inverse, narrowed(dresiduals));
+    store_tokens(narrowed(dv), to, chunk);
+    write(stage.k, terms.key_reads, dv);
+  }
+
+  const DeltaProblem& problem_;
+  const Work& work_;
+  int sequence_, head_, column_;
+  Accumulator<kKeyDim> state_;
+};
+
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 2)
+    scan_kernel(const __grid_constant__ Arguments<DeltaForwardParams> arguments) {
+  if constexpr (kCompiled<T>) {
+    const DeltaProblem& problem = arguments.problem;
+    Scan<T> scan(problem, arguments.work, static_cast<int>(blockIdx.x));
+    pdl_wait();
+    scan.template run<Pass::kForward>(
+        {problem.inputs.v, arguments.out, problem.initial, arguments.final, nullptr});
+  }
+}
+
+/// Neither way needs the other, and one long sequence leaves multiprocessors for both.
+template <typename T>
+__global__ void __launch_bounds__(kThreads, 2)
+    scan_both_ways_kernel(const __grid_constant__ Arguments<DeltaBackwardParams> arguments) {
+  if constexpr (kCompiled<T>) {
+    const DeltaProblem& problem = arguments.problem;
+    const Work& work = arguments.work;
+    Scan<T> scan(problem, work, static_cast<int>(blockIdx.x % (gridDim.x / 2)));
+    pdl_wait();
+    if (blockIdx.x < gridDim.x / 2) {
+      scan.template run<Pass::kReverse>({arguments.dout, arguments.gradients.v, arguments.dfinal,
+                                         arguments.dinitial, work.dstates});
+    } else {
+      scan.template run<Pass::kReplay>(
+          {problem.inputs.v, work.residuals, problem.initial, StatePool{}, work.states});
+    }
+  }
+}
+
+template <auto kHalf, auto kBFloat16, typename Params>
+void launch_scan(const Arguments<Params>& arguments, int ways, const Launch& launch) {
+  static_assert(sizeof(Shared<__half>) <= kSharedBytes);
+  const DeltaProblem& problem = arguments.problem;
+  const int jobs =
+      problem.sequences.count * problem.heads * ceil_div(problem.value_dim, 16 * kWarps);
+  const Grid grid{ways * jobs, kThreads, sizeof(Shared<__half>)};
+  const char* what = "launching the delta rule's scan";
+  if (problem.inputs.q.dtype == DType::kFloat16) {
+    launch_kernel<kHalf>(arguments, grid, launch, what);
+  } else {
+    launch_kernel<kBFloat16>(arguments, grid, launch, what);
+  }
+}
+
+}  // namespace
+
+void scan(const Arguments<DeltaForwardParams>& arguments, const Launch& launch) {
+  launch_scan<scan_kernel<__half>, scan_kernel<__nv_bfloat16>>(arguments, 1, launch);
+}
+
+void scan_both_ways(const Arguments<DeltaBackwardParams>& arguments, const Launch& launch) {
+  launch_scan<scan_both_ways_kernel<__half>, scan_both_ways_kernel<__nv_bfloat16>>(arguments, 2,
+                                                                                   launch);
+}
+
+}  // namespace fulmen::kernels::cuda::chunked
