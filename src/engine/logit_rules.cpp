@@ -79,9 +79,9 @@ Adjustments LogitRules::adjustments(const Sequence& sequence, const Adjustments&
     if (std::ssize(sequence.generated) < until) due.push_back({.token = token, .bias = kBan});
   }
   if (reads_last_token()) {
-    const auto [first, end] = after_token_.equal_range(sequence.token(sequence.size() - 1));
-    for (const auto& [last, entry] : std::ranges::subrange(first, end)) {
-      if (sequence.ends_with(entry.before)) due.push_back(entry.adjustment);
+    auto [entry, end] = after_token_.equal_range(sequence.token(sequence.size() - 1));
+    for (; entry != end; ++entry) {
+      if (sequence.ends_with(entry->second.before)) due.push_back(entry->second.adjustment);
     }
     ban_repeated_ngrams(sequence, due);
   }
