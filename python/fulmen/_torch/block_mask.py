@@ -31,9 +31,9 @@ class BlockMask(NamedTuple):
     dense: Tensor | None = None
     """The boolean mask, which is read only in the blocks that are partly kept."""
     slots: Tensor | None = None
-    """In the place of `dense`: int32, of the shape of `states`; a partly kept block's index in `bits`."""
+    """int32, of the shape of `states`: each partly kept block's index in `bits`."""
     bits: Tensor | None = None
-    """int32 [blocks, queries, ceil(keys / 32)]. Key j of a block is bit j % 32 of word j // 32."""
+    """In the place of `dense`: int32 [blocks, queries, ceil(keys / 32)], low bits first."""
     lengths: tuple[int, int] | None = None
     """The only (Sq, Sk) that it fits."""
 

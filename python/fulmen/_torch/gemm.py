@@ -32,8 +32,8 @@ Activation = Annotated[
     str | None,
     Option(
         None,
-        '"gelu", "gelu_tanh", "silu", "swiglu" or "geglu". The last two are gated: they multiply the '
-        "SiLU, or the tanh GELU, of the first N / 2 columns by the others.",
+        '"gelu", "gelu_tanh", "silu", "swiglu" or "geglu". The last two are gated: they multiply '
+        "the SiLU, or the tanh GELU, of the first N / 2 columns by the others.",
     ),
 ]
 OutDtype = Annotated[

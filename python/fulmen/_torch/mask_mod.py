@@ -144,10 +144,16 @@ class Fingerprint(TorchFunctionMode):
         self._made: list[Tensor] = []
         lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
         self.marks += map(self._mark, lists)
-        self._made += mask.kv_indices.new_zeros((4, 1), dtype=torch.int64).unbind()
-        with self:
-            result = mask.mask_mod(*self._made)
-        self.marks.append(self._mark(result))
+
+        def watched(*indices: Tensor) -> Tensor:
+            self._made += indices
+            with self:
+                result = mask.mask_mod(*indices)
+            self.marks.append(self._mark(result))
+            return result
+
+        _evaluate(watched, (1, 1, 1, 1), mask.kv_indices.device)
+        self._made.clear()
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.marks += (function, *map(self._mark, tree_leaves((args, kwargs))))

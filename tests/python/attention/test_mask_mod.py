@@ -141,6 +141,17 @@ def test_lists_decide_whole_blocks_and_the_function_sees_the_real_head(target):
     check(target, inputs, mask, dense)
 
 
+def test_a_function_is_called_with_scalars_only(cpu):
+    inputs, _ = Case(20, 30).build(cpu)
+    queries, keys = (torch.randint(3, (2, n)) for n in (20, 30))
+
+    def same(b, h, i, j):
+        return queries[b][i] == keys[b][j]
+
+    mask = flex.create_block_mask(same, 2, None, 20, 30, "cpu")
+    check(cpu, inputs, mask, (queries[:, :, None] == keys[:, None])[:, None])
+
+
 def test_a_flex_mask_is_converted_again_only_when_it_changes(cpu, monkeypatch):
     (q, k, v), _ = Case(20, 20).build(cpu)
     state = {"ids": torch.arange(20) // 7, "reach": 9}

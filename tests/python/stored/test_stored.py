@@ -44,6 +44,12 @@ def test_exported_programs_give_their_results(folder):
         assert called == {name for names in released.OPERATORS.values() for name in names}
 
 
-def test_one_import_registers_every_operator():
+def test_one_import_registers_every_operator_even_with_an_earlier_flop_counter():
     names = [name for names in released.OPERATORS.values() for name in names]
-    run_python(f"import fulmen.ops, torch\nfor name in {names}: getattr(torch.ops.fulmen, name)")
+    run_python(
+        "import torch.utils.flop_counter\n"
+        "counter = torch.utils.flop_counter.FlopCounterMode()\n"
+        "import fulmen.ops\n"
+        f"for name in {names}: getattr(torch.ops.fulmen, name)\n"
+        "assert torch.ops.fulmen.gemm in counter.flop_registry"
+    )
