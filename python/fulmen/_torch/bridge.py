@@ -1,10 +1,13 @@
 """Connects the binding to torch, and allocates results."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
 from fulmen import _core
+from fulmen._torch.options import Scalars, Tensors
 
 _DLPACK_CODES = {
     torch.float8_e4m3fn: 10,
@@ -42,3 +45,8 @@ connect_torch()
 def new_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """An uninitialised, contiguous tensor of the same shape."""
     return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def like(name: str) -> Callable[[Tensors, Scalars], Tensor]:
+    """For a `Result` that has the shape and dtype of that input."""
+    return lambda tensors, _: new_like(tensors[name])

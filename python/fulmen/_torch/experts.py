@@ -8,7 +8,7 @@ from typing_extensions import Required, TypedDict, Unpack
 
 from fulmen._quantized import QuantizedWeight
 from fulmen._torch import experts_training
-from fulmen._torch.bridge import new_like
+from fulmen._torch.bridge import like
 from fulmen._torch.experts_training import DOWN, UP
 from fulmen._torch.gemm import BatchInvariant, refuse_8_bit_gradients
 from fulmen._torch.operation import Operation, Result
@@ -68,7 +68,7 @@ _LAYER = {
 MIXTURE = Operation(
     "mixture_of_experts",
     inputs={**_LAYER, "router_logits": Argument(axes="t.")},
-    results={"out": Result(lambda tensors, _: new_like(tensors["x"]), "t.")},
+    results={"out": Result(like("x"), "t.")},
     options=Options(MixtureOptions),
     advice=", or trace the function while its inputs require gradients",
     flops=_flops,

@@ -6,13 +6,12 @@ the activations, <dout @ down, SwiGLU>, so the experts' results need not be kept
 """
 
 from collections.abc import Collection
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from fulmen import _core
-from fulmen._torch.bridge import new_like
+from fulmen._torch.bridge import like, new_like
 from fulmen._torch.gemm import GEMM
 from fulmen._torch.grouped import GROUPED_GEMM, WEIGHT, group_sums, weight_gradient
 from fulmen._torch.operation import Operation, Result
@@ -30,10 +29,6 @@ _GATE = {
 }
 
 
-def _new_like(name: str, tensors: Tensors, _: Scalars) -> Tensor:
-    return new_like(tensors[name])
-
-
 def _new_combined(tensors: Tensors, _: Scalars) -> Tensor:
     return tensors["results"].new_empty(tensors["rows"].shape[0], tensors["results"].shape[1])
 
@@ -42,9 +37,9 @@ _SWIGLU_BACKWARD = Operation(
     "swiglu_backward",
     inputs={**dict.fromkeys(("sums", "dout", "weights"), Argument()), **_GATE},
     results={
-        "out": Result(partial(_new_like, "dout")),
-        "dsums": Result(partial(_new_like, "sums")),
-        "dweights": Result(partial(_new_like, "weights")),
+        "out": Result(like("dout")),
+        "dsums": Result(like("sums")),
+        "dweights": Result(like("weights")),
     },
     backward_of="routed_experts",
 )
@@ -78,7 +73,7 @@ def _new_sums(tensors: Tensors, _: Scalars) -> Tensor:
 
 
 RESULTS = {
-    "out": Result(partial(_new_like, "x"), "t."),
+    "out": Result(like("x"), "t."),
     "sums": Result(_new_sums, saved=True),
     # Each row's choice, each choice's row, and where each expert's rows end.
     "choices": Result(lambda x, _: _new_list(x["expert_ids"].numel(), x), saved=True),
@@ -110,7 +105,7 @@ def _check(tensors: Tensors, scalars: Scalars) -> None:
     layer = {key: value for key, value in tensors.items() if not key.startswith("expert_")}
     layer |= {"x": x[:0], "router_logits": x.new_empty(0, _sizes(tensors)[0])}
     try:
-        _core.mixture_of_experts(layer, scalars, {"out": x[:0]})
+        _core.mixture_of_experts(layer, scalars, {"out": x.new_empty(0, x.shape[1])})
     except (TypeError, ValueError) as error:
         raise type(error)(str(error).replace("mixture_of_experts", "routed_experts")) from None
 

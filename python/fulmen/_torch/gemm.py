@@ -156,7 +156,7 @@ def refuse_8_bit_gradients(operation: str, tensors: Tensors) -> None:
 def _linear_gradients(tensors: Tensors, scalars: Scalars, wanted: Collection[str]) -> Tensors:
     """Those of the same product as a `gemm`."""
     x, scales = tensors["x"], tensors.get("weight_scale")
-    product = {key: tensors[key] for key in ("dout", "bias") if key in tensors}
+    product: Tensors = {key: tensors[key] for key in ("dout", "bias") if key in tensors}
     product["a"] = x
     if scales is None or "block_scale" in tensors:
         product["b"] = weight_of(tensors, _WEIGHT, x.dtype).mT

@@ -42,7 +42,7 @@ def pack_bits(kept: Tensor) -> Tensor:
 def _evaluate(mask_mod: MaskMod, shape: tuple[int, int, int, int], device: Any) -> Tensor:
     from torch.nn.attention.flex_attention import create_mask
 
-    kept = create_mask(lambda b, h, i, j: mask_mod(b, h, i, j), *shape, device)
+    kept: Tensor = create_mask(lambda b, h, i, j: mask_mod(b, h, i, j), *shape, device)
     if kept.dtype != torch.bool or kept.shape != shape:
         came = f"{str(kept.dtype).removeprefix('torch.')} of shape {list(kept.shape[4:])}"
         raise TypeError(f"BlockMask: mask_mod returned {came}; expected one bool")

@@ -1,12 +1,11 @@
 """The merge of attention over disjoint sets of keys."""
 
 from collections.abc import Collection
-from functools import partial
 
 import torch
 from torch import Tensor
 
-from fulmen._torch.bridge import new_like
+from fulmen._torch.bridge import like, new_like
 from fulmen._torch.operation import Operation, Result
 from fulmen._torch.options import Argument, Scalars, Tensors, optional
 
@@ -22,10 +21,6 @@ def _new_out(tensors: Tensors, _: Scalars) -> Tensor:
     return new_like(a, None if a.dtype == b.dtype else torch.float32)
 
 
-def _new_like(name: str, tensors: Tensors, _: Scalars) -> Tensor:
-    return new_like(tensors[name])
-
-
 def _gradients(tensors: Tensors, scalars: Scalars, _: Collection[str]) -> Tensors:
     if "dout" not in tensors:
         tensors["dout"] = torch.zeros_like(tensors["out_a"])
@@ -35,14 +30,14 @@ def _gradients(tensors: Tensors, scalars: Scalars, _: Collection[str]) -> Tensor
 MERGE = Operation(
     "merge_attention",
     inputs=_PARTIALS,
-    results={"out": Result(_new_out, "bqh."), "lse": Result(partial(_new_like, "lse_a"), "bhq")},
+    results={"out": Result(_new_out, "bqh."), "lse": Result(like("lse_a"), "bhq")},
     gradients=_gradients,
     shardable=lambda *_: "hbq",
 )
 MERGE_BACKWARD = Operation(
     "merge_attention_backward",
     inputs={"dout": Argument(), "dlse": optional(), **_PARTIALS},
-    results={f"d{name}": Result(partial(_new_like, name)) for name in _PARTIALS},
+    results={f"d{name}": Result(like(name)) for name in _PARTIALS},
     backward_of="merge_attention",
 )
 

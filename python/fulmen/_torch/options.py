@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from types import NoneType
-from typing import Annotated, Any, NoReturn, TypeVar, get_args, get_origin
+from typing import Annotated, Any, NoReturn, TypeVar, get_args
 
 import torch
 from torch import Tensor
@@ -125,7 +125,7 @@ class Options:
         self.keywords: dict[str, _Keyword] = {}
         self.arguments: dict[str, Argument] = {}
         for name, hint in (get_type_hints(table, include_extras=True) if table else {}).items():
-            if get_origin(hint) is not Annotated:  # Required[...]
+            if len(get_args(hint)) == 1:  # Required[Annotated[...]]
                 (hint,) = get_args(hint)
             self.keywords[name] = _Keyword(name, *get_args(hint))
             self.arguments |= self.keywords[name].arguments()
