@@ -38,6 +38,7 @@ def call(name, target, dtype=torch.float32, dim=32, value_dim=32, **options):
         "attention_backward": (v, q, q, v, v, lse),
         "paged_attention": (q, *cache),
         "append_kv": (q, v, *cache),
+        "gated_delta_rule": (q, q, v, -lse.mT.abs(), lse.mT.sigmoid()),
         "gemm": (x, weights[0].T),
         "linear": (x, weights[0]),
         "quantize": (weights, options.pop("format", "int8")),
@@ -72,7 +73,9 @@ def test_it_lists_the_functions_own_arguments(name):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_the_dtypes_that_it_names_are_those_that_work(target, name):
     described = arguments_in_help(name)
-    named = re.findall(r"\w+", described["q" if name == "attention_backward" else [*described][0]])
+    named = re.findall(
+        r"\w+", described["q" if name == "attention_backward" else next(iter(described))]
+    )
     for dtype in DTYPES:
         if dtype in named:
             call(name, target, getattr(torch, dtype))
