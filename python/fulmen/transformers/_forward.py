@@ -1,5 +1,6 @@
 """The attention function that transformers' layers call."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,8 +8,8 @@ from torch import Tensor
 
 from fulmen._torch.attention import attention
 from fulmen._torch.context_parallel import Sharding, current_sharding, sharded_attention
-from fulmen.transformers._mask import Mask, Rule
-from fulmen.transformers._packing import sequences_by_offset
+from fulmen.transformers._mask import Mask, Rule, is_exporting
+from fulmen.transformers._packing import Order, real_tokens_first, sequences_by_offset
 from fulmen.transformers._predicate import Window
 
 NAME = "fulmen"
@@ -16,6 +17,9 @@ OPERATION = f'attn_implementation="{NAME}"'
 
 OWN_POSITIONS = "fulmen_own_positions"
 """A keyword that says that the model has made its position_ids itself, so they pack nothing."""
+
+# From about this length, the time that plain kernels save exceeds that of gathering their inputs.
+_GATHER_FROM = 8192
 
 # Layers pass on every keyword that the model was given, so only those known to matter are refused.
 _UNSUPPORTED = ("head_mask", "block_table")
@@ -83,6 +87,9 @@ def attention_forward(
         if rule.visible is None and options["mask"] is None and options["bias"] is None:
             return _packed(q, k, v, rule.window, offsets, options), None
         rule, mask = rule._replace(sequences=_sequences_of(offsets, q, k)), None
+    if isinstance(mask, Mask) and _gathering_pays(mask, options):
+        order = mask.once("order", partial(real_tokens_first, rule.visible))
+        return _gathered(q, k, v, order, options), None
     if options["mask"] is not None:
         visible = rule.dense_mask()
         options["mask"] = options["mask"] if visible is None else options["mask"] & visible
@@ -166,6 +173,25 @@ def _packed(
     options = options | {"cu_seqlens_q": at_q, "cu_seqlens_k": at_k}
     out = _attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), window, **options)
     return out.view(*q.shape[:2], *out.shape[1:])
+
+
+def _gathering_pays(mask: Mask, options: dict[str, Any]) -> bool:
+    """Only for causal layers: a window counts padding too, and others use their padded queries."""
+    rule = mask.rule
+    if is_exporting() or rule.visible is None or rule.visible.shape[2] != 1:
+        return False
+    if any(x is not None for x in (rule.sequences, options["mask"], options["bias"])):
+        return False
+    return rule.window == (None, 0) and mask.queries_are_keys and mask.shape[2] >= _GATHER_FROM
+
+
+def _gathered(q: Tensor, k: Tensor, v: Tensor, order: Order, options: dict[str, Any]) -> Tensor:
+    """Causal attention with no mask: each row of the batch is a sequence of its real keys."""
+    k, v = (x.flatten(0, 1).index_select(0, order.keys) for x in (k, v))
+    queries = q.flatten(0, 1).index_select(0, order.queries)
+    offsets = {"cu_seqlens_q": order.cu_seqlens_q, "cu_seqlens_k": order.cu_seqlens_k}
+    out = _attend(queries, k, v, (None, 0), q_offset=0, **offsets, **options)
+    return out.index_select(0, order.results).unflatten(0, q.shape[:2])
 
 
 def _sequences_of(offsets: tuple[Tensor | None, Tensor | None], q: Tensor, k: Tensor) -> Tensor:

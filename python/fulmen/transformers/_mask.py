@@ -16,6 +16,15 @@ from fulmen._torch.block_mask import BlockMask
 from fulmen.transformers._packing import block_mask, read_offsets, sequences_by_position
 from fulmen.transformers._predicate import Window, read_pattern
 
+_DYNAMO_TELLS = torch.__version__ >= "2.14"  # Before, it always claims to be exporting.
+
+
+def is_exporting() -> bool:
+    """One exported program serves a range of lengths, so nothing may branch on the length."""
+    if torch.compiler.is_dynamo_compiling():
+        return _DYNAMO_TELLS and torch.compiler.is_exporting()
+    return torch.compiler.is_compiling()
+
 
 class Rule(NamedTuple):
     """Query i sees key j if j is in the window around i + offset, and no tensor hides it."""
@@ -39,9 +48,7 @@ class Rule(NamedTuple):
 
     def kernel_mask(self) -> Tensor | BlockMask | None:
         """The same, in the least memory."""
-        # An exported program can't have a count of blocks that is 1 for only some of its lengths.
-        exporting = torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()
-        if self.sequences is None or exporting:
+        if self.sequences is None or is_exporting():
             return self.dense_mask()
         if self.visible is None:
             return block_mask(self.sequences, None)
@@ -59,10 +66,11 @@ def _on_tensor(name: str) -> Callable[..., Any]:
 
 
 class Mask:
-    """A rule that stands for eager attention's mask, [B, 1, Sq, Sk] floats to add to the scores.
+    """A rule that stands for a mask tensor, [B, 1, Sq, Sk], and turns into it if it is computed with.
 
-    It turns into that tensor if the model computes with it. It is never None or a tensor of bools:
-    a layer with attention code of its own would lose causality without an error.
+    That is eager attention's, floats to add to the scores, and never None: a layer with attention
+    code of its own would lose causality without an error. Only a pattern of the model's own is
+    sdpa's bools, which such a model may take for granted.
     """
 
     ndim = 4
@@ -127,8 +135,11 @@ class Mask:
                 hidden |= ahead > right
             if (visible := self.rule.dense_mask()) is not None:
                 hidden |= ~visible
-            zeros = torch.zeros_like(hidden, dtype=self.dtype)
-            self.tensor = zeros.masked_fill(hidden, torch.finfo(self.dtype).min)
+            if self.dtype == torch.bool:
+                self.tensor = ~hidden
+            else:
+                zeros = torch.zeros_like(hidden, dtype=self.dtype)
+                self.tensor = zeros.masked_fill(hidden, torch.finfo(self.dtype).min)
         return self.tensor
 
     def dim(self) -> int:
@@ -164,6 +175,7 @@ class Mask:
     __rsub__, __mul__, __rmul__ = map(_on_tensor, ("__rsub__", "__mul__", "__rmul__"))
     __eq__, __ne__, __lt__ = map(_on_tensor, ("__eq__", "__ne__", "__lt__"))
     __le__, __gt__, __ge__ = map(_on_tensor, ("__le__", "__gt__", "__ge__"))
+    __invert__, __and__, __or__ = map(_on_tensor, ("__invert__", "__and__", "__or__"))
     __hash__ = object.__hash__
 
 
@@ -209,7 +221,8 @@ def make_mask(
         geometry = (batch_size, q_length, kv_length, q_offset, kv_offset)
         options = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
         dense = masking_utils.sdpa_mask(*geometry, mask_function, attention_mask, **options)
-        return mask.with_rule(Rule(offset=offset, visible=dense.bool()))
+        kind = torch.bool if use_vmap else dtype
+        return Mask(Rule(offset=offset, visible=dense.bool()), shape, kind, mask.device)
     if attention_mask is not None:
         padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         real = padded[:, kv_offset : kv_offset + kv_length].bool()

@@ -1,4 +1,6 @@
-"""Packed sequences. Each token, [B, S], has the number of its sequence."""
+"""Packed sequences, where each token, [B, S], has the number of its sequence; and packing a batch."""
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -40,6 +42,30 @@ def read_offsets(sequences: Tensor) -> Tensor | None:
         return None
     starts = F.pad(steps != 0, (1, 0), value=True).flatten()
     return F.pad(starts, (0, 1), value=True).nonzero()[:, 0].int()
+
+
+class Order(NamedTuple):
+    """Indices into the flattened batch, with which the real tokens of each row are adjacent."""
+
+    keys: Tensor
+    cu_seqlens_k: Tensor
+    queries: Tensor
+    cu_seqlens_q: Tensor
+    results: Tensor
+    """Where each query's result lies."""
+
+
+def real_tokens_first(visible: Tensor) -> Order:
+    """For padding, [B, 1, 1, S].
+
+    Padding after a row's last real token stays in the row, and sees all of it. Other padded queries
+    would then see their future, so they go outside all sequences, where attention gives 0.
+    """
+    real = visible[:, 0, 0]
+    answered = real | (real.cumsum(1) == real.sum(1, keepdim=True))
+    keys, queries = (x.flatten().argsort(descending=True, stable=True) for x in (real, answered))
+    at_k, at_q = (F.pad(x.sum(1).cumsum(0), (1, 0)).int() for x in (real, answered))
+    return Order(keys, at_k, queries, at_q, queries.argsort())
 
 
 def block_mask(sequences: Tensor, real: Tensor | None) -> BlockMask:

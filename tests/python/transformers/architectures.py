@@ -40,6 +40,8 @@ SMALL = {
     r"n_group|topk_group|first_k_dense_replace|index_local_blocks": 1,
     r"sliding_window|attention_chunk_size|index_topk|keep_window_size|local_attention": 4,
     r"image_size": PIXELS,
+    r"image_embedding_size": PIXELS // 8,
+    r"num_pos_feats": WIDTH // 2,
     r"patch_size": 8,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
 }
@@ -48,14 +50,24 @@ REQUIRED = r"vocab_size|head_dim|num_key_value_heads|num_experts_per_tok|n_(rout
 DERIVED = ("out_features", "out_indices", "stage_names")
 DEPTH = r"(num_|n_)?((hidden|encoder|decoder)_)*layers?|(en|de)coder_num_hidden_layers|depth"
 
+NAN_WITH_EAGER = ("nemotron_asr_streaming_encoder",)
 SPECIAL = {
     "bamba": {"attn_layer_indices": [1]},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8}},
+    "chameleon": {"vocabulary_map": {"<image>": 1}},
+    "esm": {"pad_token_id": 1, "mask_token_id": 0},
     "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "mimo_v2_flash": {"num_key_value_heads": 2},
+    "mobilebert": {"true_hidden_size": WIDTH, "intra_bottleneck_size": WIDTH},
+    "parakeet_encoder": {"subsampling_conv_channels": 8},
+    "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16}
+    | {"indexer_budget": 4, "indexer_compress_ratio": 2},
     "recurrent_gemma": {"num_hidden_layers": 3},
+    "sam": {"prompt_encoder_config": {"image_size": PIXELS, "patch_size": 8, "hidden_size": WIDTH}},
+    "swin": {"depths": [2], "num_heads": [4], "window_size": 2},
     "xmod": {"default_language": "en_XX"},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -120,11 +132,11 @@ def runs(model):
     ids = torch.randint(2, VOCABULARY, (2, LENGTH))
     mask = torch.tensor([[1, 0, 0] + [1] * (LENGTH - 3), [1] * (LENGTH - 2) + [0] * 2])
     bins = getattr(model.config, "num_mel_bins", 80)
-    frames = 2 * getattr(model.config, "max_source_positions", 20)
+    frames = 2 * getattr(model.config, "max_source_positions", 0)
     inputs = {
         "pixel_values": torch.randn(2, 3, PIXELS, PIXELS),
         "input_values": torch.randn(2, 2000),
-        "input_features": torch.randn(2, bins, frames),
+        "input_features": torch.randn(2, bins, frames) if frames else torch.randn(2, 64, bins),
     }
     first = next(iter(names))
     main = {first: inputs[first]} if first in inputs else {}
@@ -175,7 +187,7 @@ def attempt(call, *arguments, **keywords):
 @torch.no_grad()
 def verdict(name, **changes):
     """A word, and details. Only "wrong" and "fails" are faults."""
-    eager = attempt(build, name, "eager", **changes)
+    eager = attempt(build, name, "sdpa" if name in NAN_WITH_EAGER else "eager", **changes)
     if isinstance(eager, Exception):
         return "unbuilt", repr(eager)
     ours = attempt(build, name, "fulmen", **changes)
@@ -184,6 +196,7 @@ def verdict(name, **changes):
         with_sdpa = not isinstance(attempt(build, name, "sdpa", **changes), Exception)
         return "refused" if refused and not with_sdpa else "fails", repr(ours)
     ours.load_state_dict(eager.state_dict())
+    ours.set_experts_implementation("fulmen")
     done = []
     with mock.patch.object(_core, "attention", wraps=_core.attention) as kernel:
         for way, run in runs(eager).items():

@@ -6,6 +6,7 @@ from accuracy import Expected
 from drop_ins import assert_not_copied, kernel_calls
 from transformers import masking_utils
 
+from fulmen.transformers import _forward
 from fulmen.transformers._forward import attention_forward
 from fulmen.transformers._mask import make_mask
 from fulmen.transformers._packing import block_mask, sequences_by_position
@@ -118,6 +119,18 @@ def test_the_block_mask_of_packed_sequences(target, starts):
         dense = (numbers[:, :, None] == numbers[:, None]) & (keys is None or keys[:, None])
         out = target.attention(q, k, v, mask=block_mask(numbers, keys))
         Expected(q, k, v, mask=dense[:, None]).check(out=out)
+
+
+@pytest.mark.parametrize("padding", ["ends", "holes"])
+def test_long_causal_rows_are_gathered_and_need_no_mask(target, monkeypatch, padding):
+    monkeypatch.setattr(_forward, "_GATHER_FROM", 12)
+    ours, dense = masks(target, PREDICATES["causal"], padding)
+    rows = [
+        [x == "1" or "1" not in row[i:] for i, x in enumerate(row)] for row in PADDINGS[padding]
+    ]
+    with kernel_calls() as calls:
+        check(target, ours, dense & target.ints(rows).bool()[:, None, :, None])
+    assert "mask" not in calls[0].args[0]
 
 
 def test_other_masks_become_dense(target):

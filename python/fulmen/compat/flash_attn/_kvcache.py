@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fulmen._torch.options import refuse, require_tensors
 from fulmen._torch.paged import append_kv, paged_attention
-from fulmen._torch.row_pool import RowPool, row_pool
 from fulmen.compat.flash_attn._conventions import flash_lse, require_rank, score_options
+from fulmen.compat.flash_attn._row_pool import RowPool, row_pool
 from fulmen.compat.flash_attn.ops.triton.rotary import rotate
 
 _OPERATION = "flash_attn_with_kvcache"
