@@ -1,6 +1,7 @@
 """Checks a conversation, and puts it in the form that chat templates expect."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fulmen.chat.literals import arguments_of
@@ -80,7 +81,25 @@ def _message(given: object, index: int) -> Message:
     return message | dict.fromkeys(REASONING_KEYS, thought) if thought else message
 
 
-def _pair_results(messages: list[Message]) -> list[Message]:
+def joined(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _whole_replies(messages: list[Message]) -> Iterator[Message]:
+    """Some clients send the calls of one reply as a message each, and then all the results."""
+    groups = [list(run) for _, run in itertools.groupby(messages, lambda m: m["role"])]
+    for run, following in itertools.zip_longest(groups, groups[1:]):
+        first = next((i for i, m in enumerate(run) if "tool_calls" in m), len(run))
+        if len(parts := run[first:]) > 1 and following and following[0]["role"] == "tool":
+            reply = parts[0] | {"tool_calls": [c for m in parts for c in m.get("tool_calls", ())]}
+            for key in ("content", *REASONING_KEYS):
+                if text := joined(*(part.get(key, "") for part in parts)):
+                    reply[key] = text
+            run[first:] = [reply]
+        yield from run
+
+
+def _pair_results(messages: Iterator[Message]) -> list[Message]:
     """Most templates pair calls and results by their order, so results are put in that order."""
     paired: list[Message] = []
     earlier: dict[str, str] = {}  # The names of all calls so far, by id.
@@ -122,4 +141,4 @@ def read_conversation(messages: object, tools: Sequence[Any] | None) -> Conversa
         function = _without_nulls(function)
         plain_tools.append({**tool, "function": function} if "function" in tool else function)
     plain = [_message(message, i) for i, message in enumerate(messages)]
-    return Conversation(_pair_results(plain), plain_tools)
+    return Conversation(_pair_results(_whole_replies(plain)), plain_tools)

@@ -13,16 +13,13 @@ from fulmen.chat.conversation import (
     Conversation,
     Message,
     function_of,
+    joined,
     result_as_user,
 )
 from fulmen.chat.formats.base import CallFormat
 from fulmen.chat.literals import to_json
 
 Repair = Callable[[list[Message]], Iterator[Message]]
-
-
-def _joined(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
 
 
 def _without(message: Message, *keys: str) -> Message:
@@ -43,7 +40,7 @@ def with_tools_as_text(conversation: Conversation, calls: CallFormat) -> Convers
     text = f"You can call these functions:\n{listed}\n\nTo call one, write:\n{example}"
     if messages[0]["role"] != "system":
         messages = [{"role": "system", "content": ""}, *messages]
-    first = messages[0] | {"content": _joined(messages[0]["content"], text)}
+    first = messages[0] | {"content": joined(messages[0]["content"], text)}
     return Conversation([first, *messages[1:]], [])
 
 
@@ -64,7 +61,7 @@ def results_as_user(messages: list[Message]) -> Iterator[Message]:
 def one_system_message(messages: list[Message]) -> Iterator[Message]:
     leading = list(itertools.takewhile(lambda message: message["role"] == "system", messages))
     if leading:
-        yield leading[0] | {"content": _joined(*(message["content"] for message in leading))}
+        yield leading[0] | {"content": joined(*(message["content"] for message in leading))}
     yield from messages[len(leading) :]
 
 
@@ -113,7 +110,7 @@ def content_as_reasoning(messages: list[Message]) -> Iterator[Message]:
     yield from content_apart_from_calls(messages[:answered])
     for message in messages[answered:]:
         if "tool_calls" in message and message["content"]:
-            content = _joined(message.get("reasoning", ""), message["content"])
+            content = joined(message.get("reasoning", ""), message["content"])
             message = _without(message, *REASONING_KEYS) | {"content": content}
         yield message
 
@@ -173,7 +170,7 @@ def take_turns(messages: list[Message]) -> Iterator[Message]:
             yield {"role": due, "content": "", "index": index}
             due = "assistant" if due == "user" else "user"
         if role:
-            yield run[0] | {"content": _joined(*(message["content"] for message in run))}
+            yield run[0] | {"content": joined(*(message["content"] for message in run))}
             due = "assistant" if due == "user" else "user"
         else:
             yield from run

@@ -11,12 +11,16 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2 import ChainableUndefined, Template, TemplateError, Undefined, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 
 from fulmen.llm.files import read_settings, read_text
+
+_DICT_ATTRIBUTES = frozenset(dir(dict))
 
 
 class Verbatim(str):
@@ -27,6 +31,15 @@ class _Environment(ImmutableSandboxedEnvironment):
     """Templates add to a string whatever a schema or a call holds, as if all of it were text."""
 
     intercepted_binops = frozenset("+")
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Most of a template's time goes here, and its own data needs no checks."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is Namespace and not attribute.startswith("_"):
+            value = getattr(obj, attribute, Undefined)
+            return self.undefined(obj=obj, name=attribute) if value is Undefined else value
+        return super().getattr(obj, attribute)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         if isinstance(left, str) and not isinstance(right, str):

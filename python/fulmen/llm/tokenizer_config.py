@@ -5,6 +5,7 @@ tokenizer class, the class decides how text is normalised and split.
 """
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -83,7 +84,7 @@ _GEMMA_TOKENS = {f"{name}_token": f"<{name}>" for name in ("unk", "bos", "eos", 
 # What each class does, its default tokens, and whether it is for a vocabulary of bytes.
 _CLASSES: dict[str, tuple[Callable[[Tokenizer, Settings], None], dict[str, str], bool]] = {
     "Qwen2Tokenizer": (_as_qwen, _QWEN_TOKENS, True),
-    "Qwen3_5Tokenizer": (lambda *given: _as_qwen(*given, r"\p{L}\p{M}"), _QWEN_TOKENS, True),
+    "Qwen3_5Tokenizer": (partial(_as_qwen, letters=r"\p{L}\p{M}"), _QWEN_TOKENS, True),
     "GPT2Tokenizer": (_as_gpt2, _GPT2_TOKENS, True),
     "CodeGenTokenizer": (_as_gpt2, _GPT2_TOKENS, True),
     "LlamaTokenizer": (_as_llama, _LLAMA_TOKENS, False),
@@ -103,7 +104,7 @@ def _class_name(settings: Settings, config: Settings) -> str:
     return str(named or next(usual, "")).removesuffix("Fast")
 
 
-def _added_token(value: object, **flags: bool) -> AddedToken:
+def _added_token(value: Any, **flags: bool) -> AddedToken:
     """A token is stored as its text, or as an object with its `content` and flags."""
     given = value if isinstance(value, dict) else {"content": value}
     return AddedToken(given["content"], **{k: given[k] for k in _FLAGS if k in given} | flags)

@@ -63,6 +63,14 @@ class Dialogue:
             raise unexpected(given.path("name"), name, "a name of its own")
         self.tools[function["name"]] = {"type": "function", "function": function}
 
+    def read_tool_choice(self, fields: Fields) -> Fields | None:
+        """OpenAI's two APIs differ only where it is an object, which is returned."""
+        self.parallel_calls = fields.flag("parallel_tool_calls", default=True)
+        if isinstance(fields.raw("tool_choice"), dict):
+            return fields.inner("tool_choice")
+        self.tool_choice = fields.one_of("tool_choice", ("none", "auto", "required"), "auto")
+        return None
+
     def allow_tools(self, choice: Fields, tools: list[Fields]) -> None:
         self.tool_choice = choice.one_of("mode", ("auto", "required"))
         self.allowed_tools = [self._known_name(tool) for tool in tools]

@@ -254,6 +254,8 @@ def test_how_a_message_ends_and_begins(claude):
         "stop_sequence",
         "it.",
     )
+    brief = converse(claude, ASK, thinking={"type": "enabled", "budget_tokens": 3})
+    assert brief.content[0].thinking == "As"
     prefilled = [*ASK, {"role": "assistant", "content": "It"}]
     assert claude.count_tokens(model=MODEL, messages=prefilled).input_tokens == len(
         "[user]Weather?[assistant]It"

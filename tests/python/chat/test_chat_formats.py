@@ -176,6 +176,7 @@ def hermes_call(arguments):
         (qwen_xml, XML.replace("code", "count") + "many</parameter>", "", [{"count": "many"}]),
         (qwen_xml, XML.replace("code", "note") + "null</parameter>", "", [{"note": None}]),
         (qwen_xml, "<tool_call><function=f>1</function></tool_call>", "", [{"": "1"}]),
+        (harmony, " to=functions.f<|channel|>commentary<|message|>", "", [{}]),
         (harmony, "<|channel|>final<|message|>a<|end|><|channel|>final<|message|>b", "a\nb", []),
     ],
 )

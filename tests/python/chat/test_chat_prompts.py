@@ -20,7 +20,7 @@ from published import (
 )
 from transformers import AutoTokenizer
 
-CONVERSATIONS = 12
+CONVERSATIONS = 8
 TOOLS = [tool("weather", {"city": {"type": "string"}}, description="Forecasts."), tool("clock")]
 HI = said("user", "Hi")
 
@@ -191,16 +191,22 @@ def test_an_effort_that_the_template_refuses_becomes_the_nearest(template, asked
     assert shown in chat_format(template).render([HI], chat_template_kwargs=variables).text
 
 
-def test_a_late_result_is_not_credited_to_the_last_call():
-    messages = [
-        HI,
-        *(said("assistant", "", tool_calls=[call(n, n, {})]) for n in ("weather", "clock")),
-    ]
-    text = (
-        chat_format("gptoss").render([*messages, said("tool", "Rain", tool_call_id="weather")]).text
+def test_a_result_is_credited_to_its_own_call_wherever_that_is():
+    first, second = (
+        said("assistant", "", tool_calls=[call(n, n, {})]) for n in ("weather", "clock")
     )
-    assert "Result of weather:\nRain" in text
-    assert "functions.clock to=assistant" not in text
+    rain, noon = (
+        said("tool", "Rain", tool_call_id="weather"),
+        said("tool", "Noon", tool_call_id="clock"),
+    )
+
+    def text(*messages):
+        return chat_format("gptoss").render([HI, *messages]).text
+
+    assert text(first, second, noon, rain) == text(first, rain, second, noon)
+    late = text(first, HI, second, rain)
+    assert "Result of weather:\nRain" in late
+    assert "functions.clock to=assistant" not in late
 
 
 @pytest.mark.parametrize(

@@ -127,6 +127,13 @@ def test_a_reply_that_was_cut_anywhere_can_be_sent_back(qwen):
         qwen.chat([*HELLO, reply, *results], tools=TOOLS, max_tokens=1)
 
 
+def test_earlier_calls_are_limited(qwen):
+    reply = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}] * 128}
+    status, answer = qwen.post("/tokenize", {"messages": [reply] * 17})
+    assert status == 400
+    assert "2176 tool calls; expected at most 2048" in answer["error"]["message"]
+
+
 def test_a_final_message_is_continued(qwen):
     messages = [*HELLO, {"role": "assistant", "content": "Well,"}]
     body = {"messages": messages, "continue_final_message": True}

@@ -187,6 +187,8 @@ def test_templates_are_found_wherever_checkpoints_keep_them(reciter, tmp_path):
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ raise_exception.__globals__.json }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ messages[0].clear() }}", "unsafe"),
+        ("{{ namespace().__class__.__mro__ }}", "unsafe"),
         ("{% include 'config.json' %}", "no loader"),
         ("{% for %}", "Expected an expression"),
     ],

@@ -9,6 +9,7 @@ A call is a message whose header names it, as `to=functions.NAME`, and whose tex
 import re
 
 from fulmen.chat.formats.base import CallFormat, ReasoningFormat
+from fulmen.chat.literals import arguments_of
 from fulmen.chat.reader import ReplyReader, Stage
 from fulmen.chat.scanner import Reading, ignore
 from fulmen.llm.results import PartKind
@@ -42,14 +43,24 @@ class HarmonyReader(ReplyReader):
             yield from self._message("content" if self._stage is Stage.ANSWER else "reasoning")
         while (header := (yield from self._header())) is not None:
             recipient = _RECIPIENT.search(header)
-            if recipient and self.knows(recipient[1]) and (yield from scanner.skip("{")):
-                yield from self.read_arguments(recipient[1])
-                yield from scanner.skip(_END)
+            if recipient and self.knows(recipient[1]):
+                yield from self._call(recipient[1])
             elif recipient or f"{_CHANNEL}analysis" in header:  # A tool that nobody offered, too.
                 yield from self._message("reasoning")
             else:
                 yield from self._message("content")
         yield from scanner.copy_rest(self._emitter("content"))
+
+    def _call(self, name: str) -> Reading[None]:
+        scanner = self._scanner
+        if (yield from scanner.skip("{")):
+            yield from self.read_arguments(name)
+        else:
+            start = scanner.at
+            yield from scanner.copy_until((_END,), ignore)
+            scanner.check_cut()
+            self.add_call(name, arguments_of(scanner.text[start : scanner.at].strip()))
+        yield from scanner.skip(_END)
 
     def _message(self, kind: PartKind) -> Reading[None]:
         emit = self._emitter(kind)

@@ -77,11 +77,8 @@ def read_dialogue(fields: Fields) -> Dialogue:
 
 
 def _read_tool_choice(fields: Fields, dialogue: Dialogue) -> None:
-    dialogue.parallel_calls = fields.flag("parallel_tool_calls", default=True)
-    if not isinstance(fields.raw("tool_choice"), dict):
-        dialogue.tool_choice = fields.one_of("tool_choice", ("none", "auto", "required"), "auto")
+    if (choice := dialogue.read_tool_choice(fields)) is None:
         return
-    choice = fields.inner("tool_choice")
     kind = choice.one_of("type", ("function", "allowed_tools"))
     given = choice.inner(kind)
     if kind == "function":

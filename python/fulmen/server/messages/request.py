@@ -2,6 +2,7 @@
 
 import itertools
 
+from fulmen.chat.conversation import joined
 from fulmen.chat.literals import to_json
 from fulmen.server.agents import ignore_others, optional, read_options, schema_answer
 from fulmen.server.dialogue import Dialogue, Json
@@ -53,7 +54,7 @@ def _reply(blocks: list[Fields]) -> Json:
         if kind == "text":
             reply["content"].append(_text(block))
         elif kind == "thinking":
-            reply["reasoning"] += block.need("thinking", str)
+            reply["reasoning"] = joined(reply["reasoning"], block.need("thinking", str))
         elif kind == "tool_use":
             call = {"id": block.need("id", str), "name": block.need("name", str)}
             reply["tool_calls"].append(call | {"arguments": block.need("input", dict)})

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from fulmen.chat.conversation import joined
 from fulmen.chat.literals import arguments_of, to_json
 from fulmen.llm.results import Part
 from fulmen.server.dialogue import Json
@@ -71,7 +72,8 @@ def read_items(items: list[Fields]) -> list[Json]:
             messages.append({"role": "tool"} | result)
         elif kind == "reasoning":
             if key := next(filter(item.raw, ("content", "summary")), None):
-                _reply_for(messages, begins_one=True)["reasoning"] += _text(item, key)
+                reply = _reply_for(messages, begins_one=True)
+                reply["reasoning"] = joined(reply["reasoning"], _text(item, key))
         elif (role := item.one_of("role", _ROLES)) == "assistant":
             _reply_for(messages, begins_one=True)["content"].append(_text(item, "content"))
         else:

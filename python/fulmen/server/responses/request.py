@@ -110,11 +110,8 @@ def _read_tools(fields: Fields, dialogue: Dialogue) -> dict[str, ToolKind]:
 
 
 def _read_tool_choice(fields: Fields, dialogue: Dialogue) -> None:
-    dialogue.parallel_calls = fields.flag("parallel_tool_calls", default=True)
-    if not isinstance(fields.raw("tool_choice"), dict):
-        dialogue.tool_choice = fields.one_of("tool_choice", ("none", "auto", "required"), "auto")
+    if (choice := dialogue.read_tool_choice(fields)) is None:
         return
-    choice = fields.inner("tool_choice")
     if choice.one_of("type", ("function", "custom", "allowed_tools")) != "allowed_tools":
         dialogue.force_tool(choice)
     else:
