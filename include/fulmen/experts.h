@@ -73,6 +73,10 @@ struct ExpertsOptions {
   Backend backend = Backend::kAuto;
   /// In the place of the softmax. `renormalize` then divides the chosen sigmoids by their sum.
   std::optional<SigmoidRouting> sigmoid = std::nullopt;
+  /// Contiguous fp32 [E]. It multiplies each expert's weight, once those are normalised.
+  std::optional<TensorView> expert_scales = std::nullopt;
+  /// Or kGeglu.
+  Activation activation = Activation::kSwiglu;
 };
 
 /// Sends each token through the SwiGLU MLPs of its `top_k` experts, and writes their weighted sum.

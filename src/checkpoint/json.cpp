@@ -156,8 +156,10 @@ bool Json::boolean() const {
   return node_of(node_).get<bool>();
 }
 
+bool Json::is_text() const { return node_of(node_).is_string(); }
+
 std::string Json::text() const {
-  if (!node_of(node_).is_string()) reject("a string");
+  if (!is_text()) reject("a string");
   return node_of(node_).get<std::string>();
 }
 

@@ -43,6 +43,7 @@ class Json {
   [[nodiscard]] double number() const;
   [[nodiscard]] double positive() const;
   [[nodiscard]] bool boolean() const;
+  [[nodiscard]] bool is_text() const;
   [[nodiscard]] std::string text() const;
 
   /// A member from 1 to kLargestSize.

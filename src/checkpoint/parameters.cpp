@@ -126,6 +126,13 @@ TensorView Parameters::allocate(DType dtype, std::int64_t rows, std::int64_t col
       .view();
 }
 
+TensorView Parameters::ones(DType dtype, std::int64_t count) {
+  const std::vector<float> values(count, 1);
+  const TensorView memory = select(allocate(dtype, 1, count), 0);
+  ops::copy(dense_view(values.data(), DType::kFloat32, {count}), memory, options_.context);
+  return memory;
+}
+
 void Parameters::place(const std::vector<Slice>& parts, const TensorView& to) {
   std::int64_t row = 0;
   for (const Slice& part : parts) {
@@ -140,13 +147,16 @@ void Parameters::place(const std::vector<Slice>& parts, const TensorView& to) {
   }
 }
 
+DType Parameters::dtype_of(const Slice& part) const {
+  const bool converts = is_float(part.dtype) && !parameters_.at(part.name).declaration.transform;
+  return converts ? options_.dtype : part.dtype;
+}
+
 TensorView Parameters::matrix(const std::vector<Slice>& parts, std::optional<DType> dtype) {
   const Slice& lead = parts.front();
   std::int64_t rows = 0;
   for (const Slice& part : parts) rows += part.row_count;
-  const bool converts = is_float(lead.dtype) && !parameters_.at(lead.name).declaration.transform;
-  const TensorView whole = allocate(dtype.value_or(converts ? options_.dtype : lead.dtype), rows,
-                                    lead.column_range.size());
+  const TensorView whole = allocate(dtype.value_or(dtype_of(lead)), rows, lead.column_range.size());
   place(parts, whole);
   return whole;
 }
@@ -167,6 +177,14 @@ void Parameters::convert(const Slice& part, Write write) {
     write(staged, first);
   };
   parameters_.at(part.name).parts.emplace_back(part, on_device);
+}
+
+void Parameters::skip(const std::string& prefix) {
+  if (!files_) return;
+  const StoredTensors& all = files_->tensors();
+  for (auto entry = all.lower_bound(prefix); entry != all.end() && entry->first.starts_with(prefix); ++entry) {
+    parameters_.try_emplace(entry->first);
+  }
 }
 
 std::vector<std::string> Parameters::leftovers() const {

@@ -67,9 +67,13 @@ class Parameters {
 
   /// Memory that lives as long as this.
   TensorView allocate(DType dtype, std::int64_t rows, std::int64_t columns);
+  /// A vector of them, which `place` may then overwrite in part.
+  TensorView ones(DType dtype, std::int64_t count);
   /// The rows of the parts go to `to`, one after another.
   void place(const std::vector<Slice>& parts, const TensorView& to);
-  /// The same in new memory. Floats get the model's dtype unless `dtype` is given.
+  /// What it is kept in, by default: stored floats get the model's dtype.
+  [[nodiscard]] DType dtype_of(const Slice& part) const;
+  /// The parts' rows in new memory.
   TensorView matrix(const std::vector<Slice>& parts, std::optional<DType> dtype = std::nullopt);
   TensorView vector(const std::vector<Slice>& parts, std::optional<DType> dtype = std::nullopt);
   /// For a part that isn't simply copied. `write` gets rows on the model's device.
@@ -77,7 +81,9 @@ class Parameters {
   /// `work` computes something from other parameters, after every load.
   void derive(std::function<void()> work) { derivations_.push_back(std::move(work)); }
 
-  /// The stored tensors that nothing has declared.
+  /// For stored tensors that the model is known not to need.
+  void skip(const std::string& prefix);
+  /// The stored tensors that nothing has declared or skipped.
   [[nodiscard]] std::vector<std::string> leftovers() const;
 
   /// Loads every declared tensor, and closes the files: the model owns all its memory.

@@ -172,14 +172,6 @@ Weight join_rounded(Parameters& parameters, const std::vector<StoredLinear>& par
   return weight;
 }
 
-TensorView ones(Parameters& parameters, std::int64_t count) {
-  const std::vector<float> values(count, 1);
-  const TensorView memory = select(parameters.allocate(DType::kFloat32, 1, count), 0);
-  ops::copy(dense_view(values.data(), DType::kFloat32, {count}), memory,
-            parameters.options().context);
-  return memory;
-}
-
 }  // namespace
 
 StoredLinear StoredLinear::rows(Range range, int first, int step) const {
@@ -189,6 +181,12 @@ StoredLinear StoredLinear::rows(Range range, int first, int step) const {
     if (*other) *other = (*other)->rows(range, first, step);
   }
   return part;
+}
+
+std::vector<StoredLinear> StoredLinear::runs(Range range, int period) const {
+  std::vector<StoredLinear> parts;
+  for (int first = 0; first < values.row_count; first += period) parts.push_back(rows(range, first));
+  return parts;
 }
 
 StoredLinear declare_linear(Parameters& parameters, const std::string& name, int outputs,
@@ -238,7 +236,7 @@ Weight join_weights(Parameters& parameters, const std::vector<StoredLinear>& par
 
   Weight weight{.values = parameters.matrix(values), .format = lead.format};
   if (!lead.format) return weight;
-  weight.scales = scales.empty()                       ? ones(parameters, outputs)
+  weight.scales = scales.empty()                       ? parameters.ones(DType::kFloat32, outputs)
                   : scales[0].column_range.size() == 1 ? parameters.vector(scales)
                                                        : parameters.matrix(scales);
   if (lead.block_scales) weight.block_scales = parameters.matrix(block_scales);

@@ -27,6 +27,8 @@ struct StoredLinear {
   [[nodiscard]] int inputs() const { return values.column_range.size() * packing(); }
   /// As in Slice.
   [[nodiscard]] StoredLinear rows(Range range, int first = 0, int step = 1) const;
+  /// These rows of every `period`.
+  [[nodiscard]] std::vector<StoredLinear> runs(Range range, int period) const;
 };
 
 /// Biases of random weights are 0: a router's would favour some experts.

@@ -1,34 +1,63 @@
 #include "engine/model_memory.h"
 
 #include <algorithm>
+#include <map>
 
 #include "core/views.h"
 
 namespace fulmen::engine {
 namespace {
 
-/// The elements of a token in one slot. Any layer may get any page, so it suits the widest.
-struct SlotWidths {
+/// The elements of a token.
+struct Widths {
   int keys = 0;
   int values = 0;
+};
 
-  explicit SlotWidths(const std::vector<layers::CacheSpec>& caches) {
+Widths widths_of(const layers::CacheSpec& cache) {
+  return {cache.heads * cache.key_dim, cache.is_latent ? 0 : cache.heads * cache.value_dim};
+}
+
+/// Any layer may get any page, so a slot suits the widest. Narrower layers share one.
+struct Packing {
+  struct Place {
+    int unit;
+    Widths offsets;
+  };
+
+  Widths slot;
+  std::vector<Place> places;                ///< For each layer.
+  std::vector<std::optional<int>> windows;  ///< For each unit.
+
+  explicit Packing(const std::vector<layers::CacheSpec>& caches) {
     for (const layers::CacheSpec& cache : caches) {
-      keys = std::max(keys, cache.heads * cache.key_dim);
-      if (!cache.is_latent) values = std::max(values, cache.heads * cache.value_dim);
+      slot = {std::max(slot.keys, widths_of(cache).keys), std::max(slot.values, widths_of(cache).values)};
+    }
+    std::map<std::optional<int>, Place> next;
+    for (const layers::CacheSpec& cache : caches) {
+      const Widths own = widths_of(cache);
+      Place& place = next.try_emplace(cache.window, Place{0, slot}).first->second;
+      if (place.offsets.keys + own.keys > slot.keys || place.offsets.values + own.values > slot.values) {
+        place = {static_cast<int>(windows.size()), {}};
+        windows.push_back(cache.window);
+      }
+      places.push_back(place);
+      place.offsets = {place.offsets.keys + own.keys, place.offsets.values + own.values};
     }
   }
 };
 
 /// [pages, page_size, heads, dims]
-TensorView pool_in(const runtime::Tensor& slots, int slot, int heads, int dims) {
-  return split_last(slice(select(slots.view(), slot), 2, 0, std::int64_t{heads} * dims), dims);
+TensorView pool_in(const runtime::Tensor& slots, int slot, int offset, int heads, int dims) {
+  return split_last(slice(select(slots.view(), slot), 2, offset, std::int64_t{heads} * dims), dims);
 }
 
 }  // namespace
 
+std::vector<std::optional<int>> MemoryPlan::windows() const { return Packing(caches).windows; }
+
 std::int64_t MemoryPlan::page_bytes(const CacheLayout& layout) const {
-  const SlotWidths widths(caches);
+  const Widths widths = Packing(caches).slot;
   return std::int64_t{page_size} * layout.slots * layout.tables() * (widths.keys + widths.values) *
          size_of(cache_dtype);
 }
@@ -41,27 +70,31 @@ std::int64_t MemoryPlan::bytes_beside_cache() const {
 
 ModelMemory::ModelMemory(const MemoryPlan& plan, const CacheLayout& layout, int pages,
                          Device device, const Context& context)
-    : places_(layout.places), arena_(DType::kUInt8, {plan.arena_bytes}, device) {
+    : arena_(DType::kUInt8, {plan.arena_bytes}, device) {
   for (const layers::Rope& rope : plan.ropes) {
     ropes_.emplace_back(rope, plan.positions, device, context);
   }
-  const SlotWidths widths(plan.caches);
+  const Packing packing(plan.caches);
+  const Widths widths = packing.slot;
   const std::int64_t all_pages = std::int64_t{pages} * layout.tables();
   keys_ = {plan.cache_dtype, {layout.slots, all_pages, plan.page_size, widths.keys}, device};
   values_ = {plan.cache_dtype, {layout.slots, all_pages, plan.page_size, widths.values}, device};
-  for (std::size_t i = 0; i < places_.size(); ++i) {
+  for (std::size_t i = 0; i < plan.caches.size(); ++i) {
     const layers::CacheSpec& spec = plan.caches[i];
+    const auto [unit, offsets] = packing.places[i];
+    const auto [table, slot] = layout.places[unit];
+    tables_.push_back(table);
     PagedCache& cache = caches_.emplace_back();
-    cache.k_pages = pool_in(keys_, places_[i].slot, spec.heads, spec.key_dim);
+    cache.k_pages = pool_in(keys_, slot, offsets.keys, spec.heads, spec.key_dim);
     cache.v_pages = spec.is_latent ? slice(cache.k_pages, 3, 0, spec.value_dim)
-                                   : pool_in(values_, places_[i].slot, spec.heads, spec.value_dim);
+                                   : pool_in(values_, slot, offsets.values, spec.heads, spec.value_dim);
   }
 }
 
 std::span<const PagedCache> ModelMemory::caches(const TensorView& page_tables,
                                                 const TensorView& lengths) {
   for (std::size_t i = 0; i < caches_.size(); ++i) {
-    caches_[i].page_table = select(page_tables, places_[i].table);
+    caches_[i].page_table = select(page_tables, tables_[i]);
     caches_[i].lengths = lengths;
   }
   return caches_;

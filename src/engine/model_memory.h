@@ -21,6 +21,8 @@ struct MemoryPlan {
   std::int64_t arena_bytes = 0;
   std::int64_t workspace_bytes = 0;  ///< What the queue will lend to the layers.
 
+  /// For `plan_cache`. Narrow layers with the same window lie side by side, and count as one.
+  [[nodiscard]] std::vector<std::optional<int>> windows() const;
   /// Of `page_size` tokens in every layer, on this rank.
   [[nodiscard]] std::int64_t page_bytes(const CacheLayout& layout) const;
   [[nodiscard]] std::int64_t bytes_beside_cache() const;
@@ -38,7 +40,7 @@ class ModelMemory {
   [[nodiscard]] const TensorView& arena() const { return arena_.view(); }
 
  private:
-  std::vector<CacheLayout::Place> places_;
+  std::vector<int> tables_;  ///< For each layer.
   runtime::Tensor keys_, values_;  ///< [slots, pages, page_size, the most that a layer keeps]
   std::vector<PagedCache> caches_;
   std::vector<layers::RopeTables> ropes_;

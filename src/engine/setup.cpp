@@ -268,9 +268,7 @@ void plan_memory(const EngineOptions& options, Setup& setup) {
   }
   memory.page_size = options.block_size;
   memory.positions = info.max_model_len;
-  std::vector<std::optional<int>> windows;
-  for (const layers::CacheSpec& cache : memory.caches) windows.push_back(cache.window);
-  setup.cache = plan_cache(windows, info.max_model_len);
+  setup.cache = plan_cache(memory.windows(), info.max_model_len);
   info.page_bytes = memory.page_bytes(setup.cache);
   setup.max_logit_rows = std::max(options.max_num_seqs, kLeastLogitRows);
   measure_activations(options.max_num_batched_tokens, setup);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/views.h"
+#include "layers/elementwise.h"
 
 namespace fulmen::layers {
 namespace {
@@ -65,6 +66,14 @@ void CachedAttention::append(Pass& pass, const TensorView& q, const TensorView& 
   });
 }
 
+void CachedAttention::rotate(Pass& pass, const TensorView& q) const {
+  pass.launch([&](const Context& context) {
+    if (!options_.rope) return;
+    const RopeTables& rope = pass.batch().ropes[*options_.rope];
+    ops::rotate(q, rope.cos, rope.sin, pass.batch().positions, context);
+  });
+}
+
 TensorView CachedAttention::attend(Pass& pass, const TensorView& q) const {
   const TensorView out = pass.activations(q.shape[1] * spec_.value_dim);
   pass.launch([&](const Context& context) {
@@ -91,10 +100,10 @@ TensorView CachedAttention::attend(Pass& pass, const TensorView& q) const {
 }
 
 Attention::Attention(Builder& builder, const StoredAttention& stored,
-                     const AttentionOptions& options)
+                     const AttentionOptions& options, const Attention* source)
     : head_dim_(stored.head_dim) {
   const Range queries = builder.shard.of_heads(stored.heads);
-  const Range keys = builder.shard.of_kv_heads(stored.kv_heads);
+  const Range keys = source != nullptr ? Range{} : builder.shard.of_kv_heads(stored.kv_heads);
   // For norms of all the heads, each rank computes all of q and k. That spares two exchanges.
   const std::optional<QkNorm>& norm = stored.qk_norm;
   const bool takes_all = norm && !norm->is_of_each_head;
@@ -103,36 +112,45 @@ Attention::Attention(Builder& builder, const StoredAttention& stored,
   q_ = queries + -all_q.begin;
   k_ = keys + (all_q.size() - all_k.begin);
   v_ = keys + (all_q.size() + all_k.size() - keys.begin);
+  gates_ = {v_.end, v_.end + (stored.gates.empty() ? 0 : queries.size())};
 
   std::vector<StoredLinear> parts;
   take_rows(stored.q, all_q * head_dim_, parts);
   take_rows(stored.k, all_k * head_dim_, parts);
   take_rows(stored.v, keys * head_dim_, parts);
+  take_rows(stored.gates, queries * head_dim_, parts);
   qkv_ = Linear::joined(builder, parts);
   out_ = Linear::sharded(builder, {stored.out}, queries * head_dim_);
 
-  if (takes_all) {
-    wide_norms_ = {{Norm::rms(builder, {norm->q}, norm->epsilon), all_q * head_dim_},
-                   {Norm::rms(builder, {norm->k}, norm->epsilon), (all_k + all_q.end) * head_dim_}};
-  } else if (norm) {  // With a row of weights for each head, one launch does both.
+  if (takes_all && norm->k) {
+    wide_norms_ = {{Norm::rms(builder, norm->q, norm->epsilon), all_q * head_dim_},
+                   {Norm::rms(builder, *norm->k, norm->epsilon), (all_k + all_q.end) * head_dim_}};
+  } else if (norm) {  // With a row of weights for each head, one launch does them all.
     std::vector weights(queries.size(), norm->q);
-    weights.insert(weights.end(), keys.size(), norm->k);
-    head_norm_ = Norm::rms(builder, weights, norm->epsilon);
+    if (norm->k) weights.insert(weights.end(), keys.size(), *norm->k);
+    normed_heads_ = norm->includes_values ? v_.end : k_.end;
+    head_norm_ = Norm::rms_of_heads(builder, weights, normed_heads_, norm->epsilon);
   }
   std::optional<TensorView> sinks;
   if (stored.sinks)
     sinks = builder.parameters.vector({stored.sinks->rows(queries)}, DType::kFloat32);
-  attention_ = {builder, {keys.size(), head_dim_, head_dim_}, options, sinks};
+  attention_ = source != nullptr ? source->attention_ : CachedAttention(builder, {keys.size(), head_dim_, head_dim_}, options, sinks);
 }
 
 Partial Attention::operator()(Pass& pass, const Input& x) const {
   const TensorView qkv = qkv_(pass, x);
   const TensorView heads = split_last(qkv, head_dim_);
-  if (head_norm_) head_norm_->in_place(pass, columns_of(heads, {0, k_.end}));
+  if (head_norm_) head_norm_->in_place(pass, columns_of(heads, {0, normed_heads_}));
   for (const auto& [norm, outputs] : wide_norms_) norm.in_place(pass, columns_of(qkv, outputs));
   const TensorView q = columns_of(heads, q_);
-  attention_.append(pass, q, q, columns_of(heads, k_), columns_of(heads, v_));
-  return out_.partial(pass, {attention_.attend(pass, q)});
+  if (k_.empty()) {
+    attention_.rotate(pass, q);
+  } else {
+    attention_.append(pass, q, q, columns_of(heads, k_), columns_of(heads, v_));
+  }
+  const TensorView mixed = attention_.attend(pass, q);
+  if (!gates_.empty()) multiply(pass, mixed, columns_of(qkv, gates_ * head_dim_), GateFunction::kSigmoid);
+  return out_.partial(pass, {mixed});
 }
 
 }  // namespace fulmen::layers

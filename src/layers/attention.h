@@ -30,6 +30,8 @@ class CachedAttention {
   /// and k are only the dims that rotate, which follow the values.
   void append(Pass& pass, const TensorView& q, const TensorView& q_out, const TensorView& k,
               const TensorView& v) const;
+  /// In the place of `append`, for a layer that reads what another has appended.
+  void rotate(Pass& pass, const TensorView& q) const;
   /// [T, heads * value dim]
   TensorView attend(Pass& pass, const TensorView& q) const;
 
@@ -42,9 +44,11 @@ class CachedAttention {
 
 /// RMSNorms of q and k before their rotation: of each head, or of all the heads together.
 struct QkNorm {
-  checkpoint::Slice q, k;
+  checkpoint::Slice q;
+  std::optional<checkpoint::Slice> k;  ///< Absent in a layer without keys of its own.
   float epsilon = 0;
   bool is_of_each_head = true;
+  bool includes_values = false;  ///< Each of their heads too, with no weight.
 };
 
 /// With all the heads. A projection may come in several runs of rows.
@@ -56,20 +60,24 @@ struct StoredAttention {
   StoredLinear out;
   std::optional<QkNorm> qk_norm = std::nullopt;
   std::optional<checkpoint::Slice> sinks = std::nullopt;
+  /// If there are any, their sigmoids multiply the heads' results.
+  std::vector<StoredLinear> gates = {};
 };
 
 /// Multi-head, grouped-query or multi-query.
 class Attention {
  public:
-  Attention(Builder& builder, const StoredAttention& stored, const AttentionOptions& options);
+  /// With a `source`, it has no k and v, and takes that earlier layer's cache and options.
+  Attention(Builder& builder, const StoredAttention& stored, const AttentionOptions& options, const Attention* source = nullptr);
 
   Partial operator()(Pass& pass, const Input& x) const;
 
  private:
   Linear qkv_, out_;
   int head_dim_;
-  Range q_, k_, v_;  ///< This rank's heads, among the outputs of `qkv_`.
-  std::optional<Norm> head_norm_;
+  Range q_, k_, v_, gates_;  ///< This rank's heads, among the outputs of `qkv_`.
+  std::optional<Norm> head_norm_;  ///< Of the first `normed_heads_`.
+  int normed_heads_ = 0;
   /// Norms of all the heads, and the outputs that each takes.
   std::vector<std::pair<Norm, Range>> wide_norms_;
   CachedAttention attention_;

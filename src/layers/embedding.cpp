@@ -26,17 +26,21 @@ void gather_logits(Pass& pass, const Head& head, const TensorView& states,
 }  // namespace
 
 Residual Embedding::operator()(Pass& pass) const {
+  Residual stream(pass, table.shape[1]);
+  look_up(pass, stream.values());
+  return stream;
+}
+
+void Embedding::look_up(Pass& pass, const TensorView& out) const {
   const Batch& batch = pass.batch();
   const Range own = shard.of_vocabulary(vocabulary);
   std::optional<ops::Lookup> positions;
   if (position_table) positions = {*position_table, batch.positions};
-  Residual stream(pass, table.shape[1]);
   pass.launch([&](const Context& context) {
     ops::embedding({table, batch.tokens, batch.forwarded, own.begin, vocabulary - own.end, scale},
-                   positions, stream.values(), context);
+                   positions, out, context);
   });
-  pass.all_reduce({stream.values()});
-  return stream;
+  pass.all_reduce({out});
 }
 
 TensorView Head::operator()(Pass& pass, const TensorView& states, const TensorView& rows) const {

@@ -18,6 +18,8 @@ struct Embedding {
   std::optional<TensorView> position_table = std::nullopt;
 
   Residual operator()(Pass& pass) const;
+  /// Writes the batch's rows to `out`, fp32 [T, columns].
+  void look_up(Pass& pass, const TensorView& out) const;
 };
 
 struct Head {

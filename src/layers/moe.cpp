@@ -43,9 +43,9 @@ Moe sharded_experts(Builder& builder, const StoredLinear& router,
           {.top_k = top_k, .up_bias = up.bias, .down_bias = down.bias}};
 }
 
-Partial Moe::operator()(Pass& pass, const Input& x) const {
+Partial Moe::operator()(Pass& pass, const Input& x, const Input& router_input) const {
   const Partial routed = pass.partial(x.values.shape[1]);
-  const TensorView logits = logits_of(pass, router, x);
+  const TensorView logits = logits_of(pass, router, router_input);
   ExpertsOptions own = options;
   own.batch_invariant = pass.options().batch_invariant;
   // The operation keeps both products of each choice in the queue's workspace.
@@ -58,10 +58,10 @@ Partial Moe::operator()(Pass& pass, const Input& x) const {
   if (!shared_gate) return (*shared_expert)(pass, x, routed);
 
   const Partial shared = (*shared_expert)(pass, x);
-  const TensorView gates = select(swap_axes(logits_of(pass, *shared_gate, x)), 0);
+  const TensorView gates = logits_of(pass, *shared_gate, x);
   pass.launch([&](const Context& context) {
     ops::scale_rows(shared.values, routed.values,
-                    {.row_factors = gates, .takes_sigmoid = true, .addend = routed.values},
+                    {.gates = gates, .gate_function = kernels::GateFunction::kSigmoid, .addend = routed.values},
                     context);
   });
   return routed;

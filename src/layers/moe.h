@@ -22,7 +22,8 @@ struct Moe {
   std::optional<Mlp> shared_expert = std::nullopt;
   std::optional<Linear> shared_gate = std::nullopt;
 
-  Partial operator()(Pass& pass, const Input& x) const;
+  Partial operator()(Pass& pass, const Input& x) const { return (*this)(pass, x, x); }
+  Partial operator()(Pass& pass, const Input& x, const Input& router_input) const;
 };
 
 Moe sharded_experts(Builder& builder, const StoredLinear& router,

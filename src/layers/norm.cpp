@@ -18,13 +18,20 @@ Input Residual::read(const ops::Norm& norm) {
     ops::add_and_norm(values_, pending_, norm, normed_, context, options_);
   });
   pending_.reset();
+  options_.sum_scale = 1;
   pass_.release(mark_);
   return {normed_, options_.fp8};
 }
 
-Norm Norm::rms(Builder& builder, const std::vector<checkpoint::Slice>& weight, float epsilon) {
-  const TensorView all = builder.parameters.vector(weight);
-  return {{weight.size() > 1 ? split_first(all, std::ssize(weight)) : all, std::nullopt, epsilon}};
+Norm Norm::rms(Builder& builder, const checkpoint::Slice& weight, float epsilon) {
+  return {{builder.parameters.vector({weight}), std::nullopt, epsilon}};
+}
+
+Norm Norm::rms_of_heads(Builder& builder, const std::vector<checkpoint::Slice>& weights, int heads, float epsilon) {
+  checkpoint::Parameters& parameters = builder.parameters;
+  const TensorView all = parameters.ones(parameters.dtype_of(weights[0]), std::int64_t{heads} * weights[0].row_count);
+  parameters.place(weights, one_by_one(all));
+  return {{split_first(all, heads), std::nullopt, epsilon}};
 }
 
 Norm Norm::layer_norm(Builder& builder, const std::string& name, int size, float epsilon) {
@@ -34,9 +41,8 @@ Norm Norm::layer_norm(Builder& builder, const std::string& name, int size, float
            epsilon, true}};
 }
 
-TensorView Norm::operator()(Pass& pass, const Partial& update) const {
-  const TensorView x = pass.all_reduce(update);
-  const TensorView out = pass.allocate(DType::kFloat32, {x.shape[0], x.shape[1]});
+TensorView Norm::operator()(Pass& pass, const TensorView& x, DType dtype) const {
+  const TensorView out = pass.allocate(dtype, {x.shape[0], x.shape[1]});
   pass.launch([&](const Context& context) { ops::add_and_norm(x, {}, norm, out, context); });
   return out;
 }

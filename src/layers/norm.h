@@ -19,17 +19,21 @@ class Residual {
  public:
   Residual(Pass& pass, std::int64_t hidden);
 
-  /// For the embedding to fill.
+  /// As of the last read. The embedding fills it.
   [[nodiscard]] const TensorView& values() const { return values_; }
 
   /// One of these at most may come between two reads.
   void operator+=(const TensorView& update) { pending_ = update; }
   void operator+=(const Partial& update) { pending_ = pass_.all_reduce(update); }
+  /// It follows one of those.
+  void operator*=(float scale) { options_.sum_scale = scale; }
   /// Multiplies every update.
   void set_update_scale(float scale) { options_.addend_scale = scale; }
 
   /// In the model's dtype, and by default not normalised.
   Input read(const ops::Norm& norm = {});
+  /// What the pass has allocated so far then lives as long as the stream.
+  void keep_activations() { mark_ = pass_.mark(); }
 
  private:
   Pass& pass_;
@@ -42,13 +46,15 @@ class Residual {
 struct Norm {
   ops::Norm norm;
 
-  /// RMSNorm. `weight` has a part for each head if the heads have weights of their own.
-  static Norm rms(Builder& builder, const std::vector<checkpoint::Slice>& weight, float epsilon);
+  static Norm rms(Builder& builder, const checkpoint::Slice& weight, float epsilon);
+  /// With a weight for each of the first heads, and 1 for the rest.
+  static Norm rms_of_heads(Builder& builder, const std::vector<checkpoint::Slice>& weights, int heads, float epsilon);
   static Norm layer_norm(Builder& builder, const std::string& name, int size, float epsilon);
 
   Input operator()(Residual& stream) const { return stream.read(norm); }
   /// After a sublayer. The result is fp32, as it may be too large for fp16.
-  TensorView operator()(Pass& pass, const Partial& update) const;
+  TensorView operator()(Pass& pass, const Partial& update) const { return (*this)(pass, pass.all_reduce(update)); }
+  TensorView operator()(Pass& pass, const TensorView& x, DType dtype = DType::kFloat32) const;
   /// Of each row of [T, C] or [T, H, C].
   void in_place(Pass& pass, const TensorView& x) const;
 };

@@ -138,13 +138,16 @@ Rope read_rope(const Json& config, const std::optional<Json>& settings, int head
   const std::optional<Json> given_theta = find("rope_theta");
   const double theta = given_theta ? given_theta->number() : style.theta;
   if (given_theta && theta <= 1) given_theta->reject("a number above 1");
-  const int dims = rotated_dims(find("partial_rotary_factor"), head_dim, style);
+  const std::optional<Json> given_type = type_in(settings);
+  const std::optional<Json> share = find("partial_rotary_factor");
+  // It pairs all of a head's dims, and leaves the slowest pairs still.
+  const bool is_proportional = given_type && given_type->text() == "proportional";
+  const int dims = is_proportional ? head_dim : rotated_dims(share, head_dim, style);
   const int context = config.size_or("max_position_embeddings", 2048);
 
   Rope rope = plain_rope(theta, dims);
   rope.interleaved = style.interleaved;
   rope.context = rope.usual_context = context;
-  const std::optional<Json> given_type = type_in(settings);
   if (!settings || !given_type) return rope;
   const Json& scaling = *settings;
   constexpr const char* kTrained = "original_max_position_embeddings";
@@ -161,11 +164,16 @@ Rope read_rope(const Json& config, const std::optional<Json>& settings, int head
   const std::string type =
       style.yarn_is_longrope && (given_type->text() == "su" || given_type->text() == "yarn")
           ? "longrope"
-          : given_type->one_of({"default", "linear", "llama3", "yarn", "longrope", "dynamic"});
+          : given_type->one_of({"default", "linear", "llama3", "yarn", "longrope", "dynamic", "proportional"});
   if (type == "linear") {
     const double slower = scaling.at("factor").positive();
     for (float& frequency : rope.frequencies) frequency = slowed(frequency, slower, 1);
     rope.context = rope.usual_context = stretched(trained * slower);
+  } else if (is_proportional) {
+    const double turning = std::floor((share ? share->positive() : 1) * dims / 2);
+    for (int pair = 0; float& frequency : rope.frequencies) {
+      frequency = pair++ < turning ? slowed(frequency, scaling.positive_or("factor", 1), 1) : 0;
+    }
   } else if (type == "llama3") {
     apply_llama3(scaling, trained, rope);
   } else if (type == "yarn") {

@@ -83,7 +83,7 @@ layers::Mla latent_attention(const LlamaParts& parts, int layer) {
 
   const std::string name = parts.layer(layer) + "self_attn.";
   const auto norm = [&](const char* part, int size) {  // These two don't follow rms_norm_eps.
-    return Norm::rms(parts.builder, {declare_norm_weight(parts.builder, name + part, size)}, 1e-6F);
+    return Norm::rms(parts.builder, declare_norm_weight(parts.builder, name + part, size), 1e-6F);
   };
   const bool has_latent = q_latent > 0;
   layers::AttentionOptions options = parts.attention_options(layer);

@@ -1,10 +1,11 @@
 // Gemma 2 and 3: a norm before and after each sublayer, windows in most layers, GeGLU and a scaled
 // embedding. Gemma 2 caps its scores and its logits. Gemma 3 normalises q and k instead, and has a
 // RoPE for each type of layer. GLM-4 has the same body, with Llama's parts.
+#include "models/gemma.h"
+
 #include <array>
 #include <cmath>
 
-#include "models/llama_parts.h"
 #include "models/registry.h"
 
 namespace fulmen::models {
@@ -47,15 +48,6 @@ class Gemma : public Model {
   Norm final_norm_;
 };
 
-/// The model was trained with this rounded to its dtype.
-float embedding_scale(int hidden, DType dtype) {
-  const int digits = dtype == DType::kBFloat16 ? 8 : dtype == DType::kFloat16 ? 11 : 24;
-  int exponent = 0;
-  const double fraction = std::frexp(std::sqrt(hidden), &exponent);
-  return static_cast<float>(
-      std::ldexp(std::nearbyint(std::ldexp(fraction, digits)), exponent - digits));
-}
-
 std::optional<float> cap_at(const Json& config, const char* key) {
   if (!config.find(key)) return std::nullopt;
   return static_cast<float>(config.at(key).positive());
@@ -64,9 +56,7 @@ std::optional<float> cap_at(const Json& config, const char* key) {
 ModelPtr gemma(LlamaParts& parts, QkNorm qk_norm) {
   const Json& config = parts.config;
   parts.zero_centered_norms = true;
-  parts.frame.embedding.scale =
-      embedding_scale(parts.frame.shape.hidden, parts.builder.parameters.options().dtype);
-  parts.frame.head.softcap = cap_at(config, "final_logit_softcapping");
+  set_gemma_frame(parts);
   AttentionStyle attention = biased_attention(config, qk_norm);
   attention.scale =
       static_cast<float>(1 / std::sqrt(config.at("query_pre_attn_scalar").positive()));
@@ -75,7 +65,7 @@ ModelPtr gemma(LlamaParts& parts, QkNorm qk_norm) {
       parts,
       NormNames{"input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm",
                 "post_feedforward_layernorm"},
-      attention, MlpStyle{.activation_key = "hidden_activation"});
+      attention, kGemmaMlp);
 }
 
 ModelPtr gemma2(const Json& config, Builder& builder) {
@@ -109,11 +99,23 @@ ModelPtr glm4(const Json& config, Builder& builder) {
 
 }  // namespace
 
+float embedding_scale(const Builder& builder, int width) {
+  const DType dtype = builder.parameters.options().dtype;
+  const int digits = dtype == DType::kBFloat16 ? 8 : dtype == DType::kFloat16 ? 11 : 24;
+  int exponent = 0;
+  const double fraction = std::frexp(std::sqrt(width), &exponent);
+  return static_cast<float>(
+      std::ldexp(std::nearbyint(std::ldexp(fraction, digits)), exponent - digits));
+}
+
+void set_gemma_frame(LlamaParts& parts) {
+  parts.frame.embedding.scale = embedding_scale(parts.builder, parts.frame.shape.hidden);
+  parts.frame.head.softcap = cap_at(parts.config, "final_logit_softcapping");
+}
+
 std::vector<Family> gemma_families() {
-  const std::string both = R"(
-    "hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26, "head_dim": 256,
-    "num_attention_heads": 8, "num_key_value_heads": 4, "query_pre_attn_scalar": 256,
-    "hidden_activation": "gelu_pytorch_tanh", "sliding_window": 4096, "tie_word_embeddings": true,)";
+  const std::string both = kGemmaDefaults + std::string(R"(
+    "num_hidden_layers": 26, "query_pre_attn_scalar": 256, "sliding_window": 4096,)");
   return {
       {"gemma2", gemma2, both + R"(
             "vocab_size": 256000, "max_position_embeddings": 8192,

@@ -173,11 +173,7 @@ class CodeGen : public Model {
 
   static std::vector<StoredLinear> runs(const StoredLinear& qkv, int place) {
     const int size = qkv.inputs() / kRuns;
-    std::vector<StoredLinear> parts;
-    for (int first = place * size; first < qkv.values.row_count; first += 3 * size) {
-      parts.push_back(qkv.rows({first, first + size}));
-    }
-    return parts;
+    return qkv.runs({place * size, (place + 1) * size}, 3 * size);
   }
 
   static Frame frame(const Json& config, Builder& builder, const ModelShape& shape) {

@@ -1,8 +1,8 @@
 #include "models/llama_parts.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
+#include <map>
 
 #include "kernels/params/routing.h"
 
@@ -51,14 +51,16 @@ LlamaParts::LlamaParts(const Json& config, Builder& builder)
       builder(builder),
       frame(declare_frame(builder, llama_shape(config, builder), "embed_tokens",
                           config.boolean_or("tie_word_embeddings", false))),
-      layer_options(frame.shape.layers) {}
+      layer_options(frame.shape.layers),
+ layer_configs(frame.shape.layers, config) {}
 
-int LlamaParts::head_dim() const {
-  const char* source = config.find("head_dim") ? "head_dim" : "num_attention_heads";
-  const int dims = config.find("head_dim") ? config.size_at(source)
-                                           : even_head_dim(config, frame.shape.hidden, source);
-  check_head_dim(config, source, dims);
-  if (dims % 2 != 0) config.at(source).reject("an even head dim, not ", dims);
+int LlamaParts::head_dim(int index) const {
+  const Json& own = layer_configs[index];
+  const char* source = own.find("head_dim") ? "head_dim" : "num_attention_heads";
+  const int dims = own.find("head_dim") ? own.size_at(source)
+                                           : even_head_dim(own, frame.shape.hidden, source);
+  check_head_dim(own, source, dims);
+  if (dims % 2 != 0) own.at(source).reject("an even head dim, not ", dims);
   return dims;
 }
 
@@ -82,7 +84,7 @@ int LlamaParts::declare(const layers::Rope& rope) {
 
 void LlamaParts::use_rope(const layers::RopeStyle& style, std::optional<int> dims) {
   const int rope =
-      declare(layers::read_rope(config, layers::rope_settings(config), dims ? *dims : head_dim(),
+      declare(layers::read_rope(config, layers::rope_settings(config), dims ? *dims : head_dim(0),
                                 style, builder.max_model_len));
   for (layers::AttentionOptions& options : layer_options) options.rope = rope;
 }
@@ -118,13 +120,16 @@ void LlamaParts::use_layer_types(const std::function<bool(int)>& slides, double 
     full = full ? scaling->with_defaults(*full) : scaling;
   }
   const Json without_theta = config.with_overrides(Json::parse(R"({"rope_theta": null})", ""));
-  const std::array ropes{
-      declare(layers::read_rope(config, full, head_dim(), {theta}, builder.max_model_len)),
-      declare(layers::read_rope(without_theta,
-                                by_type ? by_type->find("sliding_attention") : std::nullopt,
-                                head_dim(), {sliding_theta}, builder.max_model_len))};
-  for (int i = 0; i < frame.shape.layers; ++i)
-    layer_options[i].rope = ropes[is_sliding(i, slides) ? 1 : 0];
+  const std::optional<Json> local = by_type ? by_type->find("sliding_attention") : std::nullopt;
+  std::map<std::pair<bool, int>, int> ropes;  // By type and head dim.
+  const auto rope_of = [&](bool sliding, int dims) {
+    if (!ropes.contains({sliding, dims})) {
+      ropes[{sliding, dims}] = declare(layers::read_rope(sliding ? without_theta : config, sliding ? local : full, dims,
+                                         {sliding ? sliding_theta : theta}, builder.max_model_len));
+    }
+    return ropes.at({sliding, dims});
+  };
+  for (int i = 0; i < frame.shape.layers; ++i) layer_options[i].rope = rope_of(is_sliding(i, slides), head_dim(i));
   use_windows(slides);
 }
 
@@ -139,7 +144,7 @@ StoredLinear LlamaParts::linear(const std::string& name, int outputs, int inputs
 
 Norm LlamaParts::norm(const std::string& name) const {
   return Norm::rms(builder,
-                   {declare_norm_weight(builder, name, frame.shape.hidden, zero_centered_norms)},
+                   declare_norm_weight(builder, name, frame.shape.hidden, zero_centered_norms),
                    epsilon());
 }
 
@@ -150,43 +155,47 @@ layers::AttentionOptions LlamaParts::attention_options(int index) const {
   return options;
 }
 
-layers::Attention LlamaParts::attention(int index, const AttentionStyle& style) const {
+layers::Attention LlamaParts::attention(int index, const AttentionStyle& style, const layers::Attention* source) const {
   const std::string name = layer(index) + "self_attn.";
   const int hidden = frame.shape.hidden;
-  const int dims = head_dim();
-  const auto heads =
-      static_cast<int>(config.at("num_attention_heads").integer(1, kLargestSize / dims));
-  const int kv_heads = config.size_or("num_key_value_heads", heads);
+  const int dims = head_dim(index);
+  const auto heads = static_cast<int>(config.at("num_attention_heads").integer(1, kLargestSize / dims));
+  const int kv_heads = layer_configs[index].size_or("num_key_value_heads", heads);
   if (heads % kv_heads != 0) {
-    config.at("num_key_value_heads").reject("a divisor of num_attention_heads, ", heads);
+    layer_configs[index].at("num_key_value_heads").reject("a divisor of num_attention_heads, ", heads);
   }
-  const Range q{0, heads * dims};
+  const Range q{0, heads * dims * (style.is_gated ? 2 : 1)};
   const Range k{q.end, q.end + kv_heads * dims};
   const Range v{k.end, k.end + k.size()};
   const auto projection = [&](const char* part, Range rows) -> std::vector<StoredLinear> {
     if (!style.is_fused) return {linear(name + part, rows.size(), hidden, style.qkv_bias)};
     return {linear(name + "qkv_proj", v.end, hidden, style.qkv_bias).rows(rows)};
   };
-  layers::StoredAttention stored{heads,
-                                 kv_heads,
-                                 dims,
-                                 projection("q_proj", q),
-                                 projection("k_proj", k),
-                                 projection("v_proj", v),
-                                 linear(name + "o_proj", hidden, q.size(), style.out_bias)};
+  layers::StoredAttention stored{heads, kv_heads, dims, projection("q_proj", q), {}, {},
+                                 linear(name + "o_proj", hidden, heads * dims, style.out_bias)};
+  if (style.is_gated) {
+    stored.gates = stored.q[0].runs({dims, 2 * dims}, 2 * dims);
+    stored.q = stored.q[0].runs({0, dims}, 2 * dims);
+  }
+  if (source == nullptr) {
+    stored.k = projection("k_proj", k);
+    stored.v = style.keys_are_values ? stored.k : projection("v_proj", v);
+  } else {
+    for (const char* unused : {"k_", "v_"}) builder.parameters.skip(name + unused);
+  }
   if (style.qk_norm != QkNorm::kNone) {
     const bool each = style.qk_norm == QkNorm::kEachHead;
     const auto weight = [&](const char* part, Range all) {
-      return declare_norm_weight(builder, name + part, each ? dims : all.size(),
-                                 zero_centered_norms);
+      return declare_norm_weight(builder, name + part, each ? dims : all.size(), zero_centered_norms);
     };
-    stored.qk_norm = {weight("q_norm", q), weight("k_norm", k), epsilon(), each};
+    stored.qk_norm = {weight("q_norm", q), source == nullptr ? std::optional(weight("k_norm", k)) : std::nullopt,
+                      epsilon(), each, style.normalizes_values};
   }
   if (style.has_sinks) stored.sinks = builder.parameters.declare(name + "sinks", {heads});
   layers::AttentionOptions options = attention_options(index);
   options.scale = style.scale;
   options.softcap = style.softcap;
-  return {builder, stored, options};
+  return {builder, stored, options, source};
 }
 
 layers::Mlp LlamaParts::mlp(int index, const MlpStyle& style) const {
@@ -223,13 +232,10 @@ std::string LlamaParts::moe_prefix(int index) const {
   return builder.parameters.has_prefix(mixtral) ? mixtral : layer(index) + "mlp.";
 }
 
-layers::Moe LlamaParts::moe(int index, int width) const {
-  if (activation("hidden_act") != Activation::kSwiglu)
-    config.at("hidden_act").reject(R"("silu" with experts)");
+std::vector<layers::StoredExpert> LlamaParts::experts(const std::string& prefix, int width) const {
   checkpoint::Parameters& parameters = builder.parameters;
   const int count = expert_count();
   const int hidden = frame.shape.hidden;
-  const std::string prefix = moe_prefix(index);
   const std::string ups = prefix + "experts.gate_up_proj";
   const std::string downs = prefix + "experts.down_proj";
   const bool is_numbered = parameters.has_prefix(prefix + "experts.0.w1.");
@@ -250,7 +256,14 @@ layers::Moe LlamaParts::moe(int index, int width) const {
                          linear(own + (is_numbered ? "w2" : "down_proj"), hidden, width)});
     }
   }
-  return sharded_experts(builder, linear(prefix + "gate", count, hidden), experts, top_k());
+  return experts;
+}
+
+layers::Moe LlamaParts::moe(int index, int width) const {
+  const std::string prefix = moe_prefix(index);
+  layers::Moe moe = sharded_experts(builder, linear(prefix + "gate", expert_count(), frame.shape.hidden), experts(prefix, width), top_k());
+  moe.options.activation = activation("hidden_act");
+  return moe;
 }
 
 }  // namespace fulmen::models

@@ -26,6 +26,9 @@ struct AttentionStyle {
   QkNorm qk_norm = QkNorm::kNone;
   bool has_sinks = false;
   bool is_fused = false;  ///< q, k and v are stored as one `qkv_proj`.
+  bool normalizes_values = false;
+  bool keys_are_values = false;  ///< There is no `v_proj`.
+  bool is_gated = false;  ///< In `q_proj`, each head's gate follows its query.
   std::optional<float> scale = std::nullopt;
   std::optional<float> softcap = std::nullopt;
 };
@@ -50,6 +53,8 @@ class LlamaParts {
   Frame frame;
   /// For each layer: its RoPE and its window.
   std::vector<layers::AttentionOptions> layer_options;
+  /// For each layer: where `head_dim` and `num_key_value_heads` are read.
+  std::vector<Json> layer_configs;
   bool zero_centered_norms = false;
 
   /// For all layers. By default it is for the heads' dims.
@@ -69,7 +74,7 @@ class LlamaParts {
   [[nodiscard]] Norm norm(const std::string& name) const;
   [[nodiscard]] Norm final_norm() const { return norm(frame.shape.root + "norm"); }
 
-  [[nodiscard]] layers::Attention attention(int index, const AttentionStyle& style) const;
+  [[nodiscard]] layers::Attention attention(int index, const AttentionStyle& style, const layers::Attention* source = nullptr) const;
   /// A layer's options, with the checkpoint's scales for an FP8 cache.
   [[nodiscard]] layers::AttentionOptions attention_options(int index) const;
 
@@ -78,17 +83,19 @@ class LlamaParts {
                                 const MlpStyle& style = {}) const;
   /// What the names in a layer's block of experts start with.
   [[nodiscard]] std::string moe_prefix(int index) const;
-  /// With the router "gate" and no biases. The experts are stored one by one, or else in two
-  /// tensors, as transformers holds them.
+  /// Stored one by one, or else in two tensors, as transformers holds them. They have no biases.
+  [[nodiscard]] std::vector<layers::StoredExpert> experts(const std::string& prefix, int width) const;
+  /// Those, with the router "gate".
   [[nodiscard]] layers::Moe moe(int index, int width) const;
+
   [[nodiscard]] int expert_count() const;
   [[nodiscard]] int top_k() const;
-
- private:
-  [[nodiscard]] int head_dim() const;
   [[nodiscard]] float epsilon() const;
   [[nodiscard]] Activation activation(const char* key) const;
   [[nodiscard]] bool is_sliding(int index, const std::function<bool(int)>& slides) const;
+
+ private:
+  [[nodiscard]] int head_dim(int index) const;
   int declare(const layers::Rope& rope);
 };
 

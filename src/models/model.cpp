@@ -1,6 +1,6 @@
 #include "models/model.h"
 
-#include "kernels/params/attention.h"
+#include "kernels/params/score_mod.h"
 
 namespace fulmen::models {
 
@@ -49,8 +49,8 @@ int even_head_dim(const Json& config, int hidden, const char* heads_key) {
 }
 
 void check_head_dim(const Json& config, const char* key, int head_dim) {
-  if (head_dim <= kernels::kMaxHeadDim) return;
-  config.at(key).reject("heads of at most ", kernels::kMaxHeadDim, " dims, not ", head_dim);
+  if (head_dim <= kernels::kMaxWideHeadDim) return;
+  config.at(key).reject("heads of at most ", kernels::kMaxWideHeadDim, " dims, not ", head_dim);
 }
 
 }  // namespace fulmen::models

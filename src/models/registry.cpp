@@ -15,8 +15,8 @@ namespace {
 namespace fs = std::filesystem;
 
 /// Checkpoints that hold a text model beside others, and its type if `text_config` names none.
-constexpr std::array<std::array<std::string_view, 2>, 2> kMultimodal{
-    {{"gemma3", "gemma3_text"}, {"mistral3", "mistral"}}};
+constexpr std::array<std::array<std::string_view, 2>, 3> kMultimodal{
+    {{"gemma3", "gemma3_text"}, {"gemma4", "gemma4_text"}, {"mistral3", "mistral"}}};
 
 /// Tensors that follow from config.json, and the scales of activations, which are found as they
 /// come.
@@ -27,7 +27,7 @@ constexpr std::array kNeedless{
 
 Family family_of(const Json& type) {
   std::map<std::string_view, Family> known;
-  for (const auto list : {deepseek_families, gemma_families, gpt_families, gpt_oss_families,
+  for (const auto list : {deepseek_families, gemma_families, gemma4_families, gpt_families, gpt_oss_families,
                           llama_families, mistral_families, olmo_families, qwen_families}) {
     for (const Family& family : list()) known.emplace(family.model_type, family);
   }
@@ -60,13 +60,15 @@ std::optional<Json> text_config(std::string_view type, const Json& config, const
 }
 
 /// Settings that transformers follows in any family, and that make something else of a model.
-void check_generates_text(const Json& config) {
+void check_generates_text(const Json& config, const Family& family) {
   if (!config.boolean_or("is_causal", true)) config.at("is_causal").reject("true");
-  for (const char* key :
-       {"use_bidirectional_attention", "add_cross_attention", "is_encoder_decoder"}) {
+  if (const auto both_ways = config.find("use_bidirectional_attention")) {
+    if (both_ways->is_text() ? both_ways->text() != "vision" : both_ways->boolean()) both_ways->reject(R"(false or "vision")");
+  }
+  for (const char* key : {"add_cross_attention", "is_encoder_decoder"}) {
     if (config.boolean_or(key, false)) config.at(key).reject("false");
   }
-  if (const auto layers = config.find("per_layer_config"); layers && !layers->members().empty()) {
+  if (const auto layers = config.find("per_layer_config"); layers && !layers->members().empty() && !family.reads_per_layer_config) {
     layers->reject("none");
   }
   if (const auto file = config.find("transformers_weights")) {
@@ -120,7 +122,7 @@ ModelConfig::ModelConfig(const fs::path& folder, std::string_view overrides)
   family_ = family_of(type);
   text_ = text_.with_defaults(members(family_.defaults));
   check_architecture(settings_);
-  check_generates_text(settings_);
+  check_generates_text(settings_, family_);
 }
 
 ModelPtr ModelConfig::build(Builder& builder) const {

@@ -15,11 +15,13 @@ struct Family {
   /// Members of a JSON object: what transformers assumes for the settings that config.json leaves
   /// out.
   std::string defaults = {};
+  bool reads_per_layer_config = false;
 };
 
 /// Each file of families has one of these.
 std::vector<Family> deepseek_families();
 std::vector<Family> gemma_families();
+std::vector<Family> gemma4_families();
 std::vector<Family> gpt_families();
 std::vector<Family> gpt_oss_families();
 std::vector<Family> llama_families();

@@ -38,10 +38,12 @@ def random_model(family, **settings):
             if tensor.ndim >= 2:
                 tensor.normal_(std=1.5 / config.hidden_size**0.5)
             else:
-                tensor.normal_(mean=float(name.endswith("weight")), std=0.3)
+                tensor.normal_(mean=float(name.endswith(("weight", "scale"))), std=0.3)
         for name, tensor in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 tensor.normal_(std=0.3)
+            elif name.endswith("layer_scalar"):
+                tensor.uniform_(0.3, 1)
     return model
 
 

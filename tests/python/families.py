@@ -1,6 +1,6 @@
 """Small models of every family, each with the settings that set it apart."""
 
-from checkpoints import random_model
+from checkpoints import VOCABULARY, random_model
 from transformers import GptOssConfig
 
 LLAMA3 = {
@@ -14,6 +14,10 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 WINDOWS = {"use_sliding_window": True, "sliding_window": 6}
 LAYER_TYPES = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA = LAYER_TYPES | {"head_dim": 16, "query_pre_attn_scalar": 11}
+GEMMA4 = {
+    "head_dim": 16, "global_head_dim": 32, "sliding_window": 6, "hidden_size_per_layer_input": 0,
+    "layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 9.0,
+}
 MODELS = {
     "gpt2": ("gpt2", {}),
     "gpt2-unusual": (
@@ -62,6 +66,17 @@ MODELS = {
                 "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
             }
         },
+    ),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 64},
+    ),
+    "gemma4-d512": ("gemma4_text", GEMMA4 | {"head_dim": 256, "global_head_dim": 512}),
+    "gemma4-e": (
+        "gemma4_text",
+        GEMMA4 | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCABULARY,
+         "num_hidden_layers": 6, "num_kv_shared_layers": 2, "use_double_wide_mlp": True,
+         "layer_types": ["sliding_attention"] * 3 + ["full_attention", "sliding_attention", "full_attention"]},
     ),
     "glm4": ("glm4", {"head_dim": 16}),
     "granite": (
@@ -129,6 +144,10 @@ EXPERTS = {
             "rope_parameters": YARN,
         },
     ),
+    "gemma4-moe": (
+        "gemma4_text",
+        GEMMA4 | {"enable_moe_block": True, "num_experts": 5, "moe_intermediate_size": 32},
+    ),
     "qwen2-moe": (
         "qwen2_moe",
         WINDOWS
@@ -161,10 +180,11 @@ EXPERTS = {
 
 def with_experts(name, chooses_all=False, **changes):
     family, settings = EXPERTS[name]
-    changes["num_experts_per_tok"] = 2
+    top_k = "top_k_experts" if family == "gemma4_text" else "num_experts_per_tok"
+    changes[top_k] = 2
     if chooses_all:
         keys = ("num_experts", "num_local_experts", "n_routed_experts")
-        changes["num_experts_per_tok"] = max(settings.get(key, 0) for key in keys)
+        changes[top_k] = max(settings.get(key, 0) for key in keys)
         changes |= {"topk_group": settings["n_group"]} if "n_group" in settings else {}
     return random_model(family, **settings | changes)
 

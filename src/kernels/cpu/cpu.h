@@ -31,6 +31,7 @@ void combine(const CombineParams& params, int threads);
 void embedding(const EmbeddingParams& params, int threads);
 void norm(const NormParams& params, int threads);
 void scale_rows(const ScaleRowsParams& params, int threads);
+void rotate(const RotateParams& params, int threads);
 void copy(const CopyParams& params, int threads);
 void sample(const SamplingParams& params, int threads);
 

@@ -48,8 +48,8 @@ struct EmbeddingParams {
   float scale = 1;
 };
 
-/// x += addend_scale * addend, and then out = normalised(x) * weight + bias, along each row in
-/// fp32. The sum is normalised before it is rounded to x's dtype.
+/// x = (x + addend_scale * addend) * sum_scale, and then out = normalised(x) * weight + bias, along
+/// each row in fp32. The sum is normalised before it is rounded to x's dtype.
 struct NormParams {
   int batch = 1;
   int rows = 0;
@@ -62,34 +62,57 @@ struct NormParams {
   float epsilon = 0;
   Matrix out;  ///< May be the same memory as x.
   float addend_scale = 1;
+  float sum_scale = 1;  ///< 1 without an addend.
   /// Optional, where the backend takes it: `out` once more, as QuantizeParams rounds it.
   Matrix fp8 = {};
   float* fp8_scales = nullptr;
 };
 
-/// out = softcap tanh(factor_of(row) x / softcap) + addend, in fp32. All may be the same memory.
+/// What is taken of a gate before it multiplies.
+enum class GateFunction : std::uint8_t { kIdentity, kSigmoid, kSilu };
+
+/// out = softcap tanh(factor_of(row) gate x / softcap) + addend, in fp32. All may be the same memory.
 struct ScaleRowsParams {
   int rows = 0;
   int columns = 0;
   Matrix x;
+  Matrix gates;   ///< Optional.
   Matrix addend;  ///< Optional.
   Matrix out;
+  GateFunction gate_function = GateFunction::kIdentity;
   float factor = 1;
   float softcap = 0;  ///< 0 is none.
-  /// Optional: a further factor for each row, by its number or else by its id.
+  /// Optional: a further factor for each row, by its id.
   const float* row_factors = nullptr;
   int row_factor_count = 0;
   IndexList row_ids = {};
-  bool takes_sigmoid = false;  ///< Of the row's factor.
 
   [[nodiscard]] FULMEN_HOST_DEVICE float factor_of(int row) const {
     if (row_factors == nullptr) return factor;
-    const float own =
-        row_factors[clamped(row_ids.data != nullptr ? row_ids[row] : row, 0, row_factor_count - 1)];
-    return factor * (takes_sigmoid ? 1 / (1 + expf(-own)) : own);
+    return factor * row_factors[clamped(row_ids[row], 0, row_factor_count - 1)];
   }
-  [[nodiscard]] FULMEN_HOST_DEVICE float capped(float value) const {
+  /// All but the addend, for x times its row's factor.
+  [[nodiscard]] FULMEN_HOST_DEVICE float apply(float value, float gate) const {
+    if (gate_function != GateFunction::kIdentity) {
+      gate = (gate_function == GateFunction::kSilu ? gate : 1) / (1 + expf(-gate));
+    }
+    if (gates.data != nullptr) value *= gate;
     return softcap > 0 ? softcap * tanhf(value / softcap) : value;
+  }
+};
+
+/// RoPE in place, with the pairs (i, i + pairs), for queries whose keys are in the cache already.
+struct RotateParams {
+  int tokens = 0;
+  int heads = 0;
+  int pairs = 0;
+  Matrix x;         ///< [tokens, heads, at least 2 pairs]
+  Matrix cos, sin;  ///< [positions, pairs]
+  int positions = 0;
+  IndexList token_positions;
+
+  [[nodiscard]] FULMEN_HOST_DEVICE int position_of(int token) const {
+    return clamped(token_positions[token], 0, positions - 1);
   }
 };
 

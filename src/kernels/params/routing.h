@@ -75,6 +75,12 @@ struct Routing {
   std::int32_t* sources = nullptr;  ///< [tokens * top_k]: each row's token.
   std::int32_t* ends = nullptr;     ///< [experts]: where each one's rows end.
   SigmoidScores sigmoid = {};
+  const float* expert_scales = nullptr;  ///< Optional.
+
+  FULMEN_HOST_DEVICE void set_choice(int token, int j, int expert, float weight) const {
+    rows[token * top_k + j] = expert;
+    weights[token * top_k + j] = expert_scales != nullptr ? weight * expert_scales[expert] : weight;
+  }
 };
 
 /// A token's row of `out` is the weighted sum of its rows of `results`, in the order of choice.

@@ -130,7 +130,8 @@ void add_and_norm(const TensorView& x, const std::optional<TensorView>& addend, 
       .centered = norm.centered,
       .epsilon = norm.epsilon,
       .out = floats_like(check, {"out", out}, rows),
-      .addend_scale = options.addend_scale};
+      .addend_scale = options.addend_scale,
+ .sum_scale = addend ? options.sum_scale : 1};
   set_weights(check, norm, x, params);
   if (is_empty(x)) return;
   if (!runs_on_gpu(check)) {
@@ -152,29 +153,63 @@ void scale_rows(const TensorView& x, const TensorView& out, const ScaleOptions& 
   check.output(rows);
   check.floating(rows);
   check.rank(rows, 2, "[T, C]");
-  kernels::ScaleRowsParams params{
-      .rows = static_cast<int>(out.shape[0]),
+  std::optional<TensorView> gates = options.gates;
+  if (gates && gates->rank == 2 && gates->shape[1] == 1) {
+    gates->shape[1] = out.shape[1];
+    gates->strides[1] = 0;
+  }
+  const auto if_given = [&](const char* name, const std::optional<TensorView>& view) {
+    return view ? floats_like(check, {name, *view}, rows) : kernels::Matrix{};
+  };
+  kernels::ScaleRowsParams params{.rows = static_cast<int>(out.shape[0]),
       .columns = static_cast<int>(out.shape[1]),
       .x = floats_like(check, {"x", x}, rows),
-      .addend = options.addend ? floats_like(check, {"addend", *options.addend}, rows)
-                               : kernels::Matrix{},
+      .gates = if_given("gates", gates),
+      .addend = if_given("addend", options.addend),
       .out = matrix_of(out),
+      .gate_function = options.gate_function,
       .factor = options.factor,
-      .softcap = options.softcap.value_or(0),
-      .takes_sigmoid = options.takes_sigmoid};
-  if (options.row_ids) {
+      .softcap = options.softcap.value_or(0)};
+  if (options.row_factors && options.row_ids) {
     params.row_ids = index_list(check, {"row_ids", *options.row_ids}, "[T]");
     check.shape({"row_ids", *options.row_ids}, {params.rows}, "one for each row of out");
-  }
-  if (const std::optional<TensorView>& factors = options.row_factors) {
-    params.row_factor_count = options.row_ids ? static_cast<int>(factors->shape[0]) : params.rows;
-    params.row_factors = float_list(check, {"row_factors", *factors}, params.row_factor_count);
+    params.row_factor_count = static_cast<int>(options.row_factors->shape[0]);
+    params.row_factors = float_list(check, {"row_factors", *options.row_factors}, params.row_factor_count);
   }
   if (is_empty(out)) return;
   if (!runs_on_gpu(check)) {
     kernels::cpu::scale_rows(params, cpu_threads(check, context));
   } else if constexpr (runtime::kBuild.cuda) {
     kernels::cuda::scale_rows(params, GpuCall(check, context).launch());
+  }
+}
+
+void rotate(const TensorView& x, const TensorView& cos, const TensorView& sin, const TensorView& positions,
+            const Context& context) {
+  const Argument heads{"x", x};
+  const Argument table{"cos", cos};
+  const Checks check("rotate", heads);
+  check.output(heads);
+  check.floating(heads);
+  check.rank(heads, 3, "[T, H, D]");
+  check.rank(table, 2, "[positions, pairs]");
+  if (is_empty(cos) || 2 * cos.shape[1] > x.shape[2]) {
+    check.bad_value("cos has shape ", shape_of(cos), "; expected 1 to ", x.shape[2] / 2, " columns");
+  }
+  const kernels::RotateParams params{.tokens = static_cast<int>(x.shape[0]),
+      .heads = static_cast<int>(x.shape[1]),
+      .pairs = static_cast<int>(cos.shape[1]),
+      .x = matrix_of(x),
+      .cos = floats_like(check, table, table),
+      .sin = floats_like(check, {"sin", sin}, table),
+      .positions = static_cast<int>(cos.shape[0]),
+      .token_positions = index_list(check, {"positions", positions}, "[T]")};
+  check.shape({"positions", positions}, {params.tokens}, "one for each token of x");
+  if (is_empty(x)) return;
+  if (!runs_on_gpu(check)) {
+    kernels::cpu::rotate(params, cpu_threads(check, context));
+  } else if constexpr (runtime::kBuild.cuda) {
+    kernels::cuda::rotate(params, GpuCall(check, context).launch());
   }
 }
 

@@ -5,6 +5,7 @@
 
 #include "fulmen/tensor.h"
 #include "fulmen/weight.h"
+#include "kernels/params/layers.h"
 
 namespace fulmen::ops {
 
@@ -35,6 +36,7 @@ struct Norm {
 
 struct NormOptions {
   float addend_scale = 1;
+  float sum_scale = 1;  ///< Multiplies x once it has an addend.
   /// Gets `out` rounded to FP8, as by `quantize`. A GPU mostly does that in the same launch.
   std::optional<Weight> fp8 = std::nullopt;
 };
@@ -47,15 +49,22 @@ void add_and_norm(const TensorView& x, const std::optional<TensorView>& addend, 
 struct ScaleOptions {
   float factor = 1;
   std::optional<float> softcap = std::nullopt;
-  /// Contiguous fp32: a further factor for each row, or for each of the `row_ids`, int32 [T].
+  /// Both or neither: contiguous fp32 factors, and which one each row gets, int32 [T].
   std::optional<TensorView> row_factors = std::nullopt;
   std::optional<TensorView> row_ids = std::nullopt;
-  bool takes_sigmoid = false;  ///< Of those factors.
+  /// A factor for each element, [T, C], or for each row, [T, 1].
+  std::optional<TensorView> gates = std::nullopt;
+  kernels::GateFunction gate_function = kernels::GateFunction::kIdentity;
   std::optional<TensorView> addend = std::nullopt;
 };
 
 /// Writes softcap tanh(factors x / softcap) + addend to `out`. All are [T, C], and may be one view.
 void scale_rows(const TensorView& x, const TensorView& out, const ScaleOptions& options,
                 const Context& context);
+
+/// Applies RoPE to `x`, [T, H, D], in place, as `append_kv` does when not `interleaved`. `positions` is
+/// int32 [T].
+void rotate(const TensorView& x, const TensorView& cos, const TensorView& sin, const TensorView& positions,
+            const Context& context);
 
 }  // namespace fulmen::ops

@@ -58,6 +58,17 @@ kernels::Gate gate_of(const Checks& check, const ExpertsOptions& options) {
           options.up_offset};
 }
 
+/// Null if it is absent.
+const float* per_expert(const Checks& check, const char* name, const std::optional<TensorView>& given, int experts) {
+  if (!given) return nullptr;
+  const Argument list{name, *given};
+  check.input(list);
+  check.dtype(list, DType::kFloat32);
+  check.shape(list, {experts}, "one for each expert");
+  if (experts > 1 && given->strides[0] != 1) check.bad_value(name, " has stride ", given->strides[0], "; expected 1");
+  return static_cast<const float*>(given->data);
+}
+
 kernels::SigmoidScores sigmoid_of(const Checks& check, const SigmoidRouting& given, int experts,
                                   int top_k) {
   const int groups = given.groups;
@@ -71,15 +82,7 @@ kernels::SigmoidScores sigmoid_of(const Checks& check, const SigmoidRouting& giv
       given.top_groups < fewest || given.top_groups > groups) {
     check.bad_value("top_groups is ", given.top_groups, "; expected ", fewest, " to ", groups);
   }
-  if (given.bias) {
-    const Argument bias{"bias", *given.bias};
-    check.input(bias);
-    check.dtype(bias, DType::kFloat32);
-    check.shape(bias, {experts}, "one for each expert");
-    if (experts > 1 && bias.view.strides[0] != 1)
-      check.bad_value("bias has stride ", bias.view.strides[0], "; expected 1");
-  }
-  return {true, given.bias ? static_cast<const float*>(given.bias->data) : nullptr, size,
+  return {true, per_expert(check, "bias", given.bias, experts), size,
           given.top_groups < groups ? given.top_groups : 0, given.scale};
 }
 
@@ -104,6 +107,7 @@ kernels::Routing routing_of(const Checks& check, Argument logits, std::int64_t t
                            options.renormalize, ops::matrix_of(logits.view)};
   if (options.sigmoid)
     routing.sigmoid = sigmoid_of(check, *options.sigmoid, routing.experts, routing.top_k);
+  routing.expert_scales = per_expert(check, "expert_scales", options.expert_scales, routing.experts);
   return routing;
 }
 
@@ -235,10 +239,13 @@ void mixture_of_experts(const TensorView& x, const TensorView& router_logits, co
   TensorView gathered = x;
   gathered.shape[0] = memory.inner().shape[0];
   GemmParams gates = ops::grouped_params(check, {"x", gathered}, first, "up_bias", options.up_bias,
-                                         Activation::kSwiglu, memory.inner());
+                                         options.activation, memory.inner());
   GemmParams sums = ops::grouped_params(check, {"x", memory.inner()}, second, "down_bias",
                                         options.down_bias, Activation::kNone, memory.results());
   gates.gate = gate_of(check, options);
+  if (options.activation != Activation::kSwiglu && (options.activation != Activation::kGeglu || !gates.gate.is_plain())) {
+    check.bad_value("activation is not SwiGLU; expected that, or GeGLU with no slope, offset or limit");
+  }
   gates.sources = {routing.sources};
   gates.ends = sums.ends = {routing.ends};
 

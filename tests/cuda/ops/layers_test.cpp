@@ -76,8 +76,7 @@ TEST_F(Layers, ScaledRowsMatchTheCpu) {
       ops::scale_rows(x[side], out[side],
                       {.factor = 3,
                        .softcap = 2.0F,
-                       .row_factors = factors[side],
-                       .takes_sigmoid = true,
+                       .gates = one_by_one(factors[side]), .gate_function = kernels::GateFunction::kSigmoid,
                        .addend = out[side]},
                       {});
     }

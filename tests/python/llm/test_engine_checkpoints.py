@@ -191,7 +191,7 @@ def test_weights_that_are_not_finite_end_the_request_and_say_so(folder):
         ({"quantization_config": {"quant_method": "awq"}}, 'quant_method is "awq"'),
         ({"hidden_act": "relu"}, 'hidden_act is "relu"'),
         ({"num_key_value_heads": 3}, "num_key_value_heads is 3; expected a divisor"),
-        ({"head_dim": 512}, "head_dim is 512"),
+        ({"head_dim": 520}, "head_dim is 520"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"vocab_size": "300"}, 'vocab_size is "300"'),
         ({"dtype": "float64"}, 'dtype is "float64"'),

@@ -15,6 +15,7 @@ from test_engine_quantized import BLOCK_FP8, check_same_model, in_blocks
 from fulmen import LLM, _core
 
 NEWER = [
+    *("gemma4", "gemma4-e", "gemma4-moe"),
     *("gemma2", "gemma3", "glm4", "granite", "ministral3", "olmo3", "phi3", "smollm3"),
     *("qwen2-moe", "glm4-moe", "minimax-m2", "deepseek-v3", "deepseek-v3-unusual"),
 ]
@@ -124,15 +125,15 @@ def test_settings_that_are_left_out_are_transformers_defaults(name, tmp_path):
 
 @pytest.mark.filterwarnings("error:.*has no place for")
 @pytest.mark.parametrize("original_format", [True, False])
-@pytest.mark.parametrize(("outer", "name"), [("gemma3", "gemma3"), ("mistral3", "ministral3")])
+@pytest.mark.parametrize(("outer", "name"), [("gemma3", "gemma3"), ("gemma4", "gemma4-e"), ("mistral3", "ministral3")])
 def test_a_multimodal_checkpoint_runs_as_its_text_model(outer, name, original_format, tmp_path):
-    text = model_named(name, tie_word_embeddings=outer == "gemma3")
+    text = model_named(name, tie_word_embeddings=outer != "mistral3")
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 2}
     config = transformers.AutoConfig.for_model(
         outer,
         text_config=text.config.to_dict(),
-        vision_config=vision,
+        vision_config=None if outer == "gemma4" else vision,
         tie_word_embeddings=text.config.tie_word_embeddings,
     )
     whole = transformers.AutoModelForImageTextToText.from_config(config)
@@ -155,6 +156,21 @@ def test_gemma_3_s_older_spelling_of_its_layers(tmp_path):
     )
     assert torch.equal(all_logprobs(folder)[1], expected)
     assert LLM(folder).info.max_model_len == 128
+
+
+def test_gemma_4_s_published_spelling_of_its_heads(tmp_path):
+    folder = save(model_named("gemma4"), tmp_path)
+    expected = all_logprobs(folder)[1]
+    heads = {"global_head_dim": 64, "num_global_key_value_heads": 1}
+    edit_json(folder / "config.json", without=["per_layer_config"], **heads)
+    assert torch.equal(all_logprobs(folder)[1], expected)
+
+
+def test_narrow_layers_share_their_pages_with_no_room_wasted(tmp_path):
+    types = ["sliding_attention", "sliding_attention", "full_attention"]
+    folder = save(model_named("gemma4", num_hidden_layers=3, layer_types=types), tmp_path)
+    with LLM(folder, block_size=1, dtype="float32") as llm:
+        assert llm.info.page_bytes == 2 * 4 * (2 * 16 + 2 * 16 + 1 * 64)
 
 
 @pytest.mark.parametrize("trained", [64, 32])

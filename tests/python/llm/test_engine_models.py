@@ -18,20 +18,25 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from fulmen import LLM
 
 
+def check_on_target(target, name, folder, dtype):
+    is_wide = name in ("glm4-moe-lite", "gemma4-d512") and dtype != torch.float32
+    is_refused = is_wide and target.backend == "sm80"
+    with pytest.raises(ValueError, match="only Hopper") if is_refused else contextlib.nullcontext():
+        check_against_transformers(folder, dtype)
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_match_transformers(llms_on_target, dtype, name, tmp_path):
     family, settings = MODELS[name]
-    check_against_transformers(save(random_model(family, **settings).to(dtype), tmp_path), dtype)
+    folder = save(random_model(family, **settings).to(dtype), tmp_path)
+    check_on_target(llms_on_target, name, folder, dtype)
 
 
 @pytest.mark.parametrize("name", EXPERTS)
 def test_logits_with_experts_match_transformers(llms_on_target, dtype, name, tmp_path):
     """In 16 bits a near tie of the router's may go either way, so every expert is chosen."""
     model = with_experts(name, chooses_all=dtype != torch.float32)
-    is_wide = getattr(model.config, "kv_lora_rank", 0) > 256 and dtype != torch.float32
-    is_refused = is_wide and llms_on_target.backend == "sm80"
-    with pytest.raises(ValueError, match="only Hopper") if is_refused else contextlib.nullcontext():
-        check_against_transformers(save(model.to(dtype), tmp_path), dtype)
+    check_on_target(llms_on_target, name, save(model.to(dtype), tmp_path), dtype)
 
 
 @pytest.mark.parametrize("name", ["mixtral", "qwen3-moe", "minimax-m2"])

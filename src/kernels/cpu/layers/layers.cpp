@@ -75,6 +75,7 @@ void norm(const NormParams& params, int threads) {
     isa.load(row_of(params.x), x);
     if (params.addend.data != nullptr) {
       add_to(isa, x, row_of(params.addend), spare, params.addend_scale);
+      if (params.sum_scale != 1) isa.multiply_add(params.sum_scale, x, nullptr, nullptr, size, x);
       isa.store(x, 1, row_of(params.x));
     }
     if (params.weight.data == nullptr) return isa.store(x, 1, row_of(params.out));
@@ -95,10 +96,33 @@ void scale_rows(const ScaleRowsParams& params, int threads) {
     };
     float* x = vectors.row(0);
     isa.load(row_of(params.x), x);
+    float* gates = vectors.row(1);
+    isa.load(row_of(params.gates.data != nullptr ? params.gates : params.x), gates);
     const float factor = params.factor_of(row);
-    for (int i = 0; i < params.columns; ++i) x[i] = params.capped(factor * x[i]);
+    for (int i = 0; i < params.columns; ++i) x[i] = params.apply(factor * x[i], gates[i]);
     if (params.addend.data != nullptr) add_to(isa, x, row_of(params.addend), vectors.row(1));
     isa.store(x, 1, row_of(params.out));
+  });
+}
+
+void rotate(const RotateParams& params, int threads) {
+  const Isa& isa = current_isa();
+  const int pairs = params.pairs;
+  for_each_vector({params.tokens, params.heads, 1, 2 * pairs}, threads, [&](int token, int head, int) {
+    const Tile vectors = Scratch().tile(3, 2 * pairs);
+    float* x = vectors.row(0);
+    float* cos = vectors.row(1);
+    float* sin = vectors.row(2);
+    const Elements own = elements_at(params.x, token, head, {0, 2 * pairs});
+    isa.load(own, x);
+    isa.load(elements_at(params.cos, 0, params.position_of(token), {0, pairs}), cos);
+    isa.load(elements_at(params.sin, 0, params.position_of(token), {0, pairs}), sin);
+    for (int i = 0; i < pairs; ++i) {
+      const float first = x[i];
+      x[i] = first * cos[i] - x[i + pairs] * sin[i];
+      x[i + pairs] = x[i + pairs] * cos[i] + first * sin[i];
+    }
+    isa.store(x, 1, own);
   });
 }
 

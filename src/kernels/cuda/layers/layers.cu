@@ -138,7 +138,10 @@ __global__ void __launch_bounds__(kMostThreads)
   const auto of_x = [&](int first) { return Chunk<kWhole>(batch, row, first, params.columns); };
   const auto of_vector = [&](int first) { return Chunk<kWhole>(0, row, first, params.columns); };
   const auto read = [&](int first) {
-    return sum_of(params.x, of_x(first), params.addend, of_x(first), params.addend_scale);
+    Values sum = sum_of(params.x, of_x(first), params.addend, of_x(first), params.addend_scale);
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) sum.at[i] = __fmul_rn(sum.at[i], params.sum_scale);
+    return sum;
   };
 
   pdl_trigger();
@@ -210,10 +213,37 @@ __global__ void __launch_bounds__(kScalingThreads)
                       params.columns);
   Values x = chunks::to_float(chunk.fetch(params.x), params.x.dtype);
   const Values addend = chunks::to_float(chunk.fetch(params.addend), params.addend.dtype);
+  const Values gates = chunks::to_float(chunk.fetch(params.gates), params.gates.dtype);
   const float factor = params.factor_of(row);
 #pragma unroll
-  for (int i = 0; i < kSize; ++i) x.at[i] = params.capped(factor * x.at[i]) + addend.at[i];
+  for (int i = 0; i < kSize; ++i) x.at[i] = params.apply(factor * x.at[i], gates.at[i]) + addend.at[i];
   chunk.write(params.out, x);
+}
+
+/// A block takes a token, and a thread eight pairs of a head at a time.
+__global__ void __launch_bounds__(kScalingThreads) rotate_kernel(const __grid_constant__ RotateParams params) {
+  pdl_trigger();
+  pdl_wait();
+  const int token = static_cast<int>(blockIdx.x);
+  const int parts = ceil_div(params.pairs, int{kSize});
+  for (int i = static_cast<int>(threadIdx.x); i < params.heads * parts; i += kScalingThreads) {
+    const int first = i % parts * kSize;
+    const Chunk<> low(token, i / parts, first, params.pairs);
+    const Chunk<> high(token, i / parts, first + params.pairs, 2 * params.pairs);
+    const Chunk<> angles(0, params.position_of(token), first, params.pairs);
+    const Values cos = chunks::to_float(angles.fetch(params.cos), params.cos.dtype);
+    const Values sin = chunks::to_float(angles.fetch(params.sin), params.sin.dtype);
+    Values a = chunks::to_float(low.fetch(params.x), params.x.dtype);
+    Values b = chunks::to_float(high.fetch(params.x), params.x.dtype);
+#pragma unroll
+    for (int j = 0; j < kSize; ++j) {
+      const float before = a.at[j];
+      a.at[j] = before * cos.at[j] - b.at[j] * sin.at[j];
+      b.at[j] = b.at[j] * cos.at[j] + before * sin.at[j];
+    }
+    low.write(params.x, a);
+    high.write(params.x, b);
+  }
 }
 
 }  // namespace
@@ -242,6 +272,10 @@ void scale_rows(const ScaleRowsParams& params, const Launch& launch) {
   const int parts = ceil_div(params.columns, kScalingThreads * kSize);
   launch_kernel<scale_rows_kernel>(params, {params.rows * parts, kScalingThreads}, launch,
                                    "scale_rows");
+}
+
+void rotate(const RotateParams& params, const Launch& launch) {
+  launch_kernel<rotate_kernel>(params, {params.tokens, kScalingThreads}, launch, "rotate");
 }
 
 }  // namespace fulmen::kernels::cuda

@@ -17,6 +17,7 @@ void norm(const NormParams& params, const Launch& launch);
 bool norm_holds_rows(const NormParams& params);
 
 void scale_rows(const ScaleRowsParams& params, const Launch& launch);
+void rotate(const RotateParams& params, const Launch& launch);
 
 std::size_t sampling_workspace(const SamplingParams& params);
 void sample(const SamplingParams& params, void* workspace, const Launch& launch);
