@@ -95,8 +95,15 @@ FULMEN_DEVICE float block_fold(float x, WarpResults& results, Fold fold) {
   return warp_fold(threadIdx.x % 32 < blockDim.x / 32 ? results[lane_index()] : 0.0F, fold);
 }
 
-FULMEN_DEVICE float block_sum(float x, WarpResults& sums) {
-  return block_fold(x, sums, plus<float>);
+constexpr int kTeamsThreads = 256;
+
+/// The bits that a block would give.
+template <int kTeam>
+FULMEN_DEVICE float team_sum(float x) {
+#pragma unroll
+  for (int distance = kTeam / 2; distance > 0; distance /= 2)
+    x += __shfl_xor_sync(kWholeWarp, x, distance);
+  return x;
 }
 
 FULMEN_DEVICE float rounded_to(DType dtype, float x) {
@@ -127,16 +134,25 @@ FULMEN_DEVICE void write_fp8(const NormParams& params, int row, Values x, WarpRe
 }
 
 /// A thread's first chunk stays in registers. Its others are read again in each pass. With kWhole
-/// it has no others.
-template <bool kWhole>
+/// it has no others. With a `kTeam` of lanes for each row, as suits heads, a block takes several
+/// rows.
+template <bool kWhole, int kTeam = 1>
 __global__ void __launch_bounds__(kMostThreads)
     norm_kernel(const __grid_constant__ NormParams params) {
   __shared__ WarpResults sums[3];
-  const int batch = static_cast<int>(blockIdx.x) / params.rows;
-  const int row = static_cast<int>(blockIdx.x) % params.rows;
-  const int own = static_cast<int>(threadIdx.x) * kSize;
-  const auto of_x = [&](int first) { return Chunk<kWhole>(batch, row, first, params.columns); };
-  const auto of_vector = [&](int first) { return Chunk<kWhole>(0, row, first, params.columns); };
+  constexpr bool kInTeams = kTeam > 1;
+  const int thread = static_cast<int>(threadIdx.x);
+  const int block = static_cast<int>(blockIdx.x);
+  const int index = kInTeams ? block * (kTeamsThreads / kTeam) + thread / kTeam : block;
+  const int batch = index / params.rows;
+  const int row = index % params.rows;
+  const int own = (kInTeams ? thread % kTeam : thread) * kSize;
+  const int columns = kInTeams && batch >= params.batch ? 0 : params.columns;
+  const auto row_sum = [](float x, WarpResults& results) {
+    return kInTeams ? team_sum<kTeam>(x) : block_fold(x, results, plus<float>);
+  };
+  const auto of_x = [&](int first) { return Chunk<kWhole>(batch, row, first, columns); };
+  const auto of_vector = [&](int first) { return Chunk<kWhole>(0, row, first, columns); };
   const auto read = [&](int first) {
     Values sum = sum_of(params.x, of_x(first), params.addend, of_x(first), params.addend_scale);
 #pragma unroll
@@ -153,10 +169,10 @@ __global__ void __launch_bounds__(kMostThreads)
   const Values held = read(own);
   const auto for_each_chunk = [&](const auto& visit) {
     if constexpr (kWhole) {
-      if (own < params.columns) visit(own, held);
+      if (own < columns) visit(own, held);
     } else {
 #pragma unroll 1
-      for (int first = own; first < params.columns; first += static_cast<int>(blockDim.x) * kSize) {
+      for (int first = own; first < columns; first += static_cast<int>(blockDim.x) * kSize) {
         visit(first, first == own ? held : read(first));
       }
     }
@@ -168,7 +184,7 @@ __global__ void __launch_bounds__(kMostThreads)
 #pragma unroll
       for (int i = 0; i < kSize; ++i) mean += x.at[i];
     });
-    mean = block_sum(mean, sums[0]) / static_cast<float>(params.columns);
+    mean = row_sum(mean, sums[0]) / static_cast<float>(columns);
   }
   float squares = 0.0F;
   for_each_chunk([&](int first, const Values& x) {
@@ -178,7 +194,7 @@ __global__ void __launch_bounds__(kMostThreads)
     }
   });
   const float factor =
-      rsqrtf(block_sum(squares, sums[1]) / static_cast<float>(params.columns) + params.epsilon);
+      rsqrtf(row_sum(squares, sums[1]) / static_cast<float>(columns) + params.epsilon);
 
   Values result{};
   for_each_chunk([&](int first, Values x) {
@@ -197,7 +213,7 @@ __global__ void __launch_bounds__(kMostThreads)
     of_x(first).write(params.out, x);
     result = x;
   });
-  if (kWhole && params.fp8.data != nullptr) write_fp8(params, row, result, sums[2]);
+  if (kWhole && !kInTeams && params.fp8.data != nullptr) write_fp8(params, row, result, sums[2]);
 }
 
 constexpr int kScalingThreads = 256;
@@ -216,12 +232,14 @@ __global__ void __launch_bounds__(kScalingThreads)
   const Values gates = chunks::to_float(chunk.fetch(params.gates), params.gates.dtype);
   const float factor = params.factor_of(row);
 #pragma unroll
-  for (int i = 0; i < kSize; ++i) x.at[i] = params.apply(factor * x.at[i], gates.at[i]) + addend.at[i];
+  for (int i = 0; i < kSize; ++i)
+    x.at[i] = params.apply(factor * x.at[i], gates.at[i]) + addend.at[i];
   chunk.write(params.out, x);
 }
 
 /// A block takes a token, and a thread eight pairs of a head at a time.
-__global__ void __launch_bounds__(kScalingThreads) rotate_kernel(const __grid_constant__ RotateParams params) {
+__global__ void __launch_bounds__(kScalingThreads)
+    rotate_kernel(const __grid_constant__ RotateParams params) {
   pdl_trigger();
   pdl_wait();
   const int token = static_cast<int>(blockIdx.x);
@@ -263,9 +281,18 @@ bool norm_holds_rows(const NormParams& params) {
 }
 
 void norm(const NormParams& params, const Launch& launch) {
-  const auto run = norm_holds_rows(params) ? launch_kernel<norm_kernel<true>, NormParams>
-                                           : launch_kernel<norm_kernel<false>, NormParams>;
-  run(params, {params.batch * params.rows, threads_for(params.columns)}, launch, "add_and_norm");
+  const int rows = params.batch * params.rows;
+  const bool is_whole = norm_holds_rows(params);
+  if (is_whole && params.columns <= 32 * kSize && params.fp8.data == nullptr) {
+    const int team = params.columns <= 16 * kSize ? 16 : 32;
+    const auto run = team == 16 ? launch_kernel<norm_kernel<true, 16>, NormParams>
+                                : launch_kernel<norm_kernel<true, 32>, NormParams>;
+    return run(params, {ceil_div(rows, kTeamsThreads / team), kTeamsThreads}, launch,
+               "add_and_norm");
+  }
+  const auto run = is_whole ? launch_kernel<norm_kernel<true>, NormParams>
+                            : launch_kernel<norm_kernel<false>, NormParams>;
+  run(params, {rows, threads_for(params.columns)}, launch, "add_and_norm");
 }
 
 void scale_rows(const ScaleRowsParams& params, const Launch& launch) {
