@@ -182,7 +182,8 @@ void Parameters::convert(const Slice& part, Write write) {
 void Parameters::skip(const std::string& prefix) {
   if (!files_) return;
   const StoredTensors& all = files_->tensors();
-  for (auto entry = all.lower_bound(prefix); entry != all.end() && entry->first.starts_with(prefix); ++entry) {
+  for (auto entry = all.lower_bound(prefix); entry != all.end() && entry->first.starts_with(prefix);
+       ++entry) {
     parameters_.try_emplace(entry->first);
   }
 }

@@ -185,7 +185,8 @@ StoredLinear StoredLinear::rows(Range range, int first, int step) const {
 
 std::vector<StoredLinear> StoredLinear::runs(Range range, int period) const {
   std::vector<StoredLinear> parts;
-  for (int first = 0; first < values.row_count; first += period) parts.push_back(rows(range, first));
+  for (int first = 0; first < values.row_count; first += period)
+    parts.push_back(rows(range, first));
   return parts;
 }
 

@@ -30,8 +30,8 @@ class Engine::State {
       : setup_(engine::set_up(folder, options)),
         logprobs_mode_(options.logprobs_mode),
         runner_(setup_, !options.enforce_eager),
-        cache_(
-            {setup_.cache, setup_.info.pages, options.block_size, options.enable_prefix_caching}),
+        cache_({setup_.cache, setup_.info.pages, options.block_size, options.enable_prefix_caching,
+                setup_.memory.state_slots}),
         scheduler_(cache_, {options.max_num_seqs, options.max_num_batched_tokens}) {
     if (options.seed) seeds_.emplace(*options.seed);
   }

@@ -31,13 +31,15 @@ struct Packing {
 
   explicit Packing(const std::vector<layers::CacheSpec>& caches) {
     for (const layers::CacheSpec& cache : caches) {
-      slot = {std::max(slot.keys, widths_of(cache).keys), std::max(slot.values, widths_of(cache).values)};
+      slot = {std::max(slot.keys, widths_of(cache).keys),
+              std::max(slot.values, widths_of(cache).values)};
     }
     std::map<std::optional<int>, Place> next;
     for (const layers::CacheSpec& cache : caches) {
       const Widths own = widths_of(cache);
       Place& place = next.try_emplace(cache.window, Place{0, slot}).first->second;
-      if (place.offsets.keys + own.keys > slot.keys || place.offsets.values + own.values > slot.values) {
+      if (place.offsets.keys + own.keys > slot.keys ||
+          place.offsets.values + own.values > slot.values) {
         place = {static_cast<int>(windows.size()), {}};
         windows.push_back(cache.window);
       }
@@ -62,8 +64,17 @@ std::int64_t MemoryPlan::page_bytes(const CacheLayout& layout) const {
          size_of(cache_dtype);
 }
 
+std::int64_t MemoryPlan::state_bytes() const {
+  std::int64_t bytes = 0;
+  for (const layers::StateSpec& state : states) {
+    bytes += std::int64_t{state.rows} * state.channels * size_of(state_dtype) +
+             std::int64_t{state.heads} * state.key_dim * state.value_dim * size_of(DType::kFloat32);
+  }
+  return bytes;
+}
+
 std::int64_t MemoryPlan::bytes_beside_cache() const {
-  std::int64_t bytes = arena_bytes + workspace_bytes;
+  std::int64_t bytes = arena_bytes + workspace_bytes + state_slots * state_bytes();
   for (const layers::Rope& rope : ropes) bytes += layers::RopeTables::bytes(rope, positions);
   return bytes;
 }
@@ -73,6 +84,14 @@ ModelMemory::ModelMemory(const MemoryPlan& plan, const CacheLayout& layout, int 
     : arena_(DType::kUInt8, {plan.arena_bytes}, device) {
   for (const layers::Rope& rope : plan.ropes) {
     ropes_.emplace_back(rope, plan.positions, device, context);
+  }
+  const auto pool = [&](DType dtype, std::initializer_list<std::int64_t> shape) {
+    return state_memory_.emplace_back(dtype, shape, device).view();
+  };
+  for (const layers::StateSpec& state : plan.states) {
+    states_.push_back(
+        {pool(plan.state_dtype, {plan.state_slots, state.rows, state.channels}),
+         pool(DType::kFloat32, {plan.state_slots, state.heads, state.key_dim, state.value_dim})});
   }
   const Packing packing(plan.caches);
   const Widths widths = packing.slot;
@@ -86,8 +105,9 @@ ModelMemory::ModelMemory(const MemoryPlan& plan, const CacheLayout& layout, int 
     tables_.push_back(table);
     PagedCache& cache = caches_.emplace_back();
     cache.k_pages = pool_in(keys_, slot, offsets.keys, spec.heads, spec.key_dim);
-    cache.v_pages = spec.is_latent ? slice(cache.k_pages, 3, 0, spec.value_dim)
-                                   : pool_in(values_, slot, offsets.values, spec.heads, spec.value_dim);
+    cache.v_pages = spec.is_latent
+                        ? slice(cache.k_pages, 3, 0, spec.value_dim)
+                        : pool_in(values_, slot, offsets.values, spec.heads, spec.value_dim);
   }
 }
 

@@ -1,5 +1,5 @@
-// The memory that a model's layers have declared, beside their parameters: caches, RoPE tables and
-// the arena of activations.
+// The memory that a model's layers have declared, beside their parameters: caches, states, RoPE
+// tables and the arena of activations.
 #pragma once
 
 #include <cstdint>
@@ -16,6 +16,9 @@ struct MemoryPlan {
   std::vector<layers::CacheSpec> caches;
   DType cache_dtype = DType::kFloat32;
   int page_size = 0;
+  std::vector<layers::StateSpec> states;
+  DType state_dtype = DType::kFloat32;  ///< The model's.
+  int state_slots = 0;
   std::vector<layers::Rope> ropes;
   int positions = 0;  ///< In a sequence.
   std::int64_t arena_bytes = 0;
@@ -25,6 +28,8 @@ struct MemoryPlan {
   [[nodiscard]] std::vector<std::optional<int>> windows() const;
   /// Of `page_size` tokens in every layer, on this rank.
   [[nodiscard]] std::int64_t page_bytes(const CacheLayout& layout) const;
+  /// Of one slot in every recurrent layer.
+  [[nodiscard]] std::int64_t state_bytes() const;
   [[nodiscard]] std::int64_t bytes_beside_cache() const;
 };
 
@@ -36,13 +41,16 @@ class ModelMemory {
 
   /// Each layer's cache, for a step with these page tables, [tables, B, pages], and lengths.
   std::span<const PagedCache> caches(const TensorView& page_tables, const TensorView& lengths);
+  [[nodiscard]] std::span<const layers::StatePools> states() const { return states_; }
   [[nodiscard]] std::span<const layers::RopeTables> ropes() const { return ropes_; }
   [[nodiscard]] const TensorView& arena() const { return arena_.view(); }
 
  private:
-  std::vector<int> tables_;  ///< For each layer.
+  std::vector<int> tables_;        ///< For each layer.
   runtime::Tensor keys_, values_;  ///< [slots, pages, page_size, the most that a layer keeps]
   std::vector<PagedCache> caches_;
+  std::vector<runtime::Tensor> state_memory_;
+  std::vector<layers::StatePools> states_;
   std::vector<layers::RopeTables> ropes_;
   runtime::Tensor arena_;
 };

@@ -42,6 +42,8 @@ void write_batch(std::span<const Chunk> chunks, const StepInputs& to) {
                   row_of(to.page_tables, table) + sequences * width);
     }
     *row_of(to.lengths, sequences) = end;
+    *row_of(to.initial_slots, sequences) = chunk.initial_slot();
+    *row_of(to.final_slots, sequences) = chunk.final_slot();
     tokens += end - begin;
     *row_of(to.cu_seqlens, ++sequences) = tokens;
   }
@@ -223,7 +225,10 @@ void Runner::compute(const StepShape& shape, bool is_first) {
       in.positions,
       shape.tokens != shape.sequences ? std::optional(in.cu_seqlens) : std::nullopt,
       memory_.caches(in.page_tables, in.lengths),
-      memory_.ropes()};
+      memory_.ropes(),
+      memory_.states(),
+      in.initial_slots,
+      in.final_slots};
   layers::Pass pass(setup_.pass, batch, memory_.arena(), queue_.context(),
                     setup_.collectives.get());
   const models::Model& model = *setup_.model;

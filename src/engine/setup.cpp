@@ -25,6 +25,8 @@ using checkpoint::Safetensors;
 
 /// Fewer rows would make the log-probabilities of a prompt slow.
 constexpr int kLeastLogitRows = 32;
+/// So that a few pages asked for by number still serve several sequences and snapshots.
+constexpr int kLeastStateSlots = 8;
 
 void check_options(const EngineOptions& options) {
   checked("max_model_len", options.max_model_len.value_or(1), 1, kLargestSize);
@@ -96,31 +98,53 @@ std::int64_t usual_gpu_pages(const Setup& setup, const EngineOptions& options) {
   return (room - setup.memory.bytes_beside_cache()) / info.page_bytes;
 }
 
-/// Never more than all the sequences of a step could fill.
-std::int64_t usual_pages(const Setup& setup, const EngineOptions& options) {
+std::int64_t pages_in_budget(const Setup& setup, const EngineOptions& options,
+                             std::int64_t one_context) {
   const EngineInfo& info = setup.info;
+  if (const std::optional<std::int64_t> bytes = options.kv_cache_memory_bytes) {
+    if (*bytes >= info.page_bytes) return *bytes / info.page_bytes;
+    refuse("kv_cache_memory_bytes is ", *bytes, "; expected at least one page, ", info.page_bytes);
+  }
   const bool on_cpu = info.device == Device::cpu();
-  const std::int64_t one_context = kernels::ceil_div(info.max_model_len, options.block_size);
   const std::int64_t pages =
       on_cpu ? usual_cpu_pages(setup, one_context) : usual_gpu_pages(setup, options);
-  if (pages < 1) {
-    throw Error(Error::Kind::kDevice,
-                concat("the weights leave no memory on ", info.device, " for the key/value cache; ",
-                       on_cpu ? "" : "raise gpu_memory_utilization, or ",
-                       "set kv_cache_memory_bytes to run all the same"));
-  }
-  return std::min(pages, one_context * options.max_num_seqs);
+  if (pages >= 1) return pages;
+  throw Error(Error::Kind::kDevice,
+              concat("the weights leave no memory on ", info.device, " for the key/value cache; ",
+                     on_cpu ? "" : "raise gpu_memory_utilization, or ",
+                     "set kv_cache_memory_bytes to run all the same"));
 }
 
-int cache_pages(const Setup& setup, const EngineOptions& options) {
-  if (options.num_gpu_blocks_override) return *options.num_gpu_blocks_override;
-  const std::int64_t page_bytes = setup.info.page_bytes;
-  const std::optional<std::int64_t> bytes = options.kv_cache_memory_bytes;
-  if (bytes && *bytes < page_bytes) {
-    refuse("kv_cache_memory_bytes is ", *bytes, "; expected at least one page, ", page_bytes);
+/// As many as `bytes` hold, up to one for each sequence and three for its snapshots.
+int state_slots(const Setup& setup, const EngineOptions& options, std::int64_t bytes) {
+  if (setup.memory.states.empty()) return 0;
+  const int most = options.max_num_seqs * (options.enable_prefix_caching ? 4 : 1);
+  return static_cast<int>(std::clamp<std::int64_t>(bytes / setup.memory.state_bytes(), 1, most));
+}
+
+/// Recurrent states take up to half of the budget, or as much again as the pages that were asked
+/// for. By default there are never more pages than all the sequences of a step could fill.
+void size_cache(const EngineOptions& options, Setup& setup) {
+  EngineInfo& info = setup.info;
+  MemoryPlan& memory = setup.memory;
+  if (options.num_gpu_blocks_override) {
+    info.pages = *options.num_gpu_blocks_override;
+    const std::int64_t least = kLeastStateSlots * memory.state_bytes();
+    memory.state_slots = state_slots(setup, options, std::max(info.pages * info.page_bytes, least));
+    return;
   }
-  const std::int64_t pages = bytes ? *bytes / page_bytes : usual_pages(setup, options);
-  return static_cast<int>(std::min<std::int64_t>(pages, kLargestSize));
+  const std::int64_t one_context = kernels::ceil_div(info.max_model_len, options.block_size);
+  std::int64_t bytes = pages_in_budget(setup, options, one_context) * info.page_bytes;
+  memory.state_slots = state_slots(setup, options, bytes / 2);
+  if (const std::int64_t least = memory.state_bytes() + info.page_bytes; bytes < least) {
+    refuse("the cache has ", bytes, " bytes; expected kv_cache_memory_bytes of at least ", least,
+           ", for one recurrent state and one page");
+  }
+  bytes -= memory.state_slots * memory.state_bytes();
+  const std::int64_t most =
+      options.kv_cache_memory_bytes ? kLargestSize : one_context * options.max_num_seqs;
+  info.pages =
+      static_cast<int>(std::min<std::int64_t>({bytes / info.page_bytes, most, kLargestSize}));
 }
 
 /// Random weights of a quantised checkpoint's shape are rounded to its format.
@@ -185,6 +209,8 @@ void join_ranks(Ranks& ranks, const EngineOptions& options, Setup& setup) {
     refuse("reproducible came with ", ranks.size(), " GPUs; expected at most 2");
   }
   info.pages = std::ranges::min(distributed::gather_values(ranks, info.pages));
+  setup.memory.state_slots =
+      std::ranges::min(distributed::gather_values(ranks, setup.memory.state_slots));
   setup.collectives = distributed::open_collectives(ranks, info.device);
 }
 
@@ -218,6 +244,8 @@ void declare_model(const std::filesystem::path& folder, const EngineOptions& opt
   layers::Builder builder{*setup.parameters, shard, options.max_model_len};
   setup.model = model.build(builder);
   setup.memory.caches = std::move(builder.caches);
+  setup.memory.states = std::move(builder.states);
+  setup.memory.state_dtype = info.dtype;
   setup.memory.ropes = std::move(builder.ropes);
   info.weight_bytes = setup.parameters->bytes();
   info.vocab_size = setup.model->shape().vocabulary;
@@ -290,7 +318,7 @@ Setup set_up(const std::filesystem::path& folder, EngineOptions options) {
 
   EngineInfo& info = setup.info;
   const models::ModelShape& shape = setup.model->shape();
-  info.pages = cache_pages(setup, options);
+  size_cache(options, setup);
   if (setup.ranks) join_ranks(*setup.ranks, options, setup);
   const std::int64_t cache_tokens = cache_capacity(setup.cache, info.pages, options.block_size);
   setup.memory.positions =

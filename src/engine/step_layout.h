@@ -45,6 +45,7 @@ class Carver {
 struct StepInputs {
   Carver words;
   TensorView tokens, positions, cu_seqlens, lengths, page_tables;
+  TensorView initial_slots, final_slots;
   TensorView query_tokens;
   ops::SamplingRules rules;
 
@@ -55,6 +56,8 @@ struct StepInputs {
         cu_seqlens(words.take({shape.sequences + 1})),
         lengths(words.take({shape.sequences})),
         page_tables(words.take({shape.tables, shape.sequences, shape.table_width})),
+        initial_slots(words.take({shape.sequences})),
+        final_slots(words.take({shape.sequences})),
         query_tokens(words.take({shape.rows})),
         rules{words.take({shape.rows, ops::kWordsIn<kernels::SamplingRow>}),
               words.take({shape.adjustments, ops::kWordsIn<kernels::TokenAdjustment>}),

@@ -1,17 +1,10 @@
 #include "layers/attention.h"
 
-#include <algorithm>
-
 #include "core/views.h"
 #include "layers/elementwise.h"
 
 namespace fulmen::layers {
 namespace {
-
-/// Operations take tokens as [T, ...] with offsets, or else as [B, 1, ...].
-TensorView batched(const Pass& pass, const TensorView& tokens) {
-  return pass.batch().cu_seqlens ? tokens : one_by_one(tokens);
-}
 
 template <typename Options>
 Options with_scales(const PagedCache& cache, const AttentionOptions& layer) {
@@ -21,16 +14,6 @@ Options with_scales(const PagedCache& cache, const AttentionOptions& layer) {
     options.v_scale = layer.v_scale;
   }
   return options;
-}
-
-/// Adds the rows of a projection that `wanted` counts through its runs.
-void take_rows(const std::vector<StoredLinear>& runs, Range wanted,
-               std::vector<StoredLinear>& parts) {
-  for (const StoredLinear& run : runs) {
-    const Range within{std::max(wanted.begin, 0), std::min(wanted.end, run.values.row_count)};
-    if (!within.empty()) parts.push_back(run.rows(within));
-    wanted = wanted + -run.values.row_count;
-  }
 }
 
 TensorView columns_of(const TensorView& view, Range range) {
@@ -59,10 +42,10 @@ void CachedAttention::append(Pass& pass, const TensorView& q, const TensorView& 
       append.cos = rope.cos;
       append.sin = rope.sin;
       append.interleaved = rope.interleaved;
-      append.q = batched(pass, q);
-      append.q_out = batched(pass, q_out);
+      append.q = pass.batched(q);
+      append.q_out = pass.batched(q_out);
     }
-    append_kv(batched(pass, k), batched(pass, v), cache, append, context);
+    append_kv(pass.batched(k), pass.batched(v), cache, append, context);
   });
 }
 
@@ -93,7 +76,7 @@ TensorView CachedAttention::attend(Pass& pass, const TensorView& q) const {
     options.cu_seqlens_q = batch.cu_seqlens;
     options.sinks = sinks_;
     options.batch_invariant = pass.options().batch_invariant;
-    paged_attention(batched(pass, q), cache, batched(pass, split_last(out, spec_.value_dim)),
+    paged_attention(pass.batched(q), cache, pass.batched(split_last(out, spec_.value_dim)),
                     std::nullopt, options, context);
   });
   return out;
@@ -134,7 +117,9 @@ Attention::Attention(Builder& builder, const StoredAttention& stored,
   std::optional<TensorView> sinks;
   if (stored.sinks)
     sinks = builder.parameters.vector({stored.sinks->rows(queries)}, DType::kFloat32);
-  attention_ = source != nullptr ? source->attention_ : CachedAttention(builder, {keys.size(), head_dim_, head_dim_}, options, sinks);
+  attention_ = source != nullptr
+                   ? source->attention_
+                   : CachedAttention(builder, {keys.size(), head_dim_, head_dim_}, options, sinks);
 }
 
 Partial Attention::operator()(Pass& pass, const Input& x) const {
@@ -149,7 +134,8 @@ Partial Attention::operator()(Pass& pass, const Input& x) const {
     attention_.append(pass, q, q, columns_of(heads, k_), columns_of(heads, v_));
   }
   const TensorView mixed = attention_.attend(pass, q);
-  if (!gates_.empty()) multiply(pass, mixed, columns_of(qkv, gates_ * head_dim_), GateFunction::kSigmoid);
+  if (!gates_.empty())
+    multiply(pass, mixed, columns_of(qkv, gates_ * head_dim_), GateFunction::kSigmoid);
   return out_.partial(pass, {mixed});
 }
 

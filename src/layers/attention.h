@@ -68,14 +68,15 @@ struct StoredAttention {
 class Attention {
  public:
   /// With a `source`, it has no k and v, and takes that earlier layer's cache and options.
-  Attention(Builder& builder, const StoredAttention& stored, const AttentionOptions& options, const Attention* source = nullptr);
+  Attention(Builder& builder, const StoredAttention& stored, const AttentionOptions& options,
+            const Attention* source = nullptr);
 
   Partial operator()(Pass& pass, const Input& x) const;
 
  private:
   Linear qkv_, out_;
   int head_dim_;
-  Range q_, k_, v_, gates_;  ///< This rank's heads, among the outputs of `qkv_`.
+  Range q_, k_, v_, gates_;        ///< This rank's heads, among the outputs of `qkv_`.
   std::optional<Norm> head_norm_;  ///< Of the first `normed_heads_`.
   int normed_heads_ = 0;
   /// Norms of all the heads, and the outputs that each takes.

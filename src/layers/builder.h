@@ -1,5 +1,5 @@
-// What layers declare while a model is being built: parameters, caches and rotary embeddings. The
-// engine provides the memory for each.
+// What layers declare while a model is being built: parameters, caches, states and rotary
+// embeddings. The engine provides the memory for each.
 #pragma once
 
 #include <optional>
@@ -22,6 +22,16 @@ struct CacheSpec {
   bool is_latent = false;
 };
 
+/// What a recurrent layer keeps of each sequence, on this rank: the last inputs of its convolution,
+/// [rows, channels] in the model's dtype, and its memory, fp32 [heads, key_dim, value_dim].
+struct StateSpec {
+  int rows = 0;
+  int channels = 0;
+  int heads = 0;
+  int key_dim = 0;
+  int value_dim = 0;
+};
+
 struct Builder {
   checkpoint::Parameters& parameters;
   Shard shard;
@@ -29,12 +39,17 @@ struct Builder {
   std::optional<int> max_model_len;
 
   std::vector<CacheSpec> caches = {};
+  std::vector<StateSpec> states = {};
   std::vector<Rope> ropes = {};
 
   /// These give the number by which a Pass finds it.
   int declare(const CacheSpec& cache) {
     caches.push_back(cache);
     return static_cast<int>(caches.size()) - 1;
+  }
+  int declare(const StateSpec& state) {
+    states.push_back(state);
+    return static_cast<int>(states.size()) - 1;
   }
   int declare(const Rope& rope) {
     ropes.push_back(rope);

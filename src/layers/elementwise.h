@@ -9,7 +9,8 @@ namespace fulmen::layers {
 using kernels::GateFunction;
 
 inline void add(const Pass& pass, const TensorView& addend, const TensorView& to) {
-  pass.launch([&](const Context& context) { ops::scale_rows(to, to, {.addend = addend}, context); });
+  pass.launch(
+      [&](const Context& context) { ops::scale_rows(to, to, {.addend = addend}, context); });
 }
 
 inline void multiply(const Pass& pass, const TensorView& x, const TensorView& gates,

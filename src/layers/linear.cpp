@@ -1,5 +1,7 @@
 #include "layers/linear.h"
 
+#include <algorithm>
+
 #include "core/views.h"
 
 namespace fulmen::layers {
@@ -34,6 +36,15 @@ void fp8_product(const Weight& x, const Weight& weight, const TensorView& out,
 
 }  // namespace
 
+void take_rows(const std::vector<StoredLinear>& runs, Range wanted,
+               std::vector<StoredLinear>& parts) {
+  for (const StoredLinear& run : runs) {
+    const Range within{std::max(wanted.begin, 0), std::min(wanted.end, run.values.row_count)};
+    if (!within.empty()) parts.push_back(run.rows(within));
+    wanted = wanted + -run.values.row_count;
+  }
+}
+
 Linear Linear::joined(Builder& builder, const std::vector<StoredLinear>& parts) {
   return declare(builder, parts, {0, parts[0].inputs()}, true, false);
 }
@@ -42,8 +53,8 @@ Linear Linear::sharded(Builder& builder, const std::vector<StoredLinear>& parts,
   return declare(builder, parts, inputs, builder.shard.rank == 0, false);
 }
 
-Linear Linear::exact(Builder& builder, const StoredLinear& stored) {
-  return declare(builder, {stored}, {0, stored.inputs()}, true, true);
+Linear Linear::exact(Builder& builder, const std::vector<StoredLinear>& parts) {
+  return declare(builder, parts, {0, parts[0].inputs()}, true, true);
 }
 
 TensorView Linear::operator()(Pass& pass, const Input& x, Activation activation) const {

@@ -13,6 +13,10 @@ namespace fulmen::layers {
 
 using checkpoint::StoredLinear;
 
+/// Adds the rows of a projection that `wanted` counts through its runs.
+void take_rows(const std::vector<StoredLinear>& runs, Range wanted,
+               std::vector<StoredLinear>& parts);
+
 struct Linear {
   Weight weight;
   std::optional<TensorView> bias = std::nullopt;
@@ -24,7 +28,7 @@ struct Linear {
   /// The same for some of the inputs: row parallel. The first rank alone has the bias.
   static Linear sharded(Builder& builder, const std::vector<StoredLinear>& parts, Range inputs);
   /// For a router or the head.
-  static Linear exact(Builder& builder, const StoredLinear& stored);
+  static Linear exact(Builder& builder, const std::vector<StoredLinear>& parts);
 
   [[nodiscard]] std::int64_t outputs() const { return weight.values.shape[0]; }
 

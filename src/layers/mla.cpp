@@ -48,7 +48,7 @@ Mla::Mla(Builder& builder, const StoredMla& stored, AttentionOptions options)
   out_ = Linear::sharded(builder, {stored.out}, own * value_dim_);
 
   const int both = plain_dim_ + value_dim_;
-  const Linear kv_up = Linear::exact(builder, stored.kv_up.rows(own * both));
+  const Linear kv_up = Linear::exact(builder, {stored.kv_up.rows(own * both)});
   const TensorView by_head =
       swap_axes(split_last(plain_transpose(builder.parameters, kv_up, latent_dim_), both));
   values_up_ = slice(by_head, 2, plain_dim_, value_dim_);

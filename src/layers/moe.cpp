@@ -37,7 +37,7 @@ Moe sharded_experts(Builder& builder, const StoredLinear& router,
   }
   const Linear up = by_expert(Linear::joined(builder, ups), std::ssize(experts));
   const Linear down = by_expert(Linear::sharded(builder, downs, own), std::ssize(experts));
-  return {Linear::exact(builder, router),
+  return {Linear::exact(builder, {router}),
           up.weight,
           down.weight,
           {.top_k = top_k, .up_bias = up.bias, .down_bias = down.bias}};
@@ -60,9 +60,10 @@ Partial Moe::operator()(Pass& pass, const Input& x, const Input& router_input) c
   const Partial shared = (*shared_expert)(pass, x);
   const TensorView gates = logits_of(pass, *shared_gate, x);
   pass.launch([&](const Context& context) {
-    ops::scale_rows(shared.values, routed.values,
-                    {.gates = gates, .gate_function = kernels::GateFunction::kSigmoid, .addend = routed.values},
-                    context);
+    ops::scale_rows(
+        shared.values, routed.values,
+        {.gates = gates, .gate_function = kernels::GateFunction::kSigmoid, .addend = routed.values},
+        context);
   });
   return routed;
 }

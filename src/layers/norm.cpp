@@ -27,9 +27,11 @@ Norm Norm::rms(Builder& builder, const checkpoint::Slice& weight, float epsilon)
   return {{builder.parameters.vector({weight}), std::nullopt, epsilon}};
 }
 
-Norm Norm::rms_of_heads(Builder& builder, const std::vector<checkpoint::Slice>& weights, int heads, float epsilon) {
+Norm Norm::rms_of_heads(Builder& builder, const std::vector<checkpoint::Slice>& weights, int heads,
+                        float epsilon) {
   checkpoint::Parameters& parameters = builder.parameters;
-  const TensorView all = parameters.ones(parameters.dtype_of(weights[0]), std::int64_t{heads} * weights[0].row_count);
+  const TensorView all =
+      parameters.ones(parameters.dtype_of(weights[0]), std::int64_t{heads} * weights[0].row_count);
   parameters.place(weights, one_by_one(all));
   return {{split_first(all, heads), std::nullopt, epsilon}};
 }

@@ -48,12 +48,15 @@ struct Norm {
 
   static Norm rms(Builder& builder, const checkpoint::Slice& weight, float epsilon);
   /// With a weight for each of the first heads, and 1 for the rest.
-  static Norm rms_of_heads(Builder& builder, const std::vector<checkpoint::Slice>& weights, int heads, float epsilon);
+  static Norm rms_of_heads(Builder& builder, const std::vector<checkpoint::Slice>& weights,
+                           int heads, float epsilon);
   static Norm layer_norm(Builder& builder, const std::string& name, int size, float epsilon);
 
   Input operator()(Residual& stream) const { return stream.read(norm); }
   /// After a sublayer. The result is fp32, as it may be too large for fp16.
-  TensorView operator()(Pass& pass, const Partial& update) const { return (*this)(pass, pass.all_reduce(update)); }
+  TensorView operator()(Pass& pass, const Partial& update) const {
+    return (*this)(pass, pass.all_reduce(update));
+  }
   TensorView operator()(Pass& pass, const TensorView& x, DType dtype = DType::kFloat32) const;
   /// Of each row of [T, C] or [T, H, C].
   void in_place(Pass& pass, const TensorView& x) const;

@@ -11,12 +11,18 @@
 #include <optional>
 #include <span>
 
+#include "core/views.h"
 #include "distributed/collectives.h"
 #include "fulmen/paged_attention.h"
 #include "fulmen/weight.h"
 #include "layers/rope.h"
 
 namespace fulmen::layers {
+
+/// One recurrent layer's StateSpec, with a slot for each sequence or snapshot as the first axis.
+struct StatePools {
+  TensorView convolution, memory;
+};
 
 /// T new tokens of B sequences: int32, on the model's device.
 struct Batch {
@@ -28,6 +34,10 @@ struct Batch {
   /// In the order in which they were declared.
   std::span<const PagedCache> caches;
   std::span<const RopeTables> ropes;
+  std::span<const StatePools> states = {};
+  /// [B]: where each sequence's state comes from and goes to, as in RecurrentStates.
+  TensorView initial_slots = {};
+  TensorView final_slots = {};
 };
 
 struct PassOptions {
@@ -61,6 +71,11 @@ class Pass {
   [[nodiscard]] const PassOptions& options() const { return options_; }
   [[nodiscard]] const Batch& batch() const { return batch_; }
   [[nodiscard]] std::int64_t tokens() const { return batch_.tokens.shape[0]; }
+
+  /// Operations take [T, ...] with `cu_seqlens`, and otherwise [B, 1, ...].
+  [[nodiscard]] TensorView batched(const TensorView& tokens) const {
+    return batch_.cu_seqlens ? tokens : one_by_one(tokens);
+  }
 
   /// Calls `queue(context)`, unless the pass is dry.
   template <typename Queue>

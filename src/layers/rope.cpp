@@ -164,7 +164,8 @@ Rope read_rope(const Json& config, const std::optional<Json>& settings, int head
   const std::string type =
       style.yarn_is_longrope && (given_type->text() == "su" || given_type->text() == "yarn")
           ? "longrope"
-          : given_type->one_of({"default", "linear", "llama3", "yarn", "longrope", "dynamic", "proportional"});
+          : given_type->one_of(
+                {"default", "linear", "llama3", "yarn", "longrope", "dynamic", "proportional"});
   if (type == "linear") {
     const double slower = scaling.at("factor").positive();
     for (float& frequency : rope.frequencies) frequency = slowed(frequency, slower, 1);

@@ -13,4 +13,7 @@ ModelPtr llama_like(const LlamaParts& parts, const SublayerAt& attention, const 
 ModelPtr llama_like(const LlamaParts& parts, const AttentionStyle& style,
                     const SublayerAt& mlp = {});
 
+/// Qwen2-MoE's layers of experts, which Qwen's hybrids have too.
+SublayerAt qwen_mlp_with_shared_expert(const LlamaParts& parts);
+
 }  // namespace fulmen::models

@@ -52,13 +52,13 @@ LlamaParts::LlamaParts(const Json& config, Builder& builder)
       frame(declare_frame(builder, llama_shape(config, builder), "embed_tokens",
                           config.boolean_or("tie_word_embeddings", false))),
       layer_options(frame.shape.layers),
- layer_configs(frame.shape.layers, config) {}
+      layer_configs(frame.shape.layers, config) {}
 
 int LlamaParts::head_dim(int index) const {
   const Json& own = layer_configs[index];
   const char* source = own.find("head_dim") ? "head_dim" : "num_attention_heads";
-  const int dims = own.find("head_dim") ? own.size_at(source)
-                                           : even_head_dim(own, frame.shape.hidden, source);
+  const int dims =
+      own.find("head_dim") ? own.size_at(source) : even_head_dim(own, frame.shape.hidden, source);
   check_head_dim(own, source, dims);
   if (dims % 2 != 0) own.at(source).reject("an even head dim, not ", dims);
   return dims;
@@ -124,12 +124,14 @@ void LlamaParts::use_layer_types(const std::function<bool(int)>& slides, double 
   std::map<std::pair<bool, int>, int> ropes;  // By type and head dim.
   const auto rope_of = [&](bool sliding, int dims) {
     if (!ropes.contains({sliding, dims})) {
-      ropes[{sliding, dims}] = declare(layers::read_rope(sliding ? without_theta : config, sliding ? local : full, dims,
-                                         {sliding ? sliding_theta : theta}, builder.max_model_len));
+      ropes[{sliding, dims}] =
+          declare(layers::read_rope(sliding ? without_theta : config, sliding ? local : full, dims,
+                                    {sliding ? sliding_theta : theta}, builder.max_model_len));
     }
     return ropes.at({sliding, dims});
   };
-  for (int i = 0; i < frame.shape.layers; ++i) layer_options[i].rope = rope_of(is_sliding(i, slides), head_dim(i));
+  for (int i = 0; i < frame.shape.layers; ++i)
+    layer_options[i].rope = rope_of(is_sliding(i, slides), head_dim(i));
   use_windows(slides);
 }
 
@@ -155,14 +157,18 @@ layers::AttentionOptions LlamaParts::attention_options(int index) const {
   return options;
 }
 
-layers::Attention LlamaParts::attention(int index, const AttentionStyle& style, const layers::Attention* source) const {
+layers::Attention LlamaParts::attention(int index, const AttentionStyle& style,
+                                        const layers::Attention* source) const {
   const std::string name = layer(index) + "self_attn.";
   const int hidden = frame.shape.hidden;
   const int dims = head_dim(index);
-  const auto heads = static_cast<int>(config.at("num_attention_heads").integer(1, kLargestSize / dims));
+  const auto heads =
+      static_cast<int>(config.at("num_attention_heads").integer(1, kLargestSize / dims));
   const int kv_heads = layer_configs[index].size_or("num_key_value_heads", heads);
   if (heads % kv_heads != 0) {
-    layer_configs[index].at("num_key_value_heads").reject("a divisor of num_attention_heads, ", heads);
+    layer_configs[index]
+        .at("num_key_value_heads")
+        .reject("a divisor of num_attention_heads, ", heads);
   }
   const Range q{0, heads * dims * (style.is_gated ? 2 : 1)};
   const Range k{q.end, q.end + kv_heads * dims};
@@ -171,7 +177,12 @@ layers::Attention LlamaParts::attention(int index, const AttentionStyle& style, 
     if (!style.is_fused) return {linear(name + part, rows.size(), hidden, style.qkv_bias)};
     return {linear(name + "qkv_proj", v.end, hidden, style.qkv_bias).rows(rows)};
   };
-  layers::StoredAttention stored{heads, kv_heads, dims, projection("q_proj", q), {}, {},
+  layers::StoredAttention stored{heads,
+                                 kv_heads,
+                                 dims,
+                                 projection("q_proj", q),
+                                 {},
+                                 {},
                                  linear(name + "o_proj", hidden, heads * dims, style.out_bias)};
   if (style.is_gated) {
     stored.gates = stored.q[0].runs({dims, 2 * dims}, 2 * dims);
@@ -186,9 +197,11 @@ layers::Attention LlamaParts::attention(int index, const AttentionStyle& style, 
   if (style.qk_norm != QkNorm::kNone) {
     const bool each = style.qk_norm == QkNorm::kEachHead;
     const auto weight = [&](const char* part, Range all) {
-      return declare_norm_weight(builder, name + part, each ? dims : all.size(), zero_centered_norms);
+      return declare_norm_weight(builder, name + part, each ? dims : all.size(),
+                                 zero_centered_norms);
     };
-    stored.qk_norm = {weight("q_norm", q), source == nullptr ? std::optional(weight("k_norm", k)) : std::nullopt,
+    stored.qk_norm = {weight("q_norm", q),
+                      source == nullptr ? std::optional(weight("k_norm", k)) : std::nullopt,
                       epsilon(), each, style.normalizes_values};
   }
   if (style.has_sinks) stored.sinks = builder.parameters.declare(name + "sinks", {heads});
@@ -261,7 +274,9 @@ std::vector<layers::StoredExpert> LlamaParts::experts(const std::string& prefix,
 
 layers::Moe LlamaParts::moe(int index, int width) const {
   const std::string prefix = moe_prefix(index);
-  layers::Moe moe = sharded_experts(builder, linear(prefix + "gate", expert_count(), frame.shape.hidden), experts(prefix, width), top_k());
+  layers::Moe moe =
+      sharded_experts(builder, linear(prefix + "gate", expert_count(), frame.shape.hidden),
+                      experts(prefix, width), top_k());
   moe.options.activation = activation("hidden_act");
   return moe;
 }

@@ -28,7 +28,7 @@ struct AttentionStyle {
   bool is_fused = false;  ///< q, k and v are stored as one `qkv_proj`.
   bool normalizes_values = false;
   bool keys_are_values = false;  ///< There is no `v_proj`.
-  bool is_gated = false;  ///< In `q_proj`, each head's gate follows its query.
+  bool is_gated = false;         ///< In `q_proj`, each head's gate follows its query.
   std::optional<float> scale = std::nullopt;
   std::optional<float> softcap = std::nullopt;
 };
@@ -74,7 +74,8 @@ class LlamaParts {
   [[nodiscard]] Norm norm(const std::string& name) const;
   [[nodiscard]] Norm final_norm() const { return norm(frame.shape.root + "norm"); }
 
-  [[nodiscard]] layers::Attention attention(int index, const AttentionStyle& style, const layers::Attention* source = nullptr) const;
+  [[nodiscard]] layers::Attention attention(int index, const AttentionStyle& style,
+                                            const layers::Attention* source = nullptr) const;
   /// A layer's options, with the checkpoint's scales for an FP8 cache.
   [[nodiscard]] layers::AttentionOptions attention_options(int index) const;
 
@@ -84,7 +85,8 @@ class LlamaParts {
   /// What the names in a layer's block of experts start with.
   [[nodiscard]] std::string moe_prefix(int index) const;
   /// Stored one by one, or else in two tensors, as transformers holds them. They have no biases.
-  [[nodiscard]] std::vector<layers::StoredExpert> experts(const std::string& prefix, int width) const;
+  [[nodiscard]] std::vector<layers::StoredExpert> experts(const std::string& prefix,
+                                                          int width) const;
   /// Those, with the router "gate".
   [[nodiscard]] layers::Moe moe(int index, int width) const;
 

@@ -26,7 +26,7 @@ Frame declare_frame(Builder& builder, const ModelShape& shape, const std::string
           ? layers::Linear{.weight = {table}, .is_exact = true}
           : layers::Linear::exact(
                 builder,
-                declare_linear(parameters, head, shape.vocabulary, shape.hidden).rows(own));
+                {declare_linear(parameters, head, shape.vocabulary, shape.hidden).rows(own)});
   return {shape, {table, shape.vocabulary, builder.shard}, {linear, shape.vocabulary}};
 }
 

@@ -41,17 +41,8 @@ ModelPtr qwen2(const Json& config, Builder& builder) {
 ModelPtr qwen2_moe(const Json& config, Builder& builder) {
   const LlamaParts parts =
       qwen_parts(config, builder, [](int layer, int end) { return layer % 2 == 0 && layer < end; });
-  return llama_like(
-      parts, {.qkv_bias = config.boolean_or("qkv_bias", true)}, [&](int i) -> Sublayer {
-        if (!has_experts(config, i)) return parts.mlp(i);
-        const std::string shared = parts.moe_prefix(i) + "shared_expert";
-        layers::Moe moe = qwen_moe(parts, i);
-        moe.shared_expert =
-            parts.mlp(shared + ".", config.size_at("shared_expert_intermediate_size"));
-        moe.shared_gate = layers::Linear::exact(
-            builder, parts.linear(shared + "_gate", 1, parts.frame.shape.hidden));
-        return moe;
-      });
+  return llama_like(parts, {.qkv_bias = config.boolean_or("qkv_bias", true)},
+                    qwen_mlp_with_shared_expert(parts));
 }
 
 ModelPtr qwen3(const Json& config, Builder& builder) {
@@ -67,6 +58,19 @@ ModelPtr qwen3_moe(const Json& config, Builder& builder) {
 }
 
 }  // namespace
+
+SublayerAt qwen_mlp_with_shared_expert(const LlamaParts& parts) {
+  return [&parts](int i) -> Sublayer {
+    if (!has_experts(parts.config, i)) return parts.mlp(i);
+    const std::string shared = parts.moe_prefix(i) + "shared_expert";
+    layers::Moe moe = qwen_moe(parts, i);
+    moe.shared_expert =
+        parts.mlp(shared + ".", parts.config.size_at("shared_expert_intermediate_size"));
+    moe.shared_gate = layers::Linear::exact(
+        parts.builder, {parts.linear(shared + "_gate", 1, parts.frame.shape.hidden)});
+    return moe;
+  };
+}
 
 std::vector<Family> qwen_families() {
   const std::string all = R"("max_position_embeddings": 32768, "sliding_window": 4096)";

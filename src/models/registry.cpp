@@ -14,9 +14,20 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Checkpoints that hold a text model beside others, and its type if `text_config` names none.
-constexpr std::array<std::array<std::string_view, 2>, 3> kMultimodal{
-    {{"gemma3", "gemma3_text"}, {"gemma4", "gemma4_text"}, {"mistral3", "mistral"}}};
+/// A checkpoint that holds a text model beside others.
+struct Multimodal {
+  std::string_view model_type;
+  std::string_view text_type;  ///< If `text_config` names none.
+  bool is_tied;                ///< If config.json doesn't say.
+};
+
+constexpr auto kMultimodal = std::to_array<Multimodal>({
+    {"gemma3", "gemma3_text", true},
+    {"gemma4", "gemma4_text", true},
+    {"mistral3", "mistral", true},
+    {"qwen3_5", "qwen3_5_text", false},
+    {"qwen3_5_moe", "qwen3_5_moe_text", false},
+});
 
 /// Tensors that follow from config.json, and the scales of activations, which are found as they
 /// come.
@@ -27,12 +38,13 @@ constexpr std::array kNeedless{
 
 Family family_of(const Json& type) {
   std::map<std::string_view, Family> known;
-  for (const auto list : {deepseek_families, gemma_families, gemma4_families, gpt_families, gpt_oss_families,
-                          llama_families, mistral_families, olmo_families, qwen_families}) {
+  for (const auto list :
+       {deepseek_families, gemma_families, gemma4_families, gpt_families, gpt_oss_families,
+        llama_families, mistral_families, olmo_families, qwen_families, qwen3_5_families}) {
     for (const Family& family : list()) known.emplace(family.model_type, family);
   }
   if (const auto found = known.find(type.text()); found != known.end()) return found->second;
-  for (const auto& [outer, text] : kMultimodal) known.try_emplace(outer);
+  for (const Multimodal& whole : kMultimodal) known.try_emplace(whole.model_type);
   std::string names;
   for (const auto& entry : known) names += concat(names.empty() ? "" : ", ", entry.first);
   type.reject("one of ", names);
@@ -48,27 +60,24 @@ Json overridden(const Json& config, const Json& overrides) {
   return config.with_overrides(cleared).with_overrides(overrides);
 }
 
-/// Empty unless the type is a multimodal one.
-std::optional<Json> text_config(std::string_view type, const Json& config, const Json& overrides) {
-  for (const auto& [whole, text] : kMultimodal) {
-    if (whole != type) continue;
-    const Json usual = members(concat(R"("model_type": ")", text, "\""));
-    return overridden(config.find("text_config").value_or(usual).with_defaults(usual),
-                      overrides.find("text_config").value_or(members("")));
-  }
-  return std::nullopt;
+Json text_config(const Multimodal& whole, const Json& config, const Json& overrides) {
+  const Json usual = members(concat(R"("model_type": ")", whole.text_type, "\""));
+  return overridden(config.find("text_config").value_or(usual).with_defaults(usual),
+                    overrides.find("text_config").value_or(members("")));
 }
 
 /// Settings that transformers follows in any family, and that make something else of a model.
 void check_generates_text(const Json& config, const Family& family) {
   if (!config.boolean_or("is_causal", true)) config.at("is_causal").reject("true");
   if (const auto both_ways = config.find("use_bidirectional_attention")) {
-    if (both_ways->is_text() ? both_ways->text() != "vision" : both_ways->boolean()) both_ways->reject(R"(false or "vision")");
+    if (both_ways->is_text() ? both_ways->text() != "vision" : both_ways->boolean())
+      both_ways->reject(R"(false or "vision")");
   }
   for (const char* key : {"add_cross_attention", "is_encoder_decoder"}) {
     if (config.boolean_or(key, false)) config.at(key).reject("false");
   }
-  if (const auto layers = config.find("per_layer_config"); layers && !layers->members().empty() && !family.reads_per_layer_config) {
+  if (const auto layers = config.find("per_layer_config");
+      layers && !layers->members().empty() && !family.reads_per_layer_config) {
     layers->reject("none");
   }
   if (const auto file = config.find("transformers_weights")) {
@@ -110,14 +119,16 @@ ModelConfig::ModelConfig(const fs::path& folder, std::string_view overrides)
   const Json given = Json::parse(overrides.empty() ? "{}" : overrides, "hf_overrides");
   text_ = settings_ = overridden(file, given);
   Json type = settings_.at("model_type");
-  if (const std::optional<Json> own = text_config(type.text(), file, given)) {
+  const auto* whole = std::ranges::find(kMultimodal, type.text(), &Multimodal::model_type);
+  if (whole != kMultimodal.end()) {
+    const Json own = text_config(*whole, file, given);
     is_multimodal_ = true;
-    type = own->at("model_type");
+    type = own.at("model_type");
     // The whole ties its embeddings whatever its text model says.
-    const bool is_tied = settings_.boolean_or("tie_word_embeddings", true);
-    text_ = overridden(
-        own->with_overrides(members(is_tied ? R"("tie_word_embeddings": true)" : "")), given);
-    settings_ = settings_.with_defaults(*own);
+    const bool is_tied = settings_.boolean_or("tie_word_embeddings", whole->is_tied);
+    text_ = overridden(own.with_overrides(members(is_tied ? R"("tie_word_embeddings": true)" : "")),
+                       given);
+    settings_ = settings_.with_defaults(own);
   }
   family_ = family_of(type);
   text_ = text_.with_defaults(members(family_.defaults));
@@ -148,8 +159,9 @@ void ModelConfig::check_leftovers(const Builder& builder, const ModelShape& shap
              " has no place in the model that config.json describes; expected only "
              "weights that the model uses");
     }
-    if (is_inside ? layer >= shape.layers + drafting_layers : !is_multimodal_)
-      unread.push_back(name);
+    const bool is_expected = is_inside ? layer < shape.layers + drafting_layers
+                                       : is_multimodal_ || name.starts_with("mtp.");
+    if (!is_expected) unread.push_back(name);
   }
   if (unread.empty() || builder.shard.rank > 0) return;
   warn(concat("the model that config.json describes has no place for ", unread.size(),

@@ -28,6 +28,7 @@ std::vector<Family> llama_families();
 std::vector<Family> mistral_families();
 std::vector<Family> olmo_families();
 std::vector<Family> qwen_families();
+std::vector<Family> qwen3_5_families();
 
 /// What a folder's small files say of its model.
 class ModelConfig {

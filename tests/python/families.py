@@ -15,8 +15,21 @@ WINDOWS = {"use_sliding_window": True, "sliding_window": 6}
 LAYER_TYPES = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA = LAYER_TYPES | {"head_dim": 16, "query_pre_attn_scalar": 11}
 GEMMA4 = {
-    "head_dim": 16, "global_head_dim": 32, "sliding_window": 6, "hidden_size_per_layer_input": 0,
-    "layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 9.0,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 6,
+    "hidden_size_per_layer_input": 0,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "final_logit_softcapping": 9.0,
+}
+HYBRID = {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
 }
 MODELS = {
     "gpt2": ("gpt2", {}),
@@ -74,9 +87,16 @@ MODELS = {
     "gemma4-d512": ("gemma4_text", GEMMA4 | {"head_dim": 256, "global_head_dim": 512}),
     "gemma4-e": (
         "gemma4_text",
-        GEMMA4 | {"hidden_size_per_layer_input": 16, "vocab_size_per_layer_input": VOCABULARY,
-         "num_hidden_layers": 6, "num_kv_shared_layers": 2, "use_double_wide_mlp": True,
-         "layer_types": ["sliding_attention"] * 3 + ["full_attention", "sliding_attention", "full_attention"]},
+        GEMMA4
+        | {
+            "hidden_size_per_layer_input": 16,
+            "vocab_size_per_layer_input": VOCABULARY,
+            "num_hidden_layers": 6,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "layer_types": ["sliding_attention"] * 3
+            + ["full_attention", "sliding_attention", "full_attention"],
+        },
     ),
     "glm4": ("glm4", {"head_dim": 16}),
     "granite": (
@@ -109,6 +129,11 @@ MODELS = {
         },
     ),
     "phi3": ("phi3", {"head_dim": 16, "partial_rotary_factor": 0.75, "sliding_window": 9}),
+    "qwen3.5": ("qwen3_5_text", HYBRID),
+    "qwen3.5-d128": (
+        "qwen3_5_text",
+        HYBRID | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256},
+    ),
     "smollm3": ("smollm3", WINDOWS | {"no_rope_layer_interval": 2}),
 }
 # Older releases of transformers ignore the setting, and take 7.
@@ -123,6 +148,7 @@ LATENT = {
     "qk_rope_head_dim": 16,
     "v_head_dim": 16,
 }
+SHARED = {"num_experts": 5, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64}
 EXPERTS = {
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "qwen3-moe": (
@@ -148,10 +174,11 @@ EXPERTS = {
         "gemma4_text",
         GEMMA4 | {"enable_moe_block": True, "num_experts": 5, "moe_intermediate_size": 32},
     ),
-    "qwen2-moe": (
-        "qwen2_moe",
-        WINDOWS
-        | {"num_experts": 5, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64},
+    "qwen2-moe": ("qwen2_moe", WINDOWS | SHARED),
+    "qwen3.5-moe": ("qwen3_5_moe_text", HYBRID | SHARED),
+    "qwen3-next": (
+        "qwen3_next",
+        HYBRID | SHARED | {"mlp_only_layers": [0], "linear_conv_kernel_dim": 3},
     ),
     "glm4-moe": (
         "glm4_moe",

@@ -71,7 +71,8 @@ struct NormParams {
 /// What is taken of a gate before it multiplies.
 enum class GateFunction : std::uint8_t { kIdentity, kSigmoid, kSilu };
 
-/// out = softcap tanh(factor_of(row) gate x / softcap) + addend, in fp32. All may be the same memory.
+/// out = softcap tanh(factor_of(row) gate x / softcap) + addend, in fp32. All may be the same
+/// memory.
 struct ScaleRowsParams {
   int rows = 0;
   int columns = 0;

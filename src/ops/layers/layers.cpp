@@ -131,7 +131,7 @@ void add_and_norm(const TensorView& x, const std::optional<TensorView>& addend, 
       .epsilon = norm.epsilon,
       .out = floats_like(check, {"out", out}, rows),
       .addend_scale = options.addend_scale,
- .sum_scale = addend ? options.sum_scale : 1};
+      .sum_scale = addend ? options.sum_scale : 1};
   set_weights(check, norm, x, params);
   if (is_empty(x)) return;
   if (!runs_on_gpu(check)) {
@@ -162,19 +162,20 @@ void scale_rows(const TensorView& x, const TensorView& out, const ScaleOptions& 
     return view ? floats_like(check, {name, *view}, rows) : kernels::Matrix{};
   };
   kernels::ScaleRowsParams params{.rows = static_cast<int>(out.shape[0]),
-      .columns = static_cast<int>(out.shape[1]),
-      .x = floats_like(check, {"x", x}, rows),
-      .gates = if_given("gates", gates),
-      .addend = if_given("addend", options.addend),
-      .out = matrix_of(out),
-      .gate_function = options.gate_function,
-      .factor = options.factor,
-      .softcap = options.softcap.value_or(0)};
+                                  .columns = static_cast<int>(out.shape[1]),
+                                  .x = floats_like(check, {"x", x}, rows),
+                                  .gates = if_given("gates", gates),
+                                  .addend = if_given("addend", options.addend),
+                                  .out = matrix_of(out),
+                                  .gate_function = options.gate_function,
+                                  .factor = options.factor,
+                                  .softcap = options.softcap.value_or(0)};
   if (options.row_factors && options.row_ids) {
     params.row_ids = index_list(check, {"row_ids", *options.row_ids}, "[T]");
     check.shape({"row_ids", *options.row_ids}, {params.rows}, "one for each row of out");
     params.row_factor_count = static_cast<int>(options.row_factors->shape[0]);
-    params.row_factors = float_list(check, {"row_factors", *options.row_factors}, params.row_factor_count);
+    params.row_factors =
+        float_list(check, {"row_factors", *options.row_factors}, params.row_factor_count);
   }
   if (is_empty(out)) return;
   if (!runs_on_gpu(check)) {
@@ -184,8 +185,8 @@ void scale_rows(const TensorView& x, const TensorView& out, const ScaleOptions& 
   }
 }
 
-void rotate(const TensorView& x, const TensorView& cos, const TensorView& sin, const TensorView& positions,
-            const Context& context) {
+void rotate(const TensorView& x, const TensorView& cos, const TensorView& sin,
+            const TensorView& positions, const Context& context) {
   const Argument heads{"x", x};
   const Argument table{"cos", cos};
   const Checks check("rotate", heads);
@@ -194,9 +195,11 @@ void rotate(const TensorView& x, const TensorView& cos, const TensorView& sin, c
   check.rank(heads, 3, "[T, H, D]");
   check.rank(table, 2, "[positions, pairs]");
   if (is_empty(cos) || 2 * cos.shape[1] > x.shape[2]) {
-    check.bad_value("cos has shape ", shape_of(cos), "; expected 1 to ", x.shape[2] / 2, " columns");
+    check.bad_value("cos has shape ", shape_of(cos), "; expected 1 to ", x.shape[2] / 2,
+                    " columns");
   }
-  const kernels::RotateParams params{.tokens = static_cast<int>(x.shape[0]),
+  const kernels::RotateParams params{
+      .tokens = static_cast<int>(x.shape[0]),
       .heads = static_cast<int>(x.shape[1]),
       .pairs = static_cast<int>(cos.shape[1]),
       .x = matrix_of(x),

@@ -62,9 +62,9 @@ struct ScaleOptions {
 void scale_rows(const TensorView& x, const TensorView& out, const ScaleOptions& options,
                 const Context& context);
 
-/// Applies RoPE to `x`, [T, H, D], in place, as `append_kv` does when not `interleaved`. `positions` is
-/// int32 [T].
-void rotate(const TensorView& x, const TensorView& cos, const TensorView& sin, const TensorView& positions,
-            const Context& context);
+/// Applies RoPE to `x`, [T, H, D], in place, as `append_kv` does when not `interleaved`.
+/// `positions` is int32 [T].
+void rotate(const TensorView& x, const TensorView& cos, const TensorView& sin,
+            const TensorView& positions, const Context& context);
 
 }  // namespace fulmen::ops

@@ -59,13 +59,15 @@ kernels::Gate gate_of(const Checks& check, const ExpertsOptions& options) {
 }
 
 /// Null if it is absent.
-const float* per_expert(const Checks& check, const char* name, const std::optional<TensorView>& given, int experts) {
+const float* per_expert(const Checks& check, const char* name,
+                        const std::optional<TensorView>& given, int experts) {
   if (!given) return nullptr;
   const Argument list{name, *given};
   check.input(list);
   check.dtype(list, DType::kFloat32);
   check.shape(list, {experts}, "one for each expert");
-  if (experts > 1 && given->strides[0] != 1) check.bad_value(name, " has stride ", given->strides[0], "; expected 1");
+  if (experts > 1 && given->strides[0] != 1)
+    check.bad_value(name, " has stride ", given->strides[0], "; expected 1");
   return static_cast<const float*>(given->data);
 }
 
@@ -107,7 +109,8 @@ kernels::Routing routing_of(const Checks& check, Argument logits, std::int64_t t
                            options.renormalize, ops::matrix_of(logits.view)};
   if (options.sigmoid)
     routing.sigmoid = sigmoid_of(check, *options.sigmoid, routing.experts, routing.top_k);
-  routing.expert_scales = per_expert(check, "expert_scales", options.expert_scales, routing.experts);
+  routing.expert_scales =
+      per_expert(check, "expert_scales", options.expert_scales, routing.experts);
   return routing;
 }
 
@@ -243,8 +246,10 @@ void mixture_of_experts(const TensorView& x, const TensorView& router_logits, co
   GemmParams sums = ops::grouped_params(check, {"x", memory.inner()}, second, "down_bias",
                                         options.down_bias, Activation::kNone, memory.results());
   gates.gate = gate_of(check, options);
-  if (options.activation != Activation::kSwiglu && (options.activation != Activation::kGeglu || !gates.gate.is_plain())) {
-    check.bad_value("activation is not SwiGLU; expected that, or GeGLU with no slope, offset or limit");
+  if (options.activation != Activation::kSwiglu &&
+      (options.activation != Activation::kGeglu || !gates.gate.is_plain())) {
+    check.bad_value(
+        "activation is not SwiGLU; expected that, or GeGLU with no slope, offset or limit");
   }
   gates.sources = {routing.sources};
   gates.ends = sums.ends = {routing.ends};

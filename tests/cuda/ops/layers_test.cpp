@@ -76,7 +76,8 @@ TEST_F(Layers, ScaledRowsMatchTheCpu) {
       ops::scale_rows(x[side], out[side],
                       {.factor = 3,
                        .softcap = 2.0F,
-                       .gates = one_by_one(factors[side]), .gate_function = kernels::GateFunction::kSigmoid,
+                       .gates = one_by_one(factors[side]),
+                       .gate_function = kernels::GateFunction::kSigmoid,
                        .addend = out[side]},
                       {});
     }

@@ -12,10 +12,11 @@ from families import EXPERTS, MODELS, model_named
 from logits import PROMPT, all_logprobs, check_against_transformers
 from test_engine_quantized import BLOCK_FP8, check_same_model, in_blocks
 
+import fulmen
 from fulmen import LLM, _core
 
 NEWER = [
-    *("gemma4", "gemma4-e", "gemma4-moe"),
+    *("gemma4", "gemma4-e", "gemma4-moe", "qwen3.5", "qwen3.5-moe", "qwen3-next"),
     *("gemma2", "gemma3", "glm4", "granite", "ministral3", "olmo3", "phi3", "smollm3"),
     *("qwen2-moe", "glm4-moe", "minimax-m2", "deepseek-v3", "deepseek-v3-unusual"),
 ]
@@ -31,21 +32,24 @@ def folder(model, tmp_path_factory):
     return save(model, tmp_path_factory.mktemp("model"))
 
 
-def relative_error(folder, **options):
-    """On the prompt, which is the same whatever is generated."""
-    rows = len(PROMPT) - 1
-    exact = all_logprobs(folder, dtype="float16")[1][:rows]
-    return (
-        all_logprobs(folder, dtype="float16", **options)[1][:rows] - exact
-    ).norm() / exact.norm()
-
-
 def test_an_fp8_cache_is_close(llms_on_target, folder):
-    assert 0 < relative_error(folder, kv_cache_dtype="fp8") < 0.04
+    rows = len(PROMPT) - 1  # Which are the same whatever is generated.
+    exact = all_logprobs(folder, dtype="float32")[1][:rows]
+    error = all_logprobs(folder, dtype="float32", kv_cache_dtype="fp8")[1][:rows] - exact
+    assert 0 < error.norm() / exact.norm() < 0.04
 
 
-def test_weights_that_are_rounded_at_load_are_close(llms_on_target, folder):
-    assert 0 < relative_error(folder, quantization="int8") < 0.02
+def test_weights_are_rounded_at_load(llms_on_target, model, folder, tmp_path):
+    exact = ("kv_b_proj.", "in_proj_a.", "in_proj_b.", "in_proj_ba.", "router.")
+
+    def round_layers(tensors):
+        for name, weight in tensors.items():
+            is_layer = any(part in name for part in ("_proj", ".experts.", "input_gate"))
+            if is_layer and weight.ndim > 1 and not any(part in name for part in exact):
+                weight.copy_(fulmen.quantize(weight, "int8").dequantize())
+
+    edit_weights(save(model, tmp_path), round_layers)
+    check_same_model(folder, tmp_path, quantization="int8")
 
 
 def test_a_checkpoint_in_block_fp8(llms_on_target, model, tmp_path):
@@ -53,7 +57,7 @@ def test_a_checkpoint_in_block_fp8(llms_on_target, model, tmp_path):
 
     def quantize(tensors):
         layers = [name for name in tensors if "_proj" in name or ".experts." in name]
-        for name in [name for name in layers if name.endswith(".weight")]:
+        for name in [name for name in layers if tensors[name].ndim == 2]:
             stored, numbers[name] = in_blocks(tensors[name])
             tensors |= {name.removesuffix("weight") + key: value for key, value in stored.items()}
 
@@ -106,7 +110,7 @@ def test_two_ranks_give_what_one_does(folder, monkeypatch):
 
 
 def test_a_request_s_bits_don_t_depend_on_its_chunks(llms_on_target, folder):
-    options = {"dtype": "float16", "reproducible": True}
+    options = {"dtype": "bfloat16", "reproducible": True}
     whole = all_logprobs(folder, max_num_batched_tokens=64, **options)[1]
     assert torch.equal(all_logprobs(folder, **options)[1], whole)
 
@@ -125,11 +129,20 @@ def test_settings_that_are_left_out_are_transformers_defaults(name, tmp_path):
 
 @pytest.mark.filterwarnings("error:.*has no place for")
 @pytest.mark.parametrize("original_format", [True, False])
-@pytest.mark.parametrize(("outer", "name"), [("gemma3", "gemma3"), ("gemma4", "gemma4-e"), ("mistral3", "ministral3")])
+@pytest.mark.parametrize(
+    ("outer", "name"),
+    [
+        ("gemma3", "gemma3"),
+        ("gemma4", "gemma4-e"),
+        ("qwen3_5", "qwen3.5"),
+        ("mistral3", "ministral3"),
+    ],
+)
 def test_a_multimodal_checkpoint_runs_as_its_text_model(outer, name, original_format, tmp_path):
-    text = model_named(name, tie_word_embeddings=outer != "mistral3")
+    text = model_named(name, tie_word_embeddings=outer.startswith("gemma"))
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 2}
+    vision |= {"depth": 1, "num_heads": 2, "out_hidden_size": 48}
     config = transformers.AutoConfig.for_model(
         outer,
         text_config=text.config.to_dict(),

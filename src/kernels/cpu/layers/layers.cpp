@@ -108,22 +108,23 @@ void scale_rows(const ScaleRowsParams& params, int threads) {
 void rotate(const RotateParams& params, int threads) {
   const Isa& isa = current_isa();
   const int pairs = params.pairs;
-  for_each_vector({params.tokens, params.heads, 1, 2 * pairs}, threads, [&](int token, int head, int) {
-    const Tile vectors = Scratch().tile(3, 2 * pairs);
-    float* x = vectors.row(0);
-    float* cos = vectors.row(1);
-    float* sin = vectors.row(2);
-    const Elements own = elements_at(params.x, token, head, {0, 2 * pairs});
-    isa.load(own, x);
-    isa.load(elements_at(params.cos, 0, params.position_of(token), {0, pairs}), cos);
-    isa.load(elements_at(params.sin, 0, params.position_of(token), {0, pairs}), sin);
-    for (int i = 0; i < pairs; ++i) {
-      const float first = x[i];
-      x[i] = first * cos[i] - x[i + pairs] * sin[i];
-      x[i + pairs] = x[i + pairs] * cos[i] + first * sin[i];
-    }
-    isa.store(x, 1, own);
-  });
+  for_each_vector(
+      {params.tokens, params.heads, 1, 2 * pairs}, threads, [&](int token, int head, int) {
+        const Tile vectors = Scratch().tile(3, 2 * pairs);
+        float* x = vectors.row(0);
+        float* cos = vectors.row(1);
+        float* sin = vectors.row(2);
+        const Elements own = elements_at(params.x, token, head, {0, 2 * pairs});
+        isa.load(own, x);
+        isa.load(elements_at(params.cos, 0, params.position_of(token), {0, pairs}), cos);
+        isa.load(elements_at(params.sin, 0, params.position_of(token), {0, pairs}), sin);
+        for (int i = 0; i < pairs; ++i) {
+          const float first = x[i];
+          x[i] = first * cos[i] - x[i + pairs] * sin[i];
+          x[i + pairs] = x[i + pairs] * cos[i] + first * sin[i];
+        }
+        isa.store(x, 1, own);
+      });
 }
 
 void copy(const CopyParams& params, int threads) {

@@ -56,7 +56,9 @@ void choose(const Isa& isa, const Routing& routing, int token) {
   const int terms = routing.renormalize || sigmoid.is_used ? routing.top_k : routing.experts;
   for (int j = 0; j < terms; ++j) sum += weight(j);
   for (int j = 0; j < routing.top_k; ++j) {
-    routing.set_choice(token, j, expert_of(keys[j]), sigmoid.is_used ? weight(j) * sigmoid.factor(routing.renormalize, sum) : weight(j) / sum);
+    routing.set_choice(
+        token, j, expert_of(keys[j]),
+        sigmoid.is_used ? weight(j) * sigmoid.factor(routing.renormalize, sum) : weight(j) / sum);
   }
 }
 

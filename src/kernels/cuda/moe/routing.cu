@@ -78,7 +78,8 @@ FULMEN_DEVICE void choose(const Routing& routing, int token) {
   };
   const Choice choice = routing.sigmoid.is_used ? choose_by_sigmoid(routing, logit_of)
                                                 : choose_by_softmax(routing, logit_of);
-  if (lane_index() < routing.top_k) routing.set_choice(token, lane_index(), choice.expert, choice.weight);
+  if (lane_index() < routing.top_k)
+    routing.set_choice(token, lane_index(), choice.expert, choice.weight);
 }
 
 /// For the whole block, whose earlier writes it sees.
