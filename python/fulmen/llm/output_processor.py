@@ -41,7 +41,14 @@ class OutputProcessor:
             prompt_logprobs=None if params.prompt_logprobs is None else [None],
         )
         self._params = params
-        self._reader = None
+        self._tokenizer = tokenizer
+        self._has_started = False
+
+    def _start(self) -> None:
+        """At the first update, so that a completion in the queue costs little."""
+        params, tokenizer, prompt = self._params, self._tokenizer, self.completion.prompt_token_ids
+        self._has_started = True
+        self._reader: ReplyReader | None = None
         hidden = tokenizer.special_tokens if params.skip_special_tokens else {}
         decode = functools.partial(tokenizer.decode, skip_special_tokens=params.skip_special_tokens)
         shown: set[int] = set()
@@ -65,6 +72,8 @@ class OutputProcessor:
         cached_tokens: int,
         finish_reason: str | None,
     ) -> Delta:
+        if not self._has_started:
+            self._start()
         completion = self.completion
         token_ids = [] if token is None else [token]
         new_logprobs = [] if logprobs is None else [_logprobs_of(logprobs)]
