@@ -43,9 +43,9 @@ def unexpected(param: str, value: object, expected: str) -> ApiError:
 
 
 def overflow(param: str, size: str, context: int) -> ApiError:
-    """LiteLLM knows an overflow by its first words, and LangChain by its code."""
-    message = f"This model's maximum context length is {context} tokens, for a prompt and its"
-    message += f" completion together. However, {param} has {size}"
+    """LiteLLM knows an overflow by its first sentence, and LangChain by its second."""
+    message = f"This model's maximum context length is {context} tokens, with the completion."
+    message += f" The prompt is too long: {param} has {size}"
     return ApiError(message, param, code="context_length_exceeded")
 
 

@@ -134,6 +134,8 @@ def test_the_client_raises_with_the_field_and_the_code_and_nothing_stays_behind(
     with pytest.raises(openai.BadRequestError) as caught:
         server.complete(["a", "a" * 4095], max_tokens=100, stream=True)
     assert (caught.value.param, caught.value.code) == ("prompt[1]", "context_length_exceeded")
+    for known_words in ("This model's maximum context length is", "prompt is too long"):
+        assert known_words in str(caught.value)  # To LiteLLM, and to LangChain.
     eventually(server.is_idle)
 
 

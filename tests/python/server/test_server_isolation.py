@@ -52,16 +52,15 @@ def descendants(pid):
     return children + [each for child in children for each in descendants(child)]
 
 
-@pytest.mark.parametrize("path", [TEXT, CHAT])
+@pytest.mark.parametrize("path", [TEXT, CHAT, "/v1/responses", "/v1/messages"])
 def test_keys_and_salts_share_no_pages(server, path):
-    text = "My password is long enough to fill several pages of the cache."
-    body = {"prompt": text} if path == TEXT else {"messages": [{"role": "user", "content": text}]}
+    text = f"{path[4:]}: my password is long enough to fill several pages of the cache."
+    key = {TEXT: "prompt", "/v1/responses": "input"}.get(path)
+    body = {key: text} if key else {"messages": [{"role": "user", "content": text}]}
 
     def is_cached(headers, **fields):
-        answer = json.loads(
-            server.send("POST", path, body | fields | {"max_tokens": 1}, headers)[1]
-        )
-        return answer["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+        answer = server.send("POST", path, body | fields | {"max_tokens": 1}, headers)[1]
+        return re.search(r'"(?:cached|cache_read_input)_tokens":(\d+)', answer)[1] != "0"
 
     one, two = {"Authorization": "Bearer one"}, {"x-api-key": "two"}
     asked = [(one, {}), (two, {}), (one, {"cache_salt": "a"}), (two, {"cache_salt": "a"})]

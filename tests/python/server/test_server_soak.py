@@ -3,6 +3,7 @@
 FULMEN_SOAK_REQUESTS=10000 makes it the long run.
 """
 
+import json
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -37,6 +38,8 @@ class Case(NamedTuple):
     """A string, token ids, or a message."""
     options: dict
     stream: bool
+    route: str | None
+    """A path for a message, other than that of chat completions."""
 
 
 def new_case(rng):
@@ -64,7 +67,32 @@ def new_case(rng):
         options |= rng.choice(FAULTS)
     elif fate == "dropped":
         options = {"max_tokens": 150, "n": 2, "ignore_eos": True}
-    return Case(fate, prompt, options, rng.random() < 0.5)
+    route = None
+    if isinstance(prompt, dict) and not options.keys() & {"prompt_logprobs", "structured_outputs"}:
+        route = rng.choice([None, "/v1/responses", "/v1/messages"])
+        options["n"] = min(options["n"], 1)
+    return Case(fate, prompt, options, rng.random() < 0.5, route)
+
+
+def agent_s_outcome(server, case):
+    """These routes give no tokens, so only the text counts."""
+    key = "input" if case.route == "/v1/responses" else "messages"
+    body = {key: [case.prompt], "store": False, "stream": case.stream} | case.options
+    if case.fate == "dropped":
+        with server.open_socket(case.route, body):
+            server.send("GET", "/health")
+        return None
+    status, text = server.send("POST", case.route, body)
+    assert status == (200 if case.fate == "good" else 400), text
+    if case.fate == "malformed":
+        return None
+    if case.stream:
+        events = [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: ")]
+        deltas = [event["delta"] for event in events if "delta" in event]
+        return "".join(each if isinstance(each, str) else each.get("text", "") for each in deltas)
+    answer = json.loads(text)
+    items = answer.get("output", [answer])
+    return "".join(part["text"] for item in items for part in item["content"])
 
 
 def ask(server, case, stream):
@@ -76,6 +104,8 @@ def ask(server, case, stream):
 
 def outcome_of(server, case):
     """For a good request, each choice's text, tokens and finish reason."""
+    if case.route:
+        return agent_s_outcome(server, case)
     if case.fate == "malformed":
         with pytest.raises(openai.BadRequestError):
             ask(server, case, case.stream)
@@ -107,6 +137,8 @@ def expected_of(llm, case):
         return None
     prompt = llm.chat_prompt([case.prompt]) if isinstance(case.prompt, dict) else case.prompt
     completions = llm.generate([prompt], SamplingParams(**case.options))
+    if case.route:
+        return completions[0].text
     return [(each.text, each.token_ids, each.finish_reason) for each in completions]
 
 
