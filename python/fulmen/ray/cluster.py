@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fulmen.server.settings import Launch
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
-# The router passes over a replica that doesn't answer its probe in time, by default 0.1 s. Computing
+# The router passes over a replica that is slow to answer its probe, by default 0.1 s. Computing
 # a long prefix again takes longer.
 _PROBE_DEADLINES = {f"RAY_SERVE_{x}QUEUE_LENGTH_RESPONSE_DEADLINE_S": "3" for x in ("", "MAX_")}
 
