@@ -9,9 +9,9 @@
 //
 // where W = beta exp(G_end - G). No exponent is positive, so strong decay overflows nothing.
 //
-//   prepare.cu     all chunks at once: (I + N)^-1 and P, which don't depend on S
-//   scan.cu        chunk after chunk: S and the output; or backwards, S's gradient and dv
-//   gradients.cu   all chunks at once: dq, dk, dg and dbeta
+//   prepare.cu           all chunks at once: (I + N)^-1 and P, which don't depend on S
+//   scan.cu              chunk after chunk: S and the output; or backwards, S's gradient and dv
+//   input_gradients.cu   all chunks at once: dq, dk, dg and dbeta
 //
 // Products take q and k as they came. Their norms go into the fp32 factors of rows and columns.
 #pragma once

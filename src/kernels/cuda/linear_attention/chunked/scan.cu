@@ -3,7 +3,8 @@
 // The columns of a state never meet, so a warp keeps 16 of them in its accumulators and needs
 // nothing from the other warps. Everything is transposed, with those columns as the rows: then each
 // product's result is the next one's left factor, and stays in its registers. The right factors are
-// the same for all warps, and arrive in shared memory one chunk ahead.
+// the same for all warps, and arrive in shared memory one chunk ahead. Where there are too
+// few blocks for a multiprocessor to have two, a second set of warps takes over those copies.
 //
 // Backwards, with D the gradient of S', the products are those of the forward pass transposed:
 //
@@ -62,7 +63,9 @@ class Scan {
   FULMEN_DEVICE Scan(const DeltaProblem& problem, const Work& work, int job)
       : problem_(problem), work_(work) {
     const int parts = ceil_div(problem.value_dim, 16 * kWarps);
-    column_ = 16 * (job % parts * kWarps + uniform(static_cast<int>(threadIdx.x) / 32));
+    const int warp = uniform(static_cast<int>(threadIdx.x) / 32);
+    column_ = warp < kWarps ? 16 * (job % parts * kWarps + warp) : problem.value_dim;
+    copies_ = warp >= kWarps || blockDim.x == kThreads;
     head_ = job / parts % problem.heads;
     sequence_ = job / parts / problem.heads;
   }
@@ -87,6 +90,7 @@ class Scan {
       const Span chunk = chunk_of(span, index_at(turn));
       Stage<T>& stage = stages[turn % 2];
       if (has_columns) load_tokens(ends.in, chunk, ahead);
+      if (!copies_) return;
       copy_rows<kThreads>(stage.k, problem_.inputs.k, chunk, key_head, problem_.key_dim);
       if constexpr (kPass != Pass::kReplay) {
         copy_rows<kThreads>(stage.q, problem_.inputs.q, chunk, key_head, problem_.key_dim);
@@ -277,11 +281,12 @@ class Scan {
   const DeltaProblem& problem_;
   const Work& work_;
   int sequence_, head_, column_;
+  bool copies_;
   Accumulator<kKeyDim> state_;
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(2 * kThreads, 1)
     scan_kernel(const __grid_constant__ Arguments<DeltaForwardParams> arguments) {
   if constexpr (kCompiled<T>) {
     const DeltaProblem& problem = arguments.problem;
@@ -294,7 +299,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 /// Neither way needs the other, and one long sequence leaves multiprocessors for both.
 template <typename T>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(2 * kThreads, 1)
     scan_both_ways_kernel(const __grid_constant__ Arguments<DeltaBackwardParams> arguments) {
   if constexpr (kCompiled<T>) {
     const DeltaProblem& problem = arguments.problem;
@@ -317,7 +322,9 @@ void launch_scan(const Arguments<Params>& arguments, int ways, const Launch& lau
   const DeltaProblem& problem = arguments.problem;
   const int jobs =
       problem.sequences.count * problem.heads * ceil_div(problem.value_dim, 16 * kWarps);
-  const Grid grid{ways * jobs, kThreads, sizeof(Shared<__half>)};
+  const bool alone = ways * jobs <= launch.multiprocessors ||
+                     launch.shared_bytes < 2 * static_cast<int>(sizeof(Shared<__half>));
+  const Grid grid{ways * jobs, alone ? 2 * kThreads : kThreads, sizeof(Shared<__half>)};
   const char* what = "launching the delta rule's scan";
   if (problem.inputs.q.dtype == DType::kFloat16) {
     launch_kernel<kHalf>(arguments, grid, launch, what);

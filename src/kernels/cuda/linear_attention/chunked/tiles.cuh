@@ -53,7 +53,7 @@ template <int kThreads, typename Tile>
 FULMEN_DEVICE void copy_rows(Tile& tile, const HeadTensor& tensor, const Span& chunk, int head,
                              int dims, int first_dim = 0) {
   constexpr int kStep = kThreads / Tile::kChunks;
-  const int row = static_cast<int>(threadIdx.x) / Tile::kChunks;
+  const int row = static_cast<int>(threadIdx.x % kThreads) / Tile::kChunks;
   const int part = static_cast<int>(threadIdx.x) % Tile::kChunks;
   const int dim = first_dim + part * Tile::kChunkColumns;
   const int rows = dim < dims ? chunk.rows.size() : 0;
@@ -72,7 +72,7 @@ FULMEN_DEVICE void copy_object(Object& to, const void* from) {
   constexpr int kBytes = sizeof(Object);
 #pragma unroll
   for (int first = 0; first < kBytes; first += 16 * kThreads) {
-    const int byte = first + 16 * static_cast<int>(threadIdx.x);
+    const int byte = first + 16 * static_cast<int>(threadIdx.x % kThreads);
     if (first + 16 * kThreads <= kBytes || byte < kBytes) {
       copy_chunk(shared_address(&to) + byte, static_cast<const char*>(from) + byte, true);
     }

@@ -148,7 +148,8 @@ class Gradients {
         mma<T>(&sums.dv_state[8 * i], dv, state);
         mma<T>(&sums.residual_dstate[8 * i], residual, dstate);
       }
-      add_earlier_rows(sums.mix, side_ == 0 ? dout : dv, stage.residuals, step);
+      const Fragment own = rows_of(side_ == 0 ? stage.dout : stage.dv, 16 * slab_).left(0, step);
+      add_earlier_rows(sums.mix, own, stage.residuals, step);
 
       const auto* states = reinterpret_cast<const uint4*>(&stage.slices.state[step]);
       const auto* dstates = reinterpret_cast<const uint4*>(&stage.slices.dstate[step]);
