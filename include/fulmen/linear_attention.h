@@ -4,6 +4,8 @@
 // Offsets and slots stay on the device, so a captured graph follows their values.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <optional>
 
 #include "fulmen/backend.h"
@@ -66,6 +68,9 @@ struct DeltaRuleOptions {
 void gated_delta_rule(const DeltaRuleInputs& inputs, const TensorView& out,
                       const RecurrentStates& states = {}, const DeltaRuleOptions& options = {},
                       const Context& context = {});
+
+/// The most bytes that it asks of `Context::workspace`, for that many tokens in all.
+std::size_t gated_delta_rule_workspace(std::int64_t tokens, std::int64_t sequences, int heads);
 
 /// States are fp32 [sequences, H, D, Dv], and each is optional.
 struct DeltaRuleBackwardStates {

@@ -4,6 +4,7 @@
 
 #include "fulmen/linear_attention.h"
 #include "kernels/cpu/linear_attention/linear_attention.h"
+#include "kernels/cuda/linear_attention/chunked/chunked.h"
 #include "kernels/cuda/linear_attention/linear_attention.h"
 #include "ops/attention/head_layout.h"
 #include "ops/backend_choice.h"
@@ -160,6 +161,11 @@ void gated_delta_rule(const DeltaRuleInputs& inputs, const TensorView& out,
     params.workspace = call.workspace(kernels::cuda::delta_rule_workspace(params, call.launch()));
     kernels::cuda::delta_rule_forward(params, call.launch());
   }
+}
+
+std::size_t gated_delta_rule_workspace(std::int64_t tokens, std::int64_t sequences, int heads) {
+  const std::int64_t chunks = tokens / kernels::cuda::kChunkRows + sequences;
+  return static_cast<std::size_t>(chunks * heads) * sizeof(kernels::cuda::chunked::ScanTerms);
 }
 
 void gated_delta_rule_backward(const DeltaRuleInputs& inputs, const TensorView& dout,
