@@ -15,6 +15,7 @@ nav:
       - python.md
       - variants.md
       - gemm.md
+      - linear-attention.md
       - drop-ins.md
       - cpp.md
       - cards.md

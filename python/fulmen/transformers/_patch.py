@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fulmen._torch.options import refuse
+from fulmen.transformers._delta_rule import patch_layer
 from fulmen.transformers._forward import NAME, attention_forward
 from fulmen.transformers._mask import Mask
 from fulmen.transformers._models import fit, has_attention_classes, obstacle
@@ -22,7 +23,7 @@ def patch(model: Model) -> Model:
     """Makes a transformers model compute its attention with Fulmen, in place, and returns it.
 
     It serves CodeGen, GPT-J and every model that loads with attn_implementation="fulmen", and
-    raises ValueError for any other.
+    raises ValueError for any other. Gated delta net layers get `fulmen.gated_delta_rule`.
     """
     modules: list[Any] = list(model.modules()) if isinstance(model, torch.nn.Module) else []
     models = [module for module in modules if isinstance(module, PreTrainedModel)]
@@ -46,6 +47,8 @@ def patch(model: Model) -> Model:
     for part in models:
         part.config._attn_implementation = NAME
         fit(part)
+    for module in modules:
+        patch_layer(module)
     return model
 
 

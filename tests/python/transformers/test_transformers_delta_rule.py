@@ -1,0 +1,55 @@
+"""`patch` on models with gated delta net layers."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from operators import Recorder
+
+import fulmen.transformers
+
+SIZES = {
+    **{"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2},
+    **{"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16},
+    **{"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    **{"linear_key_head_dim": 16, "linear_value_head_dim": 32},
+    **{"layer_types": ["linear_attention", "full_attention"], "initializer_range": 0.2},
+}
+
+
+def pair(model_type, device):
+    """An eager model and a patched copy."""
+    extra = {"mlp_only_layers": [0, 1]} if model_type == "qwen3_next" else {}
+    config = transformers.AutoConfig.for_model(model_type, **SIZES, **extra)
+    eager = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    eager.model.layers[0].linear_attn.A_log.data.fill_(-3)  # So that the state remembers.
+    return eager.to(device), fulmen.transformers.patch(copy.deepcopy(eager))
+
+
+def delta_calls(function):
+    with Recorder() as recorder:
+        function()
+    return sum("gated_delta_rule" in str(operator) for operator, _ in recorder.calls)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_next"])
+def test_trains_and_generates_as_eager_does(target, model_type):
+    models = eager, patched = pair(model_type, target.device)
+    tokens = torch.randint(50, (2, 70), device=target.device)
+    assert delta_calls(lambda: fulmen.transformers.patch(patched)(tokens)) == 1
+    assert delta_calls(lambda: eager(tokens)) == 0
+    for model in models:
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+    for ours, theirs in zip(patched.parameters(), eager.parameters(), strict=True):
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-5)
+    texts = [model.generate(tokens[:, :9], max_new_tokens=5, do_sample=False) for model in models]
+    assert torch.equal(*texts)
+
+
+def test_the_state_starts_afresh_at_packed_offsets(cpu):
+    eager, patched = (model.model.layers[0].linear_attn for model in pair("qwen3_5_text", "cpu"))
+    x = torch.randn(1, 20, 32)
+    x[:, 9:12] = 0  # transformers' convolution reads across the boundary.
+    packed = patched(x, cu_seq_lens_q=torch.tensor([0, 12, 20]))
+    torch.testing.assert_close(packed, torch.cat([eager(part) for part in x.split(12, 1)], 1))
