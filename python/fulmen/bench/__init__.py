@@ -5,6 +5,6 @@ Who runs it:    runner, worker
 How it is run:  timing, graphs, entries, plans, inputs, check, bandwidth, machine (these need torch)
 What came out:  records, tables, chart
 
-attention/, decode/ and gemm/ each hold an operation's shapes, suites, inputs and contenders.
+attention/, decode/, delta/ and gemm/ each hold an operation's shapes, suites and contenders.
 engine/ times whole models.
 """

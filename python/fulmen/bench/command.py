@@ -12,6 +12,7 @@ from fulmen.bench.attention import suites
 from fulmen.bench.attention.shapes import SHAPE_EXAMPLE, VARIANTS, Shape, parse_shape
 from fulmen.bench.cases import Case, Catalogue, Method, Sample
 from fulmen.bench.decode.suites import DECODE
+from fulmen.bench.delta.suites import DELTA
 from fulmen.bench.engine import offline, serve
 from fulmen.bench.flags import integers, names, output_file, positive
 from fulmen.bench.gemm.suites import GEMM
@@ -55,6 +56,7 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     attention.set_defaults(run=functools.partial(_run, _attention_cases))
     _add_attention_flags(attention)
     _add_benchmark(commands.add_parser("decode", help=DECODE.about), DECODE)
+    _add_benchmark(commands.add_parser("delta", help=DELTA.about), DELTA)
     _add_benchmark(commands.add_parser("gemm", help=GEMM.about), GEMM)
     offline.add_flags(commands.add_parser("engine", help="time the engine on a model or a shape"))
     serve.add_flags(commands.add_parser("serve", help="put a running server under load"))
@@ -67,7 +69,7 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     report.add_argument(
         "--chart", type=_chart_file, metavar="FILE", help="draw a .png, .svg or .pdf"
     )
-    known = dict.fromkeys([*suites.SUITES, *DECODE.suites, *GEMM.suites])
+    known = dict.fromkeys([*suites.SUITES, *DECODE.suites, *DELTA.suites, *GEMM.suites])
     report.add_argument("--suite", type=names(*known), metavar="LIST", help="only these suites")
 
 

@@ -12,6 +12,7 @@ from typing import Any, Literal
 
 from fulmen.bench.attention.shapes import Shape
 from fulmen.bench.decode.shapes import DecodeShape
+from fulmen.bench.delta.shapes import DeltaShape
 from fulmen.bench.gemm.shapes import GemmShape
 from fulmen.bench.shapes import Batch
 
@@ -36,9 +37,14 @@ VARIANT_SUITES = ("variants", "variant-cost")
 MIXED_SUITES = ("random", "models")
 
 Status = Literal["ok", "refused", "skipped", "wrong", "failed"]
-AnyShape = Shape | DecodeShape | GemmShape
+AnyShape = Shape | DecodeShape | DeltaShape | GemmShape
 
-_SHAPES: dict[str, type[AnyShape]] = {"attention": Shape, "decode": DecodeShape, "gemm": GemmShape}
+_SHAPES: dict[str, type[AnyShape]] = {
+    "attention": Shape,
+    "decode": DecodeShape,
+    "delta": DeltaShape,
+    "gemm": GemmShape,
+}
 
 
 def is_peer(name: str) -> bool:

@@ -13,6 +13,7 @@ from fulmen.bench import tables
 from fulmen.bench.attention.shapes import Shape
 from fulmen.bench.cases import Case, Method, ShapeT
 from fulmen.bench.decode.shapes import DecodeShape
+from fulmen.bench.delta.shapes import DeltaShape
 from fulmen.bench.records import FULMEN, Report, Result, Row, describe, is_fulmen
 from fulmen.bench.worker import Worker, WorkerLostError
 
@@ -113,7 +114,8 @@ class Supervisor:
         return Row(case.suite, case.device, case.backward, case.shape, in_order)
 
     def _attempt(self, case: Case[Any]) -> dict[str, Result]:
-        patience = COMPILING_DEADLINE_SECONDS if "flex" in case.contenders else DEADLINE_SECONDS
+        compiles = "flex" in case.contenders or "fla" in case.contenders
+        patience = COMPILING_DEADLINE_SECONDS if compiles else DEADLINE_SECONDS
         deadline = None if case.device == "cpu" else patience + self._method.rounds
         job = functools.partial(_measure, case, self._method)
         try:
@@ -135,10 +137,13 @@ def _attention_benchmark(method: Method) -> "AttentionBenchmark":
 
 
 def plans_of(case: Case[Any]) -> "dict[str, Plan]":
-    """For a decode or GEMM case."""
+    """For any case but attention's."""
     from fulmen.bench.decode.contenders import decode_plans
+    from fulmen.bench.delta.contenders import delta_plans
     from fulmen.bench.gemm.contenders import gemm_plans
 
+    if isinstance(case.shape, DeltaShape):
+        return delta_plans(case)
     return decode_plans(case) if isinstance(case.shape, DecodeShape) else gemm_plans(case)
 
 

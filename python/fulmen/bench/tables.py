@@ -30,6 +30,7 @@ LABELS = {
     "flash": "FA2",
     "efficient": "mem-eff",
     "flex": "Flex",
+    "fla": "FLA",
     "sdpa": "SDPA",
     DEFAULT: "default",
     PLAIN: "plain",
@@ -133,7 +134,8 @@ def caption(first: Row) -> str:
     """What the columns of a section mean."""
     figures = unit(first)
     if figures.endswith("B/s"):
-        figures += " of weights" if first.benchmark == "gemm" else " of keys and values"
+        moved = {"gemm": "weights", "delta": "states, read and written"}
+        figures += f" of {moved.get(first.benchmark, 'keys and values')}"
     text = f"Figures are {figures}; ratio is Fulmen's speed over {_yardstick(first)}."
     if _shows_time(first):
         text += " µs is Fulmen's time."

@@ -1,0 +1,1 @@
+"""`fulmen bench delta`: linear attention by the gated delta rule."""
