@@ -254,12 +254,13 @@ void declare_model(const std::filesystem::path& folder, const EngineOptions& opt
 }
 
 /// By a dry pass over the largest step.
-void measure_activations(int max_tokens, Setup& setup) {
+void measure_activations(const EngineOptions& options, Setup& setup) {
   const auto ids = [](int count) {
     return TensorView::contiguous(nullptr, DType::kInt32, {count});
   };
   layers::Batch batch;
-  batch.tokens = ids(max_tokens);
+  batch.tokens = ids(options.max_num_batched_tokens);
+  batch.final_slots = ids(std::min(options.max_num_seqs, options.max_num_batched_tokens));
   layers::Pass pass(setup.pass, batch);
   layers::Residual stream = setup.model->embed(pass);
   setup.model->head(pass, setup.model->body(pass, stream), ids(setup.max_logit_rows));
@@ -299,7 +300,7 @@ void plan_memory(const EngineOptions& options, Setup& setup) {
   setup.cache = plan_cache(memory.windows(), info.max_model_len);
   info.page_bytes = memory.page_bytes(setup.cache);
   setup.max_logit_rows = std::max(options.max_num_seqs, kLeastLogitRows);
-  measure_activations(options.max_num_batched_tokens, setup);
+  measure_activations(options, setup);
 }
 
 }  // namespace

@@ -49,8 +49,8 @@ Partial GatedDelta::operator()(Pass& pass, const Input& x) const {
   const TensorView qkv = pass.activations(2 * keys + values);
   const TensorView mixed = pass.activations(values);
 
-  constexpr int kWorkspaceOfHead = 400;  // For each token, in the chunked kernel.
-  pass.count_workspace(pass.tokens() * value_heads_ * kWorkspaceOfHead);
+  const std::int64_t sequences = pass.batch().final_slots.shape[0];
+  pass.count_workspace(gated_delta_rule_workspace(pass.tokens(), sequences, value_heads_));
   pass.launch([&](const Context& context) {
     const Batch& batch = pass.batch();
     const auto in_pool = [&](const TensorView& pool) {
