@@ -383,7 +383,7 @@ class Gradients {
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 1)
     gradients_kernel(const __grid_constant__ Arguments<DeltaBackwardParams> arguments) {
-  if constexpr (kCompiled<T>) {
+  if (kCompiled) {
     pdl_wait();
     const ChunkJob job(arguments.problem, arguments.work);
     if (!job.chunk.rows.empty()) Gradients<T>(arguments, job).run();

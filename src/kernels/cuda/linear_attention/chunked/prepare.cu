@@ -215,7 +215,7 @@ FULMEN_DEVICE void prepare_chunk(const Arguments<DeltaProblem>& problem, const C
 template <typename T>
 __global__ void __launch_bounds__(kThreads, 3)
     chunk_terms_kernel(const __grid_constant__ Arguments<DeltaProblem> problem) {
-  if constexpr (kCompiled<T>) {
+  if (kCompiled) {
     pdl_wait();
     const ChunkJob job(problem, problem.work);
     if (!job.chunk.rows.empty()) prepare_chunk<T>(problem, job);

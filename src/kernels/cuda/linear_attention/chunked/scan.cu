@@ -288,7 +288,7 @@ class Scan {
 template <typename T>
 __global__ void __launch_bounds__(2 * kThreads, 1)
     scan_kernel(const __grid_constant__ Arguments<DeltaForwardParams> arguments) {
-  if constexpr (kCompiled<T>) {
+  if (kCompiled) {
     const DeltaProblem& problem = arguments.problem;
     Scan<T> scan(problem, arguments.work, static_cast<int>(blockIdx.x));
     pdl_wait();
@@ -301,7 +301,7 @@ __global__ void __launch_bounds__(2 * kThreads, 1)
 template <typename T>
 __global__ void __launch_bounds__(2 * kThreads, 1)
     scan_both_ways_kernel(const __grid_constant__ Arguments<DeltaBackwardParams> arguments) {
-  if constexpr (kCompiled<T>) {
+  if (kCompiled) {
     const DeltaProblem& problem = arguments.problem;
     const Work& work = arguments.work;
     Scan<T> scan(problem, work, static_cast<int>(blockIdx.x % (gridDim.x / 2)));

@@ -10,7 +10,6 @@ using sm80::columns_of;
 using sm80::rows_of;
 
 /// Before Ampere the kernels are empty, and the host takes the recurrent ones.
-template <typename T>
 inline constexpr bool kCompiled = FULMEN_ARCHITECTURE >= 80;
 
 template <typename T>
