@@ -16,7 +16,7 @@ struct Normal {
   float mean = 0;
   float deviation = 0.02F;
 
-  friend auto operator<=>(const Normal&, const Normal&) = default;
+  friend auto operator<=>(const Normal&, const Normal&) = default;  // NOLINT(modernize-use-nullptr)
 };
 
 /// Each row is a window on one run of random numbers, which is quick and keeps the rows apart.
