@@ -119,6 +119,8 @@ def mixture_of_experts(
         >>> fulmen.mixture_of_experts(x, torch.randn(5, 8), up, down, top_k=2).shape
         torch.Size([5, 64])
     """
+    if "top_k" not in options:
+        raise TypeError("mixture_of_experts() missing required keyword-only argument 'top_k'")
     tensors = {"x": x, "router_logits": router_logits}
     add_weight(tensors, up, UP)
     add_weight(tensors, down, DOWN)

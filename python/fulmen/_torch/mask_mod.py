@@ -36,7 +36,8 @@ def pack_bits(kept: Tensor) -> Tensor:
     """Bools [..., keys] as int32 [..., ceil(keys / 32)], low bits first."""
     kept = torch.nn.functional.pad(kept.byte(), (0, -kept.shape[-1] % 32))
     places = torch.arange(8, dtype=torch.uint8, device=kept.device)
-    return (kept.unflatten(-1, (-1, 8)) << places).sum(-1, dtype=torch.uint8).view(torch.int32)
+    spread: Tensor = kept.unflatten(-1, (-1, 8)) << places
+    return spread.sum(-1, dtype=torch.uint8).view(torch.int32)
 
 
 def _evaluate(mask_mod: MaskMod, shape: tuple[int, int, int, int], device: Any) -> Tensor:

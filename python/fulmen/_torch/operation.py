@@ -20,7 +20,7 @@ from fulmen import _core
 from fulmen._torch import released
 from fulmen._torch.eager import DISPATCH, LAUNCH, route_of
 from fulmen._torch.operator import Operator
-from fulmen._torch.options import REQUIRED, Argument, Options, Scalars, Tensors, refuse
+from fulmen._torch.options import Argument, Options, Scalars, Tensors, refuse
 
 Run = Callable[[Tensors, Scalars], Tensors]
 Gradients = Callable[[Tensors, Scalars, Collection[str]], Tensors]
@@ -40,7 +40,7 @@ class Result(NamedTuple):
 
 @dataclass(eq=False)
 class Operation:
-    """Creating one registers its operators. The binding has a function of the same name."""
+    """Creating one registers its operators. It runs the binding's function of the same name."""
 
     name: str
     inputs: Mapping[str, Argument]
@@ -72,7 +72,7 @@ class Operation:
         self.written = [key for key, x in self.tensors.items() if x.is_written]
         self.unsaved = [key for key, x in (self.tensors | self.results).items() if not x.saved]
         self.autocast_keys = [key for key, x in self.tensors.items() if x.autocast]
-        self.required = [x for x, y in self.options.arguments.items() if y.default is REQUIRED]
+        self.keywords = self.options.keywords
         self.node: Any = type(self.name.title().replace("_", ""), (_Node,), {})
         self.operators: list[Operator] = []
         operators = released.OPERATORS.get(self.name, {self.name: released.Released("")})
@@ -83,12 +83,9 @@ class Operation:
 
     def parse(self, given: Mapping[str, object], tensors: Tensors) -> Scalars:
         """Adds the tensors among the options to `tensors`, and returns the scalars."""
-        for name in self.required:
-            if name not in given:
-                raise TypeError(f"{self.name}() missing required keyword-only argument {name!r}")
         scalars: Scalars = {}
         for name, value in given.items():
-            keyword = self.options.keywords.get(name)
+            keyword = self.keywords.get(name)
             if keyword is None:
                 raise TypeError(f"{self.name}() got an unexpected keyword argument {name!r}")
             if type(value) is keyword.scalar:
