@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["cuda_llm_ops", "flash_attn", "flash_attn_3", "install"]
+__all__ = ["cuda_llm_ops", "flash_attn", "flash_attn_3", "install", "vllm"]
 
 if TYPE_CHECKING:
-    from fulmen.compat import cuda_llm_ops, flash_attn, flash_attn_3
+    from fulmen.compat import cuda_llm_ops, flash_attn, flash_attn_3, vllm
     from fulmen.compat._install import install
 else:
 

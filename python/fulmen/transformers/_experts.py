@@ -16,7 +16,7 @@ _SILU = (type(ACT2FN["silu"]), torch.nn.SiLU)
 def experts_forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    """Takes [T, C] and routes [T, k]. An index past the experts is another rank's, and is skipped."""
+    """Takes [T, C] and routes [T, k]. An index past the experts, another rank's, is skipped."""
     first = "gate_up_proj" if module.has_gate else "up_proj"
     up, down = getattr(module, first), module.down_proj
     if module.is_transposed:
@@ -40,7 +40,8 @@ def experts_forward(
         rows = module._apply_post_expert_norm(rows, experts.clamp(max=up.shape[0] - 1))
     rows = rows[order.argsort()].unflatten(0, top_k_index.shape)
     weights = top_k_weights.float() * (top_k_index < up.shape[0])
-    return (rows * weights[..., None]).sum(1).to(hidden_states.dtype)
+    total: Tensor = (rows * weights[..., None]).sum(1)
+    return total.to(hidden_states.dtype)
 
 
 def _has_plain_swiglu(module: Any) -> bool:

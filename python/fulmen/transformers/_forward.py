@@ -46,8 +46,6 @@ def attention_forward(
         if others.get(name) is not None:
             raise ValueError(f'{OPERATION} does not support {name}; choose "eager"')
     mask = attention_mask
-    if isinstance(mask, Mask) and mask.tensor is not None:
-        mask = mask.tensor
     options = {
         "softcap": others.get("softcap"),
         "sinks": others.get("s_aux", others.get("sinks")),
@@ -55,6 +53,7 @@ def attention_forward(
         "mask": _selected_keys(module, query, key, mask, others),
     }
     offsets = (others.get("cu_seq_lens_q"), others.get("cu_seq_lens_k"))
+    written = mask.tensor if isinstance(mask, Mask) else None
     if isinstance(mask, Tensor):
         rule, offsets = _rule_of_tensor(mask, options), (None, None)
     elif isinstance(mask, Mask):
@@ -67,7 +66,7 @@ def attention_forward(
         raise TypeError(f"{OPERATION}: attention_mask has type {came}; expected a tensor")
 
     if (sharding := current_sharding(query)) is not None:
-        extras = (*options.values(), *offsets)
+        extras = (*options.values(), *offsets, written)
         return _sharded(sharding, (query, key, value), rule, extras, scaling, dropout), None
     options |= {"scale": scaling, "dropout": dropout}
     options["deterministic"] = bool(others.get("deterministic"))
@@ -83,21 +82,30 @@ def attention_forward(
             # Under a compiler transformers can't look, and takes any positions for packed ones.
             rule, mask = rule._replace(sequences=None), None
         offsets = (rule.cu_seqlens, rule.cu_seqlens)
+    if written is not None:
+        rule, mask = _rule_of_tensor(written, options)._replace(sequences=rule.sequences), None
     if offsets[0] is not None or offsets[1] is not None:
         if rule.visible is None and options["mask"] is None and options["bias"] is None:
             return _packed(q, k, v, rule.window, offsets, options), None
         rule, mask = rule._replace(sequences=_sequences_of(offsets, q, k)), None
-    if isinstance(mask, Mask) and _gathering_pays(mask, options):
-        order = mask.once("order", partial(real_tokens_first, rule.visible))
-        return _gathered(q, k, v, order, options), None
+    return _with_rule(q, k, v, rule, mask if isinstance(mask, Mask) else None, options), None
+
+
+def _with_rule(
+    q: Tensor, k: Tensor, v: Tensor, rule: Rule, shared: Mask | None, options: dict[str, Any]
+) -> Tensor:
+    """`shared` is the mask that has this rule for all layers, if there is one."""
+    if shared is not None and rule.visible is not None and _gathering_pays(shared, options):
+        order = shared.once("order", partial(real_tokens_first, rule.visible))
+        return _gathered(q, k, v, order, options)
     if options["mask"] is not None:
         visible = rule.dense_mask()
         options["mask"] = options["mask"] if visible is None else options["mask"] & visible
-    elif isinstance(mask, Mask):
-        options["mask"] = mask.once("kernel mask", rule.kernel_mask)
+    elif shared is not None:
+        options["mask"] = shared.once("kernel mask", rule.kernel_mask)
     else:
         options["mask"] = rule.kernel_mask()
-    return _attend(q, k, v, rule.window, q_offset=rule.offset, **options), None
+    return _attend(q, k, v, rule.window, q_offset=rule.offset, **options)
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, window: Window, **options: Any) -> Tensor:
@@ -178,9 +186,9 @@ def _packed(
 def _gathering_pays(mask: Mask, options: dict[str, Any]) -> bool:
     """Only for causal layers: a window counts padding too, and others use their padded queries."""
     rule = mask.rule
-    if is_exporting() or rule.visible is None or rule.visible.shape[2] != 1:
-        return False
-    if any(x is not None for x in (rule.sequences, options["mask"], options["bias"])):
+    if is_exporting() or any(
+        x is not None for x in (rule.sequences, options["mask"], options["bias"])
+    ):
         return False
     return rule.window == (None, 0) and mask.queries_are_keys and mask.shape[2] >= _GATHER_FROM
 
@@ -191,11 +199,11 @@ def _gathered(q: Tensor, k: Tensor, v: Tensor, order: Order, options: dict[str, 
     queries = q.flatten(0, 1).index_select(0, order.queries)
     offsets = {"cu_seqlens_q": order.cu_seqlens_q, "cu_seqlens_k": order.cu_seqlens_k}
     out = _attend(queries, k, v, (None, 0), q_offset=0, **offsets, **options)
-    return out.index_select(0, order.results).unflatten(0, q.shape[:2])
+    return out.index_select(0, order.results).view(*q.shape[:2], *out.shape[1:])
 
 
 def _sequences_of(offsets: tuple[Tensor | None, Tensor | None], q: Tensor, k: Tensor) -> Tensor:
-    """Packed tensors take no mask or bias, so beside one the offsets become a mask too."""
+    """Beside a mask or a bias, whose rows are the batch's, the offsets become a mask too."""
     if offsets[0] is None or q.shape[1] != k.shape[1]:
         raise ValueError(
             f"{OPERATION}: cu_seq_lens_k came with a mask or a bias, {q.shape[1]} queries and "

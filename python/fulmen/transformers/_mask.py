@@ -35,7 +35,7 @@ class Rule(NamedTuple):
     visible: Tensor | None = None
     """Boolean [B, 1, 1, Sk] for padding, or [B, 1, Sq, Sk] for any other pattern."""
     sequences: Tensor | None = None
-    """The numbers of packed sequences, [B, S], which never fall. Only when the queries are the keys."""
+    """Non-decreasing numbers of packed sequences, [B, S]. Only when the queries are the keys."""
     cu_seqlens: Tensor | None = None
     """The same sequences, where the host knows how many they are."""
 
@@ -52,10 +52,9 @@ class Rule(NamedTuple):
             return self.dense_mask()
         if self.visible is None:
             return block_mask(self.sequences, None)
-        is_padding = self.visible.shape[2] == 1
-        return (
-            block_mask(self.sequences, self.visible[:, 0, 0]) if is_padding else self.dense_mask()
-        )
+        if self.visible.shape[2] != 1:
+            return self.dense_mask()
+        return block_mask(self.sequences, self.visible[:, 0, 0])
 
 
 def _on_tensor(name: str) -> Callable[..., Any]:
@@ -66,7 +65,7 @@ def _on_tensor(name: str) -> Callable[..., Any]:
 
 
 class Mask:
-    """A rule that stands for a mask tensor, [B, 1, Sq, Sk], and turns into it if it is computed with.
+    """A rule that stands for a mask tensor, [B, 1, Sq, Sk], and turns into it when used as one.
 
     That is eager attention's, floats to add to the scores, and never None: a layer with attention
     code of its own would lose causality without an error. Only a pattern of the model's own is
@@ -80,7 +79,7 @@ class Mask:
     ) -> None:
         self.rule, self.shape, self.dtype, self.device = rule, shape, dtype, device
         self.tensor: Tensor | None = None
-        """Once made it replaces the rule, as the model may write to it."""
+        """Once made it replaces all but the packing, as the model may write to it."""
         self.shared: dict[str, Any] = {}
         """What the first layer has computed for the others."""
 
@@ -96,7 +95,7 @@ class Mask:
         models make a cache by default.
         """
         rule, (batch, _, length, _) = self.rule, self.shape
-        if not isinstance(position_ids, Tensor) or self.tensor is not None:
+        if not isinstance(position_ids, Tensor):
             return self
         if rule.sequences is not None or rule.window[1] != 0 or not self.queries_are_keys:
             return self
@@ -162,8 +161,7 @@ class Mask:
     def __torch_function__(
         cls, function: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        args, kwargs = tree_map(_as_tensor, (args, kwargs or {}))
-        return function(*args, **kwargs)
+        return call_with_tensors(function, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Tensor, name):
@@ -179,8 +177,11 @@ class Mask:
     __hash__ = object.__hash__
 
 
-def _as_tensor(value: Any) -> Any:
-    return value.as_tensor() if isinstance(value, Mask) else value
+def call_with_tensors(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    args, kwargs = tree_map(
+        lambda x: x.as_tensor() if isinstance(x, Mask) else x, (args, kwargs or {})
+    )
+    return function(*args, **kwargs)
 
 
 def make_mask(
@@ -194,8 +195,9 @@ def make_mask(
     dtype: torch.dtype = torch.float32,
     use_vmap: bool = False,
     device: torch.device | str = "cpu",
+    config: Any = None,
     **_: Any,
-) -> Mask:
+) -> Mask | Tensor:
     """Has the keywords of transformers' `eager_mask`."""
     # For a static cache `generate` makes the masks ahead, outside the step that it compiles.
     if isinstance(attention_mask, Mask):
@@ -210,13 +212,13 @@ def make_mask(
     # use_vmap says that the predicate has a part of the model's own.
     pattern = None if use_vmap else read_pattern(mask_function)
     visible = cu_seqlens = None
-    if pattern is not None and pattern.sequences is not None:
-        if not mask.queries_are_keys:
-            pattern = None
-        elif not is_tracing(pattern.sequences):
+    if pattern is not None and (sequences := pattern.sequences) is not None:
+        fits = mask.queries_are_keys
+        if fits and not is_tracing(sequences):
             # transformers has just read these numbers on the host, so the GPU is idle already.
-            cu_seqlens = read_offsets(pattern.sequences)
-            pattern = None if cu_seqlens is None else pattern
+            cu_seqlens = read_offsets(sequences)
+            fits = cu_seqlens is not None
+        pattern = pattern if fits else None
     if pattern is None:
         geometry = (batch_size, q_length, kv_length, q_offset, kv_offset)
         options = {"allow_is_causal_skip": False, "use_vmap": use_vmap, "device": device}
@@ -227,4 +229,6 @@ def make_mask(
         padded = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         real = padded[:, kv_offset : kv_offset + kv_length].bool()
         visible = real.expand(batch_size, -1)[:, None, None]
-    return mask.with_rule(Rule(pattern.window, offset, visible, pattern.sequences, cu_seqlens))
+    mask = mask.with_rule(Rule(pattern.window, offset, visible, pattern.sequences, cu_seqlens))
+    # In 5.17 this model extends the mask over its compressed keys only if it is a real tensor.
+    return mask.as_tensor() if getattr(config, "model_type", None) == "deepseek_v4" else mask

@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 
 from fulmen._torch.sdpa import scaled_dot_product_attention
 from fulmen.transformers._forward import NAME, OPERATION, OWN_POSITIONS
+from fulmen.transformers._mask import call_with_tensors
 
 
 def watch_models() -> None:
@@ -91,14 +92,20 @@ def fit(model: Any) -> None:
             table[NAME] = _on_fulmen(table["sdpa"], names)
     for module in _modules_under(model, model.config):
         for table, _ in tables:
-            if type(module) in (table["eager"], table["sdpa"]):
+            if type(module) in (table["eager"], table["sdpa"], table[NAME]):
                 module.__class__ = table[NAME]
+                _show_name(module, "sdpa")  # In 5.17, Falcon's layer branches on it.
         # For a name that it doesn't know, this indexer makes its layer drop the padding mask.
         if type(module).__name__ == "MiniMaxM3VLIndexer":
-            module.config = copy.copy(module.config)
-            module.config._attn_implementation_internal = "eager"
+            _show_name(module, "eager")
         if _takes_positions(module) and _mark_positions not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(_mark_positions, with_kwargs=True)
+
+
+def _show_name(layer: Any, implementation: str) -> None:
+    if hasattr(layer, "config"):
+        layer.config = copy.copy(layer.config)
+        layer.config._attn_implementation_internal = implementation
 
 
 def _modules_under(module: Any, config: object) -> Iterator[Any]:
@@ -137,7 +144,7 @@ def _sources(kind: type) -> Iterator[dict[str, Any]]:
 def _sdpa_tables(names: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Some models, such as SAM, have a class of layer for each implementation."""
     for name, table in list(names.items()):
-        if name.endswith("ATTENTION_CLASSES") and table.get("sdpa") not in (None, table["eager"]):
+        if name.endswith("ATTENTION_CLASSES") and "sdpa" in table:
             yield table
 
 
@@ -157,5 +164,5 @@ class _Redirect(TorchFunctionMode):
         self, function: Any, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         if function is F.scaled_dot_product_attention:
-            function = scaled_dot_product_attention
+            return call_with_tensors(scaled_dot_product_attention, args, kwargs)
         return function(*args, **(kwargs or {}))

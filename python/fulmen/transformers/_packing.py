@@ -1,4 +1,4 @@
-"""Packed sequences, where each token, [B, S], has the number of its sequence; and packing a batch."""
+"""Packed sequences, where each token, [B, S], has its sequence's number; and packing a batch."""
 
 from typing import NamedTuple
 

@@ -50,7 +50,8 @@ REQUIRED = r"vocab_size|head_dim|num_key_value_heads|num_experts_per_tok|n_(rout
 DERIVED = ("out_features", "out_indices", "stage_names")
 DEPTH = r"(num_|n_)?((hidden|encoder|decoder)_)*layers?|(en|de)coder_num_hidden_layers|depth"
 
-NAN_WITH_EAGER = ("nemotron_asr_streaming_encoder",)
+# With eager attention the first gives NaN, and in 5.17 the second isn't causal without a mask.
+HELD_TO_SDPA = ("nemotron_asr_streaming_encoder", "moshi")
 SPECIAL = {
     "bamba": {"attn_layer_indices": [1]},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8}},
@@ -187,7 +188,7 @@ def attempt(call, *arguments, **keywords):
 @torch.no_grad()
 def verdict(name, **changes):
     """A word, and details. Only "wrong" and "fails" are faults."""
-    eager = attempt(build, name, "sdpa" if name in NAN_WITH_EAGER else "eager", **changes)
+    eager = attempt(build, name, "sdpa" if name in HELD_TO_SDPA else "eager", **changes)
     if isinstance(eager, Exception):
         return "unbuilt", repr(eager)
     ours = attempt(build, name, "fulmen", **changes)

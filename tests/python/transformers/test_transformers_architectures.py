@@ -20,6 +20,8 @@ import fulmen.transformers
         "minimax_m3_vl_text",  # Sparse blocks.
         "t5gemma2",  # Joins two masks.
         "doge",  # Computes with the mask.
+        "nemotron_asr_streaming_encoder",  # Takes its mask for bools.
+        "falcon",  # In 5.17, calls torch's function itself.
         "sam_vision_model",  # A class of layer for each implementation.
     ],
 )

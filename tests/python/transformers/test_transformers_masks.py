@@ -159,6 +159,9 @@ def test_a_model_may_compute_with_the_mask_and_write_to_it(target):
         assert torch.equal(use(masks(target, PREDICATES["behind"], "holes")[0]), use(eager))
     ours[..., 0], dense[..., 0] = 0, True
     check(target, ours, dense)
+    second = torch.arange(12, device=target.device) >= 9
+    positions = torch.arange(12, device=target.device) - 9 * second
+    check(target, ours, dense & (second[:, None] == second), position_ids=positions[None])
 
 
 def test_without_a_mask_the_layer_decides(target):
