@@ -22,8 +22,9 @@ CLUSTER = """
 import sys
 from ray.cluster_utils import Cluster
 cluster = Cluster()
+lean = {"include_dashboard": False, "include_log_monitor": False, "no_monitor": True}
 for _ in range(2):
-    cluster.add_node(num_cpus=0, object_store_memory=80 * 2**20, include_dashboard=False)
+    cluster.add_node(num_cpus=0, object_store_memory=80 * 2**20, **lean)
 print("address", cluster.address, flush=True)
 sys.stdin.read()
 cluster.shutdown()
