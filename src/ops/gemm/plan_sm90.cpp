@@ -30,15 +30,19 @@ class Planner {
       : params_(params),
         multiprocessors_(device.multiprocessors),
         k_tiles_(cuda::k_tile_count(params)),
-        token_limit_(small_m_limit(params.a.dtype, params.b.dtype)),
+
         cost_(params, device.multiprocessors) {}
 
   GemmCandidates run() {
     if (params_.a.dtype != params_.b.dtype) return {{dequantizing_plan()}};
     if (params_.is_grouped()) return {{grouped_plan()}};
     const bool scaled_integers = params_.a.dtype == DType::kInt8 && params_.has_k_scales();
-    const bool may_swap = !scaled_integers && cuda::layout_of(params_, params_.a, params_.m) ==
-                                                  cuda::OperandLayout::kPlain;
+    // Swapped, a thread reads a scale along K for each of its columns, which only few rows can
+    // afford.
+    const bool too_many_scales = params_.has_k_scales() && params_.m > kScaledCapacity;
+    const bool may_swap =
+        !scaled_integers && !too_many_scales &&
+        cuda::layout_of(params_, params_.a, params_.m) == cuda::OperandLayout::kPlain;
     if (may_swap) add_small_m();
     // Its tiles would be mostly empty, and planning takes the host's time.
     if (may_swap && params_.m <= kPanelRows / 2) return std::move(candidates_);
@@ -113,7 +117,8 @@ class Planner {
                             (params_.a.dtype == DType::kFloat8E4M3 && !params_.has_k_scales());
     const std::int64_t across = std::int64_t{params_.batch} * column_tiles(params_, kSmallMWeights);
     const int most_blocks = 4 * multiprocessors_;
-    for (int down = ceil_div(params_.m, token_limit_); down == 1 || down * across <= most_blocks;) {
+    for (int down = ceil_div(params_.m, small_m_limit(params_.a.dtype));
+         down == 1 || down * across <= most_blocks;) {
       const int rows = ceil_div(params_.m, down);
       const int tokens = any_height ? round_up(rows, 16) : small_m_capacity(rows);
       const int least = params_.batch_invariant ? invariant_splits() : 1;
@@ -140,7 +145,7 @@ class Planner {
     const int rows = params_.groups > 1 ? min(m, ceil_div(m, params_.groups) / 2 * 3) : m;
     // The smallest tile sums 4-bit weights in an order of its own.
     const int least = params_.is_packed() && params_.batch_invariant ? 64 : 16;
-    const int tokens = small_m_capacity(clamped(rows, least, token_limit_));
+    const int tokens = small_m_capacity(clamped(rows, least, kScaledCapacity));
     if (params_.is_grouped() || params_.batch_invariant) return small_m_plan(tokens, 1);
     // It takes more warps than memory does, so the smallest blocks run two to a multiprocessor.
     const int neighbours = tokens == 16 ? 2 : 1;
@@ -212,7 +217,7 @@ class Planner {
   const GemmParams& params_;
   int multiprocessors_;
   int k_tiles_;
-  int token_limit_;
+
   Sm90Cost cost_;
   GemmCandidates candidates_;
 };

@@ -188,6 +188,19 @@ TEST(GemmPlan, InvariantSplitsDependOnTheWeightAlone) {
   }
 }
 
+TEST(GemmPlan, ScalesAlongKGetOnlyTheSmallMTilesThatApplyThem) {
+  static constexpr float kUnread = 1;
+  for (const int m : {1, 40, 100, 128, 129, 180, 600}) {
+    GemmParams params = product(m, 2048, 4096, DType::kFloat8E4M3);
+    params.b_scale = {.values = &kUnread, .k_stride = 1};
+    for (const auto& [plan, cycles] : ops::gemm_candidates(params, kH100)) {
+      if (plan.kernel != GemmKernel::kSmallM) continue;
+      EXPECT_EQ(plan.tile_m, small_m_capacity(plan.tile_m));
+      EXPECT_LE(plan.tile_m, kScaledCapacity);
+    }
+  }
+}
+
 /// Walks every block's steps, as the kernel does.
 void check_schedule(const GemmPlan& plan) {
   const SplitKSchedule schedule(plan);
@@ -227,7 +240,7 @@ TEST(GemmPlan, EveryCandidateOnHopperCoversTheProblemOnce) {
         check_schedule(plan);
       } else {
         ASSERT_LE(plan.splits, min(plan.k_tiles, kLargestCluster >> plan.paired()));
-        ASSERT_LE(plan.tile_m, small_m_limit(params.a.dtype, params.b.dtype));
+        ASSERT_LE(plan.tile_m, small_m_limit(params.a.dtype));
       }
     }
   }

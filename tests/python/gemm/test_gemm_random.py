@@ -2,7 +2,7 @@
 
 import torch
 from hypothesis import strategies as st
-from products import ACTIVATIONS, GATED, FLOATS, KINDS, LAYOUTS, SCALES, Product
+from products import ACTIVATIONS, FLOATS, GATED, KINDS, LAYOUTS, SCALES, Product
 from strategies import NEAR_TILE_EDGES, for_all
 
 floats = st.sampled_from(list(FLOATS.values()))

@@ -50,11 +50,13 @@ constexpr int small_m_neighbours(int stage_bytes) { return stage_bytes <= 24 * 1
 constexpr int small_m_stages(int stage_bytes) {
   return 224 * 1024 / small_m_neighbours(stage_bytes) / stage_bytes;
 }
-/// The largest capacity, by the dtypes of a and b. A tile may be lower than its capacity, in steps
-/// of 16, only with 16-bit operands or with FP8 ones that have no scales along K.
-constexpr int small_m_limit(DType a, DType b) {
-  if (size_of(b) == 2) return 256;
-  return a == DType::kFloat8E4M3 ? 192 : 128;
+/// The largest capacity of a kernel that dequantises, or that applies scales along K.
+inline constexpr int kScaledCapacity = 128;
+/// Of any other, by the operands' dtype. Only those of 16 bits and FP8 may have a tile lower than
+/// its capacity, in steps of 16.
+constexpr int small_m_limit(DType dtype) {
+  if (size_of(dtype) == 2) return 256;
+  return dtype == DType::kFloat8E4M3 ? 192 : 128;
 }
 
 /// The row of b at which one of a tile's panels starts. When gated, the second half of the panels

@@ -108,7 +108,8 @@ class SmallMMainloop {
         work_.tile.rows.size() > 8 ? sum_fp4<2>() : sum_fp4<1>();
       }
     } else if constexpr (Shared::kDequantizes || std::is_same_v<T, __nv_fp8_e4m3>) {
-      kTokens == kCapacity&& arguments_.params.has_k_scales() ? sum_scaled_parts() : sum_parts();
+      constexpr bool kMayScale = kTokens == kCapacity && kCapacity <= kScaledCapacity;
+      (kMayScale && arguments_.params.has_k_scales()) ? sum_scaled_parts() : sum_parts();
     } else if (sizeof(T) == 2 && arguments_.b.transposed) {
       sum_directly<sizeof(T) == 2>();
     } else {
@@ -433,16 +434,15 @@ void launch_small_m_as(const GemmParams& params, const GemmPlan& plan, const cud
 template <typename T>
 void launch_small_m(const GemmParams& params, const GemmPlan& plan, const cuda::Launch& launch) {
   if constexpr (sizeof(T) == 2) {
-    constexpr int kLimit = small_m_limit(DType::kFloat16, DType::kInt8);
     if (params.format.element == WeightElement::kE2m1)
-      return launch_small_m_as<T, Stored::kFp4, kLimit>(params, plan, launch);
+      return launch_small_m_as<T, Stored::kFp4, kScaledCapacity>(params, plan, launch);
     if (params.b.dtype != params.a.dtype)
-      return launch_small_m_as<T, Stored::kBytes, kLimit>(params, plan, launch);
+      return launch_small_m_as<T, Stored::kBytes, kScaledCapacity>(params, plan, launch);
   }
   constexpr DType kType = sizeof(T) == 2                     ? DType::kFloat16
                           : std::is_same_v<T, __nv_fp8_e4m3> ? DType::kFloat8E4M3
                                                              : DType::kInt8;
-  launch_small_m_as<T, Stored::kSame, small_m_limit(kType, kType)>(params, plan, launch);
+  launch_small_m_as<T, Stored::kSame, small_m_limit(kType)>(params, plan, launch);
 }
 
 }  // namespace fulmen::kernels::sm90
