@@ -96,7 +96,7 @@ def add_flags(parser: argparse.ArgumentParser, title: str, flags: Flags) -> None
     group = parser.add_argument_group(title)
     for name, settings in flags.items():
         kind: Any = settings.get("type")
-        usual = {"metavar": _METAVARS[kind]} if kind in _METAVARS else {}
+        usual: dict[str, Any] = {"metavar": _METAVARS[kind]} if kind in _METAVARS else {}
         group.add_argument(flag_of(name), *_SHORT_NAMES.get(name, ()), **usual | settings)
 
 

@@ -49,7 +49,7 @@ class ForkServer:
         file = Path(__file__).with_name("grammar_worker.py")
         with theirs:
             command = [sys.executable, "-I", "-c", _WORKER, str(file), *map(str, sys.path)]
-            self._process = subprocess.Popen(command, stdin=theirs, start_new_session=True)
+            self._process = subprocess.Popen(command, stdin=theirs.fileno(), start_new_session=True)
         self.close = weakref.finalize(self, _end, self._process, self.control, os.getpid())
         try:
             with Connection(os.dup(self.control.fileno())) as link:

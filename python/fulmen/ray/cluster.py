@@ -39,7 +39,8 @@ def _application(launch: Launch, count: int | None) -> Any:
     from fulmen.ray.gateway import Gateway
     from fulmen.ray.replica import Replica
 
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    known = ray.nodes()  # type: ignore[no-untyped-call]
+    nodes = [node["Resources"] for node in known if node["Alive"]]
     count, gpus = place(nodes, launch, count)
     if not gpus:
         cores = max(int(sum(node.get("CPU", 0) for node in nodes)) // count, 1)
@@ -48,12 +49,16 @@ def _application(launch: Launch, count: int | None) -> Any:
     if os.path.isdir(launch.model):  # A replica starts in another folder.
         launch = launch._replace(model=os.path.abspath(launch.model))
     settings = launch.settings
-    shared = {"num_replicas": count, "graceful_shutdown_timeout_s": settings.shutdown_timeout}
+    router: dict[str, Any] = {"request_router_class": _ROUTER}
+    shared: dict[str, Any] = {
+        "num_replicas": count,
+        "graceful_shutdown_timeout_s": settings.shutdown_timeout,
+    }
     replicas = serve.deployment(
         ray_actor_options={"num_cpus": 0, "num_gpus": gpus},
         # Past a full batch, a request is better off on another replica than near its prefix.
         max_ongoing_requests=launch.options.get("max_num_seqs", 256),
-        request_router_config=RequestRouterConfig(request_router_class=_ROUTER),
+        request_router_config=RequestRouterConfig(**router),
         health_check_period_s=1,
         **shared,
     )(Replica)
@@ -89,7 +94,7 @@ def serve_replicas(launch: Launch, address: str, count: int | None) -> int:
     import ray
     from ray import serve
 
-    ray.init(address, **({"include_dashboard": False} if address == "local" else {}))
+    ray.init(address, include_dashboard=False if address == "local" else None)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         application = _application(launch, count)

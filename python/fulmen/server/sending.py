@@ -53,6 +53,10 @@ def _usage(order: Order, completions: Sequence[Completion], generated: int) -> J
     }
 
 
+def _encode_in_slices(value: object) -> str:
+    return "".join(json_pieces(value))
+
+
 class ChoiceList:
     """The `Answer` of completions and chats. What its events have in common is encoded once."""
 
@@ -71,7 +75,7 @@ class ChoiceList:
         self._tail = '],"usage":null}\n\n' if order.delivery.include_usage else "]}\n\n"
         self._generated = 0
         has_long_lists = order.params.prompt_logprobs is not None
-        self._encode = (lambda x: "".join(json_pieces(x))) if has_long_lists else encode_json
+        self._encode = _encode_in_slices if has_long_lists else encode_json
 
     def whole(self) -> Iterator[str]:
         generated = sum(len(completion.token_ids) for completion in self._completions)
