@@ -31,9 +31,11 @@ class Planner {
     GemmCandidates candidates;
     for (int tile = 0; tile < kSmallMTile; ++tile) {
       if (!has_room_for(tile)) continue;
-      // The parts of the last wave's tiles may take up to three short waves.
+      // The parts of the last wave's tiles may take up to three short waves. Blocks that share
+      // multiprocessors don't end in waves, so there only a first wave is split.
       const int leftover = tile_count(tile) % device_.multiprocessors;
-      const int room = leftover == 0 ? 1 : 3 * device_.multiprocessors / leftover;
+      const bool splits_k = leftover > 0 && (neighbours(tile) == 1 || leftover == tile_count(tile));
+      const int room = splits_k ? 3 * device_.multiprocessors / leftover : 1;
       for (int splits = 1; splits <= min(room, most_splits()); ++splits) {
         const GemmPlan plan = plan_of(tile, splits);
         candidates.push_back({plan, cycles_of(tile, plan)});

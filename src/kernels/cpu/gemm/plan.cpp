@@ -8,6 +8,8 @@ namespace {
 /// Above these rows, converting b once costs less than converting it for every few rows.
 constexpr int kMostRowsForDots = 36;
 constexpr int kMostRowsForSums = 18;
+/// Pairs are packed faster, and multiplied faster.
+constexpr int kMostRowsForDotsBesidePairs = 16;
 
 /// fp32 sums of int8 products are exact up to this many elements.
 constexpr int kExactDepth = 1024;
@@ -22,7 +24,8 @@ GemmWay way_for(const GemmParams& params, const Isa& isa) {
                         params.b.dtype == DType::kBFloat16 && !params.batch_invariant;
   const GemmWay packed = in_pairs ? GemmWay::kPackedPairs : GemmWay::kPacked;
   if (params.b.column_stride == 1) {
-    const bool streams = params.m <= kMostRowsForDots || params.batch_invariant;
+    const int most = in_pairs ? kMostRowsForDotsBesidePairs : kMostRowsForDots;
+    const bool streams = params.m <= most || params.batch_invariant;
     return streams ? GemmWay::kStreamedDots : packed;
   }
   const bool streams = params.b.row_stride == 1 && params.m <= kMostRowsForSums;

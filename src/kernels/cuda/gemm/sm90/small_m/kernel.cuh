@@ -271,46 +271,33 @@ FULMEN_DEVICE void run_mainloop(const SmallMArguments& arguments,
 }
 
 /// Adds up the cluster's accumulators for the rows that this block finishes, and calls
-/// finish(token, sums) for each. A lane has four columns, and a warp goes through its rows rank by
-/// rank, with several loads in flight.
+/// finish(token, sums) for each. A lane has four columns. The code runs once, so short loops are
+/// faster than unrolled ones with more loads in flight.
 template <typename Shared, typename Finish>
 FULMEN_DEVICE void reduce_splits(const GemmPlan& plan, Shared& shared, const SmallMWork& work,
                                  int warp, const Finish& finish) {
   using Value = typename Shared::Value;
-  constexpr int kBatch = 8;
-  const int splits = plan.splits;
-  struct Place {
-    int token, rank;
-  };
-  const auto next = [&](Place place) {
-    return place.rank + 1 < splits ? Place{place.token, place.rank + 1}
-                                   : Place{place.token + 8 * splits, 0};
-  };
-  const int tokens = work.tile.rows.size();
-  const auto* own = reinterpret_cast<const uint4*>(shared.sums) + cuda::lane_index();
-  constexpr int kPitch = sizeof shared.sums[0] / sizeof(uint4);
-  Value total[4] = {};
+  constexpr int kBatch = 4;
 #pragma unroll 1
-  for (Place adding{warp * splits + work.split, 0}; adding.token < tokens;) {
-    uint4 parts[kBatch];
-    Place loading = adding;
+  for (int token = warp * plan.splits + work.split; token < work.tile.rows.size();
+       token += 8 * plan.splits) {
+    const Value* own = &shared.sums[token][4 * cuda::lane_index()];
+    Value total[4] = {};
+#pragma unroll 1
+    for (int first = 0; first < plan.splits; first += kBatch) {
+      Value parts[kBatch][4];
 #pragma unroll
-    for (uint4& part : parts) {
-      part = load_from_block(own + loading.token * kPitch,
-                             (loading.rank << plan.paired()) + place_in_pair(plan),
-                             loading.token < tokens);
-      loading = next(loading);
+      for (int i = 0; i < kBatch; ++i) {
+        const int rank = ((first + i) << plan.paired()) + place_in_pair(plan);
+        const uint4 part = load_from_block(own, rank, first + i < plan.splits);
+        memcpy(parts[i], &part, sizeof part);
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * kBatch; ++i) total[i % 4] += parts[i / 4][i % 4];
     }
-#pragma unroll
-    for (uint4& part : parts) {
-      Value values[4];
-      memcpy(values, &part, sizeof part);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) total[i] = (adding.rank == 0 ? Value{} : total[i]) + values[i];
-      memcpy(&part, total, sizeof part);
-      if (adding.rank + 1 == splits && adding.token < tokens) finish(adding.token, part);
-      adding = next(adding);
-    }
+    uint4 sums;
+    memcpy(&sums, total, sizeof sums);
+    finish(token, sums);
   }
 }
 
