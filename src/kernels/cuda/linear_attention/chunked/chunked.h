@@ -72,7 +72,8 @@ struct StateSlab {
 
 /// The workspace. Arrays are [chunk, head], and states have a further axis of slabs.
 struct Work {
-  int shortest = 0;  ///< Shorter sequences are left alone.
+  int shortest = 0;    ///< Shorter sequences are left alone.
+  int scan_warps = 0;  ///< How many of a block's have columns. The scan's launch sets it.
   ScanTerms* scan_terms = nullptr;
   // The rest is for the backward pass.
   GradientTerms* gradient_terms = nullptr;

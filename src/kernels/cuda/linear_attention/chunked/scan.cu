@@ -62,9 +62,10 @@ class Scan {
  public:
   FULMEN_DEVICE Scan(const DeltaProblem& problem, const Work& work, int job)
       : problem_(problem), work_(work) {
-    const int parts = ceil_div(problem.value_dim, 16 * kWarps);
+    const int warps = work.scan_warps;
+    const int parts = ceil_div(problem.value_dim, 16 * warps);
     const int warp = uniform(static_cast<int>(threadIdx.x) / 32);
-    column_ = warp < kWarps ? 16 * (job % parts * kWarps + warp) : problem.value_dim;
+    column_ = warp < warps ? 16 * (job % parts * warps + warp) : problem.value_dim;
     copies_ = warp >= kWarps || blockDim.x == kThreads;
     head_ = job / parts % problem.heads;
     sequence_ = job / parts / problem.heads;
@@ -317,14 +318,20 @@ __global__ void __launch_bounds__(2 * kThreads, 1)
 }
 
 template <auto kHalf, auto kBFloat16, typename Params>
-void launch_scan(const Arguments<Params>& arguments, int ways, const Launch& launch) {
+void launch_scan(Arguments<Params> arguments, int ways, const Launch& launch) {
   static_assert(sizeof(Shared<__half>) <= kSharedBytes);
   const DeltaProblem& problem = arguments.problem;
-  const int jobs =
-      problem.sequences.count * problem.heads * ceil_div(problem.value_dim, 16 * kWarps);
-  const bool alone = ways * jobs <= launch.multiprocessors ||
+  const auto blocks_with = [&](int warps) {
+    return ways * problem.sequences.count * problem.heads * ceil_div(problem.value_dim, 16 * warps);
+  };
+  // Each warp reads all of a stage, and shared memory's speed bounds a block. So the warps spread
+  // over idle multiprocessors, down to two, below which L2 would bound the copies.
+  int warps = kWarps;
+  while (warps > 2 && blocks_with(warps - 1) <= launch.multiprocessors) --warps;
+  arguments.work.scan_warps = warps;
+  const bool alone = blocks_with(warps) <= launch.multiprocessors ||
                      launch.shared_bytes < 2 * static_cast<int>(sizeof(Shared<__half>));
-  const Grid grid{ways * jobs, alone ? 2 * kThreads : kThreads, sizeof(Shared<__half>)};
+  const Grid grid{blocks_with(warps), alone ? 2 * kThreads : kThreads, sizeof(Shared<__half>)};
   const char* what = "launching the delta rule's scan";
   if (problem.inputs.q.dtype == DType::kFloat16) {
     launch_kernel<kHalf>(arguments, grid, launch, what);
