@@ -69,7 +69,7 @@ def test_a_model_exports_for_any_length(target, family, kind):
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["plain", "padded", "packed", "padded packed"])
 def test_a_forward_pass_does_not_wait(target, kind):
-    model = build("mistral", "fulmen").to(target.device, torch.bfloat16)
+    model = build("llama", "fulmen").to(target.device, torch.bfloat16)
     inputs = next(batches(target, kind))
     model(**inputs)
     torch.cuda.set_sync_debug_mode("error")
