@@ -145,20 +145,18 @@ class Fingerprint(TorchFunctionMode):
         self._made: list[Tensor] = []
         lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
         self.marks += map(self._mark, lists)
-
-        def watched(*indices: Tensor) -> Tensor:
-            self._made += indices
-            with self:
-                result = mask.mask_mod(*indices)
-            self.marks.append(self._mark(result))
-            return result
-
-        _evaluate(watched, (1, 1, 1, 1), mask.kv_indices.device)
-        self._made.clear()
+        self._made += mask.kv_indices.new_zeros(4, dtype=torch.int64).unbind()
+        with self:  # Not through `_evaluate`, whose vmap takes milliseconds for each lookup.
+            result = mask.mask_mod(*self._made)
+        self.marks.append(self._mark(result))
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.marks += (function, *map(self._mark, tree_leaves((args, kwargs))))
-        results = function(*args, **kwargs or {})
+        indices = tree_leaves(args[1]) if function is Tensor.__getitem__ else []
+        if indices and all(isinstance(x, Tensor) for x in indices):
+            results = torch.ops.aten.index(args[0], indices)  # `[]` would wait for their values.
+        else:
+            results = function(*args, **kwargs or {})
         self._made += (x for x in tree_leaves(results) if isinstance(x, Tensor))
         return results
 

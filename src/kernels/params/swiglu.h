@@ -29,7 +29,11 @@ struct SwigluPoint {
   static FULMEN_HOST_DEVICE SwigluPoint at(const Gate& gate, float g, float u) {
     const float opened = gate.gate_of(g);
     const float up = gate.up_of(u);
+#ifdef __CUDA_ARCH__
+    const float sigmoid = __fdividef(1, 1 + expf(-opened));
+#else
     const float sigmoid = 1 / (1 + expf(-opened));
+#endif
     const float silu = opened * sigmoid;
     const bool clamps = gate.limit > 0;
     return {silu * up,

@@ -1,5 +1,6 @@
 // A warp takes a row, so its sum for the weight's gradient has one order.
 #include "kernels/cuda/device/copy_chunks.cuh"
+#include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/warp.cuh"
 #include "kernels/cuda/moe/swiglu.h"
@@ -9,46 +10,66 @@ namespace {
 
 constexpr int kWarps = 4;
 
-/// The halves of a row are its heads.
-FULMEN_DEVICE HeadTensor in_halves(const Matrix& matrix, int columns) {
-  return {matrix.data,          0,           matrix.row_stride, columns * matrix.column_stride,
-          matrix.column_stride, matrix.dtype};
-}
+/// With kWhole a lane moves aligned chunks, and otherwise single elements.
+template <bool kWhole>
+struct Run {
+  static constexpr int kSize = kWhole ? chunks::kSize : 1;
+  int row, first;
 
-template <bool kBackward>
+  FULMEN_DEVICE chunks::Bits fetch(const Matrix& from, int shift = 0) const {
+    if constexpr (kWhole) return chunks::load<true>(tensor(from), place(shift));
+    const std::int64_t at = from.offset(0, row, first + shift);
+    return {{__float_as_uint(load_float(from.data, from.dtype, at))}};
+  }
+
+  static FULMEN_DEVICE chunks::Values values(const chunks::Bits& bits, const Matrix& from) {
+    return chunks::to_float(bits, kWhole ? from.dtype : DType::kFloat32);
+  }
+
+  FULMEN_DEVICE void store(const chunks::Values& values, const Matrix& to, int shift = 0) const {
+    if constexpr (kWhole) return chunks::store<true>(tensor(to), place(shift), values);
+    store_float(to.data, to.dtype, to.offset(0, row, first + shift), values.at[0]);
+  }
+
+ private:
+  static FULMEN_DEVICE HeadTensor tensor(const Matrix& of) {
+    return {of.data, 0, of.row_stride, 0, 1, of.dtype};
+  }
+  FULMEN_DEVICE chunks::Place place(int shift) const { return {0, row, 0, first + shift, kSize}; }
+};
+
+template <bool kBackward, bool kWhole>
 __global__ void __launch_bounds__(32 * kWarps)
     swiglu_kernel(const __grid_constant__ SwigluParams params) {
   pdl_trigger();
   pdl_wait();
   const int row = static_cast<int>(blockIdx.x * kWarps + threadIdx.x / 32);
   if (row >= params.rows) return;
+  constexpr int kSize = Run<kWhole>::kSize;
   const int columns = params.columns;
-  const HeadTensor sums = in_halves(params.sums, columns);
   const float weight = kBackward ? params.weights[row] : 1;
   float dweight = 0;
-  for (int first = lane_index() * chunks::kSize; first < columns; first += 32 * chunks::kSize) {
-    const int count = min(columns - first, int{chunks::kSize});
-    const chunks::Place gates{0, row, 0, first, count};
-    const chunks::Place ups{0, row, 1, first, count};
-    const chunks::Bits loaded[] = {
-        chunks::load(sums, gates), chunks::load(sums, ups),
-        kBackward ? chunks::load(in_halves(params.dout, columns), gates) : chunks::Bits{}};
+#pragma unroll 1
+  for (Run<kWhole> run{row, lane_index() * kSize}; run.first < columns; run.first += 32 * kSize) {
+    const chunks::Bits gates = run.fetch(params.sums);
+    const chunks::Bits ups = run.fetch(params.sums, columns);
     // Each holds an input, and then the result of the same shape.
-    chunks::Values gate = chunks::to_float(loaded[0], sums.dtype);
-    chunks::Values up = chunks::to_float(loaded[1], sums.dtype);
-    chunks::Values out = chunks::to_float(loaded[2], params.dout.dtype);
+    chunks::Values out{};
+    if constexpr (kBackward) out = run.values(run.fetch(params.dout), params.dout);
+    chunks::Values gate = run.values(gates, params.sums);
+    chunks::Values up = run.values(ups, params.sums);
 #pragma unroll
-    for (int i = 0; i < chunks::kSize; ++i) {
+    for (int i = 0; i < kSize; ++i) {
       const SwigluPoint point = SwigluPoint::at(params.gate, gate.at[i], up.at[i]);
       dweight = fmaf(out.at[i], point.value, dweight);
       gate.at[i] = weight * out.at[i] * point.by_gate;
       up.at[i] = weight * out.at[i] * point.by_up;
       out.at[i] = weight * point.value;
     }
-    chunks::store(in_halves(params.out, columns), gates, out);
+    run.store(out, params.out);
     if constexpr (kBackward) {
-      chunks::store(in_halves(params.dsums, columns), gates, gate);
-      chunks::store(in_halves(params.dsums, columns), ups, up);
+      run.store(gate, params.dsums);
+      run.store(up, params.dsums, columns);
     }
   }
   if constexpr (kBackward) {
@@ -57,13 +78,23 @@ __global__ void __launch_bounds__(32 * kWarps)
   }
 }
 
+template <bool kBackward>
+void launch_swiglu(const SwigluParams& params, const Launch& launch) {
+  bool whole = params.columns % chunks::kSize == 0;
+  for (const Matrix& matrix : {params.sums, params.out, params.dout, params.dsums}) {
+    whole &= matrix.data == nullptr ||
+             (matrix.column_stride == 1 && matrix.row_stride % chunks::kSize == 0 &&
+              reinterpret_cast<std::uintptr_t>(matrix.data) % sizeof(uint4) == 0);
+  }
+  const Grid grid{ceil_div(params.rows, kWarps), 32 * kWarps};
+  if (whole) return launch_kernel<swiglu_kernel<kBackward, true>>(params, grid, launch, "SwiGLU");
+  launch_kernel<swiglu_kernel<kBackward, false>>(params, grid, launch, "SwiGLU");
+}
+
 }  // namespace
 
 void swiglu(const SwigluParams& params, const Launch& launch) {
-  const Grid grid{ceil_div(params.rows, kWarps), 32 * kWarps};
-  if (params.is_backward())
-    return launch_kernel<swiglu_kernel<true>>(params, grid, launch, "SwiGLU");
-  launch_kernel<swiglu_kernel<false>>(params, grid, launch, "SwiGLU");
+  params.is_backward() ? launch_swiglu<true>(params, launch) : launch_swiglu<false>(params, launch);
 }
 
 }  // namespace fulmen::kernels::cuda
