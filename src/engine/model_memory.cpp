@@ -111,13 +111,14 @@ ModelMemory::ModelMemory(const MemoryPlan& plan, const CacheLayout& layout, int 
   }
 }
 
-std::span<const PagedCache> ModelMemory::caches(const TensorView& page_tables,
-                                                const TensorView& lengths) {
-  for (std::size_t i = 0; i < caches_.size(); ++i) {
-    caches_[i].page_table = select(page_tables, tables_[i]);
-    caches_[i].lengths = lengths;
+std::vector<PagedCache> ModelMemory::caches(const TensorView& page_tables,
+                                            const TensorView& lengths) const {
+  std::vector<PagedCache> caches = caches_;
+  for (std::size_t i = 0; i < caches.size(); ++i) {
+    caches[i].page_table = select(page_tables, tables_[i]);
+    caches[i].lengths = lengths;
   }
-  return caches_;
+  return caches;
 }
 
 }  // namespace fulmen::engine

@@ -40,7 +40,8 @@ class ModelMemory {
               const Context& context);
 
   /// Each layer's cache, for a step with these page tables, [tables, B, pages], and lengths.
-  std::span<const PagedCache> caches(const TensorView& page_tables, const TensorView& lengths);
+  [[nodiscard]] std::vector<PagedCache> caches(const TensorView& page_tables,
+                                               const TensorView& lengths) const;
   [[nodiscard]] std::span<const layers::StatePools> states() const { return states_; }
   [[nodiscard]] std::span<const layers::RopeTables> ropes() const { return ropes_; }
   [[nodiscard]] const TensorView& arena() const { return arena_.view(); }

@@ -49,6 +49,26 @@ void write_batch(std::span<const Chunk> chunks, const StepInputs& to) {
   }
 }
 
+/// Tables with a window get rows too, which no layer reads.
+void write_runs(std::span<const Chunk> chunks, std::span<const SharingRun> runs, int page_size,
+                const StepInputs& to) {
+  const std::int64_t width = to.rest_tables.shape[2];
+  int index = 0;
+  *row_of(to.prefix_offsets) = 0;
+  for (const auto [count, shared] : runs) {
+    for (const int end = index + count; index < end; ++index) {
+      *row_of(to.prefix_offsets, index + 1) = end;
+      *row_of(to.prefix_lengths, index) = index + count == end ? shared * page_size : 0;
+      *row_of(to.rest_lengths, index) = chunks[index].end - shared * page_size;
+      for (int table = 0; table < to.rest_tables.shape[0]; ++table) {
+        const std::span pages = chunks[index].pages(table).subspan(shared);
+        std::copy_n(pages.data(), std::min(std::ssize(pages), width),
+                    row_of(to.rest_tables, table) + index * width);
+      }
+    }
+  }
+}
+
 void write_queries(std::span<const Query> queries, const StepInputs& to) {
   int row = 0;
   int adjustments = 0;
@@ -78,7 +98,12 @@ Runner::Runner(const Setup& setup, bool uses_graphs)
       ranks_(setup.ranks.get()),
       memory_(setup.memory, setup.cache, setup.info.pages, device_, queue_.context()),
       sampled_(kInt, {setup.max_logit_rows}, device_),
-      history_(kInt, {history_place(setup.max_logit_rows, 0)}, device_) {}
+      history_(kInt, {history_place(setup.max_logit_rows, 0)}, device_) {
+  // Who shares with whom would change a request's bits.
+  if (!setup.pass.batch_invariant) {
+    sharing_ = {setup.memory.caches, setup.cache, setup.memory.page_size, setup.memory.cache_dtype};
+  }
+}
 
 Runner::~Runner() {
   queue_.drain();
@@ -178,10 +203,13 @@ void Runner::move(const runtime::Tensor& from, const runtime::Tensor& to,
 void Runner::queue_round(int mark, std::span<const Chunk> chunks, std::span<const Query> queries,
                          bool is_first) {
   Slot& slot = slots_[mark];
-  const StepShape& shape = slot.shape = shape_of(chunks, queries);
+  StepShape& shape = slot.shape = shape_of(chunks, queries);
+  const std::vector<SharingRun> runs = sharing_.find(chunks);
+  if (!runs.empty()) shape.sharers = shape.sequences;
   make_room(slot);
   const StepInputs staged(shape, vocabulary_, slot.inputs.view());
   write_batch(chunks, staged);
+  write_runs(chunks, runs, setup_.memory.page_size, staged);
   write_queries(queries, staged);
 
   is_in_round_ = true;
@@ -210,7 +238,7 @@ void Runner::run_round(const Slot& slot, bool is_first) {
   // Steps with a prompt in them seldom recur, and are long enough to hide their launches.
   if (uses_graphs_ && is_first && shape.tokens == shape.sequences) {
     queue_.repeat({shape.tokens, shape.rows, shape.top_width, shape.table_width, shape.adjustments,
-                   shape.masks, inputs_.view().shape[0], scores_.view().shape[0]},
+                   shape.masks, shape.sharers, inputs_.view().shape[0], scores_.view().shape[0]},
                   [&] { compute(shape, true); });
   } else {
     compute(shape, is_first);
@@ -219,16 +247,21 @@ void Runner::run_round(const Slot& slot, bool is_first) {
 
 void Runner::compute(const StepShape& shape, bool is_first) {
   const StepInputs in(shape, vocabulary_, inputs_.view());
-  const layers::Batch batch{
-      in.tokens,
-      sampled_.view(),
-      in.positions,
-      shape.tokens != shape.sequences ? std::optional(in.cu_seqlens) : std::nullopt,
-      memory_.caches(in.page_tables, in.lengths),
-      memory_.ropes(),
-      memory_.states(),
-      in.initial_slots,
-      in.final_slots};
+  const std::vector<PagedCache> caches = memory_.caches(in.page_tables, in.lengths);
+  layers::Batch batch{in.tokens,
+                      sampled_.view(),
+                      in.positions,
+                      shape.tokens != shape.sequences ? std::optional(in.cu_seqlens) : std::nullopt,
+                      caches,
+                      memory_.ropes(),
+                      memory_.states(),
+                      in.initial_slots,
+                      in.final_slots};
+  std::vector<PagedCache> rests;
+  if (shape.sharers > 0) {
+    rests = memory_.caches(in.rest_tables, in.rest_lengths);
+    batch.prefixes = {in.prefix_offsets, in.prefix_lengths, rests};
+  }
   layers::Pass pass(setup_.pass, batch, memory_.arena(), queue_.context(),
                     setup_.collectives.get());
   const models::Model& model = *setup_.model;

@@ -12,6 +12,7 @@
 
 #include "engine/model_memory.h"
 #include "engine/setup.h"
+#include "engine/shared_prefix.h"
 #include "engine/step.h"
 #include "engine/step_layout.h"
 #include "fulmen/engine.h"
@@ -75,6 +76,7 @@ class Runner {
   Ranks* ranks_;
   bool is_in_round_ = false;  ///< It stays set after a failure, which leaves the ranks out of step.
   ModelMemory memory_;
+  PrefixSharing sharing_;
   runtime::Tensor inputs_, sampled_, history_, scores_;
   std::array<Slot, runtime::Queue::kMarks> slots_;
   std::int64_t launched_ = 0;

@@ -253,19 +253,24 @@ void declare_model(const std::filesystem::path& folder, const EngineOptions& opt
   info.eos_token_ids = setup.defaults.eos_tokens;
 }
 
-/// By a dry pass over the largest step.
+/// By dry passes over the largest step, and over the largest that only decodes.
 void measure_activations(const EngineOptions& options, Setup& setup) {
   const auto ids = [](int count) {
     return TensorView::contiguous(nullptr, DType::kInt32, {count});
   };
-  layers::Batch batch;
-  batch.tokens = ids(options.max_num_batched_tokens);
-  batch.final_slots = ids(std::min(options.max_num_seqs, options.max_num_batched_tokens));
-  layers::Pass pass(setup.pass, batch);
-  layers::Residual stream = setup.model->embed(pass);
-  setup.model->head(pass, setup.model->body(pass, stream), ids(setup.max_logit_rows));
-  setup.memory.arena_bytes = pass.peak_bytes();
-  setup.memory.workspace_bytes = pass.workspace_bytes();
+  const int sequences = std::min(options.max_num_seqs, options.max_num_batched_tokens);
+  MemoryPlan& memory = setup.memory;
+  for (const bool shares_prefixes : {false, true}) {
+    layers::Batch batch;
+    batch.tokens = ids(shares_prefixes ? sequences : options.max_num_batched_tokens);
+    batch.final_slots = ids(sequences);
+    if (shares_prefixes) batch.prefixes.emplace();
+    layers::Pass pass(setup.pass, batch);
+    layers::Residual stream = setup.model->embed(pass);
+    setup.model->head(pass, setup.model->body(pass, stream), ids(setup.max_logit_rows));
+    memory.arena_bytes = std::max(memory.arena_bytes, pass.peak_bytes());
+    memory.workspace_bytes = std::max(memory.workspace_bytes, pass.workspace_bytes());
+  }
 }
 
 /// The first step would find this too, but only after all the weights are loaded.

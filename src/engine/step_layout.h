@@ -17,6 +17,7 @@ struct StepShape {
   int rows = 0;  ///< Of logits.
   int top_width = 0;
   int tables = 0;
+  int sharers = 0;  ///< All the sequences in a step that reads shared prefixes once, or else 0.
   /// These three are rounded up, so that a shape lasts for many steps.
   int table_width = 0;
   int adjustments = 0;
@@ -46,6 +47,8 @@ struct StepInputs {
   Carver words;
   TensorView tokens, positions, cu_seqlens, lengths, page_tables;
   TensorView initial_slots, final_slots;
+  /// As in layers::SharedPrefixes.
+  TensorView prefix_offsets, prefix_lengths, rest_lengths, rest_tables;
   TensorView query_tokens;
   ops::SamplingRules rules;
 
@@ -58,6 +61,10 @@ struct StepInputs {
         page_tables(words.take({shape.tables, shape.sequences, shape.table_width})),
         initial_slots(words.take({shape.sequences})),
         final_slots(words.take({shape.sequences})),
+        prefix_offsets(words.take({shape.sharers + 1})),
+        prefix_lengths(words.take({shape.sharers})),
+        rest_lengths(words.take({shape.sharers})),
+        rest_tables(words.take({shape.tables, shape.sharers, shape.table_width})),
         query_tokens(words.take({shape.rows})),
         rules{words.take({shape.rows, ops::kWordsIn<kernels::SamplingRow>}),
               words.take({shape.adjustments, ops::kWordsIn<kernels::TokenAdjustment>}),

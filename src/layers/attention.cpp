@@ -1,5 +1,7 @@
 #include "layers/attention.h"
 
+#include <array>
+
 #include "core/views.h"
 #include "layers/elementwise.h"
 
@@ -18,6 +20,29 @@ Options with_scales(const PagedCache& cache, const AttentionOptions& layer) {
 
 TensorView columns_of(const TensorView& view, Range range) {
   return slice(view, 1, range.begin, range.size());
+}
+
+/// fp32, for a decode step: [B, 1, H, Dv] and [B, H, 1].
+AttentionResult partial_result(Pass& pass, std::int64_t heads, int value_dim) {
+  return {pass.allocate(DType::kFloat32, {pass.tokens(), 1, heads, value_dim}),
+          pass.allocate(DType::kFloat32, {pass.tokens(), heads, 1})};
+}
+
+/// Cascade attention: over each run's shared pages, for all of its queries at once; over each
+/// sequence's own; and then both merged.
+void cascade(const TensorView& q, PagedCache cache, const PagedCache& rest,
+             const SharedPrefixes& prefixes, PagedAttentionOptions options,
+             const std::array<AttentionResult, 2>& parts, const TensorView& out,
+             const Context& context) {
+  const auto& [shared, own] = parts;
+  paged_attention(one_by_one(q), rest, own.out, own.lse, options, context);
+  cache.lengths = prefixes.lengths;
+  options.cu_seqlens_q = prefixes.cu_seqlens;
+  options.causal = false;
+  options.sinks.reset();
+  paged_attention(q, cache, select(swap_axes(shared.out), 0), swap_axes(merge_last(shared.lse)),
+                  options, context);
+  merge_attention(shared, own, {one_by_one(out), own.lse}, context);
 }
 
 }  // namespace
@@ -59,6 +84,11 @@ void CachedAttention::rotate(Pass& pass, const TensorView& q) const {
 
 TensorView CachedAttention::attend(Pass& pass, const TensorView& q) const {
   const TensorView out = pass.activations(q.shape[1] * spec_.value_dim);
+  const bool cascades = pass.batch().prefixes && spec_.may_share_prefixes();
+  std::array<AttentionResult, 2> parts;
+  if (cascades) {
+    for (AttentionResult& part : parts) part = partial_result(pass, q.shape[1], spec_.value_dim);
+  }
   pass.launch([&](const Context& context) {
     const Batch& batch = pass.batch();
     if (options_.rope && batch.ropes[*options_.rope].query_scales) {
@@ -76,8 +106,13 @@ TensorView CachedAttention::attend(Pass& pass, const TensorView& q) const {
     options.cu_seqlens_q = batch.cu_seqlens;
     options.sinks = sinks_;
     options.batch_invariant = pass.options().batch_invariant;
-    paged_attention(pass.batched(q), cache, pass.batched(split_last(out, spec_.value_dim)),
-                    std::nullopt, options, context);
+    const TensorView heads = split_last(out, spec_.value_dim);
+    if (cascades) {
+      cascade(q, cache, batch.prefixes->rests[cache_], *batch.prefixes, options, parts, heads,
+              context);
+    } else {
+      paged_attention(pass.batched(q), cache, pass.batched(heads), std::nullopt, options, context);
+    }
   });
   return out;
 }
@@ -117,9 +152,13 @@ Attention::Attention(Builder& builder, const StoredAttention& stored,
   std::optional<TensorView> sinks;
   if (stored.sinks)
     sinks = builder.parameters.vector({stored.sinks->rows(queries)}, DType::kFloat32);
-  attention_ = source != nullptr
-                   ? source->attention_
-                   : CachedAttention(builder, {keys.size(), head_dim_, head_dim_}, options, sinks);
+  if (source != nullptr) {
+    attention_ = source->attention_;
+    return;
+  }
+  CacheSpec cache{keys.size(), head_dim_, head_dim_};
+  cache.group = queries.size() / keys.size();
+  attention_ = CachedAttention(builder, cache, options, sinks);
 }
 
 Partial Attention::operator()(Pass& pass, const Input& x) const {

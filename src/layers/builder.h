@@ -20,6 +20,10 @@ struct CacheSpec {
   std::optional<int> window = std::nullopt;
   /// The values are the start of the keys, and take no memory of their own.
   bool is_latent = false;
+  /// The query heads that read each head; 0 if the layer can't read shared prefixes apart.
+  int group = 0;
+
+  [[nodiscard]] bool may_share_prefixes() const { return group > 0 && !window; }
 };
 
 /// What a recurrent layer keeps of each sequence, on this rank: the last inputs of its convolution,

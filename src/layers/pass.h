@@ -24,6 +24,15 @@ struct StatePools {
   TensorView convolution, memory;
 };
 
+/// In a decode step, runs of sequences that start with the same pages. The first of each run stands
+/// for all of it, and the others have no queries.
+struct SharedPrefixes {
+  TensorView cu_seqlens;  ///< [B + 1]
+  TensorView lengths;     ///< [B]
+  /// The caches without those pages.
+  std::span<const PagedCache> rests;
+};
+
 /// T new tokens of B sequences: int32, on the model's device.
 struct Batch {
   TensorView tokens;     ///< [T]
@@ -38,6 +47,7 @@ struct Batch {
   /// [B]: where each sequence's state comes from and goes to, as in RecurrentStates.
   TensorView initial_slots = {};
   TensorView final_slots = {};
+  std::optional<SharedPrefixes> prefixes = std::nullopt;
 };
 
 struct PassOptions {
