@@ -59,6 +59,16 @@ def test_with_score_modifiers(target, case, seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("q_len", [1, 5])
+def test_a_static_cache_that_is_padded_at_both_ends(target, q_len):
+    tensors, _ = Case(q_len, 3000, batch=4, heads=8, kv_heads=2).build(target)
+    key = torch.arange(3000, device=target.device)
+    filled = [(0, 3000), (777, 2001), (0, 0), (2999, 3000)]
+    mask = torch.stack([(key >= begin) & (key < end) for begin, end in filled])
+    target.check_all(*tensors, mask=mask[:, None, None])
+
+
+@pytest.mark.gpu
 @each_shape
 def test_stays_inside_its_buffers_and_repeats_its_bits(target, case, fences):
     tensors, options = case.but(dim=72, causal=True).build(target)

@@ -49,7 +49,8 @@ def test_it_follows_the_generator(target):
 
 
 def test_no_dropout_draws_nothing_and_full_dropout_leaves_nothing(target):
-    inputs, _ = cases.SMALL.build(target)
+    # Long enough for one kernel to serve both calls.
+    inputs, _ = cases.SMALL.but(q_len=520, k_len=530, batch=1).build(target)
     torch.manual_seed(1)
     out, lse = target.attention(*inputs, dropout=0, softcap=None, return_lse=True)
     after = target.randn(4)

@@ -145,24 +145,32 @@ def test_bits_do_not_follow_the_thread_count(cpu, shape):
 BLOCK_SIZES = {"128": (128, 128), "32x64": (32, 64), "7x13": (7, 13), "huge": (1000, 1000)}
 
 
+def tiled_lengths(target):
+    """Below these a dense mask may get a GPU's small kernels, whose last bits are their own."""
+    return (520, 530) if target.on_gpu else (200, 290)
+
+
 @each("size", BLOCK_SIZES)
 def test_from_blocks(target, size):
-    inputs, _ = CASE.but(q_len=200).build(target)
-    blocks = random_mask(target, 6, math.ceil(200 / size[0]), math.ceil(290 / size[1]), share=0.4)
+    rows, keys = tiled_lengths(target)
+    inputs, _ = CASE.but(q_len=rows, k_len=keys).build(target)
+    blocks = random_mask(target, 6, math.ceil(rows / size[0]), math.ceil(keys / size[1]), share=0.4)
     mask = BlockMask.from_blocks(blocks, size)
     results = target.check_all(*inputs, mask=mask, causal=True)
-    dense = spread(blocks, size, 200, 290)
+    dense = spread(blocks, size, rows, keys)
     assert_equal("out", results["out"], target.attention(*inputs, mask=dense, causal=True))
 
 
 @each("size", BLOCK_SIZES)
-@each("shape", {"each_entry": (2, 1, 200, 290), "keys_only": (1, 290), "queries_only": (200, 1)})
+@pytest.mark.parametrize("shape", ["each_entry", "keys_only", "queries_only"])
 def test_from_dense(target, size, shape):
-    inputs, _ = CASE.but(q_len=200).build(target)
-    dense = random_mask(target, *shape)
+    rows, keys = tiled_lengths(target)
+    inputs, _ = CASE.but(q_len=rows, k_len=keys).build(target)
+    shapes = {"each_entry": (2, 1, rows, keys), "keys_only": (1, keys), "queries_only": (rows, 1)}
+    dense = random_mask(target, *shapes[shape])
     dense[..., :130, :130], dense[..., 100:, 128:] = True, False
     expected = target.attention(*inputs, mask=dense)
-    masks = [BlockMask.from_dense(x, size) for x in (dense, dense.expand(2, 6, 200, 290))]
+    masks = [BlockMask.from_dense(x, size) for x in (dense, dense.expand(2, 6, rows, keys))]
     assert masks[1].dense.untyped_storage().nbytes() == dense.nbytes
     dense.zero_()
     assert_equal("out", target.check_all(*inputs, mask=masks[0])["out"], expected)
@@ -175,9 +183,10 @@ def test_from_dense_tells_hidden_partial_and_full_blocks_apart():
 
 
 @each("form", {"dense": lambda x: x, "blocks": BlockMask.from_dense})
-def test_hidden_tiles_are_not_read(target, form):
-    (q, k, v), _ = Case(100, 1024).build(target)
-    mask = torch.ones(100, 1024, dtype=torch.bool, device=target.device)
+@pytest.mark.parametrize(("rows", "mask_rows"), [(100, 100), (3, 1), (600, 600)])
+def test_hidden_tiles_are_not_read(target, form, rows, mask_rows):
+    (q, k, v), _ = Case(rows, 1024).build(target)
+    mask = torch.ones(mask_rows, 1024, dtype=torch.bool, device=target.device)
     mask[:, 256:768] = False
     options = {"mask": form(mask), "deterministic": True}
     expected = [target.attention(q, k, v, **options), *target.gradients(q, k, v, q, **options)]

@@ -12,8 +12,9 @@
 
 namespace fulmen::kernels::cuda {
 
-/// Into how many parts to cut each tile of keys: enough for two rounds of the GPU's `workers`, so
-/// long as a part has the steps to outweigh storing its sums.
+/// Into how many parts to cut each tile of keys: enough for two waves of the GPU's `workers`, or
+/// for up to four where that fills the last one better. A part needs the steps to outweigh storing
+/// its sums.
 inline int key_splits(const AttentionProblem& problem, int keys, int queries, int workers) {
   constexpr int kLeastSteps = 8;
   const std::int64_t tiles =
@@ -22,7 +23,17 @@ inline int key_splits(const AttentionProblem& problem, int keys, int queries, in
   const int rows = problem.packed() ? problem.q_rows / max(problem.batch, 1) : problem.q_rows;
   const std::int64_t steps =
       std::int64_t{problem.heads / problem.kv_heads} * ceil_div(rows, queries);
-  return static_cast<int>(max<std::int64_t>(min(2 * workers / tiles, steps / kLeastSteps), 1));
+  const auto splits_for = [&](int waves) {
+    return max<std::int64_t>(min(waves * workers / tiles, steps / kLeastSteps), 1);
+  };
+  const auto time_of = [&](std::int64_t splits) {
+    return ceil_div<std::int64_t>(tiles * splits, workers) * (steps / splits + kLeastSteps);
+  };
+  std::int64_t best = splits_for(2);
+  for (const int waves : {3, 4}) {
+    if (10 * time_of(splits_for(waves)) < 9 * time_of(best)) best = splits_for(waves);
+  }
+  return static_cast<int>(best);
 }
 
 /// How a kernel cuts the work.

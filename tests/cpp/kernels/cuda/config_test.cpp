@@ -35,6 +35,10 @@ TEST(BackwardConfig, SplitsKeysOnlyWhenTheyCannotFillTheGpu) {
   EXPECT_EQ(
       cuda::key_splits(dense(1, 4096, 32, 1, 128), config.keys(), config.queries, kMultiprocessors),
       8);
+  // 162 tiles would leave most of a second wave empty.
+  EXPECT_EQ(
+      cuda::key_splits(dense(1, 6788, 24, 3, 128), config.keys(), config.queries, kMultiprocessors),
+      3);
 }
 
 TEST(ScoreClass, IsTheLeastThatServes) {

@@ -6,8 +6,10 @@
 
 namespace fulmen::kernels::sm80 {
 
-/// A multiprocessor's blocks share its tensor cores, so it counts as one worker.
-inline constexpr cuda::Rates kForwardRates{800, 0.05, 50, 0.005, 0.02, 0.02, 0.0012};
+/// A multiprocessor needs two blocks of the forward kernel to be busy.
+inline constexpr int kForwardBlocks = 2;
+/// Estimates from the kernels' speed on long sequences; these two are not fitted.
+inline constexpr cuda::Rates kForwardRates{1600, 0.1, 100, 0.01, 0.04, 0.04, 0.0024};
 inline constexpr cuda::Rates kBackwardRates{800, 0.1, 100, 0.01, 0.02, 0.02, 0.0035};
 
 inline double forward_time(const AttentionProblem& problem, int head_dim, bool score_mod,
@@ -17,7 +19,7 @@ inline double forward_time(const AttentionProblem& problem, int head_dim, bool s
       forward_config(head_dim, score_mod, takes_long_steps(head_dim, launch));
   return cuda::kernel_time(
       tiles_time(kForwardRates, {config.rows(), config.keys, head_dim, score_mod},
-                 workload.key_steps(config.rows(), config.keys), workload.heads()),
+                 workload.key_steps(config.rows(), config.keys), workload.heads(), kForwardBlocks),
       2 * (workload.query_bytes() + workload.seen_bytes()));
 }
 

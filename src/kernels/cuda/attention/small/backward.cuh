@@ -90,6 +90,8 @@ class BackwardBlock {
   }
   FULMEN_DEVICE float* lses() const { return reinterpret_cast<float*>(dscores() + plan_.slabs); }
   FULMEN_DEVICE float* deltas() const { return lses() + kStep; }
+  /// For each slab of keys: whether a mask hides it from the whole step.
+  FULMEN_DEVICE bool* masked_out() const { return reinterpret_cast<bool*>(deltas() + kStep); }
 
   FULMEN_DEVICE int own_slab() const { return kPaired ? warp_ / 2 : warp_; }
   FULMEN_DEVICE bool sums_dk() const { return !kPaired || warp_ % 2 == 0; }
@@ -197,6 +199,9 @@ class BackwardBlock {
     }
     if constexpr (kScoreMod) {
       tile.modify(scores, fetched, [&](int i, float slope) { dprobs[i] *= slope; });
+      const bool is_masked_out = tile.is_masked_out(fetched);
+      if (sums_dk() && cuda::lane_index() == 0) masked_out()[own_slab()] = is_masked_out;
+      if (is_masked_out) return;
     } else {
       cuda::finalise_scores(scores, call_.problem.scale);
     }
@@ -229,6 +234,7 @@ class BackwardBlock {
       Accumulator<kDqColumns> dq[1] = {};
 #pragma unroll 2
       for (int slab = slabs.begin; slab < slabs.end; ++slab) {
+        if (kScoreMod && cuda::any_lane(masked_out()[slab])) continue;
         sm80::multiply<kSlabRows>(dq, sm80::columns_of(dscores()[slab], 0, first),
                                   sm80::columns_of(keys()[slab], 0, column));
       }

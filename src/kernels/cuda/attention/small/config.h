@@ -55,7 +55,7 @@ struct BackwardPlan {
 
   [[nodiscard]] constexpr int shared_bytes(int head_dim) const {
     return (2 * slabs + 3 * step_slabs) * slab_bytes(head_dim) + slabs * slab_bytes(kStep) +
-           2 * kStep * static_cast<int>(sizeof(float));
+           2 * kStep * static_cast<int>(sizeof(float)) + kMostWarps;
   }
 };
 

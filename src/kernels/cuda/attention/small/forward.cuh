@@ -17,6 +17,7 @@
 #include "kernels/cuda/attention/small/launchers.h"
 #include "kernels/cuda/attention/small/scores.cuh"
 #include "kernels/cuda/device/sm80/ring.cuh"
+#include "kernels/cuda/device/warp.cuh"
 
 namespace fulmen::kernels::small {
 
@@ -48,10 +49,11 @@ class ForwardBlock {
     const int lowest = keys_.begin / kSlabRows * kSlabRows;
     const Range steps = cuda::split_of(keys_.empty() ? 0 : ceil_div(keys_.end - lowest, kStep),
                                        split_, call_.splits);
-    const int end = lowest + steps.end * kStep;
+    int end = lowest + steps.end * kStep;
     int key = lowest + steps.begin * kStep;
 
     load_queries();
+    if constexpr (kScoreMod) skip_padding(key, end);
 #pragma unroll 1
     for (int stage = 0; stage < plan_.stages; ++stage) load_step(key + stage * kStep, end, stage);
     const cuda::HeldView<false> view(sequence_, call_.rows.tokens_of(own_row(), kSlabRows));
@@ -96,6 +98,28 @@ class ForwardBlock {
   FULMEN_DEVICE int own_row() const { return first_row_ + warp_ * kSlabRows; }
   FULMEN_DEVICE int head_of(int member) const { return kv_head_ * call_.rows.group() + member; }
 
+  /// Leaves out the keys at either end that a mask hides from all rows alike, such as the unfilled
+  /// part of a static cache. Every warp finds the same.
+  FULMEN_DEVICE void skip_padding(int& key, int& end) const {
+    constexpr int kLeastSteps = 4;  // Fewer don't repay the wait for the mask.
+    const ScoreTensor& mask = call_.mod_params.mask;
+    if (!mask.present() || end - key < kLeastSteps * kStep) return;
+    if (mask.query_stride != 0 && sequence_.q_len > 1) return;
+    if (mask.head_stride != 0 && call_.rows.group() > 1) return;
+    const auto* row = static_cast<const std::uint8_t*>(mask.data) +
+                      mask.offset(sequence_.batch, head_of(0), 0, 0);
+    const int stop = min(end, keys_.end);
+    Range kept{end, key};
+#pragma unroll 8
+    for (int own = key + cuda::lane_index(); own < stop; own += 32) {
+      if (row[own * mask.key_stride] != 0) kept = {min(kept.begin, own), own + 1};
+    }
+    kept.begin = cuda::warp_fold(kept.begin, [](int a, int b) { return min(a, b); });
+    kept.end = cuda::warp_fold(kept.end, [](int a, int b) { return max(a, b); });
+    key += (cuda::uniform(kept.begin) - key) / kStep * kStep;
+    end = cuda::uniform(kept.end);
+  }
+
   FULMEN_DEVICE void load_queries() const {
     Copy::for_own_rows(plan_.warps * kSlabRows, warp_, [&](int row, unsigned offset) {
       const auto [token, member] = call_.rows.at(first_row_ + row);
@@ -126,6 +150,7 @@ class ForwardBlock {
     if (kScoreMod || !whole) {
       if constexpr (kScoreMod) {
         tile.modify(scores[0], fetched, [](int, float) {});
+        if (tile.is_masked_out(fetched)) return;
       } else {
         cuda::finalise_scores(scores[0], scale);
       }

@@ -129,6 +129,15 @@ class ScoreTile {
     }
   }
 
+  /// After `modify`: whether the mask leaves nothing. Such keys and values may hold anything.
+  FULMEN_DEVICE bool is_masked_out(const Fetched& fetched) const {
+    if (!mod_params_.mask.present()) return false;
+    std::uint32_t kept = 0;
+#pragma unroll
+    for (const std::uint32_t bits : fetched.bits) kept |= bits;
+    return !cuda::any_lane(kept != 0);
+  }
+
   /// Hides what causality, a window or the sequence's end hides.
   FULMEN_DEVICE void hide(Scores& scores) const {
     for_each([&](int i) {
