@@ -157,13 +157,17 @@ void run_on_gpu(const Checks& check, Backend backend, AttentionForwardParams par
       faster_of(forward_kernels(backend, dtype, is_wide(params.problem, mod_params)),
                 kernels::small::forward_kernels(), params, mod_params, call.launch());
   if (keyless) add_unseen_key(params, mod_params);
+  BiasCopy bias;
+  if (kernel.run != kernels::small::forward_kernels().run)
+    bias.add(mod_params.bias, params.problem, staging);
   params.workspace = staging.copy(call, kernel.workspace(params, mod_params, call.launch()));
+  bias.replace(mod_params.bias);
   if (keyless) params.k.data = params.v.data = params.q.data;  // A staged q has only now a place.
   kernel.run(params, mod_params, call.launch());
 }
 
 void run_on_gpu(const Checks& check, Backend backend, AttentionBackwardParams params,
-                const ScoreModParams& mod_params, const kernels::ScoreModGradients& further,
+                ScoreModParams mod_params, const kernels::ScoreModGradients& further,
                 const Context& context) {
   const AttentionProblem& problem = params.problem;
   check_tile_count(check, problem, cuda::Cut::Along::kQueries);
@@ -189,6 +193,9 @@ void run_on_gpu(const Checks& check, Backend backend, AttentionBackwardParams pa
   const auto kernel =
       faster_of(backward_kernels(backend, params.q.dtype, is_wide(problem, mod_params)),
                 kernels::small::backward_kernels(), params, mod_params, launch);
+  BiasCopy bias;
+  if (kernel.run != kernels::small::backward_kernels().run)
+    bias.add(mod_params.bias, problem, staging);
   const std::size_t kernel_bytes = kernels::round_up(
       std::max(meet ? kernel.workspace(params, mod_params, launch) : 0,
                goes_further
@@ -199,6 +206,7 @@ void run_on_gpu(const Checks& check, Backend backend, AttentionBackwardParams pa
   params.workspace = staging.copy(
       call,
       kernel_bytes + (renormalizes ? cuda::renormalized_bytes(params, mod_params.value_dim) : 0));
+  bias.replace(mod_params.bias);
   if (renormalizes) {
     const AttentionBackwardParams given = params;
     params = cuda::renormalized(given, mod_params.value_dim,

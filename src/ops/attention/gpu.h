@@ -13,7 +13,7 @@ namespace fulmen::ops {
 void run_on_gpu(const Checks& check, Backend backend, kernels::AttentionForwardParams params,
                 kernels::ScoreModParams mod_params, const Context& context);
 void run_on_gpu(const Checks& check, Backend backend, kernels::AttentionBackwardParams params,
-                const kernels::ScoreModParams& mod_params,
-                const kernels::ScoreModGradients& further, const Context& context);
+                kernels::ScoreModParams mod_params, const kernels::ScoreModGradients& further,
+                const Context& context);
 
 }  // namespace fulmen::ops

@@ -5,6 +5,7 @@
 
 #include "core/text.h"
 #include "core/warning.h"
+#include "kernels/cuda/attention/addressable.h"
 #include "kernels/cuda/attention/copy.h"
 #include "kernels/portable.h"
 
@@ -52,6 +53,30 @@ void* Staging::copy(GpuCall& call, std::size_t kernel_bytes) {
   return kernel_bytes == 0 ? nullptr : workspace + bytes_;
 }
 #endif
+
+void BiasCopy::add(const kernels::ScoreTensor& bias, const kernels::AttentionProblem& problem,
+                   Staging& staging) {
+  constexpr int kLeastBatch = 4;
+  constexpr double kLeastScores = 1 << 24;  // Fewer don't repay the launch.
+  constexpr std::size_t kMostBytes = 256 << 20;
+  if (!bias.present() || size_of(bias.dtype) != 2 || bias.batch_stride != 0 ||
+      bias.key_stride == 0 || problem.batch < kLeastBatch ||
+      1.0 * problem.batch * problem.heads * problem.q_rows * problem.k_rows < kLeastScores) {
+    return;
+  }
+  const HeadTensor rows{bias.data,       0,         bias.query_stride, bias.head_stride,
+                        bias.key_stride, bias.dtype};
+  const HeadShape shape{1, problem.q_rows, problem.heads, problem.k_rows};
+  if (kernels::cuda::addressable(rows, shape) ||
+      plan_padded_copy(rows, shape, bias.dtype).bytes > kMostBytes) {
+    return;
+  }
+  staging.add(rows_.emplace(rows), shape, bias.dtype);
+}
+
+void BiasCopy::replace(kernels::ScoreTensor& bias) const {
+  if (rows_) bias = {rows_->data, 0, rows_->head_stride, rows_->row_stride, 1, rows_->dtype};
+}
 
 void warn_of_copy_once(const Checks& check, const char* name) {
   static std::atomic<bool> warned{false};

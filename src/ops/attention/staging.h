@@ -6,8 +6,10 @@
 
 #include <array>
 #include <cstddef>
+#include <optional>
 
 #include "kernels/params/attention.h"
+#include "kernels/params/score_mod.h"
 #include "ops/checks.h"
 #include "ops/gpu_call.h"
 
@@ -39,10 +41,23 @@ class Staging {
     std::size_t offset = 0;
   };
 
-  static constexpr int kMaxTensors = 4;
+  static constexpr int kMaxTensors = 5;
   std::array<Entry, kMaxTensors> entries_;
   int count_ = 0;
   std::size_t bytes_ = 0;
+};
+
+/// The tiled kernels read a bias far faster from aligned rows, which lengths such as 197 don't
+/// give. One that a batch shares is worth a copy. This stages it, with the keys as the head dim.
+class BiasCopy {
+ public:
+  void add(const kernels::ScoreTensor& bias, const kernels::AttentionProblem& problem,
+           Staging& staging);
+  /// After Staging::copy.
+  void replace(kernels::ScoreTensor& bias) const;
+
+ private:
+  std::optional<kernels::HeadTensor> rows_;
 };
 
 /// Says that the input `name` is copied, unless this process has said so of any input before.

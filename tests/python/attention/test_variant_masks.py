@@ -142,6 +142,15 @@ def test_bits_do_not_follow_the_thread_count(cpu, shape):
     Expected(*inputs, inputs[0], **options).check(dbias=results[1][-1])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(4, 589, 587), (1, 589, 587), (4, 1, 587)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_bias_with_unaligned_rows_that_a_large_batch_shares(target, shape, transposed):
+    inputs, _ = Case(589, 587, batch=13, heads=4, dim=40).build(target)
+    bias = target.randn(*shape)
+    target.check_all(*inputs, bias=bias.mT.contiguous().mT if transposed else bias)
+
+
 BLOCK_SIZES = {"128": (128, 128), "32x64": (32, 64), "7x13": (7, 13), "huge": (1000, 1000)}
 
 
