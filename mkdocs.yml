@@ -21,13 +21,14 @@ nav:
       - cards.md
   - Models:
       - engine.md
+      - models.md
       - scheduling.md
+      - big-models.md
+  - Serving:
       - server.md
       - agents.md
       - vllm.md
       - replicas.md
-      - models.md
-      - big-models.md
   - Speed:
       - performance.md
       - benchmarks.md
