@@ -1,4 +1,4 @@
-"""Types of flags that several commands have."""
+"""Flags, and types of flags, that several commands have."""
 
 import argparse
 from collections.abc import Callable
@@ -32,3 +32,12 @@ def output_file(text: str) -> Path:
     if path.is_dir() or not path.parent.is_dir():
         raise argparse.ArgumentTypeError(f"expected a file in a folder that exists, got {text}")
     return path
+
+
+def add_load_flags(add: Callable[..., object], usual: dict[str, int], requests: str) -> None:
+    """The number of requests, which `requests` describes, and their lengths in and out. A flag that
+    is not given stays None, so that it can be told from one given its usual value."""
+    abouts = (requests, "tokens in each prompt", "tokens in each completion")
+    for (name, value), about in zip(usual.items(), abouts, strict=True):
+        flag = f"--{name.replace('_', '-')}"
+        add(flag, type=positive, metavar="N", help=f"{about} (default: {value})")

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import fulmen
 from fulmen.bench.engine.model_shapes import MODEL_SHAPES, write_config, write_tokenizer
 from fulmen.bench.engine.workloads import WORKLOADS, Prompts, Workload
-from fulmen.bench.flags import names, output_file, positive
+from fulmen.bench.flags import add_load_flags, names, output_file, positive
 from fulmen.llm import LLM, SamplingParams
 from fulmen.llm.command import add_engine_flags, open_llm, reporting_errors
 from fulmen.llm.hub import Source
@@ -50,14 +50,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_engine_flags(parser)
     add = parser.add_argument_group("load").add_argument
     add("--workload", type=names(*WORKLOADS, "all"), metavar="LIST", help="see below; has no peer")
-    abouts = ("requests at once", "tokens in each prompt", "tokens in each completion")
-    for (name, usual), about in zip(_USUAL_LOAD.items(), abouts, strict=True):
-        add(
-            f"--{name.replace('_', '-')}",
-            type=positive,
-            metavar="N",
-            help=f"{about} (default: {usual})",
-        )
+    add_load_flags(add, _USUAL_LOAD, "requests at once")
     add(
         "--rounds", type=positive, metavar="N", help="turns for each (default: 5; of a workload, 1)"
     )

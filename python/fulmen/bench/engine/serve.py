@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fulmen.bench.engine.routes import ROUTES
-from fulmen.bench.flags import output_file, positive
+from fulmen.bench.flags import add_load_flags, output_file, positive
 from fulmen.llm.command import reporting_errors
 from fulmen.server.command import API_KEY_VARIABLE
 
@@ -45,14 +45,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--api-key", metavar="KEY", help=f"or set {API_KEY_VARIABLE}")
     add("--request-rate", type=_rate, default=math.inf, metavar="X", help="a second (default: inf)")
     add("--max-concurrency", type=positive, metavar="N", help="requests open at once")
-    abouts = ("requests in all", "tokens in each prompt", "tokens in each completion")
-    for (name, usual), about in zip(_USUAL_LOAD.items(), abouts, strict=True):
-        add(
-            f"--{name.replace('_', '-')}",
-            type=positive,
-            metavar="N",
-            help=f"{about} (default: {usual})",
-        )
+    add_load_flags(add, _USUAL_LOAD, "requests in all")
     add("--seed", type=int, metavar="N", help="default: random, so that no prompt is in the cache")
     add(
         "--offline",
