@@ -2,6 +2,7 @@
 
 Some releases keep the rule's two functions on each layer. Others call their module's, and pass the
 layer's keywords on; there a keyword marks a patched layer's calls, so other models are unchanged.
+Another keyword tells the rule, and the convolution before it, where packed sequences begin.
 """
 
 import functools
@@ -10,18 +11,33 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from transformers.activations import ACT2FN
 
 from fulmen._torch.linear_attention import gated_delta_rule
+from fulmen.transformers._packing import sequences_by_offset, sequences_by_position
 
 _NAMES = ("chunk_gated_delta_rule", "recurrent_gated_delta_rule")
 _MARK = "use_fulmen"
+_SEQUENCES = "fulmen_sequences"
 
 
-def patch_layer(layer: torch.nn.Module) -> None:
-    """Leaves any other kind of module alone."""
-    if not type(layer).__name__.endswith("GatedDeltaNet"):
-        return
+def patch_delta_nets(module: torch.nn.Module) -> None:
+    """Patches a gated delta net, or a model's body that has some. Leaves other modules alone."""
+    if _is_delta_net(module):
+        _patch_layer(module)
+    layers = dict(module.named_children()).get("layers")
+    is_body = layers is not None and any(map(_is_delta_net, layers.modules()))
+    if is_body and _find_sequences not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(_find_sequences, with_kwargs=True)
+
+
+def _is_delta_net(module: torch.nn.Module) -> bool:
+    return type(module).__name__.endswith("GatedDeltaNet")
+
+
+def _patch_layer(layer: torch.nn.Module) -> None:
     if all(name in vars(layer) for name in _NAMES):
         vars(layer).update(dict.fromkeys(_NAMES, _delta_rule))
     elif _mark not in layer._forward_pre_hooks.values():
@@ -32,9 +48,9 @@ def patch_layer(layer: torch.nn.Module) -> None:
 def _wrap_functions(layer: torch.nn.Module) -> None:
     module = sys.modules[type(layer).forward.__module__]
     for name in _NAMES:
-        function = getattr(module, f"torch_{name}")
-        if not hasattr(function, _MARK):
-            setattr(module, f"torch_{name}", _unless_marked(function))
+        _divert(module, f"torch_{name}", _delta_rule, {_MARK})
+    if getattr(module, "causal_conv1d_fn", None) is not None:
+        _divert(module, "causal_conv1d_fn", _packed_convolution, {_MARK, _SEQUENCES})
 
 
 def _mark(
@@ -43,13 +59,66 @@ def _mark(
     return arguments, {**keywords, _MARK: True}
 
 
-def _unless_marked(function: Callable[..., Any]) -> Callable[..., Any]:
+def _divert(module: object, name: str, ours: Callable[..., Any], marks: set[str]) -> None:
+    """Sends `ours` the calls of a module's function that have all these keywords."""
+    function = getattr(module, name)
+    if hasattr(function, _MARK):
+        return
+
     @functools.wraps(function)
     def either(*arguments: Any, **keywords: Any) -> Any:
-        return (_delta_rule if _MARK in keywords else function)(*arguments, **keywords)
+        is_marked = all(mark in keywords for mark in marks)
+        return (ours if is_marked else function)(*arguments, **keywords)
 
     setattr(either, _MARK, True)
-    return either
+    setattr(module, name, either)
+
+
+def _find_sequences(
+    _body: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Numbers the packed sequences, [B, S], without waiting for the GPU."""
+    given = (*arguments[:1], keywords.get("input_ids"), keywords.get("inputs_embeds"))
+    tokens = next((x for x in given if x is not None), None)
+    if tokens is None or tokens.shape[1] == 1:
+        return arguments, keywords
+    shape, mask = tokens.shape[:2], keywords.get("attention_mask")
+    # Any other mask is the user's own, or also covers a cache.
+    is_padding = isinstance(mask, Tensor) and mask.shape == shape
+    positions = keywords.get("position_ids")
+    if positions is not None and positions.dim() == 3:  # The text's come before an image's three.
+        positions = positions[0] if len(positions) == 4 else None
+    if (offsets := keywords.get("cu_seq_lens_q")) is not None:
+        sequences = sequences_by_offset(offsets, *shape)
+    elif positions is not None and (mask is None or is_padding):
+        real = None if mask is None else mask.to(positions.device, torch.bool)
+        sequences = sequences_by_position(positions.expand(shape), real)
+    else:
+        return arguments, keywords
+    return arguments, {**keywords, _SEQUENCES: sequences}
+
+
+def _packed_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+    dilation: int = 1,
+    **keywords: Any,
+) -> Tensor:
+    """Causal and depthwise over [B, C, S], which a cache may have lengthened at the front."""
+    length, sequences = x.shape[2], keywords[_SEQUENCES].to(x.device)
+    cached = sequences[:, :1].expand(-1, length - sequences.shape[1])
+    sequences = torch.cat([cached, sequences], 1)[:, None]
+    reach = (weight.shape[1] - 1) * dilation
+    earlier, owners = F.pad(x, (reach, 0)), F.pad(sequences, (reach, 0))
+    out: Any = 0 if bias is None else bias[:, None]
+    for tap, factors in enumerate(weight.float().unbind(1)):
+        taken = slice(tap * dilation, tap * dilation + length)
+        term = earlier[..., taken] * factors[:, None]
+        out = out + torch.where(owners[..., taken] == sequences, term, 0)
+    result: Tensor = out if activation is None else ACT2FN[activation](out)
+    return result.to(x.dtype)
 
 
 def _delta_rule(
@@ -63,8 +132,13 @@ def _delta_rule(
     output_final_state: bool = False,
     use_qk_l2norm_in_kernel: bool = False,
     cu_seqlens: Tensor | None = None,
-    **_: Any,
+    **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
+    if cu_seqlens is None and _SEQUENCES in keywords:
+        # A decay to nothing starts a sequence, and needs no count of them on the host.
+        sequences = keywords[_SEQUENCES][:, : g.shape[1]].to(g.device)
+        starts = sequences.diff(prepend=sequences[:, :1]) != 0
+        g = g.masked_fill(starts[..., None], -torch.inf)
     inputs = [query, key, value, g, beta]
     if cu_seqlens is not None:
         inputs, cu_seqlens = [x.flatten(0, 1) for x in inputs], cu_seqlens.int()

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fulmen._torch.options import refuse
-from fulmen.transformers._delta_rule import patch_layer
+from fulmen.transformers._delta_rule import patch_delta_nets
 from fulmen.transformers._forward import NAME, attention_forward
 from fulmen.transformers._mask import Mask
 from fulmen.transformers._models import fit, has_attention_classes, obstacle
@@ -48,7 +48,7 @@ def patch(model: Model) -> Model:
         part.config._attn_implementation = NAME
         fit(part)
     for module in modules:
-        patch_layer(module)
+        patch_delta_nets(module)
     return model
 
 

@@ -47,9 +47,20 @@ def test_trains_and_generates_as_eager_does(target, model_type):
     assert torch.equal(*texts)
 
 
-def test_the_state_starts_afresh_at_packed_offsets(cpu):
-    eager, patched = (model.model.layers[0].linear_attn for model in pair("qwen3_5_text", "cpu"))
-    x = torch.randn(1, 20, 32)
-    x[:, 9:12] = 0  # transformers' convolution reads across the boundary.
-    packed = patched(x, cu_seq_lens_q=torch.tensor([0, 12, 20]))
-    torch.testing.assert_close(packed, torch.cat([eager(part) for part in x.split(12, 1)], 1))
+@pytest.mark.parametrize("use_cache", [False, True])
+@pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens"])
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_next"])
+def test_packed_sequences_equal_separate_runs(cpu, model_type, marked_by, use_cache):
+    eager, patched = pair(model_type, "cpu")
+    lengths, tokens = [12, 2, 60], torch.randint(50, (1, 74))
+    marks = {"position_ids": torch.cat([torch.arange(n) for n in lengths])[None]}
+    if marked_by == "cu_seq_lens":
+        marks |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), torch.tensor([0, 12, 14, 74]))
+    packed = patched(tokens, use_cache=use_cache, **marks).logits
+    apart = torch.cat([eager(x, use_cache=False).logits for x in tokens.split(lengths, 1)], 1)
+    torch.testing.assert_close(packed, apart, rtol=1e-3, atol=1e-4)
+    if not use_cache:
+        for logits in (packed, apart):
+            logits.square().mean().backward()
+        for ours, theirs in zip(patched.parameters(), eager.parameters(), strict=True):
+            torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-5)
