@@ -113,7 +113,9 @@ def test_one_file_of_weights_wins_over_an_index(mock_hub, tmp_path):
     assert [path.name for path in local.glob("*.safetensors")] == ["model.safetensors"]
 
 
-@pytest.mark.parametrize("name", ["generation_config.json", "chat_template.jinja"])
+@pytest.mark.parametrize(
+    "name", ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"]
+)
 def test_a_dangling_link_is_not_taken_for_an_absent_file(tmp_path, name):
     (tmp_path / name).symlink_to("../blobs/gone")
     with pytest.raises(FileNotFoundError, match=f"{name} is a link to ../blobs/gone"):
