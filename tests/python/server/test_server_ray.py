@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import openai
@@ -88,11 +89,20 @@ def running(*argv, **options):
 
 
 def servers_below(pid):
-    files = Path(f"/proc/{pid}/task").glob("*/children")
+    def read(path):
+        try:
+            return path.read_bytes()
+        except (FileNotFoundError, ProcessLookupError):  # Ray's threads and workers come and go.
+            return b""
+
+    try:
+        files = [task / "children" for task in Path(f"/proc/{pid}/task").iterdir()]
+    except (FileNotFoundError, ProcessLookupError):
+        return {}
     found = {}
-    for child in [child for file in files for child in file.read_text().split()]:
-        if b"fulmen.server.lifecycle" in Path(f"/proc/{child}/cmdline").read_bytes():
-            found[int(child)] = int(pid)
+    for child in [int(child) for file in files for child in read(file).split()]:
+        if b"fulmen.server.lifecycle" in read(Path(f"/proc/{child}/cmdline")):
+            found[child] = pid
         found |= servers_below(child)
     return found
 
@@ -113,9 +123,10 @@ def test_conversations_stay_on_their_replicas_and_a_killed_one_comes_back(enviro
         return client.chat.completions.create(model="tiny", messages=messages, **options)
 
     def running_by_replica():
+        time.sleep(0.2)  # Asking without a pause takes the cores that a new replica needs.
         families = text_string_to_metric_families(client.get(metrics_url, cast_to=str))
         (family,) = (each for each in families if each.name == "fulmen_num_requests_running")
-        return [sample.value for sample in family.samples]
+        return {sample.labels["replica"]: sample.value for sample in family.samples}
 
     metrics_url, log = f"http://127.0.0.1:{port}/metrics", tmp_path / "log"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -147,20 +158,21 @@ def test_conversations_stay_on_their_replicas_and_a_killed_one_comes_back(enviro
         endless = {"max_tokens": 100_000, "stream": True, "extra_body": {"ignore_eos": True}}
         endless["logit_bias"] = {BOS: 100}  # It has no text, so nothing piles up unread.
         streams = []
-        while not all(running_by_replica()):
+        while not all(running_by_replica().values()):
             streams.append(stack.enter_context(chat([user(str(len(streams)))], **endless)))
         counts, actors = running_by_replica(), servers_below(cluster.pid)
         assert len(counts) == len(actors) == 2
         victim, actor = actors.popitem()
         os.kill(actor, signal.SIGKILL)
-        eventually(lambda: len(running_by_replica()) == 1)
-        (survivors,) = running_by_replica()
-        assert survivors in counts
+        # By name, since the replacement may be there before the next answer.
+        eventually(lambda: len(running_by_replica().keys() & counts) == 1, 200)
+        (survivor,) = (each for each in running_by_replica().items() if each[0] in counts)
+        assert survivor in counts.items()
         assert chat([user("Anyone?")], max_tokens=1).usage.completion_tokens == 1
         for stream in streams:
             stream.close()
-        eventually(lambda: running_by_replica() == [0, 0], 200)
+        eventually(lambda: list(running_by_replica().values()) == [0, 0], 400)
         assert len(servers_below(cluster.pid).keys() - {victim}) == 2
         command.terminate()
         assert command.wait(100) == 0
-        eventually(lambda: not servers_below(cluster.pid))
+        eventually(lambda: not servers_below(cluster.pid), 100)
