@@ -8,7 +8,7 @@ import torch
 
 from fulmen.bench import machine
 from fulmen.bench.records import describe, first_line
-from fulmen.check import attention, engine, products
+from fulmen.check import attention, delta_rule, engine, products
 from fulmen.check.rule import Trial, share_of_allowance
 from fulmen.check.verdict import Verdict
 
@@ -88,6 +88,7 @@ FAMILIES = {
         for name in ("fp8", "int8", "mxfp4", "nvfp4")
     },
     "experts": Family(HALVES, [products.grouped, products.experts]),
+    "gated delta rule": Family(HALVES, [partial(delta_rule.with_gradients, tokens=150)]),
     "engine": Family(HALVES, [engine.generation]),
 }
 

@@ -1,5 +1,5 @@
 // From q·k to the score that softmax sees: the scale and the window, for forward and backward
-// alike. Any other change has been made by then, in variant-inl.h.
+// alike. Any other change has been made by then, in score_mod-inl.h.
 #if defined(FULMEN_CPU_SCORES_INL_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef FULMEN_CPU_SCORES_INL_H
 #undef FULMEN_CPU_SCORES_INL_H

@@ -1,4 +1,4 @@
-// The launches of the small kernels. attention/plan.h chooses them.
+// The launches of the small kernels. plan.h chooses them.
 #pragma once
 
 #include "kernels/cuda/attention/small/rows.h"
