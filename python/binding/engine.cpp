@@ -159,7 +159,10 @@ SamplingParams sampling_params(const nb::dict& given) {
   set("bad_words_ids", params.bad_words_ids);
   std::optional<Thinking> thinking;
   set("thinking", thinking);
-  if (thinking) params.thinking = std::make_from_tuple<ThinkingBudget>(*thinking);
+  if (thinking) {
+    params.thinking =
+        std::apply([](auto... fields) { return ThinkingBudget{fields...}; }, *thinking);
+  }
   if (const nb::object mask = given.attr("get")("allowed_tokens"); !mask.is_none()) {
     params.allowed_tokens = words_of(mask);
   }

@@ -44,8 +44,11 @@ class AliasEncoder:
                 strips = {"lstrip": token.lstrip, "rstrip": token.rstrip, "normalized": False}
                 added[index] = tokenizers.AddedToken(aliases[token.content], **strips)
         self._backend.add_tokens(list(added.values()))
+        own_ids = {
+            token.content: i for i, token in self._backend.get_added_tokens_decoder().items()
+        }
         for index, token in added.items():
-            self._replacements[self._backend.token_to_id(token.content)] = [index]
+            self._replacements[own_ids[token.content]] = [index]
 
     def encode(self, text: str) -> list[int]:
         tokens = _encode(self._backend, text, add_special_tokens=False)

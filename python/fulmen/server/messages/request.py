@@ -13,7 +13,7 @@ from fulmen.server.options import Order, read_texts
 from fulmen.server.served import Served
 from fulmen.server.settings import MOST_MESSAGES, MOST_STOP_STRINGS, MOST_TOOLS
 
-_NOT_SUPPORTED = {**dict.fromkeys(("container", "compaction", "thread")), "mcp_servers": []}
+_NOT_SUPPORTED: Json = {**dict.fromkeys(("container", "compaction", "thread")), "mcp_servers": []}
 _WITHOUT_EFFECT = ("cache_control", "metadata", "service_tier", "speed", "inference_geo")
 _TEXT_BLOCKS = ("text", "document", "tool_reference")
 _CHOICES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}

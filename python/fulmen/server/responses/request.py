@@ -16,7 +16,7 @@ from fulmen.server.responses.store import Stored
 from fulmen.server.served import Served
 from fulmen.server.settings import MOST_MESSAGES, MOST_TOOLS
 
-_NOT_SUPPORTED = {
+_NOT_SUPPORTED: Json = {
     **dict.fromkeys(("conversation", "prompt", "moderation")),
     "background": False,
     "context_management": [],
@@ -24,7 +24,7 @@ _NOT_SUPPORTED = {
     "truncation": "disabled",
 }
 _WITHOUT_EFFECT = ("stream_options", "max_tool_calls")  # That one counts hosted tools.
-_ECHOED = {
+_ECHOED: Json = {
     **dict.fromkeys(("instructions", "previous_response_id", "max_output_tokens", "reasoning")),
     **dict.fromkeys(("temperature", "top_p", "metadata")),
     **dict.fromkeys(("parallel_tool_calls", "store"), True),
