@@ -2,6 +2,7 @@
 
 import pytest
 from servers import HELLO, MODEL, Server, pad_prompts, save_scripted
+from tokenizers import Tokenizer
 
 from fulmen import LLM, SamplingParams
 
@@ -154,9 +155,11 @@ def test_the_offline_front_reads_the_same_reply(scripted):
         results = [{"role": "tool", "content": text} for text in "12"]
         history = [*HELLO, reply.message, *results]
         variables = {"length": lengths["bare"]}
+        # It could otherwise choose to reason, in braces, to the end.
+        think = Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id("<think>")
         (forced,) = llm.chat(
             HELLO,
-            SamplingParams(max_tokens=50, logit_bias={ord("}"): 500}),
+            SamplingParams(max_tokens=50, logit_bias={ord("}"): 500, think: -500}),
             tools=TOOLS[1:],
             tool_choice="required",
             chat_template_kwargs=variables,

@@ -9,6 +9,7 @@ SCRIPT = """
 import os, sys, threading
 from fulmen import LLM, SamplingParams
 
+say = lambda line: os.write(1, f"{line}\\n".encode())  # In one piece, beside the other forks'.
 free = SamplingParams(max_tokens=100, ignore_eos=True)
 choice = SamplingParams(structured_outputs={"choice": ["yes"]})
 llm = LLM(sys.argv[1], device="cpu", threads=2)
@@ -22,9 +23,9 @@ for _ in range(3):
             try:
                 use()
             except RuntimeError as error:
-                print(str(error).partition(",")[0])
+                say(str(error).partition(",")[0])
         llm.close()
-        print(LLM(sys.argv[1], device="cpu", threads=2).generate("a", free)[0].token_ids)
+        say(LLM(sys.argv[1], device="cpu", threads=2).generate("a", free)[0].token_ids)
         sys.exit()
 done.set()
 busy.join()
