@@ -13,13 +13,13 @@
 namespace fulmen::kernels::cpu {
 
 void attention_forward(const AttentionForwardParams& params, int threads,
-                       const ScoreModParams& variant = {});
+                       const ScoreModParams& mod_params = {});
 void attention_backward(const AttentionBackwardParams& params, int threads,
-                        const ScoreModParams& variant = {},
+                        const ScoreModParams& mod_params = {},
                         const ScoreModGradients& gradients = {});
-/// Takes a variant's value dim, softcap, slopes and sinks.
+/// Of the score modifiers, takes the value dim, softcap, slopes and sinks.
 void paged_attention(const PagedAttentionParams& params, int threads,
-                     const ScoreModParams& variant = {});
+                     const ScoreModParams& mod_params = {});
 /// A `value_dim` of 0 is the head dim of k.
 void append_kv(const AppendParams& params, int threads, int value_dim = 0);
 void merge(const MergeParams& params, int threads);
