@@ -13,17 +13,20 @@ nav:
   - index.md
   - Kernels:
       - python.md
-      - variants.md
+      - masks-and-biases.md
       - gemm.md
       - linear-attention.md
       - drop-ins.md
+      - flash-attn.md
+      - transformers.md
       - cpp.md
-      - cards.md
+      - gpus.md
   - Models:
       - engine.md
       - models.md
       - scheduling.md
-      - big-models.md
+      - quantization.md
+      - tensor-parallelism.md
   - Serving:
       - server.md
       - agents.md
@@ -36,7 +39,7 @@ nav:
   - Inside:
       - architecture.md
       - algorithm.md
-      - hopper-kernels.md
+      - attention-kernels.md
       - gemm-kernels.md
       - cpu-kernels.md
       - building.md

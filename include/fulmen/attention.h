@@ -4,7 +4,7 @@
 // they are [T, H, D] and [Tk, Hk, D]. The LSE is fp32, natural log, [B, H, Sq] or [H, T].
 //
 // D is at most 512, and v, and so the output, may have a head dim of its own. e4m3 inputs give
-// bfloat16 and have no gradients. docs/cards.md says which GPUs take what.
+// bfloat16 and have no gradients. docs/gpus.md says which GPUs take what.
 #pragma once
 
 #include <cstdint>

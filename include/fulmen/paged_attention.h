@@ -4,7 +4,7 @@
 // last: token i stands at position lengths[b] - S + i.
 //
 // Keys are at most 576 wide. Values may have a head dim of their own, up to 512, which the output
-// then has too. docs/cards.md says which GPUs take what.
+// then has too. docs/gpus.md says which GPUs take what.
 #pragma once
 
 #include <optional>

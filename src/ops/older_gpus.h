@@ -1,4 +1,4 @@
-// What the sm80 backend refuses before it launches anything. docs/cards.md has the table.
+// What the sm80 backend refuses before it launches anything. docs/gpus.md has the table.
 #pragma once
 
 #include "fulmen/dtype.h"

@@ -1,4 +1,4 @@
-"""What the sm80 backend lacks, on which GPUs: the table of docs/cards.md, for calls.
+"""What the sm80 backend lacks, on which GPUs: the table of docs/gpus.md, for calls.
 
 Tests are skipped by this table and never by a refusal, so a refusal that is not in it fails.
 test_cards.py holds the table to the kernels.

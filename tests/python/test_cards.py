@@ -1,4 +1,4 @@
-"""What the sm80 backend takes and refuses, by docs/cards.md."""
+"""What the sm80 backend takes and refuses, by docs/gpus.md."""
 
 import capabilities
 import paged

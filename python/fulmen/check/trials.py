@@ -22,7 +22,7 @@ DTYPES = {
     "int8": torch.int8,
 }
 HALVES = ("bf16", "fp16")
-# How a GPU says that it lacks something, by docs/cards.md.
+# How a GPU says that it lacks something, by docs/gpus.md.
 _REFUSAL = "is beyond the sm80 backend here"
 
 

@@ -1,4 +1,4 @@
-// How the sm80 backend refuses what it, or the GPU at hand, can't do. docs/cards.md has the table.
+// How the sm80 backend refuses what it, or the GPU at hand, can't do. docs/gpus.md has the table.
 #pragma once
 
 #include <string_view>
