@@ -110,6 +110,67 @@ void KvCache::discard(Sequence& sequence) {
   for (const auto& [pool, page] : own) pool->withdraw(page);
 }
 
+bool KvCache::reserve_ahead(Sequence& sequence, int tokens, int spare) {
+  Allocation& own = sequence.allocation;
+  const int needed = kernels::ceil_div(own.computed + tokens, options_.page_size);
+  int missing = 0;
+  for (const auto& table : own.tables) {
+    missing += std::max(needed - static_cast<int>(table.pages.size()), 0);
+  }
+  if (missing > 0 && missing + spare * options_.layout.tables() > pool_.available()) return false;
+  for (int table = 0; table < options_.layout.tables(); ++table) {
+    std::vector<std::int32_t>& pages = own.tables[table].pages;
+    while (std::ssize(pages) < needed) pages.push_back(pool_.take(sequence.arrival, table));
+  }
+  return true;
+}
+
+void KvCache::accept(Sequence& sequence, int end, bool is_first) {
+  Allocation& own = sequence.allocation;
+  if (states_ && options_.prefix_caching) {
+    const int page_end = end / options_.page_size * options_.page_size;
+    if (page_end > own.computed) end = page_end;
+    if (is_first && states_->pool().is_findable(own.state.final)) return;
+  }
+  if (is_first) {
+    own.computed = end;
+    publish_known_pages(sequence);
+  } else {
+    reserve(sequence, end - own.computed);
+  }
+}
+
+void KvCache::abandon_state(Sequence& sequence) {
+  const int slot = sequence.allocation.state.final;
+  if (states_ && slot != kNoPage) states_->pool().withdraw(slot);
+}
+
+/// A draft model's layers have no window, and so lie in the first tables.
+int KvCache::find_drafted(Sequence& sequence) {
+  Allocation& own = sequence.allocation;
+  const auto is_drafted = [&](int index) {
+    for (int table = 0; table < options_.layout.full_tables(); ++table) {
+      if (!pool_.is_drafted(own.tables[table].pages[index])) return false;
+    }
+    return true;
+  };
+  for (int index = own.drafted / options_.page_size;
+       index < own.computed / options_.page_size && is_drafted(index); ++index) {
+    own.drafted = (index + 1) * options_.page_size;
+  }
+  return own.drafted;
+}
+
+void KvCache::set_drafted(Sequence& sequence, int tokens) {
+  Allocation& own = sequence.allocation;
+  for (int index = own.drafted / options_.page_size; index < tokens / options_.page_size; ++index) {
+    for (int table = 0; table < options_.layout.full_tables(); ++table) {
+      pool_.set_drafted(own.tables[table].pages[index]);
+    }
+  }
+  own.drafted = std::max(own.drafted, tokens);
+}
+
 int KvCache::first_page_seen(int table, int position) const {
   const int window = options_.layout.windows[table];
   return position < window ? 0 : (position - window + 1) / options_.page_size;

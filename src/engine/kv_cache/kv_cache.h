@@ -47,6 +47,20 @@ class KvCache {
   /// The same for a sequence that has failed: no page that it ever filled stays findable.
   void discard(Sequence& sequence);
 
+  /// Takes pages for `tokens` more than are computed, unless fewer than `spare` would be left for
+  /// each table.
+  bool reserve_ahead(Sequence& sequence, int tokens, int spare);
+  /// Counts drafts that were accepted as computed, towards position `end`. A verified chunk has
+  /// written no recurrent state, so the first call lengthens that chunk, and a later one starts
+  /// another. Each stops where a snapshot is to be left.
+  void accept(Sequence& sequence, int end, bool is_first);
+  /// The state that the sequence's verified chunk was to leave will never be written.
+  void abandon_state(Sequence& sequence);
+
+  /// How many of its tokens a draft model has computed, for it or for one that shares its pages.
+  int find_drafted(Sequence& sequence);
+  void set_drafted(Sequence& sequence, int tokens);
+
   /// Nothing that has been computed, or that running sequences will compute, is found again.
   void forget_prefixes() { tree_.cut_roots(); }
 

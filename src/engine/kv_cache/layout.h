@@ -5,6 +5,7 @@
 // other. A model without windows has one table.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <optional>
@@ -29,6 +30,10 @@ struct CacheLayout {
   int slots = 0;
 
   [[nodiscard]] int tables() const { return static_cast<int>(windows.size()); }
+  /// Those without a window, which come first.
+  [[nodiscard]] int full_tables() const {
+    return static_cast<int>(std::ranges::count(windows, kNoWindow));
+  }
 };
 
 /// The layout in which a sequence of `max_model_len` tokens takes the least memory.

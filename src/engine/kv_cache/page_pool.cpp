@@ -22,6 +22,7 @@ int PagePool::take(std::uint64_t author, int table) {
   state.holders = 1;
   state.table = table;
   state.author = author;
+  state.is_drafted = false;
   ++held_;
   return page;
 }

@@ -21,6 +21,9 @@ class PagePool {
   [[nodiscard]] bool is_findable(int page) const { return pages_[page].node != nullptr; }
   /// The arrival of the sequence that took it.
   [[nodiscard]] std::uint64_t author(int page) const { return pages_[page].author; }
+  /// Whether a draft model has filled its layers of the page, which it does only when it is needed.
+  [[nodiscard]] bool is_drafted(int page) const { return pages_[page].is_drafted; }
+  void set_drafted(int page) { pages_[page].is_drafted = true; }
 
   /// Takes a page that was used before, else a new one, else the one that has been idle longest, so
   /// that memory is touched only as it is needed. One must be available.
@@ -41,6 +44,7 @@ class PagePool {
     int holders = 0;
     int table = 0;
     std::uint64_t author = 0;
+    bool is_drafted = false;
     PrefixTree::Node* node = nullptr;
     std::list<int>::iterator idle_place;  ///< Valid while the page is idle.
   };

@@ -10,6 +10,10 @@
 
 #include "engine/kv_cache/prefix_tree.h"
 
+namespace fulmen {
+struct LoraAdapter;
+}
+
 namespace fulmen::engine {
 
 using Tokens = std::span<const std::int32_t>;
@@ -34,6 +38,7 @@ struct Allocation {
   /// The root, and then a node for each page of known tokens. Empty without prefix caching.
   std::vector<PrefixTree::Node*> path;
   int computed = 0;  ///< Tokens in the cache, with those of the step last scheduled.
+  int drafted = 0;   ///< Those of them that a draft model has computed too.
 };
 
 struct Sequence {
@@ -42,6 +47,7 @@ struct Sequence {
   std::string_view salt;  ///< Only sequences with equal salts share pages.
   int priority = 0;
   std::uint64_t arrival = 0;  ///< No two are equal.
+  const LoraAdapter* adapter = nullptr;
 
   /// It advances these after each step. The last token may be negative, which stands for one that
   /// is still being chosen.
@@ -49,10 +55,14 @@ struct Sequence {
   /// The first position whose logits are still wanted. Only pages before it are reused.
   int first_wanted = 0;
   bool is_paused = false;
+  /// Guesses at its next tokens, which the running step verifies. The cache never counts them, so
+  /// what a rejected one has written is overwritten and never found. They too may be negative.
+  std::vector<std::int32_t> drafts;
 
   /// The scheduler and the cache set the rest.
   Allocation allocation;
-  int reused = -1;  ///< Tokens found in the cache when it was first admitted.
+  int reused = -1;        ///< Tokens found in the cache when it was first admitted.
+  int adapter_slot = -1;  ///< Negative until its adapter has one.
   bool may_borrow = true;
   bool has_borrowed = false;  ///< It has read pages that it found in the cache.
 
