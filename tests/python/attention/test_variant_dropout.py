@@ -49,8 +49,7 @@ def test_it_follows_the_generator(target):
 
 
 def test_no_dropout_draws_nothing_and_full_dropout_leaves_nothing(target):
-    # Long enough for one kernel to serve both calls.
-    inputs, _ = cases.SMALL.but(q_len=520, k_len=530, batch=1).build(target)
+    inputs, _ = cases.SMALL.build(target)
     torch.manual_seed(1)
     out, lse = target.attention(*inputs, dropout=0, softcap=None, return_lse=True)
     after = target.randn(4)
@@ -59,7 +58,10 @@ def test_no_dropout_draws_nothing_and_full_dropout_leaves_nothing(target):
     dropped, same_lse = target.attention(*inputs, dropout=1, return_lse=True)
     assert out.any()
     assert_all("out", dropped, 0)
-    assert_equal("lse", same_lse, lse)
+    # A call without dropout may get other tiles, and so sum in another order.
+    assert_equal("lse", same_lse, target.attention(*inputs, dropout=0.5, return_lse=True)[1])
+    for each in (lse, same_lse):
+        Expected(*inputs).check(lse=each)
 
 
 def test_attention_backward_takes_the_seed(target):
