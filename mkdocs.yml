@@ -3,6 +3,8 @@ site_dir: build/site
 theme:
   name: readthedocs
   highlightjs: false
+hooks:
+  - tools/api_reference.py
 markdown_extensions:
   - tables
 validation:
@@ -32,6 +34,7 @@ nav:
       - agents.md
       - vllm.md
       - replicas.md
+  - api.md
   - Speed:
       - performance.md
       - benchmarks.md
