@@ -44,7 +44,7 @@ target_include_directories(fulmen_checkpoint SYSTEM PRIVATE "${FULMEN_JSON_INCLU
 
 fulmen_add_layer(distributed GLOB distributed/*.cpp DEPENDS fulmen_ops ${CMAKE_DL_LIBS})
 fulmen_add_layer(layers GLOB layers/*.cpp DEPENDS fulmen_checkpoint fulmen_distributed)
-fulmen_add_layer(models GLOB models/*.cpp DEPENDS fulmen_layers)
+fulmen_add_layer(models GLOB models/*.cpp models/drafters/*.cpp DEPENDS fulmen_layers)
 # These only declare and queue, and compile in half the time.
 foreach(layer checkpoint layers models)
   target_compile_options(fulmen_${layer} PRIVATE $<$<CONFIG:Release>:-O1>)

@@ -51,11 +51,21 @@ CachedAttention::CachedAttention(Builder& builder, CacheSpec cache, const Attent
                                  const std::optional<TensorView>& sinks)
     : spec_(cache), options_(options), sinks_(sinks) {
   spec_.window = options.window;
+  if (!options.may_cascade) spec_.group = 0;
   cache_ = builder.declare(spec_);
 }
 
 void CachedAttention::append(Pass& pass, const TensorView& q, const TensorView& q_out,
                              const TensorView& k, const TensorView& v) const {
+  append(pass, k, v, &q, &q_out);
+}
+
+void CachedAttention::append(Pass& pass, const TensorView& k, const TensorView& v) const {
+  append(pass, k, v, nullptr, nullptr);
+}
+
+void CachedAttention::append(Pass& pass, const TensorView& k, const TensorView& v,
+                             const TensorView* q, const TensorView* q_out) const {
   pass.launch([&](const Context& context) {
     const Batch& batch = pass.batch();
     PagedCache cache = batch.caches[cache_];
@@ -67,8 +77,10 @@ void CachedAttention::append(Pass& pass, const TensorView& q, const TensorView& 
       append.cos = rope.cos;
       append.sin = rope.sin;
       append.interleaved = rope.interleaved;
-      append.q = pass.batched(q);
-      append.q_out = pass.batched(q_out);
+    }
+    if (options_.rope && q != nullptr) {
+      append.q = pass.batched(*q);
+      append.q_out = pass.batched(*q_out);
     }
     append_kv(pass.batched(k), pass.batched(v), cache, append, context);
   });
@@ -102,7 +114,8 @@ TensorView CachedAttention::attend(Pass& pass, const TensorView& q) const {
     auto options = with_scales<PagedAttentionOptions>(cache, options_);
     options.scale = options_.scale;
     options.softcap = options_.softcap;
-    if (options_.window) options.window.left = *options_.window - 1;
+    options.causal = options_.is_causal;
+    if (options_.window) options.window = {*options_.window - 1, *options_.window - 1};
     options.cu_seqlens_q = batch.cu_seqlens;
     options.sinks = sinks_;
     options.batch_invariant = pass.options().batch_invariant;

@@ -1,4 +1,4 @@
-// Causal self-attention over a paged cache, with the heads sharded over the ranks.
+// Self-attention over a paged cache, with the heads sharded over the ranks.
 #pragma once
 
 #include <optional>
@@ -17,6 +17,10 @@ struct AttentionOptions {
   /// For an FP8 cache.
   float k_scale = 1;
   float v_scale = 1;
+  /// Otherwise a query sees the later tokens of its batch too, as far as the window reaches.
+  bool is_causal = true;
+  /// Whether it may read shared prefixes apart.
+  bool may_cascade = true;
 };
 
 /// What lies between the projections: RoPE, a layer's cache, and the attention itself.
@@ -30,12 +34,17 @@ class CachedAttention {
   /// and k are only the dims that rotate, which follow the values.
   void append(Pass& pass, const TensorView& q, const TensorView& q_out, const TensorView& k,
               const TensorView& v) const;
+  /// The same without queries.
+  void append(Pass& pass, const TensorView& k, const TensorView& v) const;
   /// In the place of `append`, for a layer that reads what another has appended.
   void rotate(Pass& pass, const TensorView& q) const;
   /// [T, heads * value dim]
   TensorView attend(Pass& pass, const TensorView& q) const;
 
  private:
+  void append(Pass& pass, const TensorView& k, const TensorView& v, const TensorView* q,
+              const TensorView* q_out) const;
+
   CacheSpec spec_;
   int cache_ = 0;
   AttentionOptions options_;
@@ -72,6 +81,7 @@ class Attention {
             const Attention* source = nullptr);
 
   Partial operator()(Pass& pass, const Input& x) const;
+  [[nodiscard]] const CachedAttention& cached() const { return attention_; }
 
  private:
   Linear qkv_, out_;

@@ -32,6 +32,7 @@ class Mla {
   Mla(Builder& builder, const StoredMla& stored, AttentionOptions options);
 
   Partial operator()(Pass& pass, const Input& x) const;
+  [[nodiscard]] const CachedAttention& cached() const { return attention_; }
 
  private:
   int heads_, plain_dim_, rope_dim_, value_dim_, latent_dim_;

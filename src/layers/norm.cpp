@@ -1,5 +1,7 @@
 #include "layers/norm.h"
 
+#include <algorithm>
+
 #include "checkpoint/stored_linear.h"
 #include "core/views.h"
 
@@ -13,11 +15,23 @@ Residual::Residual(Pass& pass, std::int64_t hidden)
                                                      : std::nullopt},
       mark_(pass.mark()) {}
 
+void Residual::mark_layer() {
+  const int layer = layers_marked_++;
+  const std::optional<Taps>& taps = pass_.batch().taps;
+  if (!taps) return;
+  const auto found = std::ranges::find(taps->layers, layer);
+  if (found == taps->layers.end()) return;
+  const std::int64_t hidden = values_.shape[1];
+  tap_ = slice(taps->states, 1, (found - taps->layers.begin()) * hidden, hidden);
+}
+
 Input Residual::read(const ops::Norm& norm) {
   pass_.launch([&](const Context& context) {
     ops::add_and_norm(values_, pending_, norm, normed_, context, options_);
+    if (tap_) ops::add_and_norm(values_, {}, {}, *tap_, context);
   });
   pending_.reset();
+  tap_.reset();
   options_.sum_scale = 1;
   pass_.release(mark_);
   return {normed_, options_.fp8};

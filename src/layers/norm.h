@@ -30,6 +30,9 @@ class Residual {
   /// Multiplies every update.
   void set_update_scale(float scale) { options_.addend_scale = scale; }
 
+  /// Comes before each layer and after the last. The next read then serves the batch's taps.
+  void mark_layer();
+
   /// In the model's dtype, and by default not normalised.
   Input read(const ops::Norm& norm = {});
   /// What the pass has allocated so far then lives as long as the stream.
@@ -41,6 +44,8 @@ class Residual {
   ops::NormOptions options_;
   std::int64_t mark_;
   std::optional<TensorView> pending_;
+  int layers_marked_ = 0;
+  std::optional<TensorView> tap_;
 };
 
 struct Norm {

@@ -33,6 +33,14 @@ struct SharedPrefixes {
   std::span<const PagedCache> rests;
 };
 
+/// Where a model copies its residual stream, for a drafter to read.
+struct Taps {
+  /// At the inputs of these layers, in rising order. The number of layers stands for the last one's
+  /// output.
+  std::span<const int> layers;
+  TensorView states;  ///< [T, layers * hidden], in the model's dtype.
+};
+
 /// T new tokens of B sequences: int32, on the model's device.
 struct Batch {
   TensorView tokens;     ///< [T]
@@ -48,6 +56,7 @@ struct Batch {
   TensorView initial_slots = {};
   TensorView final_slots = {};
   std::optional<SharedPrefixes> prefixes = std::nullopt;
+  std::optional<Taps> taps = std::nullopt;
 };
 
 struct PassOptions {

@@ -19,6 +19,8 @@ struct Rope {
   /// The most tokens in a sequence: at all, and unless `max_model_len` asks for more.
   int context = 0;
   int usual_context = 0;
+
+  friend bool operator==(const Rope&, const Rope&) = default;
 };
 
 /// The unscaled embedding over `dims` dims.

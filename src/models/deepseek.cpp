@@ -6,6 +6,7 @@
 #include "kernels/params/routing.h"
 #include "kernels/params/score_mod.h"
 #include "layers/mla.h"
+#include "models/drafters/mtp.h"
 #include "models/llama.h"
 
 namespace fulmen::models {
@@ -67,7 +68,7 @@ double score_scale(const Json& config, int dims) {
   return growth * growth / std::sqrt(dims);
 }
 
-layers::Mla latent_attention(const LlamaParts& parts, int layer) {
+layers::StoredMla stored_mla(const LlamaParts& parts, int layer) {
   const Json& config = parts.config;
   const auto up_to = [&](const char* key, int most) {
     return static_cast<int>(config.at(key).integer(1, most));
@@ -86,45 +87,86 @@ layers::Mla latent_attention(const LlamaParts& parts, int layer) {
     return Norm::rms(parts.builder, declare_norm_weight(parts.builder, name + part, size), 1e-6F);
   };
   const bool has_latent = q_latent > 0;
-  layers::AttentionOptions options = parts.attention_options(layer);
-  options.scale = static_cast<float>(score_scale(config, plain + rotated));
-  return {
-      parts.builder,
-      {.heads = heads,
-       .plain_dim = plain,
-       .rope_dim = rotated,
-       .value_dim = value,
-       .q_down = has_latent ? std::optional(parts.linear(name + "q_a_proj", q_latent, hidden, bias))
-                            : std::nullopt,
-       .q_norm = has_latent ? std::optional(norm("q_a_layernorm", q_latent)) : std::nullopt,
-       .q_up = parts.linear(name + (has_latent ? "q_b_proj" : "q_proj"), heads * (plain + rotated),
-                            has_latent ? q_latent : hidden),
-       .kv_down = parts.linear(name + "kv_a_proj_with_mqa", latent + rotated, hidden, bias),
-       .kv_norm = norm("kv_a_layernorm", latent),
-       .kv_up = parts.linear(name + "kv_b_proj", heads * (plain + value), latent),
-       .out = parts.linear(name + "o_proj", hidden, heads * value, bias)},
-      options};
+  return {.heads = heads,
+          .plain_dim = plain,
+          .rope_dim = rotated,
+          .value_dim = value,
+          .q_down = has_latent
+                        ? std::optional(parts.linear(name + "q_a_proj", q_latent, hidden, bias))
+                        : std::nullopt,
+          .q_norm = has_latent ? std::optional(norm("q_a_layernorm", q_latent)) : std::nullopt,
+          .q_up = parts.linear(name + (has_latent ? "q_b_proj" : "q_proj"),
+                               heads * (plain + rotated), has_latent ? q_latent : hidden),
+          .kv_down = parts.linear(name + "kv_a_proj_with_mqa", latent + rotated, hidden, bias),
+          .kv_norm = norm("kv_a_layernorm", latent),
+          .kv_up = parts.linear(name + "kv_b_proj", heads * (plain + value), latent),
+          .out = parts.linear(name + "o_proj", hidden, heads * value, bias)};
 }
 
-ModelPtr deepseek(const Json& config, Builder& builder) {
-  LlamaParts parts(config, builder);
+layers::Mla latent_attention(const LlamaParts& parts, int layer, const layers::StoredMla& stored) {
+  layers::AttentionOptions options = parts.attention_options(layer);
+  options.scale = static_cast<float>(score_scale(parts.config, stored.plain_dim + stored.rope_dim));
+  return {parts.builder, stored, options};
+}
+
+void use_latent_rope(LlamaParts& parts) {
+  const Json& config = parts.config;
   const Json rotated = config.at("qk_rope_head_dim");
   const auto dims = static_cast<int>(rotated.integer(2, kernels::kMaxWideKeyDim));
   if (dims % 2 != 0) rotated.reject("an even number");
   parts.use_rope({.interleaved = config.boolean_or("rope_interleave", false)}, dims);
+}
+
+/// Sets RoPE too.
+AttentionStyle set_glm_style(LlamaParts& parts) {
+  const Json& config = parts.config;
+  parts.use_rope({.partial = 0.5});
+  return {.qkv_bias = config.boolean_or("attention_bias", false),
+          .qk_norm = config.boolean_or("use_qk_norm", false) ? QkNorm::kEachHead : QkNorm::kNone};
+}
+
+ModelPtr deepseek(const Json& config, Builder& builder) {
+  LlamaParts parts(config, builder);
+  use_latent_rope(parts);
   return llama_like(
-      parts, [&](int i) { return latent_attention(parts, i); },
+      parts, [&](int i) { return latent_attention(parts, i, stored_mla(parts, i)); },
       deepseek_mlp(parts, config.count_or("first_k_dense_replace", 1)));
 }
 
 ModelPtr glm4_moe(const Json& config, Builder& builder) {
   LlamaParts parts(config, builder);
-  parts.use_rope({.partial = 0.5});
-  return llama_like(
-      parts,
-      {.qkv_bias = config.boolean_or("attention_bias", false),
-       .qk_norm = config.boolean_or("use_qk_norm", false) ? QkNorm::kEachHead : QkNorm::kNone},
-      deepseek_mlp(parts, config.count_or("first_k_dense_replace", 1)));
+  const AttentionStyle style = set_glm_style(parts);
+  return llama_like(parts, style, deepseek_mlp(parts, config.count_or("first_k_dense_replace", 1)));
+}
+
+DrafterAttention next_latent_attention(LlamaParts& parts) {
+  use_latent_rope(parts);
+  const layers::StoredMla stored = stored_mla(parts, 0);
+  const layers::Mla attention = latent_attention(parts, 0, stored);
+  return {attention, layers::LatentWriter(parts.builder, stored, attention.cached())};
+}
+
+DrafterAttention next_glm_attention(LlamaParts& parts) {
+  const AttentionStyle style = set_glm_style(parts);
+  return drafter_attention(parts, 0, style);
+}
+
+/// It is stored as one more layer, which has experts, and copies of the embedding and the head.
+template <DrafterAttention (*kAttention)(LlamaParts&)>
+DrafterPtr next_layer(const Json& given, Builder& builder, const Model& target) {
+  const Json config = given.with_overrides(Json::parse(R"({"mlp_layer_types": null})", ""));
+  const std::string name = concat(target.shape().root, "layers.", target.shape().layers, ".");
+  LlamaParts parts = mtp_parts(config, builder, target, name);
+  parts.first_layer = name;
+  for (const char* copy : {"embed_tokens.", "shared_head.head."})
+    builder.parameters.skip(name + copy);
+  const DrafterAttention attention = kAttention(parts);
+  return mtp(parts,
+             {.embedding_norm = name + "enorm",
+              .hidden_norm = name + "hnorm",
+              .projection = name + "eh_proj",
+              .final_norm = name + "shared_head.norm"},
+             attention, deepseek_mlp(parts, 0)(0));
 }
 
 ModelPtr minimax_m2(const Json& config, Builder& builder) {
@@ -145,12 +187,15 @@ std::vector<Family> deepseek_families() {
   const std::string glm = experts + R"("n_group": 1, "topk_group": 1, "rms_norm_eps": 1e-5,)";
   return {{"deepseek_v3", deepseek, experts + R"(
             "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "first_k_dense_replace": 3,
-            "q_lora_rank": 1536, "rope_interleave": true, "max_position_embeddings": 4096)"},
+            "q_lora_rank": 1536, "rope_interleave": true, "max_position_embeddings": 4096)",
+           false, next_layer<next_latent_attention>},
           {"glm4_moe", glm4_moe, glm + R"(
-            "routed_scaling_factor": 1, "num_key_value_heads": 8, "max_position_embeddings": 131072)"},
+            "routed_scaling_factor": 1, "num_key_value_heads": 8, "max_position_embeddings": 131072)",
+           false, next_layer<next_glm_attention>},
           {"glm4_moe_lite", deepseek, glm + R"(
             "routed_scaling_factor": 1.8, "q_lora_rank": 768, "rope_interleave": true,
-            "max_position_embeddings": 202752)"},
+            "max_position_embeddings": 202752)",
+           false, next_layer<next_latent_attention>},
           {"minimax_m2", minimax_m2, R"(
             "head_dim": 128, "num_key_value_heads": 8, "max_position_embeddings": 196608)"}};
 }

@@ -28,9 +28,11 @@ class Gemma : public Model {
 
   TensorView body(Pass& pass, Residual& stream) const override {
     for (const Block& block : blocks_) {
+      stream.mark_layer();
       stream += block.after_attention(pass, block.attention(pass, block.before_attention(stream)));
       stream += block.after_mlp(pass, block.mlp(pass, block.before_mlp(stream)));
     }
+    stream.mark_layer();
     return final_norm_(stream).values;
   }
 

@@ -171,6 +171,7 @@ class Gemma4 : public Model {
     const TensorView embeddings =
         embeddings_ ? swap_axes((*embeddings_)(pass, stream)) : TensorView{};
     for (int layer = 0; const Block& block : blocks_) {
+      stream.mark_layer();
       stream += block.after_attention(pass, block.attention(pass, block.before_attention(stream)));
       const Partial mlp = block.mlp(pass, block.before_mlp(stream));
       stream += block.after_mlp(
@@ -179,6 +180,7 @@ class Gemma4 : public Model {
         stream += (*block.embedding)(pass, stream.read(), select(embeddings, layer++));
       stream *= block.scale;
     }
+    stream.mark_layer();
     return final_norm_(stream).values;
   }
 

@@ -92,9 +92,11 @@ class Gpt2 : public Model {
 
   TensorView body(Pass& pass, Residual& stream) const override {
     for (const Block& block : blocks_) {
+      stream.mark_layer();
       stream += block.attention(pass, block.attention_norm(stream));
       stream += block.mlp(pass, block.mlp_norm(stream));
     }
+    stream.mark_layer();
     return final_norm_(stream).values;
   }
 
@@ -155,9 +157,11 @@ class CodeGen : public Model {
 
   TensorView body(Pass& pass, Residual& stream) const override {
     for (const Block& block : blocks_) {
+      stream.mark_layer();
       const Input x = block.norm(stream);
       stream += block.mlp(pass, x, block.attention(pass, x));
     }
+    stream.mark_layer();
     return final_norm_(stream).values;
   }
 

@@ -19,9 +19,11 @@ class Llama : public Model {
   TensorView body(Pass& pass, Residual& stream) const override {
     stream.set_update_scale(update_scale_);
     for (const Block& block : blocks_) {
+      stream.mark_layer();
       stream += block.attention(pass, block.attention_norm(stream));
       stream += block.mlp(pass, block.mlp_norm(stream));
     }
+    stream.mark_layer();
     return final_norm_(stream).values;
   }
 

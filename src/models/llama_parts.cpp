@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <utility>
 
 #include "kernels/params/routing.h"
 
@@ -47,12 +48,16 @@ AttentionStyle biased_attention(const Json& config, QkNorm qk_norm) {
 }
 
 LlamaParts::LlamaParts(const Json& config, Builder& builder)
+    : LlamaParts(config, builder,
+                 declare_frame(builder, llama_shape(config, builder), "embed_tokens",
+                               config.boolean_or("tie_word_embeddings", false))) {}
+
+LlamaParts::LlamaParts(const Json& config, Builder& builder, Frame frame)
     : config(config),
       builder(builder),
-      frame(declare_frame(builder, llama_shape(config, builder), "embed_tokens",
-                          config.boolean_or("tie_word_embeddings", false))),
-      layer_options(frame.shape.layers),
-      layer_configs(frame.shape.layers, config) {}
+      frame(std::move(frame)),
+      layer_options(this->frame.shape.layers),
+      layer_configs(this->frame.shape.layers, config) {}
 
 int LlamaParts::head_dim(int index) const {
   const Json& own = layer_configs[index];
@@ -79,7 +84,10 @@ Activation LlamaParts::activation(const char* key) const {
 int LlamaParts::declare(const layers::Rope& rope) {
   frame.shape.context = std::min(frame.shape.context, rope.context);
   frame.shape.usual_context = std::min(frame.shape.usual_context, rope.usual_context);
-  return builder.declare(rope);
+  // A drafter may have its target's, whose tables then serve both.
+  const auto same = std::ranges::find(builder.ropes, rope);
+  return same != builder.ropes.end() ? static_cast<int>(same - builder.ropes.begin())
+                                     : builder.declare(rope);
 }
 
 void LlamaParts::use_rope(const layers::RopeStyle& style, std::optional<int> dims) {
@@ -136,6 +144,7 @@ void LlamaParts::use_layer_types(const std::function<bool(int)>& slides, double 
 }
 
 std::string LlamaParts::layer(int index) const {
+  if (index == 0 && first_layer) return *first_layer;
   return concat(frame.shape.root, "layers.", index, ".");
 }
 
@@ -157,10 +166,11 @@ layers::AttentionOptions LlamaParts::attention_options(int index) const {
   return options;
 }
 
-layers::Attention LlamaParts::attention(int index, const AttentionStyle& style,
-                                        const layers::Attention* source) const {
+layers::StoredAttention LlamaParts::stored_attention(int index, const AttentionStyle& style,
+                                                     bool has_keys) const {
   const std::string name = layer(index) + "self_attn.";
   const int hidden = frame.shape.hidden;
+  const int inputs = style.inputs.value_or(hidden);
   const int dims = head_dim(index);
   const auto heads =
       static_cast<int>(config.at("num_attention_heads").integer(1, kLargestSize / dims));
@@ -174,8 +184,8 @@ layers::Attention LlamaParts::attention(int index, const AttentionStyle& style,
   const Range k{q.end, q.end + kv_heads * dims};
   const Range v{k.end, k.end + k.size()};
   const auto projection = [&](const char* part, Range rows) -> std::vector<StoredLinear> {
-    if (!style.is_fused) return {linear(name + part, rows.size(), hidden, style.qkv_bias)};
-    return {linear(name + "qkv_proj", v.end, hidden, style.qkv_bias).rows(rows)};
+    if (!style.is_fused) return {linear(name + part, rows.size(), inputs, style.qkv_bias)};
+    return {linear(name + "qkv_proj", v.end, inputs, style.qkv_bias).rows(rows)};
   };
   layers::StoredAttention stored{heads,
                                  kv_heads,
@@ -188,7 +198,7 @@ layers::Attention LlamaParts::attention(int index, const AttentionStyle& style,
     stored.gates = stored.q[0].runs({dims, 2 * dims}, 2 * dims);
     stored.q = stored.q[0].runs({0, dims}, 2 * dims);
   }
-  if (source == nullptr) {
+  if (has_keys) {
     stored.k = projection("k_proj", k);
     stored.v = style.keys_are_values ? stored.k : projection("v_proj", v);
   } else {
@@ -201,10 +211,16 @@ layers::Attention LlamaParts::attention(int index, const AttentionStyle& style,
                                  zero_centered_norms);
     };
     stored.qk_norm = {weight("q_norm", q),
-                      source == nullptr ? std::optional(weight("k_norm", k)) : std::nullopt,
-                      epsilon(), each, style.normalizes_values};
+                      has_keys ? std::optional(weight("k_norm", k)) : std::nullopt, epsilon(), each,
+                      style.normalizes_values};
   }
   if (style.has_sinks) stored.sinks = builder.parameters.declare(name + "sinks", {heads});
+  return stored;
+}
+
+layers::Attention LlamaParts::attention(int index, const AttentionStyle& style,
+                                        const layers::Attention* source) const {
+  const layers::StoredAttention stored = stored_attention(index, style, source == nullptr);
   layers::AttentionOptions options = attention_options(index);
   options.scale = style.scale;
   options.softcap = style.softcap;

@@ -31,6 +31,7 @@ struct AttentionStyle {
   bool is_gated = false;         ///< In `q_proj`, each head's gate follows its query.
   std::optional<float> scale = std::nullopt;
   std::optional<float> softcap = std::nullopt;
+  std::optional<int> inputs = std::nullopt;  ///< If they aren't the hidden size.
 };
 
 /// With biases on all four projections if `attention_bias` says so.
@@ -46,6 +47,8 @@ struct MlpStyle {
 class LlamaParts {
  public:
   LlamaParts(const Json& config, Builder& builder);
+  /// For a drafter, whose frame is mostly its target's.
+  LlamaParts(const Json& config, Builder& builder, Frame frame);
 
   const Json& config;
   Builder& builder;
@@ -56,6 +59,8 @@ class LlamaParts {
   /// For each layer: where `head_dim` and `num_key_value_heads` are read.
   std::vector<Json> layer_configs;
   bool zero_centered_norms = false;
+  /// What the first layer's names start with, if it has no number.
+  std::optional<std::string> first_layer;
 
   /// For all layers. By default it is for the heads' dims.
   void use_rope(const layers::RopeStyle& style = {}, std::optional<int> dims = std::nullopt);
@@ -76,6 +81,8 @@ class LlamaParts {
 
   [[nodiscard]] layers::Attention attention(int index, const AttentionStyle& style,
                                             const layers::Attention* source = nullptr) const;
+  [[nodiscard]] layers::StoredAttention stored_attention(int index, const AttentionStyle& style,
+                                                         bool has_keys = true) const;
   /// A layer's options, with the checkpoint's scales for an FP8 cache.
   [[nodiscard]] layers::AttentionOptions attention_options(int index) const;
 
@@ -90,6 +97,7 @@ class LlamaParts {
   /// Those, with the router "gate".
   [[nodiscard]] layers::Moe moe(int index, int width) const;
 
+  [[nodiscard]] int head_dim(int index) const;
   [[nodiscard]] int expert_count() const;
   [[nodiscard]] int top_k() const;
   [[nodiscard]] float epsilon() const;
@@ -97,7 +105,6 @@ class LlamaParts {
   [[nodiscard]] bool is_sliding(int index, const std::function<bool(int)>& slides) const;
 
  private:
-  [[nodiscard]] int head_dim(int index) const;
   int declare(const layers::Rope& rope);
 };
 

@@ -61,9 +61,11 @@ class Model {
   Model& operator=(const Model&) = delete;
 
   [[nodiscard]] const ModelShape& shape() const { return frame_.shape; }
+  [[nodiscard]] const Frame& frame() const { return frame_; }
 
   [[nodiscard]] Residual embed(Pass& pass) const { return frame_.embedding(pass); }
-  /// Adds the batch to the cache, and gives each token's final state.
+  /// Adds the batch to the cache, and gives each token's final state. It marks the layers in
+  /// `stream`.
   virtual TensorView body(Pass& pass, Residual& stream) const = 0;
   /// As in layers::Head.
   TensorView head(Pass& pass, const TensorView& states, const TensorView& rows) const {

@@ -18,9 +18,11 @@ class Olmo : public Model {
 
   TensorView body(Pass& pass, Residual& stream) const override {
     for (const Block& block : blocks_) {
+      stream.mark_layer();
       stream += block.attention_norm(pass, block.attention(pass, stream.read()));
       stream += block.mlp_norm(pass, block.mlp(pass, stream.read()));
     }
+    stream.mark_layer();
     return final_norm_(stream).values;
   }
 

@@ -1,6 +1,7 @@
 // Qwen3.5 and later, and Qwen3-Next before them: Gated DeltaNet in three layers of four, and in the
 // fourth attention with a gate on its result. For text, their multimodal RoPE is the plain one.
 #include "layers/gated_delta.h"
+#include "models/drafters/mtp.h"
 #include "models/llama.h"
 
 namespace fulmen::models {
@@ -74,13 +75,19 @@ layers::GatedDelta gated_delta(const LlamaParts& parts, int index) {
   return {parts.builder, layer};
 }
 
+/// Sets the norms and RoPE, and gives the style of the layers with full attention.
+AttentionStyle set_style(LlamaParts& parts) {
+  parts.zero_centered_norms = true;
+  parts.use_rope({.partial = 0.25});
+  AttentionStyle style = biased_attention(parts.config, QkNorm::kEachHead);
+  style.is_gated = true;
+  return style;
+}
+
 template <bool kHasExperts>
 ModelPtr hybrid(const Json& config, Builder& builder) {
   LlamaParts parts(config, builder);
-  parts.zero_centered_norms = true;
-  parts.use_rope({.partial = 0.25});
-  AttentionStyle style = biased_attention(config, QkNorm::kEachHead);
-  style.is_gated = true;
+  const AttentionStyle style = set_style(parts);
   const auto mixer = [&](int i) -> Sublayer {
     const std::optional<Json> type = parts.item_for_layer("layer_types", i);
     const bool is_full =
@@ -96,6 +103,19 @@ ModelPtr hybrid(const Json& config, Builder& builder) {
   return model;
 }
 
+template <bool kHasExperts>
+DrafterPtr hybrid_mtp(const Json& config, Builder& builder, const Model& target) {
+  LlamaParts parts = mtp_parts(config, builder, target, "mtp.");
+  const AttentionStyle style = set_style(parts);
+  return mtp(parts,
+             {.embedding_norm = "mtp.pre_fc_norm_embedding",
+              .hidden_norm = "mtp.pre_fc_norm_hidden",
+              .projection = "mtp.fc",
+              .final_norm = "mtp.norm"},
+             drafter_attention(parts, 0, style),
+             kHasExperts ? qwen_mlp_with_shared_expert(parts)(0) : parts.mlp(0));
+}
+
 }  // namespace
 
 std::vector<Family> qwen3_5_families() {
@@ -104,9 +124,10 @@ std::vector<Family> qwen3_5_families() {
     "linear_key_head_dim": 128, "linear_value_head_dim": 128, "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,)";
   const std::string experts = all + R"("num_key_value_heads": 2, "norm_topk_prob": true)";
-  return {{"qwen3_5_text", hybrid<false>, all + R"("num_key_value_heads": 4)"},
-          {"qwen3_5_moe_text", hybrid<true>, experts},
-          {"qwen3_next", hybrid<true>, experts}};
+  return {{"qwen3_5_text", hybrid<false>, all + R"("num_key_value_heads": 4)", false,
+           hybrid_mtp<false>},
+          {"qwen3_5_moe_text", hybrid<true>, experts, false, hybrid_mtp<true>},
+          {"qwen3_next", hybrid<true>, experts, false, hybrid_mtp<true>}};
 }
 
 }  // namespace fulmen::models

@@ -107,8 +107,12 @@ std::int64_t layer_of(const std::string& name) {
 
 }  // namespace
 
+bool is_needless(const std::string& name) {
+  return std::ranges::any_of(kNeedless, [&](const char* end) { return name.ends_with(end); });
+}
+
 ModelConfig::ModelConfig(const fs::path& folder, std::string_view overrides)
-    : settings_(members("")), text_(settings_) {
+    : folder_(folder), settings_(members("")), text_(settings_) {
   if (const fs::path adapter = folder / "adapter_config.json"; checkpoint::is_file(adapter)) {
     refuse(
         adapter.string(),
@@ -149,8 +153,7 @@ void ModelConfig::check_leftovers(const Builder& builder, const ModelShape& shap
       text_.count_or("num_nextn_predict_layers", text_.count_or("num_mtp_layers", 0));
   std::vector<std::string> unread;
   for (const std::string& name : builder.parameters.leftovers()) {
-    if (std::ranges::any_of(kNeedless, [&](const char* end) { return name.ends_with(end); }))
-      continue;
+    if (is_needless(name)) continue;
     const bool is_inside =
         name.starts_with(shape.root) || name.find("lm_head.") != std::string::npos;
     const std::int64_t layer = layer_of(name);

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "models/drafters/drafter.h"
 #include "models/model.h"
 
 namespace fulmen::models {
@@ -16,6 +17,8 @@ struct Family {
   /// out.
   std::string defaults = {};
   bool reads_per_layer_config = false;
+  /// Builds the head for multi-token prediction, if its checkpoints have one.
+  DrafterPtr (*build_mtp)(const Json& config, Builder& builder, const Model& target) = nullptr;
 };
 
 /// Each file of families has one of these.
@@ -30,6 +33,9 @@ std::vector<Family> olmo_families();
 std::vector<Family> qwen_families();
 std::vector<Family> qwen3_5_families();
 
+/// Whether a stored tensor follows from config.json, or is of no use in inference.
+bool is_needless(const std::string& name);
+
 /// What a folder's small files say of its model.
 class ModelConfig {
  public:
@@ -39,6 +45,10 @@ class ModelConfig {
 
   /// The settings of the checkpoint as a whole: its type, dtype, quantisation and end tokens.
   [[nodiscard]] const Json& settings() const { return settings_; }
+  /// Those of the text model, with its family's defaults.
+  [[nodiscard]] const Json& text() const { return text_; }
+  [[nodiscard]] const Family& family() const { return family_; }
+  [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
 
   /// Declares the model's parameters. Throws if it has no place for a weight that is stored in it.
   [[nodiscard]] ModelPtr build(Builder& builder) const;
@@ -46,8 +56,9 @@ class ModelConfig {
  private:
   void check_leftovers(const Builder& builder, const ModelShape& shape) const;
 
+  std::filesystem::path folder_;
   Json settings_;
-  Json text_;  ///< Those of the text model, with its family's defaults.
+  Json text_;
   bool is_multimodal_ = false;
   Family family_{};
 };

@@ -6,6 +6,7 @@
 
 #include <memory>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "models/model.h"
@@ -28,9 +29,12 @@ struct DrafterShape {
 
 class Drafter {
  public:
+  explicit Drafter(DrafterShape shape) : shape_(std::move(shape)) {}
   virtual ~Drafter() = default;
+  Drafter(const Drafter&) = delete;
+  Drafter& operator=(const Drafter&) = delete;
 
-  [[nodiscard]] virtual const DrafterShape& shape() const = 0;
+  [[nodiscard]] const DrafterShape& shape() const { return shape_; }
 
   /// Writes the features, [T, hidden], of the target's tapped states, which lie side by side.
   virtual void project(Pass& pass, const TensorView& tapped, const TensorView& features) const = 0;
@@ -42,6 +46,11 @@ class Drafter {
   virtual TensorView body(Pass& pass, const std::optional<TensorView>& features) const = 0;
   /// As in layers::Head, over the target's vocabulary.
   virtual TensorView head(Pass& pass, const TensorView& states, const TensorView& rows) const = 0;
+
+ private:
+  DrafterShape shape_;
 };
+
+using DrafterPtr = std::unique_ptr<const Drafter>;
 
 }  // namespace fulmen::models

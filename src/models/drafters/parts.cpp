@@ -1,0 +1,68 @@
+#include "models/drafters/parts.h"
+
+#include <utility>
+
+#include "core/views.h"
+#include "models/registry.h"
+
+namespace fulmen::models {
+
+DrafterAttention drafter_attention(const LlamaParts& parts, int index,
+                                   const AttentionStyle& style) {
+  const layers::Attention attention = parts.attention(index, style);
+  return {attention, layers::KvWriter(parts.builder, {{parts.stored_attention(index, style),
+                                                       attention.cached()}})};
+}
+
+DrafterBlock::DrafterBlock(const LlamaParts& parts, int index, Sublayer attention, Sublayer mlp)
+    : attention_norm(parts.norm(parts.layer(index) + "input_layernorm")),
+      attention(std::move(attention)),
+      mlp_norm(parts.norm(parts.layer(index) + "post_attention_layernorm")),
+      mlp(std::move(mlp)) {}
+
+void DrafterBlock::operator()(Pass& pass, Residual& stream, const Input& x) const {
+  stream += attention(pass, x);
+  stream += mlp(pass, mlp_norm(stream));
+}
+
+const TensorView& chained(const std::optional<TensorView>& features) {
+  if (!features) refuse("a chained drafter got no features; expected a row for each token");
+  return *features;
+}
+
+TensorView join_inputs(Pass& pass, const layers::Embedding& embedding, const Norm& embedding_norm,
+                       const TensorView& features, const Norm& feature_norm) {
+  const std::int64_t hidden = features.shape[1];
+  const TensorView joined = pass.activations(2 * hidden);
+  const TensorView rows = pass.allocate(DType::kFloat32, {pass.tokens(), hidden});
+  embedding.look_up(pass, rows);
+  write_norm(pass, rows, slice(joined, 1, 0, hidden), embedding_norm);
+  write_norm(pass, features, slice(joined, 1, hidden, hidden), feature_norm);
+  return joined;
+}
+
+void write_norm(const Pass& pass, const TensorView& x, const TensorView& out, const Norm& norm) {
+  pass.launch([&](const Context& context) { ops::add_and_norm(x, {}, norm.norm, out, context); });
+}
+
+LlamaParts drafter_parts(const Json& config, Builder& builder, Frame frame) {
+  LlamaParts parts(config, builder, std::move(frame));
+  for (layers::AttentionOptions& options : parts.layer_options) options.may_cascade = false;
+  return parts;
+}
+
+void check_fits(const Json& config, const char* key, int targets, const char* what) {
+  if (config.size_or(key, targets) != targets)
+    config.at(key).reject(targets, ", the target model's ", what);
+}
+
+void check_all_read(const Builder& builder, const std::string& prefix) {
+  for (const std::string& name : builder.parameters.leftovers()) {
+    if (!name.starts_with(prefix) || is_needless(name)) continue;
+    refuse("tensor ", name,
+           " has no place in the drafter that config.json describes; expected only weights that "
+           "the drafter uses");
+  }
+}
+
+}  // namespace fulmen::models
