@@ -8,6 +8,7 @@
 #include "engine.h"
 #include "fulmen/backend.h"
 #include "gemm.h"
+#include "layers.h"
 #include "linear_attention.h"
 #include "runtime/host.h"
 #include "torch_bridge.h"
@@ -49,6 +50,7 @@ void define_module(nb::module_& module) {
   module.def("quick_empty_like", &quick_empty_like);
   define_attention_functions(module);
   define_gemm_functions(module);
+  define_layer_functions(module);
   define_linear_attention_functions(module);
   define_engine(module);
 }

@@ -36,6 +36,7 @@ __all__ = [
     "register_flash_attention_impl",
     "routed_experts",
     "scaled_dot_product_attention",
+    "token_logprobs",
 ]
 
 _NEED_TORCH = {
@@ -49,6 +50,7 @@ _NEED_TORCH = {
         "_torch.gemm": "gemm linear",
         "_torch.grouped": "grouped_gemm",
         "_torch.linear_attention": "gated_delta_rule",
+        "_torch.logprobs": "token_logprobs",
         "_torch.merge": "merge_attention",
         "_torch.paged": "append_kv paged_attention",
         "_torch.quantize": "quantize",
@@ -69,6 +71,7 @@ if TYPE_CHECKING:
     from fulmen._torch.gemm import gemm, linear
     from fulmen._torch.grouped import grouped_gemm
     from fulmen._torch.linear_attention import gated_delta_rule
+    from fulmen._torch.logprobs import token_logprobs
     from fulmen._torch.merge import merge_attention
     from fulmen._torch.paged import append_kv, paged_attention
     from fulmen._torch.quantize import quantize

@@ -5,6 +5,7 @@ from fulmen._torch import (  # noqa: F401
     experts,
     gemm,
     linear_attention,
+    logprobs,
     merge,
     paged,
     quantize,

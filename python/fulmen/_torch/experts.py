@@ -128,12 +128,12 @@ def mixture_of_experts(
     if torch.is_grad_enabled():
         for tensor in tensors.values():
             if getattr(tensor, "requires_grad", False):
-                _route(tensors, scalars)
+                route(tensors, scalars)
                 return ROUTED(tensors, scalars)["out"]
     return MIXTURE.out(tensors, scalars)
 
 
-def _route(tensors: Tensors, scalars: Scalars) -> None:
+def route(tensors: Tensors, scalars: Scalars) -> None:
     """Replaces a call's router by its routes, differentiably."""
     require_tensors("mixture_of_experts", **tensors)
     logits, top_k = tensors.pop("router_logits"), scalars.pop("top_k")

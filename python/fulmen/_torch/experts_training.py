@@ -33,7 +33,7 @@ def _new_combined(tensors: Tensors, _: Scalars) -> Tensor:
     return tensors["results"].new_empty(tensors["rows"].shape[0], tensors["results"].shape[1])
 
 
-_SWIGLU_BACKWARD = Operation(
+SWIGLU_BACKWARD = Operation(
     "swiglu_backward",
     inputs={**dict.fromkeys(("sums", "dout", "weights"), Argument()), **_GATE},
     results={
@@ -129,9 +129,8 @@ def _weights(tensors: Tensors) -> Tensor:
     return torch.where(_is_routed(tensors), tensors["expert_weights"], 0).contiguous()
 
 
-def forward(tensors: Tensors, scalars: Scalars, results: Tensors) -> None:
-    """Fills RESULTS."""
-    _check(tensors, scalars)
+def fill_saved(tensors: Tensors, scalars: Scalars, results: Tensors) -> Tensor:
+    """Fills those of RESULTS that the backward pass reads. Returns each row's token."""
     x, ids, experts = tensors["x"], tensors["expert_ids"], _sizes(tensors)[0]
     sums, choices, rows, ends = (results[name] for name in ("sums", "choices", "rows", "ends"))
     # Skipped choices go past the last end. 16 bits halve the passes of a GPU's sort.
@@ -144,6 +143,15 @@ def forward(tensors: Tensors, scalars: Scalars, results: Tensors) -> None:
     shared = _only(scalars, "batch_invariant", "backend")
     tokens = x.index_select(0, choices // ids.shape[1])
     _core.grouped_gemm(_product(tokens, UP, tensors, ends), shared, {"out": sums})
+    return tokens
+
+
+def forward(tensors: Tensors, scalars: Scalars, results: Tensors) -> None:
+    """Fills RESULTS."""
+    _check(tensors, scalars)
+    tokens = fill_saved(tensors, scalars, results)
+    sums, rows, ends = (results[name] for name in ("sums", "rows", "ends"))
+    shared = _only(scalars, "batch_invariant", "backend")
     hidden = sums.new_empty(len(sums), sums.shape[1] // 2)
     _core.swiglu({"sums": sums}, _only(scalars, *_GATE), {"out": hidden})
     _core.grouped_gemm(_product(hidden, DOWN, tensors, ends), shared, {"out": tokens})
@@ -166,7 +174,7 @@ def gradients(tensors: Tensors, scalars: Scalars, wanted: Collection[str]) -> Te
     found = {}
     weights = _weights(tensors).flatten().index_select(0, choices)
     dresults = dout.index_select(0, sources)
-    gate = _SWIGLU_BACKWARD(
+    gate = SWIGLU_BACKWARD(
         {"sums": tensors["sums"], "dout": through(DOWN, dresults), "weights": weights},
         _only(scalars, *_GATE),
     )

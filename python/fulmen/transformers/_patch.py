@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 
 from fulmen._torch.options import refuse
 from fulmen.transformers._delta_rule import patch_delta_nets
+from fulmen.transformers._exact.model import make_exact
 from fulmen.transformers._forward import NAME, attention_forward
 from fulmen.transformers._mask import Mask
 from fulmen.transformers._models import fit, has_attention_classes, obstacle
@@ -19,16 +20,27 @@ Model = TypeVar("Model", bound=torch.nn.Module)
 _OWN_ATTENTION = ("CodeGenAttention", "GPTJAttention")
 
 
-def patch(model: Model) -> Model:
+def patch(model: Model, *, exact: bool = False) -> Model:
     """Makes a transformers model compute its attention with Fulmen, in place, and returns it.
 
     It serves CodeGen, GPT-J and every model that loads with attn_implementation="fulmen", and
     raises ValueError for any other. Gated delta net layers get `fulmen.gated_delta_rule`.
+
+    Args:
+        model: A transformers model, or a module that holds one.
+        exact: Run every layer by the engine's own operations, so that the logits, now float32, have
+            the bits of `LLM(reproducible=True)`. It raises ValueError for a model that can't.
+
+    Returns:
+        The same model.
     """
     modules: list[Any] = list(model.modules()) if isinstance(model, torch.nn.Module) else []
     models = [module for module in modules if isinstance(module, PreTrainedModel)]
     if not models:
         refuse("fulmen.transformers.patch", "model", "a transformers model", model)
+    if exact:
+        make_exact(models[0])
+        return model
     layers = [x for x in modules if type(x).__name__ in _OWN_ATTENTION and hasattr(x, "_attn")]
     if layers:
         for layer in layers:

@@ -1,0 +1,158 @@
+"""Gives a model the engine's layers, and refuses whatever would make its bits differ."""
+
+import inspect
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from fulmen.transformers._exact import layers, refuse
+from fulmen.transformers._exact.batch import Rope, read_batch
+from fulmen.transformers._forward import NAME
+
+MODEL_TYPES = (
+    "llama",
+    "ministral",
+    "mistral",
+    "mixtral",
+    "phi3",
+    "qwen2",
+    "qwen2_moe",
+    "qwen3",
+    "qwen3_5_moe_text",
+    "qwen3_5_text",
+    "qwen3_moe",
+    "smollm3",
+)
+# The others follow the engine's max_model_len, which a trainer doesn't know.
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_DTYPES = {torch.bfloat16, torch.float16, torch.float32}
+# Noise that only training has.
+_NOISE = ("attention_dropout", "embd_pdrop", "resid_pdrop", "router_jitter_noise")
+_TORCH_MODULES = (nn.Conv1d, nn.Dropout, nn.Embedding, nn.Linear, nn.ModuleList, nn.SiLU)
+
+
+def make_exact(model: Any) -> None:
+    """Changes nothing if it raises."""
+    _check_config(model)
+    body = model.base_model
+    _check_modules(model)
+    if any(isinstance(hook, _BeforeBody) for hook in body._forward_pre_hooks.values()):
+        return
+    forwards = [(module, partial(forward, module)) for module, forward in _forwards(model)]
+    for module, _ in forwards:
+        _check_forward(module, None)
+    head_dim = next(x.self_attn.head_dim for x in body.layers if hasattr(x, "self_attn"))
+    hook = _BeforeBody(model, forwards, Rope(model.config, head_dim))
+    for module, forward in forwards:
+        module.forward = forward
+    body.register_forward_pre_hook(hook, with_kwargs=True)
+    model.config._attn_implementation = NAME  # Its masks, which no layer reads, cost nothing.
+
+
+def _check_config(model: Any) -> None:
+    config = model.config
+    if config.model_type not in MODEL_TYPES:
+        refuse(f"model_type is {config.model_type!r}", f"one of {', '.join(MODEL_TYPES)}")
+    if not hasattr(model, "lm_head"):
+        refuse(f"{type(model).__name__} has no lm_head", "a model for causal language modelling")
+    if getattr(config, "quantization_config", None) is not None:
+        refuse("the model is quantised", "weights in bfloat16, float16 or float32")
+    dtypes = {weight.dtype for weight in model.parameters() if weight.dim() > 1}
+    if len(dtypes) > 1 or not dtypes <= _DTYPES:
+        came = " and ".join(sorted(map(str, dtypes)))
+        refuse(f"the weights are in {came}", "one of bfloat16, float16 and float32")
+    if not getattr(config, "is_causal", True):
+        refuse("is_causal is false", "true")
+    if config.hidden_act not in ("silu", "swish"):
+        refuse(f"hidden_act is {config.hidden_act!r}", "silu")
+    if (rope := config.rope_parameters.get("rope_type", "default")) not in _ROPE_TYPES:
+        refuse(f"rope_type is {rope!r}", f"one of {', '.join(_ROPE_TYPES)}")
+    for name in _NOISE:
+        if getattr(config, name, 0):
+            refuse(f"{name} is {getattr(config, name)}", "0")
+
+
+def _check_modules(model: Any) -> None:
+    """The layers read their weights directly, so an adapter around one would be left out."""
+    for name, module in model.named_modules():
+        # FSDP derives a class of its own from each module that it shards.
+        kind = next(x for x in type(module).__mro__ if not x.__name__.startswith("FSDP"))
+        is_stock = kind in _TORCH_MODULES or kind.__module__.startswith(
+            ("transformers.models.", "transformers.activations", "torch.distributed.")
+        )
+        if not is_stock and module is not model:
+            refuse(
+                f"{name} is a {kind.__module__}.{kind.__name__}",
+                "transformers' own modules; merge any adapter into the weights",
+            )
+
+
+def _check_forward(module: nn.Module, expected: object) -> None:
+    if vars(module).get("forward") is not expected:
+        refuse(
+            f"something has replaced the forward of a {type(module).__name__}",
+            "a model on one device, without offloading or other kernels",
+        )
+
+
+def _forwards(model: Any) -> Iterator[tuple[nn.Module, Any]]:
+    body = model.base_model
+    for index, layer in enumerate(body.layers):
+        yield layer.input_layernorm, layers.norm
+        if hasattr(layer, "linear_attn"):
+            yield layer.linear_attn, layers.delta_net
+        else:
+            yield layer.self_attn, partial(layers.attention, window=_window(model.config, index))
+        yield layer.post_attention_layernorm, layers.norm
+        if hasattr(layer.mlp, "experts"):
+            yield from ((layer.mlp, layers.moe), (layer.mlp.gate, layers.router))
+        else:
+            yield layer.mlp, layers.mlp
+    yield from ((body.norm, layers.norm), (model.lm_head, layers.head))
+
+
+def _window(config: Any, index: int) -> int | None:
+    if config.model_type == "llama" or not getattr(config, "use_sliding_window", True):
+        return None
+    types = getattr(config, "layer_types", None)
+    slides = not types or types[index] == "sliding_attention"
+    return getattr(config, "sliding_window", None) if slides else None
+
+
+class _BeforeBody:
+    """Starts the float32 residual stream, and tells the layers where the sequences lie."""
+
+    def __init__(self, model: Any, forwards: list[tuple[nn.Module, Any]], rope: Rope) -> None:
+        self.model, self.forwards, self.rope = model, forwards, rope
+
+    @torch.compiler.disable
+    def __call__(
+        self, body: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        _check_modules(self.model)
+        for module, forward in self.forwards:
+            _check_forward(module, forward)
+        names = inspect.signature(body.forward).parameters
+        inputs = dict(zip(names, arguments, strict=False)) | keywords
+        if any(inputs.get(name) is not None for name in ("cache", "past_key_values")):
+            refuse("the model was given a cache", "use_cache=False; or sample with fulmen.LLM")
+        if inputs.get("output_attentions"):
+            refuse("output_attentions is set", "it unset, as no probabilities are stored")
+        ids, rows = inputs.pop("input_ids", None), inputs.get("inputs_embeds")
+        if (ids is None) == (rows is None):
+            refuse("input_ids and inputs_embeds are both given or both absent", "one of them")
+        # FSDP may gather the table in another dtype than it keeps it in.
+        like = rows = body.embed_tokens(ids) if rows is None else rows
+        if ids is None:
+            like = body.embed_tokens.weight
+        stream = rows.to(layers.dtype_for(like)).float()
+        return (), inputs | {
+            "inputs_embeds": stream,
+            "fulmen_batch": read_batch(stream, inputs, self.rope),
+            "attention_mask": None,
+            "position_ids": None,
+            "use_cache": False,
+        }
