@@ -29,6 +29,7 @@ nav:
       - scheduling.md
       - quantization.md
       - tensor-parallelism.md
+      - rl.md
   - Serving:
       - server.md
       - agents.md

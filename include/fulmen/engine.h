@@ -199,7 +199,24 @@ struct EngineStats {
   std::int64_t generated_tokens = 0;
 };
 
-/// Any thread may call any method. Only `step` waits for a step that is running.
+/// A weight by its name in a checkpoint. It is contiguous, on the CPU or the engine's GPU, and the
+/// work that computes it has ended.
+struct NamedTensor {
+  std::string name;
+  TensorView tensor;
+};
+
+/// Gives the next weight, which stays valid until it is called again, or nothing at the end.
+using WeightSource = std::function<std::optional<NamedTensor>()>;
+
+/// The two parts of an engine's memory.
+struct MemoryParts {
+  bool weights = true;
+  bool kv_cache = true;  ///< With the activations.
+};
+
+/// Any thread may call any method. Only `step`, and those that change the weights or the memory,
+/// wait for a step that is running.
 class Engine {
  public:
   /// `folder` holds config.json and safetensors weights, which must not change while this lives.
@@ -224,6 +241,21 @@ class Engine {
 
   /// No later request reuses what was computed for the requests that have started.
   void reset_prefix_cache();
+
+  /// Loads some or all weights again, in any order, wakes them if they sleep, and resets the prefix
+  /// cache. It is done with the tensors on return. Throws, and changes nothing, if a request is
+  /// open or a name, shape or dtype is wrong. After any other fault `add` throws, until an update
+  /// that succeeds has brought what this one wrote.
+  void update_weights(std::span<const NamedTensor> weights);
+  void update_weights(const std::filesystem::path& folder);
+  /// Each weight is checked only when it comes, so a wrong one is a fault of the second kind.
+  void update_weights(const WeightSource& source);
+
+  /// Frees the cache and the weights. Level 1 keeps a copy of the weights on the host, and level 2
+  /// discards them. Throws if a request is open. `add` throws until all is back.
+  void sleep(int level = 1);
+  void wake_up(MemoryParts parts = {});
+  [[nodiscard]] bool is_sleeping() const;
 
   /// Reports on one run of the model. There are no updates if it only worked on prompts, or had no
   /// work that is not paused. If it throws, every later `step` and `add` throws the same.

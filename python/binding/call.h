@@ -113,12 +113,12 @@ class Call {
   /// Warnings wait until the operation has returned, because a filter can make one an exception.
   static void issue_warnings();
 
- private:
+  /// For tensors that come in no dict.
   explicit Call(const char* operation) : operation_(operation) {}
-
   [[nodiscard]] TensorView view_of(std::string_view name, nb::handle value,
                                    const char* dtypes) const;
 
+ private:
   void convert(std::string_view name, nb::handle value, std::int64_t& to) const;
   void convert(std::string_view name, nb::handle value, int& to) const;
   void convert(std::string_view name, nb::handle value, Backend& to) const;

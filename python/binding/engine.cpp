@@ -24,6 +24,7 @@
 #include "fulmen/engine.h"
 #include "models/registry.h"
 #include "ranks.h"
+#include "weights.h"
 
 namespace fulmen::python {
 namespace {
@@ -259,8 +260,9 @@ nb::tuple stats(const Engine& engine) {
 
 void define_engine(nb::module_& module) {
   using namespace nb::literals;
-  nb::class_<Engine>(module, "Engine")
-      .def("add", &add, "prompt"_a.none(), "params"_a)
+  nb::class_<Engine> engine(module, "Engine");
+  define_weight_methods(engine);
+  engine.def("add", &add, "prompt"_a.none(), "params"_a)
       .def("cancel", &Engine::cancel, "request"_a, "index"_a.none() = nb::none())
       .def("allow", &allow, "request"_a, "index"_a, "allowed_tokens"_a)
       .def("pause", &Engine::pause, "request"_a, "index"_a)

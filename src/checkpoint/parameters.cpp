@@ -10,40 +10,19 @@
 #include "core/views.h"
 #include "kernels/fp4.h"
 #include "ops/layers/copy.h"
+#include "ops/layers/layers.h"
 
 namespace fulmen::checkpoint {
 namespace {
-
-/// Calls `use` with the tensor, in aligned memory, and then lets its part of the file leave memory.
-template <typename Use>
-void read(const StoredTensor& tensor, DType dtype, const Shape& shape, const Use& use) {
-  const void* data = tensor.bytes.data();
-  std::vector<float> aligned;
-  if (reinterpret_cast<std::uintptr_t>(data) % size_of(dtype) != 0) {
-    aligned.resize(tensor.bytes.size() / sizeof(float) + 1);
-    data = std::memcpy(aligned.data(), data, tensor.bytes.size());
-  }
-  use(dense_view(data, dtype, shape));
-  MappedFile::evict(tensor.bytes);
-}
 
 std::int64_t product_of(std::span<const std::int64_t> extents) {
   return std::accumulate(extents.begin(), extents.end(), std::int64_t{1}, std::multiplies());
 }
 
-/// The elements of a dense tensor on the host. A byte s stands for 2^(s - 127).
-std::vector<float> floats_of(const TensorView& tensor) {
-  const std::int64_t count = product_of(std::span(tensor.shape).first(tensor.rank));
-  std::vector<float> numbers(count);
-  if (tensor.dtype == DType::kUInt8) {
-    const auto* bytes = static_cast<const std::uint8_t*>(tensor.data);
-    std::transform(bytes, bytes + count, numbers.begin(),
-                   [](unsigned byte) { return kernels::fp4::scale_of(byte, DType::kUInt8); });
-  } else {
-    ops::copy(dense_view(tensor.data, tensor.dtype, {count}),
-              dense_view(numbers.data(), DType::kFloat32, {count}), {});
-  }
-  return numbers;
+/// On a GPU, a copy keeps its dtype.
+void copy_rows(const TensorView& from, const TensorView& to, const Context& context) {
+  if (from.device == Device::cpu() || from.dtype == to.dtype) return ops::copy(from, to, context);
+  ops::scale_rows(from, to, {}, context);
 }
 
 /// Its dtype, which must be the one wanted, or with none any float.
@@ -57,6 +36,38 @@ DType checked_dtype(const std::string& name, const StoredTensor& tensor,
 }
 
 }  // namespace
+
+void read(const StoredTensor& tensor, DType dtype, const Shape& shape,
+          const std::function<void(const TensorView&)>& use) {
+  const void* data = tensor.bytes.data();
+  std::vector<float> aligned;
+  if (reinterpret_cast<std::uintptr_t>(data) % size_of(dtype) != 0) {
+    aligned.resize(tensor.bytes.size() / sizeof(float) + 1);
+    data = std::memcpy(aligned.data(), data, tensor.bytes.size());
+  }
+  use(dense_view(data, dtype, shape));
+  MappedFile::evict(tensor.bytes);
+}
+
+std::vector<float> floats_of(const TensorView& tensor, const Context& context) {
+  const std::int64_t count = product_of(std::span(tensor.shape).first(tensor.rank));
+  const TensorView from = tensor.rank == 2 ? tensor
+                                           : TensorView::contiguous(tensor.data, tensor.dtype,
+                                                                    {1, count}, tensor.device);
+  const Shape shape{from.shape[0], from.shape[1]};
+  std::vector<std::uint8_t> bytes(count * size_of(tensor.dtype));
+  const TensorView on_host = dense_view(bytes.data(), tensor.dtype, shape);
+  ops::copy(from, on_host, context);
+  std::vector<float> numbers(count);
+  if (tensor.dtype == DType::kUInt8) {
+    std::ranges::transform(bytes, numbers.begin(), [](unsigned byte) {
+      return kernels::fp4::scale_of(byte, DType::kUInt8);
+    });
+  } else {
+    ops::copy(on_host, dense_view(numbers.data(), DType::kFloat32, shape), {});
+  }
+  return numbers;
+}
 
 Parameters::Parameters(std::optional<Safetensors> files, Options options)
     : files_(std::move(files)),
@@ -104,16 +115,35 @@ Slice Parameters::declare(const std::string& name, const Shape& shape, Declarati
 }
 
 std::vector<float> Parameters::constants(const std::string& name) {
-  const StoredTensor& tensor = stored(name);
-  const DType dtype = checked_dtype(name, tensor, std::nullopt);
-  std::vector<float> numbers;
-  read(tensor, dtype, {std::ssize(tensor.bytes) / size_of(dtype)},
-       [&](const TensorView& view) { numbers = floats_of(view); });
   parameters_.try_emplace(name);
+  std::vector<float>& numbers = constants_[name];
+  if (const StoredTensor* tensor = find(name); tensor != nullptr && !is_loaded_) {
+    const DType dtype = checked_dtype(name, *tensor, std::nullopt);
+    read(*tensor, dtype, {std::ssize(tensor->bytes) / size_of(dtype)},
+         [&](const TensorView& view) { numbers = floats_of(view, options_.context); });
+  }
   return numbers;
 }
 
+bool Parameters::are_equal(const std::string& one, const std::string& other) {
+  bool& answer = equalities_[{one, other}];
+  if (is_loaded_) return answer;
+  const StoredTensor& first = stored(one);
+  const StoredTensor& second = stored(other);
+  answer =
+      first.dtype == second.dtype && first.shape == second.shape && first.bytes == second.bytes;
+  MappedFile::evict(first.bytes);
+  MappedFile::evict(second.bytes);
+  return answer;
+}
+
+void Parameters::alias(const std::string& name, const std::string& target) {
+  parameters_.try_emplace(name);
+  aliases_[name] = target;
+}
+
 TensorView Parameters::allocate(DType dtype, std::int64_t rows, std::int64_t columns) {
+  if (is_loaded_) return blocks_.at(blocks_given_++).view;
   const Device device = options_.device;
   if (rows > (room_ - bytes_) / size_of(dtype) / columns) {
     throw Error(Error::Kind::kDevice,
@@ -121,14 +151,15 @@ TensorView Parameters::allocate(DType dtype, std::int64_t rows, std::int64_t col
                        " bytes of weights, only ", room_ - bytes_, " are left for ", last_name_));
   }
   bytes_ += rows * columns * size_of(dtype);
-  return memory_
-      .emplace_back(runtime::Tensor(dtype, {rows, columns}, device, runtime::Tensor::Use::kWholly))
-      .view();
+  runtime::Tensor memory(dtype, {rows, columns}, device, runtime::Tensor::Use::kWholly);
+  return blocks_.emplace_back(Block{memory.view(), std::move(memory)}).view;
 }
 
 TensorView Parameters::ones(DType dtype, std::int64_t count) {
   const std::vector<float> values(count, 1);
   const TensorView memory = select(allocate(dtype, 1, count), 0);
+  if (is_loaded_) return memory;
+  blocks_.back().stays = true;
   ops::copy(dense_view(values.data(), DType::kFloat32, {count}), memory, options_.context);
   return memory;
 }
@@ -139,8 +170,8 @@ void Parameters::place(const std::vector<Slice>& parts, const TensorView& to) {
     const auto write = [this, to, row](const TensorView& rows, std::int64_t first) {
       const TensorView into = slice(to, 0, row + first, rows.shape[0]);
       // A copy goes along the axis that is dense in its target.
-      if (into.strides[0] != 1) return ops::copy(rows, into, options_.context);
-      ops::copy(swap_axes(rows), swap_axes(into), options_.context);
+      if (into.strides[0] != 1) return copy_rows(rows, into, options_.context);
+      copy_rows(swap_axes(rows), swap_axes(into), options_.context);
     };
     parameters_.at(part.name).parts.emplace_back(part, write);
     row += part.row_count;
@@ -157,6 +188,7 @@ TensorView Parameters::matrix(const std::vector<Slice>& parts, std::optional<DTy
   std::int64_t rows = 0;
   for (const Slice& part : parts) rows += part.row_count;
   const TensorView whole = allocate(dtype.value_or(dtype_of(lead)), rows, lead.column_range.size());
+  if (!is_loaded_) blocks_.back().stays = parameters_.at(lead.name).declaration.is_buffer;
   place(parts, whole);
   return whole;
 }
@@ -190,22 +222,25 @@ void Parameters::skip(const std::string& prefix) {
 
 std::vector<std::string> Parameters::leftovers() const {
   std::vector<std::string> names;
-  if (!files_) return names;
+  if (!files_ || is_loaded_) return names;
   for (const auto& entry : files_->tensors()) {
     if (!parameters_.contains(entry.first)) names.push_back(entry.first);
   }
   return names;
 }
 
-/// The host's tensors go some rows at a time, which bounds what conversions and transfers take.
-void Parameters::load(const Parameter& parameter, TensorView tensor) {
+/// Fills the `parts` with these numbers, or by default all. The host's tensors go some rows at a
+/// time, which bounds what conversions and transfers take.
+void Parameters::load(const Parameter& parameter, TensorView tensor,
+                      std::span<const int> parts) const {
   constexpr std::int64_t kBlockElements = 1 << 20;
   std::vector<float> numbers;
   if (const std::optional<Transform>& transform = parameter.declaration.transform) {
-    numbers = transform->apply(floats_of(tensor));
+    numbers = transform->apply(floats_of(tensor, options_.context));
     tensor = dense_view(numbers.data(), DType::kFloat32, transform->shape);
   }
-  for (const auto& [part, write] : parameter.parts) {
+  for (std::size_t i = 0; i < (parts.empty() ? parameter.parts.size() : parts.size()); ++i) {
+    const auto& [part, write] = parameter.parts[parts.empty() ? i : parts[i]];
     const TensorView rows = part.in(tensor);
     const std::int64_t count = rows.shape[0];
     const std::int64_t step =
@@ -218,12 +253,14 @@ void Parameters::load(const Parameter& parameter, TensorView tensor) {
 
 void Parameters::load_all(const Progress& progress) {
   RandomTensors random(options_.dtype, options_.device, options_.context);
-  std::erase_if(parameters_, [](const auto& entry) { return entry.second.parts.empty(); });
   std::int64_t total = 0;
   std::int64_t done = 0;
-  for (const auto& entry : parameters_) total += files_ ? std::ssize(stored(entry.first).bytes) : 0;
+  for (const auto& [name, parameter] : parameters_) {
+    if (files_ && !parameter.parts.empty()) total += std::ssize(stored(name).bytes);
+  }
   for (const auto& entry : parameters_) {
     const Parameter& parameter = entry.second;
+    if (parameter.parts.empty()) continue;
     if (!files_) {
       load(parameter, random.get(entry.first, parameter.shape, parameter.declaration.random));
       continue;
@@ -234,9 +271,43 @@ void Parameters::load_all(const Progress& progress) {
     done += std::ssize(tensor.bytes);
     if (progress) progress(done, total);
   }
-  for (const auto& work : derivations_) work();
+  for (const auto& derivation : derivations_) derivation.second();
   staging_ = {};
-  files_.reset();
+  if (files_) files_->close();
+  is_loaded_ = true;
+}
+
+void Parameters::release(bool keeps_copy) {
+  for (Block& block : blocks_) {
+    const TensorView& view = block.view;
+    if (block.stays) continue;
+    if (!keeps_copy) {
+      block.copy = {};
+    } else if (block.memory.view().data != nullptr) {
+      block.copy = {
+          view.dtype, {view.shape[0], view.shape[1]}, Device::cpu(), runtime::Tensor::Use::kWholly};
+      ops::copy(view, block.copy.view(), options_.context);
+    }
+    block.memory = {};
+  }
+}
+
+void Parameters::restore() {
+  for (Block& block : blocks_) {
+    TensorView& view = block.view;
+    if (block.memory.view().data != nullptr) continue;
+    block.memory = {
+        view.dtype, {view.shape[0], view.shape[1]}, view.device, runtime::Tensor::Use::kWholly};
+    view = block.memory.view();
+    if (block.copy.view().data != nullptr) ops::copy(block.copy.view(), view, options_.context);
+    block.copy = {};
+  }
+}
+
+void Parameters::declare_again() {
+  parameters_.clear();
+  derivations_.clear();
+  blocks_given_ = 0;
 }
 
 }  // namespace fulmen::checkpoint

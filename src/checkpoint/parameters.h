@@ -4,12 +4,17 @@
 // Layers first declare the tensors that they need, cut slices out of them, and say where each slice
 // goes. That reads no weight. Loading then takes one named tensor at a time, in any order, and
 // fills those places. To load a tensor again updates the model at the same addresses.
+//
+// A model may be built again after its files are closed: see `declare_again`. So a layer that is
+// being built reads a tensor's bytes only through `constants` and `are_equal`, and writes to its
+// memory only through `place`, `convert` and `derive`.
 #pragma once
 
 #include <cstdint>
 #include <functional>
 #include <map>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -37,7 +42,16 @@ struct Declaration {
   bool stacked = false;
   std::optional<Transform> transform = std::nullopt;
   Normal random = {};
+  /// Not among a trainer's parameters, so it is never discarded.
+  bool is_buffer = false;
 };
+
+/// Calls `use` with the tensor, in aligned memory, and then lets its part of the file leave memory.
+void read(const StoredTensor& tensor, DType dtype, const Shape& shape,
+          const std::function<void(const TensorView&)>& use);
+
+/// The elements of a tensor whose rows are dense, on the host. A byte s stands for 2^(s - 127).
+std::vector<float> floats_of(const TensorView& tensor, const Context& context);
 
 class Parameters {
  public:
@@ -63,9 +77,14 @@ class Parameters {
   /// All of a tensor. Throws unless the files have it so.
   Slice declare(const std::string& name, const Shape& shape, Declaration declaration = {});
   /// A stored tensor's elements, read now. It is for numbers that launches take by value.
+  /// Empty if it is not stored, until an update brings it.
   std::vector<float> constants(const std::string& name);
+  /// Whether two stored tensors have the same dtype, shape and bytes.
+  bool are_equal(const std::string& one, const std::string& other);
+  /// `name` is another name of the declared tensor `target`.
+  void alias(const std::string& name, const std::string& target);
 
-  /// Memory that lives as long as this.
+  /// Memory that lives until `release`.
   TensorView allocate(DType dtype, std::int64_t rows, std::int64_t columns);
   /// A vector of them, which `place` may then overwrite in part.
   TensorView ones(DType dtype, std::int64_t count);
@@ -78,8 +97,11 @@ class Parameters {
   TensorView vector(const std::vector<Slice>& parts, std::optional<DType> dtype = std::nullopt);
   /// For a part that isn't simply copied. `write` gets rows on the model's device.
   void convert(const Slice& part, Write write);
-  /// `work` computes something from other parameters, after every load.
-  void derive(std::function<void()> work) { derivations_.push_back(std::move(work)); }
+  /// `work` computes something from the tensors whose names start with `prefix`, after every load
+  /// of any of them.
+  void derive(std::function<void()> work, std::string prefix = "") {
+    derivations_.emplace_back(std::move(prefix), std::move(work));
+  }
 
   /// For stored tensors that the model is known not to need.
   void skip(const std::string& prefix);
@@ -89,24 +111,47 @@ class Parameters {
   /// Loads every declared tensor, and closes the files: the model owns all its memory.
   void load_all(const Progress& progress);
 
+  /// Frees the memory, which no queued work may use. What it held is lost, or else kept on the
+  /// host.
+  void release(bool keeps_copy);
+  /// Takes the memory again, at other addresses. It may be called again if it throws.
+  void restore();
+  /// Forgets what the layers have declared, so that the same model can be built again. That one
+  /// gets the same memory in the same order, with all that it holds, and the present constants.
+  void declare_again();
+
   [[nodiscard]] const Options& options() const { return options_; }
   [[nodiscard]] std::int64_t bytes() const { return bytes_; }
 
  private:
+  friend class Updater;
+
   struct Parameter {
     Shape shape;
     Declaration declaration;
     std::vector<std::pair<Slice, Write>> parts;
   };
 
+  struct Block {
+    TensorView view;
+    runtime::Tensor memory;
+    runtime::Tensor copy = {};  ///< On the host, while it is released.
+    bool stays = false;         ///< It is small, and no update would fill it all.
+  };
+
   [[nodiscard]] const StoredTensor& stored(const std::string& name) const;
-  static void load(const Parameter& parameter, TensorView tensor);
+  void load(const Parameter& parameter, TensorView tensor, std::span<const int> parts = {}) const;
 
   std::optional<Safetensors> files_;
   Options options_;
   std::map<std::string, Parameter> parameters_;
-  std::vector<std::function<void()>> derivations_;
-  std::vector<runtime::Tensor> memory_;
+  std::map<std::string, std::vector<float>> constants_;
+  std::map<std::pair<std::string, std::string>, bool> equalities_;
+  std::map<std::string, std::string> aliases_;
+  std::vector<std::pair<std::string, std::function<void()>>> derivations_;
+  std::vector<Block> blocks_;
+  std::size_t blocks_given_ = 0;
+  bool is_loaded_ = false;
   runtime::Tensor staging_;  ///< For `convert` on a GPU.
   std::string last_name_;
   std::int64_t room_;

@@ -136,6 +136,11 @@ Safetensors::Safetensors(const fs::path& folder) {
   }
 }
 
+void Safetensors::close() {
+  for (auto& entry : tensors_) entry.second.bytes = {};
+  files_.clear();
+}
+
 StoredTensors Safetensors::open(const fs::path& path) {
   files_.push_back(std::make_unique<MappedFile>(path));
   return parse_safetensors(files_.back()->bytes(), path.string());

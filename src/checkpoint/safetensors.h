@@ -37,6 +37,8 @@ class Safetensors {
 
   /// Valid while this object lives.
   [[nodiscard]] const StoredTensors& tensors() const { return tensors_; }
+  /// The tensors keep their names, dtypes and shapes, and lose their bytes.
+  void close();
 
  private:
   StoredTensors open(const std::filesystem::path& path);

@@ -32,6 +32,10 @@ class HostCollectives : public Collectives {
     ranks_.gather(std::as_bytes(floats_of(own)), std::as_writable_bytes(floats_of(all)));
   }
 
+  void broadcast(std::span<std::byte> bytes, const Context& /*context*/) override {
+    ranks_.broadcast(bytes);
+  }
+
  private:
   Ranks& ranks_;
   std::vector<float> parts_;

@@ -20,6 +20,8 @@ class Collectives {
   virtual void sum(const TensorView& values, const Context& context) = 0;
   /// `all` has the ranks as its first axis.
   virtual void gather(const TensorView& own, const TensorView& all, const Context& context) = 0;
+  /// Gives every rank the first one's bytes, which lie on the model's device.
+  virtual void broadcast(std::span<std::byte> bytes, const Context& context) = 0;
 };
 
 /// All ranks call this together. `ranks` must outlive the result.

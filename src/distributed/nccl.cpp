@@ -17,6 +17,7 @@ namespace cuda = kernels::cuda;
 
 using UniqueId = std::array<std::byte, 128>;
 constexpr int kSum = 0;
+constexpr int kBytes = 1;
 
 int type_of(DType dtype) {
   if (dtype == DType::kFloat32) return 7;
@@ -31,6 +32,8 @@ struct Library {
   int (*all_reduce)(const void*, void*, std::size_t, int type, int operation, void* communicator,
                     void* stream);
   int (*all_gather)(const void*, void*, std::size_t, int type, void* communicator, void* stream);
+  int (*broadcast)(const void*, void*, std::size_t, int type, int root, void* communicator,
+                   void* stream);
   const char* (*error_string)(int);
 };
 
@@ -52,6 +55,7 @@ Library load_library() {
   find("ncclCommGetAsyncError", library.async_error);
   find("ncclAllReduce", library.all_reduce);
   find("ncclAllGather", library.all_gather);
+  find("ncclBroadcast", library.broadcast);
   find("ncclGetErrorString", library.error_string);
   return library;
 }
@@ -89,6 +93,13 @@ class Nccl : public Collectives {
     check(nccl_.all_gather(own.data, all.data, elements_in(own), type_of(own.dtype), communicator_,
                            context.stream),
           "a gather");
+  }
+
+  void broadcast(std::span<std::byte> bytes, const Context& context) override {
+    const cuda::CurrentDevice current(device_);
+    check(nccl_.broadcast(bytes.data(), bytes.data(), bytes.size(), kBytes, 0, communicator_,
+                          context.stream),
+          "a broadcast");
   }
 
  private:

@@ -17,6 +17,7 @@
 #include "engine/runner.h"
 #include "engine/scheduler.h"
 #include "engine/setup.h"
+#include "engine/upkeep.h"
 #include "runtime/trace.h"
 
 namespace fulmen {
@@ -30,6 +31,7 @@ class Engine::State {
       : setup_(engine::set_up(folder, options)),
         logprobs_mode_(options.logprobs_mode),
         runner_(setup_, !options.enforce_eager),
+        upkeep_(setup_, runner_),
         cache_({setup_.cache, setup_.info.pages, options.block_size, options.enable_prefix_caching,
                 setup_.memory.state_slots}),
         scheduler_(cache_, {options.max_num_seqs, options.max_num_batched_tokens}) {
@@ -44,6 +46,7 @@ class Engine::State {
     request->sampling.scores_processed = logprobs_mode_ == LogprobsMode::kProcessed ? 1 : 0;
     const std::lock_guard lock(mutex_);
     if (failure_) std::rethrow_exception(failure_);
+    if (!obstacle_.empty()) throw Error(Error::Kind::kDevice, obstacle_);
     const std::uint64_t seed = params.seed ? *params.seed : next_seed();
     request->sampling.seed_low = static_cast<std::uint32_t>(seed);
     request->sampling.seed_high = static_cast<std::uint32_t>(seed >> 32);
@@ -85,6 +88,37 @@ class Engine::State {
     cache_.forget_prefixes();
   }
 
+  /// Calls `work` with the Upkeep, while no request is open and none can be added.
+  template <typename Work>
+  void change(const char* operation, const Work& work) {
+    if (follows()) refuse(operation, " came to rank ", setup_.ranks->rank(), "; expected rank 0");
+    std::unique_lock lock(mutex_);
+    if (failure_) std::rethrow_exception(failure_);
+    if (is_changing_) throw Error(Error::Kind::kDevice, concat(operation, ": ", obstacle_));
+    if (const std::size_t open = completions_.size() - ended_.size(); open > 0) {
+      throw Error(Error::Kind::kDevice,
+                  concat(operation, " came while ", open,
+                         " completions are open; finish or cancel them first"));
+    }
+    is_changing_ = true;
+    obstacle_ = concat("the engine is busy with ", operation);
+    lock.unlock();
+    const std::lock_guard one_at_a_time(step_mutex_);
+    std::exception_ptr fault;
+    try {
+      work(upkeep_);
+    } catch (...) {
+      fault = std::current_exception();
+    }
+    lock.lock();
+    is_changing_ = false;
+    obstacle_ = upkeep_.obstacle();
+    cache_.forget_prefixes();
+    if (fault) std::rethrow_exception(fault);
+  }
+
+  [[nodiscard]] bool is_sleeping() const { return upkeep_.is_sleeping(); }
+
   std::vector<Update> step() {
     const std::lock_guard one_at_a_time(step_mutex_);
     std::unique_lock lock(mutex_);
@@ -108,7 +142,7 @@ class Engine::State {
   void follow() {
     if (!follows()) refuse("follow was called on rank 0; expected it on the others");
     const std::lock_guard one_at_a_time(step_mutex_);
-    runner_.follow();
+    while (runner_.follow()) upkeep_.follow();
   }
 
   EngineStats stats() {
@@ -268,11 +302,12 @@ class Engine::State {
     ended_.clear();
   }
 
-  const engine::Setup setup_;
+  engine::Setup setup_;
   const LogprobsMode logprobs_mode_;
 
   std::mutex step_mutex_;
   engine::Runner runner_;
+  engine::Upkeep upkeep_;
   std::deque<Step> launched_;  ///< And not yet collected.
 
   std::mutex mutex_;  ///< Guards all below.
@@ -283,6 +318,8 @@ class Engine::State {
   std::int64_t launches_ = 0;
   bool is_launching_ = false;
   std::exception_ptr failure_;
+  bool is_changing_ = false;
+  std::string obstacle_;  ///< Why no request can be added for now, if that is so.
   RequestId last_id_ = 0;
   std::uint64_t arrivals_ = 0;
   std::optional<std::mt19937_64> seeds_;
@@ -308,6 +345,30 @@ void Engine::allow(RequestId request, int index, std::span<const std::uint32_t> 
 void Engine::pause(RequestId request, int index) { state_->pause(request, index); }
 
 void Engine::reset_prefix_cache() { state_->reset_prefix_cache(); }
+
+void Engine::update_weights(std::span<const NamedTensor> weights) {
+  state_->change("update_weights", [&](engine::Upkeep& upkeep) { upkeep.update(weights); });
+}
+
+void Engine::update_weights(const std::filesystem::path& folder) {
+  state_->change("update_weights", [&](engine::Upkeep& upkeep) { upkeep.update(folder); });
+}
+
+void Engine::update_weights(const WeightSource& source) {
+  state_->change("update_weights", [&](engine::Upkeep& upkeep) { upkeep.update(source); });
+}
+
+void Engine::sleep(int level) {
+  if (level != 1 && level != 2) refuse("level is ", level, "; expected 1 or 2");
+  state_->change("sleep", [&](engine::Upkeep& upkeep) { upkeep.sleep(level == 1); });
+}
+
+void Engine::wake_up(MemoryParts parts) {
+  if (!is_sleeping()) return;
+  state_->change("wake_up", [&](engine::Upkeep& upkeep) { upkeep.wake_up(parts); });
+}
+
+bool Engine::is_sleeping() const { return state_->is_sleeping(); }
 
 std::vector<Update> Engine::step() { return state_->step(); }
 

@@ -80,11 +80,25 @@ std::int64_t MemoryPlan::bytes_beside_cache() const {
 }
 
 ModelMemory::ModelMemory(const MemoryPlan& plan, const CacheLayout& layout, int pages,
-                         Device device, const Context& context)
-    : arena_(DType::kUInt8, {plan.arena_bytes}, device) {
+                         Device device, const Context& context) {
   for (const layers::Rope& rope : plan.ropes) {
     ropes_.emplace_back(rope, plan.positions, device, context);
   }
+  allocate(plan, layout, pages, device);
+}
+
+void ModelMemory::release() {
+  tables_.clear();
+  caches_.clear();
+  states_.clear();
+  state_memory_.clear();
+  for (runtime::Tensor* tensor : {&keys_, &values_, &arena_}) *tensor = {};
+}
+
+void ModelMemory::allocate(const MemoryPlan& plan, const CacheLayout& layout, int pages,
+                           Device device) {
+  release();
+  arena_ = {DType::kUInt8, {plan.arena_bytes}, device};
   const auto pool = [&](DType dtype, std::initializer_list<std::int64_t> shape) {
     return state_memory_.emplace_back(dtype, shape, device).view();
   };

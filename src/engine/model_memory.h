@@ -39,6 +39,11 @@ class ModelMemory {
   ModelMemory(const MemoryPlan& plan, const CacheLayout& layout, int pages, Device device,
               const Context& context);
 
+  /// Frees all but the RoPE tables, which are small and slow to make.
+  void release();
+  /// Takes that memory again, at other addresses.
+  void allocate(const MemoryPlan& plan, const CacheLayout& layout, int pages, Device device);
+
   /// Each layer's cache, for a step with these page tables, [tables, B, pages], and lengths.
   [[nodiscard]] std::vector<PagedCache> caches(const TensorView& page_tables,
                                                const TensorView& lengths) const;

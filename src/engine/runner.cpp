@@ -116,10 +116,16 @@ Runner::~Runner() {
   }
 }
 
-void Runner::follow() {
+void Runner::interrupt_followers() {
+  is_in_round_ = true;
+  Announcement interruption{{}, 0, 1};
+  ranks_->broadcast(std::as_writable_bytes(std::span(&interruption, 1)));
+}
+
+bool Runner::follow() {
   for (Announcement next;;) {
     ranks_->broadcast(std::as_writable_bytes(std::span(&next, 1)));
-    if (next.shape.tokens == 0) return;
+    if (next.shape.tokens == 0) return next.is_interruption != 0;
     const auto mark = static_cast<int>(launched_++ % runtime::Queue::kMarks);
     queue_.wait_for(mark);
     slots_[mark].shape = next.shape;

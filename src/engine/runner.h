@@ -39,8 +39,19 @@ class Runner {
   /// if there was none to choose.
   std::vector<TokenLogprobs> collect();
 
-  /// On another rank than the first, runs that one's steps until its Runner ends.
-  void follow();
+  /// On another rank than the first, runs that one's steps until its Runner ends, which gives
+  /// false, or calls `interrupt_followers`.
+  bool follow();
+  /// Between these two, the ranks exchange something else. A fault there leaves them out of step.
+  void interrupt_followers();
+  void resume_followers() { is_in_round_ = false; }
+  [[nodiscard]] bool is_out_of_step() const { return is_in_round_; }
+
+  /// Frees the caches and the activations, and takes them again. No work may be queued.
+  void release_memory() { memory_.release(); }
+  void restore_memory() {
+    memory_.allocate(setup_.memory, setup_.cache, setup_.info.pages, device_);
+  }
 
  private:
   /// The host's side of a step.
@@ -51,10 +62,11 @@ class Runner {
     std::vector<TokenLogprobs> results;
   };
 
-  /// What the other ranks are told before a round's inputs. No tokens means the end.
+  /// What the other ranks are told before a round's inputs. No tokens ends their `follow`.
   struct Announcement {
     StepShape shape;
     int is_first = 0;
+    int is_interruption = 0;
   };
 
   [[nodiscard]] StepShape shape_of(std::span<const Chunk> chunks,

@@ -243,6 +243,11 @@ void declare_model(const std::filesystem::path& folder, const EngineOptions& opt
 
   layers::Builder builder{*setup.parameters, shard, options.max_model_len};
   setup.model = model.build(builder);
+  setup.rebuild = [model, shard, context = options.max_model_len](Setup& built) {
+    built.parameters->declare_again();
+    layers::Builder again{*built.parameters, shard, context};
+    built.model = model.build(again);
+  };
   setup.memory.caches = std::move(builder.caches);
   setup.memory.states = std::move(builder.states);
   setup.memory.state_dtype = info.dtype;

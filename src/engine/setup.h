@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <memory>
 
 #include "engine/generation_config.h"
@@ -20,6 +21,8 @@ struct Setup {
   std::unique_ptr<checkpoint::Parameters> parameters;
   std::unique_ptr<runtime::Queue> queue;  ///< After those, so that it ends before them.
   models::ModelPtr model;
+  /// Builds the model again, for parameters that have moved or have new constants.
+  std::function<void(Setup&)> rebuild;
   GenerationConfig defaults;
   layers::PassOptions pass;
   int max_logit_rows = 0;  ///< In one call of the head.

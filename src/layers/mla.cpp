@@ -7,9 +7,11 @@ namespace fulmen::layers {
 namespace {
 
 /// [inputs, outputs] in the model's dtype. Applying the layer to the identity undoes any format.
-TensorView plain_transpose(checkpoint::Parameters& parameters, const Linear& layer, int inputs) {
-  const TensorView plain = parameters.allocate(parameters.options().dtype, inputs, layer.outputs());
-  parameters.derive([plain, weight = layer.weight, context = parameters.options().context] {
+TensorView plain_transpose(checkpoint::Parameters& parameters, const Linear& layer,
+                           const StoredLinear& stored) {
+  const TensorView plain =
+      parameters.allocate(parameters.options().dtype, stored.inputs(), layer.outputs());
+  const auto apply = [plain, weight = layer.weight, context = parameters.options().context] {
     const std::int64_t size = plain.shape[0];
     std::vector<float> numbers(size * size);
     for (std::int64_t i = 0; i < size; ++i) numbers[i * size + i] = 1;
@@ -17,7 +19,8 @@ TensorView plain_transpose(checkpoint::Parameters& parameters, const Linear& lay
     ops::copy(checkpoint::dense_view(numbers.data(), DType::kFloat32, {size, size}),
               identity.view(), context);
     linear(identity.view(), weight, plain, {}, context);
-  });
+  };
+  parameters.derive(apply, stored.name);
   return plain;
 }
 
@@ -50,7 +53,7 @@ Mla::Mla(Builder& builder, const StoredMla& stored, AttentionOptions options)
   const int both = plain_dim_ + value_dim_;
   const Linear kv_up = Linear::exact(builder, {stored.kv_up.rows(own * both)});
   const TensorView by_head =
-      swap_axes(split_last(plain_transpose(builder.parameters, kv_up, latent_dim_), both));
+      swap_axes(split_last(plain_transpose(builder.parameters, kv_up, stored.kv_up), both));
   values_up_ = slice(by_head, 2, plain_dim_, value_dim_);
   keys_up_ = slice(by_head, 2, 0, plain_dim_);
   std::swap(keys_up_.shape[1], keys_up_.shape[2]);

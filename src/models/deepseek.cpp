@@ -18,9 +18,10 @@ layers::Moe sigmoid_moe(const LlamaParts& parts, int layer, int width, const cha
   if (const auto scores = parts.config.find("scoring_func")) scores->one_of({"sigmoid"});
   checkpoint::Parameters& parameters = parts.builder.parameters;
   layers::Moe moe = parts.moe(layer, width);
-  routing.bias = parameters.vector({parameters.declare(parts.moe_prefix(layer) + bias,
-                                                       {parts.expert_count()}, checkpoint::kBias)},
-                                   DType::kFloat32);
+  const checkpoint::Declaration buffer{.random = checkpoint::kBias.random, .is_buffer = true};
+  routing.bias = parameters.vector(
+      {parameters.declare(parts.moe_prefix(layer) + bias, {parts.expert_count()}, buffer)},
+      DType::kFloat32);
   moe.options.sigmoid = routing;
   return moe;
 }

@@ -199,9 +199,9 @@ class Gemma4 : public Model {
 
   static float layer_scale(const LlamaParts& parts, const std::string& name) {
     checkpoint::Parameters& parameters = parts.builder.parameters;
-    if (parameters.find(name) == nullptr) return 1;
-    parameters.declare(name, {1});
-    return parameters.constants(name)[0];
+    if (parameters.find(name) != nullptr) parameters.declare(name, {1});
+    const std::vector<float> scale = parameters.constants(name);
+    return scale.empty() ? 1 : scale[0];
   }
 
   std::optional<LayerEmbeddings> embeddings_;

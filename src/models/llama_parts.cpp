@@ -28,9 +28,9 @@ float cache_scale(checkpoint::Parameters& parameters, const std::string& layer, 
   for (const std::string& name :
        {concat(layer, part, "_scale"), concat(layer, part, "_proj.", part, "_scale"),
         concat(layer, "kv_scale")}) {
-    if (parameters.find(name) == nullptr) continue;
-    // Of scales for each head, the largest lets none saturate.
     const std::vector<float> scales = parameters.constants(name);
+    if (scales.empty() && parameters.find(name) == nullptr) continue;
+    // Of scales for each head, the largest lets none saturate.
     const float largest = scales.empty() ? 0 : std::ranges::max(scales);
     if (!std::isnormal(largest) || largest < 0) {
       refuse("tensor ", name, " is ", largest, "; expected a positive scale");

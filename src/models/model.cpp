@@ -21,12 +21,16 @@ Frame declare_frame(Builder& builder, const ModelShape& shape, const std::string
   const TensorView table = parameters.matrix(
       {parameters.declare(name + ".weight", {shape.vocabulary, shape.hidden}, {.random = random})
            .rows(own)});
+  // As in transformers, two that are stored with different values are not tied.
+  const std::string other = (name == head ? shape.root + table_name : head) + ".weight";
+  const bool shares =
+      tied && (!has_head || !has_table || parameters.are_equal(other, name + ".weight"));
+  if (shares) parameters.alias(other, name + ".weight");
   const layers::Linear linear =
-      tied && !(has_head && has_table)
-          ? layers::Linear{.weight = {table}, .is_exact = true}
-          : layers::Linear::exact(
-                builder,
-                {declare_linear(parameters, head, shape.vocabulary, shape.hidden).rows(own)});
+      shares ? layers::Linear{.weight = {table}, .is_exact = true}
+             : layers::Linear::exact(
+                   builder,
+                   {declare_linear(parameters, head, shape.vocabulary, shape.hidden).rows(own)});
   return {shape, {table, shape.vocabulary, builder.shard}, {linear, shape.vocabulary}};
 }
 

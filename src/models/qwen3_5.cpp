@@ -61,8 +61,9 @@ layers::GatedDelta gated_delta(const LlamaParts& parts, int index) {
   const std::string name = parts.layer(index) + "linear_attn.";
   const int values = layer.value_heads * layer.value_dim;
   const int channels = 2 * layer.key_heads * layer.key_dim + values;
-  (parameters.has_prefix(name + "in_proj_qkvz.") ? declare_by_key_head : declare_apart)(parts, name,
-                                                                                        layer);
+  const bool is_joined = parameters.has_prefix(name + "in_proj_qkvz.") ||
+                         config.at("model_type").text() == "qwen3_next";
+  (is_joined ? declare_by_key_head : declare_apart)(parts, name, layer);
   layer.convolution = parameters.declare(name + "conv1d.weight",
                                          {channels, 1, size("linear_conv_kernel_dim", 2, 4)},
                                          {.random = {.deviation = 0.5F}});

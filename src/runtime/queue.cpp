@@ -46,6 +46,13 @@ class GpuQueue : public Queue {
     known->second.graph.launch(held_->stream);
   }
 
+  void reset() override {
+    const cuda::CurrentDevice current(device_.index);
+    held_->graphs.clear();
+    last_key_.clear();
+    workspaces_.clear();
+  }
+
   void set_mark(int mark) override {
     const cuda::CurrentDevice current(device_.index);
     held_->marks[mark].record(held_->stream);

@@ -29,6 +29,9 @@ class Queue {
   /// same memory.
   virtual void repeat(const WorkKey& /*key*/, const Work& work) { work(); }
 
+  /// Drops what `repeat` has recorded, and frees the scratch memory. No work may be queued.
+  virtual void reset() {}
+
   /// Sets a mark behind all that is queued, and waits until the work before it is done.
   virtual void set_mark(int /*mark*/) {}
   virtual void wait_for(int /*mark*/) {}

@@ -25,11 +25,13 @@ from fulmen.llm.params import SamplingParams, unsigned_seed
 from fulmen.llm.prompt_limits import has_more_tokens, truncated
 from fulmen.llm.results import Completion, Delta
 from fulmen.llm.tokenizer import Tokenizer
+from fulmen.llm.weights import memory_parts, update_weights
 
 if TYPE_CHECKING:
     from fulmen.chat.chat_format import ChatFormat
     from fulmen.chat.template import ChatTemplate
     from fulmen.llm.parallel import Leader
+    from fulmen.llm.weights import Weights
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
@@ -333,6 +335,39 @@ class LLM:
     def reset_prefix_cache(self) -> None:
         """Later requests find nothing that was computed before."""
         self.dispatcher.engine.reset_prefix_cache()
+
+    def update_weights(self, weights: "Weights") -> None:
+        """Replaces some or all weights, and resets the prefix cache. No request may be open.
+
+        Args:
+            weights: (checkpoint name, tensor) pairs in any order, a dict of them, or a checkpoint's
+                folder. A fault in a list, a dict or a folder leaves the old weights. An iterator is
+                written as it yields: after a fault, requests are refused until it is sent again.
+        """
+        update_weights(self.dispatcher.engine, self.info.device, weights)
+
+    def sleep(self, level: int = 1) -> None:
+        """Frees the memory of the weights and the cache until `wake_up`. No request may be open.
+
+        Args:
+            level: 1 keeps the weights on the host. 2 discards them, and `update_weights` must then
+                bring them all.
+        """
+        if type(level) is not int or level not in (1, 2):
+            raise ValueError(f"level is {level!r}; expected 1 or 2")
+        self.dispatcher.engine.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Takes back the memory that `sleep` freed.
+
+        Args:
+            tags: "weights", "kv_cache", or by default both.
+        """
+        self.dispatcher.engine.wake_up(*memory_parts(tags))
+
+    def is_sleeping(self) -> bool:
+        """Whether the weights or the cache are still to be woken."""
+        return self.dispatcher.engine.is_sleeping()
 
     def close(self) -> None:
         """Frees the weights and the cache. Requests that are still open fail."""
