@@ -71,7 +71,11 @@ Updater::Updater(Parameters& parameters) : parameters_(parameters) {
     inside.insert(first_word(canonical(entry.first)));
   }
   for (const auto& [name, target] : parameters.aliases_) declared_[canonical(name)] = target;
-  if (!parameters.files_) return;
+  if (!parameters.files_) {
+    needless_ = {"visual.", "vision_tower.", "multi_modal_projector.", "embed_vision.",
+                 "audio_tower.", "embed_audio.", "mtp."};
+    return;
+  }
   for (const auto& entry : parameters.files_->tensors()) {
     const std::string name = canonical(entry.first);
     if (declared_.contains(name)) continue;
@@ -91,6 +95,36 @@ bool Updater::passes_over(const std::string& name) const {
 
 void Updater::check(const std::string& name, const TensorView& tensor) const {
   static_cast<void>(pieces_of(name, tensor));
+}
+
+StoredTensors Updater::check(const Safetensors& files) const {
+  StoredTensors needed;
+  PartSets absent = all_parts(true);
+  for (const auto& [name, stored] : files.tensors()) {
+    if (passes_over(name)) continue;
+    if (!stored.dtype || std::ssize(stored.shape) > TensorView::kMaxRank) {
+      refuse(stored.file, ": tensor ", name, " is ", Extents(stored.shape), " of ",
+             stored.dtype_name, "; expected a weight of the model");
+    }
+    const TensorView view = dense_view(stored.bytes.data(), *stored.dtype, stored.shape);
+    for (const Piece& piece : pieces_of(name, view)) {
+      for (const int part : piece.parts) absent[piece.name].erase(part);
+    }
+    needed.emplace(name, stored);
+  }
+  for (const auto& [name, parts] : absent) {
+    if (!parts.empty()) refuse("tensor ", name, " is missing from the folder's weights");
+  }
+  return needed;
+}
+
+Updater::PartSets Updater::all_parts(bool with_buffers) const {
+  PartSets all;
+  for (const auto& [name, parameter] : parameters_.parameters_) {
+    if (parameter.declaration.is_buffer && !with_buffers) continue;
+    for (int part = 0; part < std::ssize(parameter.parts); ++part) all[name].insert(part);
+  }
+  return all;
 }
 
 std::vector<Updater::Piece> Updater::pieces_of(const std::string& name,
@@ -258,10 +292,7 @@ void Updater::end(bool has_succeeded) {
 }
 
 void Updater::discard() {
-  for (const auto& [name, parameter] : parameters_.parameters_) {
-    if (parameter.declaration.is_buffer) continue;
-    for (int part = 0; part < std::ssize(parameter.parts); ++part) missing_[name].insert(part);
-  }
+  for (auto& [name, parts] : all_parts(false)) missing_[name].merge(parts);
 }
 
 std::string Updater::missing() const {

@@ -24,8 +24,9 @@ class Updater {
   /// Throws unless the model has a place for such a tensor, or is known not to need it. It reads
   /// no element.
   void check(const std::string& name, const TensorView& tensor) const;
-  /// Whether the model's files had such a tensor, and the model doesn't need it.
-  [[nodiscard]] bool passes_over(const std::string& name) const;
+  /// The same for a checkpoint's tensors, which must also be all that the model needs. Gives those
+  /// to write.
+  [[nodiscard]] StoredTensors check(const Safetensors& files) const;
 
   /// Queues the work. Tensors are contiguous.
   void write(const std::string& name, const TensorView& tensor);
@@ -52,6 +53,8 @@ class Updater {
     std::vector<int> parts;
   };
 
+  [[nodiscard]] PartSets all_parts(bool with_buffers) const;
+  [[nodiscard]] bool passes_over(const std::string& name) const;
   [[nodiscard]] const std::string* find(const std::string& canonical) const;
   [[nodiscard]] std::vector<Piece> pieces_of(const std::string& name,
                                              const TensorView& tensor) const;

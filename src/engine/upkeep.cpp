@@ -25,15 +25,6 @@ std::int64_t bytes_of(const TensorView& tensor) {
   return bytes;
 }
 
-/// With no data, for the checks.
-TensorView outline_of(const std::string& name, const checkpoint::StoredTensor& stored) {
-  if (!stored.dtype || std::ssize(stored.shape) > TensorView::kMaxRank) {
-    refuse(stored.file, ": tensor ", name, " is ", Extents(stored.shape), " of ", stored.dtype_name,
-           "; expected a weight of the model");
-  }
-  return checkpoint::dense_view(nullptr, *stored.dtype, stored.shape);
-}
-
 }  // namespace
 
 checkpoint::Updater& Upkeep::updater() {
@@ -65,13 +56,11 @@ void Upkeep::update(const std::filesystem::path& folder) {
     refuse(folder.string(), " holds an adapter, which would be left out; expected merged weights");
   }
   const checkpoint::Safetensors files(folder);
-  checkpoint::StoredTensors tensors = files.tensors();
-  std::erase_if(tensors, [&](const auto& entry) { return updater().passes_over(entry.first); });
-  for (const auto& [name, stored] : tensors) updater().check(name, outline_of(name, stored));
+  const checkpoint::StoredTensors tensors = updater().check(files);
   run_update([&] {
     for (const auto& entry : tensors) {
-      const auto& [name, stored] = entry;
-      checkpoint::read(stored, outline_of(name, stored).dtype, stored.shape,
+      const checkpoint::StoredTensor& stored = entry.second;
+      checkpoint::read(stored, stored.dtype.value_or(DType::kFloat32), stored.shape,
                        [&](const TensorView& view) {
                          lead(Action::kWrite, {entry.first, view});
                        });

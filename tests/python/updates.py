@@ -1,15 +1,9 @@
 """Weights that a trainer has changed, and an engine's bits to compare them by."""
 
-import contextlib
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
-
 import torch
 from checkpoints import greedy, random_prompt
-from test_engine_families import ThreadRank
 
-from fulmen import LLM, _core
+from fulmen import LLM
 
 PROMPT = random_prompt(11)
 
@@ -38,21 +32,3 @@ def bits(llm):
 def fresh_bits(folder, **options):
     with open_llm(folder, **options) as llm:
         return bits(llm)
-
-
-@contextlib.contextmanager
-def two_ranks():
-    """The one LLM that is opened and closed inside shares its model with a thread."""
-    shared, open_engine = (threading.Barrier(2, timeout=20), [None, None]), _core.open_engine
-    followed = []
-
-    def open_both(path, options, progress, _):
-        def open_rank(rank):
-            return open_engine(path, options, progress, ThreadRank(rank, *shared))
-
-        followed.append(pool.submit(lambda: open_rank(1).follow()))
-        return open_rank(0)
-
-    with ThreadPoolExecutor(1) as pool, mock.patch.object(_core, "open_engine", open_both):
-        yield
-    followed[0].result()

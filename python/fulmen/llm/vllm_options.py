@@ -10,7 +10,7 @@ SWITCHES_WITHOUT_EFFECT = (
     *("enable_chunked_prefill", "enable_expert_parallel", "enable_prompt_tokens_details"),
     *("disable_log_requests", "disable_log_stats", "disable_uvicorn_access_log"),
     *("disable_custom_all_reduce", "disable_cascade_attn", "disable_chunked_mm_input"),
-    *("enable_flashinfer_autotune", "skip_mm_profiling", "use_tqdm_on_load"),
+    *("enable_flashinfer_autotune", "skip_mm_profiling", "use_tqdm_on_load", "enable_sleep_mode"),
 )
 WITHOUT_EFFECT = (
     *("compilation_config", "max_cudagraph_capture_size", "max_seq_len_to_capture"),
@@ -30,7 +30,6 @@ LACKING: dict[str, tuple[str, tuple[str, ...]]] = {
     "kv_transfer_config": ("transfer of the cache", ()),
     "calculate_kv_scales": ("calibration of the cache's scales", ()),
     "speculative_config": ("speculative decoding", ()),
-    "enable_sleep_mode": ("sleep mode", ()),
     "task": ("task but generation", ("auto", "generate")),
     "runner": ("task but generation", ("auto", "generate")),
     "model_impl": ("models but its own", ("auto", "vllm")),

@@ -21,6 +21,7 @@ from fulmen.server.routes import CONVERTING, GENERATING, LOOKUPS, Reader, error_
 from fulmen.server.sending import json_response, stream_response, whole_response
 from fulmen.server.served import Served, log
 from fulmen.server.settings import Settings
+from fulmen.server.trainer_routes import TrainerRoutes
 
 _CLIENT_GONE = 499  # As nginx logs it.
 _ERROR_HEADERS = {401: ("WWW-Authenticate", "Bearer"), 429: ("Retry-After", "1")}
@@ -42,6 +43,7 @@ class Api:
         self.settings = settings
         self.admission = Admission(settings)
         self.metrics = Metrics(settings.served_model_name[0], lambda: self.admission.open_requests)
+        self._trainer = TrainerRoutes(self)
         self.unavailable: str | None = "the model is still loading"
         """Why requests get a 503. The three members above are set before this is cleared."""
 
@@ -63,6 +65,8 @@ class Api:
                 web.get("/version", self._version),
             ]
         )
+        if self.settings.enable_trainer_routes:
+            app.add_routes(self._trainer.routes())
         return app
 
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -117,7 +121,7 @@ class Api:
             order = accepted.order
             take("tokens", sum(map(len, order.prompts)))
             respond = stream_response if order.delivery.stream else whole_response
-            with self.engine.job_for(accepted, arrival) as job:
+            async with self._trainer.job_for(accepted, arrival) as job:
                 return await respond(request, order, job)
 
     async def _convert(self, read: Reader[object], request: web.Request) -> web.Response:

@@ -48,6 +48,7 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "api_key": ({**_WORDS, "metavar": "KEY"}, "guards all but /health; or set FULMEN_API_KEY"),
     "served_model_name": ({**_WORDS, "metavar": "NAME"}, "what clients call it, if not MODEL"),
     "enable_log_requests": (flags.SWITCH, "log a line for each request"),
+    "enable_trainer_routes": (flags.SWITCH, "add /pause, /sleep, /update_weights; needs a key"),
     "scheduling_policy": ({"choices": ("priority", "fcfs")}, "fcfs refuses a request's priority"),
     "default_chat_template_kwargs": ({"type": flags.json_object}, "under those of each request"),
     "tool_call_parser": (
@@ -124,11 +125,19 @@ def _keys_in_environment() -> list[str]:
     return []
 
 
+def _has_replicas(args: argparse.Namespace) -> bool:
+    return bool(args.ray) or (args.data_parallel_size or 1) > 1
+
+
 def read_launch(args: argparse.Namespace) -> Launch:
     if not (model := args.model_tag or args.model):
         raise ValueError("there is no MODEL; expected a folder, or a name on the hub")
     given = flags.given(args, _FLAGS)
     given["api_key"] = tuple(args.api_key or _keys_in_environment())
+    if args.enable_trainer_routes and not given["api_key"]:
+        raise ValueError("--enable-trainer-routes came with no key; expected --api-key too")
+    if args.enable_trainer_routes and _has_replicas(args):
+        raise ValueError("--enable-trainer-routes came with replicas; expected a single engine")
     given["served_model_name"] = tuple(args.served_model_name or [model])
     options = flags.given(args, _ENGINE_FLAGS | _VLLM_FLAGS)
     if args.chat_template:
@@ -141,7 +150,7 @@ def read_launch(args: argparse.Namespace) -> Launch:
 
 def _serve(args: argparse.Namespace) -> int:
     launch = read_launch(args)
-    if args.ray or (args.data_parallel_size or 1) > 1:
+    if _has_replicas(args):
         if importlib.util.find_spec("ray") is None:
             raise ModuleNotFoundError("replicas run on Ray: pip install 'fulmen[ray]'", name="ray")
         from fulmen.ray.cluster import serve_replicas

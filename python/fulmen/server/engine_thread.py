@@ -82,6 +82,14 @@ class EngineThread:
             if job.unfinished:
                 job.fail(error)
 
+    def abort(self, error: ApiError) -> None:
+        """Fails the open jobs. They leave the engine at once, even if a client isn't reading."""
+        for job in self._jobs:
+            if job.unfinished:
+                job.fail(error)
+            for request in job.requests:
+                self._dispatcher.cancel(request)
+
     @contextlib.contextmanager
     def job_for(self, accepted: Accepted, arrival: float) -> Iterator[Job]:
         """Leaving it cancels whatever has not finished. If one prompt is refused, none runs."""

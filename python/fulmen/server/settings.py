@@ -31,6 +31,7 @@ class Settings:
     uds: str | None = None
     api_key: tuple[str, ...] = ()
     enable_log_requests: bool = False
+    enable_trainer_routes: bool = False
     scheduling_policy: str = "priority"
 
     tool_call_parser: str = "auto"

@@ -1,8 +1,10 @@
 """What every family must combine with, and the forms in which the newer ones are published."""
 
+import contextlib
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from checkpoints import edit_json, edit_weights, greedy, random_model, random_pr
 from families import EXPERTS, MODELS, model_named
 from logits import PROMPT, all_logprobs, check_against_transformers
 from test_engine_quantized import BLOCK_FP8, check_same_model, in_blocks
+from updates import bits, fresh_bits, open_llm
 
 import fulmen
 from fulmen import LLM, _core
@@ -89,8 +92,9 @@ class ThreadRank:
         everyone[:] = b"".join(self._exchange(own))
 
 
-def test_two_ranks_give_what_one_does(folder, monkeypatch):
-    tokens, expected = all_logprobs(folder)
+@contextlib.contextmanager
+def two_ranks():
+    """The one LLM that is opened and closed inside shares its model with a thread."""
     shared, open_engine = (threading.Barrier(2, timeout=20), [None, None]), _core.open_engine
     followed = []
 
@@ -101,10 +105,15 @@ def test_two_ranks_give_what_one_does(folder, monkeypatch):
         followed.append(pool.submit(lambda: open_rank(1).follow()))
         return open_rank(0)
 
-    monkeypatch.setattr(_core, "open_engine", open_both)
-    with ThreadPoolExecutor(1) as pool:
-        sharded_tokens, logprobs = all_logprobs(folder, threads=1)
+    with ThreadPoolExecutor(1) as pool, mock.patch.object(_core, "open_engine", open_both):
+        yield
     followed[0].result()
+
+
+def test_two_ranks_give_what_one_does(folder):
+    tokens, expected = all_logprobs(folder)
+    with two_ranks():
+        sharded_tokens, logprobs = all_logprobs(folder, threads=1)
     assert sharded_tokens == tokens
     torch.testing.assert_close(logprobs, expected, rtol=0, atol=1e-4)
 
@@ -154,6 +163,11 @@ def test_a_multimodal_checkpoint_runs_as_its_text_model(outer, name, original_fo
     whole.lm_head.load_state_dict(text.lm_head.state_dict())
     folder = save(whole, tmp_path / "whole", save_original_format=original_format)
     assert torch.equal(all_logprobs(folder)[1], all_logprobs(save(text, tmp_path / "text"))[1])
+    for load_format in ("auto", "dummy"):  # An update passes over the same tensors.
+        with open_llm(folder, load_format=load_format) as llm:
+            llm.update_weights(folder)
+            llm.update_weights(whole.state_dict())
+            assert bits(llm) == fresh_bits(folder)
 
 
 def test_gemma_3_s_older_spelling_of_its_layers(tmp_path):

@@ -9,8 +9,9 @@ import torch
 from checkpoints import edit_json, edit_weights, greedy, random_model, save
 from families import EXPERTS, MODELS, model_named
 from safetensors.torch import load_file
+from test_engine_families import two_ranks
 from test_engine_quantized import BLOCK_FP8, FORMATS, MOE, in_blocks, save_gpt_oss_in_mxfp4
-from updates import PROMPT, bits, fresh_bits, open_llm, trained, two_ranks
+from updates import PROMPT, bits, fresh_bits, open_llm, trained
 
 NORM = "model.norm.weight"
 
@@ -209,6 +210,8 @@ def test_a_folder_of_another_model_leaves_the_old_weights(llama, tmp_path):
             llm.update_weights(tmp_path)
         with pytest.raises(ValueError, match=r"down_proj\.weight has shape"):
             llm.update_weights(save(random_model("llama", intermediate_size=80), tmp_path))
+        with pytest.raises(ValueError, match=r"layers\.1\.input_layernorm\.weight is missing from"):
+            llm.update_weights(save(trained(random_model("llama", num_hidden_layers=1)), tmp_path))
         assert bits(llm) == before
 
 

@@ -152,7 +152,7 @@ def _workloads(args: argparse.Namespace) -> dict[str, Workload]:
 
 
 @contextlib.contextmanager
-def _resolved(args: argparse.Namespace) -> Iterator[argparse.Namespace]:
+def resolved(args: argparse.Namespace) -> Iterator[argparse.Namespace]:
     """The same flags, with a folder in place of a shape's name."""
     if args.model not in MODEL_SHAPES or Path(args.model).is_dir():
         yield args
@@ -184,7 +184,7 @@ def _run(given: argparse.Namespace) -> int:
     options = {} if given.workload else {"max_num_seqs": workloads["custom"].batch}
     rounds, rng = given.rounds or (1 if given.workload else 5), random.Random(0)
     start = time.perf_counter()
-    with _resolved(given) as args, open_llm(args, **options) as llm:
+    with resolved(given) as args, open_llm(args, **options) as llm:
         loaded, context = time.perf_counter(), llm.info.max_model_len
         for workload in workloads.values():
             if workload.input_len + workload.output_len > context:

@@ -9,6 +9,7 @@ from typing import Any
 
 import fulmen
 from fulmen.compat.vllm.inputs import PromptType
+from fulmen.compat.vllm.llm_engine import LLMEngine
 from fulmen.compat.vllm.outputs import CompletionOutput, Logprob, RequestOutput
 from fulmen.compat.vllm.sampling_params import SamplingParams
 from fulmen.llm import Completion, TokenLogprobs
@@ -45,6 +46,7 @@ class LLM:
     ) -> None:
         self._options = translate(given | {"seed": seed})[0]
         self.engine = fulmen.LLM(model, **self._options)
+        self.llm_engine = LLMEngine(self.engine)
         self._request_ids = itertools.count()
 
     def generate(
@@ -117,6 +119,25 @@ class LLM:
     def reset_prefix_cache(self) -> bool:
         self.engine.reset_prefix_cache()
         return True
+
+    def sleep(self, level: int = 1) -> None:
+        self.engine.sleep(level)
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        self.engine.wake_up(tags)
+
+    def collective_rpc(
+        self,
+        method: str,
+        timeout: float | None = None,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> list[None]:
+        """Of a worker's methods, there is only `reload_weights`."""
+        if method != "reload_weights":
+            raise ValueError(f'method is {method!r}; expected "reload_weights"')
+        self.llm_engine.reload_weights(*args, **kwargs or {})
+        return [None]
 
     @functools.cached_property
     def _tokenizer(self) -> Any:
