@@ -51,7 +51,8 @@ class ChatFormat:
         reasoning_tags = self.reasoning.tags if self.reasoning else set()
         tags = reasoning_tags | (self.calls or hermes.CALLS).tags
         self._escaper = Escaper(tokenizer, " ".join([source, *tags]), reasoning_tags)
-        self._prompter = Prompter(template, self._escaper.mark, self.calls or hermes.CALLS)
+        closing = self.reasoning.closing if self.reasoning else ""
+        self._prompter = Prompter(template, self._escaper.mark, self.calls or hermes.CALLS, closing)
         if call_parser == "auto" and not self.calls and not self._prompter.shows_tools:
             self.calls = hermes.CALLS  # The prompter then shows the model how.
 

@@ -118,7 +118,11 @@ def _pair_results(messages: Iterator[Message]) -> list[Message]:
             elif call_id in unanswered:
                 unanswered.remove(call_id)
             elif unanswered and not call_id:
-                message["tool_call_id"] = unanswered.pop(0)
+                named = (each for each in unanswered if earlier[each] == message.get("name"))
+                message["tool_call_id"] = next(named, unanswered[0])
+                unanswered.remove(message["tool_call_id"])
+            elif "name" in message and not ranks:  # No call tells the template its name.
+                message = result_as_user(message)
         place = len(paired)
         if message["role"] == "tool" and message.get("tool_call_id") in ranks:
             rank = ranks[message["tool_call_id"]]

@@ -46,9 +46,13 @@ _PROBES = [_probe(outline) for outline in ("ssuasuueuaaucttctt", "acttcttsuatu",
 
 
 class Prompter:
-    """`mark` is digits that no text has. `calls` writes the calls that the template can't."""
+    """`mark` is digits that no text has. `calls` writes the calls that the template can't.
+    `after_reasoning` is the tag that closes a reply's reasoning, or empty."""
 
-    def __init__(self, template: ChatTemplate, mark: str, calls: CallFormat) -> None:
+    def __init__(
+        self, template: ChatTemplate, mark: str, calls: CallFormat, after_reasoning: str
+    ) -> None:
+        self._after_reasoning = after_reasoning
         self._template = template
         self._mark = mark
         self._calls = calls
@@ -63,8 +67,7 @@ class Prompter:
         if (effort := variables.get("reasoning_effort")) in _EFFORTS:
             variables = variables | {"reasoning_effort": self._nearest_efforts.get(effort, effort)}
         first_error = None
-        for plan in self._plans():
-            repaired = self._repaired(conversation, plan)
+        for repaired in self._forms(conversation):
             try:
                 self._check(repaired, variables)
                 return self._render(repaired, variables)
@@ -85,6 +88,15 @@ class Prompter:
             if levels := [(abs(level - i), -level) for level in known if level or not i]:
                 nearest[effort] = _EFFORTS[-min(levels)[1]]
         return nearest
+
+    def _forms(self, conversation: Conversation) -> Iterator[Conversation]:
+        """The conversation as it is, and then with more and more repairs."""
+        if any(map(repairs.speaker_of, conversation.messages)):
+            yield conversation
+            named = repairs.names_as_text(conversation.messages, self._after_reasoning)
+            conversation = conversation._replace(messages=list(named))
+        for plan in self._plans():
+            yield self._repaired(conversation, plan)
 
     def _plans(self) -> Iterator[Plan]:
         yield Plan([])
@@ -149,6 +161,8 @@ class Prompter:
             if message["content"].strip():
                 # Some models are trained with the system's words in the user's last message.
                 outline["content"] = number(place, i == 0 and message["role"] == "system")
+            if repairs.speaker_of(message):
+                outline["name"] = number(f"the name of {place}", may_move=True)
             if calls := message.get("tool_calls"):
                 outline["tool_calls"] = [
                     call | {"function": {"name": "f", "arguments": {"a": number(place)}}}

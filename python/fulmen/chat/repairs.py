@@ -44,6 +44,28 @@ def with_tools_as_text(conversation: Conversation, calls: CallFormat) -> Convers
     return Conversation([first, *messages[1:]], [])
 
 
+def speaker_of(message: Message) -> object:
+    """Who says the message's text, if it names them. A result's name is that of its function."""
+    return message.get("name") if message["role"] != "tool" and message["content"].strip() else None
+
+
+def names_as_text(messages: list[Message], after_reasoning: str) -> Iterator[Message]:
+    """As in a transcript. A model imitates its earlier turns, so those are named only where their
+    speaker changes, and after the reasoning, which a template may cut."""
+    assistant = None
+    for message in messages:
+        if name := speaker_of(message):
+            message, content = _without(message, "name"), message["content"]
+            start, is_new = 0, True
+            if message["role"] == "assistant":
+                is_new, assistant = name != assistant, name
+                if after_reasoning and after_reasoning in content:
+                    start = len(content) - len(content.partition(after_reasoning)[2].lstrip())
+            if is_new and not content.startswith(f"{name}:", start):
+                message["content"] = f"{content[:start]}{name}: {content[start:]}"
+        yield message
+
+
 def calls_as_text(messages: list[Message], calls: CallFormat) -> Iterator[Message]:
     for message in messages:
         if "tool_calls" in message:

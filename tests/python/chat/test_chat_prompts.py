@@ -282,3 +282,39 @@ def test_reasoning_can_be_continued(template):
 def test_a_message_that_cannot_be_rendered_is_an_error(template, messages, message):
     with pytest.raises(ValueError, match=message):
         chat_format(template).render(messages)
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_every_speaker_s_name_is_in_the_prompt(template):
+    messages = [
+        said("system", "Be fair.", name="Rules"),
+        *(said("user", f"{name[0]}{name[0]}!", name=name) for name in ("Ada", "Bob")),
+        said("assistant", "One.", name="Critic"),
+        said("tool", "Rain", name="weather"),
+        said("assistant", "Two.", name="Poet"),
+        HI,
+    ]
+    text = chat_format(template).render(messages).text
+    wanted = ["Rules: Be fair.", "Ada: AA!", "Bob: BB!", "Critic: One.", "Poet: Two.", "weather:"]
+    assert [each for each in wanted if each not in text] == []
+
+
+def test_the_assistant_is_named_once_and_after_its_reasoning():
+    replies = ["<think>\nHm\n</think>\n\nOne", "Two", "Poet: Three"]
+    turns = [
+        said("assistant", x, name=n) for x, n in zip(replies, ["Bot", "Bot", "Poet"], strict=True)
+    ]
+    text = chat_format("qwen3").render([m for turn in turns for m in (HI, turn)] + [HI]).text
+    assert re.findall(r"assistant\n(.*)<", text) == ["Bot: One", "Two", "Poet: Three"]
+
+
+def test_a_template_that_shows_names_gets_them_as_they_are():
+    chat = chat_format("{% for m in messages %}[{{ m.name or m.role }}]{{ m.content }}{% endfor %}")
+    assert chat.render([said("user", "Hi", name="Ada"), HI]).text == "[Ada]Hi[user]Hi"
+
+
+def test_results_without_ids_find_their_calls_by_name():
+    reply = said("assistant", "", tool_calls=[{"name": "weather"}, {"name": "clock"}])
+    results = [said("tool", "Noon", name="clock"), said("tool", "Rain", name="weather")]
+    text = chat_format("qwen3").render([HI, reply, *results]).text
+    assert re.search("(?s)weather.*clock.*Rain.*Noon", text)
