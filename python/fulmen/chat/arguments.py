@@ -11,7 +11,7 @@ from fulmen.chat.lark import Lark, first_tag
 from fulmen.chat.literals import CONSTANTS, LiteralReader, into_string, to_json
 from fulmen.chat.scanner import Emit, Reading, Scanner, ignore
 from fulmen.chat.tools import ANNOTATIONS, Schema, Tool, ToolUse
-from fulmen.llm.grammar import json_rule
+from fulmen.llm.grammar import json_rule, literal
 
 _KEY = re.compile(r'[^<>"\n]*')
 _FREE_KEY = r"/[A-Za-z_][A-Za-z0-9_]*/"
@@ -37,7 +37,11 @@ class JsonObject:
         return to_json(arguments)
 
     def rule(self, lark: Lark, tool: Tool) -> str:
-        return _schema_rule(lark, tool, tool.schema)
+        if tool.grammar is None:
+            return _schema_rule(lark, tool, tool.schema)
+        (key,) = tool.properties
+        opening = literal("{" + to_json(key) + ": ")
+        return f'{opening} {lark.rule(tool.grammar.as_json)} "}}"'
 
 
 def _choices(branch: Schema) -> list[Any] | None:
@@ -57,9 +61,11 @@ def _types(branches: list[Schema]) -> set[str | None]:
     return types
 
 
-def _is_raw(branches: list[Schema]) -> bool:
+def _is_raw(tool: Tool, branches: list[Schema]) -> bool:
     """Whether a grammar lets the model write it as bare text: a choice of strings, any string, or
     that or null. Other values are JSON, whose schemas llguidance knows."""
+    if tool.grammar:
+        return tool.grammar.terminals is not None
     if len(branches) == 1 and _choices(branches[0]):
         return _types(branches) == {"string"}
     is_plain = all(branch.keys() <= ANNOTATIONS | {"type"} for branch in branches)
@@ -130,15 +136,20 @@ class _Parameters(JsonObject):
         return f"{lark.markup(self.opening)} {first} {lark.markup(self.closing)}"
 
     def _json_rule(self, lark: Lark, tool: Tool, schema: object) -> str:
-        value = _schema_rule(lark, tool, _schema_alone(tool, schema))
+        if tool.grammar:
+            value = lark.rule(tool.grammar.as_json)
+        else:
+            value = _schema_rule(lark, tool, _schema_alone(tool, schema))
         return f"{value} {lark.markup(self.after_value)}"
 
     def _value_rule(self, lark: Lark, tool: Tool, key: str) -> str:
         branches = tool.branches(key)
-        if self.quote is None or not _is_raw(branches):
+        if self.quote is None or not _is_raw(tool, branches):
             return self._json_rule(lark, tool, tool.properties.get(key))
         after = self.quote + self.after_value
-        if choices := _choices(branches[0]):
+        if tool.grammar:
+            options = [f"{lark.markup(self.quote)} {lark.grammar_through(tool.grammar, after)}"]
+        elif choices := _choices(branches[0]):
             options = [lark.markup(self.quote + choice + after) for choice in choices]
         else:
             options = [f"{lark.markup(self.quote)} {lark.text_through(after.lstrip())}"]
@@ -159,7 +170,9 @@ def _typed(text: str, types: set[str | None]) -> str:
     word = text.strip()
     # Some templates write Python's constants.
     with contextlib.suppress(ValueError, RecursionError):
-        value = json.loads(CONSTANTS.get(word, word) if "string" not in types else word)
+        value = json.loads(
+            CONSTANTS.get(word, word) if "string" not in types else word, strict=False
+        )
         kind = _TYPE_NAMES.get(type(value), "number")
         if "string" not in types or (kind in types and kind != "string"):
             return json.dumps(value, ensure_ascii=False, allow_nan=False)
@@ -176,7 +189,7 @@ class TaggedParameters(_Parameters):
             emit(f"{separator}{to_json(key)}: ")
             separator = ", "
             branches = tool.branches(key)
-            types = _types([{}] if use.is_enforced and not _is_raw(branches) else branches)
+            types = _types([{}] if use.is_enforced and not _is_raw(tool, branches) else branches)
             if types == {"string"}:
                 emit('"')
                 yield from self._value(scanner, into_string(emit), use)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 
+from fulmen.chat.text_grammar import TextGrammar
 from fulmen.llm.grammar import literal
 
 SpecialToken = Callable[[str], int | None]
@@ -17,6 +18,10 @@ def first_tag(markup: str) -> str:
     """The tag that begins some markup, or nothing."""
     match = TAG.match(markup)
     return match[0] if match else ""
+
+
+def _without(tag: str) -> str:
+    return f"~({ANY} {literal(tag)} {ANY})"
 
 
 class Lark:
@@ -46,7 +51,13 @@ class Lark:
 
     def text_without(self, tag: str) -> str:
         """Ordinary tokens can spell a tag too, and the reply's reader would take it for one."""
-        return self.rule(f"{ANY} & ~({ANY} {literal(tag)} {ANY})", "TEXT{}")
+        return self.rule(f"{ANY} & {_without(tag)}", "TEXT{}")
+
+    def grammar_through(self, grammar: TextGrammar, markup: str) -> str:
+        """Text that follows the grammar, and then markup whose tag it doesn't have."""
+        gap, tag, rest = markup.partition(first_tag(markup.lstrip()))
+        ending, rest = (gap + tag, rest) if self._special_token(tag) is None else (gap, tag + rest)
+        return f"{self.rule(grammar.bare(_without(tag), ending))} {self.markup(rest)}"
 
     def text_through(self, markup: str) -> str:
         """Free text, and then markup that begins with a tag."""

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from fulmen.chat.text_grammar import TextGrammar
+
 if TYPE_CHECKING:
     from fulmen.chat.formats.base import CallFormat
 
@@ -19,12 +21,15 @@ class Tool(NamedTuple):
     name: str
     schema: Schema
     strict: bool
+    grammar: TextGrammar | None = None
+    """For a free-form tool: what its one parameter, a string, must follow."""
 
     @classmethod
-    def of(cls, function: Mapping[str, Any]) -> "Tool":
+    def of(cls, function: Mapping[str, Any], grammar: TextGrammar | None = None) -> "Tool":
         """From OpenAI's description of a function."""
         schema = function.get("parameters") or {"additionalProperties": False}
-        return cls(function["name"], {**schema, "type": "object"}, bool(function.get("strict")))
+        strict = bool(function.get("strict") or grammar)
+        return cls(function["name"], {**schema, "type": "object"}, strict, grammar)
 
     def resolved(self, schema: object) -> Schema:
         """With the target of its `$ref` merged in."""

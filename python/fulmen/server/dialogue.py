@@ -6,6 +6,7 @@ from typing import Any
 
 from fulmen.chat.chat_format import Prompt
 from fulmen.chat.formats.base import NAME
+from fulmen.chat.text_grammar import TextGrammar
 from fulmen.chat.tools import Tool, ToolUse
 from fulmen.llm import Completion
 from fulmen.llm.output_processor import ChatParams
@@ -28,6 +29,8 @@ class Dialogue:
     messages: list[Json]
     tools: dict[str, Json] = field(default_factory=dict)
     """By name."""
+    grammars: dict[str, TextGrammar] = field(default_factory=dict)
+    """Those of free-form tools, by name."""
     tool_choice: str = "auto"
     allowed_tools: list[str] | None = None
     parallel_calls: bool = True
@@ -149,7 +152,7 @@ class Dialogue:
 
     def _tool_use(self, served: Served) -> ToolUse | None:
         names = self.tools if self.allowed_tools is None else dict.fromkeys(self.allowed_tools)
-        tools = [Tool.of(self.tools[name]["function"]) for name in names]
+        tools = [Tool.of(self.tools[name]["function"], self.grammars.get(name)) for name in names]
         required = self.tool_choice == "required"
         if required and not tools:
             raise ApiError("tool_choice asks for a call, but there are no tools", "tool_choice")

@@ -142,7 +142,7 @@ def test_responses_stream_what_they_give_whole(server):
 
 
 def test_a_free_form_tool_in_a_namespace(server):
-    lark = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
+    lark = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/ LF\n%import common.LF"}
     edit = {"type": "custom", "name": "edit", "format": lark}
     tools = [{"type": "namespace", "name": "a", "description": "Files.", "tools": [edit]}]
     (call,) = respond(server, input="Hi", tools=tools, **server.pick("patch"))["output"]
@@ -155,6 +155,26 @@ def test_a_free_form_tool_in_a_namespace(server):
     result = {"type": "custom_tool_call_output", "call_id": call["call_id"], "output": "Done"}
     prompt = prompt_of(server, RESPONSES, {"input": [call, result]}, "Done")
     assert prompt == '[assistant]{"name": "a.edit", "arguments": {"input": "+é\\n"}}[tool]Done'
+
+
+@pytest.mark.parametrize(
+    ("syntax", "definition"), [("lark", 'start: "-" "é" /"/ "\\n"'), ("regex", '-é"\n')]
+)
+def test_a_free_form_tool_s_grammar_is_enforced(server, syntax, definition):
+    def tools(definition):
+        wanted = {"type": "grammar", "syntax": syntax, "definition": definition}
+        return [{"type": "custom", "name": "a.edit", "format": wanted}]
+
+    (call,) = respond(
+        server,
+        input="Hi",
+        tools=tools(definition),
+        **server.pick("patch"),
+        tool_choice={"type": "custom", "name": "a.edit"},
+    )["output"]
+    assert call["input"] == '-é"\n'
+    status, answer = server.post(RESPONSES, {"input": "Hi", "tools": tools("start: /[/")})
+    assert (status, answer["error"]["param"]) == (400, "tools[0].format.definition")
 
 
 def test_structured_output_on_both_routes(server, claude):

@@ -4,6 +4,7 @@ import functools
 import json
 from typing import Any
 
+from fulmen.chat.text_grammar import TextGrammar
 from fulmen.server.agents import ignore_others, optional, read_options, schema_answer
 from fulmen.server.dialogue import Dialogue, Json
 from fulmen.server.errors import ApiError, unexpected
@@ -14,7 +15,7 @@ from fulmen.server.responses.answer import ResponseAnswer
 from fulmen.server.responses.items import CUSTOM_KEY, ToolKind, full_name, read_items
 from fulmen.server.responses.store import Stored
 from fulmen.server.served import Served
-from fulmen.server.settings import MOST_MESSAGES, MOST_TOOLS
+from fulmen.server.settings import LONGEST_GRAMMAR, MOST_MESSAGES, MOST_TOOLS
 
 _NOT_SUPPORTED: Json = {
     **dict.fromkeys(("conversation", "prompt", "moderation")),
@@ -22,6 +23,10 @@ _NOT_SUPPORTED: Json = {
     "context_management": [],
     "top_logprobs": 0,
     "truncation": "disabled",
+}
+_SYNTAXES = {
+    "lark": ("Lark grammar", TextGrammar.of_lark),
+    "regex": ("regular expression", TextGrammar.of_regex),
 }
 _WITHOUT_EFFECT = ("stream_options", "max_tool_calls")  # That one counts hosted tools.
 _ECHOED: Json = {
@@ -69,22 +74,22 @@ def _items(fields: Fields, served: Served) -> tuple[list[Json], list[Fields]]:
     return items, [Fields(item, f"input[{i - earlier}]") for i, item in enumerate(items)]
 
 
-def _custom_function(tool: Fields) -> Json:
-    """A regular expression is enforced. Lark can't be, inside a JSON string, and is only shown."""
+def _read_free_form(tool: Fields, name: str, dialogue: Dialogue) -> Json:
+    """Returns what the model is shown of it."""
     text: Json = {"type": "string"}
     given = optional(tool, "format")
     if given.one_of("type", ("text", "grammar"), default="text") == "grammar":
-        syntax, definition = (
-            given.one_of("syntax", ("lark", "regex")),
-            given.need("definition", str),
-        )
-        if syntax == "regex":
-            text["pattern"] = f"^(?:{definition})$"
-        else:
-            text["description"] = f"Text that follows this Lark grammar:\n{definition}"
+        kind, read = _SYNTAXES[given.one_of("syntax", _SYNTAXES)]
+        definition, param = given.need("definition", str), given.path("definition")
+        if len(definition) > LONGEST_GRAMMAR:
+            raise unexpected(param, definition, f"at most {LONGEST_GRAMMAR} characters")
+        try:
+            dialogue.grammars[name] = read(definition)
+        except ValueError as error:
+            raise ApiError(f"{param} can't be enforced: {error}", param) from None
+        text["description"] = f"Text that follows this {kind}:\n{definition}"
     schema = {"type": "object", "properties": {CUSTOM_KEY: text}, "required": [CUSTOM_KEY]}
-    strict = True if "pattern" in text else None
-    return {"parameters": schema | {"additionalProperties": False}, "strict": strict}
+    return {"parameters": schema | {"additionalProperties": False}, "strict": None}
 
 
 def _read_tools(fields: Fields, dialogue: Dialogue) -> dict[str, ToolKind]:
@@ -98,11 +103,11 @@ def _read_tools(fields: Fields, dialogue: Dialogue) -> dict[str, ToolKind]:
             is_custom = tool.one_of("type", ("function", "custom")) == "custom"
             kind = ToolKind(tool.need("name", str), namespace, is_custom)
             description = "\n".join(filter(None, (about, tool.get("description", str))))
-            function = {"name": full_name(kind.name, namespace), "description": description or None}
-            dialogue.add_tool(
-                tool, "parameters", function | (_custom_function(tool) if is_custom else {})
-            )
-            kinds[full_name(kind.name, namespace)] = kind
+            name = full_name(kind.name, namespace)
+            function: Json = {"name": name, "description": description or None}
+            function |= _read_free_form(tool, name, dialogue) if is_custom else {}
+            dialogue.add_tool(tool, "parameters", function)
+            kinds[name] = kind
             tool.pass_over(("defer_loading", "output_schema"))
             ignore_others(tool, "tools")
         fields.at_most("tools", kinds, MOST_TOOLS)
