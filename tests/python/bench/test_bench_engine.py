@@ -1,10 +1,11 @@
 """`fulmen bench engine` on a shape by name, and `fulmen bench serve` on each route beside it."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import pytest
-from servers import Server
+from servers import Server, eventually, save_chat_model
 
 from fulmen.bench.engine import model_shapes, workloads
 from fulmen.bench.engine.routes import ROUTES
@@ -76,6 +77,29 @@ def test_each_route_gets_the_offline_load_and_is_compared_with_it(route, server,
     assert saved["total_tokens_per_s"] * saved["seconds"] == pytest.approx(3 * 48)
     rate = json.loads(offline.read_text())["workloads"]["b200"]["tokens_per_s"]["fulmen"]
     assert saved["share_of_offline"] == pytest.approx(saved["output_tokens_per_s"] / rate)
+
+
+SLOW_LOAD = """
+import os, time, fulmen.server.lifecycle as lifecycle
+def load(*given, usual=lifecycle.load):
+    while not os.path.exists({!r}):
+        time.sleep(0.01)
+    return usual(*given)
+lifecycle.load = load
+"""
+
+
+def test_it_waits_for_a_server_that_is_still_loading(tmp_path, capsys):
+    folder, go = save_chat_model(tmp_path / "model"), tmp_path / "go"
+    with Server(folder, prelude=SLOW_LOAD.format(str(go)), wait=False) as server:
+        bench = ["bench", "serve", "--base-url", server.url, "--num-prompts=1", "--output-len=2"]
+        assert main([*bench, "--ready-check-timeout-sec=0"]) == 2
+        assert "still loading" in capsys.readouterr().err
+        with ThreadPoolExecutor() as pool:
+            status = pool.submit(main, [*bench, "--ready-check-timeout-sec=60"])
+            eventually(lambda: server.metric("http_responses_total", status="503") > 2)
+            go.touch()
+            assert status.result() == 0
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def _rate(text: str) -> float:
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=reporting_errors(_run))
     parser.description = (
-        "Streams greedy completions of random prompts from a server that is already running. "
+        "Streams greedy completions of random prompts from a server, once it is ready. "
         "Requests arrive at random times, and their latencies count from when they are sent."
     )
     add = parser.add_argument
@@ -43,6 +43,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--route", choices=ROUTES, default="completions", help="default: %(default)s")
     add("--model", help="default: the server's first")
     add("--api-key", metavar="KEY", help=f"or set {API_KEY_VARIABLE}")
+    add(
+        "--ready-check-timeout-sec",
+        type=int,
+        default=600,
+        metavar="N",
+        help="how long to wait for the server to start (default: %(default)s)",
+    )
     add("--request-rate", type=_rate, default=math.inf, metavar="X", help="a second (default: inf)")
     add("--max-concurrency", type=positive, metavar="N", help="requests open at once")
     add_load_flags(add, _USUAL_LOAD, "requests in all")
@@ -131,7 +138,7 @@ def _run(args: argparse.Namespace) -> int:
     load = Load(*(settings[name] for name in Load._fields))
     key = args.api_key or os.environ.get(API_KEY_VARIABLE)
     url = args.base_url.rstrip("/").removesuffix("/v1")
-    outcomes, seconds = asyncio.run(send(url, key, args.model, load))
+    outcomes, seconds = asyncio.run(send(url, key, args.model, load, args.ready_check_timeout_sec))
     summary = summarize(outcomes, seconds)
     _print(summary)
     if offline:

@@ -3,6 +3,7 @@ ones, so that one process can keep up with a GPU."""
 
 import asyncio
 import random
+import sys
 import time
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,6 +14,8 @@ from fulmen.bench.engine.routes import ROUTES, Body, Route
 
 _USUAL_VOCABULARY = 30_000  # For servers that don't say. Few models have fewer tokens.
 _SILENCE_SECONDS = 600
+_POLL_SECONDS = 0.25
+_STARTING = (404, 502, 503)  # From Ray before it has the route, a proxy, and the server itself.
 _FAILURES = (aiohttp.ClientError, asyncio.TimeoutError, ValueError, LookupError, TypeError)
 
 
@@ -63,20 +66,34 @@ async def _complete(session: aiohttp.ClientSession, url: str, load: Load, body: 
     return outcome
 
 
-async def _find_model(session: aiohttp.ClientSession, url: str, name: str | None) -> dict[str, Any]:
-    try:
-        async with session.get(f"{url}/v1/models") as response:
-            await _check_status(response)
-            cards = {card["id"]: card for card in (await response.json())["data"]}
-    except _FAILURES as error:
-        raise RuntimeError(f"{url} didn't list its models: {error}") from None
+async def _models(session: aiohttp.ClientSession, url: str, patience: float) -> dict[str, Any]:
+    """By name. Waits for a server that is still starting."""
+    deadline, has_waited = time.monotonic() + patience, False
+    while True:
+        status = None
+        try:
+            async with session.get(f"{url}/v1/models") as response:
+                status = response.status
+                await _check_status(response)
+                return {card["id"]: card for card in (await response.json())["data"]}
+        except _FAILURES as error:
+            is_starting = status in _STARTING or isinstance(error, aiohttp.ClientConnectionError)
+            if not is_starting or time.monotonic() >= deadline:
+                raise RuntimeError(f"{url} didn't list its models: {error}") from None
+            if not has_waited:
+                print(f"Waiting up to {patience:g} s for {url}: {error}", file=sys.stderr)
+        has_waited = True
+        await asyncio.sleep(_POLL_SECONDS)
+
+
+def _card_of(name: str | None, cards: dict[str, Any]) -> dict[str, Any]:
     if (name := name or next(iter(cards), "")) not in cards:
         raise ValueError(f"--model is {name!r}; the server has {', '.join(cards)}")
     return dict(cards[name])
 
 
 async def send(
-    url: str, api_key: str | None, model: str | None, load: Load
+    url: str, api_key: str | None, model: str | None, load: Load, patience: float
 ) -> tuple[list[Outcome], float]:
     """Each request's outcome, and the seconds from the first one's start to the last one's end."""
     rng = random.Random(load.seed if load.seed is None else f"{load.seed} {load.route}")
@@ -85,7 +102,7 @@ async def send(
         timeout=aiohttp.ClientTimeout(sock_connect=30, sock_read=_SILENCE_SECONDS),
         headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
     ) as session:
-        card = await _find_model(session, url, model)
+        card = _card_of(model, await _models(session, url, patience))
         route, vocabulary = ROUTES[load.route], card.get("vocab_size", _USUAL_VOCABULARY)
         options = {"model": card["id"], "temperature": 0, "ignore_eos": True, "stream": True}
 
