@@ -39,15 +39,27 @@ class Request:
     def __init__(
         self,
         request_id: int,
-        outputs: list[OutputProcessor],
+        prompt: list[int],
+        params: SamplingParams,
+        tokenizer: Tokenizer,
         listener: Listener | None,
     ) -> None:
         self.id = request_id
-        self.outputs = outputs
-        self.unfinished = len(outputs)
+        self.n = self.unfinished = params.n
+        self._given = prompt, params, tokenizer
+        self._outputs = {0: OutputProcessor(0, *self._given)}
         self.deltas: deque[Delta] = deque()
         self.deliver = listener or self.deltas.append
         self.failure: str | None = None
+
+    def output(self, index: int) -> OutputProcessor:
+        """Made at its first use. A long queue would otherwise hold so many objects that making,
+        collecting and freeing them stalls a server."""
+        if (output := self._outputs.get(index)) is None:
+            output = self._outputs[index] = OutputProcessor(index, *self._given)
+            # Only the request's first update has them.
+            output.completion.prompt_logprobs = self._outputs[0].completion.prompt_logprobs
+        return output
 
 
 class Dispatcher:
@@ -89,13 +101,10 @@ class Dispatcher:
             else:
                 request_id = self.matchers.add(self.engine, prompt, options, params.n, grammar)
             try:
-                ids = list(map(int, prompt))
-                outputs = [
-                    OutputProcessor(i, ids, params, self._tokenizer) for i in range(params.n)
-                ]
-                for output in outputs:  # Only the request's first update has them.
-                    output.completion.prompt_logprobs = outputs[0].completion.prompt_logprobs
-                request = self._open[request_id] = Request(request_id, outputs, listener)
+                request = Request(
+                    request_id, [*map(int, prompt)], params, self._tokenizer, listener
+                )
+                self._open[request_id] = request
             except BaseException:
                 self._drop(request_id)
                 raise
@@ -113,7 +122,7 @@ class Dispatcher:
                 request_id, index = update[:2]
                 if (request := self._open.get(request_id)) is None:
                     continue
-                output = request.outputs[index]
+                output = request.output(index)
                 if output.completion.finish_reason:  # A later step ran before its stop was seen.
                     continue
                 delta = output.process(*update[2:7])

@@ -266,7 +266,7 @@ class LLM:
         finally:
             for request in requests:
                 self.dispatcher.cancel(request)
-        return [output.completion for request in requests for output in request.outputs]
+        return [request.output(i).completion for request in requests for i in range(request.n)]
 
     def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
         """Queues a request, and yields a delta for each token. Closing it cancels the request."""

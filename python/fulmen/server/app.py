@@ -1,5 +1,6 @@
 """The routes, and the guards that stand before them."""
 
+import asyncio
 import time
 from functools import partial
 
@@ -122,7 +123,11 @@ class Api:
             take("tokens", sum(map(len, order.prompts)))
             respond = stream_response if order.delivery.stream else whole_response
             async with self._trainer.job_for(accepted, arrival) as job:
-                return await respond(request, order, job)
+                try:
+                    return await respond(request, order, job)
+                except asyncio.CancelledError:
+                    await self.intake.take_turn()
+                    raise
 
     async def _convert(self, read: Reader[object], request: web.Request) -> web.Response:
         caller = caller_of(request.headers, self.settings.api_key)

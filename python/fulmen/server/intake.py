@@ -29,7 +29,9 @@ T = TypeVar("T")
 _SMALL_BODY = 4096
 _LARGE_BODY = 2**18
 _QUICK_GRAMMAR_SECONDS = 0.2
-_STORED_ID = re.compile(rb'"(?:resp|msg|rs|fc|ctc)_')  # It can stand for a large conversation.
+_MOST_IN_A_TURN = 32
+# A stored item's id can stand for a large conversation, and a tool's grammar is rewritten.
+_SLOW_TO_READ = re.compile(rb'"(?:resp|msg|rs|fc|ctc)_|"syntax"')
 _REQUEST_ID = re.compile(r"[!-~]{1,256}")
 
 
@@ -71,22 +73,30 @@ def _read_order(
 class Intake:
     def __init__(self, served: Served) -> None:
         self._served = served
+        self._turn = asyncio.Semaphore(_MOST_IN_A_TURN)
         self._bodies = ThreadPoolExecutor(4, "fulmen-body")
         self._large_bodies = ThreadPoolExecutor(2, "fulmen-large-body")
         self._grammars = ThreadPoolExecutor(4, "fulmen-grammar")
         self._slow_grammars = ThreadPoolExecutor(2, "fulmen-slow-grammar")
 
+    async def take_turn(self) -> None:
+        """Spreads a burst of requests that come or go over many turns of the loop, between which
+        other clients are served."""
+        async with self._turn:
+            await asyncio.sleep(0)
+
     async def read(self, body: bytes, caller: str, read: Reader[T]) -> T:
         def work() -> T:
             return read(Fields(parse_object(body), caller=caller), self._served)
 
-        if len(body) <= _SMALL_BODY and not _STORED_ID.search(body):
+        if len(body) <= _SMALL_BODY and not _SLOW_TO_READ.search(body):
             return work()
         return await _on(self._bodies if len(body) <= _LARGE_BODY else self._large_bodies, work)
 
     async def accept(
         self, body: bytes, caller: str, read: Reader[Order], header_id: str | None
     ) -> Accepted:
+        await self.take_turn()
         order, prepared = await self.read(
             body, caller, lambda fields, served: _read_order(read, fields, served, header_id)
         )

@@ -3,12 +3,30 @@
 import asyncio
 import time
 from collections import deque
+from collections.abc import Sequence
+from typing import Any
 
 from fulmen.llm import Completion, Delta
 from fulmen.llm.dispatch import Request
 from fulmen.server.errors import ApiError
 from fulmen.server.metrics import Metrics
 from fulmen.server.options import Order
+
+
+class _Completions(Sequence[Completion]):
+    """Those of several requests with one n. Looking at one doesn't make the others."""
+
+    def __init__(self, requests: list[Request]) -> None:
+        self._requests = requests
+
+    def __len__(self) -> int:
+        return sum(request.n for request in self._requests)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        place, own = divmod(index, self._requests[0].n)
+        return self._requests[place].output(own).completion
 
 
 class Job:
@@ -28,8 +46,8 @@ class Job:
         self._waiter: asyncio.Future[None] | None = None
 
     @property
-    def completions(self) -> list[Completion]:
-        return [output.completion for request in self.requests for output in request.outputs]
+    def completions(self) -> Sequence[Completion]:
+        return _Completions([*self.requests])
 
     def receive(self, first_index: int, delta: Delta) -> None:
         """`first_index` is the number of the first choice of the delta's prompt."""

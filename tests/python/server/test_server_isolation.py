@@ -2,12 +2,14 @@
 
 import json
 import re
+import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from processes import command_of, descendants
 from servers import Server, eventually, save_chat_model
 
 TEXT, CHAT = "/v1/completions", "/v1/chat/completions"
@@ -44,12 +46,6 @@ def peak_growth(server, work):
     before = resident("VmRSS")
     work()
     return resident("VmHWM") - before
-
-
-def descendants(pid):
-    files = Path(f"/proc/{pid}/task").glob("*/children")
-    children = [child for file in files for child in file.read_text().split()]
-    return children + [each for child in children for each in descendants(child)]
 
 
 @pytest.mark.parametrize("path", [TEXT, CHAT, "/v1/responses", "/v1/messages"])
@@ -132,6 +128,41 @@ def test_many_queued_choices_come_and_go_in_little_time_and_memory(server):
     assert peak_growth(server, come_and_go) < 60
 
 
+# Logs the most requests that a turn of the loop starts and cancels, and choices that it makes.
+TURNS = """
+import asyncio.base_events, collections, sys
+from fulmen.llm.dispatch import Dispatcher, OutputProcessor
+counts, most = collections.Counter(), collections.Counter()
+def count(owner, name):
+    usual = getattr(owner, name)
+    setattr(owner, name, lambda *a, **k: counts.update([name]) or usual(*a, **k))
+count(Dispatcher, "submit"), count(Dispatcher, "cancel"), count(OutputProcessor, "__init__")
+def turn(loop, usual=asyncio.base_events.BaseEventLoop._run_once):
+    usual(loop)
+    if counts - most:
+        most.update(counts - most)
+        print("turns", most["submit"], most["cancel"], most["__init__"], file=sys.stderr)
+    counts.clear()
+asyncio.base_events.BaseEventLoop._run_once = turn
+"""
+
+
+def test_a_burst_of_requests_comes_and_goes_in_short_turns_of_the_event_loop(folder):
+    body = {"prompt": [1] * 60, "n": 128, "max_tokens": 3000, "ignore_eos": True, "stream": True}
+    with Server(folder, "--max-num-seqs=4", prelude=TURNS) as server:
+        server.process.send_signal(signal.SIGSTOP)  # So that it meets all of them at once.
+        links = [server.open_socket(TEXT, body) for _ in range(300)]
+        server.process.send_signal(signal.SIGCONT)
+        eventually(lambda: server.metric("num_requests_waiting") == 300 * 128 - 4)
+        server.process.send_signal(signal.SIGSTOP)
+        for link in links:
+            link.close()
+        server.process.send_signal(signal.SIGCONT)
+        eventually(server.is_idle)
+        counts = re.findall(r"turns (\d+) (\d+) (\d+)", server.log)[-1]
+        assert all(0 < int(count) <= 64 for count in counts), counts
+
+
 def test_connections_that_say_nothing_or_half_a_header_are_closed(server):
     links = [socket.create_connection(("127.0.0.1", server.port), 30) for _ in range(2)]
     links[1].sendall(b"GET /health HTTP/1.1\r\nHost: te")
@@ -160,8 +191,7 @@ def test_slow_grammars_hold_up_no_others_and_end_with_the_server(folder):
         assert server.process.wait(30) == 0
         for link in links:
             link.close()
-    commands = [Path(f"/proc/{pid}/cmdline") for pid in processes]
-    eventually(lambda: not any(each.exists() and each.read_bytes() for each in commands), 2)
+    eventually(lambda: not any(map(command_of, processes)), 2)
 
 
 def test_a_grammar_that_turns_slow_fails_alone_while_others_go_on(server):
