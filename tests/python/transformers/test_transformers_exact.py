@@ -8,6 +8,7 @@ import torch
 from accuracy import assert_within, errors, largest_finite, rounding_step
 from checkpoints import random_model, random_prompt, save
 from families import EXPERTS, model_named, with_experts
+from transformers import AutoModelForCausalLM
 
 from fulmen import LLM, SamplingParams, token_logprobs
 from fulmen.transformers import patch
@@ -103,6 +104,14 @@ def test_long_sequences_and_sums_that_are_split(llms_on_target, tmp_path):
         ids = torch.tensor([tokens], device=model.device)
         logits = model(ids[:, :-1], logits_to_keep=9).logits
         assert token_logprobs(logits, ids[:, -9:]).tolist() == [reported]
+
+
+def test_a_loaded_model_stays_exact_as_its_mode_changes(llms_on_target, tmp_path):
+    samples = sample(save(build("qwen3-moe").bfloat16(), tmp_path), torch.bfloat16)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path).to(llms_on_target.device)
+    patch(model, exact=True)
+    for training in (True, False):
+        check_bits(model.train(training), samples)
 
 
 @pytest.mark.parametrize("temperature", [0.05, 0.7, 1.3])

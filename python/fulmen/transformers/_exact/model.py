@@ -35,12 +35,14 @@ _TORCH_MODULES = (nn.Conv1d, nn.Dropout, nn.Embedding, nn.Linear, nn.ModuleList,
 
 
 def make_exact(model: Any) -> None:
-    """Changes nothing if it raises."""
+    """Replaces no forward if it raises."""
     _check_config(model)
     body = model.base_model
     _check_modules(model)
     if any(isinstance(hook, _BeforeBody) for hook in body._forward_pre_hooks.values()):
         return
+    if getattr(model, "use_kernels", False):
+        model.use_kernels = False  # Or each train() and eval() would put the hub's kernels back.
     forwards = [(module, partial(forward, module)) for module, forward in _forwards(model)]
     for module, _ in forwards:
         _check_forward(module, None)
