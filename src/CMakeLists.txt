@@ -49,7 +49,7 @@ fulmen_add_layer(models GLOB models/*.cpp models/drafters/*.cpp DEPENDS fulmen_l
 foreach(layer checkpoint layers models)
   target_compile_options(fulmen_${layer} PRIVATE $<$<CONFIG:Release>:-O1>)
 endforeach()
-fulmen_add_layer(engine GLOB engine/*.cpp engine/kv_cache/*.cpp DEPENDS fulmen_models)
+fulmen_add_layer(engine GLOB engine/*.cpp engine/*/*.cpp DEPENDS fulmen_models)
 
 # What programs link.
 add_library(fulmen INTERFACE)

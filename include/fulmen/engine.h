@@ -47,6 +47,11 @@ struct EngineOptions {
   /// The first takes the requests, and the others `follow`.
   std::shared_ptr<Ranks> ranks;
 
+  /// Makes room for `max_loras` adapters at once, each of at most `max_lora_rank`.
+  bool enable_lora = false;
+  int max_loras = 1;
+  int max_lora_rank = 16;
+
   /// A JSON object whose members replace those of config.json.
   std::string hf_overrides;
   /// If false, only the end tokens of generation_config.json are followed.
@@ -99,6 +104,9 @@ struct ThinkingBudget {
   bool has_started = false;  ///< In the prompt.
 };
 
+/// A LoRA adapter's weights on the host, from Engine::load_lora.
+struct LoraAdapter;
+
 /// Options that are left empty follow the checkpoint's generation_config.json.
 struct SamplingParams {
   /// How many completions to make.
@@ -138,7 +146,9 @@ struct SamplingParams {
   std::optional<int> logprobs;
   std::optional<int> prompt_logprobs;
 
-  /// Only requests with equal salts share pages of the prefix cache.
+  /// Null is the base model. The request waits until its adapter has one of the `max_loras` slots.
+  std::shared_ptr<const LoraAdapter> lora;
+  /// Only requests with equal salts and the same adapter share pages of the prefix cache.
   std::string cache_salt;
   /// A lower number is served first, and takes the place of a higher one if there is no room.
   int priority = 0;
@@ -224,6 +234,13 @@ class Engine {
   ~Engine();
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
+
+  /// Reads and checks an adapter as PEFT saves it, and is done with its files. If it has the
+  /// weights of `known`, that is the result, and keeps its slot and its cached prefixes. With
+  /// `dummy_weights`, every layer that can take an adapter gets random ones.
+  [[nodiscard]] std::shared_ptr<const LoraAdapter> load_lora(
+      const std::filesystem::path& folder,
+      const std::shared_ptr<const LoraAdapter>& known = {}) const;
 
   /// Queues a request. Throws, and changes nothing, if it is malformed or could never fit.
   RequestId add(std::span<const std::int32_t> prompt, const SamplingParams& params = {});

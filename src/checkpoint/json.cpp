@@ -120,6 +120,8 @@ std::vector<std::pair<std::string, Json>> Json::members() const {
   return members;
 }
 
+bool Json::is_off() const { return node_of(node_).empty() || node_of(node_) == false; }
+
 bool Json::is_list() const { return node_of(node_).is_array(); }
 
 std::vector<Json> Json::items() const {

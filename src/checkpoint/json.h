@@ -35,6 +35,8 @@ class Json {
   [[nodiscard]] Json at(std::string_view key) const;
   [[nodiscard]] std::vector<std::pair<std::string, Json>> members() const;
 
+  /// Null, false, or an empty list or object.
+  [[nodiscard]] bool is_off() const;
   [[nodiscard]] bool is_list() const;
   [[nodiscard]] std::vector<Json> items() const;
 

@@ -22,6 +22,7 @@ struct StoredLinear {
   std::optional<Slice> block_scales = std::nullopt;
   /// Stored as [inputs, outputs], and to lie so in memory too.
   bool keeps_layout = false;
+  int all_outputs = values.row_count;  ///< Before any cut.
 
   [[nodiscard]] int packing() const { return format ? kernels::traits_of(*format).packing : 1; }
   [[nodiscard]] int inputs() const { return values.column_range.size() * packing(); }

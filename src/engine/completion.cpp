@@ -12,6 +12,7 @@ Completion::Completion(std::shared_ptr<const Request> request, int index,
     : request_(std::move(request)), index_(index), mask_(request_->first_mask) {
   prompt = request_->prompt;
   salt = request_->cache_salt;
+  adapter = request_->adapter.get();
   priority = request_->priority;
   arrival = arrival_number;
   first_wanted = request_->prompt_length() - 1;

@@ -34,7 +34,8 @@ class Engine::State {
         upkeep_(setup_, runner_),
         cache_({setup_.cache, setup_.info.pages, options.block_size, options.enable_prefix_caching,
                 setup_.memory.state_slots}),
-        scheduler_(cache_, {options.max_num_seqs, options.max_num_batched_tokens}) {
+        scheduler_(cache_, {options.max_num_seqs, options.max_num_batched_tokens,
+                            setup_.lora ? setup_.lora->slots : 0}) {
     if (options.seed) seeds_.emplace(*options.seed);
   }
 
@@ -156,6 +157,7 @@ class Engine::State {
   }
 
   [[nodiscard]] const EngineInfo& info() const { return setup_.info; }
+  [[nodiscard]] const std::shared_ptr<const engine::LoraPlan>& lora() const { return setup_.lora; }
 
  private:
   using Key = std::pair<RequestId, int>;
@@ -331,6 +333,11 @@ Engine::Engine(const std::filesystem::path& folder, const EngineOptions& options
     : state_(std::make_unique<State>(folder, options)) {}
 
 Engine::~Engine() = default;
+
+std::shared_ptr<const LoraAdapter> Engine::load_lora(
+    const std::filesystem::path& folder, const std::shared_ptr<const LoraAdapter>& known) const {
+  return engine::read_adapter(folder, state_->lora(), known);
+}
 
 RequestId Engine::add(std::span<const std::int32_t> prompt, const SamplingParams& params) {
   return state_->add(prompt, params);

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "engine/checks.h"
+#include "engine/lora/adapter.h"
 
 namespace fulmen::engine {
 namespace {
@@ -159,10 +160,14 @@ Request check_request(Tokens prompt, const SamplingParams& params, const Generat
                limits);
   checked<std::size_t>("the length of cache_salt", params.cache_salt.size(), 0, kLongestSalt);
   if (params.thinking) check_thinking(*params.thinking, limits);
+  if (params.lora != nullptr && params.lora->plan.get() != limits.lora) {
+    refuse("lora is another engine's adapter; expected one from this engine's load_lora");
+  }
   Request request;
   request.added = std::chrono::steady_clock::now();
   request.prompt.assign(prompt.begin(), prompt.end());
-  request.cache_salt = params.cache_salt;
+  request.adapter = params.lora;
+  request.cache_salt = concat(params.lora != nullptr ? params.lora->id : 0, ":", params.cache_salt);
   request.priority = params.priority;
   request.stop_tokens = stop_tokens_of(params, defaults, limits);
   request.prompt_logprobs = logprob_count("prompt_logprobs", params.prompt_logprobs, limits);

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
@@ -16,11 +17,14 @@
 
 namespace fulmen::engine {
 
+struct LoraPlan;
+
 struct RequestLimits {
   int vocabulary = 0;
   int context = 0;
   std::int64_t cache_tokens = 0;  ///< Of one sequence.
   int max_logprobs = 0;
+  const LoraPlan* lora = nullptr;
 };
 
 /// Throws unless it is empty or has the vocabulary's size.
@@ -30,7 +34,8 @@ struct Request {
   RequestId id = 0;
   std::chrono::steady_clock::time_point added;
   std::vector<std::int32_t> prompt;
-  std::string cache_salt;
+  std::shared_ptr<const LoraAdapter> adapter;
+  std::string cache_salt;  ///< With the adapter's id.
   int priority = 0;
 
   int max_tokens = 0;

@@ -97,6 +97,7 @@ Runner::Runner(const Setup& setup, bool uses_graphs)
       uses_graphs_(uses_graphs),
       ranks_(setup.ranks.get()),
       memory_(setup.memory, setup.cache, setup.info.pages, device_, queue_.context()),
+      lora_(setup.lora, device_, queue_.context(), ranks_),
       sampled_(kInt, {setup.max_logit_rows}, device_),
       history_(kInt, {history_place(setup.max_logit_rows, 0)}, device_) {
   // Who shares with whom would change a request's bits.
@@ -178,6 +179,7 @@ StepShape Runner::shape_of(std::span<const Chunk> chunks, std::span<const Query>
   }
   shape.adjustments = rounded_up(adjustments);
   shape.masks = rounded_up(masks);
+  shape.lora_tiles = lora_.count_tiles(chunks);
   return shape;
 }
 
@@ -212,11 +214,13 @@ void Runner::queue_round(int mark, std::span<const Chunk> chunks, std::span<cons
   StepShape& shape = slot.shape = shape_of(chunks, queries);
   const std::vector<SharingRun> runs = sharing_.find(chunks);
   if (!runs.empty()) shape.sharers = shape.sequences;
+  shape.lora_loads = lora_.find_missing(chunks);
   make_room(slot);
   const StepInputs staged(shape, vocabulary_, slot.inputs.view());
   write_batch(chunks, staged);
   write_runs(chunks, runs, setup_.memory.page_size, staged);
   write_queries(queries, staged);
+  lora_.write_tiles(chunks, staged.lora_tiles);
 
   is_in_round_ = true;
   if (Announcement round{shape, is_first ? 1 : 0}; ranks_ != nullptr) {
@@ -239,13 +243,16 @@ void Runner::run_round(const Slot& slot, bool is_first) {
   const std::int64_t words = StepInputs(shape, vocabulary_).words.taken();
   if (ranks_ != nullptr)
     ranks_->broadcast(std::as_writable_bytes(std::span(row_of(slot.inputs.view()), words)));
+  lora_.load_missing(shape.lora_loads);
   move(slot.inputs, inputs_, words);
 
   // Steps with a prompt in them seldom recur, and are long enough to hide their launches.
   if (uses_graphs_ && is_first && shape.tokens == shape.sequences) {
-    queue_.repeat({shape.tokens, shape.rows, shape.top_width, shape.table_width, shape.adjustments,
-                   shape.masks, shape.sharers, inputs_.view().shape[0], scores_.view().shape[0]},
-                  [&] { compute(shape, true); });
+    queue_.repeat(
+        {shape.tokens, shape.rows, shape.top_width, shape.table_width, shape.adjustments,
+         shape.masks, shape.sharers, shape.lora_tiles, shape.lora_tiles > 0 ? lora_.version() : 0,
+         inputs_.view().shape[0], scores_.view().shape[0]},
+        [&] { compute(shape, true); });
   } else {
     compute(shape, is_first);
   }
@@ -263,6 +270,7 @@ void Runner::compute(const StepShape& shape, bool is_first) {
                       memory_.states(),
                       in.initial_slots,
                       in.final_slots};
+  batch.lora = lora_.batch(in.lora_tiles);
   std::vector<PagedCache> rests;
   if (shape.sharers > 0) {
     rests = memory_.caches(in.rest_tables, in.rest_lengths);

@@ -10,6 +10,7 @@
 #include <span>
 #include <vector>
 
+#include "engine/lora/slots.h"
 #include "engine/model_memory.h"
 #include "engine/setup.h"
 #include "engine/shared_prefix.h"
@@ -88,6 +89,7 @@ class Runner {
   Ranks* ranks_;
   bool is_in_round_ = false;  ///< It stays set after a failure, which leaves the ranks out of step.
   ModelMemory memory_;
+  LoraSlots lora_;
   PrefixSharing sharing_;
   runtime::Tensor inputs_, sampled_, history_, scores_;
   std::array<Slot, runtime::Queue::kMarks> slots_;

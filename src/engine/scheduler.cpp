@@ -9,14 +9,21 @@ int tokens_left(const Sequence& sequence) { return sequence.size() - sequence.al
 
 }  // namespace
 
+void Scheduler::add(Sequence& sequence) {
+  if (sequence.adapter != nullptr) return slots_.add(sequence);
+  waiting_.insert(&sequence);
+}
+
 void Scheduler::remove(Sequence& sequence) {
   const auto place = std::ranges::lower_bound(running_, &sequence, IsServedBefore());
   if (place != running_.end() && *place == &sequence) running_.erase(place);
   waiting_.erase(&sequence);
+  slots_.remove(sequence);
   cache_.release(sequence);
 }
 
 std::vector<Chunk> Scheduler::schedule() {
+  for (Sequence* sequence : slots_.admit()) waiting_.insert(sequence);
   for (Sequence* sequence : running_) cache_.commit(*sequence);
   std::vector<Chunk> step;
   step.reserve(running_.size());

@@ -8,10 +8,10 @@
 
 #include <cstdint>
 #include <set>
-#include <utility>
 #include <vector>
 
 #include "engine/kv_cache/kv_cache.h"
+#include "engine/lora/slot_queue.h"
 #include "engine/step.h"
 
 namespace fulmen::engine {
@@ -19,15 +19,17 @@ namespace fulmen::engine {
 struct SchedulerOptions {
   int max_sequences = 0;  ///< Running at once.
   int max_tokens = 0;     ///< In one step.
+  int max_adapters = 0;
 };
 
 class Scheduler {
  public:
-  Scheduler(KvCache& cache, const SchedulerOptions& options) : cache_(cache), options_(options) {}
+  Scheduler(KvCache& cache, const SchedulerOptions& options)
+      : cache_(cache), options_(options), slots_(options.max_adapters) {}
 
   /// Queues a sequence, which must stay where it is until it is removed, and never outgrow the
   /// cache's capacity.
-  void add(Sequence& sequence) { waiting_.insert(&sequence); }
+  void add(Sequence& sequence);
   /// Forgets a sequence, if it was added, and releases its pages.
   void remove(Sequence& sequence);
 
@@ -40,12 +42,6 @@ class Scheduler {
   [[nodiscard]] std::int64_t preemptions() const { return preemptions_; }
 
  private:
-  struct IsServedBefore {
-    bool operator()(const Sequence* one, const Sequence* other) const {
-      return std::pair(one->priority, one->arrival) < std::pair(other->priority, other->arrival);
-    }
-  };
-
   /// The first waiting sequence, if it is served before the running one at `place`.
   [[nodiscard]] Sequence* waiting_before(int place) const;
   /// Both preempt what they must, and give the tokens that they could reserve, up to `budget`.
@@ -55,6 +51,7 @@ class Scheduler {
 
   KvCache& cache_;
   SchedulerOptions options_;
+  SlotQueue slots_;
   std::vector<Sequence*> running_;  ///< In the order of service.
   std::set<Sequence*, IsServedBefore> waiting_;
   std::int64_t preemptions_ = 0;

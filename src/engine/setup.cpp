@@ -95,7 +95,8 @@ std::int64_t usual_gpu_pages(const Setup& setup, const EngineOptions& options) {
       static_cast<double>(runtime::gpu_memory(info.device)) * options.gpu_memory_utilization);
   const std::int64_t room =
       std::min(share - info.weight_bytes, runtime::free_memory(info.device) - kWorkspaceAndGraphs);
-  return (room - setup.memory.bytes_beside_cache()) / info.page_bytes;
+  const std::int64_t adapters = setup.lora ? setup.lora->bytes() : 0;
+  return (room - setup.memory.bytes_beside_cache() - adapters) / info.page_bytes;
 }
 
 std::int64_t pages_in_budget(const Setup& setup, const EngineOptions& options,
@@ -185,7 +186,7 @@ bool rounds_activations(const EngineOptions& options, const EngineInfo& info,
 void join_ranks(Ranks& ranks, const EngineOptions& options, Setup& setup) {
   EngineInfo& info = setup.info;
   const models::ModelShape& shape = setup.model->shape();
-  const std::array<int, 13> own{shape.layers,
+  const std::array<int, 15> own{shape.layers,
                                 shape.hidden,
                                 shape.vocabulary,
                                 info.max_model_len,
@@ -197,7 +198,9 @@ void join_ranks(Ranks& ranks, const EngineOptions& options, Setup& setup) {
                                 options.max_num_seqs,
                                 options.max_num_batched_tokens,
                                 options.reproducible ? 1 : 0,
-                                setup.pass.fp8_activations ? 1 : 0};
+                                setup.pass.fp8_activations ? 1 : 0,
+                                setup.lora ? setup.lora->slots : 0,
+                                setup.lora ? setup.lora->max_rank : 0};
   const auto all = distributed::gather_values(ranks, own);
   if (const auto odd = std::ranges::find_if(all, [&](const auto& each) { return each != all[0]; });
       odd != all.end()) {
@@ -252,6 +255,7 @@ void declare_model(const std::filesystem::path& folder, const EngineOptions& opt
   setup.memory.states = std::move(builder.states);
   setup.memory.state_dtype = info.dtype;
   setup.memory.ropes = std::move(builder.ropes);
+  setup.lora = plan_lora(options, info.dtype, std::move(builder.loras));
   info.weight_bytes = setup.parameters->bytes();
   info.vocab_size = setup.model->shape().vocabulary;
   setup.defaults = read_generation_config(folder, config, info.vocab_size, options);
@@ -270,6 +274,7 @@ void measure_activations(const EngineOptions& options, Setup& setup) {
     batch.tokens = ids(shares_prefixes ? sequences : options.max_num_batched_tokens);
     batch.final_slots = ids(sequences);
     if (shares_prefixes) batch.prefixes.emplace();
+    if (setup.lora) batch.lora = {{}, setup.lora->layers};
     layers::Pass pass(setup.pass, batch);
     layers::Residual stream = setup.model->embed(pass);
     setup.model->head(pass, setup.model->body(pass, stream), ids(setup.max_logit_rows));
@@ -339,7 +344,8 @@ Setup set_up(const std::filesystem::path& folder, EngineOptions options) {
   setup.limits = {.vocabulary = shape.vocabulary,
                   .context = info.max_model_len,
                   .cache_tokens = cache_tokens,
-                  .max_logprobs = std::min(most_logprobs, shape.vocabulary)};
+                  .max_logprobs = std::min(most_logprobs, shape.vocabulary),
+                  .lora = setup.lora.get()};
   setup.runs_ahead = options.async_scheduling.value_or(info.device != Device::cpu());
   return setup;
 }

@@ -7,6 +7,7 @@
 
 #include "engine/generation_config.h"
 #include "engine/kv_cache/layout.h"
+#include "engine/lora/adapter.h"
 #include "engine/model_memory.h"
 #include "engine/request.h"
 #include "fulmen/engine.h"
@@ -23,6 +24,7 @@ struct Setup {
   models::ModelPtr model;
   /// Builds the model again, for parameters that have moved or have new constants.
   std::function<void(Setup&)> rebuild;
+  std::shared_ptr<const LoraPlan> lora;  ///< Null without `enable_lora`.
   GenerationConfig defaults;
   layers::PassOptions pass;
   int max_logit_rows = 0;  ///< In one call of the head.

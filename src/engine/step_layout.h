@@ -6,6 +6,7 @@
 
 #include "core/views.h"
 #include "fulmen/tensor.h"
+#include "ops/layers/lora.h"
 #include "ops/layers/sampling.h"
 
 namespace fulmen::engine {
@@ -22,6 +23,8 @@ struct StepShape {
   int table_width = 0;
   int adjustments = 0;
   int masks = 0;
+  int lora_tiles = 0;  ///< 0 in a step without adapters.
+  int lora_loads = 0;  ///< Adapters that go to their slots first. No launch depends on it.
 };
 
 /// Cuts contiguous tensors off the front of an int32 vector. With no data, it only counts.
@@ -49,6 +52,7 @@ struct StepInputs {
   TensorView initial_slots, final_slots;
   /// As in layers::SharedPrefixes.
   TensorView prefix_offsets, prefix_lengths, rest_lengths, rest_tables;
+  TensorView lora_tiles;
   TensorView query_tokens;
   ops::SamplingRules rules;
 
@@ -65,6 +69,7 @@ struct StepInputs {
         prefix_lengths(words.take({shape.sharers})),
         rest_lengths(words.take({shape.sharers})),
         rest_tables(words.take({shape.tables, shape.sharers, shape.table_width})),
+        lora_tiles(words.take({shape.lora_tiles, ops::kLoraTileWords})),
         query_tokens(words.take({shape.rows})),
         rules{words.take({shape.rows, ops::kWordsIn<kernels::SamplingRow>}),
               words.take({shape.adjustments, ops::kWordsIn<kernels::TokenAdjustment>}),

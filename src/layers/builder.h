@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "checkpoint/parameters.h"
+#include "layers/lora.h"
 #include "layers/rope.h"
 #include "layers/shard.h"
 
@@ -45,6 +46,7 @@ struct Builder {
   std::vector<CacheSpec> caches = {};
   std::vector<StateSpec> states = {};
   std::vector<Rope> ropes = {};
+  std::vector<LoraSpec> loras = {};
 
   /// These give the number by which a Pass finds it.
   int declare(const CacheSpec& cache) {
@@ -58,6 +60,10 @@ struct Builder {
   int declare(const Rope& rope) {
     ropes.push_back(rope);
     return static_cast<int>(ropes.size()) - 1;
+  }
+  int declare(const LoraSpec& lora) {
+    loras.push_back(lora);
+    return static_cast<int>(loras.size()) - 1;
   }
 };
 

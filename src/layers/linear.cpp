@@ -1,6 +1,7 @@
 #include "layers/linear.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "core/views.h"
 
@@ -17,6 +18,19 @@ Linear declare(Builder& builder, const std::vector<StoredLinear>& parts, Range i
   return {join_weights(parameters, parts, inputs,
                        is_exact ? std::nullopt : parameters.options().round_to),
           biases.empty() ? std::nullopt : std::optional(parameters.vector(biases)), is_exact};
+}
+
+Linear adaptable(Linear layer, Builder& builder, const std::vector<StoredLinear>& parts,
+                 Range inputs) {
+  LoraSpec spec{.segments = {}, .inputs = inputs};
+  for (const StoredLinear& part : parts) {
+    if (spec.segments.empty() || spec.segments.back().module != part.name) {
+      spec.segments.push_back({part.name, part.all_outputs, part.inputs(), {}});
+    }
+    spec.segments.back().rows.push_back(part.values);
+  }
+  layer.lora = builder.declare(spec);
+  return layer;
 }
 
 void fp8_product(const Weight& x, const Weight& weight, const TensorView& out,
@@ -46,15 +60,21 @@ void take_rows(const std::vector<StoredLinear>& runs, Range wanted,
 }
 
 Linear Linear::joined(Builder& builder, const std::vector<StoredLinear>& parts) {
-  return declare(builder, parts, {0, parts[0].inputs()}, true, false);
+  const Range all{0, parts[0].inputs()};
+  return adaptable(declare(builder, parts, all, true, false), builder, parts, all);
 }
 
 Linear Linear::sharded(Builder& builder, const std::vector<StoredLinear>& parts, Range inputs) {
-  return declare(builder, parts, inputs, builder.shard.rank == 0, false);
+  return adaptable(declare(builder, parts, inputs, builder.shard.rank == 0, false), builder, parts,
+                   inputs);
 }
 
 Linear Linear::exact(Builder& builder, const std::vector<StoredLinear>& parts) {
   return declare(builder, parts, {0, parts[0].inputs()}, true, true);
+}
+
+Linear Linear::gate(Builder& builder, const std::vector<StoredLinear>& parts) {
+  return adaptable(exact(builder, parts), builder, parts, {0, parts[0].inputs()});
 }
 
 TensorView Linear::operator()(Pass& pass, const Input& x, Activation activation) const {
@@ -73,7 +93,28 @@ Partial Linear::partial(Pass& pass, const Input& x, const std::optional<Partial>
   return out;
 }
 
+/// An adapter's term comes before the activation, which therefore moves from the GEMM to add_lora.
+/// From sums in fp32, that gives a token without an adapter the GEMM's own bits.
 void Linear::write(Pass& pass, const Input& x, const TensorView& out, LinearOptions options) const {
+  const std::optional<LoraBatch>& batch = pass.batch().lora;
+  if (!batch || !lora || batch->layers[*lora].rank == 0) return product(pass, x, out, options);
+  const ops::LoraWeights& weights = batch->layers[*lora];
+  const Activation activation = std::exchange(options.activation, Activation::kNone);
+  const std::int64_t mark = pass.mark();
+  const DType dtype = pass.options().batch_invariant ? DType::kFloat32 : out.dtype;
+  const TensorView sums =
+      activation == Activation::kNone ? out : pass.allocate(dtype, {pass.tokens(), outputs()});
+  const TensorView scratch =
+      pass.allocate(DType::kFloat32, {ops::lora_scratch(weights, pass.tokens())});
+  product(pass, x, sums, options);
+  pass.launch([&](const Context& context) {
+    ops::add_lora(x.values, weights, batch->tiles, sums, activation, out, scratch, context);
+  });
+  pass.release(mark);
+}
+
+void Linear::product(Pass& pass, const Input& x, const TensorView& out,
+                     LinearOptions options) const {
   options.bias = bias;
   options.batch_invariant = pass.options().batch_invariant;
   const std::int64_t inputs = x.values.shape[1];

@@ -22,13 +22,17 @@ struct Linear {
   std::optional<TensorView> bias = std::nullopt;
   /// Neither its weights nor its inputs are rounded by an option.
   bool is_exact = false;
+  /// Its place in a LoraBatch, if adapters may change it. Its inputs are then the step's tokens.
+  std::optional<int> lora = std::nullopt;
 
   /// One layer that gives the outputs of all the parts, in order: column parallel.
   static Linear joined(Builder& builder, const std::vector<StoredLinear>& parts);
   /// The same for some of the inputs: row parallel. The first rank alone has the bias.
   static Linear sharded(Builder& builder, const std::vector<StoredLinear>& parts, Range inputs);
-  /// For a router or the head.
+  /// For the head, which takes no adapter.
   static Linear exact(Builder& builder, const std::vector<StoredLinear>& parts);
+  /// For a router or another gate: exact, but for adapters.
+  static Linear gate(Builder& builder, const std::vector<StoredLinear>& parts);
 
   [[nodiscard]] std::int64_t outputs() const { return weight.values.shape[0]; }
 
@@ -37,6 +41,10 @@ struct Linear {
   /// For a sharded layer. It adds to `sum` in place, if that is given.
   Partial partial(Pass& pass, const Input& x, const std::optional<Partial>& sum = {}) const;
   void write(Pass& pass, const Input& x, const TensorView& out, LinearOptions options = {}) const;
+
+ private:
+  /// Without adapters.
+  void product(Pass& pass, const Input& x, const TensorView& out, LinearOptions options) const;
 };
 
 }  // namespace fulmen::layers

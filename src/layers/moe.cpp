@@ -35,9 +35,10 @@ Moe sharded_experts(Builder& builder, const StoredLinear& router,
     ups.push_back(expert.up.rows(own));
     downs.push_back(expert.down);
   }
-  const Linear up = by_expert(Linear::joined(builder, ups), std::ssize(experts));
-  const Linear down = by_expert(Linear::sharded(builder, downs, own), std::ssize(experts));
-  return {Linear::exact(builder, {router}),
+  Builder without_adapters{builder.parameters, builder.shard, {}};  // Grouped GEMMs apply none.
+  const Linear up = by_expert(Linear::joined(without_adapters, ups), std::ssize(experts));
+  const Linear down = by_expert(Linear::sharded(without_adapters, downs, own), std::ssize(experts));
+  return {Linear::gate(builder, {router}),
           up.weight,
           down.weight,
           {.top_k = top_k, .up_bias = up.bias, .down_bias = down.bias}};

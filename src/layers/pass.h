@@ -15,6 +15,7 @@
 #include "distributed/collectives.h"
 #include "fulmen/paged_attention.h"
 #include "fulmen/weight.h"
+#include "layers/lora.h"
 #include "layers/rope.h"
 
 namespace fulmen::layers {
@@ -56,6 +57,7 @@ struct Batch {
   TensorView initial_slots = {};
   TensorView final_slots = {};
   std::optional<SharedPrefixes> prefixes = std::nullopt;
+  std::optional<LoraBatch> lora = std::nullopt;
   std::optional<Taps> taps = std::nullopt;
 };
 

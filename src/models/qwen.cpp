@@ -66,7 +66,7 @@ SublayerAt qwen_mlp_with_shared_expert(const LlamaParts& parts) {
     layers::Moe moe = qwen_moe(parts, i);
     moe.shared_expert =
         parts.mlp(shared + ".", parts.config.size_at("shared_expert_intermediate_size"));
-    moe.shared_gate = layers::Linear::exact(
+    moe.shared_gate = layers::Linear::gate(
         parts.builder, {parts.linear(shared + "_gate", 1, parts.frame.shape.hidden)});
     return moe;
   };

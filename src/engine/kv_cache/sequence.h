@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <span>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "engine/kv_cache/prefix_tree.h"
@@ -76,6 +77,12 @@ struct Sequence {
     int position = size() - static_cast<int>(tail.size());
     return position >= 0 &&
            std::ranges::all_of(tail, [&](std::int32_t each) { return each == token(position++); });
+  }
+};
+
+struct IsServedBefore {
+  bool operator()(const Sequence* one, const Sequence* other) const {
+    return std::pair(one->priority, one->arrival) < std::pair(other->priority, other->arrival);
   }
 };
 
