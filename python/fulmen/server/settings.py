@@ -15,7 +15,7 @@ LONGEST_STOP_STRING = 256
 MOST_LISTED_TOKENS = 1024
 """In each of logit_bias, stop_token_ids and bad_words."""
 MOST_MESSAGES = 2048
-MOST_TOOLS = 128
+MOST_TOOLS = 1024  # A coding agent with a few MCP servers has hundreds.
 LONGEST_GRAMMAR = 2**18
 GRAMMAR_SECONDS = 2
 GRAMMAR_PATIENCE = 0.01
