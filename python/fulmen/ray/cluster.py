@@ -1,5 +1,6 @@
 """Builds the Ray Serve application, and runs it."""
 
+import contextlib
 import os
 import signal
 import sys
@@ -11,7 +12,10 @@ from fulmen.server.settings import Launch
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 # The router passes over a replica that is slow to answer its probe, by default 0.1 s. Computing
 # a long prefix again takes longer.
-_PROBE_DEADLINES = {f"RAY_SERVE_{x}QUEUE_LENGTH_RESPONSE_DEADLINE_S": "3" for x in ("", "MAX_")}
+_PROBE_DEADLINES = {
+    name: os.environ.get(name, "3")
+    for name in (f"RAY_SERVE_{x}QUEUE_LENGTH_RESPONSE_DEADLINE_S" for x in ("", "MAX_"))
+}
 
 
 class Placement(NamedTuple):
@@ -82,6 +86,16 @@ def build_app(args: Mapping[str, Any]) -> Any:
     return _application(read_launch(given), given.data_parallel_size)
 
 
+def _drain() -> None:
+    """Ray gives up waiting after a minute, and --shutdown-timeout may be longer."""
+    from ray import serve
+
+    while True:
+        with contextlib.suppress(TimeoutError):
+            serve.delete("fulmen")
+            return
+
+
 def serve_replicas(launch: Launch, address: str, count: int | None) -> int:
     """Runs until a signal. It takes over the process."""
     if address == "local":
@@ -94,9 +108,15 @@ def serve_replicas(launch: Launch, address: str, count: int | None) -> int:
     import ray
     from ray import serve
 
-    ray.init(address, include_dashboard=False if address == "local" else None)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        # Ray's processes inherit the mask. A supervisor signals the whole process group or cgroup,
+        # and they must outlast the drain.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        try:
+            ray.init(address, include_dashboard=False if address == "local" else None)
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
         application = _application(launch, count)
         serve.start("HeadOnly", http_options={"host": settings.host, "port": settings.port})
         try:
@@ -106,7 +126,7 @@ def serve_replicas(launch: Launch, address: str, count: int | None) -> int:
             while True:
                 signal.pause()
         finally:
-            serve.delete("fulmen")
+            _drain()
     except KeyboardInterrupt:
         return 0
     finally:

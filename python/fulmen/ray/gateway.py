@@ -24,6 +24,7 @@ from fulmen.server.settings import Settings
 
 _REQUEST_HEADERS = ("authorization", "x-api-key", "x-request-id", "content-encoding")
 _TRIES_PER_REPLICA = 16
+_LOST = "a replica was lost; try again"
 
 
 class Gateway:
@@ -47,28 +48,33 @@ class Gateway:
             return JSONResponse(error_body(path, error), error.status)
 
     def _sessions(self, call: Call, given: str | None) -> Iterator[str]:
-        """Those to try in turn. A stored response is on one replica, and Ray can't be asked for a
-        replica by name, so other sessions follow while the answer is that it is not there."""
+        """Those to try in turn, as Ray can't be asked for a replica by name. Others follow while
+        the replica's server is dead, or doesn't have a stored response."""
         body = {}
         with contextlib.suppress(ApiError):  # The replica says what is wrong with it.
             body = parse_object(call.body)
         yield given or session_of(body) or secrets.token_hex(8)
-        if call.path.startswith("/v1/responses"):
-            yield from (secrets.token_hex(8) for _ in range(_TRIES_PER_REPLICA * self._count))
+        yield from (secrets.token_hex(8) for _ in range(_TRIES_PER_REPLICA * self._count))
 
     async def _forward(self, call: Call, session: str | None) -> Response:
+        answer = None
         for name in self._sessions(call, session):
             parts = self._replicas.options(stream=True, session_id=name).answer.remote(call)
             try:
                 head: Head = await anext(parts)
+            except StopAsyncIteration:
+                continue
             except RayError:
-                raise ApiError("a replica was lost; try again", status=503) from None
+                raise ApiError(_LOST, status=503) from None
             except asyncio.CancelledError:
                 parts.cancel()
                 raise
-            if head.status != 404:
+            answer = StreamingResponse(_until_cancelled(parts), *head)
+            if head.status != 404 or not call.path.startswith("/v1/responses"):
                 break
-        return StreamingResponse(_until_cancelled(parts), *head)
+        if answer is None:
+            raise ApiError(_LOST, status=503)
+        return answer
 
     async def _metrics(self, headers: dict[str, str]) -> Response:
         """Those of all replicas, with a label for each."""

@@ -68,10 +68,15 @@ class Replica:
             raise RuntimeError(f"the server ended with status {status}; its log says why")
 
     async def answer(self, call: Call) -> AsyncIterator[Head | bytes]:
-        """Cancelling it closes the connection, which cancels the request."""
-        async with self._client.request(
-            call.method, call.path, headers=call.headers, data=call.body or None
-        ) as response:
+        """Yields nothing if the server has died, and so never got the request. Cancelling it closes
+        the connection, which cancels the request."""
+        try:
+            response = await self._client.request(
+                call.method, call.path, headers=call.headers, data=call.body or None
+            )
+        except aiohttp.ClientConnectorError:
+            return
+        async with response:
             given = response.headers
             yield Head(response.status, {x: given[x] for x in _ANSWER_HEADERS if x in given})
             async for chunk in response.content.iter_any():

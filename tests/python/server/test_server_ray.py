@@ -7,11 +7,11 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import openai
 import pytest
 from checkpoints import BOS
+from processes import command_of, descendants
 from prometheus_client.parser import text_string_to_metric_families
 from servers import eventually, save_chat_model
 
@@ -71,7 +71,12 @@ def environment(tmp_path):
         "RAY_raylet_start_wait_time_s": "300",
         "RAY_agent_register_timeout_ms": "300000",
         "RAY_worker_register_timeout_seconds": "300",
+        "RAY_health_check_timeout_ms": "300000",
+        "RAY_memory_monitor_refresh_ms": "0",
         "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "100",
+        "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "100",
+        "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "100",
+        "RAY_SERVE_MAX_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "100",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "none",
         "PYTHONPATH": os.pathsep.join(sys.path),
@@ -89,27 +94,13 @@ def running(*argv, **options):
 
 
 def servers_below(pid):
-    def read(path):
-        try:
-            return path.read_bytes()
-        except (FileNotFoundError, ProcessLookupError):  # Ray's threads and workers come and go.
-            return b""
-
-    try:
-        files = [task / "children" for task in Path(f"/proc/{pid}/task").iterdir()]
-    except (FileNotFoundError, ProcessLookupError):
-        return {}
-    found = {}
-    for child in [int(child) for file in files for child in read(file).split()]:
-        if b"fulmen.server.lifecycle" in read(Path(f"/proc/{child}/cmdline")):
-            found[child] = pid
-        found |= servers_below(child)
-    return found
+    return [child for child in descendants(pid) if b"server.lifecycle" in command_of(child)]
 
 
-@pytest.mark.heavy
-def test_conversations_stay_on_their_replicas_and_a_killed_one_comes_back(environment, tmp_path):
-    folder = save_chat_model(tmp_path / "model", context=2**17)
+@contextlib.contextmanager
+def replicas(environment, scratch, *flags):
+    """The command, which leads a process group, and a client for it."""
+    folder, log = save_chat_model(scratch / "model", context=2**17), scratch / "log"
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     client = openai.OpenAI(
@@ -118,30 +109,58 @@ def test_conversations_stay_on_their_replicas_and_a_killed_one_comes_back(enviro
         max_retries=0,
         http_client=openai.DefaultHttpxClient(trust_env=False),
     )
+    argv = ["-m", "fulmen", "serve", folder, f"--port={port}", "--served-model-name=tiny", *flags]
+    argv += ["--device=cpu", "--api-key=sesame", "--num-gpu-blocks-override=8192"]
+    with log.open("w") as output:
+        options = {"stdout": output, "stderr": output, "start_new_session": True}
+        with running(*argv, env=environment, **options) as command:
+            eventually(lambda: "on port" in log.read_text() or command.poll() is not None, 400)
+            assert command.poll() is None, log.read_text()
+            yield command, client
 
+
+@pytest.mark.heavy
+def test_a_local_ray_drains_when_all_of_its_processes_get_sigterm(environment, tmp_path):
+    with replicas(environment, tmp_path, "--ray=local", "--shutdown-timeout=300") as started:
+        command, client = started
+        processes, (server,) = descendants(command.pid), servers_below(command.pid)
+        options = {"max_tokens": 500, "stream": True, "extra_body": {"ignore_eos": True}}
+        with client.completions.create(model="tiny", prompt="Hi", **options) as stream:
+            next(stream)
+            os.kill(server, signal.SIGSTOP)  # The request is still open when the signal comes.
+            os.killpg(command.pid, signal.SIGTERM)
+            for pid in processes:  # As systemd does.
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGTERM)
+            time.sleep(2)
+            os.kill(server, signal.SIGCONT)
+            assert [*stream][-1].choices[0].finish_reason == "length"
+        assert command.wait(200) == 0
+        eventually(lambda: not any(map(command_of, processes)), 100)
+
+
+@pytest.mark.heavy
+def test_conversations_stay_on_their_replicas_and_a_killed_one_comes_back(environment, tmp_path):
     def chat(messages, **options):
         return client.chat.completions.create(model="tiny", messages=messages, **options)
 
-    def running_by_replica():
+    def open_by_replica():
+        """Unlike the engine's gauges, it counts a request from before its first byte comes back."""
         time.sleep(0.2)  # Asking without a pause takes the cores that a new replica needs.
-        families = text_string_to_metric_families(client.get(metrics_url, cast_to=str))
-        (family,) = (each for each in families if each.name == "fulmen_num_requests_running")
-        return {sample.labels["replica"]: sample.value for sample in family.samples}
+        text = client.get(str(client.base_url.join("/metrics")), cast_to=str)
+        samples = (x for family in text_string_to_metric_families(text) for x in family.samples)
+        gauges = (x for x in samples if x.name == "fulmen_http_requests_open")
+        return {sample.labels["replica"]: sample.value for sample in gauges}
 
-    metrics_url, log = f"http://127.0.0.1:{port}/metrics", tmp_path / "log"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with contextlib.ExitStack() as stack:
         cluster = stack.enter_context(running("-c", CLUSTER, env=environment, **pipes))
         address = next(line for line in cluster.stdout if line.startswith("address")).split()[1]
         assert address.startswith("127.0.0.1:")
-        flags = [f"--ray={address}", f"--port={port}", "--served-model-name=tiny", "--device=cpu"]
-        flags += ["--api-key=sesame", "--num-gpu-blocks-override=8192", "--shutdown-timeout=1"]
-        output = dict.fromkeys(("stdout", "stderr"), stack.enter_context(log.open("w")))
-        argv = ["-m", "fulmen", "serve", folder, *flags]
-        command = stack.enter_context(running(*argv, env=environment, **output))
-        eventually(lambda: "on port" in log.read_text() or command.poll() is not None, 400)
-        assert command.poll() is None, log.read_text()
+        flags = [f"--ray={address}", "--shutdown-timeout=1"]
+        command, client = stack.enter_context(replicas(environment, tmp_path, *flags))
 
+        eventually(lambda: len(open_by_replica()) == 2, 200)
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="open").models.list()
         for i in range(6):
@@ -157,22 +176,28 @@ def test_conversations_stay_on_their_replicas_and_a_killed_one_comes_back(enviro
 
         endless = {"max_tokens": 100_000, "stream": True, "extra_body": {"ignore_eos": True}}
         endless["logit_bias"] = {BOS: 100}  # It has no text, so nothing piles up unread.
+        eventually(lambda: list(open_by_replica().values()) == [0, 0], 200)
         streams = []
-        while not all(running_by_replica().values()):
+        while not all((counts := open_by_replica()).values()):
             streams.append(stack.enter_context(chat([user(str(len(streams)))], **endless)))
-        counts, actors = running_by_replica(), servers_below(cluster.pid)
-        assert len(counts) == len(actors) == 2
-        victim, actor = actors.popitem()
-        os.kill(actor, signal.SIGKILL)
-        # By name, since the replacement may be there before the next answer.
-        eventually(lambda: len(running_by_replica().keys() & counts) == 1, 200)
-        (survivor,) = (each for each in running_by_replica().items() if each[0] in counts)
-        assert survivor in counts.items()
-        assert chat([user("Anyone?")], max_tokens=1).usage.completion_tokens == 1
+        assert (len(counts), sum(counts.values())) == (2, len(streams))
+        victim = min(servers_below(cluster.pid))
+        os.kill(victim, signal.SIGKILL)
+        eventually(lambda: not command_of(victim))
+        for i in range(6):  # Some go to the dead replica first, until Ray has noticed.
+            assert chat([user(f"Anyone {i}?")], max_tokens=1).usage.completion_tokens == 1
+
+        def survivors():  # By name, since the replacement may be there already.
+            return [each for each in open_by_replica().items() if each[0] in counts]
+
+        eventually(lambda: survivors() in ([each] for each in counts.items()), 200)
         for stream in streams:
             stream.close()
-        eventually(lambda: list(running_by_replica().values()) == [0, 0], 400)
-        assert len(servers_below(cluster.pid).keys() - {victim}) == 2
+        eventually(lambda: list(open_by_replica().values()) == [0, 0], 400)
+        orphan, _ = servers_below(cluster.pid)
+        (actor,) = (pid for pid in descendants(cluster.pid) if descendants(pid)[:1] == [orphan])
+        os.kill(actor, signal.SIGKILL)
+        eventually(lambda: not command_of(orphan), 100)
         command.terminate()
         assert command.wait(100) == 0
         eventually(lambda: not servers_below(cluster.pid), 100)
