@@ -27,6 +27,7 @@ nav:
       - engine.md
       - models.md
       - scheduling.md
+      - speculative.md
       - quantization.md
       - tensor-parallelism.md
       - rl.md

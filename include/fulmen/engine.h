@@ -28,6 +28,22 @@ enum class LogprobsMode : std::uint8_t {
   kProcessed,  ///< The distribution that it was drawn from, after every sampling option.
 };
 
+/// Has each step verify guesses at the next tokens. They change no token.
+struct SpeculativeConfig {
+  /// "ngram", "draft_model", "mtp", "eagle3" or "dflash". By default, what `model` holds.
+  std::string method;
+  /// The drafter's folder. MTP's is by default the model's own.
+  std::filesystem::path model;
+  /// The most drafts for a sequence in one step. The default depends on the method.
+  std::optional<int> num_speculative_tokens;
+  /// The shortest and the longest n-gram to look for.
+  std::optional<int> prompt_lookup_min, prompt_lookup_max;
+  /// Rounds the drafter's weights.
+  std::optional<WeightFormat> quantization;
+  /// The number of drafts follows the acceptance and the load, down to none.
+  bool adaptive = true;
+};
+
 struct EngineOptions {
   /// By default, the best device that can run the model.
   std::optional<Device> device;
@@ -81,6 +97,7 @@ struct EngineOptions {
   std::optional<bool> async_scheduling;
   /// Captures no CUDA graphs.
   bool enforce_eager = false;
+  std::optional<SpeculativeConfig> speculative_config;
 
   /// A request's results don't depend on the batch, the chunking, cache hits or preemption.
   bool reproducible = false;
@@ -145,6 +162,8 @@ struct SamplingParams {
   /// Asks for each token's log-probability, and for those of this many of the likeliest tokens.
   std::optional<int> logprobs;
   std::optional<int> prompt_logprobs;
+  /// The same for each draft, by the drafter that made it.
+  std::optional<int> draft_logprobs;
 
   /// Null is the base model. The request waits until its adapter has one of the `max_loras` slots.
   std::shared_ptr<const LoraAdapter> lora;
@@ -169,7 +188,7 @@ enum class FinishReason : std::uint8_t {
 
 using RequestId = std::uint64_t;
 
-/// What one step did for one completion.
+/// What one step did for one completion. With drafts, it gives an update for each new token.
 struct Update {
   RequestId request = 0;
   int index = 0;  ///< Among the request's n.
@@ -181,6 +200,8 @@ struct Update {
   std::optional<FinishReason> finish_reason;
   /// In a completion's first update: how long it waited for its first step.
   std::optional<double> queue_seconds;
+  /// With `draft_logprobs`, in a step's first update: the guesses at its token and those after it.
+  std::vector<TokenLogprobs> drafts;
 };
 
 /// What the options came to. Bytes are one rank's.
@@ -207,6 +228,8 @@ struct EngineStats {
   std::int64_t prompt_tokens = 0;
   std::int64_t cached_tokens = 0;
   std::int64_t generated_tokens = 0;
+  std::int64_t draft_tokens = 0;
+  std::int64_t accepted_tokens = 0;  ///< Of those.
 };
 
 /// A weight by its name in a checkpoint. It is contiguous, on the CPU or the engine's GPU, and the

@@ -95,6 +95,22 @@ LogprobsMode logprobs_mode_of(const nb::dict& given) {
          "; expected one of raw_logprobs, processed_logprobs");
 }
 
+SpeculativeConfig speculative_config(const nb::dict& given) {
+  SpeculativeConfig config;
+  const auto set = reader_of(given);
+  set("method", config.method);
+  std::string model, quantization;
+  set("model", model);
+  config.model = model;
+  set("num_speculative_tokens", config.num_speculative_tokens);
+  set("prompt_lookup_min", config.prompt_lookup_min);
+  set("prompt_lookup_max", config.prompt_lookup_max);
+  set("quantization", quantization);
+  if (!quantization.empty()) config.quantization = weight_format_named(quantization);
+  set("adaptive", config.adaptive);
+  return config;
+}
+
 EngineOptions engine_options(const nb::dict& given) {
   EngineOptions options;
   const auto set = reader_of(given);
@@ -123,6 +139,9 @@ EngineOptions engine_options(const nb::dict& given) {
   set("gpu_memory_utilization", options.gpu_memory_utilization);
   set("async_scheduling", options.async_scheduling);
   set("enforce_eager", options.enforce_eager);
+  if (const nb::object config = given.attr("get")("speculative_config"); !config.is_none()) {
+    options.speculative_config = speculative_config(nb::cast<nb::dict>(config));
+  }
   set("enable_prefix_caching", options.enable_prefix_caching);
   set("reproducible", options.reproducible);
   set("seed", options.seed);
@@ -171,6 +190,7 @@ SamplingParams sampling_params(const nb::dict& given) {
   set("ignore_eos", params.ignore_eos);
   set("logprobs", params.logprobs);
   set("prompt_logprobs", params.prompt_logprobs);
+  set("draft_logprobs", params.draft_logprobs);
   set("cache_salt", params.cache_salt);
   set("priority", params.priority);
   return params;
@@ -217,17 +237,22 @@ nb::tuple tuple_of(const TokenLogprobs& entry) {
   return nb::make_tuple(entry.token, entry.logprob, entry.top);
 }
 
+nb::list list_of(const std::vector<TokenLogprobs>& entries) {
+  nb::list tuples;
+  for (const TokenLogprobs& entry : entries) tuples.append(tuple_of(entry));
+  return tuples;
+}
+
 nb::tuple tuple_of(const Update& update) {
   constexpr std::array kReasons{"stop", "length", "error"};
-  nb::list prompt_logprobs;
-  for (const TokenLogprobs& entry : update.prompt_logprobs) prompt_logprobs.append(tuple_of(entry));
   return nb::make_tuple(update.request, update.index, update.token,
                         update.logprobs ? nb::object(tuple_of(*update.logprobs)) : nb::none(),
-                        prompt_logprobs, update.cached_tokens,
+                        list_of(update.prompt_logprobs), update.cached_tokens,
                         update.finish_reason
                             ? nb::cast(kReasons[static_cast<int>(*update.finish_reason)])
                             : nb::none(),
-                        update.queue_seconds);
+                        update.queue_seconds,
+                        update.drafts.empty() ? nb::none() : nb::object(list_of(update.drafts)));
 }
 
 nb::list step(Engine& engine) {
@@ -253,7 +278,8 @@ nb::tuple info(const Engine& engine) {
 nb::tuple stats(const Engine& engine) {
   const EngineStats now = engine.stats();
   return nb::make_tuple(now.running, now.waiting, now.pages_in_use, now.steps, now.preemptions,
-                        now.prompt_tokens, now.cached_tokens, now.generated_tokens);
+                        now.prompt_tokens, now.cached_tokens, now.generated_tokens,
+                        now.draft_tokens, now.accepted_tokens);
 }
 
 }  // namespace

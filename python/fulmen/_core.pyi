@@ -28,7 +28,15 @@ swiglu: _Operation
 _Logprobs: TypeAlias = tuple[int, float, list[tuple[int, float]]]
 # The members of fulmen::Update, in order.
 Update: TypeAlias = tuple[
-    int, int, int | None, _Logprobs | None, list[_Logprobs], int, str | None, float | None
+    int,
+    int,
+    int | None,
+    _Logprobs | None,
+    list[_Logprobs],
+    int,
+    str | None,
+    float | None,
+    list[_Logprobs] | None,
 ]
 
 class Engine:

@@ -2,7 +2,8 @@
 //
 // To run ahead, a step is launched before the one before it is collected. Its sequences then end in
 // stand-ins for the tokens that are still being chosen, which the device replaces by itself. A
-// sequence that turns out to have stopped has cost one token too many.
+// sequence that turns out to have stopped has cost one token too many. A step with drafts can't be
+// run ahead of, as its lengths are open, so the next is launched as soon as it has been recorded.
 #include "fulmen/engine.h"
 
 #include <algorithm>
@@ -17,6 +18,7 @@
 #include "engine/runner.h"
 #include "engine/scheduler.h"
 #include "engine/setup.h"
+#include "engine/speculative/speculator.h"
 #include "engine/upkeep.h"
 #include "runtime/trace.h"
 
@@ -36,6 +38,7 @@ class Engine::State {
                 setup_.memory.state_slots}),
         scheduler_(cache_, {options.max_num_seqs, options.max_num_batched_tokens,
                             setup_.lora ? setup_.lora->slots : 0}) {
+    if (setup_.speculation) speculator_.emplace(setup_, cache_);
     if (options.seed) seeds_.emplace(*options.seed);
   }
 
@@ -127,11 +130,18 @@ class Engine::State {
     try {
       if (launched_.empty()) launch(lock);
       if (launched_.empty()) return {};
-      if (setup_.runs_ahead && expect_tokens(launched_.front())) launch(lock);
+      if (setup_.runs_ahead && !waits_to_draft() && expect_tokens(launched_.front())) launch(lock);
+      collect_drafts(launched_.front(), lock);
       lock.unlock();
       std::vector<TokenLogprobs> answers = runner_.collect();
       lock.lock();
-      return record(answers);
+      const Step step = std::move(launched_.front());
+      launched_.pop_front();
+      std::vector<Update> updates = record(step, answers);
+      if (speculator_) finish_round(step, lock);
+      drop_ended();
+      if (speculator_ && setup_.runs_ahead && launched_.empty() && !step.has_masks) launch(lock);
+      return updates;
     } catch (...) {
       // The scheduler now counts on pages that were never filled.
       if (!lock.owns_lock()) lock.lock();
@@ -167,7 +177,13 @@ class Engine::State {
     Completion* completion;  ///< Null if it no longer wants the answers.
     kernels::Range positions;
   };
-  using Step = std::vector<Asked>;
+  struct Step {
+    std::vector<Asked> asked;
+    int tokens = 0;
+    bool has_masks = false;  ///< Their next ones come after its updates.
+    bool has_drafts = false;
+    bool awaits_drafter = false;
+  };
 
   [[nodiscard]] bool follows() const { return setup_.ranks && setup_.ranks->rank() > 0; }
 
@@ -200,25 +216,73 @@ class Engine::State {
 
   void launch(std::unique_lock<std::mutex>& lock) {
     const runtime::TraceRange range("fulmen launch");
-    const std::vector<Chunk> chunks = scheduler_.schedule();
+    std::vector<Chunk> chunks = scheduler_.schedule();
     if (chunks.empty()) return;
     Step& step = launched_.emplace_back();
-    step.reserve(chunks.size());
+    step.asked.reserve(chunks.size());
+    for (const Chunk& chunk : chunks)
+      step.asked.push_back({static_cast<Completion*>(chunk.sequence), {}});
+    is_launching_ = true;
+    if (speculator_) launch_drafter(step, speculator_->plan(chunks, launched_.size() == 1), lock);
+
     std::vector<engine::Query> queries;
     queries.reserve(chunks.size());
     const auto turn = static_cast<int>(launches_++ % 2);
-    int offset = 0;
-    for (const Chunk& chunk : chunks) {
-      auto& completion = static_cast<Completion&>(*chunk.sequence);
-      step.push_back({&completion, completion.ask(chunk, offset, turn, queries)});
-      offset += chunk.end - chunk.begin;
+    for (std::size_t i = 0; i < chunks.size(); ++i) {
+      auto& [completion, positions] = step.asked[i];
+      positions = completion->ask(chunks[i], step.tokens, turn, queries);
+      step.tokens += chunks[i].end - chunks[i].begin;
+      step.has_masks = step.has_masks || completion->has_mask();
+      step.has_drafts = step.has_drafts || chunks[i].drafts() > 0;
     }
-    is_launching_ = true;
     lock.unlock();
     runner_.launch(chunks, queries);
     lock.lock();
     is_launching_ = false;
     drop_ended();
+  }
+
+  static std::vector<Completion*> completions_of(const Step& step) {
+    std::vector<Completion*> completions;
+    for (const Asked& asked : step.asked) {
+      if (asked.completion != nullptr) completions.push_back(asked.completion);
+    }
+    return completions;
+  }
+
+  [[nodiscard]] bool waits_to_draft() const {
+    const Step& step = launched_.front();
+    return speculator_ && (step.has_drafts || speculator_->would_draft(completions_of(step)));
+  }
+
+  void launch_drafter(Step& step, const engine::DrafterWork& work,
+                      std::unique_lock<std::mutex>& lock) {
+    lock.unlock();
+    for (const engine::DraftStep* each : {&work.catch_up, &work.drafts}) {
+      if (!each->chunks.empty()) runner_.launch(*each);
+    }
+    lock.lock();
+    step.awaits_drafter = !work.drafts.chunks.empty();
+    if (work.needs_drafts_known) collect_drafts(step, lock);
+  }
+
+  void collect_drafts(Step& step, std::unique_lock<std::mutex>& lock) {
+    if (!std::exchange(step.awaits_drafter, false)) return;
+    lock.unlock();
+    const std::vector<TokenLogprobs> drafted = runner_.collect();
+    lock.lock();
+    for (Completion* completion : completions_of(step))
+      engine::Speculator::resolve(*completion, drafted);
+  }
+
+  void finish_round(const Step& step, std::unique_lock<std::mutex>& lock) {
+    std::vector<Completion*> verified = completions_of(step);
+    std::erase_if(verified,
+                  [](const Completion* completion) { return completion->drafts.empty(); });
+    const std::vector<std::vector<engine::Replay>> passes = speculator_->finish(verified);
+    lock.unlock();
+    for (const std::vector<engine::Replay>& pass : passes) runner_.launch(pass, step.tokens);
+    lock.lock();
   }
 
   /// Gives stand-ins to all the sequences that go on after this step, or else to none.
@@ -227,56 +291,63 @@ class Engine::State {
       return asked.completion != nullptr && asked.completion->goes_on_after(asked.positions);
     };
     int rows = 0;
-    for (const Asked& asked : step) {
+    for (const Asked& asked : step.asked) {
       rows += asked.positions.size();
       if (goes_on(asked) && asked.completion->needs_token_to_go_on()) return false;
     }
     if (rows > runner_.forwarded_rows()) return false;
     rows = 0;
-    for (const Asked& asked : step) {
+    for (const Asked& asked : step.asked) {
       rows += asked.positions.size();
       if (goes_on(asked)) asked.completion->expect(rows - 1);
     }
     return true;
   }
 
-  std::vector<Update> record(std::span<TokenLogprobs> answers) {
+  std::vector<Update> record(const Step& step, std::span<TokenLogprobs> answers) {
     const runtime::TraceRange range("fulmen record");
-    const Step step = std::move(launched_.front());
-    launched_.pop_front();
     std::vector<Update> updates;
-    updates.reserve(step.size());
-    for (const auto& [completion, positions] : step) {
-      const std::span<TokenLogprobs> own = answers.first(positions.size());
+    updates.reserve(answers.size());
+    for (const auto& [completion, positions] : step.asked) {
+      std::span<TokenLogprobs> own = answers.first(positions.size());
       answers = answers.subspan(own.size());
       if (completion == nullptr) continue;
+      if (speculator_ && !completion->drafts.empty()) {
+        const int accepted = speculator_->verify(*completion, own);
+        own = own.first(1 + accepted);
+        totals_.draft_tokens += std::ssize(completion->drafts);
+        totals_.accepted_tokens += accepted;
+      }
       if (std::ranges::count(own, kernels::kNoToken, &TokenLogprobs::token) > 0) {
         cache_.discard(*completion);
         if (retry(*completion, positions.begin)) continue;
       }
       const bool scored_prompt = completion->scores_prompt();
-      std::optional<Update> update = completion->record(positions.begin, own);
-      if (!update) continue;
+      const std::size_t earlier = updates.size();
+      completion->record(positions.begin, own, updates);
+      if (updates.size() == earlier) continue;
+      const Update& last = updates.back();
       if (scored_prompt) start(key_of(*completion, 1), false);
       if (positions.end <= completion->request().prompt_length()) {
         totals_.prompt_tokens += completion->request().prompt_length();
-        totals_.cached_tokens += update->cached_tokens;
+        totals_.cached_tokens += last.cached_tokens;
       }
-      if (update->token) ++totals_.generated_tokens;
-      if (update->finish_reason) ended_.insert(key_of(*completion));
-      updates.push_back(*std::move(update));
+      if (last.token) totals_.generated_tokens += static_cast<int>(updates.size() - earlier);
+      if (last.finish_reason) ended_.insert(key_of(*completion));
     }
-    drop_ended();
     ++totals_.steps;
     return updates;
   }
 
   /// A value that overflows makes NaN of the earlier tokens of its chunk too, since attention
-  /// multiplies it by 0. So a failure may be the fault of whoever filled a borrowed page, and
-  /// counts only if it recurs without any.
+  /// multiplies it by 0. So a failure may be the fault of a draft, or of whoever filled a
+  /// borrowed page, and counts only if it recurs without either.
   bool retry(Completion& completion, int position) {
-    if (!completion.has_borrowed) return false;
+    if (!completion.has_borrowed && completion.drafts.empty()) return false;
     stop(completion);
+    completion.drafts.clear();
+    completion.drafting = {};
+    completion.drafting.is_allowed = false;
     completion.has_borrowed = completion.may_borrow = false;
     completion.rewind(position);
     if (completion.generated.empty()) completion.reused = 0;
@@ -286,11 +357,12 @@ class Engine::State {
 
   /// Takes a completion out of the scheduler, and out of the steps that are running.
   void stop(Completion& completion) {
+    if (!completion.drafts.empty()) cache_.abandon_state(completion);
     scheduler_.remove(completion);
     if (completion.reused < 0) return;  // It was never admitted.
     for (Step& step : launched_) {
-      const auto asked = std::ranges::find(step, &completion, &Asked::completion);
-      if (asked != step.end()) asked->completion = nullptr;
+      const auto asked = std::ranges::find(step.asked, &completion, &Asked::completion);
+      if (asked != step.asked.end()) asked->completion = nullptr;
     }
   }
 
@@ -315,6 +387,7 @@ class Engine::State {
   std::mutex mutex_;  ///< Guards all below.
   engine::KvCache cache_;
   engine::Scheduler scheduler_;
+  std::optional<engine::Speculator> speculator_;
   std::map<Key, Completion> completions_;
   std::set<Key> ended_;  ///< Finished or cancelled, but perhaps still being read by a launch.
   std::int64_t launches_ = 0;

@@ -75,6 +75,13 @@ std::int64_t MemoryPlan::state_bytes() const {
 
 std::int64_t MemoryPlan::bytes_beside_cache() const {
   std::int64_t bytes = arena_bytes + workspace_bytes + state_slots * state_bytes();
+  for (const layers::StateSpec& state : states) {
+    bytes += std::int64_t{verified_tokens} *
+             (state.projected * size_of(state_dtype) + 2 * state.heads * size_of(DType::kFloat32));
+  }
+  for (const TensorView& each : {features.tapped, features.features, features.carried}) {
+    bytes += each.shape[0] * each.shape[1] * size_of(state_dtype);
+  }
   for (const layers::Rope& rope : ropes) bytes += layers::RopeTables::bytes(rope, positions);
   return bytes;
 }
@@ -91,7 +98,7 @@ void ModelMemory::release() {
   tables_.clear();
   caches_.clear();
   states_.clear();
-  state_memory_.clear();
+  pools_.clear();
   for (runtime::Tensor* tensor : {&keys_, &values_, &arena_}) *tensor = {};
 }
 
@@ -100,13 +107,20 @@ void ModelMemory::allocate(const MemoryPlan& plan, const CacheLayout& layout, in
   release();
   arena_ = {DType::kUInt8, {plan.arena_bytes}, device};
   const auto pool = [&](DType dtype, std::initializer_list<std::int64_t> shape) {
-    return state_memory_.emplace_back(dtype, shape, device).view();
+    return pools_.emplace_back(dtype, shape, device).view();
   };
   for (const layers::StateSpec& state : plan.states) {
     states_.push_back(
         {pool(plan.state_dtype, {plan.state_slots, state.rows, state.channels}),
-         pool(DType::kFloat32, {plan.state_slots, state.heads, state.key_dim, state.value_dim})});
+         pool(DType::kFloat32, {plan.state_slots, state.heads, state.key_dim, state.value_dim}),
+         pool(plan.state_dtype, {plan.verified_tokens, state.projected}),
+         pool(DType::kFloat32, {plan.verified_tokens, std::int64_t{2} * state.heads})});
   }
+  const auto like = [&](const TensorView& outline) {
+    return pool(plan.state_dtype, {outline.shape[0], outline.shape[1]});
+  };
+  features_ = {like(plan.features.tapped), like(plan.features.features),
+               like(plan.features.carried)};
   const Packing packing(plan.caches);
   const Widths widths = packing.slot;
   const std::int64_t all_pages = std::int64_t{pages} * layout.tables();

@@ -12,6 +12,13 @@
 
 namespace fulmen::engine {
 
+/// What a Drafter keeps between passes, in the model's dtype.
+struct FeatureBuffers {
+  TensorView tapped;    ///< A row for each token of the model's last step.
+  TensorView features;  ///< The same.
+  TensorView carried;   ///< A row for each sequence, from one pass of the drafter to the next.
+};
+
 struct MemoryPlan {
   std::vector<layers::CacheSpec> caches;
   DType cache_dtype = DType::kFloat32;
@@ -19,6 +26,8 @@ struct MemoryPlan {
   std::vector<layers::StateSpec> states;
   DType state_dtype = DType::kFloat32;  ///< The model's.
   int state_slots = 0;
+  int verified_tokens = 0;  ///< The most in a step with drafts.
+  FeatureBuffers features;  ///< Only their shapes.
   std::vector<layers::Rope> ropes;
   int positions = 0;  ///< In a sequence.
   std::int64_t arena_bytes = 0;
@@ -49,13 +58,15 @@ class ModelMemory {
                                                const TensorView& lengths) const;
   [[nodiscard]] std::span<const layers::StatePools> states() const { return states_; }
   [[nodiscard]] std::span<const layers::RopeTables> ropes() const { return ropes_; }
+  [[nodiscard]] const FeatureBuffers& features() const { return features_; }
   [[nodiscard]] const TensorView& arena() const { return arena_.view(); }
 
  private:
   std::vector<int> tables_;        ///< For each layer.
   runtime::Tensor keys_, values_;  ///< [slots, pages, page_size, the most that a layer keeps]
   std::vector<PagedCache> caches_;
-  std::vector<runtime::Tensor> state_memory_;
+  std::vector<runtime::Tensor> pools_;
+  FeatureBuffers features_;
   std::vector<layers::StatePools> states_;
   std::vector<layers::RopeTables> ropes_;
   runtime::Tensor arena_;

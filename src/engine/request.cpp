@@ -171,6 +171,7 @@ Request check_request(Tokens prompt, const SamplingParams& params, const Generat
   request.priority = params.priority;
   request.stop_tokens = stop_tokens_of(params, defaults, limits);
   request.prompt_logprobs = logprob_count("prompt_logprobs", params.prompt_logprobs, limits);
+  request.draft_logprobs = logprob_count("draft_logprobs", params.draft_logprobs, limits);
   request.sampling = sampling_of(params, defaults, limits);
   request.rules = rules_of(request, params, defaults, limits);
   request.first_mask = check_mask(params.allowed_tokens, limits);

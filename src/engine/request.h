@@ -41,6 +41,7 @@ struct Request {
   int max_tokens = 0;
   std::vector<std::int32_t> stop_tokens;  ///< Sorted, with the model's end tokens.
   int prompt_logprobs = -1;               ///< As SamplingRow::top_logprobs.
+  int draft_logprobs = -1;
   kernels::SamplingRow sampling;
   LogitRules rules;
   Mask first_mask;

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
 #include <utility>
 
 #include "core/views.h"
+#include "engine/step_writer.h"
 #include "ops/layers/copy.h"
 #include "runtime/trace.h"
 
@@ -17,74 +17,8 @@ constexpr DType kInt = DType::kInt32;
 /// A page table has room for at least this many tokens.
 constexpr int kLeastTableTokens = 256;
 
-/// For tensors of 32-bit words. It is called many times for each sequence, and so makes no view.
-template <typename T = std::int32_t>
-T* row_of(const TensorView& host, std::int64_t row = 0) {
-  return reinterpret_cast<T*>(static_cast<std::int32_t*>(host.data) + row * host.strides[0]);
-}
-
 int rounded_up(std::size_t count) {
   return count == 0 ? 0 : static_cast<int>(std::bit_ceil(count));
-}
-
-void write_batch(std::span<const Chunk> chunks, const StepInputs& to) {
-  const std::int64_t width = to.page_tables.shape[2];
-  int tokens = 0;
-  int sequences = 0;
-  *row_of(to.cu_seqlens) = 0;
-  for (const Chunk& chunk : chunks) {
-    const auto [sequence, begin, end] = chunk;
-    chunk.copy_tokens(row_of(to.tokens, tokens));
-    std::iota(row_of(to.positions, tokens), row_of(to.positions, tokens + end - begin), begin);
-    for (int table = 0; table < to.page_tables.shape[0]; ++table) {
-      const std::span pages = chunk.pages(table);
-      std::copy_n(pages.data(), std::min(std::ssize(pages), width),
-                  row_of(to.page_tables, table) + sequences * width);
-    }
-    *row_of(to.lengths, sequences) = end;
-    *row_of(to.initial_slots, sequences) = chunk.initial_slot();
-    *row_of(to.final_slots, sequences) = chunk.final_slot();
-    tokens += end - begin;
-    *row_of(to.cu_seqlens, ++sequences) = tokens;
-  }
-}
-
-/// Tables with a window get rows too, which no layer reads.
-void write_runs(std::span<const Chunk> chunks, std::span<const SharingRun> runs, int page_size,
-                const StepInputs& to) {
-  const std::int64_t width = to.rest_tables.shape[2];
-  int index = 0;
-  *row_of(to.prefix_offsets) = 0;
-  for (const auto [count, shared] : runs) {
-    for (const int end = index + count; index < end; ++index) {
-      *row_of(to.prefix_offsets, index + 1) = end;
-      *row_of(to.prefix_lengths, index) = index + count == end ? shared * page_size : 0;
-      *row_of(to.rest_lengths, index) = chunks[index].end - shared * page_size;
-      for (int table = 0; table < to.rest_tables.shape[0]; ++table) {
-        const std::span pages = chunks[index].pages(table).subspan(shared);
-        std::copy_n(pages.data(), std::min(std::ssize(pages), width),
-                    row_of(to.rest_tables, table) + index * width);
-      }
-    }
-  }
-}
-
-void write_queries(std::span<const Query> queries, const StepInputs& to) {
-  int row = 0;
-  int adjustments = 0;
-  int masks = 0;
-  for (const Query& query : queries) {
-    *row_of(to.query_tokens, row) = query.token;
-    auto& settings = *row_of<kernels::SamplingRow>(to.rules.settings, row++) = query.settings;
-    settings.first_adjustment = adjustments;
-    settings.adjustments = static_cast<int>(query.adjustments.size());
-    std::ranges::copy(query.adjustments,
-                      row_of<kernels::TokenAdjustment>(to.rules.adjustments, adjustments));
-    adjustments += settings.adjustments;
-    if (query.mask == nullptr) continue;
-    settings.mask = masks++;
-    std::ranges::copy(*query.mask, row_of<std::uint32_t>(to.rules.masks, settings.mask));
-  }
 }
 
 }  // namespace
@@ -127,20 +61,25 @@ bool Runner::follow() {
   for (Announcement next;;) {
     ranks_->broadcast(std::as_writable_bytes(std::span(&next, 1)));
     if (next.shape.tokens == 0) return next.is_interruption != 0;
-    const auto mark = static_cast<int>(launched_++ % runtime::Queue::kMarks);
-    queue_.wait_for(mark);
-    slots_[mark].shape = next.shape;
-    make_room(slots_[mark]);
+    const int mark = next_mark();
+    stage(mark, next.shape);
     run_round(slots_[mark], next.is_first != 0);
     queue_.set_mark(mark);
   }
 }
 
-void Runner::launch(std::span<const Chunk> chunks, std::span<const Query> queries) {
-  const bool only_decodes = std::ranges::all_of(
-      chunks, [](const Chunk& chunk) { return chunk.begin > 0 && chunk.end == chunk.begin + 1; });
-  const runtime::TraceRange range(only_decodes ? "fulmen decode" : "fulmen prefill");
+int Runner::next_mark() {
   const auto mark = static_cast<int>(launched_++ % runtime::Queue::kMarks);
+  queue_.wait_for(mark);
+  return mark;
+}
+
+void Runner::launch(std::span<const Chunk> chunks, std::span<const Query> queries) {
+  const bool only_decodes = std::ranges::all_of(chunks, [](const Chunk& chunk) {
+    return chunk.begin > 0 && chunk.end - chunk.drafts() == chunk.begin + 1;
+  });
+  const runtime::TraceRange range(only_decodes ? "fulmen decode" : "fulmen prefill");
+  const int mark = uncollected_.emplace_back(next_mark());
   // Only the log-probabilities of prompts take more than one round.
   for (bool is_first = true;; is_first = false) {
     const std::size_t count = std::min<std::size_t>(queries.size(), setup_.max_logit_rows);
@@ -151,21 +90,47 @@ void Runner::launch(std::span<const Chunk> chunks, std::span<const Query> querie
   }
 }
 
+void Runner::launch(const DraftStep& step) {
+  const runtime::TraceRange range("fulmen draft");
+  const int mark = next_mark();
+  if (!step.queries.empty()) uncollected_.push_back(mark);
+  StepShape shape = shape_of(step.chunks, step.queries, step.passes);
+  shape.kind = StepKind::kDraft;
+  const StepInputs staged = stage(mark, shape);
+  write_batch(step.chunks, staged);
+  write_drafts(step, staged);
+  write_queries(step.queries, staged);
+  submit(mark, step.queries, true);
+}
+
+void Runner::launch(std::span<const Replay> replays, int tokens) {
+  const runtime::TraceRange range("fulmen replay");
+  const int mark = next_mark();
+  const StepShape shape{
+      .kind = StepKind::kReplay, .tokens = tokens, .sequences = 2 * rounded_up(replays.size()) + 1};
+  write_replays(replays, shape, stage(mark, shape));
+  submit(mark, {}, true);
+}
+
 std::vector<TokenLogprobs> Runner::collect() {
   const runtime::TraceRange range("fulmen collect");
-  const auto mark = static_cast<int>(collected_++ % runtime::Queue::kMarks);
+  const int mark = uncollected_.front();
+  uncollected_.pop_front();
   read_round(mark);
   return std::exchange(slots_[mark].results, {});
 }
 
-StepShape Runner::shape_of(std::span<const Chunk> chunks, std::span<const Query> queries) const {
-  StepShape shape{.sequences = static_cast<int>(chunks.size()),
+StepShape Runner::shape_of(std::span<const Chunk> chunks, std::span<const Query> queries,
+                           int passes) const {
+  StepShape shape{.passes = passes,
+                  .sequences = static_cast<int>(chunks.size()),
                   .rows = static_cast<int>(queries.size()),
                   .tables = setup_.cache.tables()};
   int longest = kLeastTableTokens;
   for (const Chunk& chunk : chunks) {
     shape.tokens += chunk.end - chunk.begin;
-    longest = std::max(longest, chunk.end);
+    longest = std::max(longest, chunk.end + passes - 1);
+    if (chunk.drafts() > 0) shape.kind = StepKind::kVerify;
   }
   shape.table_width = kernels::ceil_div(std::min(rounded_up(longest), setup_.memory.positions),
                                         setup_.memory.page_size);
@@ -179,7 +144,6 @@ StepShape Runner::shape_of(std::span<const Chunk> chunks, std::span<const Query>
   }
   shape.adjustments = rounded_up(adjustments);
   shape.masks = rounded_up(masks);
-  shape.lora_tiles = lora_.count_tiles(chunks);
   return shape;
 }
 
@@ -192,7 +156,9 @@ void Runner::reserve(runtime::Tensor& tensor, std::int64_t words, bool on_host) 
                    : runtime::Tensor(kInt, {size}, device_);
 }
 
-void Runner::make_room(Slot& slot) {
+StepInputs Runner::stage(int mark, const StepShape& shape) {
+  Slot& slot = slots_[mark];
+  slot.shape = shape;
   const std::int64_t input_words = StepInputs(slot.shape, vocabulary_).words.taken();
   const std::int64_t score_words = StepScores(slot.shape).words.taken();
   reserve(slot.inputs, input_words, true);
@@ -200,6 +166,7 @@ void Runner::make_room(Slot& slot) {
   reserve(slot.scores, score_words, true);
   reserve(inputs_, input_words, false);
   reserve(scores_, score_words, false);
+  return {shape, vocabulary_, slot.inputs.view()};
 }
 
 void Runner::move(const runtime::Tensor& from, const runtime::Tensor& to,
@@ -210,18 +177,24 @@ void Runner::move(const runtime::Tensor& from, const runtime::Tensor& to,
 
 void Runner::queue_round(int mark, std::span<const Chunk> chunks, std::span<const Query> queries,
                          bool is_first) {
-  Slot& slot = slots_[mark];
-  StepShape& shape = slot.shape = shape_of(chunks, queries);
+  StepShape shape = shape_of(chunks, queries);
+  if (setup_.speculation && setup_.speculation->drafter) shape.next_tokens = shape.tokens;
   const std::vector<SharingRun> runs = sharing_.find(chunks);
   if (!runs.empty()) shape.sharers = shape.sequences;
+  shape.lora_tiles = lora_.count_tiles(chunks);
   shape.lora_loads = lora_.find_missing(chunks);
-  make_room(slot);
-  const StepInputs staged(shape, vocabulary_, slot.inputs.view());
+  const StepInputs staged = stage(mark, shape);
   write_batch(chunks, staged);
   write_runs(chunks, runs, setup_.memory.page_size, staged);
   write_queries(queries, staged);
   lora_.write_tiles(chunks, staged.lora_tiles);
+  if (shape.next_tokens > 0) write_next_tokens(chunks, queries, staged);
+  submit(mark, queries, is_first);
+}
 
+void Runner::submit(int mark, std::span<const Query> queries, bool is_first) {
+  Slot& slot = slots_[mark];
+  const StepShape& shape = slot.shape;
   is_in_round_ = true;
   if (Announcement round{shape, is_first ? 1 : 0}; ranks_ != nullptr) {
     ranks_->broadcast(std::as_writable_bytes(std::span(&round, 1)));
@@ -247,48 +220,101 @@ void Runner::run_round(const Slot& slot, bool is_first) {
   move(slot.inputs, inputs_, words);
 
   // Steps with a prompt in them seldom recur, and are long enough to hide their launches.
-  if (uses_graphs_ && is_first && shape.tokens == shape.sequences) {
-    queue_.repeat(
-        {shape.tokens, shape.rows, shape.top_width, shape.table_width, shape.adjustments,
-         shape.masks, shape.sharers, shape.lora_tiles, shape.lora_tiles > 0 ? lora_.version() : 0,
-         inputs_.view().shape[0], scores_.view().shape[0]},
-        [&] { compute(shape, true); });
+  const bool has_prompt = shape.kind == StepKind::kPlain
+                              ? shape.tokens != shape.sequences
+                              : shape.kind == StepKind::kDraft && shape.rows == 0;
+  if (uses_graphs_ && is_first && !has_prompt) {
+    queue_.repeat({static_cast<int>(shape.kind), shape.passes, shape.sequences, shape.tokens,
+                   shape.rows, shape.top_width, shape.table_width, shape.adjustments, shape.masks,
+                   shape.sharers, shape.lora_tiles, shape.lora_tiles > 0 ? lora_.version() : 0,
+                   inputs_.view().shape[0], scores_.view().shape[0]},
+                  [&] { compute(shape, true); });
   } else {
     compute(shape, is_first);
   }
 }
 
+layers::Batch Runner::batch_of(const StepShape& shape, const StepInputs& in,
+                               std::span<const PagedCache> caches) const {
+  return {in.tokens,
+          sampled_.view(),
+          in.positions,
+          shape.tokens != shape.sequences ? std::optional(in.cu_seqlens) : std::nullopt,
+          caches,
+          memory_.ropes(),
+          memory_.states(),
+          in.initial_slots,
+          in.final_slots};
+}
+
+layers::Pass Runner::pass_over(const layers::Batch& batch) const {
+  return {setup_.pass, batch, memory_.arena(), queue_.context(), setup_.collectives.get()};
+}
+
+void Runner::sample(const TensorView& logits, const StepShape& shape, const StepInputs& in,
+                    int first) {
+  const auto own = [&](const TensorView& all) { return slice(all, 0, first, logits.shape[0]); };
+  const StepScores out(shape, scores_.view());
+  ops::sample(logits, {own(in.rules.settings), in.rules.adjustments, in.rules.masks},
+              {own(sampled_.view()), own(out.logprobs), own(out.top_tokens), own(out.top_logprobs),
+               history_.view()},
+              queue_.context());
+}
+
 void Runner::compute(const StepShape& shape, bool is_first) {
+  if (shape.kind == StepKind::kDraft) return compute_drafts(shape);
+  if (shape.kind == StepKind::kReplay) return compute_replay(shape);
   const StepInputs in(shape, vocabulary_, inputs_.view());
   const std::vector<PagedCache> caches = memory_.caches(in.page_tables, in.lengths);
-  layers::Batch batch{in.tokens,
-                      sampled_.view(),
-                      in.positions,
-                      shape.tokens != shape.sequences ? std::optional(in.cu_seqlens) : std::nullopt,
-                      caches,
-                      memory_.ropes(),
-                      memory_.states(),
-                      in.initial_slots,
-                      in.final_slots};
+  layers::Batch batch = batch_of(shape, in, caches);
+  batch.has_drafts = shape.kind == StepKind::kVerify;
   batch.lora = lora_.batch(in.lora_tiles);
   std::vector<PagedCache> rests;
   if (shape.sharers > 0) {
     rests = memory_.caches(in.rest_tables, in.rest_lengths);
     batch.prefixes = {in.prefix_offsets, in.prefix_lengths, rests};
   }
-  layers::Pass pass(setup_.pass, batch, memory_.arena(), queue_.context(),
-                    setup_.collectives.get());
+  const std::optional<Speculation>& speculation = setup_.speculation;
+  if (speculation) speculation->tap(batch, memory_.features());
+  layers::Pass pass = pass_over(batch);
   const models::Model& model = *setup_.model;
   pass.set_dry(!is_first);  // A later round only needs to find the first one's states.
   layers::Residual stream = model.embed(pass);
   const TensorView states = model.body(pass, stream);
   pass.set_dry(false);
-  if (shape.rows == 0) return;
-  const StepScores out(shape, scores_.view());
-  ops::sample(model.head(pass, states, in.query_tokens), in.rules,
-              {first_rows(sampled_.view(), shape.rows), out.logprobs, out.top_tokens,
-               out.top_logprobs, history_.view()},
-              queue_.context());
+  if (shape.rows > 0) sample(model.head(pass, states, in.query_tokens), shape, in, 0);
+  if (speculation && is_first) speculation->fill(pass, states, in.next_tokens, memory_.features());
+}
+
+void Runner::compute_drafts(const StepShape& shape) {
+  const Speculation& speculation = setup_.speculation.value();
+  const StepInputs in(shape, vocabulary_, inputs_.view());
+  const int rows = shape.rows / shape.passes;
+  for (int i = 0; i < shape.passes; ++i) {
+    const std::vector<PagedCache> caches =
+        memory_.caches(in.page_tables, i == 0 ? in.lengths : select(in.later_lengths, i - 1));
+    layers::Batch batch = batch_of(shape, in, caches);
+    if (i > 0) {
+      batch.tokens = select(in.later_tokens, i - 1);
+      batch.positions = select(in.later_positions, i - 1);
+      batch.cu_seqlens.reset();
+    }
+    layers::Pass pass = pass_over(batch);
+    const TensorView states = speculation.body(
+        pass, i == 0 ? std::optional(in.feature_rows) : std::nullopt, memory_.features());
+    if (rows == 0) return;
+    sample(speculation.head(pass, states, slice(in.query_tokens, 0, std::int64_t{i} * rows, rows)),
+           shape, in, i * rows);
+  }
+}
+
+void Runner::compute_replay(const StepShape& shape) {
+  const StepInputs in(shape, vocabulary_, inputs_.view());
+  layers::Batch batch = batch_of(shape, in, {});
+  batch.cu_seqlens = in.cu_seqlens;
+  batch.has_drafts = true;
+  layers::Pass pass = pass_over(batch);
+  for (const layers::StateSpec& state : setup_.memory.states) state.replay(pass);
 }
 
 void Runner::read_round(int mark) {

@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cstdint>
+#include <deque>
 #include <span>
 #include <vector>
 
@@ -34,6 +35,10 @@ class Runner {
   /// Queues a step, and is done with its arguments. One earlier step may be uncollected. The token
   /// -1 - r stands for the one that its query r chooses, if it has at most forwarded_rows().
   void launch(std::span<const Chunk> chunks, std::span<const Query> queries);
+  /// The same for the drafter. If it has no queries, there is nothing to collect.
+  void launch(const DraftStep& step);
+  /// Nor is there for this. The last step had drafts, and so many `tokens`.
+  void launch(std::span<const Replay> replays, int tokens);
   [[nodiscard]] int forwarded_rows() const { return setup_.max_logit_rows; }
 
   /// Waits for the oldest step, and gives a result for each of its queries. The token is kNoToken
@@ -70,15 +75,26 @@ class Runner {
     int is_interruption = 0;
   };
 
-  [[nodiscard]] StepShape shape_of(std::span<const Chunk> chunks,
-                                   std::span<const Query> queries) const;
+  [[nodiscard]] StepShape shape_of(std::span<const Chunk> chunks, std::span<const Query> queries,
+                                   int passes = 1) const;
+  /// One whose earlier work is done.
+  int next_mark();
   void reserve(runtime::Tensor& tensor, std::int64_t words, bool on_host);
   void queue_round(int mark, std::span<const Chunk> chunks, std::span<const Query> queries,
                    bool is_first);
-  void make_room(Slot& slot);
+  /// The round's inputs are written to what the first gives, and the second queues it.
+  StepInputs stage(int mark, const StepShape& shape);
+  void submit(int mark, std::span<const Query> queries, bool is_first);
   void move(const runtime::Tensor& from, const runtime::Tensor& to, std::int64_t words) const;
   void run_round(const Slot& slot, bool is_first);
   void compute(const StepShape& shape, bool is_first);
+  void compute_drafts(const StepShape& shape);
+  void compute_replay(const StepShape& shape);
+  [[nodiscard]] layers::Batch batch_of(const StepShape& shape, const StepInputs& in,
+                                       std::span<const PagedCache> caches) const;
+  [[nodiscard]] layers::Pass pass_over(const layers::Batch& batch) const;
+  /// For the queries from `first` on.
+  void sample(const TensorView& logits, const StepShape& shape, const StepInputs& in, int first);
   void read_round(int mark);
 
   const Setup& setup_;
@@ -94,7 +110,7 @@ class Runner {
   runtime::Tensor inputs_, sampled_, history_, scores_;
   std::array<Slot, runtime::Queue::kMarks> slots_;
   std::int64_t launched_ = 0;
-  std::int64_t collected_ = 0;
+  std::deque<int> uncollected_;  ///< Their marks.
 };
 
 }  // namespace fulmen::engine

@@ -8,6 +8,7 @@
 #include "core/floats.h"
 #include "core/warning.h"
 #include "engine/checks.h"
+#include "engine/quantization_choice.h"
 #include "fulmen/backend.h"
 #include "kernels/params/attention.h"
 #include "kernels/portable.h"
@@ -148,24 +149,6 @@ void size_cache(const EngineOptions& options, Setup& setup) {
       static_cast<int>(std::min<std::int64_t>({bytes / info.page_bytes, most, kLargestSize}));
 }
 
-/// Random weights of a quantised checkpoint's shape are rounded to its format.
-void choose_quantization(const std::filesystem::path& folder, const Json& config,
-                         const EngineOptions& options, Parameters::Options& loading,
-                         EngineInfo& info) {
-  const std::optional<checkpoint::Quantization> stored =
-      checkpoint::read_quantization(folder, config);
-  if (stored && options.quantization && stored->format != *options.quantization) {
-    refuse("quantization is \"", name_of(*options.quantization), "\"; expected none or \"",
-           name_of(stored->format), "\", which the checkpoint is in");
-  }
-  info.quantization = stored ? stored->format : options.quantization;
-  if (stored && !options.dummy_weights) {
-    loading.stored = stored;
-  } else {
-    loading.round_to = info.quantization;
-  }
-}
-
 bool is_hopper(Device device) {
   return ops::choose_backend({device, Backend::kAuto, ops::backend_variable()}).backend ==
          Backend::kSm90;
@@ -186,21 +169,22 @@ bool rounds_activations(const EngineOptions& options, const EngineInfo& info,
 void join_ranks(Ranks& ranks, const EngineOptions& options, Setup& setup) {
   EngineInfo& info = setup.info;
   const models::ModelShape& shape = setup.model->shape();
-  const std::array<int, 15> own{shape.layers,
-                                shape.hidden,
-                                shape.vocabulary,
-                                info.max_model_len,
-                                static_cast<int>(info.device.type),
-                                static_cast<int>(info.dtype),
-                                static_cast<int>(setup.memory.cache_dtype),
-                                info.quantization ? static_cast<int>(*info.quantization) : -1,
-                                options.block_size,
-                                options.max_num_seqs,
-                                options.max_num_batched_tokens,
-                                options.reproducible ? 1 : 0,
-                                setup.pass.fp8_activations ? 1 : 0,
-                                setup.lora ? setup.lora->slots : 0,
-                                setup.lora ? setup.lora->max_rank : 0};
+  const std::array own{shape.layers,
+                       shape.hidden,
+                       shape.vocabulary,
+                       info.max_model_len,
+                       static_cast<int>(info.device.type),
+                       static_cast<int>(info.dtype),
+                       static_cast<int>(setup.memory.cache_dtype),
+                       info.quantization ? static_cast<int>(*info.quantization) : -1,
+                       options.block_size,
+                       options.max_num_seqs,
+                       options.max_num_batched_tokens,
+                       options.reproducible ? 1 : 0,
+                       setup.pass.fp8_activations ? 1 : 0,
+                       setup.lora ? setup.lora->slots : 0,
+                       setup.lora ? setup.lora->max_rank : 0,
+                       setup.speculation ? setup.speculation->drafts : 0};
   const auto all = distributed::gather_values(ranks, own);
   if (const auto odd = std::ranges::find_if(all, [&](const auto& each) { return each != all[0]; });
       odd != all.end()) {
@@ -226,7 +210,8 @@ void declare_model(const std::filesystem::path& folder, const EngineOptions& opt
   const Json& config = model.settings();
   info.model_type = config.at("model_type").text();
   Parameters::Options loading;
-  choose_quantization(folder, config, options, loading, info);
+  info.quantization =
+      choose_quantization(folder, config, options.quantization, options.dummy_weights, loading);
 
   std::optional<Safetensors> files;
   if (!options.dummy_weights) files.emplace(folder);
@@ -246,10 +231,15 @@ void declare_model(const std::filesystem::path& folder, const EngineOptions& opt
 
   layers::Builder builder{*setup.parameters, shard, options.max_model_len};
   setup.model = model.build(builder);
+  if (options.speculative_config) {
+    setup.speculation = declare_speculation(options, {folder, model, *setup.model, builder});
+  }
   setup.rebuild = [model, shard, context = options.max_model_len](Setup& built) {
     built.parameters->declare_again();
     layers::Builder again{*built.parameters, shard, context};
     built.model = model.build(again);
+    if (built.speculation) built.speculation->rebuild(*built.model, again);
+    built.memory.states = std::move(again.states);
   };
   setup.memory.caches = std::move(builder.caches);
   setup.memory.states = std::move(builder.states);
@@ -257,6 +247,8 @@ void declare_model(const std::filesystem::path& folder, const EngineOptions& opt
   setup.memory.ropes = std::move(builder.ropes);
   setup.lora = plan_lora(options, info.dtype, std::move(builder.loras));
   info.weight_bytes = setup.parameters->bytes();
+  if (const checkpoint::Parameters* own = setup.drafter_parameters())
+    info.weight_bytes += own->bytes();
   info.vocab_size = setup.model->shape().vocabulary;
   setup.defaults = read_generation_config(folder, config, info.vocab_size, options);
   info.eos_token_ids = setup.defaults.eos_tokens;
@@ -269,17 +261,30 @@ void measure_activations(const EngineOptions& options, Setup& setup) {
   };
   const int sequences = std::min(options.max_num_seqs, options.max_num_batched_tokens);
   MemoryPlan& memory = setup.memory;
+  const auto count = [&](const layers::Pass& pass) {
+    memory.arena_bytes = std::max(memory.arena_bytes, pass.peak_bytes());
+    memory.workspace_bytes = std::max(memory.workspace_bytes, pass.workspace_bytes());
+  };
+  const std::optional<Speculation>& speculation = setup.speculation;
   for (const bool shares_prefixes : {false, true}) {
     layers::Batch batch;
     batch.tokens = ids(shares_prefixes ? sequences : options.max_num_batched_tokens);
     batch.final_slots = ids(sequences);
     if (shares_prefixes) batch.prefixes.emplace();
+    if (speculation && speculation->has_network() && !shares_prefixes) {
+      layers::Pass pass(setup.pass, batch);
+      speculation->head(pass, speculation->body(pass, {}, memory.features),
+                        ids(setup.max_logit_rows));
+      count(pass);
+    }
+    if (speculation) speculation->tap(batch, memory.features);
     if (setup.lora) batch.lora = {{}, setup.lora->layers};
     layers::Pass pass(setup.pass, batch);
     layers::Residual stream = setup.model->embed(pass);
-    setup.model->head(pass, setup.model->body(pass, stream), ids(setup.max_logit_rows));
-    memory.arena_bytes = std::max(memory.arena_bytes, pass.peak_bytes());
-    memory.workspace_bytes = std::max(memory.workspace_bytes, pass.workspace_bytes());
+    const TensorView states = setup.model->body(pass, stream);
+    setup.model->head(pass, states, ids(setup.max_logit_rows));
+    if (speculation) speculation->fill(pass, states, batch.tokens, memory.features);
+    count(pass);
   }
 }
 
@@ -314,7 +319,12 @@ void plan_memory(const EngineOptions& options, Setup& setup) {
   memory.positions = info.max_model_len;
   setup.cache = plan_cache(memory.windows(), info.max_model_len);
   info.page_bytes = memory.page_bytes(setup.cache);
-  setup.max_logit_rows = std::max(options.max_num_seqs, kLeastLogitRows);
+  if (setup.speculation) {
+    memory.verified_tokens = setup.speculation->most_tokens;
+    memory.features = setup.speculation->outline_features(options, shape, info.dtype);
+  }
+  setup.max_tokens = options.max_num_batched_tokens;
+  setup.max_logit_rows = std::max({options.max_num_seqs, kLeastLogitRows, memory.verified_tokens});
   measure_activations(options, setup);
 }
 
@@ -330,6 +340,7 @@ Setup set_up(const std::filesystem::path& folder, EngineOptions options) {
   check_wide_heads(setup);
   plan_memory(options, setup);
   setup.parameters->load_all(options.progress);
+  if (checkpoint::Parameters* own = setup.drafter_parameters()) own->load_all(options.progress);
   setup.queue->drain();
 
   EngineInfo& info = setup.info;

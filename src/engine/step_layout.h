@@ -11,8 +11,18 @@
 
 namespace fulmen::engine {
 
+enum class StepKind : std::int32_t {
+  kPlain,
+  kVerify,  ///< The model's too, with drafts among its tokens.
+  kDraft,
+  kReplay,  ///< Of recurrent layers.
+};
+
 /// All that a step's operations depend on.
 struct StepShape {
+  StepKind kind = StepKind::kPlain;
+  int passes = 1;       ///< As in DraftStep.
+  int next_tokens = 0;  ///< All the tokens in a step that fills a drafter's cache, or else 0.
   int tokens = 0;
   int sequences = 0;
   int rows = 0;  ///< Of logits.
@@ -53,6 +63,9 @@ struct StepInputs {
   /// As in layers::SharedPrefixes.
   TensorView prefix_offsets, prefix_lengths, rest_lengths, rest_tables;
   TensorView lora_tiles;
+  TensorView next_tokens;
+  /// For a drafter. The last three have a row for each pass but the first.
+  TensorView feature_rows, later_tokens, later_positions, later_lengths;
   TensorView query_tokens;
   ops::SamplingRules rules;
 
@@ -70,6 +83,11 @@ struct StepInputs {
         rest_lengths(words.take({shape.sharers})),
         rest_tables(words.take({shape.tables, shape.sharers, shape.table_width})),
         lora_tiles(words.take({shape.lora_tiles, ops::kLoraTileWords})),
+        next_tokens(words.take({shape.next_tokens})),
+        feature_rows(words.take({shape.kind == StepKind::kDraft ? shape.sequences : 0})),
+        later_tokens(words.take({shape.passes - 1, shape.sequences})),
+        later_positions(words.take({shape.passes - 1, shape.sequences})),
+        later_lengths(words.take({shape.passes - 1, shape.sequences})),
         query_tokens(words.take({shape.rows})),
         rules{words.take({shape.rows, ops::kWordsIn<kernels::SamplingRow>}),
               words.take({shape.adjustments, ops::kWordsIn<kernels::TokenAdjustment>}),

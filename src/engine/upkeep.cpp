@@ -155,6 +155,7 @@ void Upkeep::carry_out(const Order& order, std::string name) {
     case Action::kWakeWeights:
       together([&] {
         setup_.parameters->restore();
+        if (checkpoint::Parameters* own = setup_.drafter_parameters()) own->restore();
         rebuild();
       });
       weights_sleep_ = false;
@@ -201,6 +202,8 @@ void Upkeep::release(bool keeps_weights) {
   runner_.release_memory();
   if (!keeps_weights) updater().discard();
   setup_.parameters->release(keeps_weights);
+  // A trainer doesn't have the drafter's.
+  if (checkpoint::Parameters* own = setup_.drafter_parameters()) own->release(true);
 }
 
 void Upkeep::rebuild() {

@@ -2,6 +2,7 @@
 // embeddings. The engine provides the memory for each.
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -11,6 +12,8 @@
 #include "layers/shard.h"
 
 namespace fulmen::layers {
+
+class Pass;
 
 /// What one layer keeps of each token, on this rank.
 struct CacheSpec {
@@ -35,6 +38,10 @@ struct StateSpec {
   int heads = 0;
   int key_dim = 0;
   int value_dim = 0;
+  /// The columns of StatePools::projected; `gates` has two for each head.
+  int projected = 0;
+  /// Runs those rows through the recurrence again, cut into sequences as the pass's batch says.
+  std::function<void(Pass&)> replay = {};
 };
 
 struct Builder {

@@ -32,13 +32,23 @@ class GatedDelta {
   Partial operator()(Pass& pass, const Input& x) const;
 
  private:
-  int key_heads_, key_dim_, value_heads_, value_dim_;
+  /// The part that has a state: the convolution and the delta rule.
+  struct Recurrence {
+    int key_heads = 0, key_dim = 0, value_heads = 0, value_dim = 0;
+    TensorView convolution, log_rate, decay_bias;
+    int state = 0;
+
+    [[nodiscard]] int channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
+    /// [T, value_heads * value_dim], from what the two projections give.
+    TensorView operator()(Pass& pass, const TensorView& projected, const TensorView& gates) const;
+    void replay(Pass& pass) const;
+  };
+
   Linear in_;  ///< q, k, v and the output's gate.
   Linear beta_and_decay_;
-  TensorView convolution_, log_rate_, decay_bias_;
+  Recurrence recurrence_;
   Norm norm_;
   Linear out_;
-  int state_;
 };
 
 }  // namespace fulmen::layers

@@ -23,6 +23,8 @@ namespace fulmen::layers {
 /// One recurrent layer's StateSpec, with a slot for each sequence or snapshot as the first axis.
 struct StatePools {
   TensorView convolution, memory;
+  /// With a row for each token instead: its inputs in the last step with drafts.
+  TensorView projected = {}, gates = {};
 };
 
 /// In a decode step, runs of sequences that start with the same pages. The first of each run stands
@@ -59,6 +61,8 @@ struct Batch {
   std::optional<SharedPrefixes> prefixes = std::nullopt;
   std::optional<LoraBatch> lora = std::nullopt;
   std::optional<Taps> taps = std::nullopt;
+  /// Recurrent layers then keep their inputs, or replay them.
+  bool has_drafts = false;
 };
 
 struct PassOptions {
@@ -92,6 +96,11 @@ class Pass {
   [[nodiscard]] const PassOptions& options() const { return options_; }
   [[nodiscard]] const Batch& batch() const { return batch_; }
   [[nodiscard]] std::int64_t tokens() const { return batch_.tokens.shape[0]; }
+  /// A drafter goes on over the same positions, with other tokens and no adapters.
+  void hand_to_drafter(const TensorView& tokens) {
+    batch_.tokens = tokens;
+    batch_.lora.reset();
+  }
 
   /// Operations take [T, ...] with `cu_seqlens`, and otherwise [B, 1, ...].
   [[nodiscard]] TensorView batched(const TensorView& tokens) const {

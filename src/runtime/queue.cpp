@@ -34,13 +34,15 @@ class GpuQueue : public Queue {
     });
   }
 
-  /// Work is captured when it comes for the second time in a row. Work that comes once is not worth
-  /// it, and the first run has loaded the kernels and made the workspace, which a capture must not.
+  /// Work is captured when it comes for the second time in a row of its kind. Work that comes once
+  /// is not worth it, and the first run has loaded the kernels and made the workspace, which a
+  /// capture must not.
   void repeat(const WorkKey& key, const Work& work) override {
     const cuda::CurrentDevice current(device_.index);
+    WorkKey& last_key = last_keys_[key.front()];
     auto known = held_->graphs.find(key);
-    if (known == held_->graphs.end() && key == last_key_) known = capture(key, work);
-    last_key_ = key;
+    if (known == held_->graphs.end() && key == last_key) known = capture(key, work);
+    last_key = key;
     if (known == held_->graphs.end()) return work();
     known->second.last_use = ++replays_;
     known->second.graph.launch(held_->stream);
@@ -49,7 +51,7 @@ class GpuQueue : public Queue {
   void reset() override {
     const cuda::CurrentDevice current(device_.index);
     held_->graphs.clear();
-    last_key_.clear();
+    last_keys_.clear();
     workspaces_.clear();
   }
 
@@ -107,7 +109,7 @@ class GpuQueue : public Queue {
   Device device_;
   std::vector<Tensor> workspaces_;
   std::unique_ptr<Held> held_;
-  WorkKey last_key_;
+  std::map<std::int64_t, WorkKey> last_keys_;  ///< Of each kind.
   std::int64_t replays_ = 0;
 };
 

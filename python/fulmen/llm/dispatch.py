@@ -125,6 +125,8 @@ class Dispatcher:
                 output = request.output(index)
                 if output.completion.finish_reason:  # A later step ran before its stop was seen.
                     continue
+                if update[8] is not None:
+                    output.note_drafts(update[8])
                 delta = output.process(*update[2:7])
                 if update[7] is not None:
                     output.completion.queue_seconds = update[7]

@@ -67,6 +67,7 @@ ENGINE_FLAGS: Flags = {
     "enable_prefix_caching": {**SWITCH, "help": "default: on"},
     "async_scheduling": {**SWITCH, "help": "queue a step while one runs; default: on a GPU"},
     "enforce_eager": {**SWITCH, "help": "capture no CUDA graphs"},
+    "speculative_config": {"type": json_object, "help": 'drafts, such as {"method": "ngram"}'},
     "reproducible": {**SWITCH, "help": "the same tokens whatever the batch and the cache"},
     "threads": {"type": int, "help": "default: one for each core"},
 }

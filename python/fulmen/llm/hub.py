@@ -15,6 +15,8 @@ _SMALL_FILES = (
     "config.json",
     "generation_config.json",
     "hf_quant_config.json",
+    "quantize_config.json",
+    "quant_config.json",
     "adapter_config.json",
     _INDEX,
     "tokenizer.json",
@@ -47,7 +49,7 @@ class Source:
         if self._folder is None and is_path:
             raise FileNotFoundError(f"there is no folder {path}")
 
-    def folder(self, *, with_weights: bool, overrides: str = "") -> Path:
+    def folder(self, *, with_weights: bool, overrides: str = "", is_drafter: bool = False) -> Path:
         """Where the configs and the tokenizer lie, and if asked for, the weights."""
         folder = self._folder or self._download(_SMALL_FILES, self._revision, show_progress=False)
         for path in (folder / name for name in _SMALL_FILES):
@@ -55,7 +57,8 @@ class Source:
                 raise FileNotFoundError(f"{path} is a link to {path.readlink()}, which is missing")
         if self._folder or not with_weights:
             return folder
-        _core.check_family(os.fsencode(folder), overrides)  # Before gigabytes are fetched.
+        if not is_drafter:
+            _core.check_family(os.fsencode(folder), overrides)  # Before gigabytes are fetched.
         shards = read_settings(folder / _INDEX).get("weight_map")
         sharded = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else [_SINGLE]
         for names in (["config.json", _SINGLE], sharded):  # As in transformers, one file wins.

@@ -24,6 +24,7 @@ from fulmen.llm.launchers import launched_place
 from fulmen.llm.params import SamplingParams, unsigned_seed
 from fulmen.llm.prompt_limits import has_more_tokens, truncated
 from fulmen.llm.results import Completion, Delta
+from fulmen.llm.speculative import speculative_options
 from fulmen.llm.tokenizer import Tokenizer
 from fulmen.llm.weights import memory_parts, update_weights
 
@@ -74,6 +75,8 @@ class EngineStats(NamedTuple):
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int
+    draft_tokens: int
+    accepted_tokens: int
 
 
 def _choice(option: str, value: object, choices: Mapping[str, str | None]) -> str | None:
@@ -174,6 +177,7 @@ class LLM:
         enable_prefix_caching: bool = True,
         async_scheduling: bool | None = None,
         enforce_eager: bool = False,
+        speculative_config: Mapping[str, object] | None = None,
         reproducible: bool = False,
         seed: int | None = None,
         max_logprobs: int = 20,
@@ -196,6 +200,9 @@ class LLM:
             "enable_prefix_caching": enable_prefix_caching,
             "async_scheduling": async_scheduling,
             "enforce_eager": enforce_eager,
+            "speculative_config": speculative_options(
+                speculative_config, download_dir, with_weights=not dummy_weights
+            ),
             "reproducible": reproducible,
             "fp8_activations": fp8_activations,
             "seed": unsigned_seed(seed),

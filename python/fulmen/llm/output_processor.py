@@ -64,6 +64,9 @@ class OutputProcessor:
             spelled = {i: text for text, i in hidden.items() if text in joined and i not in shown}
         self._scanner = StopScanner(stops, params.include_stop_str_in_output, spelled)
 
+    def note_drafts(self, drafts: list[RawLogprobs]) -> None:
+        self.completion.drafts[len(self.completion.token_ids)] = list(map(_logprobs_of, drafts))
+
     def process(
         self,
         token: int | None,

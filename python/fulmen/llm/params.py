@@ -48,6 +48,8 @@ class SamplingParams:
     logprobs: int | None = None
     """Asks for each token's log-probability, and for those of this many of the likeliest."""
     prompt_logprobs: int | None = None
+    draft_logprobs: int | None = None
+    """The same for each draft, by the drafter that made it."""
 
     truncate_prompt_tokens: int | None = None
     """Keeps a prompt's last tokens: this many, or with -1 as many as leave room for max_tokens."""

@@ -48,6 +48,8 @@ class Completion:
     logprobs: list[TokenLogprobs] | None = field(default=None, repr=False)
     prompt_logprobs: list[TokenLogprobs | None] | None = field(default=None, repr=False)
     """One for each token of the prompt. The first is None, as nothing predicts it."""
+    drafts: dict[int, list[TokenLogprobs]] = field(default_factory=dict, compare=False, repr=False)
+    """With `draft_logprobs`: each step's drafts, by the index of the token that the first is for."""
     cached_tokens: int = field(default=0, compare=False)
     """The tokens of the prompt that the prefix cache served."""
     queue_seconds: float = field(default=0.0, compare=False, repr=False)

@@ -29,7 +29,6 @@ LACKING: dict[str, tuple[str, tuple[str, ...]]] = {
     "cpu_offload_gb": ("offloading of weights", ("0", "0.0")),
     "kv_transfer_config": ("transfer of the cache", ()),
     "calculate_kv_scales": ("calibration of the cache's scales", ()),
-    "speculative_config": ("speculative decoding", ()),
     "task": ("task but generation", ("auto", "generate")),
     "runner": ("task but generation", ("auto", "generate")),
     "model_impl": ("models but its own", ("auto", "vllm")),

@@ -34,6 +34,8 @@ class _EngineCollector(Collector):
             ("prompt_tokens", "Tokens in prompts", stats.prompt_tokens),
             ("prefix_cache_hits", "Prompt tokens that the cache served", stats.cached_tokens),
             ("generation_tokens", "Tokens generated", stats.generated_tokens),
+            ("spec_decode_num_draft_tokens", "Drafts verified", stats.draft_tokens),
+            ("spec_decode_num_accepted_tokens", "Drafts accepted", stats.accepted_tokens),
             ("num_preemptions", "Times that a completion gave up its pages", stats.preemptions),
             ("engine_steps", "Runs of the model", stats.steps),
         ):

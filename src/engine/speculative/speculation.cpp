@@ -1,0 +1,190 @@
+#include "engine/speculative/speculation.h"
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <utility>
+
+#include "core/views.h"
+#include "engine/checks.h"
+#include "engine/quantization_choice.h"
+#include "ops/layers/copy.h"
+
+namespace fulmen::engine {
+namespace {
+
+namespace fs = std::filesystem;
+using checkpoint::Parameters;
+
+constexpr std::array kMethods{"ngram", "draft_model", "mtp", "eagle3", "dflash"};
+constexpr int kMostDrafts = 64;
+constexpr int kUsualNgramDrafts = 7;
+constexpr int kUsualModelDrafts = 5;
+constexpr int kLongestMatch = 64;
+/// Beyond about this many tokens a GPU's step is bound by arithmetic, and drafts gain little. Each
+/// needs a row of logits.
+constexpr int kMostVerifiedTokens = 256;
+
+std::string method_of(const SpeculativeConfig& config) {
+  if (config.method.empty()) {
+    if (config.model.empty()) refuse("speculative_config has no method and no model; expected one");
+    return models::drafter_method(config.model).value_or("draft_model");
+  }
+  if (std::ranges::count(kMethods, config.method) == 0) {
+    refuse("speculative_config.method is \"", config.method,
+           "\"; expected ngram, draft_model, mtp, eagle3 or dflash");
+  }
+  if (config.method == "ngram" && !config.model.empty()) {
+    refuse("speculative_config has a model; expected none for ngram");
+  }
+  if (config.method != "ngram" && config.method != "mtp" && config.model.empty()) {
+    refuse("speculative_config has no model; expected one for ", config.method);
+  }
+  return config.method;
+}
+
+void set_matches(const SpeculativeConfig& config, Speculation& speculation) {
+  const int longest =
+      config.prompt_lookup_max.value_or(std::max(config.prompt_lookup_min.value_or(1), 12));
+  speculation.longest_match =
+      checked("speculative_config.prompt_lookup_max", longest, 1, kLongestMatch);
+  speculation.shortest_match =
+      checked("speculative_config.prompt_lookup_min",
+              config.prompt_lookup_min.value_or(std::min(longest, 2)), 1, longest);
+}
+
+/// A drafter in the model's own checkpoint is stored and rounded as the model is.
+std::unique_ptr<Parameters> open_parameters(const fs::path& folder,
+                                            const checkpoint::Json& settings,
+                                            const EngineOptions& options, const Target& target) {
+  const SpeculativeConfig& config = *options.speculative_config;
+  Parameters::Options loading = target.builder.parameters.options();
+  if (!config.model.empty() || config.quantization) {
+    choose_quantization(folder, settings, config.quantization, options.dummy_weights, loading);
+  }
+  std::optional<checkpoint::Safetensors> files;
+  if (!options.dummy_weights) files.emplace(folder);
+  return std::make_unique<Parameters>(std::move(files), std::move(loading));
+}
+
+void declare_network(const std::string& method, const EngineOptions& options, const Target& target,
+                     Speculation& speculation) {
+  const fs::path& named = options.speculative_config->model;
+  const fs::path& folder = named.empty() ? target.folder : named;
+  if (method == "draft_model") {
+    if (const std::optional<std::string> other = models::drafter_method(folder)) {
+      refuse("speculative_config.method is draft_model; expected ", *other,
+             ", which its model is for");
+    }
+    const auto& config = speculation.config.emplace<models::ModelConfig>(folder, "");
+    speculation.parameters = open_parameters(folder, config.settings(), options, target);
+  } else {
+    const auto& config =
+        speculation.config.emplace<models::DrafterConfig>(method, folder, target.config);
+    speculation.parameters = open_parameters(folder, config.settings(), options, target);
+  }
+  speculation.build(target.model, target.builder);
+}
+
+}  // namespace
+
+Speculation declare_speculation(const EngineOptions& options, const Target& target) {
+  const SpeculativeConfig& config = *options.speculative_config;
+  const std::string method = method_of(config);
+  Speculation speculation;
+  speculation.is_adaptive = config.adaptive;
+  int usual = kUsualNgramDrafts;
+  int most = kMostDrafts;
+  if (method == "ngram") {
+    if (config.quantization)
+      refuse("speculative_config has a quantization; expected none for ngram");
+    set_matches(config, speculation);
+  } else {
+    declare_network(method, options, target, speculation);
+    usual = speculation.drafter ? speculation.drafter->shape().usual_drafts : kUsualModelDrafts;
+    if (speculation.drafter) most = speculation.drafter->shape().most_drafts.value_or(most);
+  }
+  speculation.drafts = checked("speculative_config.num_speculative_tokens",
+                               config.num_speculative_tokens.value_or(usual), 1, most);
+  speculation.most_tokens = std::min({options.max_num_seqs * (1 + speculation.drafts),
+                                      std::max(options.max_num_seqs, kMostVerifiedTokens),
+                                      options.max_num_batched_tokens});
+  return speculation;
+}
+
+void Speculation::build(const models::Model& target, layers::Builder& whole) {
+  layers::Builder builder{*parameters,  whole.shard,  whole.max_model_len,
+                          whole.caches, whole.states, whole.ropes};
+  if (const auto* own = std::get_if<models::DrafterConfig>(&config)) {
+    drafter = own->build(builder, target);
+  } else {
+    model = std::get<models::ModelConfig>(config).build(builder);
+    if (model->shape().vocabulary != target.shape().vocabulary) {
+      refuse("the draft model has a vocabulary of ", model->shape().vocabulary, "; expected ",
+             target.shape().vocabulary, ", the target's");
+    }
+  }
+  if (builder.states.size() > whole.states.size()) {
+    refuse("the draft model has recurrent layers; expected only attention, or the method mtp");
+  }
+  // A drafter goes back to tokens that the model has left behind, so none of its pages is freed.
+  for (std::size_t i = whole.caches.size(); i < builder.caches.size(); ++i)
+    builder.caches[i].window.reset();
+  whole.caches = std::move(builder.caches);
+  whole.ropes = std::move(builder.ropes);
+}
+
+void Speculation::rebuild(const models::Model& target, layers::Builder& whole) {
+  if (!has_network()) return;
+  parameters->declare_again();
+  build(target, whole);
+}
+
+FeatureBuffers Speculation::outline_features(const EngineOptions& options,
+                                             const models::ModelShape& target, DType dtype) const {
+  if (!drafter) return {};
+  const auto outline = [dtype](std::int64_t rows, std::int64_t columns) {
+    return TensorView::contiguous(nullptr, dtype, {rows, columns});
+  };
+  const models::DrafterShape& own = drafter->shape();
+  return {outline(options.max_num_batched_tokens, std::ssize(own.taps) * target.hidden),
+          outline(options.max_num_batched_tokens, own.hidden),
+          outline(options.max_num_seqs, own.hidden)};
+}
+
+void Speculation::tap(layers::Batch& batch, const FeatureBuffers& buffers) const {
+  if (!drafter || drafter->shape().taps.empty()) return;
+  batch.taps = {drafter->shape().taps, first_rows(buffers.tapped, batch.tokens.shape[0])};
+}
+
+void Speculation::fill(layers::Pass& pass, const TensorView& states, const TensorView& next_tokens,
+                       const FeatureBuffers& buffers) const {
+  if (!drafter) return;
+  const TensorView features = first_rows(buffers.features, pass.tokens());
+  pass.hand_to_drafter(next_tokens);
+  drafter->project(pass, pass.batch().taps ? pass.batch().taps->states : states, features);
+  drafter->fill(pass, features);
+}
+
+TensorView Speculation::body(layers::Pass& pass, const std::optional<TensorView>& feature_rows,
+                             const FeatureBuffers& buffers) const {
+  if (model) {
+    layers::Residual stream = model->embed(pass);
+    return model->body(pass, stream);
+  }
+  if (!reads_features()) return drafter->body(pass, std::nullopt);
+  const TensorView carried = first_rows(buffers.carried, pass.tokens());
+  pass.launch([&](const Context& context) {
+    if (feature_rows) ops::embedding({buffers.features, *feature_rows}, {}, carried, context);
+  });
+  const TensorView states = drafter->body(pass, carried);
+  pass.launch([&](const Context& context) { ops::copy(states, carried, context); });
+  return states;
+}
+
+TensorView Speculation::head(layers::Pass& pass, const TensorView& states,
+                             const TensorView& rows) const {
+  return model ? model->head(pass, states, rows) : drafter->head(pass, states, rows);
+}
+
+}  // namespace fulmen::engine

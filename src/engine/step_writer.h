@@ -1,0 +1,28 @@
+// Writes a step's inputs, in the host's memory, where StepInputs lays them out.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "engine/shared_prefix.h"
+#include "engine/step.h"
+#include "engine/step_layout.h"
+
+namespace fulmen::engine {
+
+/// For tensors of 32-bit words. It is called many times for each sequence, and so makes no view.
+template <typename T = std::int32_t>
+T* row_of(const TensorView& host, std::int64_t row = 0) {
+  return reinterpret_cast<T*>(static_cast<std::int32_t*>(host.data) + row * host.strides[0]);
+}
+
+void write_batch(std::span<const Chunk> chunks, const StepInputs& to);
+void write_runs(std::span<const Chunk> chunks, std::span<const SharingRun> runs, int page_size,
+                const StepInputs& to);
+void write_queries(std::span<const Query> queries, const StepInputs& to);
+void write_next_tokens(std::span<const Chunk> chunks, std::span<const Query> queries,
+                       const StepInputs& to);
+void write_drafts(const DraftStep& step, const StepInputs& to);
+void write_replays(std::span<const Replay> replays, const StepShape& shape, const StepInputs& to);
+
+}  // namespace fulmen::engine
