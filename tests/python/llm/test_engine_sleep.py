@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 from checkpoints import greedy, random_model, random_prompt, save
-from updates import PROMPT, bits, open_llm
+from families import model_named
+from updates import PROMPT, bits, fresh_bits, open_llm, trained
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +84,22 @@ def test_calls_may_repeat_and_the_deeper_sleep_counts(llms_on_target, folder):
             llm.update_weights(llm.folder)
             assert bits(llm) == expected
         llm.sleep()
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3.5"])
+def test_a_draft_model_keeps_its_weights(llms_on_target, name, tmp_path):
+    model = model_named(name)
+    old, new = save(model, tmp_path / "old"), save(trained(model), tmp_path / "new")
+    drafter = save(trained(model_named("llama3")), tmp_path / "drafter")
+    drafting = {"model": drafter, "num_speculative_tokens": 2, "adaptive": False}
+    with open_llm(old, speculative_config=drafting, num_gpu_blocks_override=32) as llm:
+        llm.sleep(2)
+        llm.update_weights(model.named_parameters())
+        llm.wake_up()
+        assert bits(llm) == fresh_bits(new)
+        stats = llm.stats()
+    assert stats.draft_tokens > 0
+    assert (stats.accepted_tokens == stats.draft_tokens) == (name == "llama3")
 
 
 def test_bad_calls_change_nothing(folder):
