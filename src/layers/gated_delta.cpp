@@ -23,7 +23,7 @@ GatedDelta::GatedDelta(Builder& builder, const StoredGatedDelta& stored) : norm_
   parts.clear();
   take_rows(stored.beta, value_heads, parts);
   take_rows(stored.decay, value_heads, parts);
-  beta_and_decay_ = Linear::exact(builder, parts);
+  beta_and_decay_ = Linear::gate(builder, parts);
   out_ = Linear::sharded(builder, {stored.out}, values);
 
   const int all_keys = stored.key_heads * stored.key_dim;

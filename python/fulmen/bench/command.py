@@ -13,7 +13,7 @@ from fulmen.bench.attention.shapes import SHAPE_EXAMPLE, VARIANTS, Shape, parse_
 from fulmen.bench.cases import Case, Catalogue, Method, Sample
 from fulmen.bench.decode.suites import DECODE
 from fulmen.bench.delta.suites import DELTA
-from fulmen.bench.engine import offline, rl, serve, weights
+from fulmen.bench.engine import drafts, offline, rl, serve, weights
 from fulmen.bench.flags import integers, names, output_file, positive
 from fulmen.bench.gemm.suites import GEMM
 from fulmen.bench.records import HOST_SUITE, Report
@@ -59,6 +59,7 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     _add_benchmark(commands.add_parser("delta", help=DELTA.about), DELTA)
     _add_benchmark(commands.add_parser("gemm", help=GEMM.about), GEMM)
     offline.add_flags(commands.add_parser("engine", help="time the engine on a model or a shape"))
+    drafts.add_flags(commands.add_parser("drafts", help="time speculative decoding beside plain"))
     rl.add_flags(commands.add_parser("rl", help="time exact training, and check that it is exact"))
     weights.add_flags(commands.add_parser("weights", help="time a weight update, and sleep"))
     serve.add_flags(commands.add_parser("serve", help="put a running server under load"))

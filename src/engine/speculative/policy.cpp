@@ -1,7 +1,6 @@
 #include "engine/speculative/policy.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <functional>
 #include <numeric>
@@ -21,7 +20,9 @@ constexpr std::size_t kPlainSamples = 5;
 /// Less isn't worth the end of running ahead.
 constexpr double kLeastSpeedup = 1.02;
 
-bool is_within(double factor, double a, double b) { return a <= b * factor && b <= a * factor; }
+int rounded_log2(double value, int steps_in_octave) {
+  return static_cast<int>(std::lround(steps_in_octave * std::log2(value)));
+}
 
 }  // namespace
 
@@ -32,15 +33,12 @@ void DraftPolicy::Rate::add(int more_successes, int more_trials) {
 }
 
 double DraftPolicy::Acceptance::expected(int drafts) const {
+  const double rate = first.value(1);
+  // While first drafts fail, later ones are never tried, and can't be assumed to be sure.
+  const double later_rate = later.value(std::sqrt(rate));
   double tokens = 0;
-  for (int i = 0; i < drafts; ++i) tokens = 1 + tokens * later.value();
-  return tokens * first.value();
-}
-
-void DraftPolicy::Samples::add(double value, std::size_t most, std::int64_t now) {
-  if (values.size() == most) values.erase(values.begin());
-  values.push_back(value);
-  step = now;
+  for (int i = 0; i < drafts; ++i) tokens = 1 + tokens * later_rate;
+  return tokens * rate;
 }
 
 DraftPlan DraftPolicy::choose(const Load& load, const KindCounts& candidates) const {
@@ -49,7 +47,7 @@ DraftPlan DraftPolicy::choose(const Load& load, const KindCounts& candidates) co
     const int all = std::max(std::reduce(candidates.begin(), candidates.end()), 1);
     return {std::min(most_drafts_, room / all), candidates};
   }
-  if (!plain_seconds(load)) return {};
+  if (load.sequences == 0 || !plain_seconds(load)) return {};
 
   std::array<int, kDraftKinds> kinds{};
   std::iota(kinds.begin(), kinds.end(), 0);
@@ -87,34 +85,39 @@ void DraftPolicy::time(const Load& load, int drafts, std::optional<double> secon
   }
   if (!seconds) return;
   if (drafts == 0) {
-    if (!is_like_plain(load)) plain_ = {}, plain_load_ = load;
-    plain_.add(*seconds, kPlainSamples, steps_);
+    add_sample(plain_[plain_cell(load)], *seconds, kPlainSamples);
   } else if (const std::optional<double> plain = plain_seconds(load)) {
-    Samples& samples = costs_[cell_of(load, drafts)];
-    if (!is_fresh(samples)) samples = {};
-    samples.add(*seconds / *plain, kRoundSamples, steps_);
+    add_sample(costs_[round_cell(load, drafts)], *seconds / *plain, kRoundSamples);
   }
 }
 
-DraftPolicy::Cell DraftPolicy::cell_of(const Load& load, int drafts) {
-  return {std::bit_width(static_cast<unsigned>(load.sequences)),
-          static_cast<int>(std::lround(2 * std::log2(drafts)))};
+DraftPolicy::Cell DraftPolicy::plain_cell(const Load& load) {
+  constexpr double kKeysThatHardlyCount = 4096;
+  return {rounded_log2(load.sequences, 3),
+          rounded_log2(static_cast<double>(load.keys) + kKeysThatHardlyCount, 2)};
+}
+
+DraftPolicy::Cell DraftPolicy::round_cell(const Load& load, int drafts) {
+  return {rounded_log2(load.sequences, 1), rounded_log2(drafts, 2)};
 }
 
 bool DraftPolicy::is_fresh(const Samples& samples) const {
   return steps_ - samples.step < kStepsUntilStale;
 }
 
-bool DraftPolicy::is_like_plain(const Load& load) const {
-  constexpr double kKeysThatHardlyCount = 4096;
-  return is_fresh(plain_) && is_within(1.25, load.sequences, plain_load_.sequences) &&
-         is_within(1.5, static_cast<double>(load.keys) + kKeysThatHardlyCount,
-                   static_cast<double>(plain_load_.keys) + kKeysThatHardlyCount);
+void DraftPolicy::add_sample(Samples& samples, double value, std::size_t most) const {
+  std::vector<double>& values = samples.values;
+  if (!is_fresh(samples)) values.clear();
+  if (values.size() == most) values.erase(values.begin());
+  values.push_back(value);
+  samples.step = steps_;
 }
 
 std::optional<double> DraftPolicy::plain_seconds(const Load& load) const {
-  if (plain_.values.size() < kPlainSamples || !is_like_plain(load)) return std::nullopt;
-  std::vector<double> sorted = plain_.values;
+  const auto entry = plain_.find(plain_cell(load));
+  if (entry == plain_.end() || !is_fresh(entry->second)) return std::nullopt;
+  std::vector<double> sorted = entry->second.values;
+  if (sorted.size() < kPlainSamples) return std::nullopt;
   std::ranges::sort(sorted);
   return sorted[kPlainSamples / 2];
 }
@@ -122,7 +125,7 @@ std::optional<double> DraftPolicy::plain_seconds(const Load& load) const {
 /// Drafts that have not been timed are taken to cost what the next fewer do, if those are at least
 /// half as many.
 std::optional<double> DraftPolicy::cost(const Load& load, int drafts, bool is_least) const {
-  const Cell cell = cell_of(load, drafts);
+  const Cell cell = round_cell(load, drafts);
   for (auto entry = costs_.upper_bound(cell); entry != costs_.begin();) {
     const auto& [known, samples] = *--entry;
     if (known.first != cell.first || (!is_least && known.second < cell.second - 2)) break;

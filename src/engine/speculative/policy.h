@@ -51,7 +51,7 @@ class DraftPolicy {
     double successes = 0;
     double trials = 0;
 
-    [[nodiscard]] double value() const { return (successes + 1) / (trials + 1); }
+    [[nodiscard]] double value(double prior) const { return (successes + prior) / (trials + 1); }
     void scale(double factor) { *this = {successes * factor, trials * factor}; }
     void add(int more_successes, int more_trials);
   };
@@ -65,15 +65,14 @@ class DraftPolicy {
   struct Samples {
     std::vector<double> values;
     std::int64_t step = 0;  ///< Of the last.
-
-    void add(double value, std::size_t most, std::int64_t now);
   };
-  /// The octave of the sequences, and the half octave of the drafts.
+  /// Two logarithms, rounded, so that like steps share their times.
   using Cell = std::pair<int, int>;
 
-  static Cell cell_of(const Load& load, int drafts);
+  static Cell plain_cell(const Load& load);
+  static Cell round_cell(const Load& load, int drafts);
   [[nodiscard]] bool is_fresh(const Samples& samples) const;
-  [[nodiscard]] bool is_like_plain(const Load& load) const;
+  void add_sample(Samples& samples, double value, std::size_t most) const;
   [[nodiscard]] std::optional<double> plain_seconds(const Load& load) const;
   /// In plain steps. Empty if so many are too far beyond what has been timed.
   [[nodiscard]] std::optional<double> cost(const Load& load, int drafts, bool is_least) const;
@@ -83,9 +82,8 @@ class DraftPolicy {
   bool adaptive_;
   std::int64_t steps_ = 0;
   std::array<Acceptance, kDraftKinds> acceptance_;
-  Load plain_load_;
-  Samples plain_;  ///< Seconds.
-  std::map<Cell, Samples> costs_;
+  std::map<Cell, Samples> plain_;  ///< In seconds.
+  std::map<Cell, Samples> costs_;  ///< In plain steps.
 };
 
 }  // namespace fulmen::engine

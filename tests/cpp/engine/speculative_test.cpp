@@ -119,6 +119,17 @@ TEST(DraftPolicy, FollowsAChangeOfAcceptance) {
   EXPECT_GT(world.speedup(0, 2000), 0.95);
 }
 
+TEST(DraftPolicy, DraftsUnderALoadThatKeepsChanging) {
+  World world{1, gpu_step, 0.05};
+  double least = 9;
+  for (int turn = 0; turn < 90; ++turn) {
+    world.sequences = 1 + turn % 3;
+    const double speedup = world.speedup(1, 3);
+    if (turn > 30) least = std::min(least, speedup);
+  }
+  EXPECT_GT(least, 3);
+}
+
 TEST(DraftPolicy, LeavesOutTheKindsThatFail) {
   DraftPolicy policy(4, 256, true);
   const Load load{8, 8000};

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import random
 
 import pytest
 import torch
@@ -70,6 +71,46 @@ def test_drafts_change_no_bit_under_any_schedule(llms_on_target, folders, name, 
         drafted, stats = run(folders(name), PROMPTS, params, speculative_config=config, **schedule)
         assert drafted == plain, schedule
         assert 0 < stats.accepted_tokens < stats.draft_tokens
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_traffic_gives_the_bits_of_each_request_alone(llms_on_target, folders, seed):
+    """Requests arrive and are cancelled in mid-round, and later ones go on from their text."""
+    rng = random.Random(seed)
+    folder = folders(("qwen3.5", "mistral", "gemma3")[seed % 3])
+    config = NGRAM if seed % 2 else drafting(folders("gemma3", noise=0.01), rng.randint(1, 6))
+    block_size = rng.choice((1, 2, 3, 8))
+    alone = LLM(folder, reproducible=True, enable_prefix_caching=False)
+    llm = LLM(
+        folder,
+        reproducible=True,
+        speculative_config=config | {"adaptive": seed % 5 == 0},
+        block_size=block_size,
+        num_gpu_blocks_override=rng.randint(100, 200) // block_size,
+        max_num_seqs=rng.randint(1, 5),
+        max_num_batched_tokens=rng.randint(8, 40),
+        async_scheduling=rng.random() < 0.7,
+    )
+    texts, running = [random_prompt(5)], []
+    for turn in range(150):
+        if turn < 100 and len(running) < 6 and rng.random() < 0.25:
+            prompt = rng.choice(texts)[: rng.randint(1, 60)] + rng.choices(list(FEW), k=2)
+            options = {"temperature": 1.0, "seed": turn, "priority": rng.randint(0, 1)}
+            params = greedy(rng.randint(1, 30), logit_bias=FEW, logprobs=0, **options)
+            (expected,) = alone.generate([prompt], params)
+            texts.append(prompt + expected.token_ids)
+            running.append((llm.stream(prompt, params), iter(expected.logprobs)))
+        for entry in rng.sample(running, len(running) // 2 + len(running) % 2):
+            stream, expected = entry
+            if (wanted := next(expected, None)) is None or rng.random() < 0.04:
+                stream.close()
+                running.remove(entry)
+            else:
+                assert next(stream).logprobs == [wanted]
+    for stream, _ in running:
+        stream.close()
+    assert llm.stats()[:3] == (0, 0, 0)
+    assert llm.stats().draft_tokens > 0 or seed % 5 == 0
 
 
 OPTIONS = {
