@@ -47,6 +47,9 @@ def sample(folder, dtype, prompts=PROMPTS, temperature=1.0, **options):
     )
     with LLM(folder, dtype=str(dtype)[6:], reproducible=True, **options) as llm:
         outputs = llm.generate(prompts[:-1], params) + llm.generate(prompts[-1:], params)
+        stats = llm.stats()
+    if "speculative_config" in options:
+        assert 0 < stats.accepted_tokens < stats.draft_tokens
     return [(x.prompt_token_ids + x.token_ids, [y.logprob for y in x.logprobs]) for x in outputs]
 
 
@@ -106,6 +109,17 @@ def test_long_sequences_and_sums_that_are_split(llms_on_target, tmp_path):
         assert token_logprobs(logits, ids[:, -9:]).tolist() == [reported]
 
 
+def test_drafts_change_nothing(llms_on_target, tmp_path):
+    """The drafter is the model with a little noise, so some drafts are accepted and some not."""
+    model, drafter = build("qwen3").bfloat16(), build("qwen3").bfloat16()
+    drafter.lm_head.weight.data += 0.02 * torch.randn_like(drafter.lm_head.weight)
+    drafts = {"method": "draft_model", "num_speculative_tokens": 3, "adaptive": False}
+    drafts["model"] = str(save(drafter, tmp_path / "drafter"))
+    options = {"speculative_config": drafts, "logprobs_mode": "processed_logprobs"}
+    samples = sample(save(model, tmp_path / "model"), torch.bfloat16, **options)
+    check_bits(patch(model.to(llms_on_target.device), exact=True), samples)
+
+
 def test_a_loaded_model_stays_exact_as_its_mode_changes(llms_on_target, tmp_path):
     samples = sample(save(build("qwen3-moe").bfloat16(), tmp_path), torch.bfloat16)
     model = AutoModelForCausalLM.from_pretrained(tmp_path).to(llms_on_target.device)
@@ -114,7 +128,7 @@ def test_a_loaded_model_stays_exact_as_its_mode_changes(llms_on_target, tmp_path
         check_bits(model.train(training), samples)
 
 
-@pytest.mark.parametrize("temperature", [0.05, 0.7, 1.3])
+@pytest.mark.parametrize("temperature", [0.05, 0.7, 1, 1.3])
 def test_processed_logprobs_at_a_temperature(llms_on_target, temperature, tmp_path):
     model = build("llama3").bfloat16()
     options = {"temperature": temperature, "logprobs_mode": "processed_logprobs"}
