@@ -8,6 +8,7 @@ from fulmen.chat.formats.base import ReasoningFormat
 from fulmen.chat.lark import ANY, Lark, SpecialToken, first_tag
 from fulmen.chat.reader import ReplyReader, Stage
 from fulmen.chat.tools import ToolUse
+from fulmen.llm.grammar import literal
 
 
 def _calls(lark: Lark, use: ToolUse, *, after_text: bool) -> str:
@@ -77,4 +78,5 @@ class ReplyFormat:
             return lark.text_without(first_tag(self.reasoning.closing))
         if self.use and self.use.format.trigger:
             return lark.text_without(self.use.format.trigger)
-        return lark.rule(rf"/\s*[^\s{{]/ {ANY}", "TEXT{}")
+        start = literal((self.use and self.use.format.opening) or "{")
+        return lark.rule(rf"(/\s*\S/ {ANY}) & ~(/\s*/ {start} {ANY})", "TEXT{}")

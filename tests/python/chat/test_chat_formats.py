@@ -20,6 +20,8 @@ from fulmen.chat.formats import (
     minimax,
     mistral,
     olmo,
+    phi,
+    pythonic,
     qwen_xml,
     think,
 )
@@ -141,6 +143,20 @@ def hermes_call(arguments):
         (llama, '{"name": "f"}; {"name": "f.g"}', "", [{}, {}]),
         (llama, '{"name": ["f"]} and so on', None, []),
         (llama, 'See {"name": "f", "parameters": {}}', None, []),
+        (
+            phi,
+            'functools[{"name": "f", "arguments": {"a": 1}}, {"name": "f.g"}]',
+            "",
+            [{"a": 1}, {}],
+        ),
+        (phi, "functools has partial", None, []),
+        (
+            pythonic,
+            "[f(a='x, y', b=[True, None]), f.g()]",
+            "",
+            [{"a": "x, y", "b": [True, None]}, {}],
+        ),
+        (pythonic, "[1, f(2)] is a list", None, []),
         (mistral, '[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"a": 1}', "", [{"a": 1}]),
         (
             qwen_xml,
@@ -257,6 +273,8 @@ THOUGHT, FINAL = (
         (None, hermes, False, "OPEN", ["a", "<think>a</think>\n" + G], ["a" + WRONG]),
         (None, llama, True, "ANSWER", [BARE], ["a", BARE + BARE, BARE.replace(".g", "g")]),
         (None, llama, False, "ANSWER", [BARE, " a {b}"], [' {"name": "f.g", "parameters": 1}']),
+        (None, pythonic, False, "ANSWER", ["[f.g()]", "a [b]", "{"], [" [f.g(a=1)]", "[h()]"]),
+        (None, phi, False, "ANSWER", ["fun", "{"], ['functools[{"name": "f", "arguments": {}}]']),
         ('"1"', harmony, False, "OPEN", [f"{FINAL}1", f"{THOUGHT}{FINAL}1"], ["1", f"{FINAL}a"]),
     ],
 )

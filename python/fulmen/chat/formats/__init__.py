@@ -16,6 +16,8 @@ from fulmen.chat.formats import (
     minimax,
     mistral,
     olmo,
+    phi,
+    pythonic,
     qwen_xml,
     think,
 )
@@ -26,7 +28,7 @@ F = TypeVar("F", bound=Format)
 CALL_FORMATS: list[CallFormat] = [
     *(harmony.CALLS, gemma4.CALLS, minimax.CALLS, qwen_xml.CALLS, glm.CALLS, glm.LINED_CALLS),
     *(deepseek.FENCED_CALLS, deepseek.CALLS, mistral.CALLS, mistral.LISTED_CALLS),
-    *(olmo.CALLS, granite.CALLS, hermes.CALLS, llama.CALLS),
+    *(olmo.CALLS, granite.CALLS, phi.CALLS, pythonic.CALLS, hermes.CALLS, llama.CALLS),
 ]
 REASONING_FORMATS: list[ReasoningFormat] = [
     *(harmony.REASONING, gemma4.REASONING, mistral.REASONING, think.REASONING)

@@ -3,7 +3,10 @@
 from fulmen.chat.formats.base import ReasoningFormat
 
 REASONING = ReasoningFormat(
-    parsers=("qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "minimax_m2", "olmo3"),
+    parsers=(
+        *("qwen3", "deepseek_r1", "deepseek_v3", "glm45", "glm47", "olmo3"),
+        *("minimax_m2", "minimax_m2_append_think"),
+    ),
     sign="</?think>",
     opening="<think>",
     closing="</think>",
