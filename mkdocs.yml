@@ -28,6 +28,7 @@ nav:
       - models.md
       - scheduling.md
       - speculative.md
+      - lora.md
       - quantization.md
       - tensor-parallelism.md
       - rl.md

@@ -33,6 +33,10 @@ using Words = std::vector<std::vector<std::int32_t>>;
 /// The members of ThinkingBudget.
 using Thinking = std::tuple<std::vector<std::int32_t>, std::vector<std::int32_t>, int, bool>;
 
+struct Adapter {
+  std::shared_ptr<const LoraAdapter> weights;
+};
+
 template <typename T>
 constexpr const char* expectation() {
   if constexpr (std::is_same_v<T, bool>) return "True or False";
@@ -126,6 +130,9 @@ EngineOptions engine_options(const nb::dict& given) {
     options.quantization = weight_format_named(nb::cast<const char*>(name));
   }
   set("fp8_activations", options.fp8_activations);
+  set("enable_lora", options.enable_lora);
+  set("max_loras", options.max_loras);
+  set("max_lora_rank", options.max_lora_rank);
   set("hf_overrides", options.hf_overrides);
   set("generation_config", options.generation_config);
   set("override_generation_config", options.override_generation_config);
@@ -191,6 +198,9 @@ SamplingParams sampling_params(const nb::dict& given) {
   set("logprobs", params.logprobs);
   set("prompt_logprobs", params.prompt_logprobs);
   set("draft_logprobs", params.draft_logprobs);
+  if (const nb::object lora = given.attr("get")("lora"); !lora.is_none()) {
+    params.lora = nb::cast<const Adapter&>(lora).weights;
+  }
   set("cache_salt", params.cache_salt);
   set("priority", params.priority);
   return params;
@@ -221,6 +231,12 @@ Engine* open_engine(const nb::bytes& folder, const nb::dict& given, nb::handle p
 void check_family(const nb::bytes& folder, const std::string& overrides) {
   const std::filesystem::path path = std::string(folder.c_str(), folder.size());
   checkpoint::read_quantization(path, models::ModelConfig(path, overrides).settings());
+}
+
+Adapter load_lora(const Engine& engine, const nb::bytes& folder, const Adapter* known) {
+  const std::string path(folder.c_str(), folder.size());
+  const nb::gil_scoped_release no_gil;
+  return {engine.load_lora(path, known != nullptr ? known->weights : nullptr)};
 }
 
 RequestId add(Engine& engine, nb::handle prompt, const nb::dict& params) {
@@ -286,9 +302,11 @@ nb::tuple stats(const Engine& engine) {
 
 void define_engine(nb::module_& module) {
   using namespace nb::literals;
+  const nb::class_<Adapter> adapter(module, "Adapter");
   nb::class_<Engine> engine(module, "Engine");
   define_weight_methods(engine);
-  engine.def("add", &add, "prompt"_a.none(), "params"_a)
+  engine.def("load_lora", &load_lora, "folder"_a, "known"_a.none())
+      .def("add", &add, "prompt"_a.none(), "params"_a)
       .def("cancel", &Engine::cancel, "request"_a, "index"_a.none() = nb::none())
       .def("allow", &allow, "request"_a, "index"_a, "allowed_tokens"_a)
       .def("pause", &Engine::pause, "request"_a, "index"_a)

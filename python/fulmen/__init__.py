@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from fulmen import _core
 from fulmen._devices import DeviceInfo, built_backends, devices
-from fulmen.llm import LLM, Completion, SamplingParams
+from fulmen.llm import LLM, Completion, LoRARequest, SamplingParams
 
 __version__: str = _core.version()
 
@@ -14,6 +14,7 @@ __all__ = [
     "BlockMask",
     "Completion",
     "DeviceInfo",
+    "LoRARequest",
     "QuantizedWeight",
     "SamplingParams",
     "__version__",

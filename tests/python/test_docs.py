@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from adapters import save_adapter
 from checkpoints import random_model, save
 from hf_models import build
 from servers import MODEL, Server, save_chat_model
@@ -42,6 +43,7 @@ def pages_with(find):
 def stand_ins(tmp_path_factory):
     chat, qwen, codegen = (tmp_path_factory.mktemp("model") for _ in range(3))
     save(random_model("qwen3"), qwen)
+    adapter = save_adapter(random_model("qwen3"), tmp_path_factory.mktemp("adapter"))
     build("codegen", "eager").save_pretrained(codegen)
     with Server(save_chat_model(chat)) as server:
         yield {
@@ -49,6 +51,7 @@ def stand_ins(tmp_path_factory):
             f'model="{CHAT_MODEL}"': f'model="{MODEL}"',
             CHAT_MODEL: chat,
             "Qwen/Qwen3-0.6B": qwen,
+            "./adapters/sql": adapter.path,
             "Salesforce/codegen-350M-mono": codegen,
         }
 

@@ -1,6 +1,7 @@
 """Text generation: the Python front of the C++ engine. Needs neither torch nor transformers."""
 
 from fulmen.llm.dispatch import Stream
+from fulmen.llm.lora import LoRARequest
 from fulmen.llm.model import LLM, EngineInfo, EngineStats
 from fulmen.llm.params import SamplingParams
 from fulmen.llm.results import Completion, Delta, TokenLogprobs
@@ -11,6 +12,7 @@ __all__ = [
     "Delta",
     "EngineInfo",
     "EngineStats",
+    "LoRARequest",
     "SamplingParams",
     "Stream",
     "TokenLogprobs",

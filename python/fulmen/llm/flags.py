@@ -71,6 +71,12 @@ ENGINE_FLAGS: Flags = {
     "reproducible": {**SWITCH, "help": "the same tokens whatever the batch and the cache"},
     "threads": {"type": int, "help": "default: one for each core"},
 }
+LORA_FLAGS: Flags = {
+    "enable_lora": {**SWITCH, "help": "make room for LoRA adapters"},
+    "max_loras": {"type": int, "help": "adapters in one step; default: 1"},
+    "max_lora_rank": {"type": int, "help": "default: 16"},
+    "max_cpu_loras": {"type": int, "help": argparse.SUPPRESS},
+}
 SAMPLING_FLAGS: Flags = {
     "max_tokens": {"type": int, "help": "default: the context that is left"},
     "min_tokens": {"type": int, "help": "don't stop before this many"},

@@ -27,6 +27,7 @@ _SMALL_FILES = (
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
 )
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 
 class Source:
@@ -75,6 +76,14 @@ class Source:
                 "there too"
             )
         return folder
+
+    @property
+    def is_local(self) -> bool:
+        return self._folder is not None
+
+    def adapter(self) -> Path:
+        """Where a LoRA adapter's files lie."""
+        return self._folder or self._download(ADAPTER_FILES, self._revision, show_progress=False)
 
     def _download(self, names: Sequence[str], revision: str | None, *, show_progress: bool) -> Path:
         import huggingface_hub

@@ -21,6 +21,7 @@ from fulmen.llm.grammar import grammar_of
 from fulmen.llm.grammar_matchers import GrammarMatchers
 from fulmen.llm.hub import Source
 from fulmen.llm.launchers import launched_place
+from fulmen.llm.lora import Adapters, LoRARequest, with_adapter
 from fulmen.llm.params import SamplingParams, unsigned_seed
 from fulmen.llm.prompt_limits import has_more_tokens, truncated
 from fulmen.llm.results import Completion, Delta
@@ -182,6 +183,10 @@ class LLM:
         seed: int | None = None,
         max_logprobs: int = 20,
         logprobs_mode: str = "raw_logprobs",
+        enable_lora: bool = False,
+        max_loras: int = 1,
+        max_lora_rank: int = 16,
+        max_cpu_loras: int | None = None,
         threads: int = 0,
     ) -> None:
         dummy_weights = _choice("load_format", load_format, _LOAD_FORMATS) == "dummy"
@@ -208,10 +213,14 @@ class LLM:
             "seed": unsigned_seed(seed),
             "max_logprobs": max_logprobs,
             "logprobs_mode": logprobs_mode,
+            "enable_lora": enable_lora,
+            "max_loras": max_loras,
+            "max_lora_rank": max_lora_rank,
             "threads": threads,
             "hf_overrides": _json_of("hf_overrides", hf_overrides),
             **_generation_options(generation_config, override_generation_config),
         }
+        self.adapters = Adapters(max_cpu_loras, max_loras, download_dir)
         place = launched_place(_rank_count(tensor_parallel_size))
         source = Source(model, revision, download_dir)
         overrides = str(options["hf_overrides"] or "")
@@ -245,9 +254,12 @@ class LLM:
         self,
         prompts: Prompt | Sequence[Prompt],
         params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
     ) -> list[Completion]:
         """n completions for each prompt, in order. A prompt is a string or a list of token ids.
-        `params` is for all of them, or a list with one for each. If one is refused, none runs."""
+        `params` and `lora_request` are each for all of them, or a list with one for each. If one
+        is refused, none runs."""
         if not isinstance(prompts, Sequence) and not hasattr(prompts, "__array__"):
             raise TypeError(f"prompts is a {type(prompts).__name__}; expected a string or a list")
         batch: Sequence[Any] = prompts
@@ -256,15 +268,17 @@ class LLM:
         each = params if isinstance(params, Sequence) else [params] * len(batch)
         if len(each) != len(batch):
             raise ValueError(f"params has {len(each)} entries; expected one for each prompt")
+        adapters = self.adapters.for_each(lora_request, len(batch), self.dispatcher)
 
         requests: list[Request] = []
         prepared: dict[int, Prepared] = {}
         try:
-            for prompt, options in zip(batch, each, strict=True):
+            for prompt, options, adapter in zip(batch, each, adapters, strict=True):
                 try:
                     if id(options) not in prepared:
                         prepared[id(options)] = self.prepare(options)
-                    requests.append(self._submit(prompt, prepared[id(options)], _ignore))
+                    own = with_adapter(prepared[id(options)], adapter)
+                    requests.append(self._submit(prompt, own, _ignore))
                 except (TypeError, ValueError) as error:
                     place = f"prompts[{len(requests)}]: " if len(batch) > 1 else ""
                     raise type(error)(f"{place}{error}") from None
@@ -275,14 +289,25 @@ class LLM:
                 self.dispatcher.cancel(request)
         return [request.output(i).completion for request in requests for i in range(request.n)]
 
-    def stream(self, prompt: Prompt, params: SamplingParams | None = None) -> Stream:
+    def stream(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+    ) -> Stream:
         """Queues a request, and yields a delta for each token. Closing it cancels the request."""
-        return Stream(self.dispatcher, self._submit(prompt, self.prepare(params), None))
+        prepared = with_adapter(
+            self.prepare(params), self.adapters.get(lora_request, self.dispatcher)
+        )
+        return Stream(self.dispatcher, self._submit(prompt, prepared, None))
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         **options: Any,
     ) -> list[Completion]:
         """As `generate`, for a conversation or a list of them. Each completion's text is the
@@ -296,13 +321,24 @@ class LLM:
         if len(each) != len(batch):
             raise ValueError(f"params has {len(each)} entries; expected one for each conversation")
         requests = [self._chat_request(*pair, options) for pair in zip(batch, each, strict=True)]
-        return self.generate([prompt for prompt, _ in requests], [given for _, given in requests])
+        return self.generate(
+            [prompt for prompt, _ in requests],
+            [given for _, given in requests],
+            lora_request=lora_request,
+        )
 
     def stream_chat(
-        self, messages: Conversation, params: SamplingParams | None = None, **options: Any
+        self,
+        messages: Conversation,
+        params: SamplingParams | None = None,
+        *,
+        lora_request: LoRARequest | None = None,
+        **options: Any,
     ) -> Stream:
         """As `stream`, for `chat`. Each delta's `pieces` has the reasoning and the calls too."""
-        return self.stream(*self._chat_request(messages, params, options))
+        return self.stream(
+            *self._chat_request(messages, params, options), lora_request=lora_request
+        )
 
     def chat_prompt(
         self,
@@ -379,6 +415,7 @@ class LLM:
     def close(self) -> None:
         """Frees the weights and the cache. Requests that are still open fail."""
         self.dispatcher.close()
+        self.adapters.clear()
         if self._leader is not None:
             self._leader.close()
 

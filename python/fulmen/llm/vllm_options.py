@@ -11,6 +11,7 @@ SWITCHES_WITHOUT_EFFECT = (
     *("disable_log_requests", "disable_log_stats", "disable_uvicorn_access_log"),
     *("disable_custom_all_reduce", "disable_cascade_attn", "disable_chunked_mm_input"),
     *("enable_flashinfer_autotune", "skip_mm_profiling", "use_tqdm_on_load", "enable_sleep_mode"),
+    "fully_sharded_loras",
 )
 WITHOUT_EFFECT = (
     *("compilation_config", "max_cudagraph_capture_size", "max_seq_len_to_capture"),
@@ -32,7 +33,7 @@ LACKING: dict[str, tuple[str, tuple[str, ...]]] = {
     "task": ("task but generation", ("auto", "generate")),
     "runner": ("task but generation", ("auto", "generate")),
     "model_impl": ("models but its own", ("auto", "vllm")),
-    **dict.fromkeys(("enable_lora", "lora_modules", "max_lora_rank"), ("LoRA adapters", ())),
+    "lora_dtype": ("dtype for adapters but the model's", ("auto",)),
     **dict.fromkeys(("ssl_keyfile", "ssl_certfile"), ("TLS", ())),
     "allowed_origins": ("CORS headers", ()),
     "tool_server": ("hosted tools", ()),

@@ -142,10 +142,12 @@ class Api:
     def _card(self, name: str) -> dict[str, object]:
         info = self.served.llm.info
         card = {"id": name, "object": "model", "created": self.served.created, "owned_by": "fulmen"}
+        if name in self.served.adapters:
+            card["parent"] = self.settings.served_model_name[0]
         return card | {"max_model_len": info.max_model_len, "vocab_size": info.vocab_size}
 
     async def _models(self, _request: web.Request) -> web.Response:
-        cards = [self._card(name) for name in self.settings.served_model_name]
+        cards = [self._card(name) for name in self.served.names]
         return json_response({"object": "list", "data": cards})
 
     async def _model(self, request: web.Request) -> web.Response:

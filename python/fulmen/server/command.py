@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fulmen.chat.formats import CALL_PARSERS, REASONING_PARSERS
-from fulmen.llm import flags, vllm_options
+from fulmen.llm import LoRARequest, flags, vllm_options
 from fulmen.llm.command import follows_another_rank, load, reporting_errors
 from fulmen.llm.files import read_text
 from fulmen.server.settings import Launch, Settings
@@ -38,6 +38,19 @@ def _word(text: str) -> str:
     return text.strip()
 
 
+def _lora_module(text: str) -> LoRARequest:
+    """NAME=PATH, or vLLM's JSON object."""
+    name, _, path = text.partition("=")
+    if text.lstrip().startswith("{"):
+        given = flags.json_object(text)
+        if given.keys() - {"name", "path", "base_model_name"}:
+            raise argparse.ArgumentTypeError(f"expected only a name and a path, got {text}")
+        name, path = given.get("name", ""), given.get("path", "")
+    if not all(isinstance(part, str) and part for part in (name, path)):
+        raise argparse.ArgumentTypeError(f"expected NAME=PATH, got {text}")
+    return LoRARequest(name, path)
+
+
 _COUNT = {"type": _between(flags.size, 1, math.inf), "metavar": "N"}
 _SECONDS = {"type": _between(float, 0.1, math.inf), "metavar": "SECONDS"}
 _WORDS = {"type": _word, "action": "extend", "nargs": "+"}
@@ -47,6 +60,10 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "uds": ({"type": _word, "metavar": "PATH"}, "listen on this Unix socket instead"),
     "api_key": ({**_WORDS, "metavar": "KEY"}, "guards all but /health; or set FULMEN_API_KEY"),
     "served_model_name": ({**_WORDS, "metavar": "NAME"}, "what clients call it, if not MODEL"),
+    "lora_modules": (
+        {**_WORDS, "type": _lora_module, "metavar": "NAME=PATH"},
+        "adapters, which clients choose as the model",
+    ),
     "enable_log_requests": (flags.SWITCH, "log a line for each request"),
     "enable_trainer_routes": (flags.SWITCH, "add /pause, /sleep, /update_weights; needs a key"),
     "scheduling_policy": ({"choices": ("priority", "fcfs")}, "fcfs refuses a request's priority"),
@@ -73,6 +90,7 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     ),
 }
 _ENGINE_FLAGS: flags.Flags = flags.ENGINE_FLAGS | {
+    **flags.LORA_FLAGS,
     "chat_template": {"type": Path, "metavar": "FILE", "help": "a Jinja template"},
     "max_logprobs": {"type": int, "help": "-1 allows all; default: 20"},
     "logprobs_mode": {"help": "raw_logprobs, the default, or processed_logprobs"},
@@ -129,6 +147,17 @@ def _has_replicas(args: argparse.Namespace) -> bool:
     return bool(args.ray) or (args.data_parallel_size or 1) > 1
 
 
+def _lora_modules(args: argparse.Namespace, taken: tuple[str, ...]) -> tuple[LoRARequest, ...]:
+    modules = tuple(args.lora_modules or ())
+    if modules and not args.enable_lora:
+        raise ValueError("--lora-modules came without --enable-lora; expected both")
+    names = [*taken, *(each.name for each in modules)]
+    for each in modules:
+        if names.count(each.name) > 1:
+            raise ValueError(f"--lora-modules reuses the name {each.name}; expected one for each")
+    return modules
+
+
 def read_launch(args: argparse.Namespace) -> Launch:
     if not (model := args.model_tag or args.model):
         raise ValueError("there is no MODEL; expected a folder, or a name on the hub")
@@ -139,6 +168,7 @@ def read_launch(args: argparse.Namespace) -> Launch:
     if args.enable_trainer_routes and _has_replicas(args):
         raise ValueError("--enable-trainer-routes came with replicas; expected a single engine")
     given["served_model_name"] = tuple(args.served_model_name or [model])
+    given["lora_modules"] = _lora_modules(args, given["served_model_name"])
     options = flags.given(args, _ENGINE_FLAGS | _VLLM_FLAGS)
     if args.chat_template:
         options["chat_template"] = read_text(args.chat_template)

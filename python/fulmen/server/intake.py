@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeVar
 from fulmen.llm.dispatch import Prepared
 from fulmen.llm.grammar import Grammar
 from fulmen.llm.grammar_matchers import CompiledGrammar, TooComplexError
+from fulmen.llm.lora import with_adapter
 from fulmen.llm.prompt_limits import truncated
 from fulmen.server.body import parse_object
 from fulmen.server.errors import ApiError, blaming, overflow, unexpected
@@ -67,7 +68,7 @@ def _read_order(
     if (count := order.prompt_logprob_count) > (most := served.settings.max_answer_logprobs):
         message = f"prompt_logprobs would put {count} log-probabilities in the answer; expected"
         raise ApiError(f"{message} at most {most}", "prompt_logprobs")
-    return Accepted(order, prepared)
+    return Accepted(order, with_adapter(prepared, served.adapters.get(order.model)))
 
 
 class Intake:

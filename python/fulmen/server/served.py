@@ -31,6 +31,10 @@ class Served:
         self.settings = settings
         self.tokenizer = llm.tokenizer
         self.dispatcher = llm.dispatcher
+        self.adapters = {
+            each.name: llm.adapters.get(each, llm.dispatcher) for each in settings.lora_modules
+        }
+        self.names = (*settings.served_model_name, *self.adapters)
         self.created = int(time.time())
         self.responses = ResponseStore(len(settings.api_key))
 
@@ -49,9 +53,8 @@ class Served:
         self.chat_format = llm.chat_format = ChatFormat(llm.chat_template, self.tokenizer, *parsers)
 
     def check_name(self, name: str) -> str:
-        names = self.settings.served_model_name
-        if name not in names:
-            message = f"model is {shown(name)}; this server has {', '.join(names)}"
+        if name not in self.names:
+            message = f"model is {shown(name)}; this server has {', '.join(self.names)}"
             raise ApiError(message, "model", status=404, code="model_not_found")
         return name
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from fulmen.llm import LoRARequest
+
 MOST_NESTING = 64
 MOST_BRACKETS = 2**19
 """Each may open a list or an object, which takes thirty times its text's memory."""
@@ -33,6 +35,7 @@ class Settings:
     enable_log_requests: bool = False
     enable_trainer_routes: bool = False
     scheduling_policy: str = "priority"
+    lora_modules: tuple[LoRARequest, ...] = ()
 
     tool_call_parser: str = "auto"
     reasoning_parser: str = "auto"

@@ -65,7 +65,7 @@ def test_the_stop_reason_is_none_at_the_end_token(tmp_path):
 
 
 def test_what_it_lacks_is_refused_by_name(llm, folder):
-    with pytest.raises(ValueError, match="enable_lora is not supported"):
-        LLM(folder, enable_lora=True)
+    with pytest.raises(ValueError, match="pipeline_parallel_size is not supported"):
+        LLM(folder, pipeline_parallel_size=2)
     with pytest.raises(ValueError, match="multi_modal_data is not supported"):
         llm.generate({"prompt": "a", "multi_modal_data": {"image": 1}})

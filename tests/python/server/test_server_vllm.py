@@ -44,7 +44,7 @@ def test_vllm_s_flags_come_to_the_engine_s_options(command, options):
     ("flags", "message"),
     [
         ("-pp 2", "--pipeline-parallel-size is not supported"),
-        ("--enable-lora", "--enable-lora is not supported"),
+        ("--lora-dtype float32", "--lora-dtype is not supported"),
         ("--kv-transfer-config '{}'", "--kv-transfer-config is not supported"),
         ("--unheard-of 1", "unrecognized arguments: --unheard-of"),
         ("--hf-overrides '[1]'", "expected a JSON object"),

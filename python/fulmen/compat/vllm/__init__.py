@@ -2,12 +2,14 @@
 
 from fulmen.compat.vllm.inputs import TextPrompt, TokensPrompt
 from fulmen.compat.vllm.llm import LLM
+from fulmen.compat.vllm.lora.request import LoRARequest
 from fulmen.compat.vllm.outputs import CompletionOutput, RequestOutput
 from fulmen.compat.vllm.sampling_params import SamplingParams
 
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "LoRARequest",
     "RequestOutput",
     "SamplingParams",
     "TextPrompt",

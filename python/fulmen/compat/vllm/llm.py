@@ -10,6 +10,7 @@ from typing import Any
 import fulmen
 from fulmen.compat.vllm.inputs import PromptType
 from fulmen.compat.vllm.llm_engine import LLMEngine
+from fulmen.compat.vllm.lora.request import LoRARequest
 from fulmen.compat.vllm.outputs import CompletionOutput, Logprob, RequestOutput
 from fulmen.compat.vllm.sampling_params import SamplingParams
 from fulmen.llm import Completion, TokenLogprobs
@@ -55,27 +56,29 @@ class LLM:
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         use_tqdm: object = True,
-        lora_request: None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         priority: Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        if lora_request is not None:
-            raise ValueError("lora_request is not supported: Fulmen has no LoRA adapters")
         given: Any = prompts
         is_one = isinstance(given, str | Mapping) or (len(given) and isinstance(given[0], int))
         batch = list(map(_as_dict, [given] if is_one else given))
         sampling_params = sampling_params or self.get_default_sampling_params()
         each = _for_each(sampling_params, len(batch), "sampling_params")
         ranks = _for_each(priority or 0, len(batch), "priority")
+        loras = _for_each(lora_request, len(batch), "lora_request")
+        adapters = [x.for_fulmen() if isinstance(x, LoRARequest) else x for x in loras]
         size = self.engine.info.vocab_size
         params = [
             options.for_fulmen(size, priority=rank, cache_salt=prompt.get("cache_salt"))
             for prompt, options, rank in zip(batch, each, ranks, strict=True)
         ]
         inputs: Any = [prompt.get("prompt_token_ids", prompt.get("prompt")) for prompt in batch]
-        completions = iter(self.engine.generate(inputs, params))
+        completions = iter(self.engine.generate(inputs, params, lora_request=adapters))
         return [
-            self._output(prompt.get("prompt"), options, [*itertools.islice(completions, options.n)])
-            for prompt, options in zip(batch, each, strict=True)
+            self._output(
+                prompt.get("prompt"), options, [*itertools.islice(completions, options.n)], lora
+            )
+            for prompt, options, lora in zip(batch, each, loras, strict=True)
         ]
 
     def chat(
@@ -83,7 +86,7 @@ class LLM:
         messages: Sequence[Any],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         use_tqdm: object = True,
-        lora_request: None = None,
+        lora_request: LoRARequest | Sequence[LoRARequest | None] | None = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
         **options: Any,
@@ -171,7 +174,11 @@ class LLM:
         )
 
     def _output(
-        self, prompt: str | None, params: SamplingParams, made: list[Completion]
+        self,
+        prompt: str | None,
+        params: SamplingParams,
+        made: list[Completion],
+        lora: LoRARequest | None,
     ) -> RequestOutput:
         entries = made[0].prompt_logprobs
         scores = None if entries is None else [x and self._logprobs(x, params) for x in entries]
@@ -182,4 +189,5 @@ class LLM:
             prompt_logprobs=scores,
             outputs=[self._completion(each, params) for each in made],
             num_cached_tokens=made[0].cached_tokens,
+            lora_request=lora,
         )

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from fulmen.compat.vllm.lora.request import LoRARequest
+
 
 @dataclass
 class Logprob:
@@ -35,3 +37,4 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int
     finished: bool = True
+    lora_request: LoRARequest | None = None
