@@ -22,11 +22,11 @@ std::string architecture_of(const Json& config) {
 
 std::optional<std::string> method_of(const Json& config) {
   if (const std::optional<Json> type = config.find("speculators_model_type"))
-    return type->one_of({"eagle3", "dflash"});
+    return type->one_of({"eagle3", "dflash", "dflash2"}) == "eagle3" ? "eagle3" : "dflash";
   const std::string architecture = architecture_of(config);
   const auto names = [&](const char* word) { return architecture.find(word) != std::string::npos; };
-  if (names("dflash2") || names("dspark") || (names("eagle") && !names("eagle3")))
-    config.at("architectures").items()[0].reject("an EAGLE-3 drafter or a plain DFlash one");
+  if (names("dspark") || (names("eagle") && !names("eagle3")))
+    config.at("architectures").items()[0].reject("an EAGLE-3, DFlash or DFlash2 drafter");
   if (names("dflash") || config.find("dflash_config")) return "dflash";
   if (names("eagle3") || config.find("eagle_config") || config.find("draft_vocab_size"))
     return "eagle3";

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "models/drafters/dflash2.h"
 #include "models/drafters/standalone.h"
 
 namespace fulmen::models {
@@ -11,25 +12,18 @@ namespace {
 
 /// Relatives of DFlash name what they add under `dflash_config`.
 void check_settings(const Json& config) {
-  constexpr std::array kFollowed{"block_size",
-                                 "causal",
-                                 "final_logit_softcapping",
-                                 "input_embedding_scale",
-                                 "mask_token_id",
-                                 "num_target_layers",
-                                 "output_multiplier",
-                                 "sample_from_anchor",
-                                 "swa_window_size",
-                                 "target_layer_ids",
-                                 "use_aux_hidden_state",
-                                 "use_swa"};
+  constexpr auto kFollowed = std::to_array<std::string_view>(
+      {"block_size", "causal", "conv_group_size", "conv_kernel_size", "final_logit_softcapping",
+       "input_embedding_scale", "mask_token_id", "num_target_layers", "output_multiplier",
+       "sample_from_anchor", "selector_rank", "selector_top_k", "swa_window_size",
+       "target_layer_ids", "use_aux_hidden_state", "use_swa"});
   check_flag(config, "sample_from_anchor", false);
   check_flag(config, "use_aux_hidden_state", true);
   const std::optional<Json> own = config.find("dflash_config");
   if (!own) return;
   for (const auto& [key, value] : own->members()) {
     if (own->find(key) && std::ranges::find(kFollowed, key) == kFollowed.end())
-      value.reject("no such setting, as plain DFlash has none");
+      value.reject("no such setting, as DFlash and DFlash2 have none");
   }
 }
 
@@ -104,13 +98,19 @@ class Dflash : public Drafter {
         final_norm_(parts.final_norm()),
         head_(parts) {
     const AttentionStyle style = biased_attention(parts.config, QkNorm::kEachHead);
+    const bool convolves = parts.config.count_or("conv_kernel_size", 0) > 0;
     std::vector<layers::KvWriter::Layer> caches;
     for (int i = 0; i < parts.frame.shape.layers; ++i) {
       const layers::Attention attention = parts.attention(i, style);
-      blocks_.emplace_back(parts, i, attention, parts.mlp(i));
+      const auto whole = [&](const char* convolution, const Sublayer& sublayer) {
+        return convolves ? convolved(parts, parts.layer(i) + convolution, sublayer) : sublayer;
+      };
+      blocks_.emplace_back(parts, i, whole("attention_conv", attention),
+                           whole("mlp_conv", parts.mlp(i)));
       caches.push_back({parts.stored_attention(i, style), attention.cached()});
     }
     fill_ = layers::KvWriter(parts.builder, caches);
+    if (parts.config.count_or("selector_rank", 0) > 0) selector_.emplace(parts);
   }
 
   void project(Pass& pass, const TensorView& tapped, const TensorView& features) const override {
@@ -129,7 +129,9 @@ class Dflash : public Drafter {
   }
 
   TensorView head(Pass& pass, const TensorView& states, const TensorView& rows) const override {
-    return head_(pass, states, rows);
+    const TensorView logits = head_(pass, states, rows);
+    if (selector_) (*selector_)(pass, states, rows, logits);
+    return logits;
   }
 
  private:
@@ -140,6 +142,7 @@ class Dflash : public Drafter {
   CacheFiller fill_;
   Norm final_norm_;
   DrafterHead head_;
+  std::optional<Selector> selector_;
 };
 
 }  // namespace

@@ -42,9 +42,10 @@ class Drafter {
   /// that follows its position.
   virtual void fill(Pass& pass, const TensorView& features) const = 0;
   /// Adds the batch to its caches, and gives each token's states. Without a mask token, the batch
-  /// is as for `fill`. With one, tokens are at their own positions, and there are no features.
+  /// is as for `fill`. With one, each sequence has equally many tokens, at their own positions, and
+  /// there are no features.
   virtual TensorView body(Pass& pass, const std::optional<TensorView>& features) const = 0;
-  /// As in layers::Head, over the target's vocabulary.
+  /// As in layers::Head, over the target's vocabulary. With a mask token, `rows` are all the masks.
   virtual TensorView head(Pass& pass, const TensorView& states, const TensorView& rows) const = 0;
 
  private:

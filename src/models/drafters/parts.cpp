@@ -4,6 +4,7 @@
 
 #include "core/views.h"
 #include "models/registry.h"
+#include "ops/layers/copy.h"
 
 namespace fulmen::models {
 
@@ -43,6 +44,17 @@ TensorView join_inputs(Pass& pass, const layers::Embedding& embedding, const Nor
 
 void write_norm(const Pass& pass, const TensorView& x, const TensorView& out, const Norm& norm) {
   pass.launch([&](const Context& context) { ops::add_and_norm(x, {}, norm.norm, out, context); });
+}
+
+TensorView constant_list(checkpoint::Parameters& parameters, const std::string& name,
+                         std::int64_t count,
+                         const std::function<std::vector<std::int32_t>()>& make) {
+  const TensorView memory = select(parameters.allocate(DType::kInt32, 1, count), 0);
+  const auto write = [=, context = parameters.options().context] {
+    ops::copy(checkpoint::dense_view(make().data(), DType::kInt32, {count}), memory, context);
+  };
+  parameters.derive(write, name);
+  return memory;
 }
 
 LlamaParts drafter_parts(const Json& config, Builder& builder, Frame frame) {

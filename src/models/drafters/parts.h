@@ -52,6 +52,11 @@ TensorView join_inputs(Pass& pass, const layers::Embedding& embedding, const Nor
 void write_norm(const Pass& pass, const TensorView& x, const TensorView& out,
                 const Norm& norm = {});
 
+/// int32 [count], on the model's device. `make` is called when the tensors under `name` are loaded.
+TensorView constant_list(checkpoint::Parameters& parameters, const std::string& name,
+                         std::int64_t count,
+                         const std::function<std::vector<std::int32_t>()>& make);
+
 /// Parts whose layers never read shared prefixes apart.
 LlamaParts drafter_parts(const Json& config, Builder& builder, Frame frame);
 

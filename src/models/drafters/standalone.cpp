@@ -2,30 +2,26 @@
 
 #include <cstring>
 
-#include "core/views.h"
-#include "ops/layers/copy.h"
-#include "ops/layers/spread.h"
+#include "ops/layers/drafting.h"
 
 namespace fulmen::models {
 namespace {
 
-/// `d2t` holds what to add to each of the head's tokens to get the target's.
-std::vector<std::int64_t> read_offsets(const checkpoint::Parameters& parameters, int count) {
-  std::vector<std::int64_t> offsets(count);
-  const checkpoint::StoredTensor* tensor = parameters.find("d2t");
-  if (tensor == nullptr) return offsets;
-  if (tensor->dtype_name != "I64" || tensor->shape != checkpoint::Shape{count} ||
-      tensor->bytes.size() != count * sizeof(std::int64_t)) {
-    refuse(tensor->file, ": tensor d2t is ", tensor->dtype_name, " of shape ",
-           Extents(tensor->shape), "; expected I64 of shape [", count, "], as config.json says");
+/// `d2t` holds what to add to each of the head's tokens to get the target's. Random weights have
+/// none.
+std::vector<std::int32_t> read_columns(const checkpoint::StoredTensor* d2t, int known,
+                                       int vocabulary) {
+  std::vector<std::int64_t> offsets(known);
+  if (d2t != nullptr) {
+    if (d2t->dtype_name != "I64" || d2t->shape != checkpoint::Shape{known} ||
+        d2t->bytes.size() != known * sizeof(std::int64_t)) {
+      refuse(d2t->file, ": tensor d2t is ", d2t->dtype_name, " of shape ", Extents(d2t->shape),
+             "; expected I64 of shape [", known, "], as config.json says");
+    }
+    std::memcpy(offsets.data(), d2t->bytes.data(), d2t->bytes.size());
   }
-  std::memcpy(offsets.data(), tensor->bytes.data(), tensor->bytes.size());
-  return offsets;
-}
-
-std::vector<std::int32_t> columns_of(const std::vector<std::int64_t>& offsets, int vocabulary) {
   std::vector<std::int32_t> columns(vocabulary, -1);
-  for (int own = 0; own < std::ssize(offsets); ++own) {
+  for (int own = 0; own < known; ++own) {
     const std::int64_t offset = offsets[own];
     if (offset < -own || offset >= vocabulary - own || columns[own + offset] >= 0) {
       refuse("tensor d2t has ", offset, " at ", own,
@@ -106,20 +102,14 @@ void check_flag(const Json& config, const char* key, bool followed) {
 DrafterHead::DrafterHead(const LlamaParts& parts) : head_(parts.frame.head) {
   checkpoint::Parameters& parameters = parts.builder.parameters;
   const int vocabulary = parts.frame.shape.vocabulary;
-  const bool knows_all = head_.vocabulary == vocabulary;
-  if (!knows_all && parameters.has_prefix("") && parameters.find("d2t") == nullptr)
+  const int known = head_.vocabulary;
+  const checkpoint::StoredTensor* d2t = parameters.find("d2t");
+  if (d2t == nullptr && known == vocabulary) return;
+  if (d2t == nullptr && parameters.has_prefix(""))
     refuse("tensor d2t is missing from the weights; expected it with this draft_vocab_size");
-  const std::vector<std::int64_t> offsets = read_offsets(parameters, head_.vocabulary);
   parameters.skip("d2t");
-  if (knows_all && offsets == std::vector<std::int64_t>(vocabulary)) return;
-
-  const TensorView memory = select(parameters.allocate(DType::kInt32, 1, vocabulary), 0);
-  parameters.derive(
-      [memory, columns = columns_of(offsets, vocabulary), context = parameters.options().context] {
-        ops::copy(checkpoint::dense_view(columns.data(), DType::kInt32, {std::ssize(columns)}),
-                  memory, context);
-      });
-  columns_ = memory;
+  columns_ = constant_list(parameters, "d2t", vocabulary,
+                           [=] { return read_columns(d2t, known, vocabulary); });
 }
 
 TensorView DrafterHead::operator()(Pass& pass, const TensorView& states,

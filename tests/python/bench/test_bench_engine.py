@@ -68,6 +68,23 @@ def test_one_command_gives_a_row(offline):
     assert all(run["tokens_per_s"]["fulmen"] > 0 for run in saved["workloads"].values())
 
 
+@pytest.mark.parametrize("drafter", ["mtp", *model_shapes.DRAFTER_SHAPES])
+def test_a_drafter_of_a_shape_gets_random_weights(drafter, monkeypatch, capsys):
+    """The 27B and its drafters keep their layers and their vocabulary, and are made narrow."""
+    narrow = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8}
+    recurrent = {"linear_key_head_dim": 4, "linear_value_head_dim": 4}
+    shapes, drafters = model_shapes.MODEL_SHAPES, model_shapes.DRAFTER_SHAPES
+    monkeypatch.setitem(shapes, "narrow", shapes["qwen3.5-27b"] | narrow | recurrent)
+    config = {"method": "mtp"}
+    if drafter in drafters:
+        monkeypatch.setitem(drafters, drafter, drafters[drafter] | narrow)
+        config = {"model": drafter}
+    flags = ["--speculative-config", json.dumps(config | {"adaptive": False})]
+    flags += ["--input-len", "2", "--output-len", "3", "--rounds", "1", "--max-model-len", "32"]
+    assert main(["bench", "engine", "narrow", *flags]) == 0
+    assert "output tokens/s" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_each_route_gets_the_offline_load_and_is_compared_with_it(route, server, offline, tmp_path):
     flags = ["--route", route, "--offline", str(offline), "--json", str(tmp_path / "run.json")]

@@ -38,6 +38,7 @@ def _experts(count: int, chosen: int, width: int) -> dict[str, int]:
 def _qwen3_5(layers: int, value_heads: int) -> dict[str, Any]:
     return {
         "layer_types": _layer_types(layers, 4, "linear_attention"),
+        "mtp_num_hidden_layers": 1,
         "linear_conv_kernel_dim": 4,
         "linear_key_head_dim": 128,
         "linear_value_head_dim": 128,
@@ -117,6 +118,29 @@ MODEL_SHAPES = {
     ),
 }
 
+
+def _dflash_for_27b(**more: int) -> dict[str, Any]:
+    own = {"block_size": 8, "mask_token_id": 248070, "target_layer_ids": [5, 19, 33, 47, 61]}
+    return _config(
+        "qwen3",
+        (5, 5120, 17408, 248320),
+        (32, 8, 128),
+        num_target_layers=64,
+        layer_types=["sliding_attention"] * 5,
+        sliding_window=2048,
+        is_causal=False,
+        dflash_config=own | more,
+    )
+
+
+# The method "mtp" needs none: its head has the shape of a layer of its model.
+DRAFTER_SHAPES = {
+    "qwen3.5-27b-dflash": _dflash_for_27b(),
+    "qwen3.5-27b-dflash2": _dflash_for_27b(
+        conv_kernel_size=2, conv_group_size=16, selector_rank=256, selector_top_k=16
+    ),
+}
+
 _TURN_START, _TURN_END = "<|im_start|>", "<|im_end|>"
 _CHAT_TEMPLATE = (
     "{% for message in messages %}"
@@ -127,7 +151,8 @@ _CHAT_TEMPLATE = (
 
 
 def write_config(name: str, folder: Path) -> None:
-    (folder / "config.json").write_text(json.dumps(MODEL_SHAPES[name], indent=2), encoding="utf-8")
+    config = (MODEL_SHAPES | DRAFTER_SHAPES)[name]
+    (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
 
 
 def write_tokenizer(name: str, folder: Path) -> None:

@@ -13,7 +13,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import fulmen
-from fulmen.bench.engine.model_shapes import MODEL_SHAPES, write_config, write_tokenizer
+from fulmen.bench.engine.model_shapes import (
+    DRAFTER_SHAPES,
+    MODEL_SHAPES,
+    write_config,
+    write_tokenizer,
+)
 from fulmen.bench.engine.workloads import WORKLOADS, Prompts, Workload
 from fulmen.bench.flags import add_load_flags, names, output_file, positive
 from fulmen.llm import LLM, SamplingParams
@@ -45,6 +50,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             *(f"  {name:9}{workload}" for name, workload in WORKLOADS.items()),
             "\nMODEL may also name a shape, which gets random weights and no peer:",
             *(f"  {name}" for name in MODEL_SHAPES),
+            '\nWith a shape, so may the "model" of --speculative-config:',
+            *(f"  {name}" for name in DRAFTER_SHAPES),
         ]
     )
     add_engine_flags(parser)
@@ -63,7 +70,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.description = (
         "Writes a config and a made-up tokenizer, to serve with --load-format dummy."
     )
-    parser.add_argument("shape", choices=MODEL_SHAPES)
+    parser.add_argument("shape", choices=MODEL_SHAPES | DRAFTER_SHAPES)
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="a new or empty one")
 
 
@@ -72,7 +79,8 @@ def _write_model(args: argparse.Namespace) -> int:
     if any(args.folder.iterdir()):
         raise ValueError(f"{args.folder} holds files; expected a new or empty folder")
     write_config(args.shape, args.folder)
-    write_tokenizer(args.shape, args.folder)
+    if args.shape in MODEL_SHAPES:
+        write_tokenizer(args.shape, args.folder)
     return 0
 
 
@@ -160,6 +168,10 @@ def resolved(args: argparse.Namespace) -> Iterator[argparse.Namespace]:
     with tempfile.TemporaryDirectory(prefix=f"{args.model}-") as folder:
         write_config(args.model, Path(folder))
         changes = {"model": folder, "load_format": "dummy", "no_peer": True}
+        if (name := str((args.speculative_config or {}).get("model"))) in DRAFTER_SHAPES:
+            (drafter := Path(folder, name)).mkdir()
+            write_config(name, drafter)
+            changes["speculative_config"] = args.speculative_config | {"model": drafter}
         yield argparse.Namespace(**vars(args) | changes)
 
 
