@@ -53,7 +53,7 @@ def _trainers(args: argparse.Namespace) -> dict[str, Any]:
     if is_shape:
         config = AutoConfig.for_model(**copy.deepcopy(MODEL_SHAPES[args.model]))
     else:
-        config = AutoConfig.from_pretrained(args.model)
+        config = AutoConfig.from_pretrained(args.model).get_text_config()
     config.num_hidden_layers = min(
         args.layers or config.num_hidden_layers, config.num_hidden_layers
     )

@@ -5,7 +5,18 @@ on operands of the same shapes and dtypes, with `batch_invariant`. Only the back
 training kernels. So a change to the arithmetic of src/layers must be made in `layers.py` too.
 """
 
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import torch
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def uncompiled(function: _Function) -> _Function:
+    """A compiler may fuse a rounding away."""
+    wrapped: _Function = torch.compiler.disable(function)
+    return wrapped
 
 
 def refuse(what: str, expected: str) -> NoReturn:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen.transformers._exact import operations, refuse
+from fulmen.transformers._exact import operations, refuse, uncompiled
 from fulmen.transformers._exact.batch import Batch
 
 
@@ -32,7 +32,7 @@ def _normalized(module: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
     return operations.rms_norm(x, module.weight.float() + 1, module.eps, dtype)
 
 
-@torch.compiler.disable
+@uncompiled
 def norm(module: Any, hidden_states: Tensor) -> Tensor:
     if hidden_states.dtype != torch.float32:
         refuse(
@@ -43,12 +43,12 @@ def norm(module: Any, hidden_states: Tensor) -> Tensor:
     return _normalized(module, rows, dtype_for(module.weight)).view(hidden_states.shape)
 
 
-@torch.compiler.disable
+@uncompiled
 def head(module: Any, hidden_states: Tensor) -> Tensor:
     return _through(hidden_states, module, out_dtype=torch.float32)
 
 
-@torch.compiler.disable
+@uncompiled
 def attention(
     module: Any, hidden_states: Tensor, *, window: int | None, fulmen_batch: Batch, **_: Any
 ) -> tuple[Tensor, None]:
@@ -84,7 +84,7 @@ def _gates_last(parts: list[Any], dim: int) -> list[Any]:
     return [q, *parts[1:], gates]
 
 
-@torch.compiler.disable
+@uncompiled
 def delta_net(module: Any, hidden_states: Tensor, *, fulmen_batch: Batch, **_: Any) -> Tensor:
     x, keys, values = fulmen_batch.unpad(hidden_states), module.key_dim, module.value_dim
     projected = _through(x, module.in_proj_qkv, module.in_proj_z)
@@ -100,7 +100,7 @@ def delta_net(module: Any, hidden_states: Tensor, *, fulmen_batch: Batch, **_: A
     return fulmen_batch.pad_like(_through(mixed, module.out_proj), hidden_states)
 
 
-@torch.compiler.disable
+@uncompiled
 def mlp(module: Any, x: Tensor) -> Tensor:
     names = ("gate_up_proj",) if hasattr(module, "gate_up_proj") else ("gate_proj", "up_proj")
     ups = (getattr(module, name) for name in names)
@@ -112,7 +112,7 @@ def router(module: Any, x: Tensor) -> tuple[Tensor]:
     return (operations.project(x, [module.weight], out_dtype=torch.float32),)
 
 
-@torch.compiler.disable
+@uncompiled
 def moe(module: Any, hidden_states: Tensor) -> Tensor:
     x, gate, experts = hidden_states.flatten(0, 1), module.gate, module.experts
     options = {"top_k": gate.top_k, "renormalize": getattr(gate, "norm_topk_prob", True)}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fulmen.transformers._exact import layers, refuse
+from fulmen.transformers._exact import layers, refuse, uncompiled
 from fulmen.transformers._exact.batch import Rope, read_batch
 from fulmen.transformers._forward import NAME
 
@@ -130,7 +130,7 @@ class _BeforeBody:
     def __init__(self, model: Any, forwards: list[tuple[nn.Module, Any]], rope: Rope) -> None:
         self.model, self.forwards, self.rope = model, forwards, rope
 
-    @torch.compiler.disable
+    @uncompiled
     def __call__(
         self, body: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -146,11 +146,10 @@ class _BeforeBody:
         ids, rows = inputs.pop("input_ids", None), inputs.get("inputs_embeds")
         if (ids is None) == (rows is None):
             refuse("input_ids and inputs_embeds are both given or both absent", "one of them")
-        # FSDP may gather the table in another dtype than it keeps it in.
-        like = rows = body.embed_tokens(ids) if rows is None else rows
-        if ids is None:
-            like = body.embed_tokens.weight
-        stream = rows.to(layers.dtype_for(like)).float()
+        if rows is None:
+            rows = body.embed_tokens(ids)
+        # The rows' dtype, as FSDP may gather the table in another than it keeps it in.
+        stream = rows.to(layers.dtype_for(rows)).float()
         return (), inputs | {
             "inputs_embeds": stream,
             "fulmen_batch": read_batch(stream, inputs, self.rope),

@@ -153,6 +153,7 @@ class _Attend(Function):
             "window": (None if window is None else window - 1, None),
             "cu_seqlens_q": batch.cu_seqlens,
         }
+        out: Tensor
         out, lse = paged_attention(q, *cache, return_lse=True, batch_invariant=True, **ctx.options)
         if any(ctx.needs_input_grad):
             ctx.save_for_backward(q, *pools.flatten(1, 2).index_select(1, batch.slots), out, lse)
