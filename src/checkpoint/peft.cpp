@@ -148,11 +148,9 @@ int PeftConfig::rank_of(const std::string& module) const {
 
 float PeftConfig::scale_of(const std::string& module) const {
   const double rank = rank_of(module);
-  const Json alpha = Pattern::find(alphas_, module, settings_.at("lora_alpha"));
-  const auto scale = static_cast<float>(
-      alpha.number() / (settings_.boolean_or("use_rslora", false) ? std::sqrt(rank) : rank));
-  if (!std::isfinite(scale)) alpha.reject("a number that fits in float32");
-  return scale;
+  const double alpha = Pattern::find(alphas_, module, settings_.at("lora_alpha")).number();
+  return static_cast<float>(alpha /
+                            (settings_.boolean_or("use_rslora", false) ? std::sqrt(rank) : rank));
 }
 
 PeftWeights::PeftWeights(const fs::path& folder) : file_(weights_file(folder)) {

@@ -14,8 +14,10 @@ from fulmen.llm.dispatch import Dispatcher, Prepared
 from fulmen.llm.hub import ADAPTER_FILES, Source
 
 _USUAL_CAPACITY = 16
-# File systems round a file's times, FAT to 2 s. One that is younger may change and keep them.
-_SETTLING_NS = 2 * 10**9
+# A file's times are rounded to the kernel's tick, or by some file systems to whole seconds. So one
+# that has just changed may change again and keep them.
+_SETTLING_NS = 10**8
+_COARSE_SETTLING_NS = 3 * 10**9
 
 
 @dataclass(frozen=True)
@@ -48,12 +50,14 @@ def _checked(request: object) -> LoRARequest | None:
     return request
 
 
+def _has_settled(changed_ns: int) -> bool:
+    is_coarse = changed_ns % 10**9 == 0
+    return time.time_ns() - changed_ns >= (_COARSE_SETTLING_NS if is_coarse else _SETTLING_NS)
+
+
 def _stamps(folder: Path) -> list[tuple[int, ...]] | None:
-    try:
-        found = [(folder / name).stat() for name in ADAPTER_FILES]
-    except OSError:  # The engine says what is missing.
-        return None
-    if any(time.time_ns() - each.st_ctime_ns < _SETTLING_NS for each in found):
+    found = [path.stat() for name in ADAPTER_FILES if (path := folder / name).exists()]
+    if not all(_has_settled(each.st_ctime_ns) for each in found):
         return None
     return [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in found]
 

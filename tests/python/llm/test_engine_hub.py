@@ -11,10 +11,11 @@ import threading
 import huggingface_hub
 import pytest
 import torch
+from adapters import peft_logits, save_adapter
 from checkpoints import edit_json, greedy, random_model, save
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from fulmen import LLM
+from fulmen import LLM, LoRARequest
 from fulmen.llm.hub import Source
 
 GPT2 = "openai-community/gpt2"
@@ -168,3 +169,29 @@ def test_a_repository_of_pickles_is_refused_with_the_way_to_convert_it(mock_hub)
         path.unlink()
     with pytest.raises(ValueError, match=r"no safetensors weights.*save_pretrained"):
         LLM("someone/tiny")
+
+
+@pytest.mark.heavy
+def test_smollm2_with_an_adapter_gives_peft_s_log_probabilities(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(folder_of(SMOLLM2), dtype=torch.float32)
+    adapter = save_adapter(model, tmp_path, size=0.5, r=16)
+    with LLM(SMOLLM2, dtype="float32", enable_lora=True) as llm:
+        prompts, params = ["The capital of France is"] * 2, greedy(8, logprobs=0)
+        adapted, base = llm.generate(prompts, params, lora_request=[adapter, None])
+    tokens = adapted.prompt_token_ids + adapted.token_ids
+    logits = peft_logits(folder_of(SMOLLM2), adapter, torch.float32, tokens)[-8:]
+    expected = logits.log_softmax(-1)[range(8), adapted.token_ids].tolist()
+    assert [entry.logprob for entry in adapted.logprobs] == pytest.approx(expected, abs=2e-4)
+    assert [entry.logprob for entry in base.logprobs] != pytest.approx(expected, abs=0.05)
+
+
+def test_an_adapter_may_have_a_hub_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    model, repository = random_model("llama"), tmp_path / "models--someone--adapter"
+    local = save_adapter(model, repository / "snapshots" / ("a" * 40))
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text("a" * 40)
+    with LLM(save(model, tmp_path / "model"), enable_lora=True, download_dir=tmp_path) as llm:
+        each = [LoRARequest("a", "someone/adapter"), local, None]
+        named, stored, base = llm.generate([[1, 2]] * 3, greedy(8), lora_request=each)
+    assert named.token_ids == stored.token_ids != base.token_ids
