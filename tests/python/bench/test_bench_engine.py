@@ -85,6 +85,13 @@ def test_a_drafter_of_a_shape_gets_random_weights(drafter, monkeypatch, capsys):
     assert "output tokens/s" in capsys.readouterr().out
 
 
+def test_adapters_are_timed_beside_the_base_model(tmp_path, capsys):
+    flags = ["--workload", "b200", "--loras", "2", "--lora-rank", "20"]
+    assert main(["bench", "engine", "tiny", *flags, "--json", str(tmp_path / "run.json")]) == 0
+    rates = json.loads((tmp_path / "run.json").read_text())["workloads"]["b200"]["tokens_per_s"]
+    assert f"keeps {rates['with adapters'] / rates['fulmen']:.0%} of" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_each_route_gets_the_offline_load_and_is_compared_with_it(route, server, offline, tmp_path):
     flags = ["--route", route, "--offline", str(offline), "--json", str(tmp_path / "run.json")]

@@ -3,12 +3,13 @@
 import argparse
 import contextlib
 import importlib.util
+import itertools
 import json
 import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from fulmen.bench.engine.model_shapes import (
 )
 from fulmen.bench.engine.workloads import WORKLOADS, Prompts, Workload
 from fulmen.bench.flags import add_load_flags, names, output_file, positive
-from fulmen.llm import LLM, SamplingParams
+from fulmen.llm import LLM, LoRARequest, SamplingParams
 from fulmen.llm.command import add_engine_flags, open_llm, reporting_errors
 from fulmen.llm.hub import Source
 
@@ -61,6 +62,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--rounds", type=positive, metavar="N", help="turns for each (default: 5; of a workload, 1)"
     )
+    add("--loras", type=positive, metavar="N", help="also time random weights with N adapters")
+    add("--lora-rank", type=positive, default=16, metavar="N", help="theirs (default: 16)")
     add("--no-peer", action="store_true", help="don't time transformers")
     add("--json", type=output_file, metavar="FILE", help="also save the figures")
 
@@ -84,12 +87,15 @@ def _write_model(args: argparse.Namespace) -> int:
     return 0
 
 
-def _fulmen(llm: LLM) -> Contender:
+def _fulmen(llm: LLM, adapters: Sequence[LoRARequest] = ()) -> Contender:
+    """The prompts take the adapters in turn."""
+
     def generate(prompts: Prompts, count: int) -> Prompts:
         params = SamplingParams(
             temperature=0, repetition_penalty=1, max_tokens=count, ignore_eos=True
         )
-        return [completion.token_ids for completion in llm.generate(prompts, params)]
+        each = [*itertools.islice(itertools.cycle(adapters or [None]), len(prompts))]
+        return [made.token_ids for made in llm.generate(prompts, params, lora_request=each)]
 
     def score(tokens: list[int]) -> list[float]:
         (scored,) = llm.generate([tokens], SamplingParams(max_tokens=0, prompt_logprobs=0))
@@ -175,8 +181,26 @@ def resolved(args: argparse.Namespace) -> Iterator[argparse.Namespace]:
         yield argparse.Namespace(**vars(args) | changes)
 
 
-def _contenders(args: argparse.Namespace, llm: LLM) -> dict[str, Contender]:
+@contextlib.contextmanager
+def _random_adapters(args: argparse.Namespace) -> Iterator[list[LoRARequest]]:
+    """With random weights, the engine makes up an adapter's too, for every layer that takes one."""
+    if args.loras and args.load_format != "dummy":
+        raise ValueError("--loras times random weights; expected a shape, or --load-format dummy")
+    settings = {"peft_type": "LORA", "r": args.lora_rank, "lora_alpha": args.lora_rank}
+    with tempfile.TemporaryDirectory(prefix="adapters-") as root:
+        folders = [Path(root, str(i)) for i in range(args.loras or 0)]
+        for folder in folders:
+            folder.mkdir()
+            (folder / "adapter_config.json").write_text(json.dumps(settings))
+        yield [LoRARequest(folder.name, folder) for folder in folders]
+
+
+def _contenders(
+    args: argparse.Namespace, llm: LLM, adapters: list[LoRARequest]
+) -> dict[str, Contender]:
     contenders = {"fulmen": _fulmen(llm)}
+    if adapters:
+        contenders["with adapters"] = _fulmen(llm, adapters)
     if args.no_peer or args.workload:
         return contenders
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
@@ -194,9 +218,15 @@ def _run(given: argparse.Namespace) -> int:
     workloads = _workloads(given)
     # A cache for more sequences than the batch would only take the peer's memory.
     options = {} if given.workload else {"max_num_seqs": workloads["custom"].batch}
+    if given.loras:
+        options |= {"enable_lora": True, "max_loras": given.loras, "max_lora_rank": given.lora_rank}
     rounds, rng = given.rounds or (1 if given.workload else 5), random.Random(0)
     start = time.perf_counter()
-    with resolved(given) as args, open_llm(args, **options) as llm:
+    with (
+        resolved(given) as args,
+        _random_adapters(args) as adapters,
+        open_llm(args, **options) as llm,
+    ):
         loaded, context = time.perf_counter(), llm.info.max_model_len
         for workload in workloads.values():
             if workload.input_len + workload.output_len > context:
@@ -204,7 +234,7 @@ def _run(given: argparse.Namespace) -> int:
         _fulmen(llm).generate([[0] * min(each.input_len for each in workloads.values())], 1)
         waited = time.perf_counter() - loaded
         print(f"Loaded in {loaded - start:.2f} s; the first token took {waited:.3f} s more.")
-        contenders = _contenders(args, llm)
+        contenders = _contenders(args, llm, adapters)
         figures = {}
         for name, workload in workloads.items():
             rates = _take_turns(contenders, workload, rounds, rng, llm.info.vocab_size)
@@ -228,6 +258,9 @@ def _print(workload: Workload, rates: dict[str, list[float]]) -> None:
     for name, samples in rates.items():
         figures = (statistics.median(samples), min(samples), max(samples))
         print(f"{name:16}" + "".join(f"{figure:10.1f}" for figure in figures), flush=True)
+    if "with adapters" in rates:
+        share = statistics.median(rates["with adapters"]) / statistics.median(rates["fulmen"])
+        print(f"With adapters it keeps {share:.0%} of its speed.")
     if "transformers" in rates:
         ratio = statistics.median(rates["fulmen"]) / statistics.median(rates["transformers"])
         print(f"Fulmen runs at {ratio:.2f}x the speed of transformers.")
@@ -247,7 +280,7 @@ def _take_turns(
     ]
     # The peer gets a whole round, as torch's attention may plan anew for each new length.
     for name, contender in contenders.items():
-        for warm_up in brief if name == "fulmen" else [workload]:
+        for warm_up in [workload] if name == "transformers" else brief:
             contender.generate(warm_up.prompts(rng, vocabulary), warm_up.output_len)
 
     rates: dict[str, list[float]] = {name: [] for name in contenders}
