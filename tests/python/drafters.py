@@ -14,7 +14,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import VOCABULARY, edit_weights, save
-from families import model_named
+from families import YARN, model_named
 from safetensors.torch import load_file
 
 HIDDEN = 48
@@ -349,7 +349,7 @@ DRAFTERS = {
     "dflash-fewer-tokens": lambda: Dflash(
         model_named("codegen"), [0, 1, 2], QWEN_MIXED | {"sliding_window": 100}, known=120
     ),
-    "dflash-z-lab": lambda: ZLabDflash(deep(7), num_hidden_layers=3),
+    "dflash-z-lab": lambda: ZLabDflash(deep(7), num_hidden_layers=3, rope_parameters=YARN),
     "dflash-z-lab-windows": lambda: ZLabDflash(
         model_named("qwen3.5"), {"target_layer_ids": [0, 2]}, **MIXED, use_sliding_window=True
     ),

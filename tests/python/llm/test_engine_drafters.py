@@ -1,10 +1,12 @@
 """MTP, EAGLE-3 and DFlash: their logits are their trainers', and they change no bit of a result."""
 
 import functools
+import json
 import shutil
 
 import pytest
 import torch
+from adapters import save_adapter
 from checkpoints import VOCABULARY, edit_json, edit_weights, greedy, random_prompt, save
 from drafters import DRAFTERS, HIDDEN, QWEN_MIXED, Dflash, Eagle3, Mtp, deep
 from logits import check_accuracy
@@ -89,6 +91,36 @@ def test_two_ranks(saved, name):
         check_drafts(*saved(name), threads=1)
 
 
+def test_mtp_in_a_multimodal_checkpoint(saved, tmp_path):
+    """As Qwen3.5 is published."""
+    drafter, folder, config = saved("mtp-qwen3.5")
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    text = json.loads((folder / "config.json").read_text()) | {"mtp_num_hidden_layers": 1}
+    whole = {"model_type": "qwen3_5", "text_config": text, "tie_word_embeddings": True}
+    (tmp_path / "config.json").write_text(json.dumps(whole))
+
+    def rename(tensors):
+        for name in [name for name in tensors if name.startswith("model.")]:
+            tensors[name.replace("model.", "model.language_model.", 1)] = tensors.pop(name)
+        tensors["model.visual.pos_embed.weight"] = torch.ones(2, 2)
+
+    edit_weights(tmp_path, rename)
+    check_drafts(drafter, tmp_path, config)
+
+
+def test_eagle3_of_another_width(tmp_path):
+    drafter = Eagle3(deep(2), [1, 2], {"hidden_size": 32}, target_hidden_size=HIDDEN)
+    drafter.network.fc = torch.nn.Linear(2 * HIDDEN, 32, bias=False)
+    check_drafts(drafter, *drafter.save(tmp_path))
+
+
+def test_eagle3_on_the_final_states(tmp_path):
+    drafter = Eagle3(deep(2), [2], flat={"eagle_config": {"use_aux_hidden_state": False}})
+    saved = drafter.save(tmp_path)
+    drafter.network.fc = drafter.target.model.norm
+    check_drafts(drafter, *saved)
+
+
 def test_mtp_in_block_fp8_and_in_a_folder_of_its_own(llms_on_target, tmp_path):
     drafter = Mtp("qwen3.5", hidden_size=256, intermediate_size=256)
     stored = {}
@@ -122,6 +154,20 @@ def test_drafts_change_no_bit_under_any_schedule(llms_on_target, saved, name):
             stats = llm.stats()
         assert 0 < stats.accepted_tokens < stats.draft_tokens
         assert stats.preemptions if "num_gpu_blocks_override" in schedule else stats.cached_tokens
+
+
+@pytest.mark.parametrize("name", ["mtp-qwen3.5", "eagle3-flat", "dflash2"])
+def test_drafts_change_no_bit_with_an_adapter_and_8_bits(llms_on_target, saved, name, tmp_path):
+    drafter, folder, config = saved(name)
+    adapters = [None, save_adapter(drafter.target, tmp_path)] * 2
+    params = greedy(12, logprobs=0, logit_bias=FEW)
+    options = {"quantization": "int8", "kv_cache_dtype": "fp8", "enable_lora": True}
+    results = []
+    for own in (None, config | {"quantization": "fp8", "adaptive": False}):
+        with LLM(folder, reproducible=True, speculative_config=own, **options) as llm:
+            results.append(llm.generate(PROMPTS, params, lora_request=adapters))
+            assert own is None or llm.stats().accepted_tokens > 0
+    assert results[0] == results[1]
 
 
 @pytest.mark.parametrize("name", ["mtp-deepseek-v3", "eagle3-flat", "dflash2"])
