@@ -57,6 +57,7 @@ __global__ void __launch_bounds__(32 * kMostCandidates)
   for (int row = sequence * params.slots; row < (sequence + 1) * params.slots; ++row) {
     const int token = params.token(row, candidate);
     float sum = 0;
+#pragma unroll 2
     for (int i = lane_index(); i < params.rank; i += 32) {
       sum += float_at(params.context, row, i) * read(params.predecessors, before, i) *
              read(params.successors, token, i);
