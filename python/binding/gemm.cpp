@@ -13,7 +13,7 @@ constexpr const char* kOperandTypes = "float16, bfloat16, float32, float8_e4m3fn
 Weight read_weight(Call& call, std::string_view values, std::string_view scales,
                    std::string_view block_scales) {
   return {call.tensor(values, kOperandTypes), call.optional_tensor(scales, Call::kFloat32),
-          call.optional_tensor(block_scales, "uint8 or float8_e4m3fn")};
+          call.optional_tensor(block_scales, "uint8, float8_e4m3fn or int32")};
 }
 
 /// What every product has.
@@ -62,8 +62,9 @@ void bind_linear(Call& call) {
 void bind_quantize(Call& call) {
   const TensorView weight = call.tensor("weight");
   Weight to = read_weight(call, "values", "scales", "block_scales");
-  if (to.values.dtype != DType::kUInt8) to.block_scales.reset();
+  if (to.block_scales && to.block_scales->rank == 1) to.block_scales.reset();
   call.skip("format");
+  call.skip("group_size");
   call.run(weight.device, [&](const Context& context) { quantize(weight, to, context); });
 }
 

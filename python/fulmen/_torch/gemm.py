@@ -311,7 +311,7 @@ def _linear_of_other_axes(tensors: Tensors, scalars: Scalars) -> Tensor:
     require_tensors("linear", **tensors)
     x, weight = tensors["x"], tensors["weight"]
     if weight.dim() == 2:
-        n, k = weight.shape[0], weight.shape[1] * (2 if "block_scale" in tensors else 1)
+        n, k = weight.shape[0], weight.shape[1] * (2 if weight.dtype == torch.uint8 else 1)
         if x.shape[-1] != k:
             raise ValueError(
                 f"linear: x has shape {list(x.shape)} and weight has shape {[n, k]}; "

@@ -54,8 +54,8 @@ def eight_bits(dtype: torch.dtype) -> Trial:
     return _trial(fulmen.gemm(a, b.T), torch.mm, a, b.T, norm_share=share)
 
 
-def quantized(dtype: torch.dtype, *, rows: int, format: str) -> Trial:
-    x, weight = torch.randn(rows, K).to(dtype), fulmen.quantize(_weight(dtype, N, K), format)
+def quantized(dtype: torch.dtype, *, rows: int, format: str, group: int | None = None) -> Trial:
+    x, weight = torch.randn(rows, K).to(dtype), fulmen.quantize(_weight(dtype, N, K), format, group)
     out = fulmen.linear(x, weight)
     return _trial(out, torch.mm, x, weight.dequantize().T, norm_share=QUANTIZED_ERROR)
 

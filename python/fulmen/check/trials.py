@@ -87,6 +87,14 @@ FAMILIES = {
         )
         for name in ("fp8", "int8", "mxfp4", "nvfp4")
     },
+    "int4 and int8 groups": Family(
+        HALVES,
+        [
+            partial(products.quantized, rows=rows, format=name, group=group)
+            for name, group in (("int4", 128), ("int8", 32))
+            for rows in _ROWS
+        ],
+    ),
     "experts": Family(HALVES, [products.grouped, products.experts]),
     "gated delta rule": Family(HALVES, [partial(delta_rule.with_gradients, tokens=150)]),
     "engine": Family(HALVES, [engine.generation]),

@@ -108,7 +108,7 @@ struct GemmParams {
   /// A row's bits depend on nothing but that row, the other operands, n and k.
   bool batch_invariant = false;
 
-  /// Of b. If it is packed, K has stride 1 and the batch is 1.
+  /// Of b. If it has blocks, K has stride 1 and the batch is 1.
   FormatTraits format;
   Matrix block_scales;  ///< [n, k / format.group]
 
@@ -126,6 +126,10 @@ struct GemmParams {
   [[nodiscard]] FULMEN_HOST_DEVICE bool is_gated() const { return kernels::is_gated(activation); }
   [[nodiscard]] FULMEN_HOST_DEVICE int out_columns() const { return is_gated() ? n / 2 : n; }
   [[nodiscard]] FULMEN_HOST_DEVICE bool is_packed() const { return format.packing > 1; }
+  [[nodiscard]] FULMEN_HOST_DEVICE bool has_blocks() const { return format.group > 0; }
+  [[nodiscard]] FULMEN_HOST_DEVICE bool has_integer_groups() const {
+    return format.element == WeightElement::kInteger;
+  }
   [[nodiscard]] FULMEN_HOST_DEVICE bool is_grouped() const { return ends.data != nullptr; }
   [[nodiscard]] FULMEN_HOST_DEVICE bool is_k_grouped() const { return k_ends.data != nullptr; }
   /// As in a decode step, where reading the weights is all that counts.

@@ -1,5 +1,7 @@
 #include "ops/gemm/checked_weight.h"
 
+#include <bit>
+
 #include "core/views.h"
 #include "ops/gemm/problem.h"
 
@@ -9,6 +11,19 @@ namespace {
 TensorView with_last_extent(TensorView view, std::int64_t extent) {
   view.shape[view.rank - 1] = extent;
   return view;
+}
+
+/// An integer weight's group, which shows in the shape of its block scales.
+int group_of(const Checks& check, std::int64_t k, const TensorView& blocks) {
+  using kernels::integers::kLeastGroup;
+  const std::int64_t count = blocks.rank > 0 ? blocks.shape[blocks.rank - 1] : 0;
+  if (k == 0 || k % kLeastGroup != 0) return kLeastGroup;
+  const std::int64_t group = count > 0 && k % count == 0 ? k / count : 0;
+  if (count != 1 && (group < kLeastGroup || !std::has_single_bit<std::uint64_t>(group))) {
+    check.bad_value("block_scales has shape ", shape_of(blocks), " for K = ", k,
+                    "; expected one group, or groups of a power of two from ", kLeastGroup, " on");
+  }
+  return static_cast<int>(group);
 }
 
 }  // namespace
@@ -23,19 +38,19 @@ CheckedWeight::CheckedWeight(const Checks& check, const char* name, const Weight
     check_format(check, weight.block_scales);
   } else if (weight.block_scales) {
     check.fail(Error::Kind::kType, "block_scales has dtype ", weight.block_scales->dtype,
-               "; expected uint8 for MXFP4, or float8_e4m3fn for NVFP4");
+               "; expected uint8 for MXFP4, float8_e4m3fn for NVFP4, or int32 for integers");
   } else if (elements_.dtype == DType::kUInt8) {
     check.fail(Error::Kind::kType, name,
                " has dtype uint8 and no block_scales; expected both, for 4 bits");
   }
   if (weight.scales) check_scales(check, *weight.scales);
+  if (weight.order) check_order(check, *weight.order);
 }
 
 void CheckedWeight::check_format(const Checks& check,
                                  const std::optional<TensorView>& block_scales) {
   check.dtype(elements(), format_.storage);
-  const int block = format_.group;
-  if (block_scales.has_value() != (block > 0)) {
+  if (block_scales.has_value() != (format_.group > 0)) {
     check.bad_value(name_, " has the format ", format_.name, block_scales ? " and" : " and no",
                     " block_scales; expected ", block_scales ? "none" : "them");
   }
@@ -44,15 +59,36 @@ void CheckedWeight::check_format(const Checks& check,
   check.input(scales);
   check.dtype(scales, format_.scale_type);
   const std::int64_t k = format_.packing * elements_.shape[elements_.rank - 1];
+  if (format_.element == kernels::WeightElement::kInteger) {
+    format_.group = group_of(check, k, *block_scales);
+  }
+  const int block = format_.group;
   if (k % block != 0) check.bad_value(name_, " has K = ", k, "; expected a multiple of ", block);
   if (values_.column_stride != 1 && !is_empty(elements_)) {
-    check.bad_value(name_, " has stride ", values_.column_stride, " along K; expected 1 in 4 bits");
+    check.bad_value(name_, " has stride ", values_.column_stride, " along K; expected 1 in ",
+                    format_.name);
   }
   const TensorView blocks = with_last_extent(elements_, k / block);
   check.same_shape(scales, {"the weight's blocks", blocks});
   block_scales_ = matrix_of(*block_scales);
   elements_ = with_last_extent(elements_, k);
   elements_.dtype = DType::kInt8;
+}
+
+void CheckedWeight::check_order(const Checks& check, const TensorView& order) {
+  if (format_.element != kernels::WeightElement::kInteger) {
+    check.bad_value("order came with ", name_, " in the format ", format_.name,
+                    "; expected it only for int4 or int8_groups");
+  }
+  const Argument given{"order", order};
+  check.input(given);
+  check.dtype(given, DType::kInt32);
+  const int last = elements_.rank - 1;
+  check.rank(given, last, last == 1 ? "[K]" : "[E, K]");
+  const std::int64_t inputs = order.shape[last - 1];
+  if (last == 2) check.shape(given, {elements_.shape[0], inputs}, "a row for each group");
+  order_ = {matrix_of(order), static_cast<int>(elements_.shape[last])};
+  elements_ = with_last_extent(elements_, inputs);
 }
 
 void CheckedWeight::check_scales(const Checks& check, const TensorView& scales) {

@@ -1,9 +1,6 @@
 // GEMMs: check the arguments, choose a backend, launch.
 #include "fulmen/gemm.h"
 
-#include <cstddef>
-#include <utility>
-
 #include "ops/gemm/checked_weight.h"
 #include "ops/gemm/problem.h"
 #include "ops/gemm/run.h"
@@ -40,13 +37,7 @@ void linear(const TensorView& x, const Weight& weight, const TensorView& out,
   checked.fill_in(params);
   ops::fold_batch_into_rows(params);
   const ops::GemmCall call(check, options.backend, context);
-  if (!params.is_packed()) return call.run(params, ops::RightOperand::kWeight);
-  for (int left = std::exchange(params.batch, 1); left > 0; --left) {
-    call.run(params, ops::RightOperand::kWeight);
-    for (kernels::Matrix* rows : {&params.a, &params.c, &params.out}) {
-      rows->data = static_cast<std::byte*>(rows->data) + rows->batch_stride * size_of(rows->dtype);
-    }
-  }
+  call.run_weight(params, checked.order());
 }
 
 }  // namespace fulmen

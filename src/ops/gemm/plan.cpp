@@ -22,14 +22,17 @@ bool tensor_cores_read_dense(const GemmParams& params) {
   return cuda::wants_tensor_cores(params) && fits(params.a, params.m) && fits(params.b, params.n);
 }
 
-/// For a packed or grouped weight.
+/// For a weight with blocks or groups.
 bool hopper_reads(const GemmParams& params) {
   if (params.k == 0 || size_of(params.a.dtype) != 2 || params.sources.data != nullptr ||
       cuda::layout_of(params, params.a, params.m) != OperandLayout::kPlain ||
       !cuda::reads_in_place(kernels::sm90::as_stored(params), params.b, params.n)) {
     return false;
   }
-  if (params.format.group == 0) return true;
+  if (!params.has_blocks()) return true;
+  if (params.has_integer_groups()) {
+    return params.block_scales.column_stride == 1 || params.format.group == params.k;
+  }
   // A lane reads the block scales of 64 elements at once.
   const kernels::Matrix& scales = params.block_scales;
   const auto places =
@@ -56,7 +59,7 @@ bool prefers_gemv(const GemmParams& params) {
 }  // namespace
 
 GemmCandidates gemm_candidates(const GemmParams& params, const GemmDevice& device) {
-  if (params.is_packed() || params.is_grouped()) {
+  if (params.has_blocks() || params.is_grouped()) {
     if (!device.sm90 || !hopper_reads(params) || prefers_gemv(params)) {
       return {{{.kernel = GemmKernel::kGemv}}};
     }
@@ -68,6 +71,35 @@ GemmCandidates gemm_candidates(const GemmParams& params, const GemmDevice& devic
 
 GemmPlan plan_gemm(const GemmParams& params, const GemmDevice& device) {
   return std::ranges::min(gemm_candidates(params, device), {}, &GemmCandidate::cycles).plan;
+}
+
+bool dequantizes_first(const GemmParams& params, const GemmDevice& device) {
+  // The two ways sum in different orders. And experts seldom have enough rows each.
+  if (!params.has_integer_groups() || params.batch_invariant || params.is_grouped() ||
+      params.k == 0 || !cuda::gemv_uses_tensor_cores(params) ||
+      !cuda::reads_in_place(params, params.a, params.m) ||
+      dequantized_bytes(params) > kMostDequantizedBytes) {
+    return false;
+  }
+  // Times are for one weight, in those of the 16-bit kernel for one row. The constants are
+  // estimates from the GPUs' rates, and not fitted.
+  const float byte = device.sm90 ? 125 : 80;
+  const float slowdown = device.sm90 ? 1.5F : 3;
+  const auto stored = 1 / static_cast<float>(params.format.packing);
+  const float rows = static_cast<float>(params.batch) * static_cast<float>(params.m);
+  return (stored + 2) * byte + std::max(2 * byte, rows) < slowdown * rows;
+}
+
+GemmParams dequantized(GemmParams params, void* weight) {
+  params.b = {weight, 0, params.k, 1, params.a.dtype};
+  params.b_scale = {};
+  params.format = {};
+  params.block_scales = {};
+  return params;
+}
+
+std::size_t dequantized_bytes(const GemmParams& params) {
+  return std::size_t{2} * params.n * params.k;
 }
 
 }  // namespace fulmen::ops

@@ -5,6 +5,7 @@
 // the device, and a result has the same bits on every run.
 #pragma once
 
+#include <cstddef>
 #include <vector>
 
 #include "kernels/cuda/gemm/plan.h"
@@ -31,6 +32,15 @@ using GemmCandidates = std::vector<GemmCandidate>;
 GemmCandidates gemm_candidates(const kernels::GemmParams& params, const GemmDevice& device);
 
 GemmPlan plan_gemm(const kernels::GemmParams& params, const GemmDevice& device);
+
+/// Whether a GEMM with an integer weight is faster if that is dequantised to workspace once, for
+/// the 16-bit kernels, than with the kernels that dequantise it again for every few rows.
+bool dequantizes_first(const kernels::GemmParams& params, const GemmDevice& device);
+/// The GEMM that then runs, with its dense weight [n, k] at `weight`.
+kernels::GemmParams dequantized(kernels::GemmParams params, void* weight);
+std::size_t dequantized_bytes(const kernels::GemmParams& params);
+/// No more workspace is spent on that.
+inline constexpr std::size_t kMostDequantizedBytes = std::size_t{960} << 20;
 
 // Each backend's part, for operands that its tensor-core kernels can read.
 GemmCandidates sm90_candidates(const kernels::GemmParams& params, const GemmDevice& device);

@@ -1,17 +1,21 @@
 #include "ops/gemm/run.h"
 
 #include <atomic>
+#include <utility>
 
 #include "core/text.h"
 #include "core/warning.h"
 #include "kernels/cpu/cpu.h"
+#include "kernels/cpu/gemm/reorder.h"
 #include "kernels/cuda/device/sm80/limits.h"
 #include "kernels/cuda/gemm/gemv/gemv.h"
 #include "kernels/cuda/gemm/matrix.h"
+#include "kernels/cuda/gemm/reorder.h"
 #include "kernels/cuda/gemm/simt.h"
 #include "kernels/cuda/gemm/sm80/gemm.h"
 #include "kernels/cuda/gemm/sm90/gemm.h"
 #include "kernels/cuda/gemm/tiles.h"
+#include "kernels/cuda/quant/quantize.h"
 #include "ops/backend_choice.h"
 #include "ops/environment.h"
 #include "runtime/build.h"
@@ -29,10 +33,47 @@ GemmCall::GemmCall(const Checks& check, Backend option, const Context& context)
   if constexpr (runtime::kBuild.cuda) gpu_ = std::make_shared<GpuCall>(check, context);
 }
 
-GemmPlan GemmCall::plan(const GemmParams& params) const {
+GemmDevice GemmCall::device() const {
   const kernels::cuda::Launch& launch = gpu_->launch();
-  return plan_gemm(params, {backend_ == Backend::kSm90, launch.multiprocessors, launch.architecture,
-                            launch.shared_bytes});
+  return {backend_ == Backend::kSm90, launch.multiprocessors, launch.architecture,
+          launch.shared_bytes};
+}
+
+GemmPlan GemmCall::plan(const GemmParams& params) const { return plan_gemm(params, device()); }
+
+std::byte* GemmCall::workspace(std::size_t bytes) const {
+  if constexpr (runtime::kBuild.cuda) {
+    if (gpu_) return gpu_->workspace(bytes);
+  }
+  if (bytes > 0) on_cpu_ = std::make_unique_for_overwrite<std::byte[]>(bytes);
+  return on_cpu_.get();
+}
+
+void GemmCall::reorder(GemmParams& params, const InputOrder& order, std::byte* memory) const {
+  if (!order.is_given()) return;
+  const GemmParams ordered = order.applied_to(params, memory);
+  const kernels::ReorderParams copy{params, order.columns, ordered.a, ordered.k};
+  if (backend_ == Backend::kCpu) {
+    kernels::cpu::reorder(copy, cpu_threads(check_, context_));
+  } else if constexpr (runtime::kBuild.cuda) {
+    kernels::cuda::reorder(copy, gpu_->launch());
+  }
+  params = ordered;
+}
+
+void GemmCall::run_weight(GemmParams params, const InputOrder& order) const {
+  if (!params.has_blocks()) return run(params, RightOperand::kWeight);
+  if (params.batch == 0 || params.m == 0 || params.n == 0) return;
+  if constexpr (runtime::kBuild.cuda) {
+    if (gpu_ && run_dequantized(params, order)) return;
+  }
+  reorder(params, order, workspace(order.bytes(params)));
+  for (int left = std::exchange(params.batch, 1); left > 0; --left) {
+    run(params, RightOperand::kWeight);
+    for (Matrix* rows : {&params.a, &params.c, &params.out}) {
+      rows->data = static_cast<std::byte*>(rows->data) + rows->batch_stride * size_of(rows->dtype);
+    }
+  }
 }
 
 // NOLINTNEXTLINE(readability-non-const-parameter): a kernel writes the counter.
@@ -140,7 +181,7 @@ void GemmCall::run_on_gpu(GemmParams& params, RightOperand right, int* counter) 
   if (backend_ != Backend::kSm90) suit_older_gpus(check_, params, gpu_->launch());
   StagedOperand a;
   StagedOperand b;
-  const bool is_dense = !params.is_packed() && !params.is_grouped() && !params.is_k_grouped();
+  const bool is_dense = !params.has_blocks() && !params.is_grouped() && !params.is_k_grouped();
   if (is_dense && cuda::wants_tensor_cores(params)) {
     if (right == RightOperand::kMayBeCopied) {
       a.plan(check_, "a", params, params.a, params.m);
@@ -158,6 +199,20 @@ void GemmCall::run_on_gpu(GemmParams& params, RightOperand right, int* counter) 
   a.copy(params.a, params.k, workspace, *gpu_);
   b.copy(params.b, params.k, workspace + a.bytes(), *gpu_);
   launch_gemm(params, chosen, workspace + copies, gpu_->launch());
+}
+
+bool GemmCall::run_dequantized(GemmParams params, const InputOrder& order) const {
+  if (backend_ != Backend::kSm90) suit_older_gpus(check_, params, gpu_->launch());
+  const GemmParams ordered = order.applied_to(params, nullptr);
+  if (!dequantizes_first(ordered, device())) return false;
+  const GemmPlan chosen = plan(dequantized(ordered, nullptr));
+  const std::size_t copy = order.bytes(params);
+  const std::size_t weight = kernels::round_up(dequantized_bytes(ordered), kWorkspaceAlignment);
+  std::byte* memory = workspace(copy + weight + chosen.workspace_bytes);
+  reorder(params, order, memory);
+  cuda::dequantize_integers(params, memory + copy, gpu_->launch());
+  launch_gemm(dequantized(params, memory + copy), chosen, memory + copy + weight, gpu_->launch());
+  return true;
 }
 
 void launch_gemm(const GemmParams& params, const GemmPlan& plan, void* workspace,

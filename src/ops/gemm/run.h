@@ -9,6 +9,7 @@
 #include "fulmen/backend.h"
 #include "fulmen/tensor.h"
 #include "ops/checks.h"
+#include "ops/gemm/input_order.h"
 #include "ops/gemm/plan.h"
 #include "ops/gpu_call.h"
 
@@ -26,17 +27,28 @@ class GemmCall {
   /// Only on a GPU.
   [[nodiscard]] GemmPlan plan(const kernels::GemmParams& params) const;
 
-  /// Takes the call's workspace, unless b is packed or the caller has taken it. That caller gives
+  /// Takes the call's workspace, unless b has blocks or the caller has taken it. That caller gives
   /// `counter`, a word of it, which is all that a GEMM with groups along M needs.
   void run(kernels::GemmParams params, RightOperand right, int* counter = nullptr) const;
+  /// For a b that is a Weight. It takes the call's workspace.
+  void run_weight(kernels::GemmParams params, const InputOrder& order) const;
+
+  /// The GPU's workspace, or on the CPU memory that lives as long as this. Call it once.
+  [[nodiscard]] std::byte* workspace(std::size_t bytes) const;
+  /// Queues the copy that `order` needs, if any, into `memory`, and gives it to `params`.
+  void reorder(kernels::GemmParams& params, const InputOrder& order, std::byte* memory) const;
 
  private:
+  [[nodiscard]] GemmDevice device() const;
+  /// Returns false, having done nothing, unless that is the faster way.
+  [[nodiscard]] bool run_dequantized(kernels::GemmParams params, const InputOrder& order) const;
   void run_on_gpu(kernels::GemmParams& params, RightOperand right, int* counter) const;
 
   const Checks& check_;
   const Context& context_;
   Backend backend_;
   std::shared_ptr<GpuCall> gpu_;  // Unlike a unique_ptr, it needs no destructor in a CPU build.
+  mutable std::unique_ptr<std::byte[]> on_cpu_;
 };
 
 /// Queues the kernels of a plan.

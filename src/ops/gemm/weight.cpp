@@ -27,6 +27,7 @@ kernels::QuantizeParams quantize_params(const ops::Checks& check, ops::Argument 
     check.fail(Error::Kind::kType, "values has dtype ", to.values.dtype,
                "; expected float8_e4m3fn, int8, or uint8 with block_scales");
   }
+  if (to.order) check.bad_value("order is given; expected none, as columns stay where they are");
   if (!to.scales) check.bad_value("scales is absent; expected one for each row of weight");
   const ops::CheckedWeight checked(check, "values", to, 2);
   check.same_shape(checked.elements(), weight);
@@ -66,6 +67,11 @@ std::optional<WeightFormat> format_of(const Weight& weight) {
   if (weight.format) return weight.format;
   for (std::size_t i = 0; i < std::size(kFormats); ++i) {
     const kernels::FormatTraits& traits = kFormats[i];
+    // Only the two integer formats have block scales of one dtype.
+    if (traits.element == kernels::WeightElement::kInteger &&
+        (traits.storage == DType::kInt8) != (weight.values.dtype == DType::kInt8)) {
+      continue;
+    }
     if (weight.block_scales ? traits.group > 0 && traits.scale_type == weight.block_scales->dtype
                             : traits.group == 0 && traits.storage == weight.values.dtype) {
       return static_cast<WeightFormat>(i);

@@ -1,9 +1,9 @@
 // Grouped products, and the layer of experts: route, two grouped GEMMs, combine.
 #include "fulmen/experts.h"
 
+#include <algorithm>
 #include <cmath>
 #include <cstddef>
-#include <memory>
 #include <utility>
 
 #include "kernels/cpu/cpu.h"
@@ -114,11 +114,12 @@ kernels::Routing routing_of(const Checks& check, Argument logits, std::int64_t t
   return routing;
 }
 
-/// The lists of a routing, and the counter and results of both GEMMs.
+/// The lists of a routing, the counter and results of both GEMMs, and `reordered_k` columns for
+/// their rows in a weight's order.
 class LayerMemory {
  public:
-  LayerMemory(kernels::Routing& routing, const TensorView& x, std::int64_t width,
-              ops::GpuCall* call) {
+  LayerMemory(kernels::Routing& routing, const TensorView& x, std::int64_t width, int reordered_k,
+              const ops::GemmCall& call) {
     const std::int64_t rows = std::int64_t{routing.tokens} * routing.top_k;
     const auto bytes = [](std::int64_t count) {
       return kernels::round_up(static_cast<std::size_t>(count) + 1, ops::kWorkspaceAlignment);
@@ -126,13 +127,8 @@ class LayerMemory {
     const std::size_t lists = bytes(4 * (3 * rows + routing.experts + 1));
     const std::size_t inner_bytes = bytes(rows * width * size_of(x.dtype));
     const std::size_t all = lists + inner_bytes + bytes(rows * x.shape[1] * size_of(x.dtype));
-    std::byte* memory = nullptr;
-    if (call == nullptr) {
-      on_cpu_ = std::make_unique_for_overwrite<std::byte[]>(all);
-      memory = on_cpu_.get();
-    } else if constexpr (runtime::kBuild.cuda) {
-      memory = call->workspace(all);
-    }
+    std::byte* memory = call.workspace(all + rows * reordered_k * size_of(x.dtype));
+    reordered_ = memory + all;
     routing.weights = reinterpret_cast<float*>(memory);
     routing.rows = reinterpret_cast<std::int32_t*>(memory) + rows;
     routing.sources = routing.rows + rows;
@@ -144,11 +140,12 @@ class LayerMemory {
   }
 
   [[nodiscard]] int* counter() const { return counter_; }
+  [[nodiscard]] std::byte* reordered() const { return reordered_; }
   [[nodiscard]] const TensorView& inner() const { return inner_; }
   [[nodiscard]] const TensorView& results() const { return results_; }
 
  private:
-  std::unique_ptr<std::byte[]> on_cpu_;
+  std::byte* reordered_ = nullptr;
   int* counter_ = nullptr;
   TensorView inner_, results_;
 };
@@ -176,13 +173,14 @@ void grouped_gemm(const TensorView& a, const Weight& b, const TensorView& group_
                   const TensorView& out, const GroupedGemmOptions& options,
                   const Context& context) {
   const Checks check(kGroupedGemm, {"a", a});
-  GemmParams params = ops::grouped_params(check, {"a", a}, CheckedWeight(check, "b", b, 3), "bias",
-                                          options.bias, options.activation, out);
+  const CheckedWeight weight(check, "b", b, 3);
+  GemmParams params =
+      ops::grouped_params(check, {"a", a}, weight, "bias", options.bias, options.activation, out);
   params.batch_invariant = options.batch_invariant;
   params.ends = group_ends_of(check, group_ends, params.groups, "one for each group of b");
   const ops::GemmCall call(check, options.backend, context);
   check_ends(check, params.ends, params.groups, params.m, context);
-  call.run(params, ops::RightOperand::kWeight);
+  call.run_weight(params, weight.order());
 }
 
 void grouped_outer_product(const TensorView& a, const TensorView& b, const TensorView& group_ends,
@@ -238,7 +236,8 @@ void mixture_of_experts(const TensorView& x, const TensorView& router_logits, co
       routing_of(check, {"router_logits", router_logits}, x.shape[0], experts, options);
 
   const ops::GemmCall call(check, options.backend, context);
-  const LayerMemory memory(routing, x, width, call.gpu());
+  const LayerMemory memory(routing, x, width,
+                           std::max(first.order().stored_k, second.order().stored_k), call);
   TensorView gathered = x;
   gathered.shape[0] = memory.inner().shape[0];
   GemmParams gates = ops::grouped_params(check, {"x", gathered}, first, "up_bias", options.up_bias,
@@ -259,7 +258,9 @@ void mixture_of_experts(const TensorView& x, const TensorView& router_logits, co
 
   const kernels::CombineParams combination{routing, sums.n, sums.out, ops::matrix_of(out)};
   const auto multiply = [&] {
+    call.reorder(gates, first.order(), memory.reordered());
     call.run(gates, ops::RightOperand::kWeight, memory.counter());
+    call.reorder(sums, second.order(), memory.reordered());
     call.run(sums, ops::RightOperand::kWeight, memory.counter());
   };
   if (call.gpu() == nullptr) {
@@ -268,11 +269,12 @@ void mixture_of_experts(const TensorView& x, const TensorView& router_logits, co
     kernels::cpu::combine(combination, ops::cpu_threads(check, context));
   } else if constexpr (runtime::kBuild.cuda) {
     kernels::cuda::route(routing, call.gpu()->launch());
-    // TMA can't gather. The rows lie meanwhile where the second GEMM will write.
+    // TMA can't gather. The rows lie meanwhile where the second GEMM will write, unless reordering
+    // gathers them.
     GemmParams on_copies = gates;
     on_copies.a = sums.out;
     on_copies.sources = {};
-    if (call.plan(on_copies).kernel != ops::GemmKernel::kGemv) {
+    if (!first.order().is_given() && call.plan(on_copies).kernel != ops::GemmKernel::kGemv) {
       kernels::cuda::gather(routing, gates.a, on_copies.a, gates.k, call.gpu()->launch());
       gates = on_copies;
     }

@@ -158,6 +158,13 @@ TEST(GemmPlan, ChoosesAKernelATileAndASplit) {
       {kH100, grouped(product(32768, 1536, 2048), 128), "large M 128x256"},
       {kH100, grouped(quantized(product(4096, 1536, 2048), WeightFormat::kFp8), 128),
        "small M 64x128"},
+      {kH100, quantized(product(1, 4096, 4096), WeightFormat::kInt4), "gemv"},
+      {kH100, quantized(product(16, 4096, 4096), WeightFormat::kInt4),
+       "small M 16x128, 32 tiles in 7"},
+      {kH100, invariant(quantized(product(1, 4096, 4096), WeightFormat::kInt4)), "small M 64x128"},
+      {kH100, grouped(quantized(product(4096, 1536, 2048), WeightFormat::kInt8Groups), 128),
+       "small M 64x128"},
+      {kA100, quantized(product(40, 4096, 4096), WeightFormat::kInt8Groups), "gemv"},
       {kA100, product(1, 4096, 4096), "sm80 16x64, 64 tiles in 3"},
       {kA100, weight_gradient(768, 768, 32768), "sm80 128x256, 18 tiles in 6"},
       {kA100, quantized(product(1, 4096, 4096), WeightFormat::kMxfp4), "gemv"},
@@ -165,6 +172,23 @@ TEST(GemmPlan, ChoosesAKernelATileAndASplit) {
   for (const Row& row : rows) {
     EXPECT_EQ(text_of(ops::plan_gemm(row.params, row.device)), row.plan)
         << row.params.m << " x " << row.params.n << " x " << row.params.k;
+  }
+}
+
+TEST(GemmPlan, OnlyManyRowsPayForDequantisingAnIntegerWeightFirst) {
+  for (const GemmDevice& device : {kH100, kA100}) {
+    for (const WeightFormat format : {WeightFormat::kInt4, WeightFormat::kInt8Groups}) {
+      const GemmParams many = quantized(product(2048, 4096, 4096), format);
+      ASSERT_TRUE(ops::dequantizes_first(many, device));
+      EXPECT_EQ(text_of(ops::plan_gemm(ops::dequantized(many, nullptr), device)),
+                text_of(ops::plan_gemm(product(2048, 4096, 4096), device)));
+      for (const GemmParams& other :
+           {quantized(product(64, 4096, 4096), format), invariant(many), grouped(many, 2),
+            quantized(many, WeightFormat::kMxfp4), quantized(product(2048, 151936, 4096), format),
+            quantized(product(2048, 64, 4096, DType::kFloat32), format)}) {
+        EXPECT_FALSE(ops::dequantizes_first(other, device));
+      }
+    }
   }
 }
 

@@ -14,7 +14,7 @@ from fulmen.cli import main
 
 TINY = "m=32,n=48,k=64"
 KINDS = ["bf16", "fp16", "tf32", "fp8", "int8", "swiglu", "fp8-weights", "bf16,int8-weights"]
-KINDS += ["nvfp4-weights", "bf16,e=3,uneven", "bf16,e=2,mxfp4-weights", "nn", "tn"]
+KINDS += ["nvfp4-weights", "int4-weights", "bf16,e=3,uneven", "bf16,e=2,mxfp4-weights", "nn", "tn"]
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ GROUPS = {
     "empty": [0, 0],
     "many": [i % 3 for i in range(100)],
 }
-FORMATS = ["plain", "fp8", "fp8 blocks", "int8", "mxfp4", "nvfp4"]
+FORMATS = ["plain", "fp8", "fp8 blocks", "int8", "mxfp4", "nvfp4", "int4"]
 GPT_OSS = {"gate_slope": 1.702, "up_offset": 1.0, "swiglu_limit": 0.7}
 
 
@@ -31,7 +31,7 @@ def integers(target, dtype, *shape):
 def in_format(weight, format):
     if format == "plain":
         return weight
-    quantized = fulmen.quantize(weight, format.split()[0])
+    quantized = fulmen.quantize(weight, format.split()[0], 32 if format == "int4" else None)
     if format == "fp8 blocks":
         factors = 0.5 + torch.rand(*weight.shape[:2], math.ceil(weight.shape[2] / 128))
         return quantized._replace(scales=quantized.scales[..., None] * factors.to(weight.device))
@@ -174,7 +174,7 @@ def test_ties_go_to_the_lower_experts_and_nan_stays_with_its_token(target):
     assert out.isnan().any(1).nonzero().flatten().tolist() == [4, 8]
 
 
-@pytest.mark.parametrize("format", ["plain", "fp8", "mxfp4"])
+@pytest.mark.parametrize("format", ["plain", "fp8", "mxfp4", "int4"])
 def test_a_token_s_bits_can_ignore_the_others(target, format):
     x, logits, up, down = random_layer(target, torch.float16, 200, 4, format)
     options = {"top_k": 2, "batch_invariant": True, "backend": target.backend}

@@ -57,8 +57,8 @@ VALUE_ERRORS = {
     "residual": (linear(residual=f(3, 8)), "linear: residual has shape [3, 8]"),
     "weight_scale": (linear(w=fulmen.QuantizedWeight(i8(6, 8), f(8))), "[8]; expected [6]"),
     "format": (
-        lambda: fulmen.quantize(f(2, 2), "int4"),
-        'format is "int4"; expected "fp8", "int8"',
+        lambda: fulmen.quantize(f(2, 2), "int2"),
+        'format is "int2"; expected "fp8", "int8"',
     ),
     "quantize_rank": (lambda: fulmen.quantize(f(2), "fp8"), "quantize: weight has shape [2]"),
 }

@@ -32,7 +32,10 @@ def _plan(name: str, problem: Problem) -> Plan:
 
     def bind(layout: str) -> list[Compute]:
         if shape.weights:
-            weights = (fulmen.quantize(problem.weight, shape.weights) for _ in range(copies))
+            weights = (
+                fulmen.quantize(problem.weight, shape.weights, shape.group_size)
+                for _ in range(copies)
+            )
             apply: Callable[..., Tensor] = _fulmen(problem) if shape.groups else fulmen.linear
             return [functools.partial(apply, problem.a.clone(), w) for w in weights]
         multiply = _fulmen(problem) if name == FULMEN else _torch(name, problem, layout)

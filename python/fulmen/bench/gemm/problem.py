@@ -48,7 +48,7 @@ class Problem:
         # Quantising changes the weights, and with them what is right.
         self._expected_quantized = self._expected
         if shape.weights:
-            rounded = fulmen.quantize(weight, shape.weights).dequantize()
+            rounded = fulmen.quantize(weight, shape.weights, shape.group_size).dequantize()
             self._expected_quantized = self._multiply(rounded)
 
     def verify(self, out: torch.Tensor, *, quantized: bool = False) -> float:

@@ -1,6 +1,7 @@
 """A matrix product's dimensions, and the work that follows from them."""
 
 import itertools
+import math
 import random
 from dataclasses import dataclass, field
 
@@ -49,6 +50,11 @@ class GemmShape:
     @property
     def kind(self) -> str:
         return f"{self.weights} weights" if self.weights else self.dtype
+
+    @property
+    def group_size(self) -> int | None:
+        """For int4, the one that the engine would round with."""
+        return max(math.gcd(self.k, 128), 32) if self.weights == "int4" else None
 
     def facets(self) -> dict[str, str]:
         """The ways in which a suite's shapes are grouped for means of their own."""

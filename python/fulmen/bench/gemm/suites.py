@@ -130,6 +130,11 @@ GEMM = Catalogue(
             [GemmShape(m, 4096, 4096, weights="mxfp4", layout="nt") for m in _ROWS],
             CUBLAS,
         ),
+        "int4": Suite(
+            "int4 weights from 1 to 4,096 rows, against cuBLAS with bf16 weights",
+            [GemmShape(m, n, k, weights="int4", layout="nt") for n, k in _WEIGHTS for m in _ROWS],
+            CUBLAS,
+        ),
         "grouped": Suite(
             "bf16 experts at 4,096 tokens, against torch._grouped_mm",
             [

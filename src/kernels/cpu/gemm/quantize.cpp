@@ -8,6 +8,7 @@
 #include "kernels/cpu/simd/isa.h"
 #include "kernels/cpu/tasks.h"
 #include "kernels/fp4.h"
+#include "kernels/integers.h"
 
 namespace fulmen::kernels::cpu {
 namespace {
@@ -48,14 +49,30 @@ void quantize_fp4_row(const Isa& isa, const QuantizeParams& params, int row, flo
   params.scales[row] = scale;
 }
 
+void quantize_integer_row(const Isa& isa, const QuantizeParams& params, int row, float* values) {
+  const int group = params.format.group;
+  const int packing = params.format.packing;
+  auto* bytes = static_cast<std::uint8_t*>(params.target.data) + params.target.offset(0, row, 0);
+  auto* words = static_cast<std::uint32_t*>(params.block_scales.data);
+  isa.load(elements_at(params.source, 0, row, {0, params.columns}), values);
+  for (int first = 0; first < params.columns; first += group) {
+    words[params.block_scales.offset(0, row, first / group)] = integers::round_group(
+        [from = values + first](int i) { return from[i]; }, group, packing,
+        [to = bytes + first / packing](int i, std::uint8_t byte) { to[i] = byte; });
+  }
+  params.scales[row] = 1;
+}
+
 }  // namespace
 
 void quantize(const QuantizeParams& params, int threads) {
   constexpr int kRowsPerTask = 16;
   const Isa& isa = current_isa();
   const double cost = kCostPerElement * params.rows * params.columns;
-  const auto quantize_row =
-      params.format.element == WeightElement::kE2m1 ? quantize_fp4_row : quantize_8bit_row;
+  const WeightElement element = params.format.element;
+  const auto quantize_row = element == WeightElement::kE2m1      ? quantize_fp4_row
+                            : element == WeightElement::kInteger ? quantize_integer_row
+                                                                 : quantize_8bit_row;
   const auto run = [&](std::int64_t task) {
     [[maybe_unused]] const FlushDenormals mode;
     float* values = Scratch().tile(1, params.columns).data;

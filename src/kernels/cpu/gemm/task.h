@@ -79,6 +79,7 @@ class GemmTask {
       panel_ = scratch_.tile(round_up(depth, 4), kPanelColumns);
     if (params.is_packed() || in_pairs())
       unpacked_ = scratch_.tile(isa.lanes + kUnpackedRows, kDotTerms);
+    if (streams_integers()) arranged_ = scratch_.tile(rows.size(), arranged_size(depth));
     if (keeps_blocks_apart()) block_ = scratch_.tile(rows.size(), columns.size());
     if (exact_) {
       const std::int64_t count = std::int64_t{rows.size()} * columns.size();
@@ -125,6 +126,9 @@ class GemmTask {
   static constexpr int kUnpackedRows = 4;
 
   [[nodiscard]] bool in_pairs() const { return plan_.way == GemmWay::kPackedPairs; }
+  [[nodiscard]] bool streams_integers() const {
+    return plan_.way == GemmWay::kStreamedDots && params_.has_integer_groups();
+  }
   /// What so much of K takes in `a_` and `panel_`.
   [[nodiscard]] int words_of(int k) const { return in_pairs() ? pair_words(k) : k; }
 
@@ -159,10 +163,14 @@ class GemmTask {
   }
 
   void load_a(Range ks) {
-    if (params_.sources.data == nullptr && !in_pairs()) return load(params_.a, rows_, ks, a_);
+    if (params_.sources.data == nullptr && !in_pairs() && !streams_integers()) {
+      return load(params_.a, rows_, ks, a_);
+    }
     for (int i = 0; i < rows_.size(); ++i) {
       const Elements row = elements_at(params_.a, batch_, params_.source_of(rows_.begin + i), ks);
       in_pairs() ? pack_pairs(row, a_.row(i)) : isa_.load(row, a_.row(i));
+      if (!streams_integers()) continue;
+      isa_.arrange_for_integers(a_.row(i), ks.size(), params_.format.packing, arranged_.row(i));
     }
   }
 
@@ -174,13 +182,35 @@ class GemmTask {
             rows_at(params_.block_scales, 0, b_rows, {ks.begin / block, ks.end / block})};
   }
 
+  [[nodiscard]] IntegerRows integer_rows(Range b_rows, Range ks) const {
+    const Matrix& groups = params_.block_scales;
+    const int packing = params_.format.packing;
+    return {
+        .values = static_cast<const std::uint8_t*>(params_.b.data) +
+                  params_.b.offset(0, b_rows.begin, ks.begin / packing),
+        .step = params_.b.row_stride,
+        .count = b_rows.size(),
+        .size = ks.size(),
+        .packing = packing,
+        .groups = static_cast<const std::int32_t*>(groups.data) + groups.offset(0, b_rows.begin, 0),
+        .group_step = groups.row_stride,
+        .group_stride = groups.column_stride,
+        .shift = integers::group_shift(params_.format.group),
+        .first = ks.begin};
+  }
+
   void load_panel(Range b_rows, Range ks) {
-    if (!params_.is_packed() && !in_pairs()) return load(transposed(params_.b), ks, b_rows, panel_);
+    if (!params_.has_blocks() && !in_pairs())
+      return load(transposed(params_.b), ks, b_rows, panel_);
     if (in_pairs() && lies_in_columns(params_.b)) {
       return interleave_pairs(rows_at(transposed(params_.b), batch_, ks, b_rows), panel_);
     }
     for (int first = b_rows.begin; first < b_rows.end; first += isa_.lanes) {
       const Range strip{first, min(first + isa_.lanes, b_rows.end)};
+      if (params_.has_integer_groups()) {
+        isa_.load_integers(integer_rows(strip, ks), panel_.from(0, first - b_rows.begin));
+        continue;
+      }
       if (in_pairs()) {
         for (int i = 0; i < strip.size(); ++i) {
           pack_pairs(elements_at(params_.b, batch_, first + i, ks), unpacked_.row(i));
@@ -232,7 +262,9 @@ class GemmTask {
 
   void add_product(Range b_rows, Range ks, Tile to) {
     const int rows = rows_.size();
-    if (plan_.way == GemmWay::kStreamedDots && params_.is_packed()) {
+    if (streams_integers()) {
+      isa_.dot_integers(arranged_, rows, integer_rows(b_rows, ks), to);
+    } else if (plan_.way == GemmWay::kStreamedDots && params_.is_packed()) {
       add_fp4_dots(b_rows, ks, to);
     } else if (plan_.way == GemmWay::kStreamedDots) {
       isa_.dot_streamed({a_, rows_at(params_.b, batch_, b_rows, ks), to, rows});
@@ -336,6 +368,7 @@ class GemmTask {
   Tile panel_;                       ///< [depth, kPanelColumns]
   Tile strip_;                       ///< Columns on their way to be transposed.
   Tile unpacked_;                    ///< Rows of a 4-bit weight, or of pairs.
+  Tile arranged_;                    ///< `a_`, for integer weights.
   Tile block_;                       ///< [rows, columns]: the product of one block of K.
   std::uint32_t* totals_ = nullptr;  ///< [rows, columns]
 };

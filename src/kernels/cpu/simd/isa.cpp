@@ -25,6 +25,7 @@
 #include "kernels/cpu/simd/epilogue-inl.h"
 #include "kernels/cpu/simd/fp4-inl.h"
 #include "kernels/cpu/simd/gemv-inl.h"
+#include "kernels/cpu/simd/integers-inl.h"
 #include "kernels/cpu/simd/matmul-inl.h"
 #include "kernels/cpu/simd/scattered-inl.h"
 #include "kernels/cpu/simd/score_mod-inl.h"
@@ -39,6 +40,8 @@ constexpr Isa kIsa{
     .load = load_elements,
     .load_rows = load_rows,
     .load_fp4 = load_fp4,
+    .load_integers = load_integers,
+    .arrange_for_integers = arrange_for_integers,
     .store = store_elements,
     .add = add_to_elements,
     .transpose = transpose,
@@ -48,6 +51,7 @@ constexpr Isa kIsa{
     .add_scattered = add_scattered,
     .dot_streamed = stream<true>,
     .dot_fp4 = dot_fp4,
+    .dot_integers = dot_integers,
     .add_streamed = stream<false>,
     .multiply_add = multiply_add,
     .activate = activate,

@@ -45,6 +45,26 @@ struct Fp4Rows {
   ElementRows scales;
 };
 
+/// `size` integers (kernels/integers.h) of each of `count` rows, which are `step` bytes apart.
+struct IntegerRows {
+  const std::uint8_t* values = nullptr;
+  std::int64_t step = 0;
+  int count = 0;
+  int size = 0;
+  int packing = 1;
+  const std::int32_t* groups = nullptr;  ///< The words of the first row, from its start.
+  std::int64_t group_step = 0;
+  std::int64_t group_stride = 1;
+  int shift = 0;
+  int first = 0;  ///< Where `values` is in its row: a multiple of 256.
+
+  /// The offset in `groups` of the word for an element, which is counted from `first`.
+  [[nodiscard]] std::int64_t group_at(int k) const { return ((first + k) >> shift) * group_stride; }
+};
+
+/// The floats that `arrange_for_integers` writes at most.
+constexpr int arranged_size(int size) { return round_up(size, 8 * kMaxLanes) / 4 * 5; }
+
 /// One head's vectors lie too far apart for the processor to foresee the next, so loops over them
 /// ask for the one this many steps ahead.
 inline constexpr int kPrefetchDistance = 4;
@@ -173,6 +193,10 @@ struct Isa {
   void (*load)(const Elements& from, float* to);
   void (*load_rows)(const ElementRows& from, Tile to);
   void (*load_fp4)(const Fp4Rows& from, Tile to);
+  /// Dequantises up to `lanes` rows into the columns of [size, lanes], and pads with zeros.
+  void (*load_integers)(const IntegerRows& from, Tile to);
+  /// Brings a row of a into the form that `dot_integers` takes.
+  void (*arrange_for_integers)(const float* from, int size, int packing, float* to);
   /// Writes factor * from, rounded to nearest even. 8-bit dtypes saturate.
   void (*store)(const float* from, float factor, const Elements& to);
   /// Adds to fp32 elements.
@@ -194,6 +218,8 @@ struct Isa {
   void (*dot_streamed)(const StreamedProduct& product);
   /// c += a bᵀ, with the bits of `load_fp4` and `dot_streamed`.
   void (*dot_fp4)(Tile a, int rows, const Fp4Rows& b, Tile c);
+  /// c += a bᵀ, kDotTerms at a time. A row's bits don't depend on the other rows.
+  void (*dot_integers)(Tile a, int rows, const IntegerRows& b, Tile c);
   /// c += a b. In order, it has the sums of `add_scattered`.
   void (*add_streamed)(const StreamedProduct& product);
 

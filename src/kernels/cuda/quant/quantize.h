@@ -8,6 +8,11 @@ namespace fulmen::kernels::cuda {
 
 void quantize_8bit(const QuantizeParams& params, const Launch& launch);
 void quantize_fp4(const QuantizeParams& params, const Launch& launch);
+void quantize_integers(const QuantizeParams& params, const Launch& launch);
+
+/// Writes a GEMM's integer weight, times all its scales, to `to`: a dense [n, k] of a's dtype,
+/// which has 16 bits. The weight's rows lie in runs of 16 bytes.
+void dequantize_integers(const GemmParams& params, void* to, const Launch& launch);
 
 inline void quantize(const QuantizeParams& params, const Launch& launch) {
   switch (params.format.element) {
@@ -15,6 +20,8 @@ inline void quantize(const QuantizeParams& params, const Launch& launch) {
       return quantize_8bit(params, launch);
     case WeightElement::kE2m1:
       return quantize_fp4(params, launch);
+    case WeightElement::kInteger:
+      return quantize_integers(params, launch);
   }
 }
 

@@ -18,6 +18,7 @@
 #include "kernels/cuda/gemm/group_tiles.cuh"
 #include "kernels/cuda/gemm/tiles.h"
 #include "kernels/cuda/quant/dequantize_fp4.cuh"
+#include "kernels/cuda/quant/dequantize_integers.cuh"
 #include "kernels/fp4.h"
 #include "kernels/params/gemm.h"
 
@@ -43,6 +44,9 @@ struct WeightTile {
     return static_cast<const std::uint8_t*>(matrix.data) +
            matrix.offset(group, row, 0) * size_of(matrix.dtype);
   }
+  FULMEN_DEVICE const std::uint32_t* groups_of(const GemmParams& params, int row) const {
+    return reinterpret_cast<const std::uint32_t*>(start_of(params.block_scales, row));
+  }
   FULMEN_DEVICE std::int64_t a_offset(const GemmParams& params, int i) const {
     return params.a.offset(0, params.source_of(min(rows.begin + i, rows.end - 1)), 0);
   }
@@ -65,6 +69,17 @@ class ReadAhead {
     const int count = params.k / params.format.group;
 #pragma unroll 1
     for (int i = own; i < count; i += kStepBytes) prefetch_at(scales + i);
+  }
+
+  /// The same for integers, whose scales take a word each.
+  static FULMEN_DEVICE void ask_for_groups(const GemmParams& params, const WeightTile& tile) {
+    const int row = tile.weight_row(params, static_cast<int>(threadIdx.x) / kWeightWarps);
+    const int count = params.k / params.format.group;
+#pragma unroll 1
+    for (int i = static_cast<int>(threadIdx.x) % kWeightWarps * (kOwnBytes / 4); i < count;
+         i += kStepBytes / 4) {
+      prefetch_at(tile.groups_of(params, row) + i * params.block_scales.column_stride);
+    }
   }
 
   FULMEN_DEVICE void advance(int steps) {
@@ -90,15 +105,18 @@ using WarpSums = float[8][kWeightRows + 4];
 ///
 /// The weight goes from global memory straight into the 16-row side of mma.sync, and is dequantised
 /// on the way. A lane reads 16 bytes of each of four rows at a step. The order of elements in a
-/// sum is free, so it keeps them, and reads the same elements of a.
-template <typename T, DType kStored, int kOctets>
+/// sum is free, so it keeps them, and reads the same elements of a. With kIntegers, those lie
+/// within one group.
+template <typename T, DType kStored, int kOctets, bool kIntegers>
 class TensorSums {
  public:
   static constexpr int kRows = 8 * kOctets;
   static constexpr bool kReadsAhead = true;
+  static constexpr bool kReadsGroups = kIntegers;
   /// Blocks on a multiprocessor, as many as have registers for their sums and dequantised weights.
   static constexpr int kNeighbours = [] {
     if (kOctets > 2) return 1;
+    if (kIntegers) return 2;
     return size_of(kStored) == 2 || (kOctets == 1 && kStored != DType::kUInt8) ? 3 : 2;
   }();
 
@@ -133,14 +151,15 @@ class TensorSums {
   }
 
  private:
-  static constexpr bool kFp4 = kStored == DType::kUInt8;
-  static constexpr int kK = kFp4 ? 32 : 16 / size_of(kStored);
+  static constexpr int kPacking = kStored == DType::kUInt8 ? 2 : 1;
+  static constexpr bool kFp4 = kPacking == 2 && !kIntegers;
+  static constexpr int kK = 16 * kPacking / size_of(kStored);
   static constexpr int kParts = kK / 8;
-  static constexpr bool kBytes = kK == 16;
+  static constexpr bool kBytes = kK == 16 && !kIntegers;
 
   struct Piece {
     uint4 rows[4];
-    std::uint32_t scales[4];  ///< For 4 bits: each row's one or two bytes.
+    std::uint32_t scales[4];  ///< Each row's one or two bytes of FP4, or its group's word.
     uint4 a[kParts];          ///< Of the first octet.
   };
 
@@ -153,6 +172,10 @@ class TensorSums {
     const uint4* rows[4];
     const std::uint8_t* scales[4];
     int scale_bytes;
+    // For integers.
+    const std::uint32_t* groups[4];
+    std::int64_t group_stride;
+    int k, shift;
 
     FULMEN_DEVICE Source(const GemmParams& params, const WeightTile& tile, int chunk)
         : scale_bytes(is_mx(params) ? 1 : 2) {
@@ -161,6 +184,12 @@ class TensorSums {
         const int row = tile.weight_row(params, 8 * r + lane_index() / 4);
         rows[r] = reinterpret_cast<const uint4*>(tile.start_of(params.b, row)) + chunk;
         if (kFp4) scales[r] = tile.start_of(params.block_scales, row) + chunk * scale_bytes;
+        if constexpr (kIntegers) groups[r] = tile.groups_of(params, row);
+      }
+      if constexpr (kIntegers) {
+        group_stride = params.block_scales.column_stride;
+        k = chunk * kK;
+        shift = integers::group_shift(params.format.group);
       }
     }
 
@@ -172,6 +201,8 @@ class TensorSums {
         if constexpr (kFp4) {
           piece.scales[r] =
               scale_bytes == 1 ? *scales[r] : *reinterpret_cast<const std::uint16_t*>(scales[r]);
+        } else if constexpr (kIntegers) {
+          piece.scales[r] = groups[r][(k >> shift) * group_stride];
         }
       }
 #pragma unroll
@@ -186,16 +217,19 @@ class TensorSums {
         rows[r] += 4 * kWeightWarps;
         if (kFp4) scales[r] += 4 * kWeightWarps * scale_bytes;
       }
+      if constexpr (kIntegers) k += 4 * kWeightWarps * kK;
     }
   };
 
-  /// The eight elements of a row from 8 * part on. `scales` are for 4 bits.
+  /// The eight elements of a row from 8 * part on. `scales` are its block's.
   static FULMEN_DEVICE uint4 dequantize(uint4 row, int part, std::uint32_t scales) {
     const std::uint32_t words[] = {row.x, row.y, row.z, row.w};
     if constexpr (kFp4) {
       const std::uint32_t scale = Fp4<T>::spread(scales, part / 2);
       const auto pair = [&](int i) { return Fp4<T>::dequantize(words[part], i, scale); };
       return {pair(0), pair(1), pair(2), pair(3)};
+    } else if constexpr (kIntegers) {
+      return Integers<T, kPacking>::eight(&words[2 / kPacking * part], scales);
     } else if constexpr (kBytes) {
       const auto four = [](std::uint32_t bytes) {
         return kStored == DType::kInt8 ? dequantize_int8<T>(bytes) : dequantize_fp8<T>(bytes);
@@ -217,6 +251,11 @@ class TensorSums {
           piece.scales[r] | piece.scales[r + 1] << (is_mx(params) ? 8 : 16), is_mx(params));
       block_scales[r] = pairs.x;
       block_scales[r + 1] = pairs.y;
+    }
+    if constexpr (kIntegers) {
+#pragma unroll
+      for (int r = 0; r < 4; ++r)
+        block_scales[r] = Integers<T, kPacking>::group_of(piece.scales[r]);
     }
     // An 8-bit step lies within one block of its scales.
     float scales[4] = {1, 1, 1, 1};
@@ -258,10 +297,12 @@ class TensorSums {
 };
 
 /// For any dtypes and strides, with no tensor cores. A lane has one row of the weight.
+template <bool kIntegers>
 class SimtSums {
  public:
   static constexpr int kRows = 8;
   static constexpr bool kReadsAhead = false;
+  static constexpr bool kReadsGroups = false;
   static constexpr int kNeighbours = 3;
 
   FULMEN_DEVICE void add(const GemmParams& params, const WeightTile& tile, int warp, ReadAhead&) {
@@ -288,6 +329,15 @@ class SimtSums {
  private:
   static FULMEN_DEVICE float weight_at(const GemmParams& params, int group, int row, int k) {
     const Matrix& b = params.b;
+    if constexpr (kIntegers) {
+      const Matrix& groups = params.block_scales;
+      const std::uint32_t word = static_cast<const std::uint32_t*>(
+          groups.data)[groups.offset(group, row, k / params.format.group)];
+      const int value =
+          integers::value_at(static_cast<const std::uint8_t*>(b.data) + b.offset(group, row, 0), k,
+                             params.format.packing);
+      return static_cast<float>(value - integers::zero_of(word)) * integers::scale_of(word);
+    }
     if (params.format.element == WeightElement::kPlain) {
       const float value = load_number(b.data, b.dtype, b.offset(group, row, k));
       if (!params.b_scale.varies_along_k()) return value;
@@ -360,6 +410,7 @@ __global__ void __launch_bounds__(32 * kWeightWarps, Sums::kNeighbours)
   ScaleBias scale_bias{1, 0};
   if (tile.group < params.groups) {
     ReadAhead ahead(params, tile);
+    if constexpr (Sums::kReadsGroups) ReadAhead::ask_for_groups(params, tile);
     if (Sums::kReadsAhead) ahead.advance(kStepsAhead);
     pdl_wait();
     // Any sooner, and later kernels would read ahead at this one's cost.
@@ -396,19 +447,23 @@ void launch_with(const GemmParams& params, const Launch& launch) {
   launch_kernel<gemv_kernel<Sums>>(params, {blocks, 32 * kWeightWarps, bytes}, launch, "gemv");
 }
 
-template <typename T, DType kStored>
+template <typename T, DType kStored, bool kIntegers = false>
 void launch_stored(const GemmParams& params, const Launch& launch) {
   if (params.m <= 8) {
-    launch_with<TensorSums<T, kStored, 1>>(params, launch);
+    launch_with<TensorSums<T, kStored, 1, kIntegers>>(params, launch);
   } else if (params.m <= 16 || params.has_small_groups()) {
-    launch_with<TensorSums<T, kStored, 2>>(params, launch);
+    launch_with<TensorSums<T, kStored, 2, kIntegers>>(params, launch);
   } else {
-    launch_with<TensorSums<T, kStored, 8>>(params, launch);
+    launch_with<TensorSums<T, kStored, 8, kIntegers>>(params, launch);
   }
 }
 
 template <typename T>
 void launch_as(const GemmParams& params, const Launch& launch) {
+  if (params.has_integer_groups()) {
+    if (params.is_packed()) return launch_stored<T, DType::kUInt8, true>(params, launch);
+    return launch_stored<T, DType::kInt8, true>(params, launch);
+  }
   if (params.format.element == WeightElement::kE2m1)
     return launch_stored<T, DType::kUInt8>(params, launch);
   if (params.b.dtype == DType::kInt8) return launch_stored<T, DType::kInt8>(params, launch);
@@ -421,7 +476,10 @@ void launch_as(const GemmParams& params, const Launch& launch) {
 }  // namespace
 
 void gemv(const GemmParams& params, const Launch& launch) {
-  if (!gemv_uses_tensor_cores(params)) return launch_with<SimtSums>(params, launch);
+  if (!gemv_uses_tensor_cores(params)) {
+    if (params.has_integer_groups()) return launch_with<SimtSums<true>>(params, launch);
+    return launch_with<SimtSums<false>>(params, launch);
+  }
   if (params.a.dtype == DType::kFloat16) return launch_as<__half>(params, launch);
   launch_as<__nv_bfloat16>(params, launch);
 }

@@ -27,6 +27,9 @@ std::uint64_t ready_flag() {
 void gemm(const GemmParams& params, const cuda::GemmPlan& plan, void* workspace,
           const cuda::Launch& launch) {
   const auto run = [&]<typename T>(T) {
+    if constexpr (sizeof(T) == 2) {
+      if (params.has_integer_groups()) return launch_small_m_integers<T>(params, plan, launch);
+    }
     if (plan.kernel == cuda::GemmKernel::kSmallM) return launch_small_m<T>(params, plan, launch);
     if (params.is_grouped()) {
       cuda::launch_kernel<clear_counter_kernel>(workspace, {1, 1}, launch, "grouped_gemm");

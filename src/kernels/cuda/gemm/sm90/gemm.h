@@ -21,6 +21,11 @@ template <typename T>
 void launch_small_m(const GemmParams& params, const cuda::GemmPlan& plan,
                     const cuda::Launch& launch);
 
+/// The same for T of 16 bits, and b of integers in groups.
+template <typename T>
+void launch_small_m_integers(const GemmParams& params, const cuda::GemmPlan& plan,
+                             const cuda::Launch& launch);
+
 /// What a flag of split-K holds when it is up (large_m/partial_sums.cuh).
 std::uint64_t ready_flag();
 

@@ -5,3 +5,8 @@ foreach(kernel large_m small_m)
     LAUNCHER sm90::launch_${kernel}
     DTYPES fp16 bf16 fp8 int8 tf32)
 endforeach()
+fulmen_kernel_units(
+  sm90_small_m_integer_gemm
+  HEADER gemm/sm90/small_m/kernel.cuh
+  LAUNCHER sm90::launch_small_m_integers
+  DTYPES fp16 bf16)

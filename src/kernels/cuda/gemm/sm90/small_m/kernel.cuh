@@ -20,7 +20,7 @@
 #include "kernels/cuda/device/sm90/launch.cuh"
 #include "kernels/cuda/gemm/row_epilogue.cuh"
 #include "kernels/cuda/gemm/sm90/gemm.h"
-#include "kernels/cuda/gemm/sm90/small_m/fp4_operand.cuh"
+#include "kernels/cuda/gemm/sm90/small_m/four_bit_operand.cuh"
 
 namespace fulmen::kernels::sm90 {
 
@@ -101,12 +101,14 @@ class SmallMMainloop {
 
   /// Leaves the block's accumulators in shared memory.
   FULMEN_DEVICE void run() {
-    if constexpr (kStored == Stored::kFp4) {
+    if constexpr (has_four_bits(kStored)) {
       if constexpr (kTokens > 16) {
-        sum_fp4<0>();
+        sum_four_bits<0>();
       } else {
-        work_.tile.rows.size() > 8 ? sum_fp4<2>() : sum_fp4<1>();
+        work_.tile.rows.size() > 8 ? sum_four_bits<2>() : sum_four_bits<1>();
       }
+    } else if constexpr (kStored == Stored::kInt8Groups) {
+      sum_int8_groups();
     } else if constexpr (Shared::kDequantizes || std::is_same_v<T, __nv_fp8_e4m3>) {
       constexpr bool kMayScale = kTokens == kCapacity && kCapacity <= kScaledCapacity;
       (kMayScale && arguments_.params.has_k_scales()) ? sum_scaled_parts() : sum_parts();
@@ -126,6 +128,7 @@ class SmallMMainloop {
 
  private:
   using Sums = Accumulator<kTokens, SumOf<T>>;
+  using Scales = BlockScales<T, kStored>;
 
   /// Memory sets the pace, so a stage goes back as early as it can.
   template <bool kTransposed>
@@ -187,9 +190,10 @@ class SmallMMainloop {
 
   /// With no kOctets, by wgmma: half a K tile at a time, for want of registers.
   template <int kOctets>
-  FULMEN_DEVICE void sum_fp4() {
+  FULMEN_DEVICE void sum_four_bits() {
     constexpr int kWidth = Shared::kK / 2;
-    Fp4Operand<T> weights(arguments_.params, work_, weight_row(arguments_.params, work_, warp_));
+    FourBitOperand<T, Scales> weights(arguments_.params, work_,
+                                      weight_row(arguments_.params, work_, warp_));
     weights.start(warp_);
     sums_.clear();
 #pragma unroll 1
@@ -213,7 +217,28 @@ class SmallMMainloop {
       }
       ring_.release();
     }
-    sums_.scale_rows({cuda::Fp4<T>::kUnit, cuda::Fp4<T>::kUnit});
+    sums_.scale_rows({Scales::kUnit, Scales::kUnit});
+  }
+
+  FULMEN_DEVICE void sum_int8_groups() {
+    Scales groups(arguments_.params, work_, weight_row(arguments_.params, work_, warp_));
+    groups.fetch();
+    sums_.clear();
+#pragma unroll 1
+    for (int left = work_.k_tiles.size(); left > 0; --left) {
+      const auto& stage = shared_.stages[ring_.stage()];
+      groups.next_k_tile();
+      ring_.wait_full();
+      Operand<T, kKTileBytes> operand;
+      dequantize(stage.weights[warp_ / 4], operand,
+                 [](std::uint32_t bytes) { return cuda::dequantize_int8<T>(bytes); });
+      groups.apply_to(operand);
+      wgmma_fence(sums_, operand);
+      multiply(sums_, operand, rows_of(stage.tokens), Sum::kAdd);
+      wgmma_commit();
+      wgmma_wait<0>(sums_, operand);
+      ring_.release();
+    }
   }
 
   /// Promotes to fp32 at the same places as the large-M kernel.
@@ -308,8 +333,8 @@ FULMEN_DEVICE void consume(const SmallMArguments& arguments,
   const GemmParams& params = arguments.params;
   const cuda::GroupTile& tile = work.tile;
   const int thread = static_cast<int>(threadIdx.x);
-  if constexpr (kStored == Stored::kFp4)
-    Fp4Operand<T>(params, work, weight_row(params, work, warp)).prefetch();
+  if constexpr (kStored >= Stored::kFp4)
+    BlockScales<T, kStored>(params, work, weight_row(params, work, warp)).prefetch();
   cuda::pdl_wait();
 
   // Nothing hides the epilogue, so it reads its scales and bias before the mainloop.
@@ -416,6 +441,14 @@ void launch_small_m_as(const GemmParams& params, const GemmPlan& plan, const cud
       arguments,
       {plan.blocks << plan.paired(), Shared::kThreads, bytes, plan.splits << plan.paired()}, launch,
       "gemm");
+}
+
+template <typename T>
+void launch_small_m_integers(const GemmParams& params, const GemmPlan& plan,
+                             const cuda::Launch& launch) {
+  if (params.is_packed())
+    return launch_small_m_as<T, Stored::kInt4, kScaledCapacity>(params, plan, launch);
+  launch_small_m_as<T, Stored::kInt8Groups, kScaledCapacity>(params, plan, launch);
 }
 
 template <typename T>

@@ -17,8 +17,13 @@ struct SmallMArguments {
   cuda::RowEpilogueOptions epilogue;
 };
 
-/// What b holds. Only a is of the kernel's type, unless it is kSame.
-enum class Stored : std::uint8_t { kSame, kBytes, kFp4 };
+/// What b holds. Only a is of the kernel's type, unless it is kSame. From kFp4 on, b has block
+/// scales.
+enum class Stored : std::uint8_t { kSame, kBytes, kFp4, kInt4, kInt8Groups };
+
+FULMEN_HOST_DEVICE constexpr bool has_four_bits(Stored stored) {
+  return stored == Stored::kFp4 || stored == Stored::kInt4;
+}
 
 struct SmallMWork {
   /// Without groups, `group` is the index in the batch.
@@ -56,7 +61,7 @@ struct SmallMShared {
   static constexpr bool kDequantizes = kStored != Stored::kSame;
   /// A K tile's length in b's stored values, and along K.
   static constexpr int kElements = kDequantizes ? kKTileBytes : kKTileBytes / sizeof(T);
-  static constexpr int kK = kStored == Stored::kFp4 ? 2 * kElements : kElements;
+  static constexpr int kK = has_four_bits(kStored) ? 2 * kElements : kElements;
 
   struct Stage {
     KTiles<T, kPanelRows> weights[2];
