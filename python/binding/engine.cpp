@@ -228,9 +228,11 @@ Engine* open_engine(const nb::bytes& folder, const nb::dict& given, nb::handle p
   return engine.release();
 }
 
-void check_family(const nb::bytes& folder, const std::string& overrides) {
+/// Returns whether the checkpoint is quantised.
+bool check_family(const nb::bytes& folder, const std::string& overrides) {
   const std::filesystem::path path = std::string(folder.c_str(), folder.size());
-  checkpoint::read_quantization(path, models::ModelConfig(path, overrides).settings());
+  return checkpoint::read_quantization(path, models::ModelConfig(path, overrides).settings())
+      .has_value();
 }
 
 Adapter load_lora(const Engine& engine, const nb::bytes& folder, const Adapter* known) {

@@ -125,6 +125,26 @@ std::vector<float> Parameters::constants(const std::string& name) {
   return numbers;
 }
 
+const std::vector<int>& Parameters::indices(const std::string& name, int count,
+                                            const Digest& digest) {
+  const Slice all = declare(name, {count}, {.dtype = DType::kInt32, .is_buffer = true});
+  const auto digest_of = [digest, count](const TensorView& tensor) {
+    std::vector<int> numbers(count);
+    ops::copy(tensor, dense_view(numbers.data(), DType::kInt32, {1, count}), {});
+    return digest(std::move(numbers));
+  };
+  if (!indices_.contains(name)) {
+    read(stored(name), DType::kInt32, {1, count},
+         [&](const TensorView& view) { indices_[name] = digest_of(view); });
+  }
+  const std::vector<int>& kept = indices_.at(name);
+  convert_on_host(all.transposed(), [&kept, digest_of, name](const TensorView& row, std::int64_t) {
+    if (digest_of(row) == kept) return;
+    refuse("tensor ", name, " has changed; expected the one that the model was loaded with");
+  });
+  return kept;
+}
+
 bool Parameters::are_equal(const std::string& one, const std::string& other) {
   bool& answer = equalities_[{one, other}];
   if (is_loaded_) return answer;
@@ -197,18 +217,39 @@ TensorView Parameters::vector(const std::vector<Slice>& parts, std::optional<DTy
   return select(swap_axes(matrix(parts, dtype)), 0);
 }
 
+TensorView Parameters::staged(const TensorView& rows) {
+  if (rows.device == options_.device) return rows;
+  const std::int64_t bytes = rows.shape[0] * rows.shape[1] * size_of(rows.dtype);
+  if (staging_.view().shape[0] < bytes) staging_ = {DType::kUInt8, {2 * bytes}, options_.device};
+  const TensorView copy = TensorView::contiguous(staging_.view().data, rows.dtype,
+                                                 {rows.shape[0], rows.shape[1]}, options_.device);
+  ops::copy(rows, copy, options_.context);
+  return copy;
+}
+
 void Parameters::convert(const Slice& part, Write write) {
   const auto on_device = [this, write = std::move(write)](const TensorView& rows,
                                                           std::int64_t first) {
-    if (rows.device == options_.device) return write(rows, first);
-    const std::int64_t bytes = rows.shape[0] * rows.shape[1] * size_of(rows.dtype);
-    if (staging_.view().shape[0] < bytes) staging_ = {DType::kUInt8, {2 * bytes}, options_.device};
-    const TensorView staged = TensorView::contiguous(
-        staging_.view().data, rows.dtype, {rows.shape[0], rows.shape[1]}, options_.device);
-    ops::copy(rows, staged, options_.context);
-    write(staged, first);
+    write(staged(rows), first);
   };
   parameters_.at(part.name).parts.emplace_back(part, on_device);
+}
+
+void Parameters::convert_on_host(const Slice& part, Write write) {
+  const auto on_host = [this, write = std::move(write)](const TensorView& rows,
+                                                        std::int64_t first) {
+    if (rows.device == Device::cpu()) return write(rows, first);
+    const runtime::Tensor dense(rows.dtype, {rows.shape[0], rows.shape[1]}, rows.device);
+    const runtime::Tensor copy(rows.dtype, {rows.shape[0], rows.shape[1]}, Device::cpu());
+    ops::copy(rows, dense.view(), options_.context);
+    ops::copy(dense.view(), copy.view(), options_.context);
+    write(copy.view(), first);
+  };
+  parameters_.at(part.name).parts.emplace_back(part, on_host);
+}
+
+void Parameters::upload(const TensorView& rows, const TensorView& to) {
+  ops::copy(staged(rows), to, options_.context);
 }
 
 void Parameters::skip(const std::string& prefix) {

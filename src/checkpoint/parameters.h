@@ -6,8 +6,8 @@
 // fills those places. To load a tensor again updates the model at the same addresses.
 //
 // A model may be built again after its files are closed: see `declare_again`. So a layer that is
-// being built reads a tensor's bytes only through `constants` and `are_equal`, and writes to its
-// memory only through `place`, `convert` and `derive`.
+// being built reads a tensor's bytes only through `constants`, `indices` and `are_equal`, and
+// writes to its memory only through `place`, the `convert`s and `derive`.
 #pragma once
 
 #include <cstdint>
@@ -79,6 +79,10 @@ class Parameters {
   /// A stored tensor's elements, read now. It is for numbers that launches take by value.
   /// Empty if it is not stored, until an update brings it.
   std::vector<float> constants(const std::string& name);
+  /// What `digest` makes of a stored int32 vector, which is read now. Layers are laid out by it, so
+  /// an update must bring one with the same digest.
+  using Digest = std::function<std::vector<int>(std::vector<int>)>;
+  const std::vector<int>& indices(const std::string& name, int count, const Digest& digest);
   /// Whether two stored tensors have the same dtype, shape and bytes.
   bool are_equal(const std::string& one, const std::string& other);
   /// `name` is another name of the declared tensor `target`.
@@ -97,6 +101,9 @@ class Parameters {
   TensorView vector(const std::vector<Slice>& parts, std::optional<DType> dtype = std::nullopt);
   /// For a part that isn't simply copied. `write` gets rows on the model's device.
   void convert(const Slice& part, Write write);
+  /// The same with rows on the host, and a way for `write` to copy some from there to any strides.
+  void convert_on_host(const Slice& part, Write write);
+  void upload(const TensorView& rows, const TensorView& to);
   /// `work` computes something from the tensors whose names start with `prefix`, after every load
   /// of any of them.
   void derive(std::function<void()> work, std::string prefix = "") {
@@ -140,12 +147,15 @@ class Parameters {
   };
 
   [[nodiscard]] const StoredTensor& stored(const std::string& name) const;
+  /// The rows on the model's device, until the next call.
+  TensorView staged(const TensorView& rows);
   void load(const Parameter& parameter, TensorView tensor, std::span<const int> parts = {}) const;
 
   std::optional<Safetensors> files_;
   Options options_;
   std::map<std::string, Parameter> parameters_;
   std::map<std::string, std::vector<float>> constants_;
+  std::map<std::string, std::vector<int>> indices_;
   std::map<std::pair<std::string, std::string>, bool> equalities_;
   std::map<std::string, std::string> aliases_;
   std::vector<std::pair<std::string, std::function<void()>>> derivations_;

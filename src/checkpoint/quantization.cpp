@@ -1,10 +1,12 @@
 #include "checkpoint/quantization.h"
 
 #include <algorithm>
+#include <cctype>
 #include <string>
 #include <vector>
 
 #include "checkpoint/mapped_file.h"
+#include "kernels/integers.h"
 
 namespace fulmen::checkpoint {
 namespace {
@@ -38,7 +40,66 @@ Quantization read_modelopt(const Json& settings) {
   return kNvfp4;
 }
 
-/// The weights of one of compressed-tensors' groups.
+/// 8-bit groups are reported as int8. A rank may take any whole number of the least groups.
+Quantization integer_groups(const Json& bits, const std::optional<Json>& group) {
+  using kernels::integers::kLeastGroup;
+  if (bits.number() != 4 && bits.number() != 8) bits.reject("4 or 8");
+  const auto size = static_cast<int>(group ? group->integer(-1, kLargestSize) : -1);
+  if (group && size != -1 && (size == 0 || size % kLeastGroup != 0)) {
+    group->reject("-1 or a multiple of ", kLeastGroup);
+  }
+  return {.format = bits.number() == 4 ? WeightFormat::kInt4 : WeightFormat::kInt8,
+          .block = kLeastGroup,
+          .group_size = std::max(size, 0)};
+}
+
+/// Their writers spell one setting in several ways, and in either case.
+Quantization read_awq_or_gptq(const Json& settings, bool is_awq) {
+  const Json bits = settings.at(settings.find("w_bit") ? "w_bit" : "bits");
+  if (is_awq) check_number(bits, 4);
+  Quantization found = integer_groups(
+      bits, settings.at(settings.find("q_group_size") ? "q_group_size" : "group_size"));
+  found.method = is_awq ? Quantization::Method::kAwq : Quantization::Method::kGptq;
+  found.has_zeros = true;
+  found.has_group_indices = settings.boolean_or("desc_act", false) && !is_awq &&
+                            !settings.boolean_or("static_groups", false);
+  for (const char* key : {"version", "format", "checkpoint_format"}) {
+    const std::optional<Json> format = settings.find(key);
+    if (!format || (!is_awq && key == std::string_view("version"))) continue;
+    std::string name = format->text();
+    for (char& letter : name) letter = static_cast<char>(std::tolower(letter & 0xFF));
+    if (is_awq ? name != "gemm" : name != "gptq" && name != "gptq_v2") {
+      format->reject(is_awq ? R"("gemm")" : R"("gptq" or "gptq_v2")");
+    }
+    if (name == "gptq_v2") found.method = Quantization::Method::kGptqV2;
+  }
+  if (const auto backend = settings.find("backend"); backend && backend->text() == "llm-awq") {
+    backend->reject("AutoAWQ's layout");
+  }
+  if (settings.boolean_or("is_marlin_format", false))
+    settings.at("is_marlin_format").reject("false");
+  if (const auto words = settings.find("pack_dtype")) words->one_of({"int32"});
+  // These need more at run time than the weights.
+  for (const char* key : {"rotation", "adapter"}) {
+    if (const auto extra = settings.find(key)) extra->reject("none");
+  }
+  return found;
+}
+
+Quantization read_packed_group(const Json& weights) {
+  weights.at("type").one_of({"int"});
+  const bool has_groups = weights.at("strategy").one_of({"group", "channel"}) == "group";
+  Quantization found = integer_groups(
+      weights.at("num_bits"), has_groups ? std::optional(weights.at("group_size")) : std::nullopt);
+  found.has_zeros = !weights.boolean_or("symmetric", true);
+  if (const auto order = weights.find("actorder"); order && order->is_text()) {
+    const std::string name = order->one_of({"weight", "static", "group", "dynamic"});
+    found.has_group_indices = name == "group" || name == "dynamic";
+  }
+  return found;
+}
+
+/// The weights of one of compressed-tensors' groups, in any other format.
 Quantization read_group(const Json& weights) {
   if (!weights.boolean_or("symmetric", true)) weights.at("symmetric").reject("true");
   if (const auto order = weights.find("actorder")) order->one_of({"weight", "static"});
@@ -50,7 +111,8 @@ Quantization read_group(const Json& weights) {
     check_number(weights.at("group_size"), found.block);
     return found;
   }
-  if (bits.number() != 8) bits.reject(is_float ? "4 or 8" : "8 for integers");
+  if (bits.number() != 8)
+    bits.reject(is_float ? "4 or 8" : "8 for integers, unless the format is pack-quantized");
   const bool has_blocks = weights.at("strategy").one_of({"tensor", "channel", "block"}) == "block";
   if (has_blocks) check_block(weights.at("block_structure"));
   return {is_float ? WeightFormat::kFp8 : WeightFormat::kInt8, has_blocks ? kBlockFp8.block : 1};
@@ -59,11 +121,12 @@ Quantization read_group(const Json& weights) {
 std::optional<Quantization> read_compressed_tensors(const Json& settings) {
   const auto check_format = [](const Json& owner) {
     const std::optional<Json> format = owner.find("format");
-    if (!format) return;
-    format->one_of({"float-quantized", "int-quantized", "naive-quantized", "nvfp4-pack-quantized",
-                    "mxfp4-pack-quantized", "mixed-precision", "dense"});
+    if (!format) return std::string();
+    return format->one_of({"float-quantized", "int-quantized", "naive-quantized", "pack-quantized",
+                           "nvfp4-pack-quantized", "mxfp4-pack-quantized", "mixed-precision",
+                           "dense"});
   };
-  check_format(settings);
+  const std::string usual_format = check_format(settings);
   if (const auto sparsity = settings.find("sparsity_config");
       sparsity && sparsity->find("format")) {
     sparsity->at("format").one_of({"dense"});
@@ -76,11 +139,15 @@ std::optional<Quantization> read_compressed_tensors(const Json& settings) {
   const std::optional<Json> groups = settings.find("config_groups");
   if (!groups) return found;
   for (const auto& [name, group] : groups->members()) {
-    check_format(group);
+    const std::string format = check_format(group);
     const std::optional<Json> weights = group.find("weights");
     if (!weights) continue;
-    const Quantization own = read_group(*weights);
+    const Quantization own = (format.empty() ? usual_format : format) == "pack-quantized"
+                                 ? read_packed_group(*weights)
+                                 : read_group(*weights);
     if (!found) found = own;
+    found->has_zeros &= own.has_zeros;
+    found->has_group_indices &= own.has_group_indices;
     found->block = std::max(found->block, own.block);
     if (own.format == WeightFormat::kFp8 && !group.find("input_activations")) {
       found->weights_only = true;
@@ -98,10 +165,19 @@ std::optional<Quantization> read_quantization(const std::filesystem::path& folde
   if (!settings || !settings->find("quant_method")) {
     const std::filesystem::path beside = folder / "hf_quant_config.json";
     if (checkpoint::is_file(beside)) return read_modelopt(Json::read(beside).at("quantization"));
+    for (const char* name : {"quantize_config.json", "quant_config.json"}) {
+      if (settings || !checkpoint::is_file(folder / name)) continue;
+      const Json older = Json::read(folder / name);
+      if (!older.find("quant_method"))
+        return read_awq_or_gptq(older, older.find("w_bit").has_value());
+      settings = older;
+    }
     if (!settings) return std::nullopt;
   }
   const std::string method =
-      settings->at("quant_method").one_of({"fp8", "mxfp4", "compressed-tensors", "modelopt"});
+      settings->at("quant_method")
+          .one_of({"fp8", "mxfp4", "compressed-tensors", "modelopt", "awq", "gptq"});
+  if (method == "awq" || method == "gptq") return read_awq_or_gptq(*settings, method == "awq");
   if (method == "fp8") return read_fp8(*settings);
   if (method == "modelopt")
     return read_modelopt(settings->find("quantization").value_or(*settings));

@@ -7,11 +7,15 @@
 //   weight, weight_scale, weight_scale_2              ModelOpt             NVFP4
 //   weight_packed, weight_scale, weight_global_scale  compressed-tensors   NVFP4; the last divides
 //   weight_packed, weight_scale                       compressed-tensors   MXFP4
+//
+// Integers in groups have stored_integers.cpp.
 #include "checkpoint/stored_linear.h"
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
+#include "checkpoint/stored_integers.h"
 #include "core/views.h"
 #include "kernels/params/gemm.h"
 #include "kernels/weight_format.h"
@@ -24,7 +28,19 @@ using kernels::ceil_div;
 using kernels::kScaleBlock;
 using kernels::traits_of;
 
-int block_of(WeightFormat format) { return std::max(traits_of(format).group, 1); }
+bool is_integer(WeightFormat format) {
+  return traits_of(format).element == kernels::WeightElement::kInteger;
+}
+
+/// What a row, and a rank's part of it, must be a multiple of.
+int block_of(WeightFormat format) {
+  return is_integer(format) ? kernels::integers::kLeastGroup : std::max(traits_of(format).group, 1);
+}
+
+/// The largest group, up to the format's own, in which both are whole.
+int group_of(WeightFormat format, int inputs, Range columns = {}) {
+  return std::gcd(std::gcd(traits_of(format).group, inputs), std::gcd(columns.begin, columns.end));
+}
 
 /// A scale for the tensor, each row or each block of 128 x 128, spread over the rows.
 Slice declare_scales(Parameters& parameters, const std::string& name, int rows, int inputs,
@@ -80,6 +96,7 @@ StoredLinear declare_4_bits(Parameters& parameters, const std::string& name,
 
 StoredLinear declare_weight(Parameters& parameters, const std::string& name, int outputs,
                             int inputs) {
+  if (auto layer = declare_integers(parameters, name, outputs, inputs)) return *std::move(layer);
   const std::string values = name + ".weight";
   if (parameters.options().stored) {
     const StoredTensor* tensor = parameters.find(values);
@@ -116,13 +133,13 @@ Range blocks_in(const StoredLinear& part, Range columns, int block) {
 
 /// Room for a weight, from `allocate(dtype, columns)`.
 template <typename Allocate>
-Weight new_weight(WeightFormat format, int inputs, const Allocate& allocate) {
+Weight new_weight(WeightFormat format, int inputs, int group, const Allocate& allocate) {
   const kernels::FormatTraits& traits = traits_of(format);
-  return {allocate(traits.storage, inputs / traits.packing),
-          select(swap_axes(allocate(DType::kFloat32, 1)), 0),
-          traits.group > 0 ? std::optional(allocate(traits.scale_type, inputs / traits.group))
-                           : std::nullopt,
-          format};
+  return {
+      allocate(traits.storage, inputs / traits.packing),
+      select(swap_axes(allocate(DType::kFloat32, 1)), 0),
+      traits.group > 0 ? std::optional(allocate(traits.scale_type, inputs / group)) : std::nullopt,
+      format};
 }
 
 Weight rows_of(Weight weight, std::int64_t first, std::int64_t count) {
@@ -137,7 +154,9 @@ void round_columns(const TensorView& rows, Range columns, WeightFormat format, c
                    const Context& context) {
   if (columns.size() == rows.shape[1]) return quantize(rows, to, context);
   std::vector<runtime::Tensor> memory;
-  Weight whole = new_weight(format, static_cast<int>(rows.shape[1]), [&](DType dtype, int width) {
+  const auto inputs = static_cast<int>(rows.shape[1]);
+  const int group = group_of(format, inputs);
+  Weight whole = new_weight(format, inputs, group, [&](DType dtype, int width) {
     return memory.emplace_back(runtime::Tensor(dtype, {rows.shape[0], width}, rows.device)).view();
   });
   whole.scales = to.scales;
@@ -147,7 +166,14 @@ void round_columns(const TensorView& rows, Range columns, WeightFormat format, c
     ops::copy(slice(from, 1, first, into.shape[1]), into, context);
   };
   keep(whole.values, to.values);
-  if (whole.block_scales && to.block_scales) keep(*whole.block_scales, *to.block_scales);
+  if (!whole.block_scales || !to.block_scales) return;
+  const int own = group_of(format, inputs, columns);
+  if (own == group) return keep(*whole.block_scales, *to.block_scales);
+  // The shard cuts a group, so it has smaller ones that repeat a scale.
+  for (int k = 0; k < columns.size(); k += own) {
+    ops::copy(slice(*whole.block_scales, 1, (columns.begin + k) / group, 1),
+              slice(*to.block_scales, 1, k / own, 1), context);
+  }
 }
 
 Weight join_rounded(Parameters& parameters, const std::vector<StoredLinear>& parts,
@@ -158,7 +184,8 @@ Weight join_rounded(Parameters& parameters, const std::vector<StoredLinear>& par
            " inputs; expected a multiple of ", block_of(format));
   }
   blocks_in(lead, columns, block_of(format));
-  const Weight weight = new_weight(format, columns.size(), [&](DType dtype, int width) {
+  const int group = group_of(format, lead.inputs(), columns);
+  const Weight weight = new_weight(format, columns.size(), group, [&](DType dtype, int width) {
     return parameters.allocate(dtype, outputs, width);
   });
   const Context* context = &parameters.options().context;
@@ -194,6 +221,11 @@ StoredLinear declare_linear(Parameters& parameters, const std::string& name, int
                             int inputs, bool has_bias) {
   StoredLinear layer = declare_weight(parameters, name, outputs, inputs);
   if (has_bias) layer.bias = parameters.declare(name + ".bias", {outputs}, kBias);
+  // AutoGPTQ gave every layer one, of zeros where the model has none.
+  if (!has_bias && layer.integers && parameters.find(name + ".bias") != nullptr &&
+      std::ranges::any_of(parameters.constants(name + ".bias"), [](float x) { return x != 0; })) {
+    refuse("tensor ", name, ".bias is not zero; expected no bias, as config.json says");
+  }
   return layer;
 }
 
@@ -217,6 +249,7 @@ Weight join_weights(Parameters& parameters, const std::vector<StoredLinear>& par
       refuse(lead.name, " and ", part.name,
              " are quantised in different ways; expected one, as they are joined");
     }
+    if (part.integers) continue;
     outputs += part.values.row_count;
     if (part.format && part.block_scales) {
       block_scales.push_back(
@@ -227,6 +260,7 @@ Weight join_weights(Parameters& parameters, const std::vector<StoredLinear>& par
     scales.push_back(part.scales->columns(
         scales_in_row(part) == 1 ? Range{0, 1} : blocks_in(part, columns, kScaleBlock)));
   }
+  if (lead.integers) return join_integers(parameters, parts, columns);
   if (!lead.format && round_to) return join_rounded(parameters, parts, outputs, columns, *round_to);
   if (lead.keeps_layout) {
     const TensorView weight =

@@ -1,6 +1,7 @@
 // A linear layer as a checkpoint has it, plain or quantised, and the way to a Weight.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,6 +11,8 @@
 #include "kernels/weight_format.h"
 
 namespace fulmen::checkpoint {
+
+struct StoredIntegers;
 
 /// Every slice has a row for each output.
 struct StoredLinear {
@@ -23,6 +26,10 @@ struct StoredLinear {
   /// Stored as [inputs, outputs], and to lie so in memory too.
   bool keeps_layout = false;
   int all_outputs = values.row_count;  ///< Before any cut.
+  /// For integers in groups, whose `values` only say which outputs these are.
+  std::shared_ptr<const StoredIntegers> integers = nullptr;
+  /// Of joined parts, those of one expert are neighbours, and share their inputs.
+  int expert = 0;
 
   [[nodiscard]] int packing() const { return format ? kernels::traits_of(*format).packing : 1; }
   [[nodiscard]] int inputs() const { return values.column_range.size() * packing(); }

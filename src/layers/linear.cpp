@@ -1,9 +1,11 @@
 #include "layers/linear.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "core/views.h"
+#include "ops/gemm/plan.h"
 
 namespace fulmen::layers {
 namespace {
@@ -31,6 +33,20 @@ Linear adaptable(Linear layer, Builder& builder, const std::vector<StoredLinear>
   }
   layer.lora = builder.declare(spec);
   return layer;
+}
+
+/// An integer weight needs a copy of x in its order, and on a GPU perhaps one of itself in 16 bits.
+/// The queue's workspace grows by powers of two.
+std::int64_t borrowed_bytes(const Weight& weight, const PassOptions& options, const TensorView& x) {
+  if (!weight.block_scales || weight.block_scales->dtype != DType::kInt32) return 0;
+  const std::int64_t row =
+      weight.values.shape[1] * (weight.format == WeightFormat::kInt4 ? 2 : 1) * size_of(x.dtype);
+  const std::int64_t dequantized = weight.values.shape[0] * row;
+  const bool may_dequantize = options.device != Device::cpu() && !options.batch_invariant &&
+                              std::cmp_less_equal(dequantized, ops::kMostDequantizedBytes);
+  return (weight.order ? x.shape[0] * row : 0) +
+         (may_dequantize ? static_cast<std::int64_t>(std::bit_ceil<std::uint64_t>(dequantized))
+                         : 0);
 }
 
 void fp8_product(const Weight& x, const Weight& weight, const TensorView& out,
@@ -118,6 +134,7 @@ void Linear::product(Pass& pass, const Input& x, const TensorView& out,
   options.bias = bias;
   options.batch_invariant = pass.options().batch_invariant;
   const std::int64_t inputs = x.values.shape[1];
+  pass.count_workspace(borrowed_bytes(weight, pass.options(), x.values));
   // `gemm` would copy a weight whose rows aren't whole chunks of 16 bytes.
   if (!pass.options().fp8_activations || is_exact || weight.format != WeightFormat::kFp8 ||
       inputs % 16 != 0) {

@@ -1,5 +1,7 @@
 #include "layers/moe.h"
 
+#include <algorithm>
+
 #include "core/views.h"
 #include "ops/layers/layers.h"
 
@@ -10,7 +12,7 @@ namespace {
 Linear by_expert(Linear layer, std::int64_t experts) {
   layer.weight.values = split_first(layer.weight.values, experts);
   for (std::optional<TensorView>* view :
-       {&layer.weight.scales, &layer.weight.block_scales, &layer.bias}) {
+       {&layer.weight.scales, &layer.weight.block_scales, &layer.weight.order, &layer.bias}) {
     if (*view) *view = split_first(**view, experts);
   }
   return layer;
@@ -30,7 +32,8 @@ Moe sharded_experts(Builder& builder, const StoredLinear& router,
       experts[0].down.inputs(), checkpoint::column_unit(builder.parameters), "an expert's width");
   std::vector<StoredLinear> ups;
   std::vector<StoredLinear> downs;
-  for (const StoredExpert& expert : experts) {
+  for (StoredExpert expert : experts) {
+    expert.gate.expert = expert.up.expert = expert.down.expert = static_cast<int>(downs.size());
     ups.push_back(expert.gate.rows(own));
     ups.push_back(expert.up.rows(own));
     downs.push_back(expert.down);
@@ -49,9 +52,15 @@ Partial Moe::operator()(Pass& pass, const Input& x, const Input& router_input) c
   const TensorView logits = logits_of(pass, router, router_input);
   ExpertsOptions own = options;
   own.batch_invariant = pass.options().batch_invariant;
-  // The operation keeps both products of each choice in the queue's workspace.
-  pass.count_workspace(pass.tokens() * options.top_k * size_of(x.values.dtype) *
-                       (up.values.shape[1] / 2 + x.values.shape[1]));
+  // The operation keeps both products of each choice in the queue's workspace, and a copy in the
+  // order of weights that have one.
+  const auto reordered = [](const Weight& weight) {
+    return weight.order ? weight.values.shape[2] * (weight.format == WeightFormat::kInt4 ? 2 : 1)
+                        : 0;
+  };
+  pass.count_workspace(
+      pass.tokens() * options.top_k * size_of(x.values.dtype) *
+      (up.values.shape[1] / 2 + x.values.shape[1] + std::max(reordered(up), reordered(down))));
   pass.launch([&](const Context& context) {
     mixture_of_experts(x.values, logits, up, down, routed.values, own, context);
   });

@@ -61,6 +61,9 @@ class Gpt2 : public Model {
       const std::string layer = concat("h.", i, ".");
       const auto conv = [&](const char* part, int inputs, int outputs) -> StoredLinear {
         const std::string name = gpt.shape.root + layer + part;
+        if (builder.parameters.find(name + ".qweight") != nullptr) {
+          return declare_linear(builder.parameters, name, outputs, inputs, true);
+        }
         return {
             .name = name,
             .values = builder.parameters.declare(name + ".weight", {inputs, outputs}).transposed(),

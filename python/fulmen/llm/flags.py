@@ -46,7 +46,7 @@ _SHORT_NAMES = {
 ENGINE_FLAGS: Flags = {
     "device": {"help": "auto, cpu or cuda"},
     "dtype": {"help": "auto, float32, float16 or bfloat16"},
-    "quantization": {"help": "round the weights at load: fp8, int8, mxfp4 or nvfp4"},
+    "quantization": {"help": "round the weights at load: fp8, int8, int4, mxfp4 or nvfp4"},
     "fp8_activations": {**SWITCH, "help": "with FP8 weights; default: in large steps on Hopper"},
     "tensor_parallel_size": {"type": int, "help": "processes that share the model; default: 1"},
     "revision": {"help": "a branch, tag or commit on the hub"},

@@ -27,6 +27,7 @@ from fulmen.llm.prompt_limits import has_more_tokens, truncated
 from fulmen.llm.results import Completion, Delta
 from fulmen.llm.speculative import speculative_options
 from fulmen.llm.tokenizer import Tokenizer
+from fulmen.llm.vllm_options import STORED_QUANTIZATIONS
 from fulmen.llm.weights import memory_parts, update_weights
 
 if TYPE_CHECKING:
@@ -46,7 +47,8 @@ _DTYPES = {
 }
 _CACHE_DTYPES = _DTYPES | dict.fromkeys(("fp8", "fp8_e4m3", "float8_e4m3fn"), "float8_e4m3fn")
 _LOAD_FORMATS = {"auto": "safetensors", "safetensors": "safetensors", "dummy": "dummy"}
-_QUANTIZATIONS = {"None": None} | {name: name for name in ("fp8", "int8", "mxfp4", "nvfp4")}
+_FORMATS = ("fp8", "int8", "int4", "mxfp4", "nvfp4")
+_QUANTIZATIONS = {name: name for name in _FORMATS} | dict.fromkeys(("None", *STORED_QUANTIZATIONS))
 _MOST_RANKS = 1024
 
 
@@ -233,6 +235,13 @@ class LLM:
                 self._leader = leader = _parallel().Leader(tensor_parallel_size, place)
                 on_failure.callback(leader.close)
             self.folder = self.text_folder = folder = find()
+            if quantization in STORED_QUANTIZATIONS and not _core.check_family(
+                os.fsencode(folder), overrides
+            ):
+                raise ValueError(
+                    f"quantization is {quantization!r}; expected one of None, "
+                    f"{', '.join(_FORMATS)}, as the checkpoint is not quantised"
+                )
             if tokenizer is not None:
                 self.text_folder = Source(tokenizer, None, download_dir).folder(with_weights=False)
             self._chat_source = chat_template

@@ -41,7 +41,7 @@ LACKING: dict[str, tuple[str, tuple[str, ...]]] = {
 
 # Whatever the loader or the kernel, a checkpoint's files say how it is stored.
 _SAFETENSORS_LOADERS = ("hf", "mistral", "fastsafetensors", "runai_streamer")
-_STORED_QUANTIZATIONS = (
+STORED_QUANTIZATIONS = (
     *("compressed-tensors", "modelopt", "modelopt_fp4"),
     *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16"),
 )
@@ -59,7 +59,7 @@ def translate(
     unused = [name for name in options if name in (*SWITCHES_WITHOUT_EFFECT, *WITHOUT_EFFECT)]
     if options.get("load_format") in _SAFETENSORS_LOADERS:
         unused.append("load_format")
-    if options.get("quantization") in _STORED_QUANTIZATIONS:
+    if options.get("quantization") in STORED_QUANTIZATIONS:
         unused.append("quantization")
     if "rope_scaling" in options:
         scaling = {"rope_scaling": options.pop("rope_scaling")}

@@ -82,8 +82,12 @@ def written_by_compressed_tensors(model, scheme, root):
                 weight.min(), weight.max()
             )
         scale, zero = utils.calculate_qparams(-largest, largest, rule, shared)
+        if rule.type == "int":  # As in a 16-bit model.
+            scale = scale.half()
         scale = layer.weight_scale.data = scale.view_as(layer.weight_scale).float()
         zero = zero.view_as(scale)
+        if not rule.symmetric:
+            zero = layer.weight_zero_point.data = zero + torch.randint_like(zero, -2, 3)
         plain.get_submodule(name).weight.data = fake_quantize(
             weight, scale, zero, rule, global_scale=shared
         )
@@ -280,12 +284,12 @@ def group(**weights):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quant_method": "gptq"}, 'quant_method is "gptq"; expected one of "fp8"'),
+        ({"quant_method": "hqq"}, 'quant_method is "hqq"; expected one of "fp8"'),
         ({"bits": 4}, "quant_method is missing"),
         (BLOCK_FP8 | {"weight_block_size": [1, 32]}, r"weight_block_size\[0\] is 1; expected 128"),
         (BLOCK_FP8 | {"fmt": "e5m2"}, 'fmt is "e5m2"'),
         ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, 'quant_algo is "W4A8_AWQ"'),
-        (group() | {"format": "pack-quantized"}, 'format is "pack-quantized"'),
+        (group() | {"format": "marlin-24"}, 'format is "marlin-24"'),
         (group() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (group() | {"transform_config": {"config_groups": {}}}, "transform_config is an object"),
         (group(type="int", num_bits=4), "num_bits is 4; expected 8 for integers"),

@@ -51,7 +51,7 @@ def test_every_family_takes_its_trainers_weights(llms_on_target, name, tmp_path)
         assert bits(llm) == expected
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, "int4"])
 @pytest.mark.parametrize("name", ["qwen3-moe", "gpt-oss", "gpt2"])
 def test_an_update_is_rounded_as_a_load_is(llms_on_target, name, format, tmp_path):
     sizes = {"n_embd": 128} if name == "gpt2" else {"hidden_size": 128, "intermediate_size": 128}
