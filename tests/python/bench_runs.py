@@ -4,8 +4,20 @@ import pytest
 import torch
 
 from fulmen.bench import bandwidth, machine, timing
+from fulmen.bench.engine import model_shapes
 from fulmen.bench.records import Report
 from fulmen.cli import main
+
+TINY = model_shapes.MODEL_SHAPES["llama-3-8b"] | {
+    "num_hidden_layers": 1,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 32,
+    "vocab_size": 4096,
+    "max_position_embeddings": 128,
+}
 
 needs_gpu = pytest.mark.skipif(
     machine.gpu_problem() is not None, reason="needs a GPU that Fulmen can use"

@@ -1,7 +1,12 @@
 """Starts Python, and looks at processes, which may end at any time."""
 
 import contextlib
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
+
+from fulmen.cli import main
 
 
 def _read(path):
@@ -22,3 +27,16 @@ def descendants(pid):
             for child in map(int, _read(task / "children").split()):
                 found += [child, *descendants(child)]
     return found
+
+
+def run_python(source):
+    command = [sys.executable, "-c", textwrap.dedent(source)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
+    assert result.returncode == 0, result.stderr
+
+
+def status_of(argv):
+    try:
+        return main([str(arg) for arg in argv])
+    except SystemExit as stop:
+        return stop.code

@@ -5,7 +5,13 @@ from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
-from accuracy import assert_equal, assert_within, errors, largest_finite, rounding_step
+from accuracy import (
+    assert_equal,
+    assert_within,
+    errors,
+    largest_finite,
+    rounding_step,
+)
 
 import fulmen
 
@@ -236,3 +242,24 @@ def assert_exact(out, a, b, **options):
     __tracebackhide__ = True
     assert out.dtype == result_dtype(a, **options)
     assert_equal("product", out, reference(a, b, **options).to(out.dtype))
+
+
+def gradients(function, inputs, dout):
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items()}
+    out = function(**leaves)
+    return torch.autograd.grad(out, list(leaves.values()), dout.to(out.dtype))
+
+
+def check_gradients(function, formula, inputs, dtype):
+    """The accuracy rule. `formula` takes a dtype and the inputs."""
+    __tracebackhide__ = True
+    dout = torch.randn_like(function(**inputs)).to(dtype)
+    doubles = {name: tensor.double() for name, tensor in inputs.items()}
+    exact = gradients(lambda **x: formula(torch.float64, **x), doubles, dout)
+    plain = gradients(lambda **x: formula(dtype, **x), inputs, dout)
+    actual = gradients(function, inputs, dout)
+    for name, got, best, usual in zip(inputs, actual, exact, plain, strict=True):
+        assert got.dtype == inputs[name].dtype
+        step = rounding_step(dtype, largest_finite(best))
+        allowed = 3 * largest_finite(errors(usual, best)) + step
+        assert_within(f"product's d{name}", got, best, allowed)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from processes import status_of
 
 import fulmen
 from fulmen import demo
@@ -17,13 +18,6 @@ from fulmen.bench.worker import Worker
 from fulmen.cli import main
 
 TINY = ["bench", "attention", "--device", "cpu", "--rounds", "1", "--shape", "s=24,h=2,d=8"]
-
-
-def status_of(argv):
-    try:
-        return main([str(arg) for arg in argv])
-    except SystemExit as stop:
-        return stop.code
 
 
 def run_without_torch(*argv, stdout=subprocess.PIPE):

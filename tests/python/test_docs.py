@@ -11,8 +11,8 @@ import pytest
 from adapters import save_adapter
 from checkpoints import random_model, save
 from hf_models import build
+from processes import run_python
 from servers import MODEL, Server, save_chat_model
-from test_package import run_python
 
 import fulmen
 from fulmen import cli

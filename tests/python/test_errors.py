@@ -8,30 +8,14 @@ import numpy as np
 import pytest
 import torch
 from accuracy import assert_equal
+from bad_arguments import assert_refused, both_paths, given, good_arguments, ints, one
 from cases import Case, each
 
 import fulmen
 
-# An error must be the same whether or not the call passes through the dispatcher.
-both_paths = each(
-    "path", {"direct": contextlib.nullcontext, "dispatched": lambda: torch.device("cpu")}
-)
-
 
 def all_three(change):
     return lambda a: {name: change(a[name]) for name in "qkv"}
-
-
-def one(name, change):
-    return lambda a: {name: change(a[name])}
-
-
-def given(**arguments):
-    return lambda _: arguments
-
-
-def ints(like, *values):
-    return torch.tensor(values, dtype=torch.int32, device=like["q"].device)
 
 
 BAD_DENSE = {
@@ -82,18 +66,6 @@ BAD_PACKED = {
     "empty": (one("cu_seqlens_q", lambda x: x[:0]), ValueError, "cu_seqlens_q has shape"),
     "rank_4": (all_three(lambda x: x[None]), ValueError, "q has shape.*cu_seqlens"),
 }
-
-
-def good_arguments(target, case):
-    inputs, options = case.but(heads=4, kv_heads=2, dim=16).build(target)
-    return dict(zip("qkv", inputs, strict=True)) | options
-
-
-def assert_refused(arguments, fault, path):
-    change, error, message = fault
-    arguments |= change(arguments)
-    with path(), pytest.raises(error, match=f"^attention: {message}"):
-        fulmen.attention(**arguments)
 
 
 @each("fault", BAD_DENSE)

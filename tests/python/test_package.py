@@ -1,19 +1,11 @@
 """Importing fulmen, what it says of the machine, and what happens once in a process."""
 
 import re
-import subprocess
-import sys
-import textwrap
 
 import pytest
+from processes import run_python
 
 import fulmen
-
-
-def run_python(source):
-    command = [sys.executable, "-c", textwrap.dedent(source)]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
-    assert result.returncode == 0, result.stderr
 
 
 def test_version():

@@ -7,9 +7,9 @@ import paged
 import pytest
 import torch
 from accuracy import assert_equal
+from bad_arguments import assert_refused, both_paths, given, good_arguments, one
 from cases import Case, each
 from operators import opcheck
-from test_errors import assert_refused, both_paths, given, good_arguments, one
 from variants import dropout_options, random_mask, score_options
 
 import fulmen

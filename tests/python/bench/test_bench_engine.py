@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import pytest
+from bench_runs import TINY
 from servers import Server, eventually, save_chat_model
 
 from fulmen.bench.engine import model_shapes, workloads
@@ -12,16 +13,6 @@ from fulmen.bench.engine.routes import ROUTES
 from fulmen.bench.engine.workloads import Workload
 from fulmen.cli import main
 
-TINY = model_shapes.MODEL_SHAPES["llama-3-8b"] | {
-    "num_hidden_layers": 1,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 32,
-    "vocab_size": 4096,
-    "max_position_embeddings": 128,
-}
 SMALL_LOADS = {
     "b200": Workload(3, 40, 8),
     "prefix": Workload(4, 20, 2, 16),

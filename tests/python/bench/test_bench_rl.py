@@ -1,8 +1,8 @@
 import json
 
 import pytest
+from bench_runs import TINY
 from checkpoints import random_model, save
-from test_bench_engine import TINY
 
 from fulmen.bench.engine import model_shapes
 from fulmen.bench.engine.rl import EXACT, PLAIN

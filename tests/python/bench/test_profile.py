@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from test_cli import status_of
+from processes import status_of
 
 from fulmen.bench.cases import Method
 from fulmen.profile import measure, ncu, summary

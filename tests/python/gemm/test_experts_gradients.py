@@ -7,8 +7,8 @@ import torch
 from accuracy import assert_equal
 from cases import each
 from operators import opcheck
+from products import check_gradients, gradients
 from test_experts import GPT_OSS, GROUPS, ends_of, grouped, integers, layer, numbers_of
-from test_gemm_torch import check_gradients, gradients
 from torch.nn.functional import gelu, silu
 
 import fulmen

@@ -6,8 +6,8 @@ import warnings
 import pytest
 import torch
 from accuracy import assert_all, assert_equal
+from processes import run_python
 from products import ACTIVATIONS, LAYOUTS, MAIN_KINDS, Product, assert_exact, reference
-from test_package import run_python
 
 import fulmen
 from fulmen import _core

@@ -6,38 +6,16 @@ from accuracy import (
     assert_equal,
     assert_rounded,
     assert_within,
-    errors,
     largest_finite,
     rounding_step,
 )
 from cases import each
 from operators import forbid_dispatch, opcheck
-from products import ACTIVATIONS, FLOATS, SCALES, Product, reference
+from products import ACTIVATIONS, FLOATS, SCALES, Product, check_gradients, reference
 
 import fulmen
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
-
-
-def gradients(function, inputs, dout):
-    leaves = {name: tensor.detach().requires_grad_() for name, tensor in inputs.items()}
-    out = function(**leaves)
-    return torch.autograd.grad(out, list(leaves.values()), dout.to(out.dtype))
-
-
-def check_gradients(function, formula, inputs, dtype):
-    """The accuracy rule. `formula` takes a dtype and the inputs."""
-    __tracebackhide__ = True
-    dout = torch.randn_like(function(**inputs)).to(dtype)
-    doubles = {name: tensor.double() for name, tensor in inputs.items()}
-    exact = gradients(lambda **x: formula(torch.float64, **x), doubles, dout)
-    plain = gradients(lambda **x: formula(dtype, **x), inputs, dout)
-    actual = gradients(function, inputs, dout)
-    for name, got, best, usual in zip(inputs, actual, exact, plain, strict=True):
-        assert got.dtype == inputs[name].dtype
-        step = rounding_step(dtype, largest_finite(best))
-        allowed = 3 * largest_finite(errors(usual, best)) + step
-        assert_within(f"product's d{name}", got, best, allowed)
 
 
 def check_gemm_gradients(target, product):

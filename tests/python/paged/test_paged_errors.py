@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 from accuracy import assert_equal
+from bad_arguments import both_paths, given, ints, one
 from cases import each
 from paged import FP8, SMALL, named_arguments
-from test_errors import both_paths, given, ints, one
 
 import fulmen
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from operators import Recorder
-from test_package import run_python
+from processes import run_python
 from torch.torch_version import TorchVersion
 from write_files import FORMATS
 
