@@ -142,7 +142,7 @@ class _Attend(Function):
     @staticmethod
     def forward(
         ctx: Any, q: Tensor, k: Tensor, v: Tensor, batch: Batch, rotates: bool, window: int | None
-    ) -> Tensor:
+    ) -> Any:
         pools = k.new_empty(2, batch.pages, PAGE_SIZE, *k.shape[1:])
         cache = (pools[0], pools[1], batch.page_table, batch.lengths)
         cos, sin = (batch.cos, batch.sin) if rotates else (None, None)
@@ -153,7 +153,6 @@ class _Attend(Function):
             "window": (None if window is None else window - 1, None),
             "cu_seqlens_q": batch.cu_seqlens,
         }
-        out: Tensor
         out, lse = paged_attention(q, *cache, return_lse=True, batch_invariant=True, **ctx.options)
         if any(ctx.needs_input_grad):
             ctx.save_for_backward(q, *pools.flatten(1, 2).index_select(1, batch.slots), out, lse)
