@@ -19,11 +19,21 @@ def quick_empty_like(tensor: Tensor, partner: Tensor, /) -> Tensor | None: ...
 
 # Most operations of fulmen._torch have such a function: (tensors, scalars, results).
 _Operation: TypeAlias = Callable[[dict[str, Tensor], dict[str, Any], dict[str, Tensor]], None]
+apply_gates: _Operation
 attention_backward: _Operation
+causal_conv_silu: _Operation
 combine_experts: _Operation
+gated_delta_rule: _Operation
 grouped_gemm: _Operation
 mixture_of_experts: _Operation
+rms_norm: _Operation
+rotate: _Operation
+score_tokens: _Operation
 swiglu: _Operation
+
+SAMPLING_ROW_WORDS: int
+
+def rope_tables(config_json: str, head_dim: int, positions: int, /) -> tuple[bytes, bytes]: ...
 
 _Logprobs: TypeAlias = tuple[int, float, list[tuple[int, float]]]
 # The members of fulmen::Update, in order.
