@@ -11,6 +11,7 @@ from families import model_named
 from safetensors.torch import load_file, save_file
 from servers import TEMPLATE
 from test_engine_families import two_ranks
+from test_engine_integers import ACT_ORDER, AWQ, save_integers
 
 import fulmen
 from fulmen import LLM, LoRARequest
@@ -110,6 +111,20 @@ def test_adapters_lie_over_quantised_weights(
     edit_weights(save(model, tmp_path), round_layers)
     with open_llm(folder, quantization=form) as llm:
         check_against_peft(llm, tmp_path, adapters[:2])
+
+
+@pytest.mark.parametrize("scheme", [AWQ, ACT_ORDER], ids=["awq", "desc_act"])
+def test_adapters_lie_over_integer_checkpoints(llms_on_target, scheme, tmp_path):
+    model = random_model("llama", hidden_size=256, intermediate_size=384, num_hidden_layers=1)
+    folder, plain = save_integers(model, tmp_path, **scheme)
+    each = [save_adapter(model, tmp_path / "a"), None]
+    with open_llm(folder) as llm:
+        check_against_peft(llm, plain, each)
+    with open_llm(folder, dtype="float16", reproducible=True) as llm:
+        assert same_bits(scored(llm, each[::-1])[:1], scored(llm, [None]))
+    if not llms_on_target.on_gpu:
+        with two_ranks(), open_llm(folder, threads=1) as llm:
+            check_against_peft(llm, plain, each)
 
 
 def test_reproducible_bits_ignore_the_neighbours_and_the_slots(
