@@ -4,12 +4,16 @@ import copy
 import functools
 import json
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from fulmen import SamplingParams
+from fulmen.llm.hub import Source
+
+GPT2 = "openai-community/gpt2"
 
 BOS, EOS, VOCABULARY = 256, 257, 300
 
@@ -104,3 +108,10 @@ def random_prompt(length, seed=0):
 
 def greedy(max_tokens, **options):
     return SamplingParams(**{"temperature": 0, "ignore_eos": True} | options, max_tokens=max_tokens)
+
+
+def folder_of(name):
+    try:
+        return Source(name).folder(with_weights=True)
+    except OSError as error:
+        pytest.skip(str(error))

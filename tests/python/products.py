@@ -263,3 +263,7 @@ def check_gradients(function, formula, inputs, dtype):
         step = rounding_step(dtype, largest_finite(best))
         allowed = 3 * largest_finite(errors(usual, best)) + step
         assert_within(f"product's d{name}", got, best, allowed)
+
+
+def relative_error(actual, exact):
+    return ((actual.double() - exact).norm() / exact.norm()).item()

@@ -1,31 +1,15 @@
 """`grouped_gemm` and `mixture_of_experts`."""
 
-import itertools
 import math
 
 import pytest
 import torch
 from accuracy import assert_equal, rounding_step
+from expert_layers import GPT_OSS, GROUPS, ends_of, grouped, integers, layer, numbers_of
 
 import fulmen
-from fulmen import QuantizedWeight
 
-GROUPS = {
-    "one": [5],
-    "uneven": [1, 0, 0, 131, 8, 0, 17],
-    "empty": [0, 0],
-    "many": [i % 3 for i in range(100)],
-}
 FORMATS = ["plain", "fp8", "fp8 blocks", "int8", "mxfp4", "nvfp4", "int4"]
-GPT_OSS = {"gate_slope": 1.702, "up_offset": 1.0, "swiglu_limit": 0.7}
-
-
-def ends_of(target, sizes):
-    return target.ints(list(itertools.accumulate(sizes)))
-
-
-def integers(target, dtype, *shape):
-    return torch.randint(-2, 3, shape, device=target.device).to(dtype)
 
 
 def in_format(weight, format):
@@ -36,16 +20,6 @@ def in_format(weight, format):
         factors = 0.5 + torch.rand(*weight.shape[:2], math.ceil(weight.shape[2] / 128))
         return quantized._replace(scales=quantized.scales[..., None] * factors.to(weight.device))
     return quantized
-
-
-def numbers_of(weight, dtype):
-    return weight.dequantize(dtype) if isinstance(weight, QuantizedWeight) else weight.to(dtype)
-
-
-def grouped(a, b, sizes, bias=None):
-    parts = [rows @ b[e] for e, rows in enumerate(a[: sum(sizes)].split(sizes))]
-    parts = [part if bias is None else part + bias[e] for e, part in enumerate(parts)]
-    return torch.cat([*parts, a.new_zeros(len(a) - sum(sizes), b.shape[2])])
 
 
 def assert_accurate(out, compute):
@@ -108,20 +82,6 @@ def test_groups_with_quantised_weights_and_swiglu(target, dtype, format, counts,
 
     options = {"activation": "swiglu", "backend": target.backend}
     assert_accurate(fulmen.grouped_gemm(a, b, ends_of(target, counts), **options), compute)
-
-
-def layer(x, logits, up, down, *, top_k, renormalize=True, up_bias=None, down_bias=None, **gate):
-    order = logits.sort(stable=True, descending=True).indices[:, :top_k]
-    weights = logits.double().softmax(1).gather(1, order)
-    weights = weights / weights.sum(1, keepdim=True) if renormalize else weights
-    inner = torch.einsum("tc,eic->tei", x, up) + (0 if up_bias is None else up_bias)
-    g, u = inner.chunk(2, -1)
-    limit = gate.get("swiglu_limit", math.inf)
-    g, u = g.clamp(max=limit), u.clamp(-limit, limit) + gate.get("up_offset", 0)
-    inner = g * (gate.get("gate_slope", 1) * g).sigmoid() * u
-    results = torch.einsum("tei,eci->tec", inner, down) + (0 if down_bias is None else down_bias)
-    chosen = results.gather(1, order[..., None].expand(-1, -1, x.shape[1]))
-    return (chosen * weights[..., None].to(x.dtype)).sum(1)
 
 
 def random_layer(target, dtype, tokens, experts, format="plain"):

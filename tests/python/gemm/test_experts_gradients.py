@@ -6,9 +6,9 @@ import pytest
 import torch
 from accuracy import assert_equal
 from cases import each
+from expert_layers import GPT_OSS, GROUPS, ends_of, grouped, integers, layer, numbers_of
 from operators import opcheck
 from products import check_gradients, gradients
-from test_experts import GPT_OSS, GROUPS, ends_of, grouped, integers, layer, numbers_of
 from torch.nn.functional import gelu, silu
 
 import fulmen

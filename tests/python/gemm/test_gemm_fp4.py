@@ -6,7 +6,7 @@ import pytest
 import torch
 from accuracy import assert_equal
 from cases import each
-from products import FLOATS, FP8
+from products import FLOATS, FP8, relative_error
 
 import fulmen
 from fulmen import QuantizedWeight
@@ -23,10 +23,6 @@ def random_codes(target, format, *shape):
     exponents = torch.randint(-2, 2, (*rows, k // BLOCKS[format]))
     blocks = (exponents + 127).byte() if format == "mxfp4" else (1.5 * exponents.exp2()).to(FP8)
     return QuantizedWeight(values, torch.randint(1, 3, rows).float(), blocks).to(target.device)
-
-
-def relative_error(actual, exact):
-    return ((actual.double() - exact).norm() / exact.norm()).item()
 
 
 def test_the_even_element_lies_in_the_low_half():

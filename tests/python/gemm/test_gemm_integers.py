@@ -7,8 +7,7 @@ import pytest
 import torch
 from accuracy import assert_equal
 from cases import each
-from products import FLOATS
-from test_gemm_fp4 import relative_error
+from products import FLOATS, relative_error
 
 import fulmen
 from fulmen import QuantizedWeight

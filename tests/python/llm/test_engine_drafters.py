@@ -10,8 +10,8 @@ from adapters import save_adapter
 from checkpoints import VOCABULARY, edit_json, edit_weights, greedy, random_prompt, save
 from drafters import DRAFTERS, HIDDEN, QWEN_MIXED, Dflash, Eagle3, Mtp, deep
 from logits import check_accuracy
-from test_engine_families import two_ranks
-from test_engine_quantized import BLOCK_FP8, in_blocks
+from quantized_checkpoints import BLOCK_FP8, in_blocks
+from thread_ranks import two_ranks
 
 from fulmen import LLM
 

@@ -1,10 +1,6 @@
 """What every family must combine with, and the forms in which the newer ones are published."""
 
-import contextlib
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
@@ -12,11 +8,12 @@ import transformers
 from checkpoints import edit_json, edit_weights, greedy, random_model, random_prompt, save
 from families import EXPERTS, MODELS, model_named
 from logits import PROMPT, all_logprobs, check_against_transformers
-from test_engine_quantized import BLOCK_FP8, check_same_model, in_blocks
+from quantized_checkpoints import BLOCK_FP8, check_same_model, in_blocks
+from thread_ranks import two_ranks
 from updates import bits, fresh_bits, open_llm
 
 import fulmen
-from fulmen import LLM, _core
+from fulmen import LLM
 
 NEWER = [
     *("gemma4", "gemma4-e", "gemma4-moe", "qwen3.5", "qwen3.5-moe", "qwen3-next"),
@@ -68,46 +65,6 @@ def test_a_checkpoint_in_block_fp8(llms_on_target, model, tmp_path):
     edit_weights(plain, lambda tensors: tensors.update(numbers))
     edit_json(folder / "config.json", quantization_config=BLOCK_FP8)
     check_same_model(folder, plain)
-
-
-class ThreadRank:
-    """One of two ranks in this process, which start far sooner than processes."""
-
-    size = 2
-
-    def __init__(self, rank, barrier, board):
-        self.rank, self._barrier, self._board = rank, barrier, board
-
-    def _exchange(self, own):
-        self._board[self.rank] = bytes(own)
-        self._barrier.wait()
-        both = list(self._board)
-        self._barrier.wait()
-        return both
-
-    def broadcast(self, view):
-        view[:] = self._exchange(view)[0]
-
-    def gather(self, own, everyone):
-        everyone[:] = b"".join(self._exchange(own))
-
-
-@contextlib.contextmanager
-def two_ranks():
-    """The one LLM that is opened and closed inside shares its model with a thread."""
-    shared, open_engine = (threading.Barrier(2, timeout=20), [None, None]), _core.open_engine
-    followed = []
-
-    def open_both(path, options, progress, _):
-        def open_rank(rank):
-            return open_engine(path, options, progress, ThreadRank(rank, *shared))
-
-        followed.append(pool.submit(lambda: open_rank(1).follow()))
-        return open_rank(0)
-
-    with ThreadPoolExecutor(1) as pool, mock.patch.object(_core, "open_engine", open_both):
-        yield
-    followed[0].result()
 
 
 def test_two_ranks_give_what_one_does(folder):

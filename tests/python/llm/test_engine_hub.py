@@ -12,22 +12,14 @@ import huggingface_hub
 import pytest
 import torch
 from adapters import peft_logits, save_adapter
-from checkpoints import edit_json, greedy, random_model, save
+from checkpoints import GPT2, edit_json, folder_of, greedy, random_model, save
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from fulmen import LLM, LoRARequest
 from fulmen.llm.hub import Source
 
-GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS = 100
-
-
-def folder_of(name):
-    try:
-        return Source(name).folder(with_weights=True)
-    except OSError as error:
-        pytest.skip(str(error))
 
 
 @torch.no_grad()

@@ -8,10 +8,10 @@ import torch
 from adapters import check_against_peft, save_adapter, scored
 from checkpoints import edit_json, edit_weights, greedy, random_model, random_prompt, save
 from families import model_named
+from integer_checkpoints import ACT_ORDER, AWQ, save_integers
 from safetensors.torch import load_file, save_file
 from servers import TEMPLATE
-from test_engine_families import two_ranks
-from test_engine_integers import ACT_ORDER, AWQ, save_integers
+from thread_ranks import two_ranks
 
 import fulmen
 from fulmen import LLM, LoRARequest

@@ -14,7 +14,7 @@ import pytest
 import torch
 from checkpoints import greedy, random_model, random_prompt, save
 from logits import all_logprobs
-from test_engine_quantized import BLOCK_FP8, WIDE, in_blocks, save_gpt_oss_in_mxfp4, save_twice
+from quantized_checkpoints import BLOCK_FP8, WIDE, in_blocks, save_gpt_oss_in_mxfp4, save_twice
 
 from fulmen import LLM, SamplingParams
 from fulmen.llm.launchers import Place, launched_place

@@ -8,9 +8,9 @@ import pytest
 import torch
 from checkpoints import edit_json, edit_weights, greedy, random_model, save
 from families import EXPERTS, MODELS, model_named
+from quantized_checkpoints import BLOCK_FP8, FORMATS, MOE, in_blocks, save_gpt_oss_in_mxfp4
 from safetensors.torch import load_file
-from test_engine_families import two_ranks
-from test_engine_quantized import BLOCK_FP8, FORMATS, MOE, in_blocks, save_gpt_oss_in_mxfp4
+from thread_ranks import two_ranks
 from updates import PROMPT, bits, fresh_bits, open_llm, trained
 
 NORM = "model.norm.weight"
