@@ -12,6 +12,8 @@ SWITCHES_WITHOUT_EFFECT = (
     *("disable_custom_all_reduce", "disable_cascade_attn", "disable_chunked_mm_input"),
     *("enable_flashinfer_autotune", "skip_mm_profiling", "use_tqdm_on_load", "enable_sleep_mode"),
     "fully_sharded_loras",
+    *("enable_eplb", "disable_hybrid_kv_cache_manager", "disable_frontend_multiprocessing"),
+    *("disable_fastapi_docs", "use_v2_block_manager"),
 )
 WITHOUT_EFFECT = (
     *("compilation_config", "max_cudagraph_capture_size", "max_seq_len_to_capture"),
@@ -21,7 +23,11 @@ WITHOUT_EFFECT = (
     *("stream_interval", "uvicorn_log_level", "max_log_len", "chat_template_content_format"),
     *("tokenizer_mode", "config_format", "model_loader_extra_config", "prefix_caching_hash_algo"),
     *("limit_mm_per_prompt", "mm_encoder_tp_mode", "mm_processor_kwargs"),
-    *("mm_processor_cache_type", "mm_processor_cache_gb"),
+    *("mm_processor_cache_type", "mm_processor_cache_gb", "media_io_kwargs"),
+    *("allowed_local_media_path", "attention_config", "kernel_config", "gdn_prefill_backend"),
+    *("all2all_backend", "eplb_config", "safetensors_load_strategy", "num_scheduler_steps"),
+    *("max_parallel_loading_workers", "max_num_partial_prefills", "long_prefill_token_threshold"),
+    "disable_access_log_for_endpoints",
 )
 # The feature, and the values that leave it off.
 LACKING: dict[str, tuple[str, tuple[str, ...]]] = {

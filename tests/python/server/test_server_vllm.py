@@ -26,6 +26,8 @@ def launch_of(command):
         ("M --no-enable-prefix-caching --disable-log-request", {"enable_prefix_caching": False}),
         ("""M --compilation-config '{"cudagraph_mode": "FULL"}' -O3 --swap-space 16""", {}),
         ("M -cc.pass_config.fuse_allreduce_rms=true --enable-expert-parallel", {}),
+        ("M --enable-eplb --all2all-backend x --attention-config.flash_attn_version 3", {}),
+        ("M --tool-call-parser minimax_m2 --reasoning-parser minimax_m2_append_think", {}),
         ("M --limit-mm-per-prompt image=0 audio=0 --language-model-only", {}),
         ("M --limit-mm-per-prompt.video 0 --enable-reasoning --reasoning-parser deepseek_r1", {}),
         ("M --tokenizer_mode mistral --config_format mistral --load_format mistral", {}),
