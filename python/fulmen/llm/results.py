@@ -49,7 +49,7 @@ class Completion:
     prompt_logprobs: list[TokenLogprobs | None] | None = field(default=None, repr=False)
     """One for each token of the prompt. The first is None, as nothing predicts it."""
     drafts: dict[int, list[TokenLogprobs]] = field(default_factory=dict, compare=False, repr=False)
-    """With `draft_logprobs`: each step's drafts, by the index of the token that the first is for."""
+    """With `draft_logprobs`: each step's drafts, by the index of the first one's token."""
     cached_tokens: int = field(default=0, compare=False)
     """The tokens of the prompt that the prefix cache served."""
     queue_seconds: float = field(default=0.0, compare=False, repr=False)

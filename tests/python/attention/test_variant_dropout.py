@@ -60,8 +60,8 @@ def test_no_dropout_draws_nothing_and_full_dropout_leaves_nothing(target):
     assert_all("out", dropped, 0)
     # A call without dropout may get other tiles, and so sum in another order.
     assert_equal("lse", same_lse, target.attention(*inputs, dropout=0.5, return_lse=True)[1])
-    for each in (lse, same_lse):
-        Expected(*inputs).check(lse=each)
+    for given in (lse, same_lse):
+        Expected(*inputs).check(lse=given)
 
 
 def test_attention_backward_takes_the_seed(target):

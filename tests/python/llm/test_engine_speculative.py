@@ -173,7 +173,7 @@ def test_the_cache_keeps_what_was_accepted_and_nothing_else(llms_on_target, fold
         prompt = random_prompt(9, seed)
         params = greedy(20 + seed, logit_bias=FEW, temperature=1.0, seed=seed)
         (first,) = llm.generate([prompt], params)
-        with llm.stream(prompt + [6], params) as stream:  # It is cancelled in mid-round.
+        with llm.stream([*prompt, 6], params) as stream:  # It is cancelled in mid-round.
             cut = [next(stream).token_ids[0] for _ in range(8 + seed)]
         for turn in ([*prompt, *first.token_ids, 1, 2], [*prompt, 6, *cut, *first.token_ids]):
             (completion,) = llm.generate([turn], greedy(3, logprobs=1))
