@@ -65,7 +65,7 @@ class QuantizedWeight(NamedTuple):
             codes = torch.stack((codes & 15, codes >> 4), -1).flatten(-2)
         if self.block_scales.dtype == torch.int32:
             words = self.block_scales[..., None]
-            groups = codes.unflatten(-1, (words.shape[-2], self.group_size)).float()
+            groups: Tensor = codes.unflatten(-1, (words.shape[-2], self.group_size)).float()
             groups = (groups - (words << 24 >> 24)) * (words & ~255).view(torch.float32)
             return (groups.flatten(-2) * scales).to(dtype)
         table = torch.tensor([*_E2M1, *(-x for x in _E2M1)], device=self.values.device)
