@@ -5,11 +5,11 @@
 #include <functional>
 #include <memory>
 
-#include "engine/generation_config.h"
 #include "engine/kv_cache/layout.h"
 #include "engine/lora/adapter.h"
-#include "engine/model_memory.h"
-#include "engine/request.h"
+#include "engine/requests/generation_config.h"
+#include "engine/requests/request.h"
+#include "engine/runner/model_memory.h"
 #include "engine/speculative/speculation.h"
 #include "fulmen/engine.h"
 #include "models/model.h"

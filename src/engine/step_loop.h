@@ -17,8 +17,8 @@
 #include <utility>
 #include <vector>
 
-#include "engine/completion.h"
-#include "engine/runner.h"
+#include "engine/requests/completion.h"
+#include "engine/runner/runner.h"
 #include "engine/scheduler.h"
 #include "engine/speculative/speculator.h"
 

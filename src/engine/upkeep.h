@@ -17,7 +17,7 @@
 #include <string>
 
 #include "checkpoint/updater.h"
-#include "engine/runner.h"
+#include "engine/runner/runner.h"
 #include "engine/setup.h"
 #include "fulmen/engine.h"
 

@@ -5,7 +5,7 @@
 #include <optional>
 #include <variant>
 
-#include "engine/model_memory.h"
+#include "engine/runner/model_memory.h"
 #include "fulmen/engine.h"
 #include "models/drafters/config.h"
 #include "models/registry.h"

@@ -11,8 +11,8 @@
 #include <span>
 #include <vector>
 
-#include "engine/completion.h"
 #include "engine/kv_cache/kv_cache.h"
+#include "engine/requests/completion.h"
 #include "engine/setup.h"
 #include "engine/speculative/ngram.h"
 #include "engine/speculative/policy.h"

@@ -1,6 +1,6 @@
 #include "checkpoint/json.h"
 #include "cpp/checkpoint/folder.h"
-#include "engine/generation_config.h"
+#include "engine/requests/generation_config.h"
 
 namespace fulmen::checkpoint_test {
 namespace {

@@ -1,4 +1,4 @@
-#include "engine/shared_prefix.h"
+#include "engine/runner/shared_prefix.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

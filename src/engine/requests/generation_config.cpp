@@ -1,4 +1,4 @@
-#include "engine/generation_config.h"
+#include "engine/requests/generation_config.h"
 
 #include <algorithm>
 #include <array>

@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "engine/generation_config.h"
-#include "engine/logit_rules.h"
+#include "engine/requests/generation_config.h"
+#include "engine/requests/logit_rules.h"
 #include "engine/step.h"
 #include "fulmen/engine.h"
 #include "kernels/params/sampling.h"

@@ -10,10 +10,10 @@
 #include <utility>
 #include <vector>
 
-#include "engine/logit_rules.h"
-#include "engine/request.h"
+#include "engine/requests/logit_rules.h"
+#include "engine/requests/request.h"
+#include "engine/requests/thinking.h"
 #include "engine/step.h"
-#include "engine/thinking.h"
 
 namespace fulmen::engine {
 

@@ -1,4 +1,4 @@
-#include "engine/logit_rules.h"
+#include "engine/requests/logit_rules.h"
 
 #include <algorithm>
 #include <iterator>

@@ -1,11 +1,11 @@
-#include "engine/runner.h"
+#include "engine/runner/runner.h"
 
 #include <algorithm>
 #include <bit>
 #include <utility>
 
 #include "core/views.h"
-#include "engine/step_writer.h"
+#include "engine/runner/step_writer.h"
 #include "ops/layers/copy.h"
 #include "runtime/trace.h"
 

@@ -1,4 +1,4 @@
-#include "engine/step_writer.h"
+#include "engine/runner/step_writer.h"
 
 #include <algorithm>
 #include <numeric>

@@ -12,11 +12,11 @@
 #include <vector>
 
 #include "engine/lora/slots.h"
-#include "engine/model_memory.h"
+#include "engine/runner/model_memory.h"
+#include "engine/runner/shared_prefix.h"
+#include "engine/runner/step_layout.h"
 #include "engine/setup.h"
-#include "engine/shared_prefix.h"
 #include "engine/step.h"
-#include "engine/step_layout.h"
 #include "fulmen/engine.h"
 #include "kernels/params/sampling.h"
 #include "runtime/memory.h"

@@ -1,4 +1,4 @@
-#include "engine/model_memory.h"
+#include "engine/runner/model_memory.h"
 
 #include <algorithm>
 #include <map>

@@ -1,4 +1,4 @@
-#include "engine/completion.h"
+#include "engine/requests/completion.h"
 
 #include <algorithm>
 #include <chrono>

@@ -4,9 +4,9 @@
 #include <cstdint>
 #include <span>
 
-#include "engine/shared_prefix.h"
+#include "engine/runner/shared_prefix.h"
+#include "engine/runner/step_layout.h"
 #include "engine/step.h"
-#include "engine/step_layout.h"
 
 namespace fulmen::engine {
 
