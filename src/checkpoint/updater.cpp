@@ -72,8 +72,9 @@ Updater::Updater(Parameters& parameters) : parameters_(parameters) {
   }
   for (const auto& [name, target] : parameters.aliases_) declared_[canonical(name)] = target;
   if (!parameters.files_) {
-    needless_ = {"visual.", "vision_tower.", "multi_modal_projector.", "embed_vision.",
-                 "audio_tower.", "embed_audio.", "mtp."};
+    needless_ = {"visual.",       "vision_tower.", "multi_modal_projector.",
+                 "embed_vision.", "audio_tower.",  "embed_audio.",
+                 "mtp."};
     return;
   }
   for (const auto& entry : parameters.files_->tensors()) {

@@ -34,7 +34,8 @@ class Upkeep : public testing::Test {
   Folder folder_;
   std::optional<Engine> engine_;
   std::vector<float> zeros_ = std::vector<float>(128);
-  NamedTensor head_{"lm_head.weight", TensorView::contiguous(zeros_.data(), DType::kFloat32, {8, 16})};
+  NamedTensor head_{"lm_head.weight",
+                    TensorView::contiguous(zeros_.data(), DType::kFloat32, {8, 16})};
 };
 
 TEST_F(Upkeep, AnUpdateOutlastsASleep) {
