@@ -188,7 +188,10 @@ def test_weights_that_are_not_finite_end_the_request_and_say_so(folder):
         ({"rope_scaling": {"factor": 2}}, "rope_scaling.rope_type is missing"),
         ({"rope_scaling": {"type": "llama3", "factor": 2}}, "low_freq_factor is missing"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
-        ({"quantization_config": {"quant_method": "awq"}}, 'quant_method is "awq"'),
+        (
+            {"quantization_config": {"quant_method": "bitsandbytes"}},
+            'quant_method is "bitsandbytes"',
+        ),
         ({"hidden_act": "relu"}, 'hidden_act is "relu"'),
         ({"num_key_value_heads": 3}, "num_key_value_heads is 3; expected a divisor"),
         ({"head_dim": 520}, "head_dim is 520"),
