@@ -7,6 +7,7 @@
 #include <numeric>
 #include <string_view>
 
+#include "checkpoint/peft.h"
 #include "core/floats.h"
 #include "core/text.h"
 #include "core/views.h"
@@ -17,13 +18,8 @@ namespace {
 constexpr std::string_view kExperts = "experts.";
 
 /// Without its root, and with Mixtral's older words replaced.
-std::string canonical(std::string name) {
-  for (const std::string_view root : {"model.language_model.", "language_model.model.",
-                                      "language_model.", "model.", "transformer."}) {
-    if (!name.starts_with(root)) continue;
-    name.erase(0, root.size());
-    break;
-  }
+std::string canonical(std::string_view stored) {
+  std::string name(name_in_model(stored));
   constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kWords{
       {{".block_sparse_moe.", ".mlp."},
        {".w1.", ".gate_proj."},

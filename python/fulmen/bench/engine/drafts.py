@@ -17,18 +17,13 @@ from fulmen.bench.flags import names, output_file, positive
 from fulmen.llm import LLM, SamplingParams
 from fulmen.llm.command import add_engine_flags, open_llm, reporting_errors
 
-_EDITS = [
-    "Here is a Python function.\n\n```python\n"
-    f"{inspect.getsource(function)}```\n\nRename it to `convert`, and repeat all of its code."
-    for function in (colorsys.rgb_to_hls, colorsys.rgb_to_hsv, colorsys.hsv_to_rgb)
-]
 _QUESTIONS = [
     "Explain how a rainbow forms.",
     "Write a Python function that merges two sorted lists, and explain it.",
     "Write a short letter that invites a neighbour to dinner.",
 ]
-# Each request runs alone, up to its end token or this many.
-_TASKS = {"edit": _EDITS, "chat": _QUESTIONS}
+_TASKS = ("edit", "chat")
+# Each of a task's requests runs alone, up to its end token or this many.
 _TASK_TOKENS = 256
 _LOADS = (*_TASKS, "b1", "b32", "b200")
 
@@ -47,7 +42,7 @@ class Run(NamedTuple):
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=reporting_errors(_run))
     parser.description = (
-        "Times a model without --speculative-config and then with it. The tasks edit and chat need "
+        "Times a model with --speculative-config and then without it. The tasks edit and chat need "
         "real weights. The other workloads, and shapes, are those of `fulmen bench engine`."
     )
     add_engine_flags(parser)
@@ -58,6 +53,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--max-tokens", type=positive, metavar="N", help="default: the workload's")
     add("--assume-tokens", type=float, metavar="X", help="also give the speed at X tokens a round")
     add("--json", type=output_file, metavar="FILE", help="also save the figures")
+
+
+def _edits() -> list[str]:
+    return [
+        "Here is a Python function.\n\n```python\n"
+        f"{inspect.getsource(function)}```\n\nRename it to `convert`, and repeat all of its code."
+        for function in (colorsys.rgb_to_hls, colorsys.rgb_to_hsv, colorsys.hsv_to_rgb)
+    ]
 
 
 def _time(llm: LLM, prompts: Prompts, params: SamplingParams) -> Run:
@@ -85,7 +88,8 @@ def _measure(llm: LLM, name: str, args: argparse.Namespace) -> Run:
         SamplingParams, temperature=args.temperature, repetition_penalty=1, seed=0
     )
     if name in _TASKS:
-        chats = [[{"role": "user", "content": text}] for text in _TASKS[name]]
+        texts = _edits() if name == "edit" else _QUESTIONS
+        chats = [[{"role": "user", "content": text}] for text in texts]
         batches = [[llm.chat_prompt(chat)] for chat in chats]
         params, batch = sampling(max_tokens=args.max_tokens or _TASK_TOKENS), 1
     else:
