@@ -1,6 +1,6 @@
 """The named sets of attention shapes, and who runs on each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from fulmen.bench.attention import random_shapes
@@ -162,7 +162,7 @@ def shapes_of(suite: str, device: str, threads: int, sample: Sample) -> list[Sha
         return host(device)
     if suite == "cpu":
         return cpu(threads)
-    makers = (
+    makers: tuple[Callable[[], list[Shape]], ...] = (
         grid,
         off_grid,
         lambda: sample.draw(random_shapes.draw),
