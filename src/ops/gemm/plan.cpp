@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
 
 #include "kernels/cuda/gemm/gemv/gemv.h"
 #include "kernels/cuda/gemm/sm90/config.h"
@@ -44,6 +47,7 @@ bool hopper_reads(const GemmParams& params) {
 /// Whether the GEMV kernel is faster than Hopper's own, and may stand in for them.
 bool prefers_gemv(const GemmParams& params) {
   if (params.batch_invariant || !cuda::gemv_uses_tensor_cores(params)) return false;
+  if (const char* forced = std::getenv("FULMEN_TUNE_GEMV")) return *forced == '1';
   // Its narrow tiles fill the GPU even when only a few groups have rows.
   constexpr int kMostGroupedRows = 32;
   if (params.is_grouped()) return params.has_small_groups() && params.m <= kMostGroupedRows;
@@ -70,6 +74,22 @@ GemmCandidates gemm_candidates(const GemmParams& params, const GemmDevice& devic
 }
 
 GemmPlan plan_gemm(const GemmParams& params, const GemmDevice& device) {
+  // Temporary, for fitting: takes the candidate of that rank, and lists them all.
+  if (const char* forced = std::getenv("FULMEN_TUNE_PLAN")) {
+    GemmCandidates all = gemm_candidates(params, device);
+    std::ranges::stable_sort(all, {}, &GemmCandidate::cycles);
+    const int rank = std::atoi(forced);
+    if (rank >= 0) return all[std::min<std::size_t>(rank, all.size() - 1)].plan;
+    std::string text;
+    for (const auto& [p, cycles] : all) {
+      for (const int value : {static_cast<int>(p.kernel), p.tile_m, p.tile_n, p.pair_m, p.pair_n,
+                              p.splits, p.blocks, p.stages, static_cast<int>(cycles)}) {
+        text += std::to_string(value) + ",";
+      }
+      text += " ";
+    }
+    setenv("FULMEN_TUNE_PLANS", text.c_str(), 1);
+  }
   return std::ranges::min(gemm_candidates(params, device), {}, &GemmCandidate::cycles).plan;
 }
 
@@ -81,6 +101,7 @@ bool dequantizes_first(const GemmParams& params, const GemmDevice& device) {
       dequantized_bytes(params) > kMostDequantizedBytes) {
     return false;
   }
+  if (const char* forced = std::getenv("FULMEN_TUNE_DEQUANTIZE")) return *forced == '1';
   // Times are for one weight, in those of the 16-bit kernel for one row. The constants are
   // estimates from the GPUs' rates, and not fitted.
   const float byte = device.sm90 ? 125 : 80;
