@@ -18,6 +18,7 @@ from fulmen.bench.flags import integers, names, output_file, positive
 from fulmen.bench.gemm.suites import GEMM
 from fulmen.bench.records import HOST_SUITE, Report
 from fulmen.bench.shapes import default_dtype
+from fulmen.bench.training import command as training
 from fulmen.bench.worker import Worker
 
 CHART_SUFFIXES = (".png", ".svg", ".pdf")
@@ -58,6 +59,7 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     _add_benchmark(commands.add_parser("decode", help=DECODE.about), DECODE)
     _add_benchmark(commands.add_parser("delta", help=DELTA.about), DELTA)
     _add_benchmark(commands.add_parser("gemm", help=GEMM.about), GEMM)
+    training.add_flags(commands.add_parser("training", help="time masks, experts and a whole step"))
     offline.add_flags(commands.add_parser("engine", help="time the engine on a model or a shape"))
     drafts.add_flags(commands.add_parser("drafts", help="time speculative decoding beside plain"))
     rl.add_flags(commands.add_parser("rl", help="time exact training, and check that it is exact"))

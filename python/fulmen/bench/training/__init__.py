@@ -1,0 +1,1 @@
+"""`fulmen bench training`: forward and backward passes of layers and models."""

@@ -1,0 +1,46 @@
+"""The flags of `fulmen bench training`. Only running it imports torch."""
+
+import argparse
+import json
+
+import fulmen
+from fulmen.bench.flags import names, output_file, positive
+from fulmen.llm.command import reporting_errors
+
+ROWS = {
+    "documents": "attention over packed causal documents, against compiled FlexAttention",
+    "prefix-lm": "the same with a quarter of the keys seen by all, and the rest causal",
+    "qwen3-experts": "a layer of Qwen3-30B-A3B's experts, against one on torch._grouped_mm",
+    "mixtral-experts": "the same for Mixtral 8x7B",
+    "compiled-step": "Llama-3.2 1B on a padded batch, compiled layer by layer, against sdpa",
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(run=reporting_errors(_run))
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.description = "Times a forward and a backward pass in bf16 on a GPU, beside PyTorch's."
+    parser.epilog = "\n".join(["rows:", *(f"  {name:17}{about}" for name, about in ROWS.items())])
+    add = parser.add_argument
+    add("--rows", type=names(*ROWS), default=[*ROWS], metavar="LIST", help="default: all")
+    add("--tokens", type=positive, metavar="N", help="default: 32k for attention, or else 16k")
+    add("--rounds", type=positive, default=5, metavar="N", help="bursts for each (default: 5)")
+    add("--json", type=output_file, metavar="FILE", help="also save the figures")
+
+
+def _run(args: argparse.Namespace) -> int:
+    import torch
+
+    from fulmen.bench.training import measure, rows
+
+    if not torch.cuda.is_available():
+        raise RuntimeError("`fulmen bench training` needs a GPU, and torch finds none")
+    print(measure.HEADING)
+    figures = {}
+    for name in args.rows:
+        figures[name] = measure.compare(rows.MAKERS[name]("cuda", args.tokens), args.rounds)
+        print(measure.line(name, figures[name]), flush=True)
+    if args.json:
+        run = {"Fulmen": fulmen.__version__, "tokens": args.tokens, "rows": figures}
+        args.json.write_text(json.dumps(run, indent=2) + "\n")
+    return 0
