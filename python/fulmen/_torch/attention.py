@@ -12,9 +12,10 @@ from typing_extensions import TypedDict, Unpack
 
 from fulmen import _core
 from fulmen._torch.block_mask import MASK_PARTS, BlockMask, split_mask
-from fulmen._torch.bridge import new_like
+from fulmen._torch.bridge import new_like, quick_like
+from fulmen._torch.eager import LAUNCH, route_of
 from fulmen._torch.mask_mod import FlexMask
-from fulmen._torch.operation import Operation, Result
+from fulmen._torch.operation import Operation, Result, backward_of_any
 from fulmen._torch.options import (
     Argument,
     Backend,
@@ -178,6 +179,19 @@ def _gradients(tensors: Tensors, scalars: Scalars, wanted: Collection[str]) -> T
     return ATTENTION_BACKWARD(tensors, scalars)
 
 
+def _backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None = None) -> Any:
+    """A call on q, k and v alone skips the general way, which is a fifth of a tiny one's time."""
+    saved, (_, _, names, _, scalars) = ctx.saved_tensors, ctx.call
+    if names == ["q", "k", "v", "out", "lse"] and dout is not None and dlse is None:
+        q, k, v, out, lse = saved
+        tensors = {"q": q, "k": k, "v": v, "out": out, "lse": lse, "dout": dout}
+        if route_of(tensors) == LAUNCH:
+            dq, dk, dv = quick_like(q), quick_like(k), quick_like(v)
+            _backward_kernel(tensors, scalars, {"dq": dq, "dk": dk, "dv": dv})
+            return None, dq, dk, dv
+    return backward_of_any(ctx, saved, (dout, dlse))
+
+
 def _check_gradients(tensors: Tensors) -> None:
     if tensors["q"].dtype is _FP8:
         raise NotImplementedError(
@@ -242,6 +256,7 @@ ATTENTION = Operation(
     },
     options=_OPTIONS,
     gradients=_gradients,
+    backward=_backward,
     check_gradients=_check_gradients,
     flops=partial(_flops, 1, 1),
     shardable=_shardable,

@@ -47,6 +47,12 @@ def new_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
 
 
+def quick_like(tensor: Tensor) -> Tensor:
+    """`new_like`, for where a microsecond counts."""
+    new = _core.quick_empty_like(tensor, tensor)
+    return new_like(tensor) if new is None else new
+
+
 def like(name: str) -> Callable[[Tensors, Scalars], Tensor]:
     """For a `Result` that has the shape and dtype of that input."""
     return lambda tensors, _: new_like(tensors[name])

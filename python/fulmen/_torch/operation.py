@@ -4,7 +4,7 @@ A public function calls `parse`, and then the operation. That launches it in C++
 autograd node; or, if anything may be watching, calls one of its operators through the dispatcher.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import compress
 from typing import Any, NamedTuple, NoReturn
@@ -64,6 +64,8 @@ class Operation:
     """Adapts one rank's call. It gets (index, count) of the shard for each letter that is split."""
     kernel: Callable[[Tensors, Scalars, Tensors], None] | None = None
     """Runs in the place of the binding's function."""
+    backward: Callable[..., Any] | None = None
+    """The autograd node's, for a shortcut past `backward_of_any`."""
 
     def __post_init__(self) -> None:
         OPERATIONS[self.name] = self
@@ -73,7 +75,8 @@ class Operation:
         self.unsaved = [key for key, x in (self.tensors | self.results).items() if not x.saved]
         self.autocast_keys = [key for key, x in self.tensors.items() if x.autocast]
         self.keywords = self.options.keywords
-        self.node: Any = type(self.name.title().replace("_", ""), (_Node,), {})
+        methods = {"backward": staticmethod(self.backward)} if self.backward else {}
+        self.node: Any = type(self.name.title().replace("_", ""), (_Node,), methods)
         self.operators: list[Operator] = []
         operators = released.OPERATORS.get(self.name, {self.name: released.Released("")})
         for name, (arguments, results) in operators.items():
@@ -231,23 +234,28 @@ class _Node(_SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> Any:
-        operation, inputs, saved, results, scalars = ctx.call
-        if operation.backward_of:
-            # Without this node, a second derivative would silently lack the operation's share.
-            raise NotImplementedError(
-                f"fulmen.{operation.backward_of} has no second derivative: its gradients can't be "
-                "differentiated again"
-            )
-        tensors = dict(zip(saved, ctx.saved_tensors))  # noqa: B905
-        for name, gradient in zip(results, incoming):  # noqa: B905
-            if gradient is not None:
-                tensors["d" + name] = gradient
-        if len(tensors) == len(saved):
-            return (None,) * (1 + len(inputs))
-        wanted = [*compress(inputs, ctx.needs_input_grad[1:])]
-        if _is_any_autocast_enabled():  # The saved tensors already have the forward pass's dtype.
-            with torch._C._DisableAutocast():
-                gradients = operation.gradients(tensors, scalars, wanted)
-        else:
+        return backward_of_any(ctx, ctx.saved_tensors, incoming)
+
+
+def backward_of_any(ctx: Any, unpacked: Sequence[Tensor], incoming: Sequence[Tensor | None]) -> Any:
+    """Takes the node's saved tensors, which checkpointing unpacks only once."""
+    operation, inputs, saved, results, scalars = ctx.call
+    if operation.backward_of:
+        # Without this node, a second derivative would silently lack the operation's share.
+        raise NotImplementedError(
+            f"fulmen.{operation.backward_of} has no second derivative: its gradients can't be "
+            "differentiated again"
+        )
+    tensors = dict(zip(saved, unpacked))  # noqa: B905
+    for name, gradient in zip(results, incoming):  # noqa: B905
+        if gradient is not None:
+            tensors["d" + name] = gradient
+    if len(tensors) == len(saved):
+        return (None,) * (1 + len(inputs))
+    wanted = [*compress(inputs, ctx.needs_input_grad[1:])]
+    if _is_any_autocast_enabled():  # The saved tensors already have the forward pass's dtype.
+        with torch._C._DisableAutocast():
             gradients = operation.gradients(tensors, scalars, wanted)
-        return None, *[gradients["d" + x] if x in wanted else None for x in inputs]
+    else:
+        gradients = operation.gradients(tensors, scalars, wanted)
+    return None, *[gradients["d" + x] if x in wanted else None for x in inputs]
