@@ -1,5 +1,6 @@
 // Routing. A warp chooses a token's experts, and one block sorts all the choices by counting them.
 // The order of an expert's rows differs from run to run, which changes no row's bits.
+#include "kernels/cuda/device/copy_chunks.cuh"
 #include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/warp.cuh"
@@ -144,25 +145,52 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 }
 
-/// A thread has one element.
-__global__ void __launch_bounds__(kThreads)
+constexpr int kCombineThreads = 128;
+constexpr int kCombineColumns = kCombineThreads * chunks::kSize;
+
+/// A thread has a chunk of a token's row, and keeps several choices' loads in flight.
+__global__ void __launch_bounds__(kCombineThreads)
     combine_kernel(const __grid_constant__ CombineParams params) {
+  constexpr int kInFlight = 4;
   pdl_trigger();
   pdl_wait();
   const Routing& routing = params.routing;
-  const Matrix& results = params.results;
-  const int across = ceil_div(params.columns, kThreads);
+  const int across = ceil_div(params.columns, kCombineColumns);
   const int token = static_cast<int>(blockIdx.x) / across;
-  const int column =
-      static_cast<int>(blockIdx.x) % across * kThreads + static_cast<int>(threadIdx.x);
-  if (column >= params.columns) return;
-  float sum = 0;
-#pragma unroll 4
-  for (int i = token * routing.top_k; i < (token + 1) * routing.top_k; ++i) {
-    const std::int64_t place = results.offset(0, routing.rows[i], column);
-    sum = fmaf(routing.weights[i], load_float(results.data, results.dtype, place), sum);
+  const int first = static_cast<int>(blockIdx.x) % across * kCombineColumns +
+                    static_cast<int>(threadIdx.x) * chunks::kSize;
+  const int count = min(params.columns - first, int{chunks::kSize});
+  if (count <= 0) return;
+  const auto rows_of = [](const Matrix& of) {
+    return HeadTensor{of.data, 0, of.row_stride, 0, of.column_stride, of.dtype};
+  };
+  const int end = (token + 1) * routing.top_k;
+  chunks::Values sums{};
+#pragma unroll 1
+  for (int choice = token * routing.top_k; choice < end; choice += kInFlight) {
+    int rows[kInFlight];
+    float weights[kInFlight];
+    chunks::Bits bits[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      rows[i] = routing.rows[min(choice + i, end - 1)];
+      weights[i] = routing.weights[min(choice + i, end - 1)];
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (choice + i >= end) break;
+      bits[i] = chunks::load(rows_of(params.results), {0, rows[i], 0, first, count});
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (choice + i >= end) break;
+      const chunks::Values values = chunks::to_float(bits[i], params.results.dtype);
+#pragma unroll
+      for (int j = 0; j < chunks::kSize; ++j)
+        sums.at[j] = fmaf(weights[i], values.at[j], sums.at[j]);
+    }
   }
-  store_float(params.out.data, params.out.dtype, params.out.offset(0, token, column), sum);
+  chunks::store(rows_of(params.out), {0, token, 0, first, count}, sums);
 }
 
 }  // namespace
@@ -185,8 +213,8 @@ void gather(const Routing& routing, const Matrix& x, const Matrix& to, int colum
 }
 
 void combine(const CombineParams& params, const Launch& launch) {
-  const int blocks = params.routing.tokens * ceil_div(params.columns, kThreads);
-  launch_kernel<combine_kernel>(params, {blocks, kThreads}, launch, "combining experts");
+  const int blocks = params.routing.tokens * ceil_div(params.columns, kCombineColumns);
+  launch_kernel<combine_kernel>(params, {blocks, kCombineThreads}, launch, "combining experts");
 }
 
 }  // namespace fulmen::kernels::cuda
