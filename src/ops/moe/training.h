@@ -16,7 +16,8 @@ struct SwigluBackward {
 };
 
 /// Writes SwiGLU of `sums`, [R, 2 I], to `out`, [R, I]; with `backward`, times the weights. The
-/// options' gate must be one that mixture_of_experts takes.
+/// options' gate must be one that mixture_of_experts takes. The forward pass has the arithmetic of
+/// a GEMM's epilogue, so fp32 sums give that GEMM's bits.
 void swiglu(const TensorView& sums, const TensorView& out,
             const std::optional<SwigluBackward>& backward, const ExpertsOptions& options,
             const Context& context);

@@ -93,31 +93,45 @@ def _joined(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
 
 
 class _Project(Function):
-    """It saves the parts of the weight and not their join, which would double their memory."""
+    """It saves the parts of the weight and not their join, which would double their memory.
+
+    SwiGLU runs apart from its GEMM, so that its sums can be saved. From sums in float32 it gives
+    the bits of the GEMM's own epilogue.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any, options: dict[str, Any], x: Tensor, bias: Tensor | None, *parts: Tensor
+        ctx: Any,
+        swiglu: bool,
+        out_dtype: torch.dtype | None,
+        x: Tensor,
+        bias: Tensor | None,
+        *parts: Tensor,
     ) -> Tensor:
-        ctx.is_gated = options["activation"] is not None
-        ctx.save_for_backward(x, bias, *parts)
-        return linear(x, _joined(parts, x.dtype), bias, batch_invariant=True, **options)
+        dtype = torch.float32 if swiglu else out_dtype
+        sums = linear(x, _joined(parts, x.dtype), bias, batch_invariant=True, out_dtype=dtype)
+        ctx.save_for_backward(x, sums.to(x.dtype) if swiglu else None, *parts)
+        if not swiglu:
+            return sums
+        out = x.new_empty(len(x), sums.shape[1] // 2)
+        _core.swiglu({"sums": sums}, {}, {"out": out})
+        return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> Any:
-        x, bias, *parts = ctx.saved_tensors
-        _, needs_x, needs_bias, *needs_parts = ctx.needs_input_grad
-        weight, dout = _joined(parts, x.dtype), dout.to(x.dtype).contiguous()
-        if ctx.is_gated:
-            ones = x.new_ones(len(x), dtype=torch.float32)
-            gate = {"sums": linear(x, weight, bias), "dout": dout, "weights": ones}
+        x, sums, *parts = ctx.saved_tensors
+        needs_x, needs_bias, *needs_parts = ctx.needs_input_grad[2:]
+        dout = dout.to(x.dtype).contiguous()
+        if sums is not None:
+            gate = {"sums": sums, "dout": dout, "weights": x.new_ones(len(x), dtype=torch.float32)}
             dout = experts_training.SWIGLU_BACKWARD(gate, {})["dsums"]
         dparts: Sequence[Tensor | None] = [None] * len(parts)
         if any(needs_parts):
             dparts = gemm(dout.mT, x, out_dtype=parts[0].dtype).split([*map(len, parts)])
         dbias = dout.sum(0, dtype=torch.float32) if needs_bias else None
-        return None, gemm(dout, weight) if needs_x else None, dbias, *dparts
+        dx = gemm(dout, _joined(parts, x.dtype)) if needs_x else None
+        return None, None, dx, dbias, *dparts
 
 
 def project(
@@ -130,9 +144,8 @@ def project(
 ) -> Tensor:
     """[..., K] through one linear layer with the rows of all the weights."""
     given = [bias for bias in biases if bias is not None]
-    options = {"activation": "swiglu" if swiglu else None, "out_dtype": out_dtype}
     bias = _joined(given, x.dtype) if given else None
-    out: Tensor = _Project.apply(options, x.flatten(0, -2).contiguous(), bias, *weights)
+    out: Tensor = _Project.apply(swiglu, out_dtype, x.flatten(0, -2).contiguous(), bias, *weights)
     return out.view(*x.shape[:-1], out.shape[-1])
 
 

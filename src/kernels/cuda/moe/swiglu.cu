@@ -3,6 +3,7 @@
 #include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/warp.cuh"
+#include "kernels/cuda/gemm/epilogue.cuh"
 #include "kernels/cuda/moe/swiglu.h"
 
 namespace fulmen::kernels::cuda {
@@ -60,11 +61,15 @@ __global__ void __launch_bounds__(32 * kWarps)
     chunks::Values up = run.values(ups, params.sums);
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
-      const SwigluPoint point = SwigluPoint::at(params.gate, gate.at[i], up.at[i]);
-      dweight = fmaf(out.at[i], point.value, dweight);
-      gate.at[i] = weight * out.at[i] * point.by_gate;
-      up.at[i] = weight * out.at[i] * point.by_up;
-      out.at[i] = weight * point.value;
+      if constexpr (kBackward) {
+        const SwigluPoint point = SwigluPoint::at(params.gate, gate.at[i], up.at[i]);
+        dweight = fmaf(out.at[i], point.value, dweight);
+        gate.at[i] = weight * out.at[i] * point.by_gate;
+        up.at[i] = weight * out.at[i] * point.by_up;
+        out.at[i] = weight * point.value;
+      } else {
+        out.at[i] = __fmul_rn(silu(params.gate.gate_of(gate.at[i])), params.gate.up_of(up.at[i]));
+      }
     }
     run.store(out, params.out);
     if constexpr (kBackward) {
