@@ -7,7 +7,7 @@ from paged import PagedCase, check_attention, each_cache_dtype
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dim", [64, 96, 128, 256])
-@pytest.mark.parametrize(("new", "group"), [(1, 16), (3, 7), (8, 4), (5, 8), (4, 16)])
+@pytest.mark.parametrize(("new", "group"), [(1, 16), (3, 7), (8, 4), (5, 8), (4, 16), (7, 16)])
 @each_cache_dtype
 def test_drafts_and_large_groups(target, dtype, dim, new, group, fp8):
     case = PagedCase(new, (2500, 0, 2, 257, 64), heads=2 * group, dim=dim, fp8=fp8)

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/cuda/device/async_copy.cuh"
+#include "kernels/cuda/device/warp.cuh"
 #include "kernels/cuda/paged/call.cuh"
 
 namespace fulmen::kernels::cuda {
@@ -34,21 +35,59 @@ FULMEN_DEVICE void prefetch_keys(const PagedCall& call, int sequence, int kv_hea
   }
 }
 
-/// For the share that the schedule gives the block if all sequences are about as long.
+/// Where a share starts, and its size in blocks.
+struct ShareGuess {
+  int sequence, block, size;
+};
+
+/// Where the schedule starts a share if every sequence is a decode step. The whole warp calls it.
+/// Each lane adds up a run of sequences, and then all search the run that holds the share's start.
+FULMEN_DEVICE ShareGuess guess_share(const PagedPlan& plan, int share) {
+  const int batch = plan.problem.batch;
+  const int lane = lane_index();
+  const int run = ceil_div(batch, 32);
+  const auto size_of = [&](int sequence) -> unsigned {
+    const int size = plan.blocks_of(guess_keys(plan, min(sequence, batch - 1))).size();
+    return sequence < batch ? size : 0;
+  };
+  unsigned size = 0;
+#pragma unroll 4
+  for (int i = 0; i < run; ++i) size += size_of(lane * run + i);
+  unsigned end = warp_scan(size, plus<unsigned>);
+  const int total =
+      static_cast<int>(min<unsigned>(__shfl_sync(kWholeWarp, end, 31), kMostPagedWork));
+  const int share_size = (total + plan.shares - 1) / plan.shares;
+  unsigned position = share * share_size;
+  // Gives the lane that holds the position, and counts that from the lane's start.
+  const auto descend = [&] {
+    const int holder = __popc(__ballot_sync(kWholeWarp, end <= position));
+    position -= __shfl_sync(kWholeWarp, end - size, holder);
+    return holder;
+  };
+  int sequence = descend() * run;
+  if (run > 1) {
+    size = size_of(sequence + lane);
+    end = warp_scan(size, plus<unsigned>);
+    sequence += descend();
+  }
+  return {sequence,
+          static_cast<int>(min<unsigned>(position, plan.table.capacity >> plan.key_shift)),
+          share_size};
+}
+
+/// Whole warps call it.
 FULMEN_DEVICE void prefetch_first_keys(const PagedCall& call, int thread, int threads) {
   const PagedPlan& plan = call.plan;
-  const int batch = plan.problem.batch;
   const int share = static_cast<int>(blockIdx.x) / plan.kv_heads;
-  if (thread >= call.early_keys || share >= plan.shares || batch == 0) return;
-  const Range blocks = plan.blocks_of(guess_keys(plan, 0));
-  const int share_size = (batch * blocks.size() + plan.shares - 1) / plan.shares;
-  const int sequence = share * share_size / blocks.size();
-  if (sequence >= batch) return;
-  const int first = (blocks.begin + share * share_size - sequence * blocks.size())
-                    << plan.key_shift;
-  const int count = min(call.early_keys, min(share_size, blocks.size()) << plan.key_shift);
-  prefetch_keys(call, sequence, static_cast<int>(blockIdx.x) % plan.kv_heads,
-                guess_keys(plan, sequence), {first + thread, first + count}, threads);
+  if (thread / 32 * 32 >= call.early_keys || share >= plan.shares || plan.problem.batch == 0)
+    return;
+  const auto [sequence, block, size] = guess_share(plan, share);
+  if (sequence >= plan.problem.batch) return;
+  const Range keys = guess_keys(plan, sequence);
+  const int first = (plan.blocks_of(keys).begin + block) << plan.key_shift;
+  const int count = min(call.early_keys, min(size, call.early_keys) << plan.key_shift);
+  prefetch_keys(call, sequence, static_cast<int>(blockIdx.x) % plan.kv_heads, keys,
+                {first + thread, first + count}, threads);
 }
 
 }  // namespace fulmen::kernels::cuda

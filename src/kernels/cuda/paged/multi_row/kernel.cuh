@@ -17,7 +17,10 @@
 
 #include "kernels/cuda/device/sm80/shared_tile.cuh"
 #include "kernels/cuda/paged/multi_row/plan.h"
+#include "kernels/cuda/paged/prefetch.cuh"
+#include "kernels/cuda/paged/queries.cuh"
 #include "kernels/cuda/paged/split_results.cuh"
+#include "kernels/cuda/paged/tuning.h"
 #include "kernels/cuda/paged/work_loop.cuh"
 
 namespace fulmen::kernels::cuda {
@@ -152,7 +155,10 @@ class MultiRowBlock {
     const Range keys{uniform(item_.blocks.begin * kRound),
                      uniform(min(item_.blocks.end * kRound, item_.keys.end))};
     UnitLoader<kHeadDim, kFp8> loader(call_, item_, keys, warp_);
-    read_queries();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      read_query<kFp8>(call_, item_, row_ + fragment_row(lane_index(), half), queries_[half]);
+    }
 #pragma unroll 1
     for (int stage = 0; stage < kStages - 1; ++stage) loader.load(unit_at(stage, warp_));
     if constexpr (!std::is_same_v<T, Half>) narrow_queries();
@@ -176,29 +182,6 @@ class MultiRowBlock {
         multiply_values(probs, unit_at(stage, unit) + Tile::kBytes);
       }
       stage = stage + 1 < kStages ? stage + 1 : 0;
-    }
-  }
-
-  /// Rows past the tile's end repeat its last.
-  FULMEN_DEVICE void read_queries() {
-    const int lane = lane_index();
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = min(row_ + fragment_row(lane, half), item_.rows.count - 1);
-      const TokenHead place = call_.place_of(item_.rows, row, item_.kv_head);
-      const char* source = call_.q.at(item_.rows.batch, place.token, place.head);
-      std::uint32_t(&words)[kHeadDim / 8] = queries_[half];
-#pragma unroll
-      for (int step = 0; step < kHeadDim / 16; ++step) {
-        if constexpr (kFp8) {
-          const uint2 four = reinterpret_cast<const uint2*>(source)[4 * step + lane % 4];
-          words[2 * step] = four.x, words[2 * step + 1] = four.y;
-        } else {
-          words[2 * step] = reinterpret_cast<const std::uint32_t*>(source)[8 * step + lane % 4];
-          words[2 * step + 1] =
-              reinterpret_cast<const std::uint32_t*>(source)[8 * step + 4 + lane % 4];
-        }
-      }
     }
   }
 
@@ -325,6 +308,10 @@ __global__ void __launch_bounds__(32 * kMultiRowWarps,
                                   MultiRowShared<kHeadDim, kFp8>::kConfig.blocks())
     multi_row_kernel(const __grid_constant__ MultiRowArguments arguments) {
   if constexpr (FULMEN_ARCHITECTURE >= 80) {
+    if (FULMEN_ARCHITECTURE >= 90 && threadIdx.x >= 32) {
+      prefetch_first_keys(arguments.call, static_cast<int>(threadIdx.x) - 32,
+                          32 * (kMultiRowWarps - 1));
+    }
     dynamic_shared<MultiRowShared<kHeadDim, kFp8>>().items.run(
         arguments.call, [&](const WorkItem& item) {
           MultiRowBlock<T, kHeadDim, kFp8>(arguments.call, item).run();
@@ -335,7 +322,8 @@ __global__ void __launch_bounds__(32 * kMultiRowWarps,
 template <typename T, int kHeadDim>
 void launch_multi_row(const PagedAttentionParams& params, const ScoreModParams& mod_params,
                       const MultiRowPlan& plan, const Launch& launch) {
-  const MultiRowArguments arguments{{params, mod_params, plan.schedule, plan.workspace}};
+  MultiRowArguments arguments{{params, mod_params, plan.schedule, plan.workspace}};
+  arguments.call.start_early(tuning("PG_EARLY", 0) << 20, plan.schedule.workers);
   const auto launch_as = [&]<bool kFp8>() {
     using Shared = MultiRowShared<kHeadDim, kFp8>;
     if constexpr (Shared::kConfig.exists()) {

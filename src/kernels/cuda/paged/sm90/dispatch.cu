@@ -4,8 +4,10 @@
 #include "kernels/cuda/attention/dispatch.cuh"
 #include "kernels/cuda/attention/kernels.h"
 #include "kernels/cuda/paged/route.h"
+#include "kernels/cuda/paged/sm90/fp8/plan.h"
 #include "kernels/cuda/paged/sm90/latent.h"
 #include "kernels/cuda/paged/sm90/launcher.h"
+#include "kernels/cuda/paged/tuning.h"
 
 namespace fulmen::kernels::sm90 {
 namespace {
@@ -41,9 +43,20 @@ void with_unified(const PagedAttentionParams& params, const ScoreModParams& mod_
       });
 }
 
+int fp8_rows(const PagedAttentionParams& params, const ScoreModParams& mod_params) {
+  const std::int64_t rows = cuda::most_rows(params.problem);
+  return cuda::tuning("PG_FP8", 0) != 0 && rows <= kFp8DecodeRows &&
+                 suits_fp8_decode(params, mod_params)
+             ? static_cast<int>(rows)
+             : 0;
+}
+
 std::size_t paged_attention_workspace(const PagedAttentionParams& params,
                                       const ScoreModParams& mod_params,
                                       const cuda::Launch& launch) {
+  if (const int rows = fp8_rows(params, mod_params); rows > 0) {
+    return Fp8DecodePlan(params, rows, launch.multiprocessors).workspace.bytes;
+  }
   if (suits_latent(params, mod_params)) {
     return LatentPlan(with_groups_that_fit(params, kLatentRows), launch.multiprocessors)
         .workspace.bytes;
@@ -59,6 +72,9 @@ std::size_t paged_attention_workspace(const PagedAttentionParams& params,
 
 void paged_attention(const PagedAttentionParams& params, const ScoreModParams& mod_params,
                      const cuda::Launch& launch) {
+  if (const int rows = fp8_rows(params, mod_params); rows > 0) {
+    return launch_fp8_decode(params, mod_params, {params, rows, launch.multiprocessors}, launch);
+  }
   if (suits_latent(params, mod_params)) {
     const PagedAttentionParams fitted = with_groups_that_fit(params, kLatentRows);
     return cuda::with_kernel<kMaxWideKeyDim>(
