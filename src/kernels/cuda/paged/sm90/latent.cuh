@@ -17,6 +17,7 @@
 #include "kernels/cuda/paged/prefetch.cuh"
 #include "kernels/cuda/paged/sm90/latent.h"
 #include "kernels/cuda/paged/split_results.cuh"
+#include "kernels/cuda/paged/tuning.h"
 #include "kernels/cuda/paged/work_loop.cuh"
 
 namespace fulmen::kernels::sm90 {
@@ -26,6 +27,7 @@ inline constexpr int kLatentKeys = 1 << kLatentKeyShift;
 struct LatentArguments {
   CUtensorMap map;
   cuda::PagedCall call;
+  int ahead;
 };
 
 /// A block of keys. A TMA instruction takes about as long to issue for one panel as for all, so
@@ -55,6 +57,11 @@ struct alignas(1024) LatentBlock {
         " [%0], [%1, {0, %2, 0, %3, %4}], [%5];" ::"r"(address() + plain_offset(row, 0)),
         "l"(&map), "r"(place.row), "r"(place.head), "r"(place.batch), "r"(barrier.address())
         : "memory");
+  }
+
+  static FULMEN_DEVICE void prefetch_box(const CUtensorMap& map, MapPlace place) {
+    asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, %1, 0, %2, %3}];" ::"l"(&map),
+                 "r"(place.row), "r"(place.head), "r"(place.batch));
   }
 
   static CUtensorMap map_of(const HeadTensor& pool, const HeadShape& shape) {
@@ -97,6 +104,7 @@ struct LatentShared {
 /// key that may be read comes from past the last page, where TMA finds zeros.
 template <typename T>
 FULMEN_DEVICE void load_latent_blocks(const LatentArguments& arguments, LatentShared<T>& shared) {
+  constexpr int kBoxes = kLatentKeys / kLatentBoxRows;
   const cuda::PagedPlan& plan = arguments.call.plan;
   const int lane = cuda::lane_index();
   Cursor ring(shared.block_pipeline);
@@ -110,19 +118,23 @@ FULMEN_DEVICE void load_latent_blocks(const LatentArguments& arguments, LatentSh
       return readable ? clamped(*plan.entry_of(item.index, key), 0, plan.table.pages - 1)
                       : plan.table.pages;
     };
-    const int row = lane % (kLatentKeys / kLatentBoxRows) * kLatentBoxRows;
+    const int row = lane % kBoxes * kLatentBoxRows;
+    const int lead = lane < kBoxes ? 0 : arguments.ahead * kLatentKeys;
     int key = item.blocks.begin * kLatentKeys + row;
 #pragma unroll 1
-    for (int page = page_of(key); key < end; key += kLatentKeys, ring.advance()) {
+    for (int page = page_of(key + lead); key < end; key += kLatentKeys, ring.advance()) {
+      const MapPlace place{(key + lead) % plan.page_size, item.kv_head, page};
       ring.wait_empty();
       if (lane == 0) ring.full().arrive_expecting(LatentShared<T>::Block::kBytes);
       __syncwarp();
-      if (lane < kLatentKeys / kLatentBoxRows) {
-        shared.blocks[ring.stage()].load_box(
-            row, arguments.map, {key % plan.page_size, item.kv_head, page}, ring.full());
+      if (lane < kBoxes)
+        shared.blocks[ring.stage()].load_box(row, arguments.map, place, ring.full());
+      __syncwarp();
+      if (lane / kBoxes == 1 && lead > 0 && page < plan.table.pages) {
+        LatentShared<T>::Block::prefetch_box(arguments.map, place);
       }
       __syncwarp();
-      page = page_of(key + kLatentKeys);
+      page = page_of(key + lead + kLatentKeys);
     }
   }
 }
@@ -313,7 +325,8 @@ void launch_latent(const PagedAttentionParams& params, const ScoreModParams& mod
   using Shared = LatentShared<T>;
   static_assert(sizeof(Shared) <= kSharedMemoryLimit);
   LatentArguments arguments{Shared::Block::map_of(params.cache.k, pool_shape(params)),
-                            {params, mod_params, plan.schedule, plan.workspace}};
+                            {params, mod_params, plan.schedule, plan.workspace},
+                            cuda::tuning("PG_AHEAD", 0)};
   if (plan.schedule.may_cut_tiles()) arguments.call.start_early(24 << 20, plan.schedule.workers);
   cuda::launch_items<latent_kernel<T>>(arguments, block_threads(3), sizeof(Shared), launch);
 }
