@@ -124,6 +124,13 @@ struct ThinkingBudget {
 /// A LoRA adapter's weights on the host, from Engine::load_lora.
 struct LoraAdapter;
 
+/// What the caller does about a request's `allowed_tokens`.
+enum class MaskUpdates : std::uint8_t {
+  kEachStep,    ///< It may call Engine::allow between any two steps. The request gets no drafts.
+  kWithDrafts,  ///< It does so after each step, with masks for Update::next_drafts too.
+  kNever,       ///< The mask stays, so the engine may run ahead.
+};
+
 /// Options that are left empty follow the checkpoint's generation_config.json.
 struct SamplingParams {
   /// How many completions to make.
@@ -154,6 +161,7 @@ struct SamplingParams {
   /// Unless empty, token t may be chosen only if bit t % 32 of word t / 32 is set. There is a word
   /// for every 32 tokens of the vocabulary. Engine::allow changes it from token to token.
   std::vector<std::uint32_t> allowed_tokens;
+  MaskUpdates mask_updates = MaskUpdates::kEachStep;
   std::optional<ThinkingBudget> thinking;
 
   std::vector<std::int32_t> stop_token_ids;
@@ -202,6 +210,8 @@ struct Update {
   std::optional<double> queue_seconds;
   /// With `draft_logprobs`, in a step's first update: the guesses at its token and those after it.
   std::vector<TokenLogprobs> drafts;
+  /// With MaskUpdates::kWithDrafts, in a step's last update: guesses at the tokens after this one.
+  std::vector<std::int32_t> next_drafts;
 };
 
 /// What the options came to. Bytes are one rank's.
@@ -273,7 +283,8 @@ class Engine {
   void cancel(RequestId request, std::optional<int> index = std::nullopt);
 
   /// Replaces a completion's `allowed_tokens`, which its request must have had, from the next
-  /// `step` on. Does nothing if it has finished.
+  /// `step` on. Does nothing if it has finished. Further masks may follow the first, one for the
+  /// token after each of its `next_drafts`: the next step verifies as many as have one.
   void allow(RequestId request, int index, std::span<const std::uint32_t> allowed_tokens);
 
   /// Leaves a completion that has `allowed_tokens` out of every step until the next `allow`.

@@ -192,6 +192,9 @@ SamplingParams sampling_params(const nb::dict& given) {
   }
   if (const nb::object mask = given.attr("get")("allowed_tokens"); !mask.is_none()) {
     params.allowed_tokens = words_of(mask);
+    bool follows_grammar = false;
+    set("follows_grammar", follows_grammar);
+    params.mask_updates = follows_grammar ? MaskUpdates::kWithDrafts : MaskUpdates::kNever;
   }
   set("stop_token_ids", params.stop_token_ids);
   set("ignore_eos", params.ignore_eos);
@@ -263,14 +266,14 @@ nb::list list_of(const std::vector<TokenLogprobs>& entries) {
 
 nb::tuple tuple_of(const Update& update) {
   constexpr std::array kReasons{"stop", "length", "error"};
-  return nb::make_tuple(update.request, update.index, update.token,
-                        update.logprobs ? nb::object(tuple_of(*update.logprobs)) : nb::none(),
-                        list_of(update.prompt_logprobs), update.cached_tokens,
-                        update.finish_reason
-                            ? nb::cast(kReasons[static_cast<int>(*update.finish_reason)])
-                            : nb::none(),
-                        update.queue_seconds,
-                        update.drafts.empty() ? nb::none() : nb::object(list_of(update.drafts)));
+  return nb::make_tuple(
+      update.request, update.index, update.token,
+      update.logprobs ? nb::object(tuple_of(*update.logprobs)) : nb::none(),
+      list_of(update.prompt_logprobs), update.cached_tokens,
+      update.finish_reason ? nb::cast(kReasons[static_cast<int>(*update.finish_reason)])
+                           : nb::none(),
+      update.queue_seconds, update.drafts.empty() ? nb::none() : nb::object(list_of(update.drafts)),
+      update.next_drafts.empty() ? nb::none() : nb::cast(update.next_drafts));
 }
 
 nb::list step(Engine& engine) {

@@ -47,6 +47,7 @@ Update: TypeAlias = tuple[
     str | None,
     float | None,
     list[_Logprobs] | None,
+    list[int] | None,
 ]
 
 class Adapter: ...

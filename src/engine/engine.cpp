@@ -47,9 +47,9 @@ class Engine::State {
   }
 
   void allow(RequestId request, int index, std::span<const std::uint32_t> words) {
-    engine::Mask mask = engine::check_mask(words, setup_.limits);
+    std::vector<engine::Mask> masks = engine::check_masks(words, setup_.limits);
     const std::lock_guard lock(mutex_);
-    loop_.allow(request, index, std::move(mask));
+    loop_.allow(request, index, std::move(masks));
   }
 
   void pause(RequestId request, int index) {

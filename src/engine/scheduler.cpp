@@ -49,6 +49,12 @@ std::vector<Chunk> Scheduler::schedule() {
   return step;
 }
 
+bool Scheduler::is_full() {
+  for (Sequence* sequence : slots_.admit()) waiting_.insert(sequence);
+  return running() == options_.max_sequences &&
+         (waiting_.empty() || (*waiting_.begin())->priority >= running_.back()->priority);
+}
+
 Sequence* Scheduler::waiting_before(int place) const {
   for (Sequence* sequence : waiting_) {
     if (place < running() && IsServedBefore()(running_[place], sequence)) break;

@@ -38,6 +38,9 @@ class Scheduler {
   /// token left to compute, or paused ones hold the room.
   std::vector<Chunk> schedule();
 
+  /// Whether no waiting sequence could start, however much room the cache has.
+  [[nodiscard]] bool is_full();
+
   [[nodiscard]] int running() const { return static_cast<int>(running_.size()); }
   [[nodiscard]] std::int64_t preemptions() const { return preemptions_; }
 

@@ -259,7 +259,7 @@ void measure_activations(const EngineOptions& options, Setup& setup) {
   const auto ids = [](int count) {
     return TensorView::contiguous(nullptr, DType::kInt32, {count});
   };
-  const int sequences = std::min(options.max_num_seqs, options.max_num_batched_tokens);
+  const int sequences = setup.max_sequences;
   MemoryPlan& memory = setup.memory;
   const auto count = [&](const layers::Pass& pass) {
     memory.arena_bytes = std::max(memory.arena_bytes, pass.peak_bytes());
@@ -324,6 +324,7 @@ void plan_memory(const EngineOptions& options, Setup& setup) {
     memory.features = setup.speculation->outline_features(options, shape, info.dtype);
   }
   setup.max_tokens = options.max_num_batched_tokens;
+  setup.max_sequences = std::min(options.max_num_seqs, options.max_num_batched_tokens);
   setup.max_logit_rows = std::max({options.max_num_seqs, kLeastLogitRows, memory.verified_tokens});
   measure_activations(options, setup);
 }

@@ -30,6 +30,7 @@ struct Setup {
   GenerationConfig defaults;
   layers::PassOptions pass;
   int max_tokens = 0;      ///< In one step.
+  int max_sequences = 0;   ///< The same.
   int max_logit_rows = 0;  ///< In one call of the head.
   MemoryPlan memory;
   CacheLayout cache;

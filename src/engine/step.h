@@ -12,11 +12,18 @@
 
 namespace fulmen::engine {
 
+/// The device moves a chunk on by the drafts that its sequence accepts in the running round.
+struct Shift {
+  int place = -1;  ///< Of the sequence in that round, if there is one.
+  int most = 0;
+};
+
 /// Positions [begin, end) of a sequence, which may reach into its drafts.
 struct Chunk {
   Sequence* sequence;
   int begin;
   int end;
+  Shift shift = {};
 
   [[nodiscard]] int drafts() const { return std::max(end - sequence->size(), 0); }
   void copy_tokens(std::int32_t* to) const {
@@ -29,26 +36,27 @@ struct Chunk {
     return sequence->allocation.tables[table].pages;
   }
   /// The slots of recurrent state that it reads and writes. No other chunk of its step touches the
-  /// second. With drafts it writes none, as it isn't known yet how many will stay.
+  /// second.
   [[nodiscard]] int initial_slot() const { return sequence->allocation.state.initial; }
-  [[nodiscard]] int final_slot() const {
-    return drafts() == 0 ? sequence->allocation.state.final : kNoPage;
+  [[nodiscard]] int final_slot() const { return sequence->allocation.state.final; }
+  /// In a round, where it may leave a snapshot.
+  [[nodiscard]] int spare_slot() const {
+    const std::vector<int>& spares = sequence->allocation.state.spares;
+    return spares.empty() ? kNoPage : spares.back();
   }
 };
 
 /// A bit for each token that may be chosen. Null allows all.
 using Mask = std::shared_ptr<const std::vector<std::uint32_t>>;
 
-/// Where the sampler's history keeps the token of a step's query `row`. Steps take the turns 0 and
-/// 1, so that one can read the tokens of the last while it writes its own.
-constexpr int history_place(int row, int turn) { return 2 * row + turn; }
-
 /// A token of the step whose logits are wanted.
 struct Query {
   int token = 0;  ///< Counted through the step's chunks.
+  /// `uncounted_at` counts the last step's queries, and `drafts_at` this step's drafts.
   kernels::SamplingRow settings;
   std::vector<kernels::TokenAdjustment> adjustments;
   Mask mask;
+  bool keeps_adjustments = false;  ///< Those of the query before, in the place of its own.
 };
 
 /// What a drafter is asked. After the first pass, over the chunks, each further one takes the token
@@ -59,14 +67,9 @@ struct DraftStep {
   /// For each chunk, the token of the model's last step whose features it starts from.
   std::vector<std::int32_t> feature_rows;
   int passes = 1;
-  std::vector<Query> queries;  ///< Equally many for each pass, or none.
-};
-
-/// Some tokens of the last step, which take a sequence's recurrent state from one slot to another.
-struct Replay {
-  kernels::Range tokens;
-  int initial_slot;
-  int final_slot;
+  /// Equally many for each chunk, in order, or none. The draft -1 - i stands for query i's token.
+  std::vector<Query> queries;
+  bool is_collected = false;
 };
 
 }  // namespace fulmen::engine

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "core/text.h"
 #include "runtime/trace.h"
@@ -34,10 +35,10 @@ void StepLoop::cancel(RequestId request, std::optional<int> index) {
   if (!is_launching_) drop_ended();
 }
 
-void StepLoop::allow(RequestId request, int index, Mask mask) {
+void StepLoop::allow(RequestId request, int index, std::vector<Mask> masks) {
   if (Completion* completion = find_masked({request, index})) {
-    if (mask == nullptr) refuse("allowed_tokens is empty; expected a mask");
-    completion->allow(std::move(mask));
+    if (masks.empty()) refuse("allowed_tokens is empty; expected a mask");
+    completion->allow(std::move(masks));
     completion->is_paused = false;
   }
 }
@@ -49,17 +50,27 @@ void StepLoop::pause(RequestId request, int index) {
 std::vector<Update> StepLoop::step(Lock& lock) {
   if (launched_.empty()) launch(lock);
   if (launched_.empty()) return {};
-  if (setup_.runs_ahead && !waits_to_draft() && expect_tokens(launched_.front())) launch(lock);
-  collect_drafts(launched_.front(), lock);
+  if (setup_.runs_ahead) run_ahead(lock);
+  const bool awaits_drafter = launched_.front().awaits_drafter;
   lock.unlock();
-  std::vector<TokenLogprobs> answers = runner_.collect();
+  const Answers drafted = awaits_drafter ? runner_.collect() : Answers();
+  Answers answers = runner_.collect();
   lock.lock();
-  const Step step = std::move(launched_.front());
+  Step step = std::move(launched_.front());
   launched_.pop_front();
-  std::vector<Update> updates = record(step, answers);
-  if (speculator_) finish_round(step, lock);
+  std::vector<Update> updates = record(step, std::move(answers), drafted.queries);
+  if (speculator_) speculator_->finish();
+  for (Asked& asked : step.asked) {
+    if (asked.completion != nullptr && ended_.contains(key_of(*asked.completion)))
+      asked.completion = nullptr;
+  }
   drop_ended();
-  if (speculator_ && setup_.runs_ahead && launched_.empty() && !step.has_masks) launch(lock);
+  if (!speculator_ || !launched_.empty()) return updates;
+  if (step.has_masks) {
+    propose_for_masks(step, updates, lock);
+  } else if (setup_.runs_ahead) {
+    launch(lock);
+  }
   return updates;
 }
 
@@ -76,7 +87,9 @@ EngineStats StepLoop::stats() const {
 Completion* StepLoop::find_masked(const Key& key) {
   const auto entry = completions_.find(key);
   if (entry == completions_.end()) return nullptr;
-  if (entry->second.request().first_mask != nullptr) return &entry->second;
+  if (entry->second.awaits_masks()) return &entry->second;
+  if (entry->second.request().first_mask != nullptr)
+    refuse("mask_updates was kNever when the request was added; expected another");
   refuse("allowed_tokens was empty when the request was added; expected a mask");
 }
 
@@ -94,68 +107,123 @@ void StepLoop::launch(Lock& lock) {
   const runtime::TraceRange range("fulmen launch");
   std::vector<Chunk> chunks = scheduler_.schedule();
   if (chunks.empty()) return;
-  Step& step = launched_.emplace_back();
-  step.asked.reserve(chunks.size());
-  for (const Chunk& chunk : chunks)
-    step.asked.push_back({static_cast<Completion*>(chunk.sequence), {}});
   is_launching_ = true;
-  if (speculator_) launch_drafter(step, speculator_->plan(chunks, launched_.size() == 1), lock);
+  const bool may_draft = speculator_ && launched_.empty() && !speculator_->has_proposed();
+  launch(chunks, may_draft && propose(chunks, false, lock), lock);
+}
 
+void StepLoop::launch(std::span<Chunk> chunks, bool awaits_drafter, Lock& lock) {
+  Step& step = launched_.emplace_back();
+  step.awaits_drafter = awaits_drafter;
+  step.is_round = speculator_ && speculator_->plan(chunks);
+  step.asked.reserve(chunks.size());
   std::vector<Query> queries;
   queries.reserve(chunks.size());
-  const auto turn = static_cast<int>(launches_++ % 2);
-  for (std::size_t i = 0; i < chunks.size(); ++i) {
-    auto& [completion, positions] = step.asked[i];
-    positions = completion->ask(chunks[i], step.tokens, turn, queries);
-    step.tokens += chunks[i].end - chunks[i].begin;
-    step.has_masks = step.has_masks || completion->has_mask();
-    step.has_drafts = step.has_drafts || chunks[i].drafts() > 0;
+  for (int tokens = 0; const Chunk& chunk : chunks) {
+    auto* completion = static_cast<Completion*>(chunk.sequence);
+    step.asked.push_back({completion, completion->ask(chunk, tokens, queries),
+                          chunk.drafts() > 0 ? -1 - completion->drafts.front() : -1});
+    tokens += chunk.end - chunk.begin;
+    step.has_masks = step.has_masks || completion->awaits_masks();
   }
   lock.unlock();
   runner_.launch(chunks, queries);
   lock.lock();
+  for (const Chunk& chunk : chunks) chunk.sequence->drafts.clear();
   is_launching_ = false;
   drop_ended();
 }
 
-std::vector<Completion*> StepLoop::completions_of(const Step& step) {
-  std::vector<Completion*> completions;
-  for (const Asked& asked : step.asked) {
-    if (asked.completion != nullptr) completions.push_back(asked.completion);
+void StepLoop::run_ahead(Lock& lock) {
+  const Step& running = launched_.front();
+  if (running.is_round) return follow_round(running, lock);
+  const auto is_in_prompt = [](const Asked& asked) {
+    return asked.completion != nullptr && asked.positions.end < asked.completion->size();
+  };
+  if (speculator_ && std::ranges::none_of(running.asked, is_in_prompt) &&
+      speculator_->would_draft(next_chunks(running))) {
+    return;
   }
-  return completions;
+  if (expect_tokens(running)) launch(lock);
 }
 
-bool StepLoop::waits_to_draft() const {
-  const Step& step = launched_.front();
-  return speculator_ && (step.has_drafts || speculator_->would_draft(completions_of(step)));
+std::vector<Chunk> StepLoop::next_chunks(const Step& step) {
+  std::vector<Chunk> chunks;
+  for (const Asked& asked : step.asked) {
+    if (Completion* completion = asked.completion)
+      chunks.push_back({completion, completion->size() - 1, completion->size()});
+  }
+  return chunks;
 }
 
-void StepLoop::launch_drafter(Step& step, const DrafterWork& work, Lock& lock) {
+bool StepLoop::is_settled(std::size_t sequences) {
+  return std::cmp_equal(sequences, scheduler_.running()) &&
+         (sequences == completions_.size() || scheduler_.is_full());
+}
+
+void StepLoop::follow_round(const Step& running, Lock& lock) {
+  const runtime::TraceRange range("fulmen launch");
+  std::vector<Chunk> chunks;
+  for (int place = 0; place < std::ssize(running.asked); ++place) {
+    Completion* completion = running.asked[place].completion;
+    if (completion == nullptr) continue;
+    const int drafts = running.asked[place].positions.size() - 1;
+    const int next = completion->size();
+    if (!completion->may_run_ahead(drafts, setup_.speculation->drafts) ||
+        !cache_.reserve_ahead(*completion, next + 1 + drafts, 0)) {
+      return;
+    }
+    chunks.push_back({completion, next, next + 1, {place, drafts}});
+  }
+  if (!is_settled(chunks.size())) return;
+  for (int row = 0; const Asked& asked : running.asked) {
+    if (asked.completion != nullptr) asked.completion->expect(row);
+    row += asked.positions.size();
+  }
+  is_launching_ = true;
+  const bool awaits_drafter = propose(chunks, false, lock);
+  if (speculator_->has_proposed()) return launch(chunks, awaits_drafter, lock);
+  for (const Chunk& chunk : chunks) chunk.sequence->generated.pop_back();
+  is_launching_ = false;
+  drop_ended();
+}
+
+bool StepLoop::propose(std::span<const Chunk> chunks, bool needs_drafts_known, Lock& lock) {
+  DrafterWork work = speculator_->propose(chunks);
+  if (work.catch_up.chunks.empty() && work.drafts.chunks.empty()) return false;
+  const bool waits = !work.drafts.chunks.empty() && (needs_drafts_known || work.needs_drafts_known);
+  work.drafts.is_collected = work.drafts.is_collected || waits;
   lock.unlock();
   for (const DraftStep* each : {&work.catch_up, &work.drafts}) {
     if (!each->chunks.empty()) runner_.launch(*each);
   }
+  const Answers drafted = waits ? runner_.collect() : Answers();
   lock.lock();
-  step.awaits_drafter = !work.drafts.chunks.empty();
-  if (work.needs_drafts_known) collect_drafts(step, lock);
+  if (!waits) return work.drafts.is_collected;
+  for (const Chunk& chunk : work.drafts.chunks)
+    static_cast<Completion*>(chunk.sequence)->resolve_drafts(drafted.queries);
+  return false;
 }
 
-void StepLoop::collect_drafts(Step& step, Lock& lock) {
-  if (!std::exchange(step.awaits_drafter, false)) return;
-  lock.unlock();
-  const std::vector<TokenLogprobs> drafted = runner_.collect();
-  lock.lock();
-  for (Completion* completion : completions_of(step)) Speculator::resolve(*completion, drafted);
-}
-
-void StepLoop::finish_round(const Step& step, Lock& lock) {
-  std::vector<Completion*> verified = completions_of(step);
-  std::erase_if(verified, [](const Completion* completion) { return completion->drafts.empty(); });
-  const std::vector<std::vector<Replay>> passes = speculator_->finish(verified);
-  lock.unlock();
-  for (const std::vector<Replay>& pass : passes) runner_.launch(pass, step.tokens);
-  lock.lock();
+/// Masks must cover the drafts, so these go out with the updates that the masks follow.
+void StepLoop::propose_for_masks(const Step& step, std::span<Update> updates, Lock& lock) {
+  const std::vector<Chunk> chunks = next_chunks(step);
+  const auto is_computed = [](const Chunk& chunk) {
+    return chunk.begin == chunk.sequence->allocation.computed;
+  };
+  if (!is_settled(chunks.size()) || !std::ranges::all_of(chunks, is_computed)) return;
+  is_launching_ = true;
+  propose(chunks, true, lock);
+  for (auto update = updates.rbegin(); update != updates.rend(); ++update) {
+    const Key key{update->request, update->index};
+    const bool is_last =
+        update == updates.rbegin() || key != Key{update[-1].request, update[-1].index};
+    const auto entry = completions_.find(key);
+    if (is_last && entry != completions_.end() && entry->second.awaits_masks())
+      update->next_drafts = entry->second.drafts;
+  }
+  is_launching_ = false;
+  drop_ended();
 }
 
 /// Gives stand-ins to all the sequences that go on after this step, or else to none.
@@ -166,7 +234,7 @@ bool StepLoop::expect_tokens(const Step& step) {
   int rows = 0;
   for (const Asked& asked : step.asked) {
     rows += asked.positions.size();
-    if (goes_on(asked) && asked.completion->needs_token_to_go_on()) return false;
+    if (goes_on(asked) && asked.completion->needs_tokens(1)) return false;
   }
   if (rows > runner_.forwarded_rows()) return false;
   rows = 0;
@@ -177,27 +245,34 @@ bool StepLoop::expect_tokens(const Step& step) {
   return true;
 }
 
-std::vector<Update> StepLoop::record(const Step& step, std::span<TokenLogprobs> answers) {
+std::vector<Update> StepLoop::record(const Step& step, Answers answers,
+                                     std::span<const TokenLogprobs> drafted) {
   const runtime::TraceRange range("fulmen record");
   std::vector<Update> updates;
-  updates.reserve(answers.size());
-  for (const auto& [completion, positions] : step.asked) {
-    std::span<TokenLogprobs> own = answers.first(positions.size());
-    answers = answers.subspan(own.size());
+  updates.reserve(answers.queries.size());
+  int rows = 0;
+  for (int place = 0; place < std::ssize(step.asked); ++place) {
+    const auto& [completion, positions, first_draft] = step.asked[place];
+    const int row = std::exchange(rows, rows + positions.size());
     if (completion == nullptr) continue;
-    if (speculator_ && !completion->drafts.empty()) {
-      const int accepted = speculator_->verify(*completion, own);
+    std::span own = std::span(answers.queries).subspan(row, positions.size());
+    const Tokens drafts =
+        step.is_round ? Tokens(answers.tokens).subspan(row + 1, own.size() - 1) : Tokens();
+    const int accepted = step.is_round ? speculator_->verify(place, drafts, own) : 0;
+    if (!drafts.empty()) {
       own = own.first(1 + accepted);
-      totals_.draft_tokens += std::ssize(completion->drafts);
+      totals_.draft_tokens += std::ssize(drafts);
       totals_.accepted_tokens += accepted;
+      completion->note_drafts(drafts, drafted.empty() ? drafted : drafted.subspan(first_draft));
     }
     if (std::ranges::count(own, kernels::kNoToken, &TokenLogprobs::token) > 0) {
       cache_.discard(*completion);
-      if (retry(*completion, positions.begin)) continue;
+      if (retry(*completion, positions.begin, !drafts.empty())) continue;
     }
     const bool scored_prompt = completion->scores_prompt();
     const std::size_t earlier = updates.size();
     completion->record(positions.begin, own, updates);
+    if (step.is_round) speculator_->settle(place, *completion, positions.begin, accepted);
     if (updates.size() == earlier) continue;
     const Update& last = updates.back();
     if (scored_prompt) start(key_of(*completion, 1), false);
@@ -209,14 +284,20 @@ std::vector<Update> StepLoop::record(const Step& step, std::span<TokenLogprobs> 
     if (last.finish_reason) ended_.insert(key_of(*completion));
   }
   ++totals_.steps;
+  if (!step.is_round || launched_.empty()) return updates;
+  // The device has moved the next round on in the same way.
+  for (auto& [completion, positions, first_draft] : launched_.front().asked) {
+    if (completion != nullptr)
+      positions = {completion->size() - 1, completion->size() - 1 + positions.size()};
+  }
   return updates;
 }
 
 /// A value that overflows makes NaN of the earlier tokens of its chunk too, since attention
 /// multiplies it by 0. So a failure may be the fault of a draft, or of whoever filled a
 /// borrowed page, and counts only if it recurs without either.
-bool StepLoop::retry(Completion& completion, int position) {
-  if (!completion.has_borrowed && completion.drafts.empty()) return false;
+bool StepLoop::retry(Completion& completion, int position, bool had_drafts) {
+  if (!completion.has_borrowed && !had_drafts) return false;
   stop(completion);
   completion.drafts.clear();
   completion.drafting = {};
@@ -230,7 +311,6 @@ bool StepLoop::retry(Completion& completion, int position) {
 
 /// Takes a completion out of the scheduler, and out of the steps that are running.
 void StepLoop::stop(Completion& completion) {
-  if (!completion.drafts.empty()) cache_.abandon_state(completion);
   scheduler_.remove(completion);
   if (completion.reused < 0) return;  // It was never admitted.
   for (Step& step : launched_) {

@@ -2,8 +2,10 @@
 //
 // To run ahead, a step is launched before the one before it is collected. Its sequences then end in
 // stand-ins for the tokens that are still being chosen, which the device replaces by itself. A
-// sequence that turns out to have stopped has cost one token too many. A step with drafts can't be
-// run ahead of, as its lengths are open, so the next is launched as soon as it has been recorded.
+// sequence that turns out to have stopped has cost one token too many.
+//
+// A round, which is a step with drafts, leaves its sequences' lengths open. So only another round
+// of the same sequences can be launched behind it, and the scheduler waits until both have ended.
 #pragma once
 
 #include <cstdint>
@@ -35,7 +37,7 @@ class StepLoop {
   void add(const std::shared_ptr<const Request>& request, int completions);
   /// These are as in Engine.
   void cancel(RequestId request, std::optional<int> index);
-  void allow(RequestId request, int index, Mask mask);
+  void allow(RequestId request, int index, std::vector<Mask> masks);
   void pause(RequestId request, int index);
   void reset_prefix_cache() { cache_.forget_prefixes(); }
   /// One call at a time. If it throws, the scheduler counts on pages that were never filled.
@@ -51,12 +53,12 @@ class StepLoop {
   struct Asked {
     Completion* completion;  ///< Null if it no longer wants the answers.
     kernels::Range positions;
+    int first_draft = -1;  ///< Among the drafter's answers.
   };
   struct Step {
     std::vector<Asked> asked;
-    int tokens = 0;
     bool has_masks = false;  ///< Their next ones come after its updates.
-    bool has_drafts = false;
+    bool is_round = false;
     bool awaits_drafter = false;
   };
 
@@ -64,20 +66,26 @@ class StepLoop {
     return {completion.request().id, completion.index() + after};
   }
 
-  static std::vector<Completion*> completions_of(const Step& step);
+  /// The last token of each of its completions that goes on.
+  static std::vector<Chunk> next_chunks(const Step& step);
   Completion* find_masked(const Key& key);
   void start(const Key& first, bool scores_prompt);
 
   void launch(Lock& lock);
+  void launch(std::span<Chunk> chunks, bool awaits_drafter, Lock& lock);
+  void run_ahead(Lock& lock);
   bool expect_tokens(const Step& step);
-  std::vector<Update> record(const Step& step, std::span<TokenLogprobs> answers);
+  std::vector<Update> record(const Step& step, Answers answers,
+                             std::span<const TokenLogprobs> drafted);
 
-  [[nodiscard]] bool waits_to_draft() const;
-  void launch_drafter(Step& step, const DrafterWork& work, Lock& lock);
-  void collect_drafts(Step& step, Lock& lock);
-  void finish_round(const Step& step, Lock& lock);
+  /// Whether the scheduler would do nothing but go on with this many sequences.
+  bool is_settled(std::size_t sequences);
+  void follow_round(const Step& running, Lock& lock);
+  /// Gives whether the drafter's answers are left to collect.
+  bool propose(std::span<const Chunk> chunks, bool needs_drafts_known, Lock& lock);
+  void propose_for_masks(const Step& step, std::span<Update> updates, Lock& lock);
 
-  bool retry(Completion& completion, int position);
+  bool retry(Completion& completion, int position, bool had_drafts);
   void stop(Completion& completion);
   void drop_ended();
 
@@ -89,7 +97,6 @@ class StepLoop {
   std::map<Key, Completion> completions_;
   std::set<Key> ended_;        ///< Finished or cancelled, but perhaps still being read by a launch.
   std::deque<Step> launched_;  ///< And not yet collected.
-  std::int64_t launches_ = 0;
   bool is_launching_ = false;
   std::uint64_t arrivals_ = 0;
   EngineStats totals_;

@@ -2,7 +2,6 @@
 // embeddings. The engine provides the memory for each.
 #pragma once
 
-#include <functional>
 #include <optional>
 #include <vector>
 
@@ -12,8 +11,6 @@
 #include "layers/shard.h"
 
 namespace fulmen::layers {
-
-class Pass;
 
 /// What one layer keeps of each token, on this rank.
 struct CacheSpec {
@@ -40,8 +37,8 @@ struct StateSpec {
   int value_dim = 0;
   /// The columns of StatePools::projected; `gates` has two for each head.
   int projected = 0;
-  /// Runs those rows through the recurrence again, cut into sequences as the pass's batch says.
-  std::function<void(Pass&)> replay = {};
+  /// What turns those gates into decays, for a replay.
+  TensorView log_rate = {}, decay_bias = {};
 };
 
 struct Builder {

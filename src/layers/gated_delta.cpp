@@ -39,8 +39,8 @@ GatedDelta::GatedDelta(Builder& builder, const StoredGatedDelta& stored) : norm_
                  static_cast<int>(builder.states.size())};
   builder.declare(StateSpec{taps.column_range.size() - 1, recurrence_.channels(),
                             value_heads.size(), stored.key_dim, stored.value_dim,
-                            static_cast<int>(in_.outputs()),
-                            [recurrence = recurrence_](Pass& pass) { recurrence.replay(pass); }});
+                            static_cast<int>(in_.outputs()), recurrence_.log_rate,
+                            recurrence_.decay_bias});
 }
 
 Partial GatedDelta::operator()(Pass& pass, const Input& x) const {
@@ -66,7 +66,9 @@ TensorView GatedDelta::Recurrence::operator()(Pass& pass, const TensorView& proj
                                               const TensorView& gates) const {
   const std::int64_t keys = std::int64_t{key_heads} * key_dim;
   const std::int64_t values = std::int64_t{value_heads} * value_dim;
-  const TensorView qkv = pass.activations(channels());
+  const TensorView qkv = pass.batch().has_drafts
+                             ? first_rows(pass.batch().states[state].convolved, pass.tokens())
+                             : pass.activations(channels());
   const TensorView mixed = pass.activations(values);
 
   const std::int64_t sequences = pass.batch().final_slots.shape[0];
@@ -97,13 +99,6 @@ TensorView GatedDelta::Recurrence::operator()(Pass& pass, const TensorView& proj
                      context);
   });
   return mixed;
-}
-
-void GatedDelta::Recurrence::replay(Pass& pass) const {
-  const StatePools& pools = pass.batch().states[state];
-  const std::int64_t mark = pass.mark();
-  (*this)(pass, first_rows(pools.projected, pass.tokens()), first_rows(pools.gates, pass.tokens()));
-  pass.release(mark);
 }
 
 }  // namespace fulmen::layers

@@ -41,7 +41,6 @@ class GatedDelta {
     [[nodiscard]] int channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
     /// [T, value_heads * value_dim], from what the two projections give.
     TensorView operator()(Pass& pass, const TensorView& projected, const TensorView& gates) const;
-    void replay(Pass& pass) const;
   };
 
   Linear in_;  ///< q, k, v and the output's gate.

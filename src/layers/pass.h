@@ -23,8 +23,8 @@ namespace fulmen::layers {
 /// One recurrent layer's StateSpec, with a slot for each sequence or snapshot as the first axis.
 struct StatePools {
   TensorView convolution, memory;
-  /// With a row for each token instead: its inputs in the last step with drafts.
-  TensorView projected = {}, gates = {};
+  /// With a row for each token of a step with drafts: what ops::replay_states reads.
+  TensorView projected = {}, convolved = {}, gates = {};
 };
 
 /// In a decode step, runs of sequences that start with the same pages. The first of each run stands
@@ -61,7 +61,7 @@ struct Batch {
   std::optional<SharedPrefixes> prefixes = std::nullopt;
   std::optional<LoraBatch> lora = std::nullopt;
   std::optional<Taps> taps = std::nullopt;
-  /// Recurrent layers then keep their inputs, or replay them.
+  /// Recurrent layers then write no state, and keep their inputs.
   bool has_drafts = false;
 };
 

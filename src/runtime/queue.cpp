@@ -5,6 +5,7 @@
 #include <bit>
 #include <map>
 #include <optional>
+#include <set>
 
 #include "runtime/cuda/current_device.h"
 #include "runtime/cuda/handles.h"
@@ -34,24 +35,32 @@ class GpuQueue : public Queue {
     });
   }
 
-  /// Work is captured when it comes for the second time in a row of its kind. Work that comes once
-  /// is not worth it, and the first run has loaded the kernels and made the workspace, which a
-  /// capture must not.
+  /// Work that comes once is not worth a graph, so it is captured when it comes again.
   void repeat(const WorkKey& key, const Work& work) override {
     const cuda::CurrentDevice current(device_.index);
-    WorkKey& last_key = last_keys_[key.front()];
+    if (const auto prepared = held_->prepared.find(key); prepared != held_->prepared.end())
+      return prepared->second.launch(held_->stream);
     auto known = held_->graphs.find(key);
-    if (known == held_->graphs.end() && key == last_key) known = capture(key, work);
-    last_key = key;
+    if (known == held_->graphs.end()) {
+      if (seen_.size() == kMostGraphs) seen_.clear();
+      if (!seen_.insert(key).second) known = capture(key, work);
+    }
     if (known == held_->graphs.end()) return work();
     known->second.last_use = ++replays_;
     known->second.graph.launch(held_->stream);
   }
 
+  void prepare(const WorkKey& key, const Work& work) override {
+    const cuda::CurrentDevice current(device_.index);
+    if (std::optional<cuda::Graph> graph = cuda::Graph::capture(held_->stream, work))
+      held_->prepared.emplace(key, *std::move(graph));
+  }
+
   void reset() override {
     const cuda::CurrentDevice current(device_.index);
     held_->graphs.clear();
-    last_keys_.clear();
+    held_->prepared.clear();
+    seen_.clear();
     workspaces_.clear();
   }
 
@@ -83,6 +92,7 @@ class GpuQueue : public Queue {
     cuda::Stream stream;
     std::array<cuda::Event, kMarks> marks;
     Graphs graphs;
+    std::map<WorkKey, cuda::Graph> prepared;
   };
 
   Graphs::iterator capture(const WorkKey& key, const Work& work) {
@@ -109,7 +119,7 @@ class GpuQueue : public Queue {
   Device device_;
   std::vector<Tensor> workspaces_;
   std::unique_ptr<Held> held_;
-  std::map<std::int64_t, WorkKey> last_keys_;  ///< Of each kind.
+  std::set<WorkKey> seen_;  ///< Lately.
   std::int64_t replays_ = 0;
 };
 

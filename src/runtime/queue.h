@@ -13,7 +13,7 @@ namespace fulmen::runtime {
 /// This class is the CPU's queue. One thread uses a queue at a time.
 class Queue {
  public:
-  static constexpr int kMarks = 4;
+  static constexpr int kMarks = 8;
   using Work = std::function<void()>;
   using WorkKey = std::vector<std::int64_t>;
 
@@ -26,8 +26,10 @@ class Queue {
   [[nodiscard]] const Context& context() const { return context_; }
 
   /// Calls `work`, or replays what it queued before: equal keys promise the same operations on the
-  /// same memory. A key's first word is its kind, and kinds may take turns.
+  /// same memory.
   virtual void repeat(const WorkKey& /*key*/, const Work& work) { work(); }
+  /// Records `work` for `repeat`, to stay until `reset`, and runs none of it.
+  virtual void prepare(const WorkKey& /*key*/, const Work& /*work*/) {}
 
   /// Drops what `repeat` has recorded, and frees the scratch memory. No work may be queued.
   virtual void reset() {}

@@ -39,6 +39,8 @@ class CompiledGrammar:
         """An idle grammar may lose it, and is compiled again when it is next needed."""
         self.started: set[Key] = set()
         self.unsent: dict[Key, list[int]] = {}
+        self.drafts: dict[Key, list[int]] = {}
+        """Those that follow the unsent tokens."""
         self.asked: list[Key] = []
         self.ended: list[Key] = []
         self.is_slow = False
@@ -47,12 +49,14 @@ class CompiledGrammar:
         if key in self.started:
             self.started.remove(key)
             self.unsent.pop(key, None)
+            self.drafts.pop(key, None)
             self.ended.append(key)
 
     def close(self) -> None:
         if self.process is not None:
             self.process.close()
         self.process, self.started, self.unsent, self.asked, self.ended = None, set(), {}, [], []
+        self.drafts = {}
 
 
 class GrammarMatchers:
@@ -107,7 +111,7 @@ class GrammarMatchers:
         seconds = seconds or self.seconds
         process = GrammarProcess(self._running_server(), source, seconds, self.seconds)
         try:
-            process.ask([(None, [])], [])
+            process.ask([(None, [], [])], [])
             (mask,), _ = process.answer(mask_bytes(self._vocab_size))
         except (EOFError, OSError):
             raise TooComplexError(f"{name} {_TOO_COMPLEX} to compile") from None
@@ -130,7 +134,8 @@ class GrammarMatchers:
     ) -> int:
         """Adds a request of n completions to the engine, and returns its id."""
         with self._lock:  # A step may report on it before it is stored.
-            request = engine.add(prompt, options | {"allowed_tokens": grammar.first_mask})
+            masked = {"allowed_tokens": grammar.first_mask, "follows_grammar": True}
+            request = engine.add(prompt, options | masked)
             self._requests[request] = grammar, n
         return request
 
@@ -171,7 +176,7 @@ class GrammarMatchers:
             return self._server
 
     def _take(self, updates: "list[_core.Update]") -> None:
-        for request, index, token, _, _, _, finish_reason, *_ in updates:
+        for request, index, token, _, _, _, finish_reason, *_, drafts in updates:
             if request not in self._requests:
                 continue
             grammar, key = self._requests[request][0], (request, index)
@@ -180,6 +185,7 @@ class GrammarMatchers:
             else:
                 grammar.started.add(key)
                 grammar.unsent.setdefault(key, []).append(token)
+                grammar.drafts[key] = drafts or []
                 self._with_process[grammar] = self._with_process.pop(grammar, None)
         while self._forgotten:
             request, only = self._forgotten.popleft()
@@ -219,7 +225,11 @@ class GrammarMatchers:
         """Sends it a job if it is free. Returns whether an answer is to come."""
         if grammar.unsent and not grammar.asked:
             grammar.asked = list(itertools.islice(grammar.unsent, MOST_ROWS))
-            job = [(key, grammar.unsent.pop(key)) for key in grammar.asked]
+            most = MOST_ROWS // len(grammar.asked) - 1
+            job = [
+                (key, grammar.unsent.pop(key), grammar.drafts.pop(key)[:most])
+                for key in grammar.asked
+            ]
             try:
                 if grammar.process is None:
                     server, seconds = self._running_server(), self.seconds

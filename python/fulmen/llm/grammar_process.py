@@ -18,6 +18,10 @@ from fulmen import _core
 MOST_ROWS = 256
 """Masks in one job."""
 
+Task = tuple[Hashable, list[int], list[int]]
+"""A completion, its new tokens, and drafts. It wants the mask after the tokens, and one more after
+each draft as far as the grammar allows them."""
+
 # Run by its path, so that it loads none of the package.
 _WORKER = "import runpy, sys; file, *sys.path[:] = sys.argv[1:]; runpy.run_path(file, {}, __name__)"
 
@@ -81,16 +85,19 @@ class GrammarProcess:
             socket.send_fds(server.control, [b"+"], [theirs.fileno(), shared.fileno()])
         self.link.send((source, seconds_to_compile, spare_seconds, _core.usable_cores()))
 
-    def ask(self, job: Sequence[tuple[Hashable, list[int]]], ended: Sequence[Hashable]) -> None:
-        """`job` has completions, each with its new tokens. Those that `ended` are forgotten."""
+    def ask(self, job: Sequence[Task], ended: Sequence[Hashable]) -> None:
+        """The completions that have `ended` are forgotten."""
         self.link.send((job, ended))
 
     def answer(self, size: int) -> tuple[list[bytes | str], float]:
-        """Each completion's mask of `size` bytes, or its problem; and the seconds they took."""
-        problems, seconds = self.link.recv()
-        starts = range(0, len(problems) * self._stride, self._stride)
-        pairs = zip(problems, starts, strict=True)
-        return [problem or self._masks[at : at + size] for problem, at in pairs], seconds
+        """Each task's masks, of `size` bytes each, or its problem; and the seconds they took."""
+        answers, seconds = self.link.recv()
+
+        def masks(rows: list[int]) -> bytes:
+            starts = (row * self._stride for row in rows)
+            return b"".join(self._masks[at : at + size] for at in starts)
+
+        return [each if isinstance(each, str) else masks(each) for each in answers], seconds
 
     def close(self) -> None:
         self.link.close()

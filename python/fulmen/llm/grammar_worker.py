@@ -8,6 +8,7 @@ that has built the vocabulary.
 
 import contextlib
 import ctypes
+import itertools
 import mmap
 import os
 import resource
@@ -43,8 +44,63 @@ def _limit(seconds: float, data_bytes: int) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (allowed, most))
 
 
-def _serve_grammar(vocabulary: LLTokenizer, link: Connection, masks: mmap.mmap) -> None:
-    """Each job gives completions their new tokens, and asks for a row of `masks` for each."""
+class _Masks:
+    """Fills rows of the shared memory, from the first on."""
+
+    def __init__(self, memory: mmap.mmap, tokens: int, cores: int) -> None:
+        self._memory = memory
+        self._address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        self._stride = (tokens + 31) // 32 * 4
+        self._threads = min(cores, _MOST_THREADS)
+        self._executor: LLExecutor | None = None
+        self.used = 0
+
+    def compute(self, matchers: list[LLMatcher]) -> range:
+        """Returns their rows."""
+        first = self._address + self.used * self._stride
+        if len(matchers) < _ROWS_FOR_THREADS:
+            for i, matcher in enumerate(matchers):
+                matcher.unsafe_compute_mask_ptr(first + i * self._stride, self._stride)
+        else:
+            self._executor = self._executor or LLExecutor(self._threads)
+            pairs = [(matcher, i) for i, matcher in enumerate(matchers)]
+            self._executor.unsafe_compute_mask_ptr(pairs, first, self._stride, len(pairs))
+        self.used += len(matchers)
+        return range(self.used - len(matchers), self.used)
+
+    def allows(self, row: int, token: int) -> bool:
+        return bool(self._memory[row * self._stride + token // 8] >> token % 8 & 1)
+
+
+def _answer(
+    masks: _Masks, matchers: list[LLMatcher], drafts: list[list[int]]
+) -> list[list[int] | str]:
+    """Each matcher's problem, or the rows of its next mask and of those after its drafts."""
+    masks.used = 0
+    rows = [[row] for row in masks.compute(matchers)]
+    # Drafts go to copies: some grammars can't roll back, and an error would stay.
+    copies: dict[int, LLMatcher] = {}
+    alive = [i for i, matcher in enumerate(matchers) if not matcher.is_error()]
+    for depth in itertools.count():
+        alive = [
+            i
+            for i in alive
+            if depth < len(drafts[i]) and masks.allows(rows[i][-1], drafts[i][depth])
+        ]
+        if not alive:
+            break
+        copies = {i: copies[i] if depth else matchers[i].deep_copy() for i in alive}
+        for i, copy in copies.items():
+            copy.consume_token(drafts[i][depth])
+        new = dict(zip(alive, masks.compute([*copies.values()]), strict=True))
+        alive = [i for i in alive if not copies[i].is_error()]
+        for i in alive:
+            rows[i].append(new[i])
+    return [_problem_of(matcher) or own for matcher, own in zip(matchers, rows, strict=True)]
+
+
+def _serve_grammar(vocabulary: LLTokenizer, link: Connection, memory: mmap.mmap) -> None:
+    """Each job gives completions their new tokens and their drafts, and asks for their masks."""
     with contextlib.suppress(OSError):  # If the machine runs out of memory, these go first.
         Path("/proc/self/oom_score_adj").write_text("1000")
     os.nice(5)
@@ -55,10 +111,8 @@ def _serve_grammar(vocabulary: LLTokenizer, link: Connection, masks: mmap.mmap) 
     limits = LLParserLimits(verbose_errors=False)
     start = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(source), log_level=0, limits=limits)
     start.compute_bitmask()
-    stride = (vocabulary.vocab_size + 31) // 32 * 4
-    address = ctypes.addressof(ctypes.c_char.from_buffer(masks))
+    masks = _Masks(memory, vocabulary.vocab_size, cores)
     matchers: dict[Hashable, LLMatcher] = {}
-    executor = None
     allowance = _SECONDS_PER_MASK + _SECONDS_PER_MASK_BIT * vocabulary.vocab_size
     credit = spare_seconds
 
@@ -67,24 +121,19 @@ def _serve_grammar(vocabulary: LLTokenizer, link: Connection, masks: mmap.mmap) 
         began, cpu_began = time.perf_counter(), time.process_time()
         for key in ended:
             matchers.pop(key, None)
-        credit = min(credit, spare_seconds) + allowance * len(job)
+        drafts = [each for _, _, each in job]
+        credit = min(credit, spare_seconds) + allowance * (len(job) + sum(map(len, drafts)))
         if credit <= 0:
             signal.raise_signal(signal.SIGPROF)
-        _limit(credit, data_bytes + _MATCHER_BYTES * (len(matchers) + len(job)))
-        rows = []
-        for row, (key, tokens) in enumerate(job):
+        copies = sum(map(bool, drafts))
+        _limit(credit, data_bytes + _MATCHER_BYTES * (len(matchers) + len(job) + copies))
+        for key, tokens, _ in job:
             if key not in matchers:
                 matchers[key] = start.deep_copy()
             matchers[key].consume_tokens(tokens)
-            rows.append((matchers[key], row))
-        if len(rows) < _ROWS_FOR_THREADS:
-            for matcher, row in rows:
-                matcher.unsafe_compute_mask_ptr(address + row * stride, stride)
-        else:
-            executor = executor or LLExecutor(min(cores, _MOST_THREADS))
-            executor.unsafe_compute_mask_ptr(rows, address, stride, len(rows))
+        answers = _answer(masks, [matchers[key] for key, _, _ in job], drafts)
         credit -= time.process_time() - cpu_began
-        link.send(([_problem_of(matcher) for matcher, _ in rows], time.perf_counter() - began))
+        link.send((answers, time.perf_counter() - began))
 
 
 def _serve_forks(control: socket.socket) -> None:

@@ -5,7 +5,7 @@
 #include <cstring>
 #include <utility>
 
-#include "kernels/portable.h"
+#include "kernels/params/rounds.h"
 
 namespace fulmen::engine {
 
@@ -85,6 +85,10 @@ void KvCache::commit(Sequence& sequence) {
     publish_known_pages(sequence);
     states_->commit(sequence);
   }
+  give_up_unseen_pages(sequence);
+}
+
+void KvCache::give_up_unseen_pages(Sequence& sequence) {
   Allocation& own = sequence.allocation;
   for (int table = 0; table < options_.layout.tables(); ++table) {
     const int seen = first_page_seen(table, own.computed);
@@ -110,9 +114,9 @@ void KvCache::discard(Sequence& sequence) {
   for (const auto& [pool, page] : own) pool->withdraw(page);
 }
 
-bool KvCache::reserve_ahead(Sequence& sequence, int tokens, int spare) {
+bool KvCache::reserve_ahead(Sequence& sequence, int end, int spare) {
   Allocation& own = sequence.allocation;
-  const int needed = kernels::ceil_div(own.computed + tokens, options_.page_size);
+  const int needed = kernels::ceil_div(end, options_.page_size);
   int missing = 0;
   for (const auto& table : own.tables) {
     missing += std::max(needed - static_cast<int>(table.pages.size()), 0);
@@ -122,27 +126,27 @@ bool KvCache::reserve_ahead(Sequence& sequence, int tokens, int spare) {
     std::vector<std::int32_t>& pages = own.tables[table].pages;
     while (std::ssize(pages) < needed) pages.push_back(pool_.take(sequence.arrival, table));
   }
+  own.ahead = std::max(own.ahead, end);
   return true;
 }
 
-void KvCache::accept(Sequence& sequence, int end, bool is_first) {
-  Allocation& own = sequence.allocation;
-  if (states_ && options_.prefix_caching) {
-    const int page_end = end / options_.page_size * options_.page_size;
-    if (page_end > own.computed) end = page_end;
-    if (is_first && states_->pool().is_findable(own.state.final)) return;
-  }
-  if (is_first) {
-    own.computed = end;
-    publish_known_pages(sequence);
-  } else {
-    reserve(sequence, end - own.computed);
-  }
+void KvCache::open_round(Sequence& sequence, int begin, int end) {
+  const bool may_fill_page = end / options_.page_size > begin / options_.page_size;
+  if (states_) states_->open_round(sequence, options_.prefix_caching && may_fill_page);
 }
 
-void KvCache::abandon_state(Sequence& sequence) {
-  const int slot = sequence.allocation.state.final;
-  if (states_ && slot != kNoPage) states_->pool().withdraw(slot);
+void KvCache::close_round(Sequence& sequence, int begin, int accepted) {
+  Allocation& own = sequence.allocation;
+  if (own.tables.empty()) return;  // It has failed.
+  own.computed = sequence.size() - 1;
+  publish_known_pages(sequence);
+  give_up_unseen_pages(sequence);
+  if (!states_) return;
+  // The device knows of no stop token, and may have gone on past one.
+  const int tokens =
+      kernels::KeptTokens(begin, accepted, sequence.longest, options_.page_size).in_full_pages;
+  const bool has_snapshot = tokens > 0 && begin + tokens <= own.computed;
+  states_->close_round(sequence, has_snapshot ? std::optional(begin + tokens) : std::nullopt);
 }
 
 /// A draft model's layers have no window, and so lie in the first tables.

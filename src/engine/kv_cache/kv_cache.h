@@ -47,15 +47,15 @@ class KvCache {
   /// The same for a sequence that has failed: no page that it ever filled stays findable.
   void discard(Sequence& sequence);
 
-  /// Takes pages for `tokens` more than are computed, unless fewer than `spare` would be left for
-  /// each table.
-  bool reserve_ahead(Sequence& sequence, int tokens, int spare);
-  /// Counts drafts that were accepted as computed, towards position `end`. A verified chunk has
-  /// written no recurrent state, so the first call lengthens that chunk, and a later one starts
-  /// another. Each stops where a snapshot is to be left.
-  void accept(Sequence& sequence, int end, bool is_first);
-  /// The state that the sequence's verified chunk was to leave will never be written.
-  void abandon_state(Sequence& sequence);
+  /// Takes pages for the positions before `end`, unless fewer than `spare` would be left for each
+  /// table.
+  bool reserve_ahead(Sequence& sequence, int end, int spare);
+  /// A round of drafts will compute some of the positions from `begin` to `end`, and it isn't known
+  /// yet how many. Nothing may be scheduled until all open rounds are closed.
+  void open_round(Sequence& sequence, int begin, int end);
+  /// Its oldest round started at `begin`, and accepted so many drafts. The sequence has taken the
+  /// new tokens, and all but the last now count as computed.
+  void close_round(Sequence& sequence, int begin, int accepted);
 
   /// How many of its tokens a draft model has computed, for it or for one that shares its pages.
   int find_drafted(Sequence& sequence);
@@ -79,6 +79,7 @@ class KvCache {
   std::vector<Node*> find_path(const Sequence& sequence, int pages);
 
   void publish_known_pages(Sequence& sequence);
+  void give_up_unseen_pages(Sequence& sequence);
   void give_up_page(Sequence& sequence, int table, int index, bool republishes);
   void give_up_all(Sequence& sequence, bool republishes);
 

@@ -32,6 +32,8 @@ struct Allocation {
     int final = kNoPage;         ///< What it writes: the state after `computed` tokens.
     int latest = kNoPage;        ///< A snapshot that its next one makes needless.
     std::array<int, 2> stops{};  ///< Chunks end here, to leave snapshots that stay.
+    /// One for each round of drafts that is running, which takes a snapshot there. May be kNoPage.
+    std::vector<int> spares = {};
   };
 
   std::vector<Table> tables;
@@ -40,6 +42,7 @@ struct Allocation {
   std::vector<PrefixTree::Node*> path;
   int computed = 0;  ///< Tokens in the cache, with those of the step last scheduled.
   int drafted = 0;   ///< Those of them that a draft model has computed too.
+  int ahead = 0;     ///< Drafts have pages up to this position.
 };
 
 struct Sequence {
@@ -49,6 +52,7 @@ struct Sequence {
   int priority = 0;
   std::uint64_t arrival = 0;  ///< No two are equal.
   const LoraAdapter* adapter = nullptr;
+  int longest = 0;  ///< The most tokens that it will have.
 
   /// It advances these after each step. The last token may be negative, which stands for one that
   /// is still being chosen.
@@ -56,8 +60,8 @@ struct Sequence {
   /// The first position whose logits are still wanted. Only pages before it are reused.
   int first_wanted = 0;
   bool is_paused = false;
-  /// Guesses at its next tokens, which the running step verifies. The cache never counts them, so
-  /// what a rejected one has written is overwritten and never found. They too may be negative.
+  /// Guesses at its next tokens, for the next step to verify. The cache never counts them, so what
+  /// a rejected one has written is overwritten and never found. They too may be negative.
   std::vector<std::int32_t> drafts;
 
   /// The scheduler and the cache set the rest.

@@ -30,8 +30,7 @@ void StateCache::reserve(Sequence& sequence) {
       pool_.withdraw(slot);
       pool_.release(slot);
     }
-    state.final = pool_.take(sequence.arrival, kStateTable);
-    if (state.latest == state.final) state.latest = kNoPage;
+    state.final = take(sequence);
   }
   is_due_[state.final] = true;
   leave_snapshot(sequence);
@@ -48,19 +47,49 @@ void StateCache::release(Sequence& sequence) {
   if (state.final == kNoPage) return;
   end_chunk(state);
   pool_.release(state.final);
+  for (const int spare : state.spares) {
+    if (spare != kNoPage) pool_.release(spare);
+  }
+}
+
+void StateCache::open_round(Sequence& sequence, bool wants_spare) {
+  Allocation::State& state = sequence.allocation.state;
+  if (!state.spares.empty()) end_chunk(state);
+  pool_.withdraw(state.final);
+  state.spares.push_back(wants_spare && pool_.available() > 0 ? take(sequence) : kNoPage);
+}
+
+void StateCache::close_round(Sequence& sequence, std::optional<int> snapshot) {
+  Allocation::State& state = sequence.allocation.state;
+  end_chunk(state);
+  const int spare = state.spares.front();
+  state.spares.erase(state.spares.begin());
+  if (spare == kNoPage) return;
+  if (snapshot) publish(sequence, spare, *snapshot);
+  pool_.release(spare);
+}
+
+int StateCache::take(Sequence& sequence) {
+  const int slot = pool_.take(sequence.arrival, kStateTable);
+  if (int& latest = sequence.allocation.state.latest; latest == slot) latest = kNoPage;
+  return slot;
 }
 
 void StateCache::leave_snapshot(Sequence& sequence) {
-  Allocation& own = sequence.allocation;
-  Allocation::State& state = own.state;
+  const Allocation& own = sequence.allocation;
   const bool ends_path = (std::ssize(own.path) - 1) * page_size_ == own.computed;
-  if (!ends_path || pool_.is_findable(state.final)) return;
-  pool_.replace(state.final, *own.path.back());
-  if (!pool_.is_findable(state.final)) return;
+  if (ends_path && !pool_.is_findable(own.state.final))
+    publish(sequence, own.state.final, own.computed);
+}
 
-  const bool is_stop = std::ranges::count(state.stops, own.computed) > 0;
-  const int earlier = std::exchange(state.latest, is_stop ? kNoPage : state.final);
-  if (earlier != kNoPage && earlier != state.final && pool_.is_findable(earlier) &&
+void StateCache::publish(Sequence& sequence, int slot, int position) {
+  Allocation::State& state = sequence.allocation.state;
+  pool_.replace(slot, *sequence.allocation.path[position / page_size_]);
+  if (!pool_.is_findable(slot)) return;
+
+  const bool is_stop = std::ranges::count(state.stops, position) > 0;
+  const int earlier = std::exchange(state.latest, is_stop ? kNoPage : slot);
+  if (earlier != kNoPage && earlier != slot && pool_.is_findable(earlier) &&
       pool_.author(earlier) == sequence.arrival) {
     pool_.withdraw(earlier);
   }

@@ -6,6 +6,7 @@
 // where its prompt parts from the cached ones, at the prompt's last full page, and its latest.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "engine/kv_cache/page_pool.h"
@@ -31,11 +32,18 @@ class StateCache {
   void commit(Sequence& sequence);
   void release(Sequence& sequence);
 
+  /// In a round of drafts the state stays in its slot, and a snapshot goes to a spare one.
+  void open_round(Sequence& sequence, bool wants_spare);
+  /// `snapshot` is the position at which the round has taken one.
+  void close_round(Sequence& sequence, std::optional<int> snapshot);
+
   [[nodiscard]] PagePool& pool() { return pool_; }
   [[nodiscard]] int held() const { return pool_.held(); }
 
  private:
+  int take(Sequence& sequence);
   void leave_snapshot(Sequence& sequence);
+  void publish(Sequence& sequence, int slot, int position);
   void end_chunk(Allocation::State& state);
 
   int page_size_;

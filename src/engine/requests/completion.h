@@ -28,28 +28,38 @@ class Completion : public Sequence {
   void score_prompt();
   [[nodiscard]] bool scores_prompt() const { return scores_prompt_; }
 
-  /// For the tokens that later steps choose.
-  void allow(Mask mask) { mask_ = std::move(mask); }
-
-  [[nodiscard]] bool has_mask() const { return mask_ != nullptr; }
+  /// For its next token, and then for those after as many of its drafts as they reach.
+  void allow(std::vector<Mask> masks) { masks_ = std::move(masks); }
+  /// Whether its caller gives it a new mask after each step.
+  [[nodiscard]] bool awaits_masks() const {
+    return !masks_.empty() && request_->mask_updates != MaskUpdates::kNever;
+  }
+  /// Drops the drafts that have no mask after them.
+  void keep_masked_drafts();
 
   /// Appends the chunk's queries, and gives their positions. `offset` tokens of the step come
-  /// before the chunk, and `turn` is that of history_place.
-  kernels::Range ask(const Chunk& chunk, int offset, int turn, std::vector<Query>& queries);
+  /// before the chunk.
+  kernels::Range ask(const Chunk& chunk, int offset, std::vector<Query>& queries);
 
   /// Whether these positions end in the choice of a token that is not known to be the last.
   [[nodiscard]] bool goes_on_after(kernels::Range asked) const;
-  /// Whether the next token's query can be made only when this one is known.
-  [[nodiscard]] bool needs_token_to_go_on() const;
+  /// Whether the queries that follow up to `count` more tokens can be made only when those are
+  /// known.
+  [[nodiscard]] bool needs_tokens(int count) const;
+  /// Whether a round with up to `next` drafts can be laid out while one with `running` drafts runs.
+  [[nodiscard]] bool may_run_ahead(int running, int next) const;
   /// Appends a stand-in for the token that the running step's query `row` chooses.
   void expect(int row) { generated.push_back(-1 - row); }
 
-  /// Whether it may have use for drafts. A mask is known for one token at a time.
+  /// Whether it may have use for drafts.
   [[nodiscard]] bool takes_drafts() const;
-  /// Whether the queries that verify drafts can be made only when those are known.
-  [[nodiscard]] bool needs_drafts_known() const;
-  /// How a drafter should choose the draft that comes after `earlier` others.
-  [[nodiscard]] Query draft_query(int earlier) const;
+  /// Appends the queries by which a drafter should choose `count` drafts.
+  void ask_for_drafts(int count, std::vector<Query>& queries) const;
+
+  /// Puts the drafter's answers in the place of its drafts' stand-ins.
+  void resolve_drafts(std::span<const TokenLogprobs> drafted);
+  /// For its next update, if the request asks. `drafted` may start with the drafter's answers.
+  void note_drafts(Tokens verified, std::span<const TokenLogprobs> drafted);
 
   /// Takes the answers for the positions from `first` on, and appends an update for each new token.
   /// There is none until the whole prompt has been computed.
@@ -60,7 +70,8 @@ class Completion : public Sequence {
   /// The Speculator's notes.
   struct Drafting {
     bool is_allowed = true;
-    int kind = 0;
+    int kind = 0;                  ///< Of its drafts.
+    std::int64_t drafts_for = -1;  ///< The step that may verify them.
     /// The last step that computed any of its tokens, and where in that step the last one lay.
     std::int64_t step = -1;
     int row = 0;
@@ -69,16 +80,17 @@ class Completion : public Sequence {
 
  private:
   [[nodiscard]] int tokens_generated() const { return static_cast<int>(generated.size()); }
-  /// For the token that follows all that it has.
-  void ask_for_next(int token, int turn, std::vector<Query>& queries) const;
-  void ask_about_drafts(int turn, std::vector<Query>& queries);
+  /// For the token that follows all that it has, of which the last `drafted` are drafts.
+  [[nodiscard]] kernels::SamplingRow next_settings(int drafted = 0) const;
+  [[nodiscard]] Query next_query(int token, int drafted = 0) const;
+  void ask_about_drafts(std::vector<Query>& queries);
   std::optional<FinishReason> append(std::int32_t token);
 
   std::shared_ptr<const Request> request_;
   int index_;
   bool scores_prompt_ = false;
   std::optional<double> queue_seconds_;
-  Mask mask_;
+  std::vector<Mask> masks_;
   std::optional<Thinking> thinking_;
   std::vector<TokenLogprobs> prompt_logprobs_;
   /// Of the known generated tokens. Empty only if there are no penalties.

@@ -73,6 +73,12 @@ void LogitRules::finish() {
   constant_.shrink_to_fit();
 }
 
+bool LogitRules::ends_ban(int generated, int count) const {
+  return std::ranges::any_of(early_bans_, [&](const EarlyBan& ban) {
+    return ban.until > generated && ban.until <= generated + count;
+  });
+}
+
 Adjustments LogitRules::adjustments(const Sequence& sequence, const Adjustments& counts) const {
   Adjustments due;
   for (const auto& [until, token] : early_bans_) {

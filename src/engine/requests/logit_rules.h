@@ -31,6 +31,8 @@ class LogitRules {
 
   /// Whether `adjustments` reads the sequence's last token.
   [[nodiscard]] bool reads_last_token() const { return !after_token_.empty() || ngram_size_ > 0; }
+  /// Whether a ban ends while up to `count` more tokens follow so many `generated` ones.
+  [[nodiscard]] bool ends_ban(int generated, int count) const;
   /// For the sequence's next token. `counts` are those of its generated tokens.
   [[nodiscard]] Adjustments adjustments(const Sequence& sequence, const Adjustments& counts) const;
 

@@ -153,6 +153,15 @@ Mask check_mask(std::span<const std::uint32_t> words, const RequestLimits& limit
   return std::make_shared<std::vector<std::uint32_t>>(words.begin(), words.end());
 }
 
+std::vector<Mask> check_masks(std::span<const std::uint32_t> words, const RequestLimits& limits) {
+  const std::size_t each = kernels::mask_words(limits.vocabulary);
+  const std::size_t size = words.size() % each == 0 ? each : words.size();
+  std::vector<Mask> masks;
+  for (; !words.empty(); words = words.subspan(size))
+    masks.push_back(check_mask(words.first(size), limits));
+  return masks;
+}
+
 Request check_request(Tokens prompt, const SamplingParams& params, const GenerationConfig& defaults,
                       const RequestLimits& limits) {
   checked("n", params.n, 1, kMostCompletions);
@@ -175,6 +184,7 @@ Request check_request(Tokens prompt, const SamplingParams& params, const Generat
   request.sampling = sampling_of(params, defaults, limits);
   request.rules = rules_of(request, params, defaults, limits);
   request.first_mask = check_mask(params.allowed_tokens, limits);
+  request.mask_updates = params.mask_updates;
   request.thinking = params.thinking;
   request.max_tokens = max_tokens_of(request.prompt_length(), params, defaults, limits);
   return request;

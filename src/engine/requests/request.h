@@ -29,6 +29,8 @@ struct RequestLimits {
 
 /// Throws unless it is empty or has the vocabulary's size.
 Mask check_mask(std::span<const std::uint32_t> words, const RequestLimits& limits);
+/// The same for any number of them.
+std::vector<Mask> check_masks(std::span<const std::uint32_t> words, const RequestLimits& limits);
 
 struct Request {
   RequestId id = 0;
@@ -45,6 +47,7 @@ struct Request {
   kernels::SamplingRow sampling;
   LogitRules rules;
   Mask first_mask;
+  MaskUpdates mask_updates = MaskUpdates::kEachStep;
   std::optional<ThinkingBudget> thinking;
 
   [[nodiscard]] int prompt_length() const { return static_cast<int>(prompt.size()); }

@@ -21,8 +21,10 @@ class Thinking {
                         : sequence.ends_with(rule_->start_token_ids);
   }
 
-  /// Whether the token after the one that is being chosen might be forced.
-  [[nodiscard]] bool may_force_next() const { return (is_open_ ? spent_ + 1 : 0) >= rule_->tokens; }
+  /// Whether a token might be forced after up to `count` more.
+  [[nodiscard]] bool may_force_after(int count) const {
+    return (is_open_ ? spent_ + count : count - 1) >= rule_->tokens;
+  }
 
   /// The next of the end's tokens, which the model may have begun by itself.
   [[nodiscard]] std::optional<std::int32_t> forced(const Sequence& sequence) const {

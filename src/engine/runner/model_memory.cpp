@@ -76,8 +76,9 @@ std::int64_t MemoryPlan::state_bytes() const {
 std::int64_t MemoryPlan::bytes_beside_cache() const {
   std::int64_t bytes = arena_bytes + workspace_bytes + state_slots * state_bytes();
   for (const layers::StateSpec& state : states) {
-    bytes += std::int64_t{verified_tokens} *
-             (state.projected * size_of(state_dtype) + 2 * state.heads * size_of(DType::kFloat32));
+    bytes +=
+        std::int64_t{verified_tokens} * ((state.projected + state.channels) * size_of(state_dtype) +
+                                         2 * state.heads * size_of(DType::kFloat32));
   }
   for (const TensorView& each : {features.tapped, features.features, features.carried}) {
     bytes += each.shape[0] * each.shape[1] * size_of(state_dtype);
@@ -114,6 +115,7 @@ void ModelMemory::allocate(const MemoryPlan& plan, const CacheLayout& layout, in
         {pool(plan.state_dtype, {plan.state_slots, state.rows, state.channels}),
          pool(DType::kFloat32, {plan.state_slots, state.heads, state.key_dim, state.value_dim}),
          pool(plan.state_dtype, {plan.verified_tokens, state.projected}),
+         pool(plan.state_dtype, {plan.verified_tokens, state.channels}),
          pool(DType::kFloat32, {plan.verified_tokens, std::int64_t{2} * state.heads})});
   }
   const auto like = [&](const TensorView& outline) {
@@ -123,7 +125,8 @@ void ModelMemory::allocate(const MemoryPlan& plan, const CacheLayout& layout, in
                like(plan.features.carried)};
   const Packing packing(plan.caches);
   const Widths widths = packing.slot;
-  const std::int64_t all_pages = std::int64_t{pages} * layout.tables();
+  padding_page_ = pages * layout.tables();
+  const std::int64_t all_pages = std::int64_t{padding_page_} + 1;
   keys_ = {plan.cache_dtype, {layout.slots, all_pages, plan.page_size, widths.keys}, device};
   values_ = {plan.cache_dtype, {layout.slots, all_pages, plan.page_size, widths.values}, device};
   for (std::size_t i = 0; i < plan.caches.size(); ++i) {

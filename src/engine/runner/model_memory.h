@@ -56,6 +56,8 @@ class ModelMemory {
   /// Each layer's cache, for a step with these page tables, [tables, B, pages], and lengths.
   [[nodiscard]] std::vector<PagedCache> caches(const TensorView& page_tables,
                                                const TensorView& lengths) const;
+  /// One beyond those of the KvCache, for the sequences that pad a step.
+  [[nodiscard]] int padding_page() const { return padding_page_; }
   [[nodiscard]] std::span<const layers::StatePools> states() const { return states_; }
   [[nodiscard]] std::span<const layers::RopeTables> ropes() const { return ropes_; }
   [[nodiscard]] const FeatureBuffers& features() const { return features_; }
@@ -64,6 +66,7 @@ class ModelMemory {
  private:
   std::vector<int> tables_;        ///< For each layer.
   runtime::Tensor keys_, values_;  ///< [slots, pages, page_size, the most that a layer keeps]
+  int padding_page_ = 0;
   std::vector<PagedCache> caches_;
   std::vector<runtime::Tensor> pools_;
   FeatureBuffers features_;

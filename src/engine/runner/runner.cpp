@@ -5,8 +5,12 @@
 #include <utility>
 
 #include "core/views.h"
+#include "engine/runner/padding.h"
+#include "engine/runner/round_writer.h"
 #include "engine/runner/step_writer.h"
 #include "ops/layers/copy.h"
+#include "ops/layers/rounds.h"
+#include "ops/linear_attention/replay.h"
 #include "runtime/trace.h"
 
 namespace fulmen::engine {
@@ -14,12 +18,10 @@ namespace {
 
 constexpr DType kInt = DType::kInt32;
 
-/// A page table has room for at least this many tokens.
-constexpr int kLeastTableTokens = 256;
-
-int rounded_up(std::size_t count) {
-  return count == 0 ? 0 : static_cast<int>(std::bit_ceil(count));
-}
+/// Every step has room for this many likeliest tokens, so that asking for them needs no new graph.
+constexpr int kUsualTopWidth = 20;
+/// The inputs start with room for a mask and this many adjustments for each sequence.
+constexpr int kUsualAdjustments = 4096;
 
 }  // namespace
 
@@ -29,14 +31,38 @@ Runner::Runner(const Setup& setup, bool uses_graphs)
       vocabulary_(setup.info.vocab_size),
       queue_(*setup.queue),
       uses_graphs_(uses_graphs),
+      pads_(device_ != Device::cpu()),
       ranks_(setup.ranks.get()),
       memory_(setup.memory, setup.cache, setup.info.pages, device_, queue_.context()),
       lora_(setup.lora, device_, queue_.context(), ranks_),
-      sampled_(kInt, {setup.max_logit_rows}, device_),
-      history_(kInt, {history_place(setup.max_logit_rows, 0)}, device_) {
+      sampled_(kInt, {std::int64_t{2} * setup.max_logit_rows}, device_),
+      history_(kInt, {std::int64_t{3} * setup.max_logit_rows}, device_),
+      accepted_(kInt, {setup.max_logit_rows}, device_) {
   // Who shares with whom would change a request's bits.
   if (!setup.pass.batch_invariant) {
     sharing_ = {setup.memory.caches, setup.cache, setup.memory.page_size, setup.memory.cache_dtype};
+  }
+  // NCCL connects ranks when they first exchange something, which is left to a step that runs.
+  if (uses_graphs_ && pads_ && ranks_ == nullptr) prepare_graphs();
+}
+
+/// For every decode step without adapters, drafts or shared prefixes. The largest comes first, so
+/// that the others find its buffers and its workspace.
+void Runner::prepare_graphs() {
+  StepShape largest = padded_shape(setup_.max_sequences, setup_.memory.positions);
+  for (int mark = 0; mark < runtime::Queue::kMarks; ++mark) stage(mark, padded_shape(1, 1));
+  largest.rest =
+      setup_.max_sequences * (kernels::mask_words(vocabulary_) +
+                              kUsualAdjustments * ops::kWordsIn<kernels::TokenAdjustment>);
+  reserve(inputs_, StepInputs(largest, vocabulary_).words.taken() + largest.rest, false);
+  reserve(scores_, StepScores(largest).words.taken(), false);
+  for (int sequences = setup_.max_sequences; sequences > 0; --sequences) {
+    if (padded_sequences(sequences, setup_.max_sequences) != sequences) continue;
+    for (int longest = 1; longest <= setup_.memory.positions;
+         longest = padded_table_tokens(longest, sequences) + 1) {
+      const StepShape shape = padded_shape(sequences, longest);
+      queue_.prepare(key_of(shape), [&] { compute(shape, true); });
+    }
   }
 }
 
@@ -85,34 +111,30 @@ void Runner::launch(std::span<const Chunk> chunks, std::span<const Query> querie
     const std::size_t count = std::min<std::size_t>(queries.size(), setup_.max_logit_rows);
     queue_round(mark, chunks, queries.first(count), is_first);
     queries = queries.subspan(count);
-    if (queries.empty()) return;
+    if (queries.empty()) break;
     read_round(mark);
   }
+  turn_ = !turn_;
 }
 
 void Runner::launch(const DraftStep& step) {
   const runtime::TraceRange range("fulmen draft");
   const int mark = next_mark();
-  if (!step.queries.empty()) uncollected_.push_back(mark);
-  StepShape shape = shape_of(step.chunks, step.queries, step.passes);
+  if (step.is_collected) uncollected_.push_back(mark);
+  StepShape shape = shape_of(step.chunks, step.queries, step.passes, false);
   shape.kind = StepKind::kDraft;
+  shape.next_tokens = 0;
+  HistoryPlaces history = history_places();
+  history.own = history.drafts;
   const StepInputs staged = stage(mark, shape);
   write_batch(step.chunks, staged);
   write_drafts(step, staged);
-  write_queries(step.queries, staged);
-  submit(mark, step.queries, true);
+  write_queries(step.queries, step.passes, history, staged);
+  patch_drafting(step, history, staged);
+  submit(mark, step.is_collected ? step.queries : std::span<const Query>(), true);
 }
 
-void Runner::launch(std::span<const Replay> replays, int tokens) {
-  const runtime::TraceRange range("fulmen replay");
-  const int mark = next_mark();
-  const StepShape shape{
-      .kind = StepKind::kReplay, .tokens = tokens, .sequences = 2 * rounded_up(replays.size()) + 1};
-  write_replays(replays, shape, stage(mark, shape));
-  submit(mark, {}, true);
-}
-
-std::vector<TokenLogprobs> Runner::collect() {
+Answers Runner::collect() {
   const runtime::TraceRange range("fulmen collect");
   const int mark = uncollected_.front();
   uncollected_.pop_front();
@@ -120,30 +142,53 @@ std::vector<TokenLogprobs> Runner::collect() {
   return std::exchange(slots_[mark].results, {});
 }
 
-StepShape Runner::shape_of(std::span<const Chunk> chunks, std::span<const Query> queries,
-                           int passes) const {
-  StepShape shape{.passes = passes,
-                  .sequences = static_cast<int>(chunks.size()),
-                  .rows = static_cast<int>(queries.size()),
-                  .tables = setup_.cache.tables()};
-  int longest = kLeastTableTokens;
-  for (const Chunk& chunk : chunks) {
-    shape.tokens += chunk.end - chunk.begin;
-    longest = std::max(longest, chunk.end + passes - 1);
-    if (chunk.drafts() > 0) shape.kind = StepKind::kVerify;
-  }
-  shape.table_width = kernels::ceil_div(std::min(rounded_up(longest), setup_.memory.positions),
-                                        setup_.memory.page_size);
+HistoryPlaces Runner::history_places() const {
+  const int rows = setup_.max_logit_rows;
+  return {.own = turn_ ? rows : 0, .last = turn_ ? 0 : rows, .drafts = 2 * rows};
+}
 
-  std::size_t adjustments = 0;
-  std::size_t masks = 0;
-  for (const Query& query : queries) {
-    shape.top_width = std::max(shape.top_width, query.settings.top_logprobs);
-    adjustments += query.adjustments.size();
-    masks += query.mask != nullptr ? 1 : 0;
+bool Runner::looks_up_drafts() const {
+  return setup_.speculation && !setup_.speculation->has_network();
+}
+
+int Runner::table_width(int tokens) const {
+  return kernels::ceil_div(std::min(tokens, setup_.memory.positions), setup_.memory.page_size);
+}
+
+StepShape Runner::padded_shape(int sequences, int longest) const {
+  const int padded = padded_sequences(sequences, setup_.max_sequences);
+  return {.next_tokens = setup_.speculation && setup_.speculation->drafter ? padded : 0,
+          .tokens = padded,
+          .sequences = padded,
+          .rows = padded,
+          .top_width = std::min(kUsualTopWidth, setup_.limits.max_logprobs),
+          .tables = setup_.cache.tables(),
+          .table_width = table_width(padded_table_tokens(longest, padded))};
+}
+
+StepShape Runner::shape_of(std::span<const Chunk> chunks, std::span<const Query> queries,
+                           int passes, bool may_pad) const {
+  int tokens = 0;
+  int longest = kLeastTableTokens;
+  bool has_drafts = false;
+  for (const Chunk& chunk : chunks) {
+    tokens += chunk.end - chunk.begin;
+    longest = std::max(longest, chunk.end + chunk.shift.most + passes - 1);
+    has_drafts = has_drafts || chunk.drafts() > 0;
   }
-  shape.adjustments = rounded_up(adjustments);
-  shape.masks = rounded_up(masks);
+  StepShape shape = padded_shape(static_cast<int>(chunks.size()), longest);
+  if (!may_pad || tokens != std::ssize(chunks) || tokens != std::ssize(queries)) {
+    shape.kind = has_drafts ? StepKind::kVerify : StepKind::kPlain;
+    shape.passes = passes;
+    shape.next_tokens = shape.next_tokens > 0 ? tokens : 0;
+    shape.tokens = tokens;
+    shape.sequences = static_cast<int>(chunks.size());
+    shape.rows = static_cast<int>(queries.size());
+    shape.table_width = table_width(static_cast<int>(std::bit_ceil<unsigned>(longest)));
+  }
+  for (const Query& query : queries)
+    shape.top_width = std::max(shape.top_width, query.settings.top_logprobs);
+  shape.rest = words_of_rules(queries, vocabulary_);
   return shape;
 }
 
@@ -159,10 +204,10 @@ void Runner::reserve(runtime::Tensor& tensor, std::int64_t words, bool on_host) 
 StepInputs Runner::stage(int mark, const StepShape& shape) {
   Slot& slot = slots_[mark];
   slot.shape = shape;
-  const std::int64_t input_words = StepInputs(slot.shape, vocabulary_).words.taken();
+  const std::int64_t input_words = StepInputs(shape, vocabulary_).words.taken() + shape.rest;
   const std::int64_t score_words = StepScores(slot.shape).words.taken();
   reserve(slot.inputs, input_words, true);
-  reserve(slot.sampled, slot.shape.rows, true);
+  reserve(slot.sampled, std::int64_t{2} * shape.rows, true);
   reserve(slot.scores, score_words, true);
   reserve(inputs_, input_words, false);
   reserve(scores_, score_words, false);
@@ -177,18 +222,25 @@ void Runner::move(const runtime::Tensor& from, const runtime::Tensor& to,
 
 void Runner::queue_round(int mark, std::span<const Chunk> chunks, std::span<const Query> queries,
                          bool is_first) {
-  StepShape shape = shape_of(chunks, queries);
-  if (setup_.speculation && setup_.speculation->drafter) shape.next_tokens = shape.tokens;
+  const int lora_tiles = lora_.count_tiles(chunks);
+  StepShape shape = shape_of(chunks, queries, 1, pads_ && lora_tiles == 0);
   const std::vector<SharingRun> runs = sharing_.find(chunks);
   if (!runs.empty()) shape.sharers = shape.sequences;
-  shape.lora_tiles = lora_.count_tiles(chunks);
+  shape.lora_tiles = lora_tiles;
   shape.lora_loads = lora_.find_missing(chunks);
+  const bool looks_up = shape.kind == StepKind::kVerify && looks_up_drafts();
+  const std::int64_t texts_at = shape.rest;
+  if (looks_up) shape.rest += words_of_lookups(chunks);
+  const HistoryPlaces history = history_places();
   const StepInputs staged = stage(mark, shape);
   write_batch(chunks, staged);
   write_runs(chunks, runs, setup_.memory.page_size, staged);
-  write_queries(queries, staged);
+  write_queries(queries, 1, history, staged);
   lora_.write_tiles(chunks, staged.lora_tiles);
   if (shape.next_tokens > 0) write_next_tokens(chunks, queries, staged);
+  write_padding(static_cast<int>(chunks.size()), memory_.padding_page(), staged);
+  if (shape.kind == StepKind::kVerify) patch_verifying(chunks, history, staged);
+  if (looks_up) write_lookups(chunks, history, texts_at, staged);
   submit(mark, queries, is_first);
 }
 
@@ -204,7 +256,7 @@ void Runner::submit(int mark, std::span<const Query> queries, bool is_first) {
 
   slot.top_counts.clear();
   for (const Query& query : queries) slot.top_counts.push_back(query.settings.top_logprobs);
-  move(sampled_, slot.sampled, shape.rows);
+  move(sampled_, slot.sampled, std::ssize(queries) * (shape.kind == StepKind::kVerify ? 2 : 1));
   if (std::ranges::any_of(slot.top_counts, [](int count) { return count >= 0; })) {
     move(scores_, slot.scores, StepScores(shape).words.taken());
   }
@@ -213,7 +265,7 @@ void Runner::submit(int mark, std::span<const Query> queries, bool is_first) {
 
 void Runner::run_round(const Slot& slot, bool is_first) {
   const StepShape& shape = slot.shape;
-  const std::int64_t words = StepInputs(shape, vocabulary_).words.taken();
+  const std::int64_t words = StepInputs(shape, vocabulary_).words.taken() + shape.rest;
   if (ranks_ != nullptr)
     ranks_->broadcast(std::as_writable_bytes(std::span(row_of(slot.inputs.view()), words)));
   lora_.load_missing(shape.lora_loads);
@@ -224,14 +276,25 @@ void Runner::run_round(const Slot& slot, bool is_first) {
                               ? shape.tokens != shape.sequences
                               : shape.kind == StepKind::kDraft && shape.rows == 0;
   if (uses_graphs_ && is_first && !has_prompt) {
-    queue_.repeat({static_cast<int>(shape.kind), shape.passes, shape.sequences, shape.tokens,
-                   shape.rows, shape.top_width, shape.table_width, shape.adjustments, shape.masks,
-                   shape.sharers, shape.lora_tiles, shape.lora_tiles > 0 ? lora_.version() : 0,
-                   inputs_.view().shape[0], scores_.view().shape[0]},
-                  [&] { compute(shape, true); });
+    queue_.repeat(key_of(shape), [&] { compute(shape, true); });
   } else {
     compute(shape, is_first);
   }
+}
+
+runtime::Queue::WorkKey Runner::key_of(const StepShape& shape) const {
+  return {static_cast<int>(shape.kind),
+          shape.passes,
+          shape.sequences,
+          shape.tokens,
+          shape.rows,
+          shape.top_width,
+          shape.table_width,
+          shape.sharers,
+          shape.lora_tiles,
+          shape.lora_tiles > 0 ? lora_.version() : 0,
+          inputs_.view().shape[0],
+          scores_.view().shape[0]};
 }
 
 layers::Batch Runner::batch_of(const StepShape& shape, const StepInputs& in,
@@ -263,8 +326,8 @@ void Runner::sample(const TensorView& logits, const StepShape& shape, const Step
 
 void Runner::compute(const StepShape& shape, bool is_first) {
   if (shape.kind == StepKind::kDraft) return compute_drafts(shape);
-  if (shape.kind == StepKind::kReplay) return compute_replay(shape);
   const StepInputs in(shape, vocabulary_, inputs_.view());
+  finish_inputs(shape, in);
   const std::vector<PagedCache> caches = memory_.caches(in.page_tables, in.lengths);
   layers::Batch batch = batch_of(shape, in, caches);
   batch.has_drafts = shape.kind == StepKind::kVerify;
@@ -283,12 +346,14 @@ void Runner::compute(const StepShape& shape, bool is_first) {
   const TensorView states = model.body(pass, stream);
   pass.set_dry(false);
   if (shape.rows > 0) sample(model.head(pass, states, in.query_tokens), shape, in, 0);
+  if (batch.has_drafts) accept_drafts(shape, in);
   if (speculation && is_first) speculation->fill(pass, states, in.next_tokens, memory_.features());
 }
 
 void Runner::compute_drafts(const StepShape& shape) {
   const Speculation& speculation = setup_.speculation.value();
   const StepInputs in(shape, vocabulary_, inputs_.view());
+  finish_inputs(shape, in);
   const int rows = shape.rows / shape.passes;
   for (int i = 0; i < shape.passes; ++i) {
     const std::vector<PagedCache> caches =
@@ -308,29 +373,60 @@ void Runner::compute_drafts(const StepShape& shape) {
   }
 }
 
-void Runner::compute_replay(const StepShape& shape) {
-  const StepInputs in(shape, vocabulary_, inputs_.view());
-  layers::Batch batch = batch_of(shape, in, {});
-  batch.cu_seqlens = in.cu_seqlens;
-  batch.has_drafts = true;
-  layers::Pass pass = pass_over(batch);
-  for (const layers::StateSpec& state : setup_.memory.states) state.replay(pass);
+void Runner::finish_inputs(const StepShape& shape, const StepInputs& in) const {
+  if (shape.most_patches() == 0) return;
+  const kernels::LastRound last{row_of(accepted_.view()), row_of(history_.view())};
+  if (looks_up_drafts()) {
+    ops::look_up_drafts({last, shape.sequences, setup_.speculation->longest_match,
+                         row_of<kernels::NgramLookup>(in.lookups), row_of(in.rest)},
+                        in.tokens, queue_.context());
+  }
+  ops::patch_inputs(
+      {last, row_of(in.patch_count), row_of<kernels::Patch>(in.patches), row_of(inputs_.view())},
+      in.tokens, queue_.context());
+}
+
+void Runner::accept_drafts(const StepShape& shape, const StepInputs& in) const {
+  ops::accept_drafts({.sequences = shape.sequences,
+                      .page_size = setup_.memory.page_size,
+                      .offsets = row_of(in.cu_seqlens),
+                      .longest = row_of(in.longest),
+                      .tokens = row_of(in.tokens),
+                      .positions = row_of(in.positions),
+                      .sampled = row_of(sampled_.view()),
+                      .echo = row_of(sampled_.view(), shape.rows),
+                      .accepted = row_of(accepted_.view()),
+                      .replays = row_of<kernels::ReplayRow>(in.replays)},
+                     in.tokens, queue_.context());
+  std::vector<ops::ReplayedLayer> layers;
+  for (std::size_t i = 0; const layers::StateSpec& spec : setup_.memory.states) {
+    const layers::StatePools& pools = memory_.states()[i++];
+    layers.push_back({pools.projected, pools.convolved, pools.gates, spec.log_rate, spec.decay_bias,
+                      pools.convolution, pools.memory});
+  }
+  ops::replay_states(layers, in.replays, queue_.context());
 }
 
 void Runner::read_round(int mark) {
   queue_.wait_for(mark);
   Slot& slot = slots_[mark];
-  const StepScores scores(slot.shape, slot.scores.view());
-  for (int row = 0; row < slot.shape.rows; ++row) {
-    TokenLogprobs& result = slot.results.emplace_back();
-    result.token = *row_of(slot.sampled.view(), row);
-    if (slot.top_counts[row] < 0) continue;
+  const StepShape& shape = slot.shape;
+  const StepScores scores(shape, slot.scores.view());
+  const std::int32_t* sampled = row_of(slot.sampled.view());
+  const auto count = static_cast<int>(slot.top_counts.size());
+  for (int query = 0; query < count; ++query) {
+    const int row = row_of_query(query, count, shape.passes);
+    TokenLogprobs& result = slot.results.queries.emplace_back();
+    result.token = sampled[row];
+    if (slot.top_counts[query] < 0) continue;
     result.logprob = *row_of<float>(scores.logprobs, row);
-    for (int i = 0; i < slot.top_counts[row]; ++i) {
+    for (int i = 0; i < slot.top_counts[query]; ++i) {
       result.top.emplace_back(row_of(scores.top_tokens, row)[i],
                               row_of<float>(scores.top_logprobs, row)[i]);
     }
   }
+  if (shape.kind == StepKind::kVerify)
+    slot.results.tokens.assign(sampled + count, sampled + count + count);
 }
 
 }  // namespace fulmen::engine

@@ -24,6 +24,13 @@
 
 namespace fulmen::engine {
 
+struct Answers {
+  /// For each query. The token is kNoToken if there was none to choose.
+  std::vector<TokenLogprobs> queries;
+  /// For a step with drafts, the tokens that it has computed.
+  std::vector<std::int32_t> tokens;
+};
+
 class Runner {
  public:
   /// `setup` must outlive it.
@@ -35,15 +42,12 @@ class Runner {
   /// Queues a step, and is done with its arguments. One earlier step may be uncollected. The token
   /// -1 - r stands for the one that its query r chooses, if it has at most forwarded_rows().
   void launch(std::span<const Chunk> chunks, std::span<const Query> queries);
-  /// The same for the drafter. If it has no queries, there is nothing to collect.
+  /// The same for the drafter, before the step that verifies its drafts.
   void launch(const DraftStep& step);
-  /// Nor is there for this. The last step had drafts, and so many `tokens`.
-  void launch(std::span<const Replay> replays, int tokens);
   [[nodiscard]] int forwarded_rows() const { return setup_.max_logit_rows; }
 
-  /// Waits for the oldest step, and gives a result for each of its queries. The token is kNoToken
-  /// if there was none to choose.
-  std::vector<TokenLogprobs> collect();
+  /// Waits for the oldest step.
+  Answers collect();
 
   /// On another rank than the first, runs that one's steps until its Runner ends, which gives
   /// false, or calls `interrupt_followers`.
@@ -64,8 +68,8 @@ class Runner {
   struct Slot {
     runtime::Tensor inputs, sampled, scores;
     StepShape shape;
-    std::vector<int> top_counts;  ///< For each row of the last round, its top_logprobs.
-    std::vector<TokenLogprobs> results;
+    std::vector<int> top_counts;  ///< For each query of the last round, its top_logprobs.
+    Answers results;
   };
 
   /// What the other ranks are told before a round's inputs. No tokens ends their `follow`.
@@ -76,7 +80,13 @@ class Runner {
   };
 
   [[nodiscard]] StepShape shape_of(std::span<const Chunk> chunks, std::span<const Query> queries,
-                                   int passes = 1) const;
+                                   int passes, bool may_pad) const;
+  [[nodiscard]] StepShape padded_shape(int sequences, int longest) const;
+  [[nodiscard]] int table_width(int tokens) const;
+  [[nodiscard]] runtime::Queue::WorkKey key_of(const StepShape& shape) const;
+  void prepare_graphs();
+  [[nodiscard]] HistoryPlaces history_places() const;
+  [[nodiscard]] bool looks_up_drafts() const;
   /// One whose earlier work is done.
   int next_mark();
   void reserve(runtime::Tensor& tensor, std::int64_t words, bool on_host);
@@ -89,7 +99,8 @@ class Runner {
   void run_round(const Slot& slot, bool is_first);
   void compute(const StepShape& shape, bool is_first);
   void compute_drafts(const StepShape& shape);
-  void compute_replay(const StepShape& shape);
+  void finish_inputs(const StepShape& shape, const StepInputs& in) const;
+  void accept_drafts(const StepShape& shape, const StepInputs& in) const;
   [[nodiscard]] layers::Batch batch_of(const StepShape& shape, const StepInputs& in,
                                        std::span<const PagedCache> caches) const;
   [[nodiscard]] layers::Pass pass_over(const layers::Batch& batch) const;
@@ -102,12 +113,14 @@ class Runner {
   int vocabulary_;
   runtime::Queue& queue_;
   bool uses_graphs_;
+  bool pads_;  ///< Without graphs too, so that they change no bit.
   Ranks* ranks_;
   bool is_in_round_ = false;  ///< It stays set after a failure, which leaves the ranks out of step.
   ModelMemory memory_;
   LoraSlots lora_;
   PrefixSharing sharing_;
-  runtime::Tensor inputs_, sampled_, history_, scores_;
+  runtime::Tensor inputs_, sampled_, history_, accepted_, scores_;
+  bool turn_ = false;  ///< The model's steps take turns at two parts of the history.
   std::array<Slot, runtime::Queue::kMarks> slots_;
   std::int64_t launched_ = 0;
   std::deque<int> uncollected_;  ///< Their marks.

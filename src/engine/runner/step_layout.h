@@ -1,11 +1,13 @@
 // Where a step's inputs and scores lie in one run of 32-bit words, so that each moves in one copy.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <initializer_list>
 
 #include "core/views.h"
 #include "fulmen/tensor.h"
+#include "kernels/params/rounds.h"
 #include "ops/layers/lora.h"
 #include "ops/layers/sampling.h"
 
@@ -13,9 +15,8 @@ namespace fulmen::engine {
 
 enum class StepKind : std::int32_t {
   kPlain,
-  kVerify,  ///< The model's too, with drafts among its tokens.
+  kVerify,  ///< The model's too, with drafts among its tokens. Each token has a query.
   kDraft,
-  kReplay,  ///< Of recurrent layers.
 };
 
 /// All that a step's operations depend on.
@@ -28,13 +29,27 @@ struct StepShape {
   int rows = 0;  ///< Of logits.
   int top_width = 0;
   int tables = 0;
-  int sharers = 0;  ///< All the sequences in a step that reads shared prefixes once, or else 0.
-  /// These three are rounded up, so that a shape lasts for many steps.
-  int table_width = 0;
-  int adjustments = 0;
-  int masks = 0;
-  int lora_tiles = 0;  ///< 0 in a step without adapters.
-  int lora_loads = 0;  ///< Adapters that go to their slots first. No launch depends on it.
+  int sharers = 0;      ///< All the sequences in a step that reads shared prefixes once, or else 0.
+  int table_width = 0;  ///< Rounded up, so that a shape lasts for many steps.
+  int lora_tiles = 0;   ///< 0 in a step without adapters.
+  /// No launch depends on these two: the adapters that go to their slots first, and the words of
+  /// StepInputs::rest that are used.
+  int lora_loads = 0;
+  std::int64_t rest = 0;
+
+  [[nodiscard]] int verified() const { return kind == StepKind::kVerify ? sequences : 0; }
+  /// A token has two, and so have a query and a sequence in each pass.
+  [[nodiscard]] int most_patches() const {
+    return kind == StepKind::kPlain || rows == 0 ? 0 : 2 * (tokens + rows + sequences * passes);
+  }
+};
+
+/// Where the sampler's history keeps the tokens of this step's queries, those of the model's last
+/// step, and the drafts between them.
+struct HistoryPlaces {
+  int own = 0;
+  int last = 0;
+  int drafts = 0;
 };
 
 /// Cuts contiguous tensors off the front of an int32 vector. With no data, it only counts.
@@ -47,6 +62,11 @@ class Carver {
     const TensorView view = TensorView::contiguous(data, dtype, shape, words_.device);
     taken_ += view.shape[0] * view.strides[0];
     return view;
+  }
+
+  /// All that is left, as rows of this many words. It takes none.
+  [[nodiscard]] TensorView rest(std::int64_t row) const {
+    return Carver(*this).take({std::max<std::int64_t>(words_.shape[0] - taken_, 0) / row, row});
   }
 
   [[nodiscard]] std::int64_t taken() const { return taken_; }
@@ -66,8 +86,13 @@ struct StepInputs {
   TensorView next_tokens;
   /// For a drafter. The last three have a row for each pass but the first.
   TensorView feature_rows, later_tokens, later_positions, later_lengths;
+  /// For a round, as in kernels/params/rounds.h.
+  TensorView patch_count, patches, lookups, longest, replays;
   TensorView query_tokens;
+  /// Masks, adjustments and the texts of lookups share the rest of the memory. So what a step asks
+  /// of the sampler moves nothing that a graph has recorded.
   ops::SamplingRules rules;
+  TensorView rest;
 
   StepInputs(const StepShape& shape, int vocabulary, const TensorView& memory = {})
       : words(memory),
@@ -88,10 +113,16 @@ struct StepInputs {
         later_tokens(words.take({shape.passes - 1, shape.sequences})),
         later_positions(words.take({shape.passes - 1, shape.sequences})),
         later_lengths(words.take({shape.passes - 1, shape.sequences})),
+        patch_count(words.take({1})),
+        patches(words.take({shape.most_patches(), ops::kWordsIn<kernels::Patch>})),
+        lookups(words.take({shape.verified(), ops::kWordsIn<kernels::NgramLookup>})),
+        longest(words.take({shape.verified()})),
+        replays(words.take({shape.verified(), ops::kWordsIn<kernels::ReplayRow>})),
         query_tokens(words.take({shape.rows})),
         rules{words.take({shape.rows, ops::kWordsIn<kernels::SamplingRow>}),
-              words.take({shape.adjustments, ops::kWordsIn<kernels::TokenAdjustment>}),
-              words.take({shape.masks, kernels::mask_words(vocabulary)})} {}
+              words.rest(ops::kWordsIn<kernels::TokenAdjustment>),
+              words.rest(kernels::mask_words(vocabulary))},
+        rest(words.rest(1)) {}
 };
 
 struct StepScores {

@@ -3,13 +3,6 @@
 #include <algorithm>
 
 namespace fulmen::engine {
-namespace {
-
-/// A scan needs no index, whose memory would grow with every sequence that shares a prompt. This
-/// many tokens take it some tens of microseconds.
-constexpr int kFarthest = 1 << 16;
-
-}  // namespace
 
 NgramMatch find_ngram(const Sequence& sequence, int least, int most) {
   const int last = sequence.size() - (sequence.token(sequence.size() - 1) < 0 ? 2 : 1);
@@ -17,7 +10,7 @@ NgramMatch find_ngram(const Sequence& sequence, int least, int most) {
   NgramMatch best;
   const auto scan = [&](Tokens part, int offset) {
     const int end = std::min(static_cast<int>(part.size()), last - offset);
-    for (int i = end - 1; i >= std::max(last - kFarthest - offset, 0); --i) {
+    for (int i = end - 1; i >= std::max(last - kFarthestMatch - offset, 0); --i) {
       if (part[i] != wanted) continue;
       const int position = offset + i;
       int length = 1;

@@ -8,6 +8,10 @@
 
 namespace fulmen::engine {
 
+/// A scan needs no index, whose memory would grow with every sequence that shares a prompt. This
+/// many tokens take it some tens of microseconds.
+inline constexpr int kFarthestMatch = 1 << 16;
+
 struct NgramMatch {
   int length = 0;  ///< 0 if there is none.
   int next = 0;    ///< The position after it.

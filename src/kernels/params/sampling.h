@@ -51,10 +51,14 @@ struct SamplingRow {
   std::int32_t adjustments = 0;
   /// Which of the masks says what tokens may be chosen. Below 0, all may.
   std::int32_t mask = -1;
-  /// Places in the history, or negative. The row's token is kept at the first. The second holds a
-  /// token that the adjustments, if there are any, have yet to count as generated.
+  /// The place in the history at which the row's token is kept, or negative.
   std::int32_t keep_at = -1;
+  /// Two runs of the history, which the adjustments, if there are any, have yet to count as
+  /// generated: the last step's tokens, and the drafts after them.
   std::int32_t uncounted_at = -1;
+  std::int32_t uncounted = 1;
+  std::int32_t drafts_at = -1;
+  std::int32_t drafts = 0;
 
   /// These four name the random number.
   std::uint32_t seed_low = 0;
@@ -105,13 +109,55 @@ FULMEN_HOST_DEVICE Range adjustment_run(const SamplingParams& params, const Samp
   return {first, first + clamped(row.adjustments, 0, params.adjustment_count - first)};
 }
 
-/// kNoToken if the row has none.
-FULMEN_HOST_DEVICE int uncounted_token(const SamplingParams& params, const SamplingRow& row) {
-  if (row.uncounted_at < 0 || row.uncounted_at >= params.history_size) return kNoToken;
-  const int token = params.history[row.uncounted_at];
-  const bool counts = token >= 0 && token < params.vocabulary;
-  return counts && !adjustment_run(params, row).empty() ? token : kNoToken;
-}
+/// A row's two runs of the history, as one list.
+class Uncounted {
+ public:
+  static constexpr int kLongestRun = 128;
+  static constexpr int kLongest = 2 * kLongestRun;
+
+  FULMEN_HOST_DEVICE Uncounted(const SamplingParams& params, const SamplingRow& row)
+      : params_(params) {
+    if (adjustment_run(params, row).empty()) return;
+    first_ = run(row.uncounted_at, row.uncounted);
+    second_ = run(row.drafts_at, row.drafts);
+  }
+
+  [[nodiscard]] FULMEN_HOST_DEVICE int size() const { return first_.size() + second_.size(); }
+  [[nodiscard]] FULMEN_HOST_DEVICE int operator[](int i) const {
+    return params_
+        .history[i < first_.size() ? first_.begin + i : second_.begin + i - first_.size()];
+  }
+
+  /// Adds the list's copies of the entry's token to its count, and sets their `is_counted`.
+  FULMEN_HOST_DEVICE void count(TokenAdjustment& entry, bool* is_counted) const {
+    for (int i = 0; i < size(); ++i) {
+      if ((*this)[i] != entry.token) continue;
+      ++entry.times_generated;
+      is_counted[i] = true;
+    }
+  }
+
+  /// The entry for a token that has none yet. It counts nothing, except at the first copy.
+  [[nodiscard]] FULMEN_HOST_DEVICE TokenAdjustment new_entry(int index) const {
+    TokenAdjustment entry{.token = (*this)[index]};
+    if (entry.token < 0 || entry.token >= params_.vocabulary) return {};
+    for (int i = 0; i < size(); ++i) {
+      if ((*this)[i] != entry.token) continue;
+      if (i < index) return {};
+      ++entry.times_generated;
+    }
+    return entry;
+  }
+
+ private:
+  [[nodiscard]] FULMEN_HOST_DEVICE Range run(int first, int count) const {
+    if (first < 0 || first >= params_.history_size) return {};
+    return {first, first + clamped(count, 0, min(int{kLongestRun}, params_.history_size - first))};
+  }
+
+  const SamplingParams& params_;
+  Range first_, second_;
+};
 
 FULMEN_HOST_DEVICE void store_token(const SamplingParams& params, int row, int token) {
   params.tokens[row] = token;

@@ -51,7 +51,7 @@ void append(Sequence& sequence, int token) {
 }
 
 auto is_chunk(Sequence& sequence, int begin, int end) {
-  return testing::FieldsAre(&sequence, begin, end);
+  return testing::FieldsAre(&sequence, begin, end, testing::_);
 }
 
 TEST(Scheduler, ALongPromptIsChunkedBesideDecodesWhateverItsPriority) {

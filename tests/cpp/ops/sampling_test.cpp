@@ -155,6 +155,17 @@ TEST(Sample, ATokenInTheHistoryIsCountedOnce) {
   EXPECT_THAT(counted.history, ElementsAre(0, 1, 2, kNoToken, 1));
 }
 
+TEST(Sample, BothRunsOfTheHistoryAreCounted) {
+  // The history starts 0, 1, 2. The second row counts 0 twice, and the last counts 1 twice too.
+  const std::vector<SamplingRow> rows{
+      {.frequency_penalty = 1, .uncounted_at = 0, .drafts_at = 1, .drafts = 2},
+      {.frequency_penalty = 1, .uncounted_at = 0, .drafts_at = 0, .drafts = 1},
+      {.frequency_penalty = 1, .uncounted_at = 0, .uncounted = 2, .drafts_at = 0, .drafts = 2}};
+  for (const int listed : {0, 1, 2}) {
+    EXPECT_THAT(Sampled({5, 3.5F, 3.25F}, rows, {{.token = listed}}).tokens, ElementsAre(0, 1, 2));
+  }
+}
+
 TEST(Sample, LogitsWithNothingToChooseGiveNoToken) {
   for (const SamplingRow& row :
        {SamplingRow{}, SamplingRow{.top_logprobs = 2, .temperature = 1, .top_p = 0.5F},

@@ -34,6 +34,9 @@ std::vector<SamplingRow> all_settings(int vocabulary, int adjustments) {
                     .mask = i / 64 % 2 == 0 ? -1 : static_cast<int>(i % 2),
                     .keep_at = static_cast<int>(256 + i),
                     .uncounted_at = i % 7 < 2 ? -1 : static_cast<int>(i),
+                    .uncounted = i < 200 ? static_cast<int>(i % 11) : 1,
+                    .drafts_at = static_cast<int>(i * 9 / 10),
+                    .drafts = static_cast<int>(i % 13),
                     .seed_low = 7,
                     .draw = i});
   }

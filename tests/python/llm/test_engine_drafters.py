@@ -41,8 +41,9 @@ def saved(tmp_path_factory):
 def check_drafts(drafter, folder, config, dtype=torch.float32, drafts=4, **options):
     """Two prompts, in chunks, of which one starts with pages that another request has left."""
     options = {"max_num_batched_tokens": 19, "block_size": 4, "max_logprobs": -1} | options
+    options["async_scheduling"] = True
     config = config | {"num_speculative_tokens": drafts, "adaptive": False}
-    params = greedy(16, temperature=1.0, seed=1, logit_bias=FEW, draft_logprobs=VOCABULARY)
+    params = greedy(24, temperature=1.0, seed=1, logit_bias=FEW, draft_logprobs=VOCABULARY)
     name = str(dtype).removeprefix("torch.")
     with LLM(folder, dtype=name, speculative_config=config, **options) as llm:
         llm.generate([SHARED], greedy(1))

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import random
+import re
 
 import pytest
 import torch
@@ -140,12 +141,57 @@ def test_every_option_holds_beside_the_others(llms_on_target, folders, method, m
     assert stats.accepted_tokens > 20
 
 
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_every_option_holds_alone(llms_on_target, folders, method):
+    """No neighbour then keeps a round from running ahead."""
+    usual = {"seed": 2, "max_tokens": 40, "logprobs": 1, "logit_bias": FEW, "temperature": 1.0}
+    config = NGRAM if method == "ngram" else drafting(folders("llama3"))
+    options = {"logprobs_mode": "processed_logprobs", "async_scheduling": True, "block_size": 4}
+    with (
+        LLM(folders("qwen3.5"), reproducible=True, **options) as plain,
+        LLM(folders("qwen3.5"), reproducible=True, speculative_config=config, **options) as llm,
+    ):
+        for seed, (name, own) in enumerate(OPTIONS.items()):
+            prompts, params = [[*FEW, *random_prompt(9, seed)]], SamplingParams(**usual | own)
+            before = llm.stats().draft_tokens
+            assert llm.generate(prompts, params) == plain.generate(prompts, params), name
+            assert llm.stats().draft_tokens > before, name
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model"])
+def test_structured_output_takes_the_drafts_that_its_grammar_allows(
+    llms_on_target, folders, method
+):
+    folder, prompts = folders("qwen3"), [random_prompt(9)]
+    grammar = {"regex": "(ab{1,3}c){9}"}
+    bias = dict.fromkeys(b"abc", 12.0)
+    params = SamplingParams(
+        n=9, max_tokens=50, seed=3, logprobs=1, logit_bias=bias, structured_outputs=grammar
+    )
+    config = NGRAM if method == "ngram" else drafting(folder)
+    options = {"logprobs_mode": "processed_logprobs", "async_scheduling": True}
+    drafted, stats = run(folder, prompts, params, speculative_config=config, **options)
+    assert drafted == run(folder, prompts, params, **options)[0]
+    assert all(re.fullmatch(grammar["regex"], completion.text) for completion in drafted)
+    assert stats.accepted_tokens > 0.15 * stats.generated_tokens
+
+
+def test_ngrams_are_the_same_when_the_device_looks_them_up(llms_on_target, folders):
+    params = greedy(60, logit_bias=FEW, temperature=1.0, seed=1, draft_logprobs=0)
+    drafts = [
+        run(folders("llama3"), [[*FEW, *FEW]], params, speculative_config=NGRAM, **options)[0]
+        for options in ({"async_scheduling": False}, {"async_scheduling": True})
+    ]
+    assert drafts[0][0].drafts == drafts[1][0].drafts != {}
+
+
 @pytest.mark.parametrize("temperature", [0, 1.0])
 @pytest.mark.parametrize("name", ["llama3", "gemma3"])
 def test_a_model_accepts_all_of_its_own_drafts(llms_on_target, folders, name, temperature):
     """Which shows that the draft model's cache is right, through chunks, hits and catching up."""
     params = greedy(41, temperature=temperature, n=2)
     options = {"speculative_config": drafting(folders(name)), "block_size": 4}
+    options["async_scheduling"] = name == "llama3"
     with LLM(folders(name), reproducible=True, max_num_batched_tokens=40, **options) as llm:
         llm.generate(PROMPTS, greedy(1))  # These pages lack the draft model's keys.
         for _ in range(2):

@@ -1,6 +1,7 @@
 // Chooses a token from each row of logits. Every filter becomes a least weight, so that only the
 // few tokens near the top are ever sorted.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <functional>
 #include <numeric>
@@ -93,18 +94,19 @@ void adjust(const SamplingParams& params, const SamplingRow& settings, Row logit
       if (!is_allowed(mask, token)) logits[token] = -kInfinity;
     }
   }
-  int uncounted = uncounted_token(params, settings);
+  const Uncounted uncounted(params, settings);
+  std::array<bool, Uncounted::kLongest> is_counted{};
   const Range run = adjustment_run(params, settings);
   for (TokenAdjustment entry : std::span(params.adjustments + run.begin, run.size())) {
     if (entry.token < 0 || entry.token >= params.vocabulary) continue;
-    if (entry.token == uncounted) {
-      ++entry.times_generated;
-      uncounted = kNoToken;
-    }
+    uncounted.count(entry, is_counted.data());
     logits[entry.token] = adjusted_logit(logits[entry.token], entry, settings);
   }
-  if (uncounted == kNoToken) return;
-  logits[uncounted] = adjusted_logit(logits[uncounted], {.times_generated = 1}, settings);
+  for (int i = 0; i < uncounted.size(); ++i) {
+    const TokenAdjustment entry = uncounted.new_entry(i);
+    if (is_counted[i] || entry.times_generated == 0) continue;
+    logits[entry.token] = adjusted_logit(logits[entry.token], entry, settings);
+  }
 }
 
 /// Overwrites `logits`. Unless `processed` is empty, it gets the logits that the token is drawn by.

@@ -97,6 +97,10 @@ class RowSampler {
   }
 
   FULMEN_DEVICE void adjust() const {
+    __shared__ bool is_counted[Uncounted::kLongest];
+    const Uncounted uncounted(params_, settings_);
+    const auto thread = static_cast<int>(threadIdx.x);
+    if (thread < uncounted.size()) is_counted[thread] = false;
     if (const std::uint32_t* mask = mask_of(params_, settings_)) {
       search_.for_each([&](int token, float) {
         if (!is_allowed(mask, token)) logits_[token] = -kInfinity;
@@ -104,20 +108,17 @@ class RowSampler {
     }
     __syncthreads();
     const Range run = adjustment_run(params_, settings_);
-    const int uncounted = uncounted_token(params_, settings_);
-    bool counted = uncounted == kNoToken;
-    for (int i = run.begin + static_cast<int>(threadIdx.x); i < run.end; i += kThreads) {
+    for (int i = run.begin + thread; i < run.end; i += kThreads) {
       TokenAdjustment entry = params_.adjustments[i];
       if (entry.token < 0 || entry.token >= params_.vocabulary) continue;
-      if (entry.token == uncounted) {
-        ++entry.times_generated;
-        counted = true;
-      }
+      uncounted.count(entry, is_counted);
       logits_[entry.token] = adjusted_logit(logits_[entry.token], entry, settings_);
     }
-    if (__syncthreads_or(counted) != 0) return;
-    if (threadIdx.x == 0) {
-      logits_[uncounted] = adjusted_logit(logits_[uncounted], {.times_generated = 1}, settings_);
+    __syncthreads();
+    if (thread < uncounted.size() && !is_counted[thread]) {
+      const TokenAdjustment entry = uncounted.new_entry(thread);
+      if (entry.times_generated > 0)
+        logits_[entry.token] = adjusted_logit(logits_[entry.token], entry, settings_);
     }
     __syncthreads();
   }
