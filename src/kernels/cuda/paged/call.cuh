@@ -36,6 +36,24 @@ FULMEN_DEVICE float narrow_to_fp16(std::uint32_t (&pairs)[kWords]) {
   return __int_as_float((exponent - 14) << 23);
 }
 
+/// Starts a copy of 16 bytes of a pool.
+template <bool kWide>
+FULMEN_DEVICE void stream_chunk(std::uint32_t target, const void* source, std::uint64_t policy) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (kWide) {
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" ::"r"(target),
+        "l"(source), "l"(policy)
+        : "memory");
+  } else {
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(target),
+        "l"(source), "l"(policy)
+        : "memory");
+  }
+#endif
+}
+
 /// A row of a tile, in q's shape.
 struct TokenHead {
   int token, head;
@@ -46,10 +64,21 @@ struct RowPart {
   float4 sums{};
   RowProbs probs;
 
-  /// To a row that is laid out as in PartialResults.
+  /// From, and to, a row that is laid out as in PartialResults.
+  static FULMEN_DEVICE RowPart read(const float* row, int column, int columns) {
+    return {*reinterpret_cast<const float4*>(row + column),
+            *reinterpret_cast<const RowProbs*>(row + columns)};
+  }
   FULMEN_DEVICE void write(float* row, int column, int columns) const {
     *reinterpret_cast<float4*>(row + column) = sums;
     if (column == 0) *reinterpret_cast<RowProbs*>(row + columns) = probs;
+  }
+
+  /// Takes in later keys.
+  FULMEN_DEVICE void merge(const RowPart& later, ScoreScale scale) {
+    const auto blend = probs.merge(later.probs, scale);
+    sums = {blend(sums.x, later.sums.x), blend(sums.y, later.sums.y), blend(sums.z, later.sums.z),
+            blend(sums.w, later.sums.w)};
   }
 
   /// Merges the parts of `lanes` neighbouring lanes, a power of two. The whole warp calls it.
@@ -261,11 +290,22 @@ struct PagedCall {
     const RowEnd end = end_of(rows, place.head, kv_head, probs);
     const HeadTensor& target = out.tensor;
     const std::int64_t start = target.offset(rows.batch, place.token, place.head);
+    if (kWidth == 4 && out.wide && target.dtype != DType::kFloat32) {
+      const auto pair = [&](int i) {
+        const float low = __fmul_rn(sums[i % kWidth], end.factor);
+        const float high = __fmul_rn(sums[(i + 1) % kWidth], end.factor);
+        return target.dtype == DType::kFloat16 ? pack_pair<__half>(low, high)
+                                               : pack_pair<__nv_bfloat16>(low, high);
+      };
+      store_if(column < out.head_dim, static_cast<__half*>(target.data) + start + column, pair(0),
+               pair(2));
+    } else {
 #pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      if (column + i >= out.head_dim) break;
-      store_float(target.data, target.dtype, start + (column + i) * target.dim_stride,
-                  __fmul_rn(sums[i], end.factor));
+      for (int i = 0; i < kWidth; ++i) {
+        if (column + i >= out.head_dim) break;
+        store_float(target.data, target.dtype, start + (column + i) * target.dim_stride,
+                    __fmul_rn(sums[i], end.factor));
+      }
     }
     if (lse.data != nullptr && column == 0) {
       lse.at(rows.batch, place.token, place.head) = end.lse;

@@ -48,7 +48,7 @@ FULMEN_DEVICE ShareGuess guess_share(const PagedPlan& plan, int share) {
   const int run = ceil_div(batch, 32);
   const auto size_of = [&](int sequence) -> unsigned {
     const int size = plan.blocks_of(guess_keys(plan, min(sequence, batch - 1))).size();
-    return sequence < batch ? size : 0;
+    return sequence < batch ? plan.item_cost + size : 0;
   };
   unsigned size = 0;
 #pragma unroll 4
@@ -70,6 +70,7 @@ FULMEN_DEVICE ShareGuess guess_share(const PagedPlan& plan, int share) {
     end = warp_scan(size, plus<unsigned>);
     sequence += descend();
   }
+  position -= min<unsigned>(position, plan.item_cost);
   return {sequence,
           static_cast<int>(min<unsigned>(position, plan.table.capacity >> plan.key_shift)),
           share_size};

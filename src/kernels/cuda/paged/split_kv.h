@@ -3,10 +3,10 @@
 // A row is one head of one token, and a tile is some rows that read the same key/value head.
 // Tiles are of two kinds:
 //
-// Shared: decode steps, which only stream their keys. Their blocks of keys are laid end to end and
-// cut into equal shares. A worker takes one share of one head, so all read the same number of
-// bytes, and the heads of a page are read at the same time. A tile that a cut goes through leaves
-// partial results, which a second kernel merges.
+// Shared: decode steps, which only stream their keys. Their blocks of keys are laid end to end,
+// with a gap before each tile for what starting it costs, and cut into equal shares. A worker takes
+// one share of one head, so all take the same time, and the heads of a page are read together. A
+// tile that a cut goes through leaves partial results, which a second kernel merges.
 //
 // Whole: prefill. Workers take these from a counter when their share is done, dearest first.
 //
@@ -18,6 +18,7 @@
 #include <cstdint>
 
 #include "kernels/cuda/attention/tile_scheduler.h"
+#include "kernels/cuda/paged/tuning.h"
 #include "kernels/divisor.h"
 #include "kernels/pages.h"
 
@@ -33,6 +34,8 @@ struct PagedRows {
   int tile = kPagedTileRows;
   int least = 0;
   int most = kMostPagedWork;
+  /// What starting and finishing a work item costs the kernel, in blocks of keys.
+  int item_cost = 0;
 };
 
 /// The invariant mode's split around a key. Splits have 512 keys up to position 16,384, and then
@@ -113,6 +116,9 @@ struct PagedPlan {
   bool invariant;
   Divisor page_size, kv_heads, group, tile_rows;
   Range taken_rows;
+  int item_cost;
+  std::uint64_t policy = tuning("PG_EVICT", 1) != 0 ? 0x12f0000000000000 : 0x1000000000000000;
+  int wide = tuning("PG_WIDE", 0);
   int workers;
   Divisor shares;
   int slot_rows;    ///< The most rows of a shared tile.
@@ -133,6 +139,7 @@ struct PagedPlan {
         group(problem.heads / problem.kv_heads),
         tile_rows(rows.tile),
         taken_rows{rows.least, rows.most + 1},
+        item_cost(tuning("PG_COST", rows.item_cost)),
         workers(worker_count),
         shares(max(workers / problem.kv_heads, 1)),
         slot_rows(min(most_rows(), invariant ? clamped<int>(group, 16, rows.tile) : rows.tile)),
@@ -185,7 +192,8 @@ struct PagedPlan {
     if (rows > slot_rows && !(shares_chunks && sequence.q_len <= keys.size() / 4)) {
       return {sequence, keys, blocks, {0, tiles}};
     }
-    const auto all = min<std::int64_t>(std::int64_t{tiles} * blocks.size(), kMostPagedWork);
+    const auto all =
+        min<std::int64_t>(std::int64_t{tiles} * (item_cost + blocks.size()), kMostPagedWork);
     return {sequence, keys, blocks, {static_cast<int>(all), 0}};
   }
 
@@ -335,8 +343,11 @@ class SplitKvScheduler {
   FULMEN_HOST_DEVICE WorkItem next_shared(const PagedPlan& plan, MergeTask* tasks) {
     const PagedSequence& found = seek(plan, position_);
     const Range all = found.blocks;
-    const int tile = position_ - start_ < all.size() ? 0 : (position_ - start_) / all.size();
-    const int tile_start = start_ + tile * all.size();
+    const int stride = plan.item_cost + all.size();
+    const int tile = position_ - start_ < stride ? 0 : (position_ - start_) / stride;
+    const int tile_start = start_ + tile * stride + plan.item_cost;
+    position_ = clamped(tile_start, position_, end_);
+    if (position_ == end_) return {};
     const int tile_end = min(tile_start + all.size(), int{kMostPagedWork});
     const int stop = min(tile_end, end_);
     WorkItem item = item_of(plan, tile, item_ % plan.kv_heads);

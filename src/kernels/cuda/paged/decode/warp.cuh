@@ -24,28 +24,34 @@ FULMEN_DEVICE void multiply_add(float (&sums)[4], uint4 left, uint2 right) {
 }
 
 /// Loads 2 or 4 words that nothing will read again.
-template <int kWords>
-FULMEN_DEVICE void stream_words(std::uint32_t* words, const char* source) {
+template <int kWords, bool kWide>
+FULMEN_DEVICE void stream_words(std::uint32_t* words, const char* source, const PagedPlan& plan) {
 #if __CUDA_ARCH__ < 800
   using Words = std::conditional_t<kWords == 4, uint4, uint2>;
   const Words loaded = __ldcs(reinterpret_cast<const Words*>(source));
   memcpy(words, &loaded, sizeof(loaded));
 #else
-  constexpr std::uint64_t kPolicy = 0x12f0000000000000;  // createpolicy's evict_first.
-  if constexpr (kWords == 4) {
-    asm volatile(
-        "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
-        : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-        : "l"(source), "l"(kPolicy));
+#define FULMEN_LOAD(SIZE)                                                         \
+  if constexpr (kWords == 4) {                                                    \
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::" SIZE             \
+                 ".v4.b32 {%0, %1, %2, %3}, [%4], %5;"                            \
+                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) \
+                 : "l"(source), "l"(plan.policy));                                \
+  } else {                                                                        \
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::" SIZE             \
+                 ".v2.b32 {%0, %1}, [%2], %3;"                                    \
+                 : "=r"(words[0]), "=r"(words[1])                                 \
+                 : "l"(source), "l"(plan.policy));                                \
+  }
+  if constexpr (kWide) {
+    FULMEN_LOAD("256B")
   } else {
-    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v2.b32 {%0, %1}, [%2], %3;"
-                 : "=r"(words[0]), "=r"(words[1])
-                 : "l"(source), "l"(kPolicy));
+    FULMEN_LOAD("128B")
   }
 #endif
 }
 
-template <typename T, int kHeadDim, bool kFp8>
+template <typename T, int kHeadDim, bool kFp8, bool kWide = false>
 class DecodeWarp {
  public:
   static constexpr DecodeConfig kConfig{kHeadDim, kFp8};
@@ -140,7 +146,7 @@ class DecodeWarp {
       const char* row = row_of(k_start_, 8 * i, lane_index() / 4);
 #pragma unroll
       for (int run = 0; run < kRowBytes / 64; ++run)
-        stream_words<4>(&keys_[i][4 * run], row + 64 * run);
+        stream_words<4, kWide>(&keys_[i][4 * run], row + 64 * run, call_.plan);
     }
   }
 
@@ -150,7 +156,7 @@ class DecodeWarp {
       const char* row = row_of(v_start_, i / 2 * 8, lane_index() % 4 * 2 + i % 2);
 #pragma unroll
       for (int word = 0; word < kRowBytes / 32; word += kValueRun) {
-        stream_words<kValueRun>(&values_[i][word], row + 32 * word);
+        stream_words<kValueRun, kWide>(&values_[i][word], row + 32 * word, call_.plan);
       }
     }
   }
@@ -290,11 +296,7 @@ FULMEN_DEVICE RowPart merge_warps(const float (&results)[kDecodeWarps][kDecodeRo
   RowPart part;
 #pragma unroll
   for (int warp = 0; warp < kDecodeWarps; ++warp) {
-    const float* result = results[warp][row];
-    const float4 later = *reinterpret_cast<const float4*>(result + column);
-    const auto blend = part.probs.merge({result[kRowFloats - 4], result[kRowFloats - 3]}, scale);
-    part.sums = {blend(part.sums.x, later.x), blend(part.sums.y, later.y),
-                 blend(part.sums.z, later.z), blend(part.sums.w, later.w)};
+    part.merge(RowPart::read(results[warp][row], column, kRowFloats - 4), scale);
   }
   return part;
 }

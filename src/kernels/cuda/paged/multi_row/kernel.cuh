@@ -17,10 +17,8 @@
 
 #include "kernels/cuda/device/sm80/shared_tile.cuh"
 #include "kernels/cuda/paged/multi_row/plan.h"
-#include "kernels/cuda/paged/prefetch.cuh"
 #include "kernels/cuda/paged/queries.cuh"
 #include "kernels/cuda/paged/split_results.cuh"
-#include "kernels/cuda/paged/tuning.h"
 #include "kernels/cuda/paged/work_loop.cuh"
 
 namespace fulmen::kernels::cuda {
@@ -84,8 +82,8 @@ class UnitLoader {
         for (int byte = 0; byte < kRowBytes; byte += 16 * kLanes) {
           if (byte + 16 * kLanes > kRowBytes && byte + 16 * (lane % kLanes) >= kRowBytes) continue;
           const std::uint32_t panel = target + byte / (16 * kLanes) * Tile::kPanelBytes;
-          copy_chunk(panel, k_ + start + byte, true);
-          copy_chunk(panel + Tile::kBytes, v_ + start + byte, true);
+          stream_chunk<false>(panel, k_ + start + byte, call_.plan.policy);
+          stream_chunk<false>(panel + Tile::kBytes, v_ + start + byte, call_.plan.policy);
         }
       }
     }
@@ -308,10 +306,6 @@ __global__ void __launch_bounds__(32 * kMultiRowWarps,
                                   MultiRowShared<kHeadDim, kFp8>::kConfig.blocks())
     multi_row_kernel(const __grid_constant__ MultiRowArguments arguments) {
   if constexpr (FULMEN_ARCHITECTURE >= 80) {
-    if (FULMEN_ARCHITECTURE >= 90 && threadIdx.x >= 32) {
-      prefetch_first_keys(arguments.call, static_cast<int>(threadIdx.x) - 32,
-                          32 * (kMultiRowWarps - 1));
-    }
     dynamic_shared<MultiRowShared<kHeadDim, kFp8>>().items.run(
         arguments.call, [&](const WorkItem& item) {
           MultiRowBlock<T, kHeadDim, kFp8>(arguments.call, item).run();
@@ -322,8 +316,7 @@ __global__ void __launch_bounds__(32 * kMultiRowWarps,
 template <typename T, int kHeadDim>
 void launch_multi_row(const PagedAttentionParams& params, const ScoreModParams& mod_params,
                       const MultiRowPlan& plan, const Launch& launch) {
-  MultiRowArguments arguments{{params, mod_params, plan.schedule, plan.workspace}};
-  arguments.call.start_early(tuning("PG_EARLY", 0) << 20, plan.schedule.workers);
+  const MultiRowArguments arguments{{params, mod_params, plan.schedule, plan.workspace}};
   const auto launch_as = [&]<bool kFp8>() {
     using Shared = MultiRowShared<kHeadDim, kFp8>;
     if constexpr (Shared::kConfig.exists()) {

@@ -1,12 +1,14 @@
 // Picks the paged kernels for a call, and sizes their workspace.
+#include <cuda_fp8.h>
+
 #include <cstdint>
 
 #include "kernels/cuda/attention/dispatch.cuh"
 #include "kernels/cuda/attention/kernels.h"
 #include "kernels/cuda/paged/route.h"
-#include "kernels/cuda/paged/sm90/fp8/plan.h"
 #include "kernels/cuda/paged/sm90/latent.h"
 #include "kernels/cuda/paged/sm90/launcher.h"
+#include "kernels/cuda/paged/sm90/swap_ab/plan.h"
 #include "kernels/cuda/paged/tuning.h"
 
 namespace fulmen::kernels::sm90 {
@@ -43,10 +45,9 @@ void with_unified(const PagedAttentionParams& params, const ScoreModParams& mod_
       });
 }
 
-int fp8_rows(const PagedAttentionParams& params, const ScoreModParams& mod_params) {
+int swap_ab_rows(const PagedAttentionParams& params, const ScoreModParams& mod_params) {
   const std::int64_t rows = cuda::most_rows(params.problem);
-  return cuda::tuning("PG_FP8", 0) != 0 && rows <= kFp8DecodeRows &&
-                 suits_fp8_decode(params, mod_params)
+  return cuda::tuning("PG_SWAP", 0) != 0 && suits_swap_ab(params, mod_params, rows)
              ? static_cast<int>(rows)
              : 0;
 }
@@ -54,8 +55,8 @@ int fp8_rows(const PagedAttentionParams& params, const ScoreModParams& mod_param
 std::size_t paged_attention_workspace(const PagedAttentionParams& params,
                                       const ScoreModParams& mod_params,
                                       const cuda::Launch& launch) {
-  if (const int rows = fp8_rows(params, mod_params); rows > 0) {
-    return Fp8DecodePlan(params, rows, launch.multiprocessors).workspace.bytes;
+  if (const int rows = swap_ab_rows(params, mod_params); rows > 0) {
+    return SwapAbPlan(params, rows, launch.multiprocessors).workspace.bytes;
   }
   if (suits_latent(params, mod_params)) {
     return LatentPlan(with_groups_that_fit(params, kLatentRows), launch.multiprocessors)
@@ -72,8 +73,14 @@ std::size_t paged_attention_workspace(const PagedAttentionParams& params,
 
 void paged_attention(const PagedAttentionParams& params, const ScoreModParams& mod_params,
                      const cuda::Launch& launch) {
-  if (const int rows = fp8_rows(params, mod_params); rows > 0) {
-    return launch_fp8_decode(params, mod_params, {params, rows, launch.multiprocessors}, launch);
+  if (const int rows = swap_ab_rows(params, mod_params); rows > 0) {
+    const SwapAbPlan plan(params, rows, launch.multiprocessors);
+    return cuda::with_kernel<64, 96, 128, 256>(
+        params.q.dtype, params.problem.head_dim, [&]<typename T, int kHeadDim>() {
+          const auto run = plan.config.fp8 ? launch_swap_ab<__nv_fp8_e4m3, kHeadDim>
+                                           : launch_swap_ab<T, kHeadDim>;
+          run(params, mod_params, plan, launch);
+        });
   }
   if (suits_latent(params, mod_params)) {
     const PagedAttentionParams fitted = with_groups_that_fit(params, kLatentRows);

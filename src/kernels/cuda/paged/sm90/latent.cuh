@@ -17,7 +17,6 @@
 #include "kernels/cuda/paged/prefetch.cuh"
 #include "kernels/cuda/paged/sm90/latent.h"
 #include "kernels/cuda/paged/split_results.cuh"
-#include "kernels/cuda/paged/tuning.h"
 #include "kernels/cuda/paged/work_loop.cuh"
 
 namespace fulmen::kernels::sm90 {
@@ -27,7 +26,6 @@ inline constexpr int kLatentKeys = 1 << kLatentKeyShift;
 struct LatentArguments {
   CUtensorMap map;
   cuda::PagedCall call;
-  int ahead;
 };
 
 /// A block of keys. A TMA instruction takes about as long to issue for one panel as for all, so
@@ -119,7 +117,9 @@ FULMEN_DEVICE void load_latent_blocks(const LatentArguments& arguments, LatentSh
                       : plan.table.pages;
     };
     const int row = lane % kBoxes * kLatentBoxRows;
-    const int lead = lane < kBoxes ? 0 : arguments.ahead * kLatentKeys;
+    // Two buffers can't hide the memory's latency, so eight more lanes ask L2 for a later block.
+    // Where memory's speed is the limit, that only slows the loads.
+    const int lead = lane < kBoxes || item.read_once ? 0 : 2 * kLatentKeys;
     int key = item.blocks.begin * kLatentKeys + row;
 #pragma unroll 1
     for (int page = page_of(key + lead); key < end; key += kLatentKeys, ring.advance()) {
@@ -325,8 +325,7 @@ void launch_latent(const PagedAttentionParams& params, const ScoreModParams& mod
   using Shared = LatentShared<T>;
   static_assert(sizeof(Shared) <= kSharedMemoryLimit);
   LatentArguments arguments{Shared::Block::map_of(params.cache.k, pool_shape(params)),
-                            {params, mod_params, plan.schedule, plan.workspace},
-                            cuda::tuning("PG_AHEAD", 0)};
+                            {params, mod_params, plan.schedule, plan.workspace}};
   if (plan.schedule.may_cut_tiles()) arguments.call.start_early(24 << 20, plan.schedule.workers);
   cuda::launch_items<latent_kernel<T>>(arguments, block_threads(3), sizeof(Shared), launch);
 }

@@ -1,5 +1,4 @@
-// Decode steps of up to 128 rows for each key/value head over an FP8 cache, as with drafts or large
-// groups.
+// Decode steps with many rows for each key/value head, as with drafts or large groups: swap-AB.
 //
 // Algorithm. Persistent, warp-specialised blocks work through work items (paged/split_kv.h). The
 // operands of both GEMMs are swapped: keys and values are wgmma's left operand, which may lie in
@@ -15,23 +14,18 @@
 //
 // Barriers. Every ring is a Pipeline. A warpgroup meets twice for each block of keys: to vote on
 // the references, and when P is written.
+#pragma once
+
 #include "kernels/cuda/device/sm90/launch.cuh"
 #include "kernels/cuda/paged/combine.h"
 #include "kernels/cuda/paged/prefetch.cuh"
-#include "kernels/cuda/paged/sm90/fp8/consumer.cuh"
-#include "kernels/cuda/paged/tuning.h"
+#include "kernels/cuda/paged/sm90/swap_ab/consumer.cuh"
 
 namespace fulmen::kernels::sm90 {
-namespace {
-
-struct Arguments {
-  cuda::PagedCall call;
-  int mode;
-};
 
 /// One warp's whole job: the keys, or for pool 1 the values. A key that must not be read stands for
 /// the nearest that may, and is then masked.
-template <int kMode, typename Shared>
+template <bool kWide, typename Shared>
 FULMEN_DEVICE void load_blocks(const cuda::PagedCall& call, Shared& shared, int pool) {
   using Block = typename Shared::Block;
   constexpr int kKeys = Shared::kKeys;
@@ -58,7 +52,8 @@ FULMEN_DEVICE void load_blocks(const cuda::PagedCall& call, Shared& shared, int 
       std::uint32_t chunks[kKeys / 32];
 #pragma unroll
       for (int i = 0; i < kKeys / 32; ++i) {
-        chunks[i] = call.chunk_of<1>(entries[i], readable(key + 32 * i));
+        chunks[i] =
+            call.chunk_of < Shared::kConfig.fp8 ? 1 : 2 > (entries[i], readable(key + 32 * i));
       }
       fetch_entries(key + kKeys);
       ring.wait_empty();
@@ -69,22 +64,11 @@ FULMEN_DEVICE void load_blocks(const cuda::PagedCall& call, Shared& shared, int 
             __shfl_sync(cuda::kWholeWarp, chunks[row / 32], row % 32 + lane / kLanes);
         const std::uint32_t target = block + row / 8 * 8 * Block::kPitch +
                                      Block::offset(row % 8 + lane / kLanes, lane % kLanes);
-        if (16 * (lane % kLanes) >= Shared::kConfig.head_dim) continue;
 #pragma unroll
         for (int panel = 0; panel < Block::kChunks / kLanes; ++panel) {
-          const std::uint32_t to = target + panel * Block::kPanelBytes;
-          const char* from = start + 16 * (chunk + panel * kLanes);
-          if constexpr (kMode == 0) {
-            cuda::copy_chunk(to, from, true);
-          } else if constexpr (kMode == 1) {
-            asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from)
-                         : "memory");
-          } else {
-            asm volatile(
-                "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(to),
-                "l"(from), "l"(0x12f0000000000000)
-                : "memory");
-          }
+          if (16 * (panel * kLanes + lane % kLanes) >= Shared::kConfig.row_bytes()) continue;
+          cuda::stream_chunk<kWide>(target + panel * Block::kPanelBytes,
+                                    start + 16 * (chunk + panel * kLanes), call.plan.policy);
         }
       }
       asm volatile(
@@ -112,13 +96,10 @@ FULMEN_DEVICE void prefetch_item(const cuda::PagedCall& call, const cuda::WorkIt
   }
 }
 
-template <int kHeadDim, int kRows>
-__global__ void __launch_bounds__(block_threads(Fp8DecodeConfig{kHeadDim, kRows}.groups()),
-                                  Fp8DecodeConfig{kHeadDim, kRows}.blocks())
-    fp8_decode_kernel(const __grid_constant__ Arguments arguments) {
-  using Shared = Fp8DecodeShared<kHeadDim, kRows>;
+template <typename Shared>
+__global__ void __launch_bounds__(block_threads(Shared::kConfig.groups()), Shared::kConfig.blocks())
+    swap_ab_kernel(const __grid_constant__ cuda::PagedCall call) {
   constexpr int kGroups = Shared::kConfig.groups();
-  const cuda::PagedCall& call = arguments.call;
   auto& shared = dynamic_shared<Shared>();
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
   if (warp == 0 && elect_one()) shared.init_barriers();
@@ -126,10 +107,10 @@ __global__ void __launch_bounds__(block_threads(Fp8DecodeConfig{kHeadDim, kRows}
   cuda::pdl_trigger();
 
   if (warp >= 4) {
-    take_registers<kGroups == 1 ? 216 : 232>();
+    take_registers<Shared::kConfig.three ? 120 : kGroups == 1 ? 216 : 232>();
     cuda::prefetch_first_keys(call, static_cast<int>(threadIdx.x) - kWarpgroup,
                               kGroups * kWarpgroup);
-    Fp8DecodeConsumer<kHeadDim, kRows> consumer(call, shared, warp - 4);
+    SwapAbConsumer<Shared> consumer(call, shared, warp - 4);
     shared.for_items([&](const cuda::WorkItem& item) { consumer.run(item); });
     return;
   }
@@ -139,9 +120,8 @@ __global__ void __launch_bounds__(block_threads(Fp8DecodeConfig{kHeadDim, kRows}
         [&](const cuda::WorkItem& item) { prefetch_item(call, item, Shared::keys_of(item)); });
   }
   if (warp > 0) {
-    if (arguments.mode == 0) return load_blocks<0>(call, shared, warp - 1);
-    if (arguments.mode == 1) return load_blocks<1>(call, shared, warp - 1);
-    return load_blocks<2>(call, shared, warp - 1);
+    if (call.plan.wide) return load_blocks<true>(call, shared, warp - 1);
+    return load_blocks<false>(call, shared, warp - 1);
   }
   // Every other warp waits for its first work item from here, and so for the kernel before.
   cuda::pdl_wait();
@@ -154,31 +134,28 @@ __global__ void __launch_bounds__(block_threads(Fp8DecodeConfig{kHeadDim, kRows}
   }
 }
 
-template <int kHeadDim, int kRows>
-void try_build(Fp8DecodeConfig config, const Arguments& arguments, const cuda::Launch& launch) {
-  using Shared = Fp8DecodeShared<kHeadDim, kRows>;
-  static_assert(Shared::kConfig.blocks() * (sizeof(Shared) + 1024) <= kSharedMemoryLimit + 1024);
-  if (config.head_dim != kHeadDim || config.rows != kRows) return;
-  launch_kernel<fp8_decode_kernel<kHeadDim, kRows>>(
-      arguments, {arguments.call.plan.workers, block_threads(config.groups()), sizeof(Shared)},
-      launch, "paged_attention");
-}
-
-}  // namespace
-
-void launch_fp8_decode(const PagedAttentionParams& params, const ScoreModParams& mod_params,
-                       const Fp8DecodePlan& plan, const cuda::Launch& launch) {
-  Arguments arguments{{params, mod_params, plan.schedule, plan.workspace},
-                      cuda::tuning("PG_MODE", 1)};
-  arguments.call.start_early(cuda::tuning("PG_EARLY", 16) << 20, plan.schedule.workers);
-  const auto try_rows = [&]<int... kHeadDims>() {
-    (try_build<kHeadDims, 16>(plan.config, arguments, launch), ...);
-    (try_build<kHeadDims, 32>(plan.config, arguments, launch), ...);
-    (try_build<kHeadDims, 64>(plan.config, arguments, launch), ...);
-    (try_build<kHeadDims, 128>(plan.config, arguments, launch), ...);
+template <typename T, int kHeadDim>
+void launch_swap_ab(const PagedAttentionParams& params, const ScoreModParams& mod_params,
+                    const SwapAbPlan& plan, const cuda::Launch& launch) {
+  cuda::PagedCall call(params, mod_params, plan.schedule, plan.workspace);
+  call.start_early(cuda::tuning("PG_EARLY", 0) << 20, plan.schedule.workers);
+  const auto try_build = [&]<int kRows, bool kThree>() {
+    if constexpr (SwapAbConfig{kHeadDim, sizeof(T) == 1, kRows, kThree}.exists()) {
+      using Shared = SwapAbShared<T, kHeadDim, kRows, kThree>;
+      constexpr SwapAbConfig kConfig = Shared::kConfig;
+      static_assert(kConfig.blocks() * (sizeof(Shared) + 1024) <= kSharedMemoryLimit + 1024);
+      if (plan.config.rows != kRows || plan.config.three != kThree) return;
+      launch_kernel<swap_ab_kernel<Shared>>(
+          call, {plan.schedule.workers, block_threads(kConfig.groups()), sizeof(Shared)}, launch,
+          "paged_attention");
+    }
   };
-  try_rows.operator()<64, 96, 128, 256>();
-  if (plan.schedule.may_cut_tiles()) cuda::merge_partials(arguments.call, launch);
+  [&]<int... kRows>() {
+    (try_build.template operator()<kRows, false>(), ...);
+    (try_build.template operator()<kRows, true>(), ...);
+  }
+  .template operator()<16, 32, 48, 64, 128>();
+  if (plan.schedule.may_cut_tiles()) cuda::merge_partials(call, launch);
 }
 
 }  // namespace fulmen::kernels::sm90

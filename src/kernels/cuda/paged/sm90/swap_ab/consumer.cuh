@@ -1,23 +1,21 @@
-// The FP8 decode kernel's computing warpgroups.
+// The swap-AB kernel's computing warpgroups.
 //
 // With g = lane / 4 and t = lane % 4, a thread has rows 8j + 2t and 8j + 2t + 1 for every j:
 //
 //   S^T = K Q^T      of keys g and g + 8 of its warp's 16, in each 64
-//   O^T += V^T P^T   of dims 2g and 2g + 1 of its warp's 16, in each 64
+//   O^T += V^T P^T   of dims g and g + 8 likewise; from FP8, of dims 2g and 2g + 1
 #pragma once
 
 #include "kernels/cuda/device/sm90/wgmma.cuh"
 #include "kernels/cuda/paged/queries.cuh"
-#include "kernels/cuda/paged/sm90/fp8/layout.cuh"
+#include "kernels/cuda/paged/sm90/swap_ab/layout.cuh"
 
 namespace fulmen::kernels::sm90 {
 
-template <int kHeadDim, int kTileRows>
-class Fp8DecodeConsumer {
+template <typename Shared>
+class SwapAbConsumer {
  public:
-  using Shared = Fp8DecodeShared<kHeadDim, kTileRows>;
-
-  FULMEN_DEVICE Fp8DecodeConsumer(const cuda::PagedCall& call, Shared& shared, int warp)
+  FULMEN_DEVICE SwapAbConsumer(const cuda::PagedCall& call, Shared& shared, int warp)
       : call_(call),
         shared_(shared),
         group_(Shared::kConfig.groups() == 1 ? 0 : warp / 4),
@@ -46,20 +44,23 @@ class Fp8DecodeConsumer {
   }
 
  private:
+  static constexpr bool kFp8 = Shared::kConfig.fp8;
+  static constexpr int kHeadDim = Shared::kConfig.head_dim;
   static constexpr int kRows = Shared::kConfig.group_rows();
   static constexpr int kKeys = Shared::kKeys;
   static constexpr int kKeyTiles = kKeys / 64;
   static constexpr int kDimTiles = ceil_div(kHeadDim, 64);
   /// The widest output leaves registers for only a part of the operands at a time.
-  static constexpr bool kTight = kDimTiles * kRows > 128;
-  static constexpr int kDepth = kTight ? 64 : kHeadDim;
-  static constexpr int kValueTiles = kTight ? 2 : kDimTiles;
+  static constexpr bool kTight = kDimTiles * kRows > 128 || (Shared::kConfig.three && kRows > 16);
+  static constexpr int kDepth = !kTight ? kHeadDim : kHeadDim == 96 ? 96 : 64;
+  static constexpr int kValueTiles = kTight ? ceil_div(kDimTiles, 2) : kDimTiles;
   /// How far a score may be above its reference, for its probability to fit fp16.
   static constexpr float kLargestExcess = 14.0F;
 
+  using Half = typename Shared::Half;
   using Scores = Accumulator<kRows>;
   using Output = Accumulator<kRows>;
-  using Values = Operand<__half, kKeys>;
+  using Values = Operand<Half, kKeys>;
   using Block = typename Shared::Block;
 
   FULMEN_DEVICE void meet() const { named_sync(1 + group_, kWarpgroup); }
@@ -90,14 +91,14 @@ class Fp8DecodeConsumer {
   FULMEN_DEVICE void open_rows(const cuda::WorkItem& item) {
     if (16 * warp_ < kRows) {
       const int first = group_ * kRows + 16 * warp_;
-      Operand<__half, kHeadDim> queries;
+      Operand<Half, kHeadDim> queries;
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const int row = cuda::fragment_row(cuda::lane_index(), half);
         std::uint32_t words[kHeadDim / 8];
-        cuda::read_query<true>(call_, item, first + row, words);
-        const bool is_half = call_.q.tensor.dtype == DType::kFloat16;
-        const float unscale = is_half ? 1.0F : cuda::narrow_to_fp16(words);
+        cuda::read_query<kFp8>(call_, item, first + row, words);
+        const bool narrows = kFp8 && call_.q.tensor.dtype == DType::kBFloat16;
+        const float unscale = narrows ? cuda::narrow_to_fp16(words) : 1.0F;
 #pragma unroll
         for (int i = 0; i < kHeadDim / 8; ++i) queries.pairs[2 * i + half] = words[i];
 
@@ -119,7 +120,7 @@ class Fp8DecodeConsumer {
 
   /// The first of the values are dequantised meanwhile.
   FULMEN_DEVICE void multiply_keys(Scores (&scores)[kKeyTiles], Values& values) {
-    Operand<__half, kDepth> keys[kKeyTiles];
+    Operand<Half, kDepth> keys[kKeyTiles];
     cursor(0).wait_full();
     const std::uint32_t block = shared_.blocks[0][cursor(0).stage()].address();
 #pragma unroll
@@ -143,15 +144,20 @@ class Fp8DecodeConsumer {
     }
   }
 
-  static FULMEN_DEVICE void read_keys(Operand<__half, kDepth>& keys, std::uint32_t rows, int dim) {
+  static FULMEN_DEVICE void read_keys(Operand<Half, kDepth>& keys, std::uint32_t rows, int dim) {
+    constexpr int kRun = kFp8 ? 32 : 16;
 #pragma unroll
-    for (int run = 0; run < kDepth / 32; ++run) {
-      const cuda::Fragment loaded = sm80::Factor<Block, false>{rows, 0}.left(0, dim / 32 + run);
+    for (int run = 0; run < kDepth / kRun; ++run) {
+      const cuda::Fragment loaded = sm80::Factor<Block, false>{rows, 0}.left(0, dim / kRun + run);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const uint2 pairs = cuda::dequantize_fp8<__half>(loaded.words[i]);
-        std::uint32_t* step = &keys.pairs[8 * run + i / 2 * 4];
-        step[i % 2] = pairs.x, step[i % 2 + 2] = pairs.y;
+        if constexpr (kFp8) {
+          const uint2 pairs = cuda::dequantize_fp8<Half>(loaded.words[i]);
+          std::uint32_t* step = &keys.pairs[8 * run + i / 2 * 4];
+          step[i % 2] = pairs.x, step[i % 2 + 2] = pairs.y;
+        } else {
+          keys.pairs[4 * run + i] = loaded.words[i];
+        }
       }
     }
   }
@@ -159,15 +165,25 @@ class Fp8DecodeConsumer {
   /// At head dim 96, two warps' second tile is whatever lies in the padding, and is never stored.
   FULMEN_DEVICE void read_values(Values& values, int tile) {
     if (tile == 0) cursor(1).wait_full();
-    const std::uint32_t start = shared_.blocks[1][cursor(1).stage()].address() +
-                                Block::offset(cuda::lane_index(), 4 * tile + warp_);
+    const std::uint32_t block = shared_.blocks[1][cursor(1).stage()].address();
+    if constexpr (kFp8) {
+      const std::uint32_t start = block + Block::offset(cuda::lane_index(), 4 * tile + warp_);
 #pragma unroll
-    for (int run = 0; run < kKeys / 32; ++run) {
-      const cuda::Fragment loaded = cuda::load_matrices<true>(start + 32 * run * Block::kPitch);
+      for (int run = 0; run < kKeys / 32; ++run) {
+        const cuda::Fragment loaded = cuda::load_matrices<true>(start + 32 * run * Block::kPitch);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint2 pairs = cuda::dequantize_fp8<__half>(__byte_perm(loaded.words[i], 0, 0x3120));
-        values.pairs[8 * run + 2 * i] = pairs.x, values.pairs[8 * run + 2 * i + 1] = pairs.y;
+        for (int i = 0; i < 4; ++i) {
+          const uint2 pairs = cuda::dequantize_fp8<Half>(__byte_perm(loaded.words[i], 0, 0x3120));
+          values.pairs[8 * run + 2 * i] = pairs.x, values.pairs[8 * run + 2 * i + 1] = pairs.y;
+        }
+      }
+    } else {
+      const sm80::Factor<Block, true> dims{block, 2U * warp_};
+#pragma unroll
+      for (int step = 0; step < kKeys / 16; ++step) {
+        const cuda::Fragment loaded = dims.left(4 * tile, step);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) values.pairs[4 * step + i] = loaded.words[i];
       }
     }
     if (tile == kDimTiles - 1) cursor(1).release();
@@ -291,7 +307,7 @@ class Fp8DecodeConsumer {
     });
 #pragma unroll
     for (int tile = 0; tile < kKeyTiles; ++tile) {
-      Operand<__half, kRows> probs;
+      Operand<Half, kRows> probs;
       probs.round_from(scores[tile]);
       own_.probs.write(64 * tile + 16 * warp_, 0, probs);
     }
@@ -308,7 +324,7 @@ class Fp8DecodeConsumer {
     if (dtype == DType::kFloat32) {
       store<float>(output);
     } else {
-      dtype == DType::kFloat16 ? store<__half>(output) : store<__nv_bfloat16>(output);
+      kFp8&& dtype == DType::kBFloat16 ? store<__nv_bfloat16>(output) : store<Half>(output);
     }
   }
 
@@ -339,7 +355,9 @@ class Fp8DecodeConsumer {
 
   template <typename Element>
   FULMEN_DEVICE void store(const Output (&output)[kDimTiles]) const {
-    const int dim = 16 * warp_ + cuda::lane_index() / 4 * 2;
+    const int g = cuda::lane_index() / 4;
+    const bool odd = g % 2 != 0;
+    const int dim = 16 * warp_ + (kFp8 ? 2 * g : odd ? g + 7 : g);
 #pragma unroll
     for (int slot = 0; slot < kRows / 4; ++slot) {
       auto* row = static_cast<Element*>(own_.targets[row_of(slot)]);
@@ -348,13 +366,17 @@ class Fp8DecodeConsumer {
       for (int tile = 0; tile < kDimTiles; ++tile) {
         const bool exists = row != nullptr && (64 * tile + 64 <= kHeadDim || warp_ < 2);
         Element* target = row + dim + 64 * tile;
+        float low = output[tile][i], high = output[tile][i + 2];
+        if constexpr (!kFp8) {
+          const float other = __shfl_xor_sync(cuda::kWholeWarp, odd ? low : high, 4);
+          low = odd ? other : low, high = odd ? high : other;
+        }
         if constexpr (std::is_same_v<Element, float>) {
-          cuda::store_if(exists, target, output[tile][i], output[tile][i + 2]);
+          cuda::store_if(exists, target, low, high);
         } else {
           asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.b32 [%1], %2; }" ::"r"(
                            int{exists}),
-                       "l"(target),
-                       "r"(cuda::pack_pair<Element>(output[tile][i], output[tile][i + 2])));
+                       "l"(target), "r"(cuda::pack_pair<Element>(low, high)));
         }
       }
     }

@@ -1,20 +1,20 @@
-// The FP8 decode kernel's shared memory.
+// The swap-AB kernel's shared memory.
 #pragma once
 
 #include "kernels/cuda/device/sm80/shared_tile.cuh"
 #include "kernels/cuda/device/sm90/shared_tile.cuh"
 #include "kernels/cuda/device/sm90/tile_queue.cuh"
 #include "kernels/cuda/paged/call.cuh"
-#include "kernels/cuda/paged/sm90/fp8/plan.h"
+#include "kernels/cuda/paged/sm90/swap_ab/plan.h"
 
 namespace fulmen::kernels::sm90 {
 
 /// What belongs to one consumer warpgroup. Its rows of scores are the columns of its products, so
 /// each thread has a quarter of them, and what is known of a row lies here instead of in registers.
-template <int kHeadDim, int kKeys, int kRows>
-struct Fp8GroupShared {
-  SharedTile<__half, kRows, kHeadDim> q;
-  SharedTile<__half, kKeys, kRows> probs;
+template <typename Half, int kHeadDim, int kKeys, int kRows>
+struct SwapAbRows {
+  SharedTile<Half, kRows, kHeadDim> q;
+  SharedTile<Half, kKeys, kRows> probs;
 
   float multipliers[kRows];  ///< From a product to a score in log2 units, or to tanh's argument.
   float references[kRows];   ///< In log2 units.
@@ -25,14 +25,15 @@ struct Fp8GroupShared {
   void* targets[kRows];  ///< Null past the tile's end.
 };
 
-template <int kHeadDim, int kRows>
-struct Fp8DecodeShared {
-  static constexpr Fp8DecodeConfig kConfig{kHeadDim, kRows};
+template <typename T, int kHeadDim, int kRows, bool kThree>
+struct SwapAbShared {
+  static constexpr SwapAbConfig kConfig{kHeadDim, sizeof(T) == 1, kRows, kThree};
+  using Half = std::conditional_t<kConfig.fp8, __half, T>;
   static constexpr int kKeys = 1 << kConfig.key_shift();
   static constexpr int kStages = kConfig.stages();
   /// ldmatrix takes FP8 in pairs.
-  using Block = sm80::SharedTile<__half, kKeys, kConfig.pitch() / 2>;
-  using Group = Fp8GroupShared<kHeadDim, kKeys, kConfig.group_rows()>;
+  using Block = sm80::SharedTile<Half, kKeys, kConfig.pitch() / 2>;
+  using Group = SwapAbRows<Half, kHeadDim, kKeys, kConfig.group_rows()>;
   using Queue = TileQueue<cuda::WorkItem>;
 
   Group groups[kConfig.groups()];
