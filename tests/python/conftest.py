@@ -10,6 +10,7 @@ import contextlib
 import functools
 import math
 import os
+import sys
 
 import capabilities
 import pytest
@@ -20,6 +21,9 @@ import fulmen
 from fulmen import _core
 from fulmen._torch import bridge, paged
 from fulmen._torch.operation import OPERATIONS
+
+# transformers would use these in its reference models, where they take neither float64 nor the CPU.
+sys.modules.update(fla=None, causal_conv1d=None)
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 GPU_BACKENDS = ("sm80", "sm90")
