@@ -47,6 +47,21 @@ def test_bits_mean_what_the_dense_mask_does(target, dtype, size):
     check(target, inputs, mask, dense, window=(300, 50))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [64, 96, 128, 192, 256, 512])
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"window": (900, 1500)}], ids=str)
+@pytest.mark.parametrize("form", ["bits", "dense"])
+def test_runs_of_full_blocks_end_at_gaps_partial_blocks_and_heads(target, dim, options, form):
+    inputs, _ = Case(2300, 4500, batch=1, heads=2, kv_heads=1, dim=dim).build(
+        target, torch.bfloat16
+    )
+    lots = torch.rand(1, 2, 18, 36, device=target.device)
+    lots[..., :3, :] = lots[..., -3:] = 1
+    lots = lots.repeat_interleave(128, 2).repeat_interleave(128, 3)[..., :2300, :4500]
+    dense = (lots > 0.2) | (lots > 0.1) & random_mask(target, *lots.shape)
+    check(target, inputs, looked_up(dense) if form == "bits" else dense, dense, **options)
+
+
 def test_bits_with_a_bias_that_learns_and_all_else(target):
     inputs, _ = Case(150, 300, heads=4, kv_heads=2, dim=24).build(target)
     dense, bias = patchy(target, 1, 4, 150, 300), target.randn(150, 300).requires_grad_()

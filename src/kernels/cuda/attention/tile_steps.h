@@ -12,6 +12,7 @@ struct Step {
   int first = 0;  ///< Key or query, counted from the sequence's start.
   int head = 0;   ///< The query head.
   StepMask mask = StepMask::kNone;
+  std::uint8_t run = 0;  ///< As in MaskStep.
 };
 
 /// The first step, and what gives the others.
@@ -36,7 +37,8 @@ struct TileSteps : Step {
     if (--step.left == 0) return step;
     if (kMayBeListed && list_end != nullptr) {
       const MaskStep entry = list_end[-step.left];
-      return {step.left, entry.first, first_head + entry.head_in_group(), entry.mask()};
+      return {step.left, entry.first, first_head + entry.head_in_group(), entry.mask(),
+              entry.run()};
     }
     step.first += stride;
     if (step.first == stop) step = {step.left, start, step.head + 1};

@@ -156,13 +156,15 @@ TEST(TileGrid, MeetsEveryVisiblePairOnceFromEitherSide) {
 }
 
 TEST(TileSteps, FollowAList) {
-  const std::vector<cuda::MaskStep> list{{128, 0}, {0, 1 << 2 | 1}, {64, 1 << 2 | 2}};
-  std::vector<std::tuple<int, int, cuda::StepMask>> seen;
-  for (auto steps = cuda::TileSteps::of({list.data(), 3}, 6); steps.left > 0; steps.advance()) {
-    seen.emplace_back(steps.first, steps.head, steps.mask);
-  }
   using enum cuda::StepMask;
-  EXPECT_EQ(seen, (decltype(seen){{128, 6, kNone}, {0, 7, kDense}, {64, 7, kBlocks}}));
+  const std::vector<cuda::MaskStep> list{cuda::MaskStep::of(128, 0, 32, kNone),
+                                         cuda::MaskStep::of(0, 1, 0, kDense),
+                                         cuda::MaskStep::of(64, 1, 0, kBits)};
+  std::vector<std::tuple<int, int, int, cuda::StepMask>> seen;
+  for (auto steps = cuda::TileSteps::of({list.data(), 3}, 6); steps.left > 0; steps.advance()) {
+    seen.emplace_back(steps.first, steps.head, steps.run, steps.mask);
+  }
+  EXPECT_EQ(seen, (decltype(seen){{128, 6, 32, kNone}, {0, 7, 0, kDense}, {64, 7, 0, kBits}}));
   EXPECT_EQ(cuda::TileSteps::of({list.data(), 0}, 6).left, 0);
 }
 

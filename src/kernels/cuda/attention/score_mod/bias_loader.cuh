@@ -209,6 +209,41 @@ class alignas(16) ScoreWindow {
     __syncwarp();
   }
 
+  /// For a step of StepMask::kBits: starts to copy each query's bits for all of the block's keys.
+  FULMEN_DEVICE void fetch_bits(const BlockMap& map, const HeadState& head, ScorePlace place) {
+    const int slot = static_cast<const int*>(
+        map.slots.data)[map.slots.offset(head.batch, head.head, unsigned(place.query) / kBitsBlock,
+                                         unsigned(place.key) / kBitsBlock)];
+    const int lane = static_cast<int>(fresh_lane());
+    const auto* own = reinterpret_cast<const uint4*>(map.bits) +
+                      std::int64_t{clamped(slot, 0, map.stored - 1)} * kBitsBlock +
+                      (unsigned(place.query) % kBitsBlock + lane);
+#pragma unroll
+    for (int row = 0; row < kQueries<std::uint8_t>; row += 32) {
+      copy_chunk_start(shared_address(bytes_) + (row + lane) * 16, own + row,
+                       row + lane < kQueries<std::uint8_t> ? 16 : 0);
+    }
+  }
+
+  /// Sets the scores whose fetched bits are clear to -inf.
+  FULMEN_DEVICE void hide_by_bits(Accumulator<kColumns>& scores, ScorePlace place) const {
+    wait();
+    const int lane = static_cast<int>(fresh_lane());
+    const int row = fragment_row(lane, 0);
+    const int column = fragment_column(lane, 0);
+    const auto* words = reinterpret_cast<const std::uint32_t*>(bytes_) +
+                        unsigned(place.key) % kBitsBlock / 32 + 4 * (kTransposed ? column : row);
+    const int shift = kTransposed ? (place.key & 16) + row : column;
+#pragma unroll
+    for (int i = 0; i < scores.kSize; ++i) {
+      const int query = kTransposed ? fragment_column(0, i) : 8 * fragment_half(i);
+      const int key = kTransposed ? 8 * fragment_half(i) : fragment_column(0, i);
+      const bool kept = (words[4 * query + key / 32] >> shift & 1U << key % 32) != 0;
+      scores[i] = kept ? scores[i] : -kInfinity;
+    }
+    __syncwarp();
+  }
+
   /// Overwrites a dense mask's bytes wherever the block map decides.
   FULMEN_DEVICE void overlay(const WindowSource& source, const BlockMap& map,
                              const HeadState& head) {

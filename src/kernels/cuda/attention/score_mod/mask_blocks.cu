@@ -88,7 +88,8 @@ struct ListArguments {
   BlockMap map;
   bool summarised;  ///< The map was made from the dense mask, which so holds everywhere.
   bool has_dense;
-  int group;  ///< The heads in a list.
+  StepMask partial;  ///< For a step that meets only partial blocks.
+  int group;         ///< The heads in a list.
   int batch, heads, lists;
   Plan* plan = nullptr;  ///< For packed sequences, whose tiles are its slots.
   StepLists result;
@@ -99,6 +100,9 @@ struct ListArguments {
         map(mod_params.blocks),
         summarised(!map.states.present()),
         has_dense(mod_params.mask.present()),
+        partial(has_dense               ? StepMask::kDense
+                : steps_lie_in_blocks() ? StepMask::kBits
+                                        : StepMask::kBlocks),
         group(along_keys() ? problem.heads / problem.kv_heads : 1) {
     const ScoreTensor& source = summarised ? mod_params.mask : map.states;
     batch = source.batch_stride != 0 || problem.q_offsets.data != nullptr ? problem.batch : 1;
@@ -116,6 +120,11 @@ struct ListArguments {
     result.batch_stride = batch > 1 ? result.list_stride * lists * heads : 0;
   }
 
+  [[nodiscard]] bool steps_lie_in_blocks() const {
+    return map.queries == kBitsBlock && map.keys == kBitsBlock && !problem.packed() &&
+           kBitsBlock % cut.tile.rows == 0 && kBitsBlock % cut.step == 0 &&
+           reinterpret_cast<std::uintptr_t>(map.bits) % 16 == 0;
+  }
   [[nodiscard]] FULMEN_HOST_DEVICE bool along_keys() const {
     return cut.tile.along == Cut::Along::kKeys;
   }
@@ -186,24 +195,30 @@ __global__ void __launch_bounds__(32 * kWarps)
 
     MaskStep* entries = arguments.result.entries + item * arguments.result.list_stride;
     int count = 0;
+    unsigned kept = 0;
     for (int i = begin + lane; i - lane < end; i += 32) {
       int found = kHidden;
-      MaskStep step{};
+      int first = 0, head = 0, place = 0;
       if (i < end) {
-        step.first = (lowest + (along_keys ? i % blocks : blocks - 1 - i)) * cut.step;
-        const Range own{step.first,
-                        min(step.first + cut.step, along_keys ? sequence.q_len : sequence.k_len)};
-        found = states_in(arguments, batch, plane % arguments.heads * arguments.group + i / blocks,
+        head = i / blocks, place = i % blocks;
+        first = (lowest + (along_keys ? place : blocks - 1 - place)) * cut.step;
+        const Range own{first, min(first + cut.step, along_keys ? sequence.q_len : sequence.k_len)};
+        found = states_in(arguments, batch, plane % arguments.heads * arguments.group + head,
                           moved(along_keys ? own : tile, sequence.q_start),
                           moved(along_keys ? tile : own, sequence.k_start));
-        const StepMask mask = found == kFull ? StepMask::kNone
-                              : (found == kPartial && arguments.has_dense) || arguments.summarised
-                                  ? StepMask::kDense
-                                  : StepMask::kBlocks;
-        step.rest = i / blocks << 2 | static_cast<int>(mask);
       }
-      const unsigned kept = __ballot_sync(kWholeWarp, found != kHidden);
-      if (found != kHidden) entries[1 + count + __popc(kept & ((1U << lane) - 1))] = step;
+      const unsigned last_kept = kept >> 31;
+      kept = __ballot_sync(kWholeWarp, found != kHidden);
+      const unsigned runs_on =
+          __ballot_sync(kWholeWarp, found == kFull && place > 0) & (kept << 1 | last_kept);
+      if (found != kHidden) {
+        const StepMask mask = found == kFull         ? StepMask::kNone
+                              : arguments.summarised ? StepMask::kDense
+                              : found == kPartial    ? arguments.partial
+                                                     : StepMask::kBlocks;
+        entries[1 + count + __popc(kept & ((1U << lane) - 1))] =
+            MaskStep::of(first, head, __clz(__brev(~(runs_on >> lane))), mask);
+      }
       count += __popc(kept);
     }
     if (lane == 0) entries[0] = {count, 0};

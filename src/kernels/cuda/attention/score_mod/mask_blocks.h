@@ -18,14 +18,24 @@ enum class StepMask : std::uint8_t {
   kNone,
   kDense,   ///< The dense mask alone.
   kBlocks,  ///< The block map, and in its partial blocks its bits or the dense mask.
+  kBits,    ///< The bits of one partial block of kBitsBlock squared, in which the step lies.
 };
+
+/// The usual size of a block. A query's bits are then one chunk of 16 bytes.
+inline constexpr int kBitsBlock = 128;
 
 struct alignas(8) MaskStep {
   int first;  ///< The step's first key, or its first query when tiles are cut along the keys.
   int rest;
 
+  static FULMEN_HOST_DEVICE MaskStep of(int first, int head_in_group, int run, StepMask mask) {
+    return {first, head_in_group << 8 | run << 2 | static_cast<int>(mask)};
+  }
+
   /// Among the query heads of the tile's key/value head; 0 when tiles are cut along the queries.
-  [[nodiscard]] FULMEN_HOST_DEVICE int head_in_group() const { return rest >> 2; }
+  [[nodiscard]] FULMEN_HOST_DEVICE int head_in_group() const { return rest >> 8; }
+  /// At least so many steps from this one on have no mask, and each adjoins the one before it.
+  [[nodiscard]] FULMEN_HOST_DEVICE std::uint8_t run() const { return rest >> 2 & 63; }
   [[nodiscard]] FULMEN_HOST_DEVICE StepMask mask() const { return static_cast<StepMask>(rest & 3); }
 };
 

@@ -37,7 +37,7 @@ inline ScoreClass score_class(const ScoreModParams& mod_params) {
 }
 
 /// An option that has loops of its own (single_mod.cuh) when no other comes with it.
-enum class SingleOption : std::uint8_t { kNone, kSoftcap, kAlibi, kDropout, kBias };
+enum class SingleOption : std::uint8_t { kNone, kSoftcap, kAlibi, kDropout, kBias, kMask };
 
 inline SingleOption single_option(const ScoreModParams& mod_params, DType dtype) {
   constexpr float kLargestCap = 200.0F;  // Keeps every LSE below kHugeScore.
@@ -45,9 +45,11 @@ inline SingleOption single_option(const ScoreModParams& mod_params, DType dtype)
   const bool caps = mod_params.softcap > 0;
   const bool slopes = mod_params.alibi_slopes.present();
   const bool drops = mod_params.dropout.threshold.drops;
-  if (mod_params.has_mask() || int{caps} + int{slopes} + int{drops} + int{bias.present()} != 1) {
+  const bool masks = mod_params.has_mask();
+  if (int{caps} + int{slopes} + int{drops} + int{bias.present()} + int{masks} != 1) {
     return SingleOption::kNone;
   }
+  if (masks) return SingleOption::kMask;
   if (caps) return mod_params.softcap <= kLargestCap ? SingleOption::kSoftcap : SingleOption::kNone;
   if (!bias.present()) return slopes ? SingleOption::kAlibi : SingleOption::kDropout;
   const bool in_chunks = bias.key_stride == 1 &&

@@ -166,6 +166,11 @@ class ScoreMod : public HeadTerms<kColumns, kTransposed, kClass> {
     return kArithmetic && mod_params.alibi_slopes.present();
   }
 
+  /// A build for all options has no registers to spare, and takes such a step as kBlocks.
+  static FULMEN_DEVICE bool reads_bits(ScorePlace place) {
+    return kClass == ScoreClass::kLoaded && place.mask == StepMask::kBits;
+  }
+
   /// As for padding.
   static FULMEN_DEVICE bool masks_whole_keys(const ScoreModParams& mod_params) {
     return mod_params.mask.query_stride == 0 && !mod_params.blocks.states.present();
@@ -211,7 +216,9 @@ class ScoreMod : public HeadTerms<kColumns, kTransposed, kClass> {
   }
 
   FULMEN_DEVICE void fetch_mask(const ScoreModParams& mod_params, ScorePlace place) {
-    if (place.mask == StepMask::kNone || !mod_params.mask.present()) return;
+    if (place.mask == StepMask::kNone) return;
+    if (reads_bits(place)) return window_.fetch_bits(mod_params.blocks, terms_, place);
+    if (!mod_params.mask.present()) return;
     if (masks_whole_keys(mod_params)) return;
     window_.template fetch<std::uint8_t>(mask_source(mod_params.mask, place));
   }
@@ -234,11 +241,12 @@ class ScoreMod : public HeadTerms<kColumns, kTransposed, kClass> {
   }
 
   FULMEN_DEVICE void hide(const ScoreModParams& mod_params, Scores& scores, ScorePlace place) {
+    if (reads_bits(place)) return window_.hide_by_bits(scores, place);
     const WindowSource from = mask_source(mod_params.mask, place);
     if (masks_whole_keys(mod_params)) return hide_keys(from, scores);
     window_.wait();
     const BlockMap& map = mod_params.blocks;
-    if (place.mask == StepMask::kBlocks && map.states.present()) {
+    if (place.mask != StepMask::kDense && map.states.present()) {
       if (mod_params.mask.present()) {
         window_.overlay(from, map, terms_);
       } else {

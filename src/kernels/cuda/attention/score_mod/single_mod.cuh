@@ -53,7 +53,8 @@ class SingleMod {
   }
 
   /// Whether the backward pass must know if an LSE is huge.
-  static constexpr bool kMindsHuge = kOption == SingleOption::kDropout;
+  static constexpr bool kMindsHuge =
+      kOption == SingleOption::kDropout || kOption == SingleOption::kMask;
 
   /// As in ScoreMod.
   template <typename Values>
@@ -110,6 +111,7 @@ FULMEN_DEVICE void with_single_mod(SingleOption option,
     visit(SingleMod<kOption, T, kColumns, kTransposed, kClass>(mod, mod_params, first));
   };
   if constexpr (kClass == ScoreClass::kLoaded) {
+    if (option == SingleOption::kMask) return with.template operator()<SingleOption::kMask>();
     with.template operator()<SingleOption::kBias>();
   } else if (option == SingleOption::kSoftcap) {
     with.template operator()<SingleOption::kSoftcap>();

@@ -1,6 +1,8 @@
 // kv_block_iterator.cuh for calls with a score modifier.
 #pragma once
 
+#include <climits>
+
 #include "kernels/cuda/attention/score_mod/single_mod.cuh"
 #include "kernels/cuda/attention/sm90/kv_block_iterator.cuh"
 #include "kernels/cuda/attention/tile_steps.h"
@@ -116,7 +118,7 @@ class ModKvBlockIterator : public KvBlockIterator<kKeys> {
     if constexpr (has_loads(kClass)) {
       listed_ = work.list_of(tile);
       has_list_ = cuda::any_lane(listed_ != nullptr);
-      mask_ = cuda::StepMask(has_list_ ? cuda::uniform(listed_->rest) : 0);
+      mask_ = has_list_ ? uniform_mask(*listed_) : cuda::StepMask::kNone;
       look_ahead();
     } else {
       tile_ = &tile;
@@ -150,20 +152,29 @@ class ModKvBlockIterator : public KvBlockIterator<kKeys> {
   }
 
   /// How many of the next blocks hide nothing from the warpgroup, and have another such after them.
-  /// For a score modifier with no lists.
-  FULMEN_DEVICE int unmasked_run(const QueryTile& tile, int warp) const {
+  /// The caller must step down through them all.
+  FULMEN_DEVICE int unmasked_run(const QueryTile& tile, int warp) {
+    const bool follows_list = has_loads(kClass) && has_list_;
+    const int listed = follows_list ? cuda::uniform(int{next_.run()}) : INT_MAX;
+    if (listed < 2) return 0;
     const int row = tile.row + warp / 4 * kGroupRows;
     const bool inside = row >= 0 && row + kGroupRows <= tile.sequence.q_len;
     if (!cuda::uniform(int{inside}) || this->key_ > this->seen_by_all_.end) return 0;
     const int before_turn = !has_loads(kClass) && this->blocks_left_ >= put_off_ ? put_off_ : 0;
-    return min((this->key_ - this->seen_by_all_.begin) / kKeys, this->blocks_left_ - before_turn) -
-           1;
+    const int seen = (this->key_ - this->seen_by_all_.begin) / kKeys;
+    const int blocks = min(min(seen, listed), this->blocks_left_ - before_turn) - 1;
+    if (follows_list && blocks > 0) next_ = *(listed_ += blocks);
+    return blocks;
   }
 
   FULMEN_DEVICE void step_down() { KvBlockIterator<kKeys>::advance(); }
   FULMEN_DEVICE cuda::ScorePlace place_below() const { return {query_, this->key_ - kKeys}; }
 
  private:
+  static FULMEN_DEVICE cuda::StepMask uniform_mask(cuda::MaskStep step) {
+    return cuda::MaskStep{0, cuda::uniform(step.rest)}.mask();
+  }
+
   /// An entry is loaded a step before it is needed.
   FULMEN_DEVICE void look_ahead() {
     if (has_list_ && !this->last()) next_ = *++listed_;
@@ -171,7 +182,7 @@ class ModKvBlockIterator : public KvBlockIterator<kKeys> {
 
   FULMEN_DEVICE cuda::ScorePlace next_place() const {
     if (!has_list_) return {query_, this->key_ - kKeys};
-    return {query_, cuda::uniform(next_.first), cuda::StepMask(cuda::uniform(next_.rest))};
+    return {query_, cuda::uniform(next_.first), uniform_mask(next_)};
   }
 
   int query_;

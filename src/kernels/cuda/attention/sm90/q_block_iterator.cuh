@@ -2,6 +2,8 @@
 // queries. `first` is always the warp's first key in the tile.
 #pragma once
 
+#include <climits>
+
 #include "kernels/cuda/attention/score_mod/single_mod.cuh"
 #include "kernels/cuda/attention/sm90/key_work.cuh"
 #include "kernels/cuda/device/sm90/shared_tile.cuh"
@@ -92,13 +94,16 @@ class ModQBlockIterator {
   }
 
   /// How many of the next steps hide nothing from the 64 keys from `first` on, and have another
-  /// such in the same head after them. For a call with no lists.
-  FULMEN_DEVICE int unmasked_run(int first) const {
+  /// such in the same head after them.
+  FULMEN_DEVICE int unmasked_run(int first, bool has_list) const {
+    const int listed = has_list ? cuda::uniform(int{next_.run}) : INT_MAX;
+    if (listed < 2) return 0;
     const Range keys{tile_->key + first, tile_->key + first + 64};
     const Range all = tile_->sequence.queries_seeing_all(keys);
     const int next = step_.first + kQueries;
     const bool starts = keys.end <= tile_->sequence.k_len && next >= all.begin;
-    return cuda::uniform(starts ? min((all.end - next) / kQueries, step_.left - 1) - 1 : 0);
+    return cuda::uniform(starts ? min(min((all.end - next) / kQueries, listed), step_.left - 1) - 1
+                                : 0);
   }
 
   /// Through such a run. look_ahead must follow its last step.

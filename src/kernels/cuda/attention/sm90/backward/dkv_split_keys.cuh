@@ -93,7 +93,9 @@ class SplitKeysConsumer {
   /// Takes the next steps, as far as they hide nothing, in a loop for the call's one option.
   FULMEN_DEVICE void run_unmasked() {
     if (arguments_.single_option == cuda::SingleOption::kNone) return;
-    int steps = iterator_.unmasked_run(warp_ / 4 * 64);
+    const bool has_list =
+        has_loads(kConfig.scores) && arguments_.single_option == cuda::SingleOption::kMask;
+    int steps = iterator_.unmasked_run(warp_ / 4 * 64, has_list);
     if (steps <= 0) return;
     cuda::with_single_mod<T>(
         arguments_.single_option, shared_.mod[warp_], arguments_.work.mod_params,
