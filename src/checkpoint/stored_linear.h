@@ -53,6 +53,9 @@ int count_blocks(const std::string& name, int inputs, WeightFormat format);
 Weight join_weights(Parameters& parameters, const std::vector<StoredLinear>& parts, Range columns,
                     std::optional<WeightFormat> round_to);
 
+/// A copy of one of the plain weights of `parameters`, which follows every load of them.
+Weight rounded_copy(Parameters& parameters, const TensorView& weight, WeightFormat format);
+
 /// What the ranks' shards of a layer's inputs must be multiples of.
 int column_unit(const Parameters& parameters);
 

@@ -2,9 +2,21 @@
 
 #include "core/views.h"
 #include "ops/layers/copy.h"
+#include "ops/layers/drafting.h"
 
 namespace fulmen::layers {
 namespace {
+
+/// This rank's.
+void write_logits(Pass& pass, const Head& head, const TensorView& states, const TensorView& out) {
+  // More rows are no longer bound by reading the weight.
+  constexpr int kMostRoughRows = 32;
+  if (!head.rough || states.shape[0] > kMostRoughRows) return head.linear.write(pass, {states}, out);
+  head.rough->write(pass, {states}, out);
+  pass.launch([&](const Context& context) {
+    ops::rescore_logits(states, head.linear.weight.values, out, context);
+  });
+}
 
 /// Every rank writes its shard into room for the largest, and gets all of them.
 void gather_logits(Pass& pass, const Head& head, const TensorView& states,
@@ -12,7 +24,7 @@ void gather_logits(Pass& pass, const Head& head, const TensorView& states,
   const int ranks = pass.options().ranks;
   const int widest = kernels::round_up(kernels::ceil_div(head.vocabulary, ranks), Shard::kUnit);
   const TensorView own = pass.allocate(DType::kFloat32, {states.shape[0], widest});
-  head.linear.write(pass, {states}, slice(own, 1, 0, head.linear.outputs()));
+  write_logits(pass, head, states, slice(own, 1, 0, head.linear.outputs()));
   const TensorView all = pass.all_gather(own);
   pass.launch([&](const Context& context) {
     for (int rank = 0; rank < ranks; ++rank) {
@@ -53,7 +65,7 @@ TensorView Head::operator()(Pass& pass, const TensorView& states, const TensorVi
   }
   const TensorView& chosen = takes_all ? states : room;
   if (pass.options().ranks == 1) {
-    linear.write(pass, {chosen}, logits);
+    write_logits(pass, *this, chosen, logits);
   } else {
     gather_logits(pass, *this, chosen, logits);
   }

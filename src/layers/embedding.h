@@ -28,6 +28,8 @@ struct Head {
   /// The logits are softcap tanh(scale x / softcap).
   float scale = 1;
   std::optional<float> softcap = std::nullopt;
+  /// Only for drafting: a copy of `linear` in few bits, which picks the logits worth computing.
+  std::optional<Linear> rough = std::nullopt;
 
   /// fp32 [R, vocabulary], for the `states` that `rows`, int32 [R], numbers in rising order.
   TensorView operator()(Pass& pass, const TensorView& states, const TensorView& rows) const;

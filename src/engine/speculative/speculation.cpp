@@ -5,6 +5,8 @@
 #include <string>
 #include <utility>
 
+#include "checkpoint/stored_linear.h"
+#include "core/floats.h"
 #include "core/views.h"
 #include "engine/checks.h"
 #include "engine/quantization_choice.h"
@@ -53,6 +55,22 @@ void set_matches(const SpeculativeConfig& config, Speculation& speculation) {
               config.prompt_lookup_min.value_or(std::min(longest, 2)), 1, longest);
 }
 
+/// The head is most of what a drafter reads. In 4 bits it still finds the few logits that matter,
+/// which pays for the launch that computes those if it is large.
+void add_rough_copy(layers::Head& head, Parameters& owner, bool is_wanted) {
+  constexpr std::int64_t kLeastBytes = 64 << 20;
+  WeightFormat kFormat = WeightFormat::kInt4;
+  if (const char* chosen = std::getenv("SPEC_HEAD")) {
+    if (chosen[0] == '-') return;
+    kFormat = static_cast<WeightFormat>(chosen[0] - '0');
+  }
+  const TensorView& weight = head.linear.weight.values;
+  const std::int64_t bytes = weight.shape[0] * weight.shape[1] * size_of(weight.dtype);
+  if (!is_float(weight.dtype) || head.linear.bias || weight.shape[1] % 32 != 0) return;
+  if (!is_wanted && bytes < kLeastBytes) return;
+  head.rough = {checkpoint::rounded_copy(owner, weight, kFormat), std::nullopt, true};
+}
+
 /// A drafter in the model's own checkpoint is stored and rounded as the model is.
 std::unique_ptr<Parameters> open_parameters(const fs::path& folder,
                                             const checkpoint::Json& settings,
@@ -93,6 +111,7 @@ Speculation declare_speculation(const EngineOptions& options, const Target& targ
   const std::string method = method_of(config);
   Speculation speculation;
   speculation.is_adaptive = config.adaptive;
+  speculation.is_quantized = config.quantization.has_value();
   int usual = kUsualNgramDrafts;
   int most = kMostDrafts;
   if (method == "ngram") {
@@ -124,6 +143,10 @@ void Speculation::build(const models::Model& target, layers::Builder& whole) {
              target.shape().vocabulary, ", the target's");
     }
   }
+  layers::Head& head = drafter ? drafter->head_layer() : model_head = model->frame().head;
+  const bool is_borrowed =
+      head.linear.weight.values.data == target.frame().head.linear.weight.values.data;
+  add_rough_copy(head, is_borrowed ? whole.parameters : *parameters, is_quantized);
   if (builder.states.size() > whole.states.size()) {
     refuse("the draft model has recurrent layers; expected only attention, or the method mtp");
   }
@@ -184,7 +207,7 @@ TensorView Speculation::body(layers::Pass& pass, const std::optional<TensorView>
 
 TensorView Speculation::head(layers::Pass& pass, const TensorView& states,
                              const TensorView& rows) const {
-  return model ? model->head(pass, states, rows) : drafter->head(pass, states, rows);
+  return model ? model_head(pass, states, rows) : drafter->head(pass, states, rows);
 }
 
 }  // namespace fulmen::engine

@@ -18,13 +18,15 @@ struct Speculation {
   int shortest_match = 0;
   int longest_match = 0;
   bool is_adaptive = true;
+  bool is_quantized = false;  ///< By its own option.
   /// In a step with drafts.
   int most_tokens = 0;
 
   std::variant<std::monostate, models::ModelConfig, models::DrafterConfig> config;
   std::unique_ptr<checkpoint::Parameters> parameters;
   models::ModelPtr model;
-  std::unique_ptr<const models::Drafter> drafter;
+  layers::Head model_head;
+  models::DrafterPtr drafter;
 
   [[nodiscard]] bool has_network() const { return parameters != nullptr; }
   /// Set if one pass makes all the drafts.

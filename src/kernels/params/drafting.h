@@ -31,6 +31,19 @@ struct SpreadParams {
   }
 };
 
+/// Makes rough logits exact where they matter. Tokens fall into classes by their id modulo
+/// kClasses, and the best of each class gets the product of its row of the weight with the state.
+struct RescoreParams {
+  static constexpr int kClasses = 256;
+
+  int rows = 0;
+  int tokens = 0;
+  int columns = 0;
+  /// These two have one dtype, and dense rows that are whole, aligned chunks of 16 bytes.
+  Matrix states, weight;
+  Matrix logits;  ///< fp32
+};
+
 /// A causal depthwise convolution along each block of rows, whose weights differ from row to row.
 /// The matrices have any float dtype.
 struct BlockConvParams {

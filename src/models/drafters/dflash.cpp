@@ -134,6 +134,8 @@ class Dflash : public Drafter {
     return logits;
   }
 
+  layers::Head& head_layer() override { return head_.layer(); }
+
  private:
   layers::Embedding embedding_;
   layers::Linear projection_;

@@ -47,11 +47,13 @@ class Drafter {
   virtual TensorView body(Pass& pass, const std::optional<TensorView>& features) const = 0;
   /// As in layers::Head, over the target's vocabulary. With a mask token, `rows` are all the masks.
   virtual TensorView head(Pass& pass, const TensorView& states, const TensorView& rows) const = 0;
+  /// The layer behind that, which may be a copy of the target's.
+  virtual layers::Head& head_layer() = 0;
 
  private:
   DrafterShape shape_;
 };
 
-using DrafterPtr = std::unique_ptr<const Drafter>;
+using DrafterPtr = std::unique_ptr<Drafter>;
 
 }  // namespace fulmen::models

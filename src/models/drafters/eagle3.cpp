@@ -116,6 +116,8 @@ class Eagle3 : public Drafter {
     return head_(pass, norms_output_ ? states : final_norm_(pass, states, states.dtype), rows);
   }
 
+  layers::Head& head_layer() override { return head_.layer(); }
+
  private:
   Input first_input(Pass& pass, const TensorView& features) const {
     return {join_inputs(pass, embedding_, blocks_[0].attention_norm, features, hidden_norm_)};

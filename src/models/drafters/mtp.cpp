@@ -36,6 +36,8 @@ class Mtp : public Drafter {
     return frame_.head(pass, states, rows);
   }
 
+  layers::Head& head_layer() override { return frame_.head; }
+
  private:
   Residual start(Pass& pass, const TensorView& features) const {
     Residual stream(pass, shape().hidden);

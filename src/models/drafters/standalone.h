@@ -34,6 +34,7 @@ class DrafterHead {
   explicit DrafterHead(const LlamaParts& parts);
 
   TensorView operator()(Pass& pass, const TensorView& states, const TensorView& rows) const;
+  layers::Head& layer() { return head_; }
 
  private:
   layers::Head head_;

@@ -52,6 +52,38 @@ void spread_logits(const TensorView& logits, const TensorView& columns, const Te
   if (!is_empty(out)) spread(check, params, context);
 }
 
+void rescore_logits(const TensorView& states, const TensorView& weight, const TensorView& logits,
+                    const Context& context) {
+  const Checks check("rescore_logits", {"logits", logits});
+  check.output({"logits", logits});
+  const int rows = extent(logits, 0);
+  const int tokens = extent(logits, 1);
+  const int columns = extent(states, 1);
+  const auto in_chunks = [&](Argument tensor, int count, const char* meaning) {
+    constexpr std::int64_t kChunk = 16;
+    const kernels::Matrix matrix = checked_matrix(check, tensor, count, columns, meaning);
+    check.same_dtype(tensor, {"states", states});
+    if (matrix.column_stride != 1 || reinterpret_cast<std::uintptr_t>(matrix.data) % kChunk != 0 ||
+        (matrix.row_stride | columns) * size_of(matrix.dtype) % kChunk != 0) {
+      check.bad_value(tensor.name, " has other rows than dense, aligned chunks of 16 bytes");
+    }
+    return matrix;
+  };
+  const kernels::RescoreParams params{
+      .rows = rows,
+      .tokens = tokens,
+      .columns = columns,
+      .states = in_chunks({"states", states}, rows, "[R, K]"),
+      .weight = in_chunks({"weight", weight}, tokens, "[V, K]"),
+      .logits = checked_matrix(check, {"logits", logits}, rows, tokens, "[R, V]", DType::kFloat32)};
+  if (is_empty(logits)) return;
+  if (!runs_on_gpu(check)) {
+    kernels::cpu::rescore_logits(params);
+  } else if constexpr (runtime::kBuild.cuda) {
+    kernels::cuda::rescore_logits(params, GpuCall(check, context).launch());
+  }
+}
+
 void block_conv(const TensorView& x, const TensorView& weights, const TensorView& changes,
                 int block, const TensorView& out, const Context& context) {
   const Checks check("block_conv", {"x", x});

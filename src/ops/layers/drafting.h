@@ -10,6 +10,11 @@ namespace fulmen::ops {
 void spread_logits(const TensorView& logits, const TensorView& columns, const TensorView& out,
                    const Context& context);
 
+/// `logits`, fp32 [R, V], are roughly those of `states`, [R, K], and `weight`, [V, K]. This makes the
+/// likeliest of them exact.
+void rescore_logits(const TensorView& states, const TensorView& weight, const TensorView& logits,
+                    const Context& context);
+
 /// DFlash2's convolution along each `block` rows of `x`, [T, C]. `weights` is [taps, C], and
 /// `changes` [T, taps * groups]. `out` is other memory than `x`.
 void block_conv(const TensorView& x, const TensorView& weights, const TensorView& changes,

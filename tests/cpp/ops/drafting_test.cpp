@@ -4,11 +4,28 @@
 #include <array>
 
 #include "cpp/ops/host_tensor.h"
+#include "kernels/params/drafting.h"
 
 namespace fulmen::ops_test {
 namespace {
 
 using testing::ElementsAre;
+
+TEST(Drafting, TheBestLogitOfEachClassBecomesExact) {
+  constexpr int kClasses = kernels::RescoreParams::kClasses;
+  const Floats state({1, 8}, 1);
+  const Floats weight({2 * kClasses + 1, 8}, 2);
+  Floats logits({1, 2 * kClasses + 1}, 3);
+  std::vector<float> expected = logits.values;
+  for (int first = 0; first < kClasses; ++first) {
+    const int best = first == 0 ? 2 * kClasses : first + first % 2 * kClasses;
+    logits.values[best] = 99;
+    expected[best] = 0;
+    for (int k = 0; k < 8; ++k) expected[best] += state.values[k] * weight.values[8 * best + k];
+  }
+  ops::rescore_logits(state.view, weight.view, logits.view, {});
+  EXPECT_THAT(logits.values, near(expected));
+}
 
 TEST(Drafting, TokensWithoutAColumnGetMinusInfinity) {
   const Floats logits({3, 2}, 1);

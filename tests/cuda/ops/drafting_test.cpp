@@ -22,6 +22,20 @@ TEST_F(DraftingOnGpu, LogitsAreSpread) {
   }
 }
 
+TEST_F(DraftingOnGpu, LogitsAreRescored) {
+  for (const DType dtype : kFloatTypes) {
+    for (const auto& [tokens, columns] : {std::pair{100, 1056}, {40001, 64}}) {
+      const Twin states(Floats({3, columns}, 1).view, dtype);
+      const Twin weight(Floats({tokens, columns}, 2).view, dtype);
+      const Twin logits(Floats({3, tokens}, 3).view);
+      for (const int side : {kCpu, kGpu})
+        ops::rescore_logits(states[side], weight[side], logits[side], {});
+      EXPECT_THAT(floats_of(logits[kGpu]),
+                  testing::Pointwise(testing::FloatNear(1e-3F), floats_of(logits[kCpu])));
+    }
+  }
+}
+
 TEST_F(DraftingOnGpu, BlocksAreConvolved) {
   for (const DType dtype : kFloatTypes) {
     const Twin x(Floats({15, 1200}, 1).view, dtype);

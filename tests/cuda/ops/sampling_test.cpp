@@ -43,8 +43,8 @@ std::vector<SamplingRow> all_settings(int vocabulary, int adjustments) {
   return rows;
 }
 
-/// `coarse` logits are whole numbers, so that many tie.
-void compare(int vocabulary, bool coarse) {
+/// `coarse` logits are whole numbers, so that many tie. Few rows `at_once` get a cluster each.
+void compare(int vocabulary, bool coarse, int at_once = 256) {
   SCOPED_TRACE(testing::Message() << vocabulary << " tokens, coarse " << coarse);
   std::vector<TokenAdjustment> adjustments;
   for (int token = 0; token < vocabulary; token += 3) {
@@ -80,9 +80,12 @@ void compare(int vocabulary, bool coarse) {
   const Twin logprobs(Floats({rows}, 3).view);
   const Twin top_logprobs(Floats({rows, width}, 3).view);
   for (const int side : {kCpu, kGpu}) {
-    ops::sample(logits[side], {rules[0][side], rules[1][side], rules[2][side]},
-                {tokens[side], logprobs[side], top_tokens[side], top_logprobs[side], history[side]},
-                {});
+    for (int first = 0; first < rows; first += at_once) {
+      const auto own = [&](const Twin& all) { return slice(all[side], 0, first, at_once); };
+      ops::sample(own(logits), {own(rules[0]), rules[1][side], rules[2][side]},
+                  {own(tokens), own(logprobs), own(top_tokens), own(top_logprobs), history[side]},
+                  {});
+    }
   }
 
   const auto ints = [](const TensorView& view) { return values_of<int>(view, DType::kInt32); };
@@ -107,7 +110,8 @@ TEST_F(Sampling, SmallVocabulariesGiveTheCpusTokens) {
 
 TEST_F(Sampling, LargeVocabulariesGiveTheCpusTokens) {
   compare(50257, true);
-  compare(128256, false);
+  compare(50257, true, 32);
+  compare(128256, false, 8);
 }
 
 }  // namespace

@@ -175,6 +175,8 @@ def test_drafts_change_no_bit_with_an_adapter_and_8_bits(llms_on_target, saved, 
 def test_drafts_are_the_same_after_a_sleep_and_an_update(llms_on_target, saved, name):
     _, folder, config = saved(name)
     options = {"dtype": "float16", "reproducible": True, "max_num_seqs": 1}
+    if name == "mtp-deepseek-v3":  # It then has a rounded copy of the model's head too.
+        config = config | {"quantization": "int8"}
     with LLM(folder, speculative_config=config | {"adaptive": False}, **options) as llm:
         # The scores of this prompt take more than one round of logits.
         (before,) = llm.generate([SHARED], greedy(8, draft_logprobs=5, prompt_logprobs=0))

@@ -1,6 +1,7 @@
 #include "kernels/cpu/layers/drafting.h"
 
 #include <array>
+#include <numeric>
 #include <vector>
 
 #include "kernels/cpu/cpu.h"
@@ -27,6 +28,21 @@ struct Floats {
 void spread_logits(const SpreadParams& params) {
   for (int row = 0; row < params.rows; ++row) {
     for (int token = 0; token < params.tokens; ++token) params.write(row, token);
+  }
+}
+
+void rescore_logits(const RescoreParams& params) {
+  for (int row = 0; row < params.rows; ++row) {
+    const Floats state(params.states, {row, row + 1}, params.columns);
+    for (int first = 0; first < min(params.tokens, RescoreParams::kClasses); ++first) {
+      int best = first;
+      for (int token = first; token < params.tokens; token += RescoreParams::kClasses) {
+        if (float_at(params.logits, row, token) > float_at(params.logits, row, best)) best = token;
+      }
+      const Floats weights(params.weight, {best, best + 1}, params.columns);
+      float_at(params.logits, row, best) = std::transform_reduce(
+          state.values.begin(), state.values.end(), weights.values.begin(), 0.0F);
+    }
   }
 }
 

@@ -6,6 +6,7 @@
 namespace fulmen::kernels::cpu {
 
 void spread_logits(const SpreadParams& params);
+void rescore_logits(const RescoreParams& params);
 void block_conv(const BlockConvParams& params);
 void score_path(const PathParams& params);
 

@@ -1,11 +1,13 @@
-// How a block of 1,024 threads searches a long row of floats without sorting it.
+// How a cluster of blocks of 1,024 threads searches a long row of floats without sorting it.
 //
 // Floats are compared as ordered integer keys, and what they weigh is an integer too. Sums are then
-// exact, so no result depends on the order in which threads or atomics run.
+// exact, so no result depends on the order in which threads or atomics run, or on the number of
+// blocks.
 #pragma once
 
 #include <cstdint>
 
+#include "kernels/cuda/device/cluster.cuh"
 #include "kernels/cuda/device/numeric.cuh"
 #include "kernels/portable.h"
 
@@ -34,26 +36,43 @@ struct Rank {
   }
 };
 
-/// All threads of the block must make the same calls.
+/// Each block has a slice of the row. All threads of the cluster must make the same calls, and end
+/// with `leave`.
 class BlockSearch {
  public:
   static constexpr int kThreads = 1024;
   static constexpr int kBins = 2 * kThreads;
 
   struct Shared {
-    std::uint32_t low[kBins], high[kBins];  ///< Shared memory adds only 32 bits natively.
+    /// The low and high halves of two bins' masses: shared memory adds only 32 bits natively.
+    uint4 pairs[kThreads];
+    uint4 posted[2];  ///< For the other blocks, in turns.
     Mass warps[32];
     Mass needed;
     int found;
   };
 
-  FULMEN_DEVICE BlockSearch(const float* row, int size, Shared& shared)
-      : row_(row), size_(size), shared_(shared) {}
+  /// A row's size, and how it is cut.
+  struct Slices {
+    int size;
+    int blocks;  ///< A power of two.
+    int each;
+  };
+
+  FULMEN_DEVICE BlockSearch(const float* row, const Slices& slices, Shared& shared)
+      : row_(row), slices_(slices), shared_(shared) {}
+
+  FULMEN_DEVICE bool owns(int index) const { return index >= own_begin() && index < own_end(); }
+
+  /// A block's shared memory must outlast the others' reads.
+  FULMEN_DEVICE void leave() const {
+    if (slices_.blocks > 1) meet_cluster();
+  }
 
   /// Calls visit(index, value) for the thread's own elements.
   template <typename Visit>
   FULMEN_DEVICE void for_each(const Visit& visit) const {
-    for_each_in(thread(), size_, kThreads, visit);
+    for_each_in(own_begin() + thread(), own_end(), kThreads, visit);
   }
 
   /// The thread's highest rank up to `limit`.
@@ -67,11 +86,12 @@ class BlockSearch {
   }
 
   FULMEN_DEVICE Rank best_of(Rank own) const {
-    const auto larger = [](Mass a, Mass b) { return max(a, b); };
-    return {over_warp(of_each_warp(over_warp(own.bits, larger)), larger)};
+    return {largest(of_each_block(largest(of_each_warp(largest(own.bits)))))};
   }
 
-  FULMEN_DEVICE Mass sum(Mass own) const { return scan(own).total; }
+  FULMEN_DEVICE Mass sum(Mass own) const {
+    return __shfl_sync(kWholeWarp, running_sum(of_each_block(scan(own).total)), 31);
+  }
 
   /// The largest key from which up the masses reach goal(total). Keys below `least` don't count,
   /// and the goal is between 1 and the total. It finds 11 bits of the key in each pass.
@@ -84,18 +104,26 @@ class BlockSearch {
     for (int pass = 0; pass < 3; ++pass) {
       const int shift = max(21 - 11 * pass, 0);
       const int upper = kBins - 1 - 2 * thread();  // The thread's bins: this and the one below.
-      shared_.low[upper] = shared_.low[upper - 1] = 0;
-      shared_.high[upper] = shared_.high[upper - 1] = 0;
+      uint4& pair = shared_.pairs[upper / 2];
+      pair = {};
       __syncthreads();
       for_each([&](int, float x) {
         const Key key = key_of(x);
         if (key >= least && (key & known) == prefix) add_to_bin((key >> shift) % kBins, weigh(x));
       });
-      __syncthreads();
+      slices_.blocks > 1 ? sync_cluster() : __syncthreads();
 
-      const Mass first = bin(upper);
-      const Mass own = first + bin(upper - 1);
+      Mass first = 0;
+      Mass own = 0;
+#pragma unroll 2
+      for (int other = 0; other < slices_.blocks; ++other) {
+        const uint4 bins = slices_.blocks > 1 ? load_from_block(&pair, other, true) : pair;
+        first += joined(bins.z, bins.w);
+        own += joined(bins.x, bins.y);
+      }
+      own += first;
       const Scan sums = scan(own);
+      if (slices_.blocks > 1) meet_cluster();  // The bins may now be cleared.
       if (pass == 0) needed = goal(sums.total);
       const Mass rest = needed - sums.before;
       const int found =
@@ -112,20 +140,28 @@ class BlockSearch {
   template <typename Weigh, typename Goal>
   FULMEN_DEVICE int first_reaching(const Weigh& weigh, const Goal& goal) const {
     Mass needed = 0;
-    int begin = 0;
-    for (int end = size_; end - begin > 1;) {
+    int begin = own_begin();
+    for (int end = own_end(); needed == 0 || end - begin > 1;) {
       const int part = ceil_div(end - begin, 32);
       const int first = begin + thread() / 32 * part;
       Mass own = 0;
       for_each_in(first + lane_index(), min(first + part, end), 32,
                   [&](int, float x) { own += weigh(x); });
       const Scan sums = scan(own);
-      if (end - begin == size_) needed = goal(sums.total);
+      if (needed == 0) {
+        const Mass totals = running_sum(of_each_block(sums.total));
+        const Mass before = __shfl_sync(kWholeWarp, totals, block()) - sums.total;
+        needed = goal(__shfl_sync(kWholeWarp, totals, 31)) - before;
+        if (needed - 1 >= sums.total) {  // It lies in another block's slice.
+          begin = 0;
+          break;
+        }
+      }
       begin = agree(needed > sums.before && needed <= sums.before + own, first,
                     needed - sums.before_warp, needed);
       end = min(begin + part, end);
     }
-    return begin;
+    return static_cast<int>(largest(of_each_block(begin)));
   }
 
  private:
@@ -134,11 +170,17 @@ class BlockSearch {
   };
 
   static FULMEN_DEVICE int thread() { return static_cast<int>(threadIdx.x); }
+  FULMEN_DEVICE int block() const { return static_cast<int>(blockIdx.x) & (slices_.blocks - 1); }
+  FULMEN_DEVICE int own_begin() const { return block() * slices_.each; }
+  FULMEN_DEVICE int own_end() const { return min(own_begin() + slices_.each, slices_.size); }
+  static FULMEN_DEVICE Mass joined(std::uint32_t low, std::uint32_t high) {
+    return Mass{high} << 32 | low;
+  }
 
   /// Loads come in batches, as one block has only its own to hide their latency.
   template <typename Visit>
   FULMEN_DEVICE void for_each_in(int first, int end, int step, const Visit& visit) const {
-    constexpr int kBatch = 16;
+    constexpr int kBatch = 12;
 #pragma unroll 1
     for (; first < end; first += kBatch * step) {
       float values[kBatch];
@@ -151,13 +193,23 @@ class BlockSearch {
     }
   }
 
-  template <typename Combine>
-  static FULMEN_DEVICE Mass over_warp(Mass x, const Combine& combine) {
+  /// In the warp.
+  static FULMEN_DEVICE Mass largest(Mass x) {
 #pragma unroll
     for (int distance = 16; distance > 0; distance /= 2) {
-      x = combine(x, __shfl_xor_sync(kWholeWarp, x, distance));
+      x = max(x, __shfl_xor_sync(kWholeWarp, x, distance));
     }
     return x;
+  }
+
+  /// Gives lane i the value of block i, and further lanes 0.
+  FULMEN_DEVICE Mass of_each_block(Mass x) const {
+    if (slices_.blocks == 1) return lane_index() == 0 ? x : 0;
+    uint4& posted = shared_.posted[turn_ ^= 1];
+    if (thread() == 0) posted = {static_cast<Key>(x), static_cast<Key>(x >> 32)};
+    sync_cluster();
+    const uint4 words = load_from_block(&posted, lane_index() & (slices_.blocks - 1), lane_index() < slices_.blocks);
+    return joined(words.x, words.y);
   }
 
   /// Gives lane i the last lane's value of warp i.
@@ -197,18 +249,15 @@ class BlockSearch {
   }
 
   FULMEN_DEVICE void add_to_bin(int index, Mass mass) const {
+    std::uint32_t* halves = reinterpret_cast<std::uint32_t*>(shared_.pairs) + 2 * index;
     const auto low = static_cast<std::uint32_t>(mass);
-    const auto high =
-        static_cast<std::uint32_t>((mass + atomicAdd(&shared_.low[index], low)) >> 32);
-    if (high != 0) atomicAdd(&shared_.high[index], high);
-  }
-
-  FULMEN_DEVICE Mass bin(int index) const {
-    return Mass{shared_.high[index]} << 32 | shared_.low[index];
+    const auto high = static_cast<std::uint32_t>((mass + atomicAdd(halves, low)) >> 32);
+    if (high != 0) atomicAdd(halves + 1, high);
   }
 
   const float* row_;
-  int size_;
+  const Slices& slices_;
+  mutable int turn_ = 0;
   Shared& shared_;
 };
 

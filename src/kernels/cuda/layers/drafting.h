@@ -7,6 +7,7 @@
 namespace fulmen::kernels::cuda {
 
 void spread_logits(const SpreadParams& params, const Launch& launch);
+void rescore_logits(const RescoreParams& params, const Launch& launch);
 void block_conv(const BlockConvParams& params, const Launch& launch);
 void score_path(const PathParams& params, const Launch& launch);
 

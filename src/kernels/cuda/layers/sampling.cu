@@ -1,4 +1,5 @@
-// Chooses a token from each row of logits, one block for each row. A greedy row is read once.
+// Chooses a token from each row of logits, one cluster for each row. A greedy row is read once.
+#include <bit>
 #include <limits>
 
 #include "kernels/cuda/device/launch.cuh"
@@ -16,6 +17,8 @@ constexpr float kWholeMass = 0x1p38F;
 struct SamplingArguments {
   SamplingParams params;
   float* saved;  ///< [rows, vocabulary], for logits that are scored after they were adjusted.
+  BlockSearch::Slices slices;
+  int block_bits;  ///< The logarithm of its blocks.
 };
 
 struct Weigher {
@@ -38,10 +41,10 @@ class RowSampler {
   FULMEN_DEVICE RowSampler(const SamplingArguments& arguments, BlockSearch::Shared& shared)
       : arguments_(arguments),
         params_(arguments.params),
-        row_(static_cast<int>(blockIdx.x)),
+        row_(static_cast<int>(blockIdx.x) >> arguments.block_bits),
         settings_(params_.settings[row_]),
         logits_(params_.logits + std::int64_t{row_} * params_.vocabulary),
-        search_(logits_, params_.vocabulary, shared) {}
+        search_(logits_, arguments.slices, shared) {}
 
   FULMEN_DEVICE void run() const {
     const bool scores = settings_.top_logprobs >= 0;
@@ -62,7 +65,8 @@ class RowSampler {
 
  private:
   FULMEN_DEVICE void finish(int token, const float* scored, float log_total) const {
-    if (threadIdx.x != 0) return;
+    search_.leave();
+    if (threadIdx.x != 0 || !search_.owns(max(token, 0))) return;
     store_token(params_, row_, token);
     if (settings_.top_logprobs < 0 || token == kNoToken) return;
     params_.logprobs[row_] = scored[token] - log_total;
@@ -110,14 +114,14 @@ class RowSampler {
     const Range run = adjustment_run(params_, settings_);
     for (int i = run.begin + thread; i < run.end; i += kThreads) {
       TokenAdjustment entry = params_.adjustments[i];
-      if (entry.token < 0 || entry.token >= params_.vocabulary) continue;
+      if (!search_.owns(entry.token)) continue;
       uncounted.count(entry, is_counted);
       logits_[entry.token] = adjusted_logit(logits_[entry.token], entry, settings_);
     }
     __syncthreads();
     if (thread < uncounted.size() && !is_counted[thread]) {
       const TokenAdjustment entry = uncounted.new_entry(thread);
-      if (entry.times_generated > 0)
+      if (entry.times_generated > 0 && search_.owns(entry.token))
         logits_[entry.token] = adjusted_logit(logits_[entry.token], entry, settings_);
     }
     __syncthreads();
@@ -181,7 +185,18 @@ __global__ void __launch_bounds__(kThreads)
     sampling_kernel(const __grid_constant__ SamplingArguments arguments) {
   __shared__ BlockSearch::Shared shared;
   pdl_wait();
+  pdl_trigger();
   RowSampler(arguments, shared).run();
+}
+
+/// One multiprocessor reads slowly, so few rows are cut up. A block fills one, and clusters can't
+/// use them all.
+int blocks_for_row(const SamplingParams& params, const Launch& launch) {
+  constexpr int kLargestCluster = 8;
+  constexpr int kLeastSlice = 4 * kThreads;
+  const int most = min(launch.multiprocessors * 7 / 8 / params.rows, params.vocabulary / kLeastSlice);
+  if (launch.architecture < 90) return 1;
+  return static_cast<int>(std::bit_floor<unsigned>(clamped(most, 1, kLargestCluster)));
 }
 
 }  // namespace
@@ -191,8 +206,10 @@ std::size_t sampling_workspace(const SamplingParams& params) {
 }
 
 void sample(const SamplingParams& params, void* workspace, const Launch& launch) {
-  launch_kernel<sampling_kernel>(SamplingArguments{params, static_cast<float*>(workspace)},
-                                 {params.rows, kThreads}, launch, "sample");
+  const int blocks = blocks_for_row(params, launch);
+  const BlockSearch::Slices slices{params.vocabulary, blocks, ceil_div(params.vocabulary, blocks)};
+  launch_kernel<sampling_kernel>(SamplingArguments{params, static_cast<float*>(workspace), slices, std::countr_zero<unsigned>(blocks)},
+                                 {params.rows * blocks, kThreads, 0, blocks}, launch, "sample");
 }
 
 }  // namespace fulmen::kernels::cuda
