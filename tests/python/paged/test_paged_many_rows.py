@@ -17,6 +17,19 @@ def test_drafts_and_large_groups(target, dtype, dim, new, group, fp8):
     check_attention(target, q, cache, **options, window=(300, 0), softcap=20.0)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [9, 300, 1900])
+@pytest.mark.parametrize("dim", [128, 256])
+@pytest.mark.parametrize(("new", "group"), [(1, 6), (8, 4), (5, 7), ((7, 0, 2), 3)], ids=str)
+@each_cache_dtype
+def test_drafts_over_a_short_cache(target, dtype, length, dim, new, group, fp8):
+    lengths = (length,) if isinstance(new, int) else (length, 4, 70)
+    case = PagedCase(new, lengths, heads=2 * group, dim=dim, fp8=fp8)
+    q, cache, options = case.for_attention(target, dtype)
+    check_attention(target, q, cache, **options)
+    check_attention(target, q, cache, **options, window=(100, 0), softcap=20.0)
+
+
 @pytest.mark.parametrize("size", [2.0**-40, 2.0**40])
 def test_bfloat16_drafts_outside_the_range_of_float16(target, size):
     q, cache, options = PagedCase(8, (300, 70), dim=128, fp8=True).for_attention(target)

@@ -1,4 +1,5 @@
 #include "kernels/cuda/paged/combine.h"
+#include "kernels/cuda/paged/decode/decode.h"
 
 #include <bit>
 
@@ -109,7 +110,8 @@ struct PartsArguments {
   int parts;
   Divisor split;   ///< The lanes that share four columns, one for each part.
   Divisor quads;   ///< Of columns, in a row.
-  Divisor blocks;  ///< For each sequence and key/value head.
+  Divisor blocks;  ///< For each tile and key/value head.
+  Divisor tiles;   ///< Of each sequence.
 };
 
 /// Every address follows from the thread's number, so all it waits for is one load.
@@ -117,18 +119,19 @@ __global__ void __launch_bounds__(32 * kWarps)
     merge_parts_kernel(const __grid_constant__ PartsArguments arguments) {
   const PagedCall& call = arguments.call;
   const int head = static_cast<int>(blockIdx.x) / arguments.blocks;
-  const int sequence = head / call.plan.kv_heads;
+  const int tile = head / call.plan.kv_heads;
   const int kv_head = head % call.plan.kv_heads;
   const int thread =
       static_cast<int>(blockIdx.x) % arguments.blocks * 32 * kWarps + static_cast<int>(threadIdx.x);
   const int part = thread % arguments.split;
   const int row = thread / arguments.split / arguments.quads;
   const int column = thread / arguments.split % arguments.quads * 4;
-  const float* partial = call.partials.at(sequence * arguments.parts + part, kv_head, row);
+  const float* partial = call.partials.at(tile * arguments.parts + part, kv_head, row);
   pdl_trigger();
   pdl_wait();
 
-  const TileRows rows = call.plan.tile_of(sequence, kv_head).rows;
+  const TileRows rows =
+      short_tile(call.plan.tile_of(tile / arguments.tiles, kv_head).rows, tile % arguments.tiles);
   RowPart own;
   if (row < rows.count && part < arguments.parts) {
     own = {*reinterpret_cast<const float4*>(partial + column),
@@ -140,14 +143,15 @@ __global__ void __launch_bounds__(32 * kWarps)
 
 }  // namespace
 
-void merge_parts(const PagedCall& call, int parts, const Launch& launch) {
+void merge_parts(const PagedCall& call, ShortSplit cut, const Launch& launch) {
   const PagedPlan& plan = call.plan;
-  const Divisor split(static_cast<int>(std::bit_ceil(static_cast<unsigned>(parts))));
+  const Divisor split(static_cast<int>(std::bit_ceil(static_cast<unsigned>(cut.parts))));
   const Divisor quads(call.partials.columns / 4);
   const Divisor blocks(ceil_div(plan.slot_rows * quads * split, 32 * kWarps));
   launch_kernel<merge_parts_kernel>(
-      PartsArguments{call, parts, split, quads, blocks},
-      {sequence_count(plan.problem) * plan.kv_heads * blocks, 32 * kWarps}, launch, kWhat);
+      PartsArguments{call, cut.parts, split, quads, blocks, Divisor(cut.tiles)},
+      {sequence_count(plan.problem) * cut.tiles * plan.kv_heads * blocks, 32 * kWarps}, launch,
+      kWhat);
 }
 
 void clear_counter(int* counter, const Launch& launch) {

@@ -36,7 +36,9 @@ inline PagedRoute route_of(const PagedAttentionParams& params, const ScoreModPar
                            const Launch& launch) {
   using enum PagedRoute::Decode;
   const std::int64_t rows = most_rows(params.problem);
-  const bool few_rows = suits_decode_kernels(params, mod_params);
+  const bool suits_warps = suits_decode_kernels(params, mod_params);
+  if (suits_warps && short_split_of(params, launch).parts > 0) return {kFewRows, false};
+  const bool few_rows = suits_warps && !decode_config(params).is_wide();
   if (few_rows && rows <= kDecodeRows) return {kFewRows, false};
   const bool multi_row = suits_multi_row(params, mod_params, launch);
   // From there on, wgmma wins.

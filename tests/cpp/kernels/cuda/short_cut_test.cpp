@@ -10,9 +10,10 @@ using testing::FieldsAre;
 constexpr int kMultiprocessors = 132;
 
 TEST(ShortSplit, ClustersLittleWorkSpreadsMoreAndLeavesMuchToTheSchedule) {
-  EXPECT_THAT(short_split(4, 8, kMultiprocessors), FieldsAre(4, true));
-  EXPECT_THAT(short_split(128, 8, kMultiprocessors), FieldsAre(32, false));
-  EXPECT_THAT(short_split(4, 200, kMultiprocessors), FieldsAre(1, true));
+  EXPECT_THAT(short_split(4, 8, kMultiprocessors), FieldsAre(4, true, 1));
+  EXPECT_THAT(short_split(128, 8, kMultiprocessors), FieldsAre(32, false, 1));
+  EXPECT_THAT(short_split(4, 200, kMultiprocessors), FieldsAre(1, true, 1));
+  EXPECT_THAT(short_split(8, 8, kMultiprocessors, true, 4), FieldsAre(4, true, 4));
   EXPECT_EQ(short_split(2048, 8, kMultiprocessors).parts, 0);
   EXPECT_EQ(short_split(1, 2048, kMultiprocessors).parts, 0);
 }
@@ -20,7 +21,7 @@ TEST(ShortSplit, ClustersLittleWorkSpreadsMoreAndLeavesMuchToTheSchedule) {
 TEST(ShortSplit, EveryCutCanBeFoldedAndRunsAllAtOnce) {
   for (int steps = 1; steps < 300; ++steps) {
     for (int heads = 1; heads < 300; ++heads) {
-      const auto [parts, clustered] = short_split(steps, heads, kMultiprocessors);
+      const auto [parts, clustered, tiles] = short_split(steps, heads, kMultiprocessors);
       if (parts == 0) continue;
       ASSERT_LE(parts * heads, kDecodeBlocks * kMultiprocessors);
       ASSERT_LE(parts, clustered ? 8 : 32);

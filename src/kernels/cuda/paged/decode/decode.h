@@ -22,12 +22,14 @@ struct DecodeConfig {
   bool fp8 = false;
 
   [[nodiscard]] constexpr int row_bytes() const { return fp8 ? head_dim : 2 * head_dim; }
-  /// Whether a warp's registers hold a step.
   [[nodiscard]] constexpr bool exists() const {
-    return head_dim == 64 || head_dim == 128 || (fp8 && head_dim == 256);
+    return head_dim == 64 || head_dim == 128 || head_dim == 256;
   }
+  /// Registers then hold a step's keys or its values, but not both, which only the short kernel
+  /// can afford.
+  [[nodiscard]] constexpr bool is_wide() const { return row_bytes() > 256; }
   /// A warp has 8 KB of keys and values in flight.
-  [[nodiscard]] constexpr int step_keys() const { return 4096 / row_bytes(); }
+  [[nodiscard]] constexpr int step_keys() const { return is_wide() ? 16 : 4096 / row_bytes(); }
   /// A block of keys is a step for each warp.
   [[nodiscard]] constexpr int key_shift() const {
     return std::countr_zero(static_cast<unsigned>(kDecodeWarps * step_keys()));
@@ -41,6 +43,13 @@ inline DecodeConfig decode_config(const PagedAttentionParams& params) {
 /// The most rows that a sequence can have for each key/value head.
 inline std::int64_t most_rows(const AttentionProblem& problem) {
   return std::int64_t{problem.q_rows} * (problem.heads / problem.kv_heads);
+}
+
+/// One of the short kernel's tiles of a sequence's rows. It may have none.
+FULMEN_HOST_DEVICE TileRows short_tile(TileRows all, int tile) {
+  all.first = tile * kDecodeRows;
+  all.count = clamped(all.count - all.first, 0, int{kDecodeRows});
+  return all;
 }
 
 /// Whether a slot lies at the same 32-bit count of 16-byte chunks in both pools.
@@ -63,6 +72,10 @@ inline bool suits_decode_kernels(const PagedAttentionParams& params,
          problem.heads / problem.kv_heads <= kDecodeRows &&
          has_whole_chunks(params.q, query_shape(problem)) && has_aligned_pools(params);
 }
+
+/// For a call that suits them. Unlike the decode kernel, the short one may take more than
+/// kDecodeRows, and then takes all sequences.
+ShortSplit short_split_of(const PagedAttentionParams& params, const Launch& launch);
 
 // The rest is for calls that are routed here.
 

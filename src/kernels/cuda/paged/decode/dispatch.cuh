@@ -14,8 +14,9 @@ void launch_decode_kernels_as(const PagedAttentionParams& params, const ScoreMod
   const auto try_build = [&]<int kHeadDim, bool kFp8>() {
     if constexpr (DecodeConfig{kHeadDim, kFp8}.exists()) {
       if (config.head_dim != kHeadDim || config.fp8 != kFp8) return;
-      cut.parts > 0 ? launch_short<T, kHeadDim, kFp8>(call, cut, launch)
-                    : launch_decode<T, kHeadDim, kFp8>(call, launch);
+      if (cut.parts > 0) return launch_short<T, kHeadDim, kFp8>(call, cut, launch);
+      if constexpr (!DecodeConfig{kHeadDim, kFp8}.is_wide())
+        launch_decode<T, kHeadDim, kFp8>(call, launch);
     }
   };
   [&]<int... kHeadDims>() {

@@ -2,9 +2,9 @@
 // reading.
 //
 // Algorithm. The keys of each sequence and key/value head are cut into equal parts, one for each
-// block. Warps work as in the decode kernel (warp.cuh), and the block merges their results.
-// If the parts are a cluster, each block then finishes a share of the rows' columns from the
-// results of all. Otherwise merge_parts does.
+// block and tile of 8 rows. Warps work as in the decode kernel (warp.cuh), and the block merges
+// their results. If the parts are a cluster, each block then finishes a share of the rows' columns
+// from the results of all. Otherwise merge_parts does.
 //
 // Shared memory. The warps' results, and the block's.
 //
@@ -23,7 +23,7 @@ inline constexpr int kShortThreads = 32 * kDecodeWarps;
 
 struct ShortArguments {
   PagedCall call;
-  Divisor parts;
+  Divisor parts, tiles;
   bool clustered;
 };
 
@@ -66,10 +66,11 @@ __global__ void __launch_bounds__(kShortThreads, kDecodeBlocks)
   const int thread = static_cast<int>(threadIdx.x);
   const int warp = uniform(thread / 32);
   const int part = static_cast<int>(blockIdx.x) % arguments.parts;
-  const int sequence = static_cast<int>(blockIdx.x) / arguments.parts / plan.kv_heads;
+  const int tile = static_cast<int>(blockIdx.x) / arguments.parts / plan.kv_heads;
+  const int sequence = tile / arguments.tiles;
   const int kv_head = static_cast<int>(blockIdx.x) / arguments.parts % plan.kv_heads;
 
-  if (sequence < plan.problem.batch) {
+  if (sequence < plan.problem.batch && tile % arguments.tiles == 0) {
     const Range keys = guess_keys(plan, sequence);
     const Range blocks = plan.share_of(plan.blocks_of(keys), part, arguments.parts);
     const int first = blocks.begin << plan.key_shift;
@@ -81,7 +82,8 @@ __global__ void __launch_bounds__(kShortThreads, kDecodeBlocks)
   // Any sooner, and several kernels' prefetches would crowd each other out of L2.
   pdl_trigger();
 
-  const WorkItem item = plan.part_of(sequence, kv_head, part, arguments.parts);
+  WorkItem item = plan.part_of(sequence, kv_head, part, arguments.parts);
+  item.rows = short_tile(item.rows, tile % arguments.tiles);
   if (item.rows.count == 0) return;
   DecodeWarp<T, kHeadDim, kFp8> own(call, item);
   own.run(item, warp);
@@ -94,7 +96,7 @@ __global__ void __launch_bounds__(kShortThreads, kDecodeBlocks)
     const int column = i % (kHeadDim / 4) * 4;
     float* target = arguments.clustered
                         ? shared.block[row]
-                        : call.partials.at(sequence * arguments.parts + part, kv_head, row);
+                        : call.partials.at(tile * arguments.parts + part, kv_head, row);
     merge_warps(shared.warps, row, column, scale).write(target, column, kHeadDim);
   }
   if (arguments.clustered) merge_cluster(arguments, shared, item.rows, kv_head, part);
@@ -105,10 +107,11 @@ void launch_short(PagedCall call, ShortSplit cut, const Launch& launch) {
   const int blocks = sequence_count(call.plan.problem) * call.plan.kv_heads * cut.parts;
   call.start_early(24 << 20, blocks);  // About half of an H100's L2.
   launch_kernel<short_decode_kernel<T, kHeadDim, kFp8>>(
-      ShortArguments{call, Divisor(cut.parts), cut.clustered},
-      {blocks, kShortThreads, sizeof(ShortShared<kHeadDim>), cut.clustered ? cut.parts : 1}, launch,
-      "paged_attention");
-  if (!cut.clustered) merge_parts(call, cut.parts, launch);
+      ShortArguments{call, Divisor(cut.parts), Divisor(cut.tiles), cut.clustered},
+      {blocks * cut.tiles, kShortThreads, sizeof(ShortShared<kHeadDim>),
+       cut.clustered ? cut.parts : 1},
+      launch, "paged_attention");
+  if (!cut.clustered) merge_parts(call, cut, launch);
 }
 
 }  // namespace fulmen::kernels::cuda

@@ -17,6 +17,9 @@ struct ShortSplit {
   /// Whether the parts' blocks are a cluster, and then a power of two. Otherwise a second kernel
   /// merges their results.
   bool clustered = false;
+  /// A sequence with drafts has more rows than a block takes. Each tile of them reads the keys
+  /// anew, but from L2.
+  int tiles = 1;
 };
 
 /// `steps` is what one block would need for a sequence that fills its row of the table, and `heads`
@@ -26,21 +29,23 @@ struct ShortSplit {
 /// launch, but its blocks share one group of multiprocessors, which reads only a fifth as fast as
 /// the whole GPU.
 inline ShortSplit short_split(int steps, std::int64_t heads, int multiprocessors,
-                              bool has_clusters = true) {
+                              bool has_clusters = true, int tiles = 1) {
   constexpr int kMostSteps = 8;
   constexpr int kMostClusteredSteps = 2;
   constexpr int kLargestCluster = 8;
   constexpr int kMostParts = 32;  // A warp merges them.
+  heads *= tiles;
   const auto room = static_cast<int>(kDecodeBlocks * multiprocessors / heads);
   const int parts = min(min(room, steps), kMostParts);
   if (steps > kMostSteps * parts) return {};
-  const auto cluster =
-      static_cast<int>(std::bit_floor(static_cast<unsigned>(min(parts, kLargestCluster))));
+  const int largest =
+      tiles > 1 ? clamped(room / kDecodeBlocks, 1, kLargestCluster) : kLargestCluster;
+  const auto cluster = static_cast<int>(std::bit_floor(static_cast<unsigned>(min(parts, largest))));
   const bool few =
       has_clusters && steps <= kMostClusteredSteps * cluster && heads * cluster <= multiprocessors;
-  if (parts == 1 || few) return {cluster, true};
+  if (parts == 1 || few) return {cluster, true, tiles};
   // As few parts as take the same number of steps.
-  return {ceil_div(steps, ceil_div(steps, parts)), false};
+  return {ceil_div(steps, ceil_div(steps, parts)), false, tiles};
 }
 
 }  // namespace fulmen::kernels::cuda

@@ -74,20 +74,21 @@ class DecodeWarp {
     if (first >= end) return;
     fetch_entries(first);
     locate(first, first + kStride);
-    load_keys();
-    load_values();
+    if (kOverlaps) load_keys(), load_values();
     load_queries(item);
 #pragma unroll 1
     for (; first < end; first += kStride) {
-      const bool more = first + kStride < end;
+      const bool more = kOverlaps && first + kStride < end;
+      if (!kOverlaps) load_keys();
       float scores[4 * kTiles];
       multiply_keys(scores);
-      locate(first + kStride, first + 2 * kStride);
+      if (kOverlaps) locate(first + kStride, first + 2 * kStride);
       if (more) load_keys();
       const int key = first + lane_index() % 4 * 2;
       if (call_.modifies_scores) change(scores, key);
       mask(scores, key);
       to_probs(scores);
+      if (!kOverlaps) load_values(), locate(first + kStride, first + 2 * kStride);
       multiply_values(scores);
       if (more) load_values();
     }
@@ -110,6 +111,7 @@ class DecodeWarp {
   using Half = std::conditional_t<kFp8, __half, T>;
   static constexpr int kRowBytes = kConfig.row_bytes();
   static constexpr int kKeys = kConfig.step_keys();
+  static constexpr bool kOverlaps = !kConfig.is_wide();
   static constexpr int kTiles = kKeys / 16;
   static constexpr int kOwnKeys = ceil_div(kKeys, 32);
   static constexpr int kValueRun = min(kRowBytes / 32, 4);  ///< In words.
