@@ -280,10 +280,9 @@ Weight join_weights(Parameters& parameters, const std::vector<StoredLinear>& par
 
 Weight rounded_copy(Parameters& parameters, const TensorView& weight, WeightFormat format) {
   const auto inputs = static_cast<int>(weight.shape[1]);
-  const Weight copy =
-      new_weight(format, inputs, group_of(format, inputs), [&](DType dtype, int width) {
-        return parameters.allocate(dtype, weight.shape[0], width);
-      });
+  const Weight copy = new_weight(
+      format, inputs, group_of(format, inputs),
+      [&](DType dtype, int width) { return parameters.allocate(dtype, weight.shape[0], width); });
   parameters.derive(
       [=, context = parameters.options().context] { quantize(weight, copy, context); });
   return copy;

@@ -28,6 +28,8 @@ using checkpoint::Safetensors;
 constexpr int kLeastLogitRows = 32;
 /// So that a few pages asked for by number still serve several sequences and snapshots.
 constexpr int kLeastStateSlots = 8;
+/// A draft model pays only for few sequences, and its recurrent states are large.
+constexpr int kMostDraftStates = 16;
 
 void check_options(const EngineOptions& options) {
   checked("max_model_len", options.max_model_len.value_or(1), 1, kLargestSize);
@@ -321,6 +323,8 @@ void plan_memory(const EngineOptions& options, Setup& setup) {
   info.page_bytes = memory.page_bytes(setup.cache);
   if (setup.speculation) {
     memory.verified_tokens = setup.speculation->most_tokens;
+    memory.draft_states = setup.speculation->model_states;
+    memory.draft_sequences = std::min(options.max_num_seqs, kMostDraftStates);
     memory.features = setup.speculation->outline_features(options, shape, info.dtype);
   }
   setup.max_tokens = options.max_num_batched_tokens;

@@ -13,7 +13,7 @@ StepLoop::StepLoop(const Setup& setup, Runner& runner, const EngineOptions& opti
     : setup_(setup),
       runner_(runner),
       cache_({setup_.cache, setup_.info.pages, options.block_size, options.enable_prefix_caching,
-              setup_.memory.state_slots}),
+              setup_.memory.state_slots, setup_.memory.draft_sequences}),
       scheduler_(cache_, {options.max_num_seqs, options.max_num_batched_tokens,
                           setup_.lora ? setup_.lora->slots : 0}) {
   if (setup_.speculation) speculator_.emplace(setup_, cache_);

@@ -11,7 +11,8 @@ namespace {
 void write_logits(Pass& pass, const Head& head, const TensorView& states, const TensorView& out) {
   // More rows are no longer bound by reading the weight.
   constexpr int kMostRoughRows = 32;
-  if (!head.rough || states.shape[0] > kMostRoughRows) return head.linear.write(pass, {states}, out);
+  if (!head.rough || states.shape[0] > kMostRoughRows)
+    return head.linear.write(pass, {states}, out);
   head.rough->write(pass, {states}, out);
   pass.launch([&](const Context& context) {
     ops::rescore_logits(states, head.linear.weight.values, out, context);

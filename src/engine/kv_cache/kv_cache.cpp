@@ -10,7 +10,9 @@
 namespace fulmen::engine {
 
 KvCache::KvCache(CacheOptions options)
-    : options_(std::move(options)), pool_(options_.pages * options_.layout.tables(), tree_) {
+    : options_(std::move(options)),
+      pool_(options_.pages * options_.layout.tables(), tree_),
+      draft_slots_(options_.draft_slots, tree_) {
   if (options_.state_slots > 0) states_.emplace(options_.state_slots, options_.page_size, tree_);
 }
 
@@ -175,6 +177,13 @@ void KvCache::set_drafted(Sequence& sequence, int tokens) {
   own.drafted = std::max(own.drafted, tokens);
 }
 
+bool KvCache::take_draft_slot(Sequence& sequence) {
+  int& slot = sequence.allocation.draft_slot;
+  if (slot == kNoPage && draft_slots_.available() > 0)
+    slot = draft_slots_.take(sequence.arrival, kStateTable);
+  return slot != kNoPage;
+}
+
 int KvCache::first_page_seen(int table, int position) const {
   const int window = options_.layout.windows[table];
   return position < window ? 0 : (position - window + 1) / options_.page_size;
@@ -246,6 +255,7 @@ void KvCache::give_up_all(Sequence& sequence, bool republishes) {
   Allocation& own = sequence.allocation;
   if (own.tables.empty()) return;
   if (states_) states_->release(sequence);
+  if (own.draft_slot != kNoPage) draft_slots_.release(own.draft_slot);
   // The first table has the widest window, and so the most pages.
   for (auto index = static_cast<int>(own.tables.front().pages.size()) - 1; index >= 0; --index) {
     for (int table = 0; table < options_.layout.tables(); ++table) {

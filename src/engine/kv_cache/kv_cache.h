@@ -25,6 +25,7 @@ struct CacheOptions {
   int page_size = 0;
   bool prefix_caching = true;
   int state_slots = 0;  ///< 0 for a model without recurrent layers.
+  int draft_slots = 0;  ///< For a draft model's.
 };
 
 class KvCache {
@@ -60,6 +61,8 @@ class KvCache {
   /// How many of its tokens a draft model has computed, for it or for one that shares its pages.
   int find_drafted(Sequence& sequence);
   void set_drafted(Sequence& sequence, int tokens);
+  /// Whether the sequence has a slot for a draft model's recurrent state, or can get one.
+  bool take_draft_slot(Sequence& sequence);
 
   /// Nothing that has been computed, or that running sequences will compute, is found again.
   void forget_prefixes() { tree_.cut_roots(); }
@@ -87,6 +90,7 @@ class KvCache {
   PrefixTree tree_;
   PagePool pool_;
   std::optional<StateCache> states_;
+  PagePool draft_slots_;
 };
 
 }  // namespace fulmen::engine

@@ -40,9 +40,10 @@ struct Allocation {
   State state;
   /// The root, and then a node for each page of known tokens. Empty without prefix caching.
   std::vector<PrefixTree::Node*> path;
-  int computed = 0;  ///< Tokens in the cache, with those of the step last scheduled.
-  int drafted = 0;   ///< Those of them that a draft model has computed too.
-  int ahead = 0;     ///< Drafts have pages up to this position.
+  int computed = 0;          ///< Tokens in the cache, with those of the step last scheduled.
+  int drafted = 0;           ///< Those of them that a draft model has computed too.
+  int draft_slot = kNoPage;  ///< Of that model's state after those, if it is recurrent.
+  int ahead = 0;             ///< Drafts have pages up to this position.
 };
 
 struct Sequence {

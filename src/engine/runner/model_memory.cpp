@@ -54,6 +54,15 @@ TensorView pool_in(const runtime::Tensor& slots, int slot, int offset, int heads
   return split_last(slice(select(slots.view(), slot), 2, offset, std::int64_t{heads} * dims), dims);
 }
 
+std::int64_t slot_bytes(const std::vector<layers::StateSpec>& states, DType dtype) {
+  std::int64_t bytes = 0;
+  for (const layers::StateSpec& state : states) {
+    bytes += std::int64_t{state.rows} * state.channels * size_of(dtype) +
+             std::int64_t{state.heads} * state.key_dim * state.value_dim * size_of(DType::kFloat32);
+  }
+  return bytes;
+}
+
 }  // namespace
 
 std::vector<std::optional<int>> MemoryPlan::windows() const { return Packing(caches).windows; }
@@ -64,17 +73,11 @@ std::int64_t MemoryPlan::page_bytes(const CacheLayout& layout) const {
          size_of(cache_dtype);
 }
 
-std::int64_t MemoryPlan::state_bytes() const {
-  std::int64_t bytes = 0;
-  for (const layers::StateSpec& state : states) {
-    bytes += std::int64_t{state.rows} * state.channels * size_of(state_dtype) +
-             std::int64_t{state.heads} * state.key_dim * state.value_dim * size_of(DType::kFloat32);
-  }
-  return bytes;
-}
+std::int64_t MemoryPlan::state_bytes() const { return slot_bytes(states, state_dtype); }
 
 std::int64_t MemoryPlan::bytes_beside_cache() const {
-  std::int64_t bytes = arena_bytes + workspace_bytes + state_slots * state_bytes();
+  std::int64_t bytes = arena_bytes + workspace_bytes + state_slots * state_bytes() +
+                       slot_bytes(draft_states, state_dtype) * 2 * draft_sequences;
   for (const layers::StateSpec& state : states) {
     bytes +=
         std::int64_t{verified_tokens} * ((state.projected + state.channels) * size_of(state_dtype) +
@@ -110,14 +113,17 @@ void ModelMemory::allocate(const MemoryPlan& plan, const CacheLayout& layout, in
   const auto pool = [&](DType dtype, std::initializer_list<std::int64_t> shape) {
     return pools_.emplace_back(dtype, shape, device).view();
   };
-  for (const layers::StateSpec& state : plan.states) {
-    states_.push_back(
-        {pool(plan.state_dtype, {plan.state_slots, state.rows, state.channels}),
-         pool(DType::kFloat32, {plan.state_slots, state.heads, state.key_dim, state.value_dim}),
-         pool(plan.state_dtype, {plan.verified_tokens, state.projected}),
-         pool(plan.state_dtype, {plan.verified_tokens, state.channels}),
-         pool(DType::kFloat32, {plan.verified_tokens, std::int64_t{2} * state.heads})});
-  }
+  const auto add_states = [&](const layers::StateSpec& state, int slots, int tokens) {
+    states_.push_back({pool(plan.state_dtype, {slots, state.rows, state.channels}),
+                       pool(DType::kFloat32, {slots, state.heads, state.key_dim, state.value_dim}),
+                       pool(plan.state_dtype, {tokens, state.projected}),
+                       pool(plan.state_dtype, {tokens, state.channels}),
+                       pool(DType::kFloat32, {tokens, std::int64_t{2} * state.heads})});
+  };
+  for (const layers::StateSpec& state : plan.states)
+    add_states(state, plan.state_slots, plan.verified_tokens);
+  for (const layers::StateSpec& state : plan.draft_states)
+    add_states(state, 2 * plan.draft_sequences, 0);
   const auto like = [&](const TensorView& outline) {
     return pool(plan.state_dtype, {outline.shape[0], outline.shape[1]});
   };

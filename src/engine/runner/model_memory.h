@@ -26,6 +26,10 @@ struct MemoryPlan {
   std::vector<layers::StateSpec> states;
   DType state_dtype = DType::kFloat32;  ///< The model's.
   int state_slots = 0;
+  /// A draft model's recurrent layers, which come after the model's. Each of so many sequences has
+  /// two slots there: one for its own tokens, and one for its drafts.
+  std::vector<layers::StateSpec> draft_states;
+  int draft_sequences = 0;
   int verified_tokens = 0;  ///< The most in a step with drafts.
   FeatureBuffers features;  ///< Only their shapes.
   std::vector<layers::Rope> ropes;

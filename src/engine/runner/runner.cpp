@@ -363,6 +363,8 @@ void Runner::compute_drafts(const StepShape& shape) {
       batch.tokens = select(in.later_tokens, i - 1);
       batch.positions = select(in.later_positions, i - 1);
       batch.cu_seqlens.reset();
+      batch.initial_slots = i == 1 ? in.final_slots : in.later_slots;
+      batch.final_slots = in.later_slots;
     }
     layers::Pass pass = pass_over(batch);
     const TensorView states = speculation.body(

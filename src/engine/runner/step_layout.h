@@ -86,6 +86,8 @@ struct StepInputs {
   TensorView next_tokens;
   /// For a drafter. The last three have a row for each pass but the first.
   TensorView feature_rows, later_tokens, later_positions, later_lengths;
+  /// Where its recurrent states go after the first pass.
+  TensorView later_slots;
   /// For a round, as in kernels/params/rounds.h.
   TensorView patch_count, patches, lookups, longest, replays;
   TensorView query_tokens;
@@ -113,6 +115,7 @@ struct StepInputs {
         later_tokens(words.take({shape.passes - 1, shape.sequences})),
         later_positions(words.take({shape.passes - 1, shape.sequences})),
         later_lengths(words.take({shape.passes - 1, shape.sequences})),
+        later_slots(words.take({shape.passes > 1 ? shape.sequences : 0})),
         patch_count(words.take({1})),
         patches(words.take({shape.most_patches(), ops::kWordsIn<kernels::Patch>})),
         lookups(words.take({shape.verified(), ops::kWordsIn<kernels::NgramLookup>})),

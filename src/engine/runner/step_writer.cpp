@@ -137,6 +137,12 @@ void write_drafts(const DraftStep& step, const StepInputs& to) {
   std::ranges::copy(step.tokens, row_of(to.tokens));
   std::ranges::copy(step.feature_rows, row_of(to.feature_rows));
   const auto count = static_cast<int>(step.chunks.size());
+  for (int i = 0; i < count; ++i) {
+    const int slot = 2 * step.chunks[i].sequence->allocation.draft_slot;
+    *row_of(to.initial_slots, i) = step.chunks[i].begin > 0 ? slot : kNoPage;
+    *row_of(to.final_slots, i) = slot;
+    if (step.passes > 1) *row_of(to.later_slots, i) = slot + 1;
+  }
   for (int earlier = 0; earlier + 1 < step.passes; ++earlier) {
     for (int i = 0; i < count; ++i) {
       row_of(to.later_tokens, earlier)[i] = -1 - (earlier * count + i);

@@ -147,9 +147,7 @@ void Speculation::build(const models::Model& target, layers::Builder& whole) {
   const bool is_borrowed =
       head.linear.weight.values.data == target.frame().head.linear.weight.values.data;
   add_rough_copy(head, is_borrowed ? whole.parameters : *parameters, is_quantized);
-  if (builder.states.size() > whole.states.size()) {
-    refuse("the draft model has recurrent layers; expected only attention, or the method mtp");
-  }
+  model_states.assign(builder.states.begin() + std::ssize(whole.states), builder.states.end());
   // A drafter goes back to tokens that the model has left behind, so none of its pages is freed.
   for (std::size_t i = whole.caches.size(); i < builder.caches.size(); ++i)
     builder.caches[i].window.reset();

@@ -26,6 +26,7 @@ struct Speculation {
   std::unique_ptr<checkpoint::Parameters> parameters;
   models::ModelPtr model;
   layers::Head model_head;
+  std::vector<layers::StateSpec> model_states;
   models::DrafterPtr drafter;
 
   [[nodiscard]] bool has_network() const { return parameters != nullptr; }
@@ -33,6 +34,8 @@ struct Speculation {
   [[nodiscard]] std::optional<int> mask_token() const {
     return drafter ? drafter->shape().mask_token : std::nullopt;
   }
+  /// Such a draft model can't go back to a token, nor start from another sequence's pages.
+  [[nodiscard]] bool is_recurrent() const { return !model_states.empty(); }
   /// Whether drafts start from the features of the model's last step.
   [[nodiscard]] bool reads_features() const { return drafter && !mask_token(); }
 

@@ -67,6 +67,8 @@ DrafterWork Speculator::propose(std::span<const Chunk> chunks) {
   // one a round late.
   const bool is_ahead = chunks.front().shift.place >= 0;
   if (is_ahead && census.unmatched > 0) return work;
+  // The shape of its first pass follows what was accepted.
+  if (is_ahead && speculation_.is_recurrent()) return work;
   DraftPlan plan = policy_.choose(census.load, census.counts);
   if (plan.drafts == 0) return work;
   std::vector<Chunk> chosen;
@@ -133,10 +135,16 @@ bool Speculator::plan(std::span<Chunk> chunks) {
 
 /// A draft model runs only for sequences that get drafts, and for at most a step's worth of missed
 /// tokens at a time. Its first pass takes the last two tokens, so that its shape doesn't depend on
-/// whether the last round's drafts were all accepted.
+/// whether the last round's drafts were all accepted. A recurrent one's takes all those that its
+/// state lacks, up to a round's worth.
 bool Speculator::catch_up(Completion& completion, DraftStep& step) {
   const int wanted = completion.size() - 2;
-  const int begin = cache_.find_drafted(completion);
+  const bool is_recurrent = speculation_.is_recurrent();
+  const int begin = is_recurrent ? completion.allocation.drafted : cache_.find_drafted(completion);
+  if (is_recurrent) {
+    if (begin >= completion.size() || !cache_.take_draft_slot(completion)) return false;
+    if (completion.size() - begin <= 1 + speculation_.drafts) return true;
+  }
   const auto taken = static_cast<int>(step.tokens.size());
   const int end = std::min(wanted, begin + setup_.max_tokens - taken);
   if (begin < end) {
@@ -155,8 +163,10 @@ void Speculator::ask_drafter(std::span<const Chunk> chunks, int drafts, DrafterW
     Completion& completion = completion_of(chunks[place]);
     const Shift shift = chunks[place].shift;
     const int last = completion.size() - 1;
+    const int first = speculation_.is_recurrent() ? completion.allocation.drafted : last - 1;
     if (speculation_.model) {
-      step.tokens.push_back(completion.token(last - 1));
+      for (int position = first; position < last; ++position)
+        step.tokens.push_back(completion.token(position));
       cache_.set_drafted(completion, last + 1);
     }
     const auto offset = static_cast<int>(step.tokens.size());
@@ -165,7 +175,7 @@ void Speculator::ask_drafter(std::span<const Chunk> chunks, int drafts, DrafterW
       step.tokens.insert(step.tokens.end(), drafts, *mask);
       step.chunks.push_back({&completion, last, last + 1 + drafts, shift});
     } else {
-      step.chunks.push_back({&completion, last - 1, speculation_.model ? last + 1 : last, shift});
+      step.chunks.push_back({&completion, first, speculation_.model ? last + 1 : last, shift});
     }
     if (speculation_.reads_features()) step.feature_rows.push_back(completion.drafting.row);
     completion.ask_for_drafts(drafts, step.queries);
@@ -191,7 +201,8 @@ void Speculator::settle(int place, Completion& completion, int begin, int accept
   if (launched_.size() == 1) completion.drafting.row += accepted;
   // An update without a token has given up all pages.
   const bool was_drafted = launched_.front().proposals[place].drafts > 0;
-  if (speculation_.model && was_drafted && !completion.allocation.tables.empty())
+  if (speculation_.model && !speculation_.is_recurrent() && was_drafted &&
+      !completion.allocation.tables.empty())
     cache_.set_drafted(completion, completion.size() - 2);
 }
 

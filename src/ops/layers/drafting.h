@@ -10,8 +10,8 @@ namespace fulmen::ops {
 void spread_logits(const TensorView& logits, const TensorView& columns, const TensorView& out,
                    const Context& context);
 
-/// `logits`, fp32 [R, V], are roughly those of `states`, [R, K], and `weight`, [V, K]. This makes the
-/// likeliest of them exact.
+/// `logits`, fp32 [R, V], are roughly those of `states`, [R, K], and `weight`, [V, K]. This makes
+/// the likeliest of them exact.
 void rescore_logits(const TensorView& states, const TensorView& weight, const TensorView& logits,
                     const Context& context);
 

@@ -63,7 +63,7 @@ def test_drafts_change_no_bit_under_any_schedule(llms_on_target, folders, name, 
     )
     if method == "ngram":
         config, params = NGRAM, dataclasses.replace(params, logit_bias=FEW)
-    elif name in ("qwen3.5", "qwen3-next"):  # Any model chooses the only likely token.
+    elif name == "qwen3-next":  # Any model chooses the only likely token.
         config, params = drafting(folders("llama3")), dataclasses.replace(params, logit_bias=FEW)
     else:
         config = drafting(folders(name, noise=0.01))
@@ -186,12 +186,12 @@ def test_ngrams_are_the_same_when_the_device_looks_them_up(llms_on_target, folde
 
 
 @pytest.mark.parametrize("temperature", [0, 1.0])
-@pytest.mark.parametrize("name", ["llama3", "gemma3"])
+@pytest.mark.parametrize("name", ["llama3", "gemma3", "qwen3.5"])
 def test_a_model_accepts_all_of_its_own_drafts(llms_on_target, folders, name, temperature):
     """Which shows that the draft model's cache is right, through chunks, hits and catching up."""
     params = greedy(41, temperature=temperature, n=2)
     options = {"speculative_config": drafting(folders(name)), "block_size": 4}
-    options["async_scheduling"] = name == "llama3"
+    options["async_scheduling"] = name != "gemma3"
     with LLM(folders(name), reproducible=True, max_num_batched_tokens=40, **options) as llm:
         llm.generate(PROMPTS, greedy(1))  # These pages lack the draft model's keys.
         for _ in range(2):
@@ -312,5 +312,3 @@ def test_a_draft_model_that_does_not_fit_is_refused(folders, tmp_path):
     save(random_model("llama", vocab_size=EOS + 1), tmp_path)
     with pytest.raises(ValueError, match="has a vocabulary of 258; expected 300, the target's"):
         LLM(folders("llama3"), speculative_config={"model": tmp_path})
-    with pytest.raises(ValueError, match="the draft model has recurrent layers"):
-        LLM(folders("llama3"), speculative_config={"model": folders("qwen3.5")})

@@ -208,7 +208,8 @@ class BlockSearch {
     uint4& posted = shared_.posted[turn_ ^= 1];
     if (thread() == 0) posted = {static_cast<Key>(x), static_cast<Key>(x >> 32)};
     sync_cluster();
-    const uint4 words = load_from_block(&posted, lane_index() & (slices_.blocks - 1), lane_index() < slices_.blocks);
+    const uint4 words = load_from_block(&posted, lane_index() & (slices_.blocks - 1),
+                                        lane_index() < slices_.blocks);
     return joined(words.x, words.y);
   }
 

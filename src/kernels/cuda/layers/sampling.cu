@@ -194,7 +194,8 @@ __global__ void __launch_bounds__(kThreads)
 int blocks_for_row(const SamplingParams& params, const Launch& launch) {
   constexpr int kLargestCluster = 8;
   constexpr int kLeastSlice = 4 * kThreads;
-  const int most = min(launch.multiprocessors * 7 / 8 / params.rows, params.vocabulary / kLeastSlice);
+  const int most =
+      min(launch.multiprocessors * 7 / 8 / params.rows, params.vocabulary / kLeastSlice);
   if (launch.architecture < 90) return 1;
   return static_cast<int>(std::bit_floor<unsigned>(clamped(most, 1, kLargestCluster)));
 }
@@ -208,7 +209,8 @@ std::size_t sampling_workspace(const SamplingParams& params) {
 void sample(const SamplingParams& params, void* workspace, const Launch& launch) {
   const int blocks = blocks_for_row(params, launch);
   const BlockSearch::Slices slices{params.vocabulary, blocks, ceil_div(params.vocabulary, blocks)};
-  launch_kernel<sampling_kernel>(SamplingArguments{params, static_cast<float*>(workspace), slices, std::countr_zero<unsigned>(blocks)},
+  launch_kernel<sampling_kernel>(SamplingArguments{params, static_cast<float*>(workspace), slices,
+                                                   std::countr_zero<unsigned>(blocks)},
                                  {params.rows * blocks, kThreads, 0, blocks}, launch, "sample");
 }
 
