@@ -3,13 +3,12 @@
 //
 // A sum doesn't care how its depth is numbered, as long as both factors agree. So lane l takes four
 // neighbouring elements of row l / 4, from 4 (l % 4) on, straight from global memory, and no
-// fragment goes through shared memory. Both kernels ask for their weights before they wait for the
+// weight goes through shared memory. Both kernels ask for their weights before they wait for the
 // kernel before them, which hides the trip to memory behind the layer's own GEMM.
 #include "kernels/cuda/layers/lora.h"
 
 #include <type_traits>
 
-#include "kernels/cuda/device/async_copy.cuh"
 #include "kernels/cuda/device/copy_chunks.cuh"
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/mma.cuh"
@@ -144,79 +143,65 @@ __global__ void __launch_bounds__(kThreads)
   params.shrunk_at(task.split, own_token, task.segment)[task.first_rank + rank] = total;
 }
 
-/// Four ranks of a token's A x, summed over the splits.
-FULMEN_DEVICE float4 shrunk_sum(const LoraParams& params, int token, int segment, int rank) {
-  float4 sum{};
-#pragma unroll 4
-  for (int split = 0; split < params.splits(); ++split) {
-    const float4 part =
-        *reinterpret_cast<const float4*>(params.shrunk_at(split, token, segment) + rank);
-    sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+/// One rank of a token's A x, summed over the splits.
+FULMEN_DEVICE float shrunk_sum(const LoraParams& params, int token, int segment, int rank) {
+  constexpr int kInFlight = 8;
+  const float* part = params.shrunk_at(0, token, segment) + rank;
+  const std::int64_t stride = params.shrunk_at(1, 0, 0) - params.shrunk;
+  float sum = 0;
+#pragma unroll 1
+  for (int left = params.splits(); left > 0; left -= kInFlight) {
+    float parts[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i, part += stride) parts[i] = i < left ? *part : 0;
+#pragma unroll
+    for (const float each : parts) sum += each;
   }
   return sum;
-}
-
-/// Adds a term to a lane's eight columns of its two tokens. The warp's start at `first`.
-template <typename Factor>
-FULMEN_DEVICE void add_term(const LoraParams& params, const LoraParams::ExpandTask& task, int slot,
-                            LoraTerm term, int first, const int (&tokens)[2],
-                            chunks::Values (&values)[2]) {
-  float sums[4][4] = {};
-  for (int start = 0; start < term.rank; start += kDepth) {
-    const int rank = start + lane_index() % 4 * 4;
-    Factor b[4];
-#pragma unroll
-    for (int part = 0; part < 4; ++part) {
-      const int column = first + lora_warp_column(part, lane_index() / 4);
-      b[part] =
-          Factor::load(params.weights, params.b_row(slot, task.segment, term.rank, column) + rank,
-                       column < task.columns.end ? term.rank - rank : 0);
-    }
-    Factor shrunk[2];
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const bool exists = tokens[i] >= 0 && rank < term.rank;
-      shrunk[i] = Factor::of(exists ? shrunk_sum(params, tokens[i], task.segment, rank) : float4{});
-    }
-#pragma unroll
-    for (int part = 0; part < 4; ++part) Factor::multiply(sums[part], shrunk, b[part]);
-  }
-#pragma unroll
-  for (int i = 0; i < 2; ++i) {
-#pragma unroll
-    for (int j = 0; j < chunks::kSize; ++j) {
-      values[i].at[j] = fmaf(term.scale, sums[j / 2][2 * i + j % 2], values[i].at[j]);
-    }
-  }
 }
 
 FULMEN_DEVICE HeadTensor tensor_of(const Matrix& matrix) {
   return {matrix.data, 0, matrix.row_stride, 0, 1, matrix.dtype};
 }
 
-/// A warp takes 32 columns of `out`, and needs nothing of the others.
+/// A warp takes 32 columns of `out`. For 16 ranks at a time, each thread first sums one element of
+/// A x for all warps.
 template <typename T, int kHalves>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kHalves == 1 && sizeof(T) == 2 ? 3 : 2)
     lora_expand_kernel(const __grid_constant__ LoraParams params) {
+  using Factor = FourOf<T>;
+  __shared__ float4 shrunk[kHalves][LoraTile::kTokens][kDepth / 4];
   pdl_trigger();
   const LoraParams::ExpandTask task = params.expand_task(static_cast<int>(blockIdx.x));
   const LoraTile& tile = params.tiles[task.tile];
+  // The first tile's blocks wait in any case, so the next kernel can't overtake the one before.
+  if (task.tile > 0 && tile.tokens[0] < 0) return;
   const int slot = tile.slot;
-  const int offset = static_cast<int>(threadIdx.x) / 32 * kWarpColumns;
-  const int tokens[2] = {tile.tokens[lane_index() / 4], tile.tokens[lane_index() / 4 + 8]};
+  const int thread = static_cast<int>(threadIdx.x);
+  const int offset = thread / 32 * kWarpColumns;
+  const int row = lane_index() / 4;
+  const int tokens[2] = {tile.tokens[row], tile.tokens[row + 8]};
+  const int own_token = tile.tokens[thread / kDepth];
   LoraTerm terms[kHalves];
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
-    const LoraParams::ExpandTask own = params.in_half(task, half);
-    terms[half] = params.term(slot, own.segment);
-    const int column = own.columns.begin + static_cast<int>(threadIdx.x);
-    if (terms[half].rank == 0 || column >= own.columns.end) continue;
-    prefetch_at(static_cast<const char*>(params.weights.data) +
-                params.b_row(slot, own.segment, terms[half].rank, column) *
-                    size_of(params.weights.dtype));
+    terms[half] = params.term(slot, params.in_half(task, half).segment);
   }
+  Factor b[kHalves][4];
+  const auto load_b = [&](int start) {
+    const int rank = start + lane_index() % 4 * 4;
+#pragma unroll
+    for (int i = 0; i < 4 * kHalves; ++i) {
+      const LoraParams::ExpandTask own = params.in_half(task, i / 4);
+      const int column = own.columns.begin + offset + lora_warp_column(i % 4, row);
+      const int ranks = terms[i / 4].rank;
+      b[i / 4][i % 4] =
+          Factor::load(params.weights, params.b_row(slot, own.segment, ranks, column) + rank,
+                       column < own.columns.end ? ranks - rank : 0);
+    }
+  };
+  load_b(0);
   pdl_wait();
-  if (tile.tokens[0] < 0 || offset >= task.columns.size()) return;
   if (params.activation == Activation::kNone && terms[0].rank == 0) return;
 
   const auto place = [&](Range columns, int token) -> chunks::Place {
@@ -224,32 +209,57 @@ __global__ void __launch_bounds__(kThreads)
     const int count = token < 0 ? 0 : clamped(columns.end - first, 0, int{chunks::kSize});
     return {0, max(token, 0), 0, first, count, 1, 0};
   };
-  chunks::Bits bits[kHalves][2];
+  chunks::Bits bits[kHalves][2] = {};
 #pragma unroll
   for (int i = 0; i < 2 * kHalves; ++i) {
-    bits[i / 2][i % 2] = chunks::load(tensor_of(params.sums),
-                                      place(params.in_half(task, i / 2).columns, tokens[i % 2]));
+    const chunks::Place own = place(params.in_half(task, i / 2).columns, tokens[i % 2]);
+    if (own.count > 0) bits[i / 2][i % 2] = chunks::load(tensor_of(params.sums), own);
   }
-  chunks::Values values[kHalves][2];
+  float sums[kHalves][4][4] = {};
+#pragma unroll 1
+  for (int start = 0; start < max(terms[0].rank, terms[kHalves - 1].rank); start += kDepth) {
+    if (start > 0) {
+      load_b(start);
+      __syncthreads();
+    }
+    const int rank = start + thread % kDepth;
 #pragma unroll
-  for (int half = 0; half < kHalves; ++half) {
+    for (int half = 0; half < kHalves; ++half) {
+      const bool exists = own_token >= 0 && rank < terms[half].rank;
+      reinterpret_cast<float*>(shrunk[half])[thread] =
+          exists ? shrunk_sum(params, own_token, params.in_half(task, half).segment, rank) : 0;
+    }
+    __syncthreads();
 #pragma unroll
-    for (int i = 0; i < 2; ++i)
-      values[half][i] = chunks::to_float(bits[half][i], params.sums.dtype);
-    if (terms[half].rank == 0) continue;
-    const LoraParams::ExpandTask own = params.in_half(task, half);
-    add_term<FourOf<T>>(params, own, slot, terms[half], own.columns.begin + offset, tokens,
-                        values[half]);
+    for (int half = 0; half < kHalves; ++half) {
+      const Factor left[2] = {Factor::of(shrunk[half][row][lane_index() % 4]),
+                              Factor::of(shrunk[half][row + 8][lane_index() % 4])};
+#pragma unroll
+      for (int part = 0; part < 4; ++part) Factor::multiply(sums[half][part], left, b[half][part]);
+    }
   }
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    float(&x)[chunks::kSize] = values[0][i].at;
+    const chunks::Place own = place(task.columns, tokens[i]);
+    if (own.count == 0) continue;
+    chunks::Values values[kHalves];
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      values[half] = chunks::to_float(bits[half][i], params.sums.dtype);
+      if (terms[half].rank == 0) continue;
+#pragma unroll
+      for (int j = 0; j < chunks::kSize; ++j) {
+        float& value = values[half].at[j];
+        value = fmaf(terms[half].scale, sums[half][j / 2][2 * i + j % 2], value);
+      }
+    }
+    float(&x)[chunks::kSize] = values[0].at;
     activate(params.activation, x);
     if constexpr (kHalves == 2) {
 #pragma unroll
-      for (int j = 0; j < chunks::kSize; ++j) x[j] = __fmul_rn(x[j], values[1][i].at[j]);
+      for (int j = 0; j < chunks::kSize; ++j) x[j] = __fmul_rn(x[j], values[1].at[j]);
     }
-    chunks::store(tensor_of(params.out), place(task.columns, tokens[i]), values[0][i]);
+    chunks::store(tensor_of(params.out), own, values[0]);
   }
 }
 
