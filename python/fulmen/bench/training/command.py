@@ -23,7 +23,12 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "\n".join(["rows:", *(f"  {name:17}{about}" for name, about in ROWS.items())])
     add = parser.add_argument
     add("--rows", type=names(*ROWS), default=[*ROWS], metavar="LIST", help="default: all")
-    add("--tokens", type=positive, metavar="N", help="default: 32k for attention, or else 16k")
+    add(
+        "--tokens",
+        type=positive,
+        metavar="N",
+        help="default: 32k for masks, 16k for experts, 8k for the step",
+    )
     add("--rounds", type=positive, default=5, metavar="N", help="bursts for each (default: 5)")
     add("--json", type=output_file, metavar="FILE", help="also save the figures")
 

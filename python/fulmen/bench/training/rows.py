@@ -90,7 +90,7 @@ def compiled_step(sizes: dict[str, Any], device: str, tokens: int | None) -> Pai
 
     with torch.device(device):
         model: Any = LlamaForCausalLM._from_config(LlamaConfig(**sizes), dtype=torch.bfloat16)
-        length = max((tokens or 16384) // _SEQUENCES, 2)
+        length = max((tokens or 8192) // _SEQUENCES, 2)
         ids = torch.randint(sizes["vocab_size"], (_SEQUENCES, length))
         real = torch.arange(length) < torch.linspace(length, length // 2, _SEQUENCES)[:, None]
     inputs = {"attention_mask": real.long(), "labels": ids.where(real, -100), "use_cache": False}
