@@ -35,12 +35,12 @@ Linear adaptable(Linear layer, Builder& builder, const std::vector<StoredLinear>
   return layer;
 }
 
-/// An integer weight needs a copy of x in its order, and on a GPU perhaps one of itself in 16 bits.
+/// A weight with blocks may need a copy of x in its order, and on a GPU one of itself in 16 bits.
 /// The queue's workspace grows by powers of two.
 std::int64_t borrowed_bytes(const Weight& weight, const PassOptions& options, const TensorView& x) {
-  if (!weight.block_scales || weight.block_scales->dtype != DType::kInt32) return 0;
+  if (!weight.block_scales) return 0;
   const std::int64_t row =
-      weight.values.shape[1] * (weight.format == WeightFormat::kInt4 ? 2 : 1) * size_of(x.dtype);
+      weight.values.shape[1] * (weight.values.dtype == DType::kUInt8 ? 2 : 1) * size_of(x.dtype);
   const std::int64_t dequantized = weight.values.shape[0] * row;
   const bool may_dequantize = options.device != Device::cpu() && !options.batch_invariant &&
                               std::cmp_less_equal(dequantized, ops::kMostDequantizedBytes);

@@ -51,12 +51,14 @@ Sm90Cost::Sm90Cost(const GemmParams& params, int multiprocessors)
     : m_(params.m),
       multiprocessors_(multiprocessors),
       is_8_bit_(size_of(params.a.dtype) == 1),
+      is_4_bit_(params.is_packed()),
       has_full_epilogue_(params.activation != kernels::Activation::kNone ||
                          params.c.data != nullptr || size_of(params.out.dtype) != 2),
       a_requests_(requests_for(params.a)),
       b_requests_(requests_for(params.b)) {
-  const float read =
-      (real(params.m) + real(params.n)) * real(params.k) * real(size_of(params.a.dtype));
+  const float read = real(params.m) * real(params.k) * real(size_of(params.a.dtype)) +
+                     real(params.n) * real(params.k / params.format.packing) *
+                         real(size_of(params.b.dtype));
   const float written =
       real(params.batch) * real(params.m) * real(params.n) * real(size_of(params.out.dtype));
   memory_cycles_ =
@@ -74,6 +76,10 @@ int Sm90Cost::rows_of(const GemmPlan& plan) const { return min(plan.tile_m, m_);
 
 /// With so many blocks `running`, and so many `sharing` each one's tensor cores.
 float Sm90Cost::k_tile_cycles(const GemmPlan& plan, int stages, int running, float sharing) const {
+  if (is_4_bit_) {
+    // Dequantising hardly overlaps the tensor cores' work, and one block can't hide its own waits.
+    return slowest_of(sharing * (600 + 14 * real(plan.tile_m)), plan.tile_m == 16 ? 1100 : 1650);
+  }
   const float mma =
       kMmaPerArea * real(plan.tile_m * plan.tile_n) + kMmaIssue + kPairing * real(plan.paired());
   const float busy = min(real(running) / real(multiprocessors_), 1.0F);
@@ -96,7 +102,9 @@ Sm90Cost::Time Sm90Cost::small_m(const GemmPlan& plan) const {
       0.19F;  // A cluster's blocks may share a multiprocessor while others idle.
 
   const int capacity = kernels::sm90::small_m_capacity(plan.tile_m);
-  const int stage_bytes = (capacity + plan.tile_n) * kernels::cuda::kKTileBytes;
+  const int stage_bytes =
+      (is_4_bit_ ? 2 * capacity + plan.tile_n / 2 : capacity + plan.tile_n) *
+      kernels::cuda::kKTileBytes;
   const int neighbours = kernels::sm90::small_m_neighbours(stage_bytes);
   const int stages = kernels::sm90::small_m_stages(stage_bytes);
   const int cluster = plan.splits << plan.paired();
@@ -110,7 +118,7 @@ Sm90Cost::Time Sm90Cost::small_m(const GemmPlan& plan) const {
       area * (has_full_epilogue_ ? kFullEpiloguePerArea : kEpiloguePerArea) / real(plan.splits);
   if (plan.splits > 1) epilogue += kReducePerArea * area + kReducePerSplit * real(plan.splits);
   float sharing = last > room ? 2 : 1;
-  if (last <= room && neighbours > 1 && cluster > 1)
+  if (last <= room && neighbours > 1 && cluster > 1 && !(is_4_bit_ && plan.exclusive))
     sharing += kSideBySide * real(last) / real(room);
 
   const float k_tiles = real(ceil_div(plan.k_tiles, plan.splits));
@@ -160,6 +168,7 @@ float Sm90Cost::cycles_of(const GemmPlan& plan) const {
   const Time time = is_small ? small_m(plan) : large_m(plan);
   const float memory = memory_cycles_ * (1 + (m_ > plan.tile_m * plan.pair_m ? kRereading : 0) +
                                          (is_small ? 0 : kLargeMReading));
+  if (plan.kernel == GemmKernel::kMediumM) return 8 * (time.ends + slowest_of(time.mainloop, memory));
   return time.ends + kClusterLaunch * real(plan.paired()) + slowest_of(time.mainloop, memory);
 }
 

@@ -30,7 +30,7 @@ class Sm90Cost {
 
   int m_;
   int multiprocessors_;
-  bool is_8_bit_;
+  bool is_8_bit_, is_4_bit_;
   bool has_full_epilogue_;
   float a_requests_, b_requests_;  ///< To L2, for a row of a K tile.
   float memory_cycles_;

@@ -26,13 +26,15 @@ bool tensor_cores_read_dense(const GemmParams& params) {
 }
 
 /// For a weight with blocks or groups.
-bool hopper_reads(const GemmParams& params) {
-  if (params.k == 0 || size_of(params.a.dtype) != 2 || params.sources.data != nullptr ||
+bool tiles_read(const GemmParams& params, const GemmDevice& device) {
+  const bool fits = size_of(params.a.dtype) == 2 || params.a.dtype == DType::kFloat8E4M3;
+  if (params.k == 0 || !fits || params.sources.data != nullptr ||
       cuda::layout_of(params, params.a, params.m) != OperandLayout::kPlain ||
       !cuda::reads_in_place(kernels::sm90::as_stored(params), params.b, params.n)) {
     return false;
   }
   if (!params.has_blocks()) return true;
+  if (!device.sm90) return params.is_packed() && cuda::gemv_uses_tensor_cores(params);
   if (params.has_integer_groups()) {
     return params.block_scales.column_stride == 1 || params.format.group == params.k;
   }
@@ -44,9 +46,12 @@ bool hopper_reads(const GemmParams& params) {
          places % (64 / params.format.group) == 0;
 }
 
-/// Whether the GEMV kernel is faster than Hopper's own, and may stand in for them.
-bool prefers_gemv(const GemmParams& params) {
-  if (params.batch_invariant || !cuda::gemv_uses_tensor_cores(params)) return false;
+/// Whether the GEMV kernel is faster than the tiled ones, and may stand in for them.
+bool prefers_gemv(const GemmParams& params, const GemmDevice& device) {
+  if (!cuda::gemv_uses_tensor_cores(params)) return false;
+  // The two sum in different orders, so `batch_invariant` keeps to one: on sm80 to that for decode.
+  if (params.batch_invariant) return !device.sm90;
+  if (!device.sm90) return params.is_grouped() ? params.has_small_groups() : params.m <= 16;
   if (const char* forced = std::getenv("FULMEN_TUNE_GEMV")) return *forced == '1';
   // Its narrow tiles fill the GPU even when only a few groups have rows.
   constexpr int kMostGroupedRows = 32;
@@ -64,7 +69,7 @@ bool prefers_gemv(const GemmParams& params) {
 
 GemmCandidates gemm_candidates(const GemmParams& params, const GemmDevice& device) {
   if (params.has_blocks() || params.is_grouped()) {
-    if (!device.sm90 || !hopper_reads(params) || prefers_gemv(params)) {
+    if (!tiles_read(params, device) || prefers_gemv(params, device)) {
       return {{{.kernel = GemmKernel::kGemv}}};
     }
   } else if (!tensor_cores_read_dense(params)) {
@@ -95,17 +100,17 @@ GemmPlan plan_gemm(const GemmParams& params, const GemmDevice& device) {
 
 bool dequantizes_first(const GemmParams& params, const GemmDevice& device) {
   // The two ways sum in different orders. And experts seldom have enough rows each.
-  if (!params.has_integer_groups() || params.batch_invariant || params.is_grouped() ||
+  if (!params.has_blocks() || params.batch_invariant || params.is_grouped() ||
       params.k == 0 || !cuda::gemv_uses_tensor_cores(params) ||
       !cuda::reads_in_place(params, params.a, params.m) ||
       dequantized_bytes(params) > kMostDequantizedBytes) {
     return false;
   }
   if (const char* forced = std::getenv("FULMEN_TUNE_DEQUANTIZE")) return *forced == '1';
-  // Times are for one weight, in those of the 16-bit kernel for one row. The constants are
-  // estimates from the GPUs' rates, and not fitted.
-  const float byte = device.sm90 ? 125 : 80;
-  const float slowdown = device.sm90 ? 1.5F : 3;
+  // Times are for one weight, in those of the 16-bit kernel for one row. Fitted on an H100.
+  const float byte = 125;
+  const float tiled = params.is_packed() ? (device.sm90 ? 1.1F : 1.3F) : 1.35F;
+  const float slowdown = device.sm90 || params.is_packed() ? tiled : 3;
   const auto stored = 1 / static_cast<float>(params.format.packing);
   const float rows = static_cast<float>(params.batch) * static_cast<float>(params.m);
   return (stored + 2) * byte + std::max(2 * byte, rows) < slowdown * rows;
@@ -113,7 +118,6 @@ bool dequantizes_first(const GemmParams& params, const GemmDevice& device) {
 
 GemmParams dequantized(GemmParams params, void* weight) {
   params.b = {weight, 0, params.k, 1, params.a.dtype};
-  params.b_scale = {};
   params.format = {};
   params.block_scales = {};
   return params;

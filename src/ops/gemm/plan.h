@@ -33,10 +33,10 @@ GemmCandidates gemm_candidates(const kernels::GemmParams& params, const GemmDevi
 
 GemmPlan plan_gemm(const kernels::GemmParams& params, const GemmDevice& device);
 
-/// Whether a GEMM with an integer weight is faster if that is dequantised to workspace once, for
+/// Whether a GEMM with block scales is faster if its weight is dequantised to workspace once, for
 /// the 16-bit kernels, than with the kernels that dequantise it again for every few rows.
 bool dequantizes_first(const kernels::GemmParams& params, const GemmDevice& device);
-/// The GEMM that then runs, with its dense weight [n, k] at `weight`.
+/// The GEMM that then runs, with its dense weight [n, k] at `weight`. It keeps the rows' scales.
 kernels::GemmParams dequantized(kernels::GemmParams params, void* weight);
 std::size_t dequantized_bytes(const kernels::GemmParams& params);
 /// No more workspace is spent on that.

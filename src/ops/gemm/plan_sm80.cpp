@@ -18,7 +18,9 @@ constexpr int kMostStages = 8;
 class Planner {
  public:
   Planner(const GemmParams& params, const GemmDevice& device)
-      : params_(params), device_(device), k_tiles_(cuda::k_tile_count(params)) {}
+      : params_(params),
+        device_(device),
+        k_tiles_(params.is_packed() ? ceil_div(params.k, kFourBitK) : cuda::k_tile_count(params)) {}
 
   /// Memory sets the pace, and wants a few blocks on every multiprocessor.
   [[nodiscard]] GemmPlan for_small_m() const {
@@ -46,11 +48,13 @@ class Planner {
 
  private:
   [[nodiscard]] int tile_count(int tile) const {
-    return cuda::tile_count(params_, kGemmTiles[tile].tokens, kGemmTiles[tile].weights);
+    const GemmTile& shape = kGemmTiles[tile];
+    return params_.is_grouped() ? cuda::most_group_tiles(params_, shape.tokens, shape.weights)
+                                : cuda::tile_count(params_, shape.tokens, shape.weights);
   }
 
   [[nodiscard]] int most_splits() const {
-    if (params_.batch_invariant || params_.is_k_grouped()) return 1;
+    if (params_.batch_invariant || params_.is_grouped() || params_.is_k_grouped()) return 1;
     return clamped(k_tiles_ / kLeastSplitKTiles, 1, kMostSplits);
   }
 
@@ -58,10 +62,12 @@ class Planner {
   [[nodiscard]] int usual_stages() const { return device_.architecture >= 80 ? kUsualStages : 2; }
 
   [[nodiscard]] int usual_bytes(int tile) const {
+    if (params_.is_packed()) return kFourBitBytes;
     return kGemmTiles[tile].shared_bytes(token_panels(params_), usual_stages());
   }
 
   [[nodiscard]] bool has_room_for(int tile) const {
+    if (params_.is_packed()) return tile == kFourBitTile;
     if (tile >= kFirstFlexibleTile) return true;
     const bool is_direct = params_.a.dtype == params_.b.dtype &&
                            params_.a.dtype != DType::kFloat8E4M3 && !params_.has_k_scales();
@@ -100,7 +106,10 @@ class Planner {
     constexpr int kLaunchCycles = 4000;
     constexpr int kSplitBytesInACycle = 1000;
     const GemmTile& shape = kGemmTiles[tile];
-    const std::int64_t waves = ceil_div(plan.whole_tiles, device_.multiprocessors);
+    const int whole_tiles = params_.is_grouped()
+                                ? cuda::likely_group_tiles(params_, shape.tokens, shape.weights)
+                                : plan.whole_tiles;
+    const std::int64_t waves = ceil_div(whole_tiles, device_.multiprocessors);
     const std::int64_t short_waves =
         ceil_div(plan.split_tiles() * plan.splits, device_.multiprocessors);
     const std::int64_t mainloop =
@@ -122,7 +131,8 @@ class Planner {
 
 GemmCandidates sm80_candidates(const GemmParams& params, const GemmDevice& device) {
   const Planner planner(params, device);
-  const bool small_m = params.m <= kGemmTiles[kSmallMTile].tokens &&
+  const bool small_m = params.m <= kGemmTiles[kSmallMTile].tokens && !params.is_packed() &&
+                       !params.is_grouped() &&
                        cuda::layout_of(params, params.a, params.m) == cuda::OperandLayout::kPlain;
   return small_m ? GemmCandidates{{planner.for_small_m()}} : planner.for_large_m();
 }

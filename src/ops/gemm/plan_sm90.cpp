@@ -34,6 +34,10 @@ class Planner {
         cost_(params, device.multiprocessors) {}
 
   GemmCandidates run() {
+    if (params_.is_packed() && !params_.is_grouped() && !params_.batch_invariant) {
+      add_small_m();
+      return std::move(candidates_);
+    }
     if (params_.a.dtype != params_.b.dtype) return {{dequantizing_plan()}};
     if (params_.is_grouped()) return {{grouped_plan()}};
     const bool scaled_integers = params_.a.dtype == DType::kInt8 && params_.has_k_scales();
@@ -47,6 +51,7 @@ class Planner {
     // Its tiles would be mostly empty, and planning takes the host's time.
     if (may_swap && params_.m <= kPanelRows / 2) return std::move(candidates_);
 
+    if (suits_medium_m()) add_medium_m();
     const int serial_splits = params_.batch_invariant ? invariant_splits() : 1;
     const auto tiles = scaled_integers || serial_splits > 1
                            ? std::span(&kGemmTiles[kPromotingTile], 1)
@@ -64,6 +69,7 @@ class Planner {
   void add(const GemmPlan& plan) { candidates_.push_back({plan, cost_.cycles_of(plan)}); }
 
   [[nodiscard]] bool can_pair(Pairing pair, int rows, int columns) const {
+    if (params_.is_packed()) return pair.m * pair.n == 1;
     return (pair.m == 1 || params_.m > rows) && (pair.n == 1 || column_tiles(params_, columns) > 1);
   }
 
@@ -93,9 +99,14 @@ class Planner {
     // long blocks take turns, if the second turn has enough. And the blocks of a cluster are put
     // side by side if they fit, which leaves other multiprocessors with none.
     const bool crowded =
-        splits > 1
+        params_.is_packed() ? splits > 2 && blocks <= cost_.room_for(splits)
+        : splits > 1
             ? tokens == 16 && length >= 16 && blocks <= cost_.room_for(splits)
             : length >= 32 && 2 * blocks > 3 * multiprocessors_ && blocks <= 2 * multiprocessors_;
+    // A block's first load queues behind its prefetches, and 4 bits are too slow to catch up.
+    const int early_k_tiles = params_.is_packed()                          ? (tokens == 16 ? 3 : 1)
+                              : only_streams && splits > 1 && length >= 32 ? 12
+                                                                           : 6;
     return {
         .kernel = GemmKernel::kSmallM,
         .tile_m = tokens,
@@ -107,8 +118,9 @@ class Planner {
         .blocks = blocks,
         .whole_tiles = splits == 1 ? tiles : 0,
         .splits = splits,
-        .early_k_tiles = only_streams && splits > 1 && length >= 32 ? 12 : 6,
-        .exclusive = only_streams && crowded && pair.n == 1 && params_.a.dtype == params_.b.dtype};
+        .early_k_tiles = early_k_tiles,
+        .exclusive = only_streams && crowded && pair.n == 1 &&
+                     (params_.a.dtype == params_.b.dtype || params_.is_packed())};
   }
 
   /// Each height of a tile is the least that covers M in some number of them.
@@ -117,8 +129,9 @@ class Planner {
                             (params_.a.dtype == DType::kFloat8E4M3 && !params_.has_k_scales());
     const std::int64_t across = std::int64_t{params_.batch} * column_tiles(params_, kSmallMWeights);
     const int most_blocks = 4 * multiprocessors_;
-    for (int down = ceil_div(params_.m, small_m_limit(params_.a.dtype));
-         down == 1 || down * across <= most_blocks;) {
+    const int fewest = ceil_div(params_.m, small_m_limit(params_.a.dtype));
+    // 4 bits have no other kernel.
+    for (int down = fewest; down == (params_.is_packed() ? fewest : 1) || down * across <= most_blocks;) {
       const int rows = ceil_div(params_.m, down);
       const int tokens = any_height ? round_up(rows, 16) : small_m_capacity(rows);
       const int least = params_.batch_invariant ? invariant_splits() : 1;
@@ -138,14 +151,45 @@ class Planner {
     }
   }
 
-  /// Dequantising sets the pace, which the cost model doesn't know.
+  [[nodiscard]] bool is_transposed(const Matrix& operand, int rows) const {
+    return cuda::layout_of(params_, operand, rows) == cuda::OperandLayout::kTransposed;
+  }
+
+  [[nodiscard]] bool suits_medium_m() const {
+    return has_plain_result(params_) && !params_.batch_invariant && !params_.is_k_grouped() &&
+           !params_.has_k_scales() && params_.a_scale.row_stride == 0 &&
+           (!is_transposed(params_.a, params_.m) || is_transposed(params_.b, params_.n));
+  }
+
+  void add_medium_m() {
+    const bool transposed = is_transposed(params_.a, params_.m);
+    const int step = transposed ? 32 : 16;
+    for (int tokens = kLeastMediumM; tokens <= kLargestCapacity; tokens += step) {
+      const int down = ceil_div(params_.m, tokens);
+      if (tokens > kLeastMediumM && down * (tokens - step) >= params_.m) continue;
+      for (const int weights : {kPanelRows, 2 * kPanelRows}) {
+        for (const Pairing pair : kPairings) {
+          if (!can_pair(pair, tokens, weights)) continue;
+          GemmPlan plan = persistent_plan(
+              tokens, weights, cuda::tile_count(params_, tokens * pair.m, weights * pair.n), pair);
+          plan.kernel = GemmKernel::kMediumM;
+          plan.stages = min(kMediumMRingBytes / medium_m_stage_bytes(tokens, weights, transposed),
+                            kMediumMStages);
+          add(plan);
+        }
+      }
+    }
+  }
+
+  /// For groups, 8 bits and `batch_invariant`, which the cost model doesn't know.
   [[nodiscard]] GemmPlan dequantizing_plan() const {
     // Groups are uneven, so they get room for half as many rows again as their mean.
     const int m = params_.m;
     const int rows = params_.groups > 1 ? min(m, ceil_div(m, params_.groups) / 2 * 3) : m;
     // The smallest tile sums 4-bit weights in an order of its own.
     const int least = params_.is_packed() && params_.batch_invariant ? 64 : 16;
-    const int tokens = small_m_capacity(clamped(rows, least, kScaledCapacity));
+    const int most = params_.is_packed() ? kLargestCapacity : kScaledCapacity;
+    const int tokens = small_m_capacity(clamped(rows, least, most));
     if (params_.is_grouped() || params_.batch_invariant) return small_m_plan(tokens, 1);
     // It takes more warps than memory does, so the smallest blocks run two to a multiprocessor.
     const int neighbours = tokens == 16 ? 2 : 1;
@@ -153,12 +197,12 @@ class Planner {
                                                neighbours * clustered_blocks()));
   }
 
-  [[nodiscard]] GemmPlan large_m_plan(const GemmTile& tile, int tiles, Pairing pair = {}) const {
+  [[nodiscard]] GemmPlan persistent_plan(int rows, int columns, int tiles, Pairing pair) const {
     const int wave = multiprocessors_ / (pair.m * pair.n);
     return {
         .kernel = GemmKernel::kLargeM,
-        .tile_m = tile.rows(),
-        .tile_n = tile.columns,
+        .tile_m = rows,
+        .tile_n = columns,
         .pair_m = pair.m,
         .pair_n = pair.n,
         .tiles = tiles,
@@ -166,8 +210,13 @@ class Planner {
         // Blocks that would only wait in the last wave still draw power, and with it clock speed.
         .blocks = ceil_div(tiles, ceil_div(tiles, wave)),
         .whole_tiles = tiles,
-        .early_k_tiles = params_.is_k_grouped() ? 0 : 4,
-        .stages = tile.stages};
+        .early_k_tiles = params_.is_k_grouped() ? 0 : 4};
+  }
+
+  [[nodiscard]] GemmPlan large_m_plan(const GemmTile& tile, int tiles, Pairing pair = {}) const {
+    GemmPlan plan = persistent_plan(tile.rows(), tile.columns, tiles, pair);
+    plan.stages = tile.stages;
+    return plan;
   }
 
   void add_large_m(const GemmTile& tile, Pairing pair, int serial_splits) {
@@ -198,14 +247,10 @@ class Planner {
     }
   }
 
-  /// Chooses its tile as if each group ended halfway through one.
   [[nodiscard]] GemmPlan grouped_plan() const {
     const auto cycles = [&](const GemmTile& tile) {
-      const std::int64_t groups = min(params_.m, params_.groups);
-      const std::int64_t down =
-          max(ceil_div<std::int64_t>(params_.m + groups * tile.rows() / 2, tile.rows()), groups);
-      return cost_.cycles_of(large_m_plan(
-          tile, cuda::checked_tiles(params_, down * column_tiles(params_, tile.columns))));
+      return cost_.cycles_of(
+          large_m_plan(tile, cuda::likely_group_tiles(params_, tile.rows(), tile.columns)));
     };
     const GemmTile tile = std::ranges::min(std::span(kGemmTiles, kGroupedTiles), {}, cycles);
     GemmPlan plan = large_m_plan(tile, cuda::most_group_tiles(params_, tile.rows(), tile.columns));

@@ -67,22 +67,25 @@ void GemmCall::run_weight(GemmParams params, const InputOrder& order) const {
   if constexpr (runtime::kBuild.cuda) {
     if (gpu_ && run_dequantized(params, order)) return;
   }
-  reorder(params, order, workspace(order.bytes(params)));
+  const std::size_t copy = order.bytes(params);
+  GemmParams one = order.applied_to(params, nullptr);
+  one.batch = 1;
+  std::byte* memory = workspace(copy + (gpu_ ? plan(one).workspace_bytes : 0));
+  reorder(params, order, memory);
   for (int left = std::exchange(params.batch, 1); left > 0; --left) {
-    run(params, RightOperand::kWeight);
+    run(params, RightOperand::kWeight, memory + copy);
     for (Matrix* rows : {&params.a, &params.c, &params.out}) {
       rows->data = static_cast<std::byte*>(rows->data) + rows->batch_stride * size_of(rows->dtype);
     }
   }
 }
 
-// NOLINTNEXTLINE(readability-non-const-parameter): a kernel writes the counter.
-void GemmCall::run(GemmParams params, RightOperand right, int* counter) const {
+void GemmCall::run(GemmParams params, RightOperand right, void* scratch) const {
   if (params.batch == 0 || params.m == 0 || params.n == 0) return;
   if (backend_ == Backend::kCpu) {
     kernels::cpu::gemm(params, cpu_threads(check_, context_));
   } else if constexpr (runtime::kBuild.cuda) {
-    run_on_gpu(params, right, counter);
+    run_on_gpu(params, right, scratch);
   }
 }
 
@@ -177,7 +180,7 @@ class StagedOperand {
 
 }  // namespace
 
-void GemmCall::run_on_gpu(GemmParams& params, RightOperand right, int* counter) const {
+void GemmCall::run_on_gpu(GemmParams& params, RightOperand right, void* scratch) const {
   if (backend_ != Backend::kSm90) suit_older_gpus(check_, params, gpu_->launch());
   StagedOperand a;
   StagedOperand b;
@@ -192,7 +195,7 @@ void GemmCall::run_on_gpu(GemmParams& params, RightOperand right, int* counter) 
   }
   const GemmPlan chosen = plan(params);
   warn_if_slow(check_, params, chosen);
-  if (counter != nullptr) return launch_gemm(params, chosen, counter, gpu_->launch());
+  if (scratch != nullptr) return launch_gemm(params, chosen, scratch, gpu_->launch());
 
   const std::size_t copies = a.bytes() + b.bytes();
   std::byte* workspace = gpu_->workspace(copies + chosen.workspace_bytes);
@@ -210,7 +213,7 @@ bool GemmCall::run_dequantized(GemmParams params, const InputOrder& order) const
   const std::size_t weight = kernels::round_up(dequantized_bytes(ordered), kWorkspaceAlignment);
   std::byte* memory = workspace(copy + weight + chosen.workspace_bytes);
   reorder(params, order, memory);
-  cuda::dequantize_integers(params, memory + copy, gpu_->launch());
+  cuda::dequantize(params, memory + copy, gpu_->launch());
   launch_gemm(dequantized(params, memory + copy), chosen, memory + copy + weight, gpu_->launch());
   return true;
 }
@@ -225,7 +228,9 @@ void launch_gemm(const GemmParams& params, const GemmPlan& plan, void* workspace
     case GemmKernel::kSm80:
       return kernels::sm80::gemm(params, plan, workspace, launch);
     case GemmKernel::kLargeM:
+    case GemmKernel::kMediumM:
     case GemmKernel::kSmallM:
+    case GemmKernel::kTinyM:
       if constexpr (runtime::kBuild.sm90) kernels::sm90::gemm(params, plan, workspace, launch);
   }
 }

@@ -27,9 +27,9 @@ class GemmCall {
   /// Only on a GPU.
   [[nodiscard]] GemmPlan plan(const kernels::GemmParams& params) const;
 
-  /// Takes the call's workspace, unless b has blocks or the caller has taken it. That caller gives
-  /// `counter`, a word of it, which is all that a GEMM with groups along M needs.
-  void run(kernels::GemmParams params, RightOperand right, int* counter = nullptr) const;
+  /// Takes the call's workspace, unless the caller has taken it. That caller gives `scratch`, the
+  /// plan's part of it, which is one word with groups along M.
+  void run(kernels::GemmParams params, RightOperand right, void* scratch = nullptr) const;
   /// For a b that is a Weight. It takes the call's workspace.
   void run_weight(kernels::GemmParams params, const InputOrder& order) const;
 
@@ -42,7 +42,7 @@ class GemmCall {
   [[nodiscard]] GemmDevice device() const;
   /// Returns false, having done nothing, unless that is the faster way.
   [[nodiscard]] bool run_dequantized(kernels::GemmParams params, const InputOrder& order) const;
-  void run_on_gpu(kernels::GemmParams& params, RightOperand right, int* counter) const;
+  void run_on_gpu(kernels::GemmParams& params, RightOperand right, void* scratch) const;
 
   const Checks& check_;
   const Context& context_;

@@ -82,7 +82,7 @@ std::vector<GemmParams> random_products() {
 }
 
 std::string text_of(const GemmPlan& plan) {
-  constexpr const char* kKernels[] = {"simt", "gemv", "sm80", "large M", "small M"};
+  constexpr const char* kKernels[] = {"simt", "gemv", "sm80", "large M", "small M", "medium M", "tiny M"};
   std::string text = kKernels[static_cast<int>(plan.kernel)];
   if (plan.tile_m > 0) text += concat(" ", plan.tile_m, "x", plan.tile_n);
   if (plan.paired() == 1) text += plan.pair_m > 1 ? ", paired along M" : ", paired along N";
@@ -150,7 +150,7 @@ TEST(GemmPlan, ChoosesAKernelATileAndASplit) {
       {kH100, product(64, 64, 63), "simt"},
       {kH100, quantized(product(1, 4096, 4096), WeightFormat::kMxfp4), "gemv"},
       {kH100, quantized(product(16, 4096, 4096), WeightFormat::kNvfp4),
-       "small M 16x128, 32 tiles in 7"},
+       "small M 16x128, 32 tiles in 3"},
       {kH100, invariant(quantized(product(1, 4096, 4096), WeightFormat::kMxfp4)), "small M 64x128"},
       {kH100, quantized(product(40, 4096, 4096), WeightFormat::kFp8),
        "small M 64x128, 32 tiles in 3"},
@@ -160,11 +160,16 @@ TEST(GemmPlan, ChoosesAKernelATileAndASplit) {
        "small M 64x128"},
       {kH100, quantized(product(1, 4096, 4096), WeightFormat::kInt4), "gemv"},
       {kH100, quantized(product(16, 4096, 4096), WeightFormat::kInt4),
-       "small M 16x128, 32 tiles in 7"},
+       "small M 16x128, 32 tiles in 3"},
       {kH100, invariant(quantized(product(1, 4096, 4096), WeightFormat::kInt4)), "small M 64x128"},
       {kH100, grouped(quantized(product(4096, 1536, 2048), WeightFormat::kInt8Groups), 128),
        "small M 64x128"},
       {kA100, quantized(product(40, 4096, 4096), WeightFormat::kInt8Groups), "gemv"},
+      {kA100, quantized(product(40, 4096, 4096), WeightFormat::kInt4), "sm80 64x128, 32 tiles in 3"},
+      {kA100, invariant(quantized(product(40, 4096, 4096), WeightFormat::kInt4)), "gemv"},
+      {kA100, grouped(product(512, 1536, 2048), 128), "gemv"},
+      {kA100, grouped(product(131072, 1536, 2048), 128), "sm80 128x256"},
+      {kRtx4090, grouped(quantized(product(4096, 1536, 2048), WeightFormat::kMxfp4), 128), "sm80 64x128"},
       {kA100, product(1, 4096, 4096), "sm80 16x64, 64 tiles in 3"},
       {kA100, weight_gradient(768, 768, 32768), "sm80 128x256, 18 tiles in 6"},
       {kA100, quantized(product(1, 4096, 4096), WeightFormat::kMxfp4), "gemv"},
@@ -175,17 +180,17 @@ TEST(GemmPlan, ChoosesAKernelATileAndASplit) {
   }
 }
 
-TEST(GemmPlan, OnlyManyRowsPayForDequantisingAnIntegerWeightFirst) {
+TEST(GemmPlan, OnlyManyRowsPayForDequantisingAWeightFirst) {
   for (const GemmDevice& device : {kH100, kA100}) {
-    for (const WeightFormat format : {WeightFormat::kInt4, WeightFormat::kInt8Groups}) {
-      const GemmParams many = quantized(product(2048, 4096, 4096), format);
+    for (const WeightFormat format : {WeightFormat::kInt4, WeightFormat::kInt8Groups, WeightFormat::kMxfp4}) {
+      const GemmParams many = quantized(product(8192, 4096, 4096), format);
       ASSERT_TRUE(ops::dequantizes_first(many, device));
       EXPECT_EQ(text_of(ops::plan_gemm(ops::dequantized(many, nullptr), device)),
-                text_of(ops::plan_gemm(product(2048, 4096, 4096), device)));
+                text_of(ops::plan_gemm(product(8192, 4096, 4096), device)));
       for (const GemmParams& other :
            {quantized(product(64, 4096, 4096), format), invariant(many), grouped(many, 2),
-            quantized(many, WeightFormat::kMxfp4), quantized(product(2048, 151936, 4096), format),
-            quantized(product(2048, 64, 4096, DType::kFloat32), format)}) {
+            quantized(many, WeightFormat::kFp8), quantized(product(8192, 151936, 4096), format),
+            quantized(product(8192, 64, 4096, DType::kFloat32), format)}) {
         EXPECT_FALSE(ops::dequantizes_first(other, device));
       }
     }
@@ -262,6 +267,11 @@ TEST(GemmPlan, EveryCandidateOnHopperCoversTheProblemOnce) {
       if (plan.kernel == GemmKernel::kLargeM) {
         ASSERT_LE(plan.blocks << plan.paired(), kMultiprocessors);
         check_schedule(plan);
+      } else if (plan.kernel == GemmKernel::kMediumM) {
+        ASSERT_LE(plan.blocks << plan.paired(), min(plan.tiles << plan.paired(), kMultiprocessors));
+        ASSERT_GE(plan.stages, 4);
+        ASSERT_LE(plan.stages * medium_m_stage_bytes(plan.tile_m, plan.tile_n, false),
+                  kMediumMRingBytes);
       } else {
         ASSERT_LE(plan.splits, min(plan.k_tiles, kLargestCluster >> plan.paired()));
         ASSERT_LE(plan.tile_m, small_m_limit(params.a.dtype));

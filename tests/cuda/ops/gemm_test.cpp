@@ -14,14 +14,20 @@ namespace {
 
 using kernels::GemmParams;
 
+Twin converted(const Floats& numbers, DType dtype) {
+  const std::int64_t rows = numbers.view.shape[0];
+  const std::int64_t columns = numbers.view.shape[1];
+  const runtime::Tensor result(dtype, {rows, columns}, Device::cpu());
+  kernels::cpu::copy({static_cast<int>(rows), static_cast<int>(columns),
+                      ops::matrix_of(numbers.view), ops::matrix_of(result.view())},
+                     1);
+  return Twin(result.view());
+}
+
 Twin integers(std::int64_t rows, std::int64_t columns, DType dtype, unsigned seed) {
   Floats numbers({rows, columns}, seed);
   for (float& value : numbers.values) value = std::round(value);
-  const runtime::Tensor converted(dtype, {rows, columns}, Device::cpu());
-  kernels::cpu::copy({static_cast<int>(rows), static_cast<int>(columns),
-                      ops::matrix_of(numbers.view), ops::matrix_of(converted.view())},
-                     1);
-  return Twin(converted.view());
+  return converted(numbers, dtype);
 }
 
 /// An operand [rows, K], stored either way.
@@ -45,10 +51,11 @@ class GemmPlans : public OnGpu {
   /// params_on(side) has everything but `out`. A device of few multiprocessors makes a small
   /// problem take several waves, with a ragged last one.
   template <typename ParamsOn>
-  static void check_every_plan(const ParamsOn& params_on, float tolerance = 0) {
+  static void check_every_plan(const ParamsOn& params_on, DType dtype = DType::kFloat32,
+                               float tolerance = 0) {
     GemmParams params = params_on(kCpu);
     const Floats nans({params.batch * params.m, params.out_columns()});
-    const Twin out(nans.view);
+    const Twin out = converted(nans, dtype);
     const auto with_out = [&](int side) {
       params = params_on(side);
       params.out = ops::matrix_of(out[side]);
@@ -150,7 +157,57 @@ TEST_F(GemmPlans, AgreeOnTheEpilogue) {
       params.c = ops::matrix_of(c[side]);
       return params;
     };
-    check_every_plan(params_on, activation == Activation::kNone ? 0 : 1e-5F);
+    check_every_plan(params_on, DType::kFloat32, activation == Activation::kNone ? 0 : 1e-5F);
+  }
+}
+
+TEST_F(GemmPlans, AgreeOnResultsThatTmaStores) {
+  const Twin bias = integers(1, 200, DType::kFloat32, 3);
+  const Twin scales = integers(1, 200, DType::kFloat32, 4);
+  for (const DType dtype : {DType::kFloat16, DType::kBFloat16, DType::kFloat8E4M3}) {
+    const bool is_fp8 = dtype == DType::kFloat8E4M3;
+    for (const int layout : {0, 1, 3}) {
+      for (const int m : {104, 440, 712}) {
+        if (layout > 0 && dtype != DType::kBFloat16) continue;
+        SCOPED_TRACE(testing::Message() << name_of(dtype) << ", layout " << layout << ", " << m);
+        const Operand a(m, 816, dtype, layout / 2 == 1, 1);
+        const Operand b(200, 816, dtype, layout % 2 == 1, 2);
+        const auto params_on = [&](int side) {
+          GemmParams params = dense(m, 200, 816, a, b, side);
+          if (is_fp8) params.a_scale.value = 0.5F;
+          if (m != 440) return params;
+          params.alpha = 2;
+          params.bias = ops::matrix_of(bias[side]);
+          if (is_fp8) params.b_scale = {static_cast<const float*>(scales[side].data), 1, 0, 1};
+          return params;
+        };
+        check_every_plan(params_on, is_fp8 ? DType::kBFloat16 : dtype);
+      }
+    }
+  }
+}
+
+TEST_F(GemmPlans, AgreeOnGroupsAlongM) {
+  std::vector<std::int32_t> ends{0, 5, 5, 133, 197, 500};
+  const Twin m_ends(view_of(ends));
+  const Twin a_scales = integers(510, 1, DType::kFloat32, 3);
+  const Twin b_scales = integers(6 * 3, 3, DType::kFloat32, 4);
+  for (const DType dtype : {DType::kBFloat16, DType::kFloat8E4M3}) {
+    const Operand a(510, 336, dtype, false, 1);
+    const Operand b(6 * 264, 336, dtype, false, 2);
+    for (const int k_stride : {0, 1}) {
+      const auto params_on = [&](int side) {
+        GemmParams params = dense(510, 264, 336, a, b, side);
+        params.groups = 6;
+        params.ends = {static_cast<const std::int32_t*>(m_ends[side].data)};
+        params.b.batch_stride = 264 * 336;
+        if (dtype != DType::kFloat8E4M3) return params;
+        params.a_scale = {static_cast<const float*>(a_scales[side].data), 1, 0, 1};
+        params.b_scale = {static_cast<const float*>(b_scales[side].data), 1, 9, 3, k_stride, true};
+        return params;
+      };
+      check_every_plan(params_on, DType::kBFloat16);
+    }
   }
 }
 

@@ -73,6 +73,8 @@ def test_zeros_stay_zeros_and_what_is_not_finite_stays_so(target, format):
         (8, 70, 8352),
         (16, 300, 2880),
         (150, 131, 1088),
+        (230, 8200, 320),
+        (3400, 40, 96),
     ],
     ids=str,
 )

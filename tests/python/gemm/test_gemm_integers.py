@@ -86,6 +86,8 @@ def test_zeros_stay_zeros_and_what_is_not_finite_stays_so(target, format):
         (60, 131, 1280, 256),
         (150, 131, 1056, 32),
         (1100, 72, 416, 32),
+        (230, 8200, 288, 32),
+        (3400, 40, 96, 32),
     ],
     ids=str,
 )

@@ -44,6 +44,8 @@ GemmParams gemm_of_group(GemmParams params, int group, Range rows) {
   params.m = rows.size();
   move_to(params.out, 0, rows.begin);
   move_to(params.c, 0, rows.begin);
+  if (params.a_scale.values != nullptr)
+    params.a_scale.values += rows.begin * params.a_scale.row_stride;
   if (params.sources.data != nullptr) {
     params.sources.data += rows.begin * params.sources.stride;
   } else {

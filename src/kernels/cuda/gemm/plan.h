@@ -8,7 +8,7 @@
 
 namespace fulmen::kernels::cuda {
 
-enum class GemmKernel : std::uint8_t { kSimt, kGemv, kSm80, kLargeM, kSmallM };
+enum class GemmKernel : std::uint8_t { kSimt, kGemv, kSm80, kLargeM, kSmallM, kMediumM, kTinyM };
 
 /// kSimt and kGemv have no choices, and read none of the other members.
 struct GemmPlan {
@@ -38,7 +38,7 @@ struct GemmPlan {
   int early_k_tiles = 0;
   /// kSmallM: whether a block keeps others off its multiprocessor.
   bool exclusive = false;
-  /// kSm80 and kLargeM: the depth of the pipeline.
+  /// All but kSmallM: the depth of the pipeline.
   int stages = 0;
   std::size_t workspace_bytes = 0;
 

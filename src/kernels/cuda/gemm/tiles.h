@@ -83,6 +83,13 @@ inline int most_group_tiles(const GemmParams& params, int rows, int columns) {
                                    column_tiles(params, columns));
 }
 
+/// How many there are if each group ends halfway through one.
+inline int likely_group_tiles(const GemmParams& params, int rows, int columns) {
+  const std::int64_t groups = min(params.m, params.groups);
+  const std::int64_t down = max(ceil_div<std::int64_t>(params.m + groups * rows / 2, rows), groups);
+  return checked_tiles(params, down * column_tiles(params, columns));
+}
+
 /// Whether the columns of `out` or `c` can be moved `run` at a time.
 inline bool lies_in_runs(const GemmParams& params, const Matrix& matrix, int run) {
   return lies_in_runs(matrix, params.out_columns(), run);

@@ -14,24 +14,26 @@ template <typename T, int kPacking>
 struct Integers {
   /// A group's word as the others take it: two T, the scale and then what is subtracted.
   static FULMEN_DEVICE std::uint32_t group_of(std::uint32_t word) {
-    const int offset = integers::zero_of(word) + (kPacking == 2 ? nibble_bias(kHalf) : 0);
-    return pack_pair<T>(integers::scale_of(word), static_cast<float>(offset));
+    const auto zero = static_cast<float>(integers::zero_of(word));
+    if constexpr (kSubnormal) return pack_pair<T>(integers::scale_of(word) * 64, zero / 64);
+    return pack_pair<T>(integers::scale_of(word), zero + (kPacking == 2 ? kNibbleBias : 0));
   }
 
   /// The two 4-bit values in one byte of `word`.
   static FULMEN_DEVICE std::uint32_t dequantize(std::uint32_t word, int byte, std::uint32_t group) {
-    return apply(biased_nibbles(word, byte, kHalf), group);
+    if constexpr (kSubnormal) {
+      const Pair both = pair_of(group);
+      const Pair values = __hfma2(pair_of(subnormal_nibbles(word, byte)), pair_of(kNibbleUnits),
+                                  -Pair(both.y, both.y));
+      return bits_of(__hmul2(values, Pair(both.x, both.x)));
+    }
+    return apply(biased_nibbles(word, byte), group);
   }
 
   /// To a pair from `dequantize_int8`.
   static FULMEN_DEVICE std::uint32_t apply(std::uint32_t values, std::uint32_t group) {
-    using Pair = std::conditional_t<kHalf, __half2, __nv_bfloat162>;
-    Pair pair, both;
-    memcpy(&pair, &values, sizeof pair);
-    memcpy(&both, &group, sizeof both);
-    pair = __hmul2(__hsub2(pair, Pair(both.y, both.y)), Pair(both.x, both.x));
-    memcpy(&values, &pair, sizeof pair);
-    return values;
+    const Pair both = pair_of(group);
+    return bits_of(__hmul2(__hsub2(pair_of(values), Pair(both.y, both.y)), Pair(both.x, both.x)));
   }
 
   /// Eight neighbours: those of words[0] in 4 bits, and of two words in 8.
@@ -48,6 +50,14 @@ struct Integers {
 
  private:
   static constexpr bool kHalf = std::is_same_v<T, __half>;
+  /// Then values and zero points are 64 times too small, and the scale makes up for it.
+  static constexpr bool kSubnormal = kPacking == 2 && !kHalf;
+  using Pair = std::conditional_t<kHalf, __half2, __nv_bfloat162>;
+
+  static FULMEN_DEVICE Pair pair_of(std::uint32_t bits) { return reinterpret_cast<Pair&>(bits); }
+  static FULMEN_DEVICE std::uint32_t bits_of(Pair pair) {
+    return reinterpret_cast<std::uint32_t&>(pair);
+  }
 };
 
 }  // namespace fulmen::kernels::cuda

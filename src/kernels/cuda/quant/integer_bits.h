@@ -20,14 +20,20 @@ FULMEN_HOST_DEVICE std::uint32_t permute_bytes(std::uint32_t low, std::uint32_t 
 #endif
 }
 
-/// From this number on, fp16 or bf16 steps by 1, so its lowest bits are an integer that is added.
-FULMEN_HOST_DEVICE constexpr int nibble_bias(bool is_fp16) { return is_fp16 ? 1024 : 128; }
+/// From this number on fp16 steps by 1, so its lowest bits are an integer that is added.
+inline constexpr float kNibbleBias = 1024;
 
-/// The two values in one byte of `word`, each plus the bias, as a pair of fp16 or bf16.
-FULMEN_HOST_DEVICE std::uint32_t biased_nibbles(std::uint32_t word, int byte, bool is_fp16) {
-  return (permute_bytes(word, word >> 4, 0x0400 + 0x0101 * byte) & 0x000F000FU) |
-         (is_fp16 ? 0x64006400U : 0x43004300U);
+/// The two values in one byte of `word`, each plus the bias, as a pair of fp16.
+FULMEN_HOST_DEVICE std::uint32_t biased_nibbles(std::uint32_t word, int byte) {
+  return (permute_bytes(word, word >> 4, 0x0400 + 0x0101 * byte) & 0x000F000FU) | 0x64006400U;
 }
+
+/// The same as a pair of bf16, with no shift: the bits n, up to 255, stand for n 2^-133.
+FULMEN_HOST_DEVICE std::uint32_t subnormal_nibbles(std::uint32_t word, int byte) {
+  return permute_bytes(word, word, 0x1111 * byte) & 0x00F0000FU;
+}
+/// 2^127 and 2^123, which take that pair to a 64th of its values.
+inline constexpr std::uint32_t kNibbleUnits = 0x7D007F00U;
 
 // In Hopper's small-M kernel, lane q of a quad holds the groups of quarter q of a K tile: one for
 // each 32 elements.

@@ -10,9 +10,9 @@ void quantize_8bit(const QuantizeParams& params, const Launch& launch);
 void quantize_fp4(const QuantizeParams& params, const Launch& launch);
 void quantize_integers(const QuantizeParams& params, const Launch& launch);
 
-/// Writes a GEMM's integer weight, times all its scales, to `to`: a dense [n, k] of a's dtype,
-/// which has 16 bits. The weight's rows lie in runs of 16 bytes.
-void dequantize_integers(const GemmParams& params, void* to, const Launch& launch);
+/// Writes a GEMM's weight, times its block scales, to `to`: a dense [n, k] of a's dtype, which has
+/// 16 bits. The GEMV kernel's tensor cores can read that weight.
+void dequantize(const GemmParams& params, void* to, const Launch& launch);
 
 inline void quantize(const QuantizeParams& params, const Launch& launch) {
   switch (params.format.element) {

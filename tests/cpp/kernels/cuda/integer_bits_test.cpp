@@ -29,30 +29,30 @@ TEST(IntegerBits, AWordHoldsEveryZeroPointBesideEvery16BitScale) {
   }
 }
 
-TEST(IntegerBits, EveryByteInEveryPlaceBecomesItsTwoValuesPlusTheBias) {
+TEST(IntegerBits, EveryByteInEveryPlaceBecomesItsTwoValues) {
   std::mt19937 random(1);
-  for (const DType dtype : {DType::kFloat16, DType::kBFloat16}) {
-    const bool is_fp16 = dtype == DType::kFloat16;
-    for (int place = 0; place < 4; ++place) {
-      for (std::uint32_t byte = 0; byte < 256; ++byte) {
-        for (const std::uint32_t others : {0U, ~0U, static_cast<std::uint32_t>(random())}) {
-          const std::uint32_t word = (others & ~(0xFFU << 8 * place)) | byte << 8 * place;
-          const std::uint32_t pair = biased_nibbles(word, place, is_fp16);
-          ASSERT_EQ(decode(pair & 0xFFFF, dtype), nibble_bias(is_fp16) + byte % 16);
-          ASSERT_EQ(decode(pair >> 16, dtype), nibble_bias(is_fp16) + byte / 16);
+  for (int place = 0; place < 4; ++place) {
+    for (std::uint32_t byte = 0; byte < 256; ++byte) {
+      for (const std::uint32_t others : {0U, ~0U, static_cast<std::uint32_t>(random())}) {
+        const std::uint32_t word = (others & ~(0xFFU << 8 * place)) | byte << 8 * place;
+        for (const int half : {0, 1}) {
+          const auto of = [&](std::uint32_t pair, DType dtype) {
+            return decode(pair >> 16 * half & 0xFFFF, dtype);
+          };
+          const double value = byte >> 4 * half & 15;
+          ASSERT_EQ(of(biased_nibbles(word, place), DType::kFloat16), kNibbleBias + value);
+          ASSERT_EQ(of(subnormal_nibbles(word, place), DType::kBFloat16) *
+                        of(kNibbleUnits, DType::kBFloat16),
+                    value / 64);
         }
       }
     }
   }
 }
 
-TEST(IntegerBits, OffsetsAndDifferencesNeedNoRoundingInBf16) {
-  const auto is_exact = [](int number) {
-    return (std::bit_cast<std::uint32_t>(static_cast<float>(number)) & 0xFFFF) == 0;
-  };
-  for (int zero = -128; zero < 128; ++zero) {
-    ASSERT_TRUE(is_exact(zero + nibble_bias(false)));
-    for (int value = -128; value < 128; ++value) ASSERT_TRUE(is_exact(value - zero));
+TEST(IntegerBits, DifferencesNeedNoRoundingInBf16) {
+  for (int difference = -255; difference <= 255; ++difference) {
+    ASSERT_EQ(std::bit_cast<std::uint32_t>(static_cast<float>(difference)) & 0xFFFF, 0);
   }
 }
 
@@ -63,7 +63,7 @@ TEST(IntegerBits, AShiftFindsTheGroupAlsoInWholeRows) {
   for (int k = 32; k < 40000; k += 32) ASSERT_EQ((k - 1) >> integers::group_shift(k), 0);
 }
 
-/// Follows FourBitOperand::multiply through the swizzled tiles of 256 elements.
+/// Follows FourBitMainloop::sum_by_mma through the swizzled tiles of 256 elements.
 TEST(IntegerBits, WithMmaSyncALaneSelectsTheGroupOfTheWeightsThatItLoads) {
   using Weights = sm90::TileLayout<64, 64>;  // Its columns are four values each.
   for (int row = 0; row < 64; ++row) {

@@ -44,6 +44,12 @@ inline constexpr int kSmallMTile = 3;
 inline constexpr int kUsualStages = 3;
 inline constexpr int kFirstFlexibleTile = 2;
 
+/// 4-bit weights have one tile, whose K tiles have so many elements and whose ring has only tokens.
+inline constexpr int kFourBitTile = 2;
+inline constexpr int kFourBitK = 128;
+inline constexpr int kFourBitBytes = kUsualStages * kGemmTiles[kFourBitTile].tokens * 2 * kFourBitK;
+inline constexpr int kFourBitNeighbours = 2;
+
 inline int token_panels(const GemmParams& params) {
   return size_of(params.a.dtype) / size_of(params.b.dtype);
 }

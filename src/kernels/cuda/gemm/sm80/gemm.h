@@ -17,6 +17,7 @@ struct GemmArguments {
   GemmPlan plan;
   cuda::TileOrder order;
   Divisor splits;
+  int across;                   ///< In tiles.
   std::uint32_t* partial_sums;  ///< [split tile, split, token, weight]
   bool transposed_a, transposed_b;
   cuda::RowEpilogueOptions epilogue;
@@ -27,7 +28,7 @@ struct GemmArguments {
 template <typename T>
 void launch_gemm(const GemmArguments& arguments, const cuda::Launch& launch);
 
-/// T has 16 bits, and b has 8.
+/// T has 16 bits, and b has 8 or 4.
 template <typename T>
 void launch_dequantizing_gemm(const GemmArguments& arguments, const cuda::Launch& launch);
 

@@ -5,7 +5,9 @@
 // the next one's fragments and starts its share of the copies of a later K tile. 8-bit weights
 // under 16-bit tokens, and FP8 operands, are dequantised in registers. Every tile shape adds along
 // K in the same order, so only split-K changes a row's bits. Only the tiles of the last wave are
-// split: their partial sums go to workspace, and a second kernel adds them in order (gemm.cu).
+// split: their partial sums go to workspace, and a second kernel adds them in order (gemm.cu). With
+// groups, a block finds its tile from their ends. 4-bit weights have a mainloop of their own
+// (four_bit_sums.cuh).
 //
 // Shared memory. A ring of stages, each a K tile of b and one of a (k_tile.cuh), as deep as the GPU
 // has room for. In the end it holds the accumulators, so that the epilogue works on whole rows.
@@ -16,35 +18,10 @@
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/sm80/ring.cuh"
 #include "kernels/cuda/gemm/row_epilogue.cuh"
-#include "kernels/cuda/gemm/sm80/gemm.h"
-#include "kernels/cuda/gemm/sm80/k_tile.cuh"
+#include "kernels/cuda/gemm/sm80/four_bit_sums.cuh"
 #include "kernels/sequence.h"
 
 namespace fulmen::kernels::sm80 {
-
-struct BlockWork {
-  int slot;  ///< Where its partial sums go. Negative if it has all of K.
-  cuda::TileOrder::Place place;
-  Range ks;       ///< All that the tile sums over.
-  Range k_tiles;  ///< The block's, counted from the start of `ks`.
-  KTileRows tokens, weights;
-
-  FULMEN_DEVICE BlockWork(const GemmArguments& arguments, GemmTile tile, int k_tile_size)
-      : slot(static_cast<int>(blockIdx.x) - arguments.plan.whole_tiles),
-        place(arguments.order.at(arguments.plan.whole_tiles +
-                                 (slot < 0 ? slot : slot / arguments.splits))) {
-    const GemmParams& params = arguments.params;
-    if (params.is_k_grouped()) cuda::pdl_wait();
-    ks = params.k_range(place.batch);
-    k_tiles = slot < 0 ? Range{0, max(ceil_div(ks.size(), k_tile_size), 1)}
-                       : cuda::split_k_tiles(arguments.plan.k_tiles, slot % arguments.splits,
-                                             arguments.splits);
-    tokens = {place.row * tile.tokens, params.m - place.row * tile.tokens};
-    const int half = params.is_gated() ? tile.weights / 2 : 0;
-    const int first = place.column * (tile.weights - half);
-    weights = {first, params.out_columns() - first, half > 0 ? params.n / 2 - half : 0, half};
-  }
-};
 
 /// A and B are the types that the operands are stored in.
 template <typename A, typename B, int kTileIndex, bool kTransposedA = false,
@@ -303,11 +280,12 @@ FULMEN_DEVICE void finish_tile(const GemmArguments& arguments, const BlockWork& 
   if (4 * member >= work.weights.count) return;
   const cuda::RowEpilogue epilogue(arguments.params, arguments.epilogue, work.place.batch,
                                    work.weights.first + 4 * member);
+  const int first = work.tokens.first;
   const int tokens = min(work.tokens.count, int{kTile.tokens});
 #pragma unroll 1
   for (int token = static_cast<int>(threadIdx.x) / row_threads; token < tokens;
        token += kRows * step) {
-    epilogue.run<kRows>(work.tokens.first + token, step, arguments.params.m, [&](int i, int half) {
+    epilogue.run<kRows>(first + token, step, first + tokens, [&](int i, int half) {
       return sums[(token + i * step) * (kTile.sum_pitch() / 4) + half * row_threads + member];
     });
   }
@@ -320,19 +298,44 @@ FULMEN_DEVICE constexpr bool is_built() {
                                                                    FULMEN_ARCHITECTURE >= 80);
 }
 
+template <int kTile>
+FULMEN_DEVICE void finish_block(const GemmArguments& arguments, const BlockWork& work,
+                                const uint4* sums) {
+  cuda::pdl_trigger();
+  __syncthreads();
+  if (work.slot >= 0) return store_partial_sums<kTile>(arguments, work, sums);
+  finish_tile<kTile>(arguments, work, sums);
+}
+
 template <typename T, bool kDequantizes, int kTile>
 __global__ void __launch_bounds__(kGemmTiles[kTile].threads(), kGemmTiles[kTile].neighbours)
     gemm_kernel(const __grid_constant__ GemmArguments arguments) {
   if constexpr (is_built<T, kTile>()) {
     extern __shared__ __align__(128) uint4 gemm_shared[];
-    constexpr GemmTile kShape = kGemmTiles[kTile];
-    const BlockWork work(arguments, kShape, kKTileBytes / (kDequantizes ? 1 : sizeof(T)));
+    BlockWork work;
+    work.find<kTile>(arguments, kKTileBytes / (kDequantizes ? 1 : sizeof(T)));
+    if (work.tokens.count <= 0) return;
     sum_tile<T, kDequantizes, kTile>(arguments, work,
                                      reinterpret_cast<std::uint32_t*>(gemm_shared));
-    cuda::pdl_trigger();
-    __syncthreads();
-    if (work.slot >= 0) return store_partial_sums<kTile>(arguments, work, gemm_shared);
-    finish_tile<kTile>(arguments, work, gemm_shared);
+    finish_block<kTile>(arguments, work, gemm_shared);
+  } else {
+    __trap();
+  }
+}
+
+template <typename T, WeightElement kElement>
+__global__ void __launch_bounds__(kGemmTiles[kFourBitTile].threads(), kFourBitNeighbours)
+    four_bit_gemm_kernel(const __grid_constant__ GemmArguments arguments) {
+  if constexpr (has_products<T>()) {
+    extern __shared__ __align__(128) uint4 gemm_shared[];
+    BlockWork work;
+    work.find<kFourBitTile>(arguments, kFourBitK);
+    if (work.tokens.count <= 0) return;
+    auto* words = reinterpret_cast<std::uint32_t*>(gemm_shared);
+    const std::uint32_t ring = cuda::shared_address(words);
+    work.tokens.count <= 32 ? FourBitSums<T, kElement, 4>(arguments.params, work, ring).run(words)
+                            : FourBitSums<T, kElement, 8>(arguments.params, work, ring).run(words);
+    finish_block<kFourBitTile>(arguments, work, gemm_shared);
   } else {
     __trap();
   }
@@ -359,7 +362,15 @@ void launch_gemm(const GemmArguments& arguments, const cuda::Launch& launch) {
 
 template <typename T>
 void launch_dequantizing_gemm(const GemmArguments& arguments, const cuda::Launch& launch) {
-  launch_tile<T, true>(arguments, launch);
+  if (!arguments.params.is_packed()) return launch_tile<T, true>(arguments, launch);
+  const cuda::Grid grid{arguments.plan.blocks, kGemmTiles[kFourBitTile].threads(), kFourBitBytes};
+  if (arguments.params.has_integer_groups()) {
+    cuda::launch_kernel<four_bit_gemm_kernel<T, WeightElement::kInteger>>(arguments, grid, launch,
+                                                                          "gemm");
+  } else {
+    cuda::launch_kernel<four_bit_gemm_kernel<T, WeightElement::kE2m1>>(arguments, grid, launch,
+                                                                       "gemm");
+  }
 }
 
 }  // namespace fulmen::kernels::sm80

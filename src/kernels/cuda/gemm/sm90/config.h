@@ -50,13 +50,45 @@ constexpr int small_m_neighbours(int stage_bytes) { return stage_bytes <= 24 * 1
 constexpr int small_m_stages(int stage_bytes) {
   return 224 * 1024 / small_m_neighbours(stage_bytes) / stage_bytes;
 }
-/// The largest capacity of a kernel that dequantises, or that applies scales along K.
+inline constexpr int kLargestCapacity = 256;
+/// The largest capacity of a kernel that dequantises 8 bits, or that applies scales along K.
 inline constexpr int kScaledCapacity = 128;
 /// Of any other, by the operands' dtype. Only those of 16 bits and FP8 may have a tile lower than
 /// its capacity, in steps of 16.
 constexpr int small_m_limit(DType dtype) {
-  if (size_of(dtype) == 2) return 256;
+  if (size_of(dtype) == 2) return kLargestCapacity;
   return dtype == DType::kFloat8E4M3 ? 192 : 128;
+}
+
+/// The medium-M kernel has from so many rows of a to kLargestCapacity, in steps of 16; or of 32
+/// if a is transposed, which then comes in whole panels.
+inline constexpr int kLeastMediumM = 32;
+inline constexpr int kMediumMRingBytes = 194 * 1024;
+inline constexpr int kMediumMStages = 16;  ///< At most.
+constexpr int medium_m_stage_bytes(int tile_m, int tile_n, bool transposed) {
+  return (tile_n + (transposed ? round_up(tile_m, kPanelRows) : tile_m)) * kKTileBytes;
+}
+
+inline HeadTensor result_tensor(const Matrix& out) {
+  return {out.data, out.batch_stride, out.row_stride, 0, out.column_stride, out.dtype};
+}
+inline HeadShape result_shape(const GemmParams& params) {
+  return {params.batch, params.m, 1, params.out_columns()};
+}
+/// TMA stores whole 16-byte chunks, even at the end of a row.
+inline bool stores_by_tma(const GemmParams& params) {
+  return cuda::is_plain_16_bit(result_tensor(params.out), result_shape(params));
+}
+inline bool has_scale_bias(const GemmParams& params) {
+  return params.alpha != 1.0F || params.bias.data != nullptr || params.a_scale.is_set() ||
+         params.b_scale.is_set();
+}
+/// Whether the epilogue has nothing but scales and a bias, and TMA stores a's dtype, or bf16 from
+/// FP8.
+inline bool has_plain_result(const GemmParams& params) {
+  const DType usual = params.a.dtype == DType::kFloat8E4M3 ? DType::kBFloat16 : params.a.dtype;
+  return params.out.dtype == usual && stores_by_tma(params) &&
+         params.activation == Activation::kNone && params.c.data == nullptr;
 }
 
 /// The row of b at which one of a tile's panels starts. When gated, the second half of the panels

@@ -31,6 +31,10 @@ void gemm(const GemmParams& params, const cuda::GemmPlan& plan, void* workspace,
       if (params.has_integer_groups()) return launch_small_m_integers<T>(params, plan, launch);
     }
     if (plan.kernel == cuda::GemmKernel::kSmallM) return launch_small_m<T>(params, plan, launch);
+    if constexpr (sizeof(T) == 2 || std::is_same_v<T, __nv_fp8_e4m3>) {
+      if (plan.kernel == cuda::GemmKernel::kMediumM)
+        return launch_medium_m<T>(params, plan, launch);
+    }
     if (params.is_grouped()) {
       cuda::launch_kernel<clear_counter_kernel>(workspace, {1, 1}, launch, "grouped_gemm");
     }

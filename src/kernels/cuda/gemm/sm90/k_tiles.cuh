@@ -1,4 +1,4 @@
-// What both GEMM kernels do with K tiles: load them, and promote 8-bit accumulators to fp32.
+// What the GEMM kernels do with K tiles: load them, and promote 8-bit accumulators to fp32.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -14,6 +14,10 @@ namespace fulmen::kernels::sm90 {
 /// One K tile of so many rows. A SharedTile counts columns of 16 bits, whatever T is.
 template <typename T, int kRows>
 using KTiles = SharedTile<T, kRows, kKTileBytes / 2>;
+
+/// The result of an epilogue with no branch on its dtype (has_plain_result).
+template <typename T>
+using PlainResult = std::conditional_t<sizeof(T) == 2, T, __nv_bfloat16>;
 
 /// Where a panel starts, in an OperandMap's coordinates.
 struct KTilePlace {
@@ -65,11 +69,15 @@ FULMEN_DEVICE int stage_releases(const GemmPlan& plan, int warps) {
   return arrivals_of(warps) + plan.paired() * warps;
 }
 
+FULMEN_DEVICE void release_stage(Barrier& empty, bool paired) {
+  empty.arrive_as_warp();
+  empty.arrive_at(paired ? cluster_rank() ^ 1 : 0, paired && cuda::lane_index() == 0);
+}
+
 template <int kStages>
 FULMEN_DEVICE void release_stage(Cursor<kStages>& ring, bool paired) {
-  Barrier& empty = ring.empty();
-  ring.release();
-  empty.arrive_at(paired ? cluster_rank() ^ 1 : 0, paired && cuda::lane_index() == 0);
+  release_stage(ring.empty(), paired);
+  ring.advance();
 }
 
 /// Brings a panel to L2. That is safe while the kernel before may still write it, as every write

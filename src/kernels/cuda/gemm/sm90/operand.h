@@ -21,7 +21,11 @@ struct OperandMap {
   /// With groups along K the operand is transposed, and index i of the batch is its K from i on.
   /// TMA gives zeros at a negative k, so K tiles that end with a group read nothing from outside
   /// it.
-  OperandMap(const GemmParams& params, const Matrix& operand, int rows, int box_rows);
+  OperandMap(const GemmParams& params, const Matrix& operand, int rows, int box_rows,
+             int box_bytes = cuda::kKTileBytes);
 };
+
+/// For stores of 16 rows by 64 columns.
+CUtensorMap result_map(const GemmParams& params);
 
 }  // namespace fulmen::kernels::sm90

@@ -6,6 +6,11 @@ foreach(kernel large_m small_m)
     DTYPES fp16 bf16 fp8 int8 tf32)
 endforeach()
 fulmen_kernel_units(
+  sm90_medium_m_gemm
+  HEADER gemm/sm90/medium_m/kernel.cuh
+  LAUNCHER sm90::launch_medium_m
+  DTYPES fp16 bf16 fp8)
+fulmen_kernel_units(
   sm90_small_m_integer_gemm
   HEADER gemm/sm90/small_m/kernel.cuh
   LAUNCHER sm90::launch_small_m_integers

@@ -9,18 +9,13 @@
 
 namespace fulmen::kernels::sm90 {
 
-/// The scales of a GEMM in which all rows have the same, and all columns.
-struct OneScale {
-  float row = 1, column = 1;
-};
-
 template <typename T, GemmTile kTile, bool kGrouped>
 class LargeMEpilogue {
  public:
   using Shared = LargeMShared<T, kTile>;
 
   FULMEN_DEVICE LargeMEpilogue(const LargeMArguments& arguments, Shared& shared, int warp,
-                               const GroupTile& tile, OneScale scale)
+                               const GroupTile& tile)
       : arguments_(arguments),
         params_(arguments.params),
         shared_(shared),
@@ -28,8 +23,33 @@ class LargeMEpilogue {
         batch_(kGrouped ? 0 : tile.group),
         column_(tile.column),
         row_(tile.rows.begin + warp * 16),
-        end_(tile.rows.end),
-        scale_(scale) {}
+        end_(tile.rows.end) {}
+
+  /// Whether `run_plain` may stand in for `run`.
+  FULMEN_DEVICE bool is_plain() const {
+    return arguments_.is_plain && (!kGrouped || row_ + 16 <= end_);
+  }
+
+  /// With no branch on an option.
+  FULMEN_DEVICE void run_plain(const Accumulator<kTile.columns>& sums) const {
+    using Half = PlainResult<T>;
+    if (row_ >= end_) return;
+    auto* buffers = reinterpret_cast<SharedTile<Half, 16, kPanelRows>*>(shared_.out[warp_]);
+#pragma unroll
+    for (int index = 0; index < Shared::kPanels; ++index) {
+      Chunk x;
+#pragma unroll
+      for (int i = 0; i < x.kSize; ++i) x[i] = sums[index * x.kSize + i];
+      if (arguments_.has_scale_bias) {
+        apply_scale_bias(x, index);
+      } else if (sizeof(T) == 1 && arguments_.has_one_scale) {
+        const float scale = shared_.row_scales[warp_] * shared_.column_scales[warp_];
+        x.scale_rows({scale, scale});
+      }
+      store_by_tma(x, buffers[index % kTile.buffers],
+                   (column_ * Shared::kPanels + index) * kPanelRows);
+    }
+  }
 
   /// `stored` is the warp's next buffer.
   template <typename Value>
@@ -92,11 +112,15 @@ class LargeMEpilogue {
 #pragma unroll
     for (int i = 0; i < x.kSize; ++i) x[i] = static_cast<float>(sums[i]);
     if (sizeof(T) == 1 && arguments_.has_one_scale) {
+      const cuda::ScaleBias column{shared_.column_scales[warp_], -0.0F};
 #pragma unroll
-      for (float& value : x.values)
-        value = cuda::ScaleBias{scale_.column, -0.0F}.apply(value, scale_.row);
+      for (float& value : x.values) value = column.apply(value, shared_.row_scales[warp_]);
     }
-    if (!arguments_.has_scale_bias) return x;
+    if (arguments_.has_scale_bias) apply_scale_bias(x, index);
+    return x;
+  }
+
+  FULMEN_DEVICE void apply_scale_bias(Chunk& x, int index) const {
     const float* row_scales = &shared_.row_scales[warp_ * 16 + cuda::lane_index() / 4];
     const cuda::ColumnValues scales{&shared_.column_scales[index * kPanelRows]};
     const cuda::ColumnValues biases{&shared_.biases[index * kPanelRows]};
@@ -105,7 +129,6 @@ class LargeMEpilogue {
       x[i] =
           cuda::ScaleBias{scales(i), biases(i)}.apply(x[i], row_scales[8 * cuda::fragment_half(i)]);
     }
-    return x;
   }
 
   FULMEN_DEVICE void multiply_by_up(Chunk& x, Chunk up, bool clamps) const {
@@ -182,7 +205,6 @@ class LargeMEpilogue {
     }
   }
 
-  /// Each warp has its own buffers and stores, so warps never wait for each other.
   template <typename Half>
   FULMEN_DEVICE void store_halves(const Chunk& x, int column, int& stored) const {
     // TMA stops at the end of the matrix, but not at that of a group.
@@ -191,6 +213,13 @@ class LargeMEpilogue {
     }
     auto& buffer = reinterpret_cast<SharedTile<Half, 16, kPanelRows>&>(shared_.out[warp_][stored]);
     stored = stored + 1 == kTile.buffers ? 0 : stored + 1;
+    store_by_tma(x, buffer, column);
+  }
+
+  /// Each warp has its own buffers and stores, so warps never wait for each other.
+  template <typename Half>
+  FULMEN_DEVICE void store_by_tma(const Chunk& x, SharedTile<Half, 16, kPanelRows>& buffer,
+                                  int column) const {
     Operand<Half, kPanelRows> rounded;
     rounded.round_from(x);
     wait_stores_read<kTile.buffers - 1>();
@@ -198,7 +227,7 @@ class LargeMEpilogue {
     buffer.write(0, 0, rounded);
     fence_shared_for_async();
     __syncwarp();
-    if (cuda::lane_index() == 0) {
+    if (elect_one()) {
       store_tile(buffer, arguments_.out_map, {row_, 0, batch_}, column, Reuse::kNormal);
     }
   }
@@ -217,7 +246,6 @@ class LargeMEpilogue {
   int column_;  ///< In tiles.
   int row_;     ///< The warp's first.
   int end_;
-  OneScale scale_;
 };
 
 }  // namespace fulmen::kernels::sm90

@@ -121,11 +121,14 @@ class LargeMConsumer {
   FULMEN_DEVICE void run() {
     Cursor scale_bias(shared_.scale_bias_pipeline);
     int stored = 0;
-    OneScale scale;
     const auto read_scale = [&](const LargeMWork&) {
       if (sizeof(T) > 1 || !arguments_.has_one_scale) return;
       cuda::pdl_wait();
-      scale = {cuda::row_scale(arguments_.params, 0, 0), arguments_.params.b_scale.at(0, 0, 0)};
+      if (cuda::lane_index() == 0) {
+        shared_.row_scales[warp_] = cuda::row_scale(arguments_.params, 0, 0);
+        shared_.column_scales[warp_] = arguments_.params.b_scale.at(0, 0, 0);
+      }
+      __syncwarp();
     };
     for_each_tile<kGrouped, false>(arguments_, shared_, read_scale, [&](const LargeMWork& tile) {
       Total sums;
@@ -134,8 +137,13 @@ class LargeMConsumer {
         if (tile.rows.begin + 16 * warp_ < tile.rows.end) exchange_partial_sums(sums, tile.part);
         if (tile.part.role == SplitRole::kHelper) return;
       }
+      LargeMEpilogue<T, kTile, kGrouped> epilogue(arguments_, shared_, warp_, tile);
       if (arguments_.has_scale_bias) scale_bias.wait_full();
-      LargeMEpilogue<T, kTile, kGrouped>(arguments_, shared_, warp_, tile, scale).run(sums, stored);
+      if constexpr (sizeof(T) == 2 || std::is_same_v<T, __nv_fp8_e4m3>) {
+        epilogue.is_plain() ? epilogue.run_plain(sums) : epilogue.run(sums, stored);
+      } else {
+        epilogue.run(sums, stored);
+      }
       if (arguments_.has_scale_bias) scale_bias.release();
     });
     wait_stores_read();
@@ -362,23 +370,18 @@ void launch_large_m_as(const GemmParams& params, const GemmPlan& plan, void* wor
   static_assert(sizeof(Shared) <= kSharedMemoryLimit);
   // From here on the tensor cores set a group's pace, and not the reading of its weights.
   constexpr int kLargeGroup = 512;
-  const HeadTensor out{params.out.data,          params.out.batch_stride, params.out.row_stride, 0,
-                       params.out.column_stride, params.out.dtype};
-  const HeadShape shape{params.batch, params.m, 1, params.out_columns()};
-  // TMA stores whole 16-byte chunks, even at the end of a row.
-  const bool out_by_tma = cuda::is_plain_16_bit(out, shape);
+  const bool out_by_tma = stores_by_tma(params);
   const OperandMap a(params, params.a, params.m, kPanelRows);
-  const bool scales = params.alpha != 1.0F || params.bias.data != nullptr ||
-                      params.a_scale.is_set() || params.b_scale.is_set();
+  const bool scales = has_scale_bias(params);
   const auto is_uniform = [](const OperandScale& scale) {
     return (scale.batch_stride | scale.row_stride | scale.k_stride) == 0;
   };
-  const bool one_scale = sizeof(T) == 1 && params.bias.data == nullptr &&
+  const bool one_scale = sizeof(T) == 1 && !kGrouped && params.bias.data == nullptr &&
                          is_uniform(params.a_scale) && is_uniform(params.b_scale);
   const LargeMArguments arguments{
       .a = a,
       .b = {as_stored(params), params.b, params.n, kPanelRows},
-      .out_map = out_by_tma ? make_tensor_map(out, shape, false, {16, kPanelRows}) : a.map,
+      .out_map = out_by_tma ? result_map(params) : a.map,
       .params = params,
       .order = {params, plan.tile_m * plan.pair_m, plan.tile_n * plan.pair_n},
       .schedule = SplitKSchedule(plan),
@@ -391,6 +394,8 @@ void launch_large_m_as(const GemmParams& params, const GemmPlan& plan, void* wor
       .has_scale_bias = scales && !one_scale,
       .has_one_scale = scales && one_scale,
       .in_step = params.m / params.groups >= kLargeGroup,
+      // The short path multiplies the two scales first, which rounds in another way.
+      .is_plain = has_plain_result(params) && !(one_scale && params.batch_invariant),
       .out_by_tma = out_by_tma,
       .out_in_pairs = lies_in_runs(params, params.out, 2),
       .c_in_pairs = lies_in_runs(params, params.c, 2)};
@@ -418,10 +423,10 @@ void launch_large_m_tile(const GemmParams& params, const GemmPlan& plan, void* w
 template <typename T>
 void launch_large_m(const GemmParams& params, const GemmPlan& plan, void* workspace,
                     const cuda::Launch& launch) {
-  if constexpr (sizeof(T) == 2) {
+  constexpr bool kFp8 = std::is_same_v<T, __nv_fp8_e4m3>;
+  if constexpr (sizeof(T) == 2 || kFp8) {
     if (params.is_grouped()) {
-      return launch_large_m_tile<T, kGroupedTiles - 1, false, true>(params, plan, workspace,
-                                                                    launch);
+      return launch_large_m_tile<T, kGroupedTiles - 1, kFp8, true>(params, plan, workspace, launch);
     }
   }
   if constexpr (sizeof(T) == 2 || std::is_integral_v<T>) {
@@ -429,8 +434,7 @@ void launch_large_m(const GemmParams& params, const GemmPlan& plan, void* worksp
       return launch_large_m_as<T, kPromotingTile, true>(params, plan, workspace, launch);
     }
   }
-  launch_large_m_tile<T, std::size(kGemmTiles) - 1, std::is_same_v<T, __nv_fp8_e4m3>>(
-      params, plan, workspace, launch);
+  launch_large_m_tile<T, std::size(kGemmTiles) - 1, kFp8>(params, plan, workspace, launch);
 }
 
 }  // namespace fulmen::kernels::sm90

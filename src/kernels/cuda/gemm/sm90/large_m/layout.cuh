@@ -39,6 +39,7 @@ struct LargeMArguments {
                         ///< result.
   bool has_one_scale;   ///< If not, whether it has a scale at all.
   bool in_step;         ///< Whether a group's short tiles take as long as the others.
+  bool is_plain;        ///< Whether the epilogue may take its short path.
   bool out_by_tma;
   bool out_in_pairs, c_in_pairs;
 };
@@ -56,7 +57,8 @@ struct LargeMShared {
 
   Stage stages[kStages];
   SharedTile<__half, 16, kPanelRows> out[kWarps][kTile.buffers];
-  /// The tile's scales and bias, with the columns in lane_order.
+  /// The tile's scales and bias, with the columns in lane_order. With `has_one_scale`, each warp
+  /// has a copy of the two scales instead.
   alignas(16) float column_scales[kTile.columns];
   alignas(16) float biases[kTile.columns];
   float row_scales[kTile.rows()];

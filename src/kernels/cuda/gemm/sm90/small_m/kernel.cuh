@@ -20,7 +20,7 @@
 #include "kernels/cuda/device/sm90/launch.cuh"
 #include "kernels/cuda/gemm/row_epilogue.cuh"
 #include "kernels/cuda/gemm/sm90/gemm.h"
-#include "kernels/cuda/gemm/sm90/small_m/four_bit_operand.cuh"
+#include "kernels/cuda/gemm/sm90/small_m/four_bit_mainloop.cuh"
 
 namespace fulmen::kernels::sm90 {
 
@@ -34,9 +34,9 @@ FULMEN_DEVICE void load_operands(const SmallMArguments& arguments, Shared& share
                       k_tile * Shared::kElements);
   };
   prefetch_map(arguments.a.map);
-  for (int k_tile = work.k_tiles.begin;
-       k_tile < min(work.k_tiles.begin + arguments.plan.early_k_tiles, work.k_tiles.end);
-       ++k_tile) {
+  const Range k_tiles{work.k_tiles.begin * Shared::kParts, work.k_tiles.end * Shared::kParts};
+  const int early = arguments.plan.early_k_tiles * Shared::kParts;
+  for (int k_tile = k_tiles.begin; k_tile < min(k_tiles.begin + early, k_tiles.end); ++k_tile) {
     prefetch_panel(arguments.b, weights_at(0, k_tile));
     prefetch_panel(arguments.b, weights_at(1, k_tile));
   }
@@ -48,11 +48,11 @@ FULMEN_DEVICE void load_operands(const SmallMArguments& arguments, Shared& share
   const Reuse reuse = params.m <= tokens * plan.pair_m ? Reuse::kNone : Reuse::kNormal;
   Cursor ring(shared.pipeline);
 #pragma unroll 1
-  for (int k_tile = work.k_tiles.begin; k_tile < work.k_tiles.end; ++k_tile, ring.advance()) {
+  for (int k_tile = k_tiles.begin; k_tile < k_tiles.end; ++k_tile, ring.advance()) {
     auto& stage = shared.stages[ring.stage()];
     ring.wait_empty();
     // Any sooner, and what the next kernel asks L2 for would be gone again before it starts.
-    if (k_tile + 1 == work.k_tiles.end) cuda::pdl_trigger();
+    if (k_tile + 1 == k_tiles.end) cuda::pdl_trigger();
     ring.full().arrive_expecting(sizeof stage.weights +
                                  tokens * stage.tokens.kPanels * kKTileBytes);
     if (!Shared::kDequantizes && plan.pair_m > 1) {
@@ -102,11 +102,9 @@ class SmallMMainloop {
   /// Leaves the block's accumulators in shared memory.
   FULMEN_DEVICE void run() {
     if constexpr (has_four_bits(kStored)) {
-      if constexpr (kTokens > 16) {
-        sum_four_bits<0>();
-      } else {
-        work_.tile.rows.size() > 8 ? sum_four_bits<2>() : sum_four_bits<1>();
-      }
+      FourBitMainloop<T, Scales, Shared>(arguments_.params, shared_, work_, warp_,
+                                         weight_row(arguments_.params, work_, warp_))
+          .run(sums_);
     } else if constexpr (kStored == Stored::kInt8Groups) {
       sum_int8_groups();
     } else if constexpr (Shared::kDequantizes || std::is_same_v<T, __nv_fp8_e4m3>) {
@@ -188,38 +186,6 @@ class SmallMMainloop {
     }
   }
 
-  /// With no kOctets, by wgmma: half a K tile at a time, for want of registers.
-  template <int kOctets>
-  FULMEN_DEVICE void sum_four_bits() {
-    constexpr int kWidth = Shared::kK / 2;
-    FourBitOperand<T, Scales> weights(arguments_.params, work_,
-                                      weight_row(arguments_.params, work_, warp_));
-    weights.start(warp_);
-    sums_.clear();
-#pragma unroll 1
-    for (int k_tile = work_.k_tiles.begin; k_tile < work_.k_tiles.end; ++k_tile) {
-      const auto& stage = shared_.stages[ring_.stage()];
-      weights.next_k_tile();
-      ring_.wait_full();
-      if constexpr (kOctets > 0) {
-        weights.template multiply<kOctets>(stage.weights[warp_ / 4], stage.tokens, sums_);
-      } else {
-#pragma unroll
-        for (int first = 0; first < Shared::kK; first += kWidth) {
-          Operand<T, kWidth> operand;
-          weights.dequantize(stage.weights[warp_ / 4], warp_, first, operand);
-          wgmma_fence(sums_, operand);
-          multiply(sums_, operand, Factor<decltype(stage.tokens), false>(stage.tokens, 0, first),
-                   Sum::kAdd);
-          wgmma_commit();
-          wgmma_wait<0>(sums_, operand);
-        }
-      }
-      ring_.release();
-    }
-    sums_.scale_rows({Scales::kUnit, Scales::kUnit});
-  }
-
   FULMEN_DEVICE void sum_int8_groups() {
     Scales groups(arguments_.params, work_, weight_row(arguments_.params, work_, warp_));
     groups.fetch();
@@ -287,9 +253,10 @@ FULMEN_DEVICE void run_mainloop(const SmallMArguments& arguments,
                                 int warp) {
   constexpr int kFewer = kTokens - 16;
   constexpr bool kAnyHeight =
-      kStored == Stored::kSame && (sizeof(T) == 2 || std::is_same_v<T, __nv_fp8_e4m3>);
+      has_four_bits(kStored) ||
+      (kStored == Stored::kSame && (sizeof(T) == 2 || std::is_same_v<T, __nv_fp8_e4m3>));
   if constexpr (kAnyHeight && small_m_capacity(kFewer) == kCapacity && kFewer > 0) {
-    if (arguments.plan.tile_m < kTokens)
+    if ((has_four_bits(kStored) ? work.tile.rows.size() : arguments.plan.tile_m) <= kFewer)
       return run_mainloop<T, kCapacity, kStored, kFewer>(arguments, shared, work, warp);
   }
   SmallMMainloop<T, kCapacity, kStored, kTokens>(arguments, shared, work, warp).run();
@@ -337,17 +304,19 @@ FULMEN_DEVICE void consume(const SmallMArguments& arguments,
     BlockScales<T, kStored>(params, work, weight_row(params, work, warp)).prefetch();
   cuda::pdl_wait();
 
-  // Nothing hides the epilogue, so it reads its scales and bias before the mainloop.
+  // Nothing hides the epilogue, so it reads its scales and bias before the mainloop if it can.
   const int log2_row_threads = params.is_gated() ? 4 : 5;
   const int row_threads = 1 << log2_row_threads;
   const int member = thread & (row_threads - 1);
+  constexpr bool kLacksRegisters = has_four_bits(kStored) && kCapacity == 64;
+  if (kLacksRegisters) run_mainloop(arguments, shared, work, warp);
   const cuda::RowEpilogue epilogue(params, arguments.epilogue, tile.group,
                                    4 * (tile.column * row_threads + member));
   // A warp has at most 32 rows.
   const int own_row =
       tile.rows.begin + (cuda::lane_index() * 8 + warp) * arguments.splits + work.split;
   const float row_scale = cuda::row_scale(params, tile.group, min(own_row, params.m - 1));
-  run_mainloop(arguments, shared, work, warp);
+  if (!kLacksRegisters) run_mainloop(arguments, shared, work, warp);
 
   const bool plain = arguments.epilogue.plain;
   const auto sums_at = [&](int token, int four) -> uint4& {
@@ -429,7 +398,7 @@ void launch_small_m_as(const GemmParams& params, const GemmPlan& plan, const cud
   static_assert(Shared::kNeighbours * (sizeof(Shared) + 1024) <= kSharedMemoryLimit + 1024);
   const SmallMArguments arguments{
       .a = {params, params.a, params.m, plan.tile_m / plan.pair_n},
-      .b = {as_stored(params), params.b, params.n, kPanelRows},
+      .b = {as_stored(params), params.b, params.n, kPanelRows, Shared::kWeightBytes},
       .params = params,
       .order = {params, plan.tile_m * plan.pair_m, kSmallMWeights * plan.pair_n},
       .plan = plan,
@@ -447,7 +416,7 @@ template <typename T>
 void launch_small_m_integers(const GemmParams& params, const GemmPlan& plan,
                              const cuda::Launch& launch) {
   if (params.is_packed())
-    return launch_small_m_as<T, Stored::kInt4, kScaledCapacity>(params, plan, launch);
+    return launch_small_m_as<T, Stored::kInt4, kLargestCapacity>(params, plan, launch);
   launch_small_m_as<T, Stored::kInt8Groups, kScaledCapacity>(params, plan, launch);
 }
 
@@ -455,7 +424,7 @@ template <typename T>
 void launch_small_m(const GemmParams& params, const GemmPlan& plan, const cuda::Launch& launch) {
   if constexpr (sizeof(T) == 2) {
     if (params.format.element == WeightElement::kE2m1)
-      return launch_small_m_as<T, Stored::kFp4, kScaledCapacity>(params, plan, launch);
+      return launch_small_m_as<T, Stored::kFp4, kLargestCapacity>(params, plan, launch);
     if (params.b.dtype != params.a.dtype)
       return launch_small_m_as<T, Stored::kBytes, kScaledCapacity>(params, plan, launch);
   }

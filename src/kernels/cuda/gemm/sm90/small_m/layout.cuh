@@ -59,19 +59,23 @@ struct SmallMShared {
   using Value = SumOf<T>;
   static constexpr int kTokens = kCapacity;
   static constexpr bool kDequantizes = kStored != Stored::kSame;
-  /// A K tile's length in b's stored values, and along K.
-  static constexpr int kElements = kDequantizes ? kKTileBytes : kKTileBytes / sizeof(T);
+  /// Stages to a K tile. One of 4 bits is 256 elements deep, too much for many rows of a.
+  static constexpr int kParts = has_four_bits(kStored) && kCapacity > 16 ? 2 : 1;
+  static constexpr int kWeightBytes = kKTileBytes / kParts;
+  /// A stage's length in b's stored values, and along K.
+  static constexpr int kElements = kDequantizes ? kWeightBytes : kKTileBytes / sizeof(T);
   static constexpr int kK = has_four_bits(kStored) ? 2 * kElements : kElements;
 
   struct Stage {
-    KTiles<T, kPanelRows> weights[2];
+    SharedTile<T, kPanelRows, kWeightBytes / 2> weights[2];
     SharedTile<T, kTokens, kDequantizes ? kK : kKTileBytes / 2> tokens;
   };
 
   static constexpr int kNeighbours = small_m_neighbours(sizeof(Stage));
   /// Two consumer warpgroups, and then the producer. Only a whole warpgroup can give up registers.
   static constexpr bool kTradesRegisters =
-      kCapacity >= 128 && (kStored == Stored::kBytes || std::is_same_v<T, __nv_fp8_e4m3>);
+      kCapacity >= (kParts > 1 ? 192 : 128) &&
+      (kStored == Stored::kBytes || kParts > 1 || std::is_same_v<T, __nv_fp8_e4m3>);
   static constexpr int kThreads = 2 * kWarpgroup + (kTradesRegisters ? kWarpgroup : 32);
   static constexpr int kStages = small_m_stages(sizeof(Stage));
 

@@ -1,0 +1,357 @@
+// The medium-M GEMM on Hopper: for results of a few waves, which fixed tiles would fill badly.
+//
+// Algorithm. The operands are swapped as in the small-M kernel, so a tile has 64 or 128 rows of b,
+// 64 for each consumer warpgroup, and any multiple of 16 rows of a. As in the large-M kernel, a
+// block is persistent, may pair up with another to multicast an operand, and stores by TMA. K is
+// never split, and the epilogue has only a scale and a bias for each column.
+//
+// Shared memory. Two buffers of results for each warp, and a ring of as many stages as fit.
+//
+// Barriers. The ring has a full and an empty one for each stage. A warpgroup's warps transpose
+// their results through each other's buffers, between named barriers.
+#pragma once
+
+#include "kernels/cuda/device/sm90/launch.cuh"
+#include "kernels/cuda/gemm/sm90/gemm.h"
+#include "kernels/cuda/gemm/sm90/k_tiles.cuh"
+
+namespace fulmen::kernels::sm90 {
+
+struct MediumMArguments {
+  OperandMap a, b;
+  CUtensorMap out_map;
+  GemmParams params;
+  TileOrder order;
+  GemmPlan plan;
+  int stage_bytes;
+  bool has_scale_bias;
+  Divisor a_sharers, b_sharers;  ///< How many blocks of a wave read the same rows.
+};
+
+template <typename T>
+struct MediumMShared {
+  SharedTile<PlainResult<T>, 16, kPanelRows> out[2][2][4];  ///< [warpgroup, turn, warp]
+  alignas(1024) unsigned char ring[kMediumMRingBytes];
+  Pipeline<kMediumMStages> pipeline;
+};
+
+/// A place in a ring whose stages are sized at launch. Each has its panels of b, and then a.
+template <typename T>
+class MediumMCursor {
+ public:
+  FULMEN_DEVICE MediumMCursor(const MediumMArguments& arguments, MediumMShared<T>& shared)
+      : arguments_(arguments), shared_(shared) {}
+
+  template <typename Tile>
+  FULMEN_DEVICE const Tile& tile(int panel) const {
+    return reinterpret_cast<const Tile&>(
+        shared_.ring[stage_ * arguments_.stage_bytes + panel * kPanelBytes]);
+  }
+  FULMEN_DEVICE Barrier& full() const { return shared_.pipeline.full[stage_]; }
+  FULMEN_DEVICE void wait_full() const { full().wait(parity_); }
+  FULMEN_DEVICE void wait_empty() const { shared_.pipeline.empty[stage_].wait(parity_ ^ 1); }
+
+  FULMEN_DEVICE void advance() {
+    const bool wraps = stage_ + 1 == arguments_.plan.stages;
+    stage_ = wraps ? 0 : stage_ + 1;
+    parity_ ^= int{wraps};
+  }
+
+  FULMEN_DEVICE void release() {
+    release_stage(shared_.pipeline.empty[stage_], arguments_.plan.paired());
+    advance();
+  }
+
+ private:
+  const MediumMArguments& arguments_;
+  MediumMShared<T>& shared_;
+  int stage_ = 0, parity_ = 0;
+};
+
+/// The producer: one thread's whole job.
+template <typename T>
+FULMEN_DEVICE void load_operands(const MediumMArguments& arguments, MediumMShared<T>& shared) {
+  constexpr int kK = kKTileBytes / sizeof(T);
+  const GemmPlan& plan = arguments.plan;
+  const int b_panels = plan.tile_n / kPanelRows;
+  const int a_panels = arguments.a.transposed ? ceil_div(plan.tile_m, int{kPanelRows}) : 1;
+  const int first = static_cast<int>(blockIdx.x) >> plan.paired();
+  MediumMCursor<T> ring(arguments, shared);
+#pragma unroll 1
+  for (int index = first; index < plan.tiles; index += plan.blocks) {
+    const TileOrder::Place tile = own_tile(plan, arguments.order.at(index));
+    // Calls visit(operand, place, the panel of the stage, whether a pair shares it).
+    const auto for_each_panel = [&](int k_tile, bool of_a, bool of_b, const auto& visit) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (!of_b || i >= b_panels) break;
+        const int row = tile.column * plan.tile_n + i * kPanelRows;
+        visit(arguments.b, {arguments.b, tile.batch, row, k_tile * kK}, i, plan.pair_m > 1);
+      }
+#pragma unroll 1
+      for (int i = 0; of_a && i < a_panels; ++i) {
+        const int row = tile.row * plan.tile_m + i * kPanelRows;
+        visit(arguments.a, {arguments.a, tile.batch, row, k_tile * kK}, b_panels + i,
+              plan.pair_n > 1);
+      }
+    };
+    const auto prefetch = [](const OperandMap& operand, KTilePlace place, int, bool) {
+      prefetch_panel(operand, place);
+    };
+    // The blocks that read the same rows take turns to ask L2 for them.
+    int next_a = tile.column % arguments.a_sharers;
+    int next_b = tile.row % arguments.b_sharers;
+    const auto ask_for = [&](int k_tile) {
+      if (k_tile >= plan.k_tiles || (k_tile != next_a && k_tile != next_b)) return;
+      const bool is_early = k_tile < plan.early_k_tiles;
+      for_each_panel(k_tile, k_tile == next_a && (is_early || arguments.a_sharers >= 4),
+                     k_tile == next_b && (is_early || arguments.b_sharers >= 4), prefetch);
+      if (k_tile == next_a) next_a += arguments.a_sharers;
+      if (k_tile == next_b) next_b += arguments.b_sharers;
+    };
+    int asked = 0;
+    if (index == first) {
+#pragma unroll 1
+      while (asked < plan.early_k_tiles) ask_for(asked++);
+      cuda::pdl_wait();
+    }
+#pragma unroll 1
+    for (int k_tile = 0; k_tile < plan.k_tiles; ++k_tile, ring.advance()) {
+      ring.wait_empty();
+      ring.full().arrive_expecting(arguments.stage_bytes);
+      for_each_panel(k_tile, true, true,
+                     [&](const OperandMap& operand, KTilePlace place, int panel, bool is_shared) {
+                       const auto target = ring.template tile<KTiles<T, 8>>(panel).address();
+                       if (!is_shared) {
+                         load_panel(target, operand, place, ring.full(), Reuse::kNormal);
+                       } else if ((k_tile + panel) % 2 == place_in_pair(plan)) {
+                         multicast_panel(target, operand, place, ring.full(), Reuse::kNormal);
+                       }
+                     });
+      if (index == first && plan.helper_k_tiles > 0) ask_for(asked++);
+    }
+  }
+#pragma unroll 1
+  for (int i = 0; plan.paired() && i < plan.stages; ++i, ring.advance()) ring.wait_empty();
+}
+
+/// For tiles of kTokens rows of a.
+template <typename T, int kTokens>
+class MediumMConsumer {
+ public:
+  FULMEN_DEVICE MediumMConsumer(const MediumMArguments& arguments, MediumMShared<T>& shared,
+                                int warp)
+      : arguments_(arguments), shared_(shared), warp_(warp), ring_(arguments, shared) {}
+
+  FULMEN_DEVICE void run() {
+    const GemmParams& params = arguments_.params;
+    const GemmPlan& plan = arguments_.plan;
+    cuda::pdl_wait();
+#pragma unroll 1
+    for (int index = static_cast<int>(blockIdx.x) >> plan.paired(); index < plan.tiles;
+         index += plan.blocks) {
+      const TileOrder::Place tile = own_tile(plan, arguments_.order.at(index));
+      const int column = tile.column * plan.tile_n + warp_ / 4 * kPanelRows;
+      cuda::ScaleBias columns[2] = {};
+      float row_scale = 1;
+      if (arguments_.has_scale_bias) {
+        const int own = column + warp_ % 4 * 16 + cuda::lane_index() / 4;
+        for (const int half : {0, 1}) {
+          columns[half] =
+              cuda::ScaleBias::of(params, tile.batch, min(own + 8 * half, params.n - 1));
+        }
+        row_scale = params.a_scale.at(tile.batch, 0, 0);
+      }
+      Accumulator<kTokens> sums;
+      sum_tile(sums);
+      if (arguments_.has_scale_bias) {
+#pragma unroll
+        for (int i = 0; i < sums.kSize; ++i) {
+          const cuda::ScaleBias& own = columns[cuda::fragment_half(i)];
+          sums[i] = fmaf(sums[i], params.alpha * row_scale * own.scale, own.bias);
+        }
+      }
+      store(sums, {tile.row * kTokens, 0, tile.batch}, column);
+    }
+    wait_stores_read();
+  }
+
+ private:
+  template <bool kTransposedA = false, bool kTransposedB = false, typename Sums>
+  FULMEN_DEVICE void issue(Sums& sums, const MediumMCursor<T>& ring, int token, Sum sum) const {
+    using Weights = KTiles<T, kPanelRows>;
+    using Tokens = std::conditional_t<kTransposedA, SharedTile<T, kPanelRows, kLargestCapacity>,
+                                      KTiles<T, kLargestCapacity>>;
+    multiply(sums, Factor<Weights, kTransposedB>(ring.template tile<Weights>(warp_ / 4), 0, 0),
+             Factor<Tokens, kTransposedA>(
+                 ring.template tile<Tokens>(arguments_.plan.tile_n / kPanelRows), token, 0),
+             sum);
+    wgmma_commit();
+  }
+
+  FULMEN_DEVICE void sum_tile(Accumulator<kTokens>& sums) {
+    if constexpr (sizeof(T) == 1) {
+      static_assert(kFp8Span == 2);
+      sums.clear();
+      int left = arguments_.plan.k_tiles;
+#pragma unroll 1
+      for (; left >= 2; left -= 2) sum_span<2>(sums);
+      if (left == 1) sum_span<1>(sums);
+    } else if (kTokens % 32 == 0 && arguments_.a.transposed) {
+      sum_directly<true, true>(sums);
+    } else {
+      arguments_.b.transposed ? sum_directly<false, true>(sums) : sum_directly<false, false>(sums);
+    }
+  }
+
+  /// A K tile's wgmmas are issued before those of the one before are waited for.
+  template <bool kTransposedA, bool kTransposedB>
+  FULMEN_DEVICE void sum_directly(Accumulator<kTokens>& sums) {
+    MediumMCursor<T> running = ring_;
+    int k_tile = 0;
+#pragma unroll 1
+    do {
+      ring_.wait_full();
+      wgmma_fence(sums);
+      issue<kTransposedA, kTransposedB>(sums, ring_, 0, k_tile == 0 ? Sum::kReplace : Sum::kAdd);
+      wgmma_wait<1>();
+      if (k_tile > 0) running.release();
+      ring_.advance();
+    } while (++k_tile < arguments_.plan.k_tiles);
+    wgmma_wait<0>(sums);
+    running.release();
+  }
+
+  /// Multiplies one K tile or two, and promotes, for the tokens from kFirst on. Registers hold the
+  /// part of a high tile only in two halves.
+  template <int kKTiles, int kFirst = 0>
+  FULMEN_DEVICE void sum_span(Accumulator<kTokens>& sums) {
+    constexpr int kCount = kTokens > 192 && kFirst == 0 ? kTokens / 32 * 16 : kTokens - kFirst;
+    constexpr bool kLast = kFirst + kCount == kTokens;
+    MediumMCursor<T> second = ring_;
+    second.advance();
+    Accumulator<kCount> part;
+    if (kFirst == 0) ring_.wait_full();
+    wgmma_fence(part);
+    issue(part, ring_, kFirst, Sum::kReplace);
+    if constexpr (kKTiles == 2) {
+      if (kFirst == 0) second.wait_full();
+      wgmma_fence();
+      issue(part, second, kFirst, Sum::kAdd);
+      if constexpr (kLast) {
+        wgmma_wait<1>();
+        ring_.release();
+      }
+    }
+    wgmma_wait<0>(part);
+    if (kLast) ring_.release();
+    promote(sums, kFirst, part);
+    hold(sums);
+    if constexpr (!kLast) sum_span<kKTiles, kCount>(sums);
+  }
+
+  /// 64 tokens at a time. Each warp then stores 16 of them, by all 64 columns.
+  FULMEN_DEVICE void store(const Accumulator<kTokens>& sums, MapPlace place, int column) {
+    const int group = warp_ / 4;
+    const int own = warp_ % 4;
+#pragma unroll
+    for (int first = 0; first < kTokens; first += kPanelRows, turn_ ^= 1) {
+      auto& buffers = shared_.out[group][turn_];
+      wait_stores_read<1>();
+      named_sync(1 + group, kWarpgroup);
+#pragma unroll
+      for (int token = first; token < min(first + kPanelRows, kTokens); token += 16) {
+        Operand<PlainResult<T>, 16> rounded;
+        rounded.round_from(sums, token);
+        write_transposed(buffers[token / 16 % 4], 16 * own, rounded);
+      }
+      fence_shared_for_async();
+      named_sync(1 + group, kWarpgroup);
+      if (!elect_one()) {
+      } else if (first + 16 * own < kTokens) {
+        store_tile(buffers[own], arguments_.out_map, place.below(first + 16 * own), column,
+                   Reuse::kNormal);
+      } else {
+        commit_stores();
+      }
+    }
+  }
+
+  /// The operand's rows become the tile's columns from `column` on.
+  template <typename Tile, typename Half>
+  static FULMEN_DEVICE void write_transposed(Tile& tile, int column,
+                                             const Operand<Half, 16>& source) {
+    const int lane = cuda::lane_index();
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(
+                     source.pairs[0]),
+                 "r"(source.pairs[1]), "r"(source.pairs[2]), "r"(source.pairs[3]),
+                 "r"(tile.address() + Tile::offset(lane / 16 * 8 + lane % 8, column + (lane & 8)))
+                 : "memory");
+  }
+
+  const MediumMArguments& arguments_;
+  MediumMShared<T>& shared_;
+  int warp_;  ///< Among the consumers.
+  MediumMCursor<T> ring_;
+  int turn_ = 0;
+};
+
+template <typename T, int kTokens = kLargestCapacity>
+FULMEN_DEVICE void consume(const MediumMArguments& arguments, MediumMShared<T>& shared, int warp) {
+  if constexpr (kTokens > kLeastMediumM) {
+    if (arguments.plan.tile_m < kTokens) return consume<T, kTokens - 16>(arguments, shared, warp);
+  }
+  MediumMConsumer<T, kTokens>(arguments, shared, warp).run();
+}
+
+template <typename T>
+__global__ void __launch_bounds__(block_threads(2), 1)
+    medium_m_gemm_kernel(const __grid_constant__ MediumMArguments arguments) {
+  auto& shared = dynamic_shared<MediumMShared<T>>();
+  const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
+  const int consumers = arguments.plan.tile_n / 16;
+  if (warp == 0 && threadIdx.x < kMediumMStages) {
+    shared.pipeline.full[threadIdx.x].init(1);
+    shared.pipeline.empty[threadIdx.x].init(stage_releases(arguments.plan, consumers));
+  }
+  if (warp == 1 && elect_one()) {
+    prefetch_map(arguments.a.map);
+    prefetch_map(arguments.b.map);
+    prefetch_map(arguments.out_map);
+  }
+  publish_barriers(arguments.plan.paired());
+  cuda::pdl_trigger();
+
+  if (warp < 4) {
+    give_registers<producer_registers(2)>();
+    if (warp == 0 && elect_one()) load_operands(arguments, shared);
+  } else {
+    take_registers<consumer_registers(2)>();
+    if (warp - 4 < consumers) consume(arguments, shared, warp - 4);
+  }
+}
+
+template <typename T>
+void launch_medium_m(const GemmParams& params, const GemmPlan& plan, const cuda::Launch& launch) {
+  static_assert(sizeof(MediumMShared<T>) <= kSharedMemoryLimit);
+  const bool transposed = layout_of(params, params.a, params.m) == OperandLayout::kTransposed;
+  const int down = min(ceil_div(params.m, plan.tile_m), 2048 / plan.tile_m);
+  const MediumMArguments arguments{
+      .a = {params, params.a, params.m, transposed ? kPanelRows : plan.tile_m},
+      .b = {params, params.b, params.n, kPanelRows},
+      .out_map = result_map(params),
+      .params = params,
+      .order = {params, plan.tile_m * plan.pair_m, plan.tile_n * plan.pair_n},
+      .plan = plan,
+      .stage_bytes = medium_m_stage_bytes(plan.tile_m, plan.tile_n, transposed),
+      .has_scale_bias = has_scale_bias(params),
+      .a_sharers = Divisor(
+          clamped((plan.blocks << plan.paired()) / down, 1, column_tiles(params, plan.tile_n))),
+      .b_sharers = Divisor(down)};
+  launch_kernel<medium_m_gemm_kernel<T>>(arguments,
+                                         {plan.blocks << plan.paired(), block_threads(2),
+                                          sizeof(MediumMShared<T>), 1 << plan.paired()},
+                                         launch, "gemm");
+}
+
+}  // namespace fulmen::kernels::sm90
