@@ -117,6 +117,11 @@ struct GemmParams {
   int groups = 1;
   IndexList ends;     ///< Where each group's rows end. Rows past the last get zeros.
   IndexList sources;  ///< If present, row i of the GEMM is this row of `a`.
+  /// If not 0, the rows are so many tokens' choices: `ends` are in order and cover them all, a
+  /// group has a token at most once, and `sources` lie below this.
+  int tokens = 0;
+  /// Whether `ends` were written before the kernel before this one began its work.
+  bool knows_ends = false;
   Gate gate;
 
   /// Groups along K: matrix i of the batch sums from the end before it to its own. Both operands

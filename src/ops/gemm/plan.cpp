@@ -8,6 +8,7 @@
 
 #include "kernels/cuda/gemm/gemv/gemv.h"
 #include "kernels/cuda/gemm/sm90/config.h"
+#include "kernels/cuda/gemm/sm90/tiny_m/plan.h"
 
 namespace fulmen::ops {
 namespace {
@@ -65,9 +66,7 @@ bool prefers_gemv(const GemmParams& params, const GemmDevice& device) {
   return params.m <= kMostRows && params.n <= kMostColumns && params.k <= kMostK;
 }
 
-}  // namespace
-
-GemmCandidates gemm_candidates(const GemmParams& params, const GemmDevice& device) {
+GemmCandidates general_candidates(const GemmParams& params, const GemmDevice& device) {
   if (params.has_blocks() || params.is_grouped()) {
     if (!tiles_read(params, device) || prefers_gemv(params, device)) {
       return {{{.kernel = GemmKernel::kGemv}}};
@@ -76,6 +75,22 @@ GemmCandidates gemm_candidates(const GemmParams& params, const GemmDevice& devic
     return {{{.kernel = GemmKernel::kSimt}}};
   }
   return device.sm90 ? sm90_candidates(params, device) : sm80_candidates(params, device);
+}
+
+}  // namespace
+
+GemmCandidates gemm_candidates(const GemmParams& params, const GemmDevice& device) {
+  GemmCandidates all = general_candidates(params, device);
+  if (!device.sm90) return all;
+  // The tiny-M kernel has the others' bits if they sum 16-bit operands in one part.
+  const GemmPlan& other = all.front().plan;
+  if (params.batch_invariant &&
+      (size_of(params.a.dtype) != 2 || other.splits * other.serial_splits > 1)) {
+    return all;
+  }
+  if (const auto plan = kernels::sm90::tiny_m_plan(params, device.multiprocessors))
+    all.push_back({*plan, 0});  // It offers none where it would lose.
+  return all;
 }
 
 GemmPlan plan_gemm(const GemmParams& params, const GemmDevice& device) {
@@ -100,9 +115,8 @@ GemmPlan plan_gemm(const GemmParams& params, const GemmDevice& device) {
 
 bool dequantizes_first(const GemmParams& params, const GemmDevice& device) {
   // The two ways sum in different orders. And experts seldom have enough rows each.
-  if (!params.has_blocks() || params.batch_invariant || params.is_grouped() ||
-      params.k == 0 || !cuda::gemv_uses_tensor_cores(params) ||
-      !cuda::reads_in_place(params, params.a, params.m) ||
+  if (!params.has_blocks() || params.batch_invariant || params.is_grouped() || params.k == 0 ||
+      !cuda::gemv_uses_tensor_cores(params) || !cuda::reads_in_place(params, params.a, params.m) ||
       dequantized_bytes(params) > kMostDequantizedBytes) {
     return false;
   }

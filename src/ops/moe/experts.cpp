@@ -252,7 +252,7 @@ void mixture_of_experts(const TensorView& x, const TensorView& router_logits, co
   }
   gates.sources = {routing.sources};
   gates.ends = sums.ends = {routing.ends};
-
+  gates.tokens = sums.tokens = routing.tokens;
   gates.batch_invariant = sums.batch_invariant = options.batch_invariant;
   if (ops::is_empty(x)) return;
 
@@ -270,11 +270,13 @@ void mixture_of_experts(const TensorView& x, const TensorView& router_logits, co
   } else if constexpr (runtime::kBuild.cuda) {
     kernels::cuda::route(routing, call.gpu()->launch());
     // TMA can't gather. The rows lie meanwhile where the second GEMM will write, unless reordering
-    // gathers them.
+    // gathers them, or the kernel needs no copy.
     GemmParams on_copies = gates;
     on_copies.a = sums.out;
     on_copies.sources = {};
-    if (!first.order().is_given() && call.plan(on_copies).kernel != ops::GemmKernel::kGemv) {
+    sums.knows_ends = call.plan(gates).kernel == ops::GemmKernel::kTinyM;
+    if (!sums.knows_ends && !first.order().is_given() &&
+        call.plan(on_copies).kernel != ops::GemmKernel::kGemv) {
       kernels::cuda::gather(routing, gates.a, on_copies.a, gates.k, call.gpu()->launch());
       gates = on_copies;
     }

@@ -105,7 +105,8 @@ def check_layer(target, x, logits, up, down, **options):
 
 @pytest.mark.parametrize("renormalize", [True, False])
 @pytest.mark.parametrize(
-    ("tokens", "experts", "top_k"), [(1, 128, 8), (16, 8, 2), (17, 3, 3), (700, 40, 4), (9, 33, 32)]
+    ("tokens", "experts", "top_k"),
+    [(1, 128, 8), (16, 8, 2), (17, 3, 3), (700, 40, 4), (9, 33, 32), (40, 300, 6)],
 )
 def test_the_layer_matches_pytorch(target, dtype, tokens, experts, top_k, renormalize):
     check_layer(

@@ -34,6 +34,7 @@ void gemm(const GemmParams& params, const cuda::GemmPlan& plan, void* workspace,
     if constexpr (sizeof(T) == 2 || std::is_same_v<T, __nv_fp8_e4m3>) {
       if (plan.kernel == cuda::GemmKernel::kMediumM)
         return launch_medium_m<T>(params, plan, launch);
+      if (plan.kernel == cuda::GemmKernel::kTinyM) return launch_tiny_m<T>(params, plan, launch);
     }
     if (params.is_grouped()) {
       cuda::launch_kernel<clear_counter_kernel>(workspace, {1, 1}, launch, "grouped_gemm");

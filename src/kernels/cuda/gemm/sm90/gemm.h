@@ -6,7 +6,7 @@
 
 namespace fulmen::kernels::sm90 {
 
-/// Runs a plan for kLargeM, kMediumM or kSmallM.
+/// Runs a plan for kLargeM, kMediumM, kSmallM or kTinyM.
 void gemm(const GemmParams& params, const cuda::GemmPlan& plan, void* workspace,
           const cuda::Launch& launch);
 
@@ -30,6 +30,11 @@ void launch_small_m(const GemmParams& params, const cuda::GemmPlan& plan,
 template <typename T>
 void launch_small_m_integers(const GemmParams& params, const cuda::GemmPlan& plan,
                              const cuda::Launch& launch);
+
+/// For a plan from tiny_m/plan.h.
+template <typename T>
+void launch_tiny_m(const GemmParams& params, const cuda::GemmPlan& plan,
+                   const cuda::Launch& launch);
 
 /// What a flag of split-K holds when it is up (large_m/partial_sums.cuh).
 std::uint64_t ready_flag();

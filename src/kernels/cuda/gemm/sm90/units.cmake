@@ -5,11 +5,13 @@ foreach(kernel large_m small_m)
     LAUNCHER sm90::launch_${kernel}
     DTYPES fp16 bf16 fp8 int8 tf32)
 endforeach()
-fulmen_kernel_units(
-  sm90_medium_m_gemm
-  HEADER gemm/sm90/medium_m/kernel.cuh
-  LAUNCHER sm90::launch_medium_m
-  DTYPES fp16 bf16 fp8)
+foreach(kernel medium_m tiny_m)
+  fulmen_kernel_units(
+    sm90_${kernel}_gemm
+    HEADER gemm/sm90/${kernel}/kernel.cuh
+    LAUNCHER sm90::launch_${kernel}
+    DTYPES fp16 bf16 fp8)
+endforeach()
 fulmen_kernel_units(
   sm90_small_m_integer_gemm
   HEADER gemm/sm90/small_m/kernel.cuh

@@ -1,0 +1,328 @@
+// The GEMM of a decode step on Hopper: a few rows of a, where reading b is all that counts.
+//
+// Algorithm. Memory is fastest when every multiprocessor reads the same amount without a pause. So
+// each has one persistent block, a tile has as few rows of b as makes the shares equal, and K is
+// never split between blocks. The operands are swapped, as in the small-M kernel. wgmma takes 64
+// rows whatever a panel has: the rest are whatever follows it in shared memory, and their sums are
+// dropped. With two panels each consumer warpgroup takes one, and with one they take the stages in
+// turn. Blocks may pair up to multicast a.
+//
+// Experts that have rows share the blocks in the same way. Where their rows would have to be
+// gathered, each multiplies all the tokens and keeps the sums of its own.
+//
+// Shared memory. A tile's sums, and a ring of stages that are two K tiles deep (layout.h).
+//
+// Barriers. The ring is a Pipeline. A named barrier comes before and after the writing of the sums.
+#pragma once
+
+#include "kernels/cuda/device/sm90/launch.cuh"
+#include "kernels/cuda/gemm/row_epilogue.cuh"
+#include "kernels/cuda/gemm/sm90/gemm.h"
+#include "kernels/cuda/gemm/sm90/k_tiles.cuh"
+#include "kernels/cuda/gemm/sm90/tiny_m/layout.h"
+
+namespace fulmen::kernels::sm90 {
+
+struct TinyMArguments {
+  OperandMap a, b;
+  GemmParams params;
+  GemmPlan plan;
+  TinyMLayout layout;
+  Divisor across;  ///< The tiles of a group.
+  cuda::RowEpilogueOptions epilogue;
+};
+
+struct TinyMGroup {
+  int index;
+  Range rows;  ///< Of the result.
+};
+
+/// The ring follows it.
+template <int kTokens>
+struct alignas(1024) TinyMShared {
+  float sums[kTokens][2 * kPanelRows + 4];  ///< Padded against bank conflicts.
+  Pipeline<TinyMLayout::kMostStages> pipeline;
+  TinyMGroup groups[kTinyMGroups];
+  int group_count;
+};
+
+template <typename T, int kTokens>
+class TinyMBlock {
+ public:
+  FULMEN_DEVICE explicit TinyMBlock(const TinyMArguments& arguments)
+      : arguments_(arguments),
+        params_(arguments.params),
+        plan_(arguments.plan),
+        layout_(arguments.layout) {}
+
+  FULMEN_DEVICE void run() {
+    const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
+    if (warp == 0 && cuda::lane_index() < plan_.stages) {
+      shared_.pipeline.full[cuda::lane_index()].init(1);
+      shared_.pipeline.empty[cuda::lane_index()].init(stage_releases(plan_, 4 * layout_.panels));
+    }
+    if (warp == 8 && elect_one()) {
+      prefetch_map(arguments_.b.map);
+      prefetch_map(arguments_.a.map);
+    }
+    if (warp == 1) list_groups();
+    publish_barriers(plan_.paired());
+    if (warp < 8) {
+      consume(warp);
+    } else if (elect_one()) {
+      produce();
+    }
+  }
+
+ private:
+  static constexpr int kDepth = TinyMLayout::kStageKTiles;
+  static constexpr int kElements = kKTileBytes / sizeof(T);
+  using Sums = Accumulator<kTokens>;
+
+  /// What a row of the result is made from.
+  struct Token {
+    int place;  ///< Among the rows of a that were loaded.
+    float scale;
+  };
+
+  /// For a whole warp. The ends are read past L1, which may hold an earlier layer's.
+  FULMEN_DEVICE void list_groups() {
+    constexpr int kInFlight = 8;
+    const int lane = cuda::lane_index();
+    int count = params_.is_grouped() ? 0 : 1;
+    if (!params_.is_grouped() && lane == 0) shared_.groups[0] = {0, {0, params_.m}};
+    if (params_.is_grouped() && !params_.knows_ends) cuda::pdl_wait();
+    const auto end_of = [&](int group) {
+      const IndexList& ends = params_.ends;
+      return group < 0 ? 0 : __ldcg(ends.data + min(group, params_.groups - 1) * ends.stride);
+    };
+#pragma unroll 1
+    for (int first = 0; params_.is_grouped() && first < params_.groups; first += 32 * kInFlight) {
+      Range rows[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        rows[i] = {end_of(first + 32 * i + lane - 1), end_of(first + 32 * i + lane)};
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const unsigned listed = __ballot_sync(cuda::kWholeWarp, !rows[i].empty());
+        const int place = count + __popc(listed & ((1U << lane) - 1));
+        if (!rows[i].empty()) shared_.groups[place] = {first + 32 * i + lane, rows[i]};
+        count += __popc(listed);
+      }
+    }
+    if (lane == 0) shared_.group_count = count;
+  }
+
+  FULMEN_DEVICE int tiles() const { return shared_.group_count * arguments_.across; }
+  FULMEN_DEVICE TinyMGroup group_of(int tile) const {
+    return shared_.groups[tile / arguments_.across];
+  }
+  FULMEN_DEVICE int row_of(int tile, int panel) const {
+    return tile % arguments_.across * layout_.columns +
+           panel * (params_.is_gated() ? params_.n / 2 : layout_.panel_rows);
+  }
+  /// The tokens follow the last panel.
+  template <int kRows>
+  FULMEN_DEVICE const KTiles<T, kRows>& part_of(int step, int panel) const {
+    return *reinterpret_cast<const KTiles<T, kRows>*>(
+        reinterpret_cast<const char*>(&shared_ + 1) +
+        (stage_ * kDepth + step) * layout_.k_tile_bytes + panel * layout_.panel_bytes);
+  }
+  FULMEN_DEVICE void advance() {
+    if (++stage_ < plan_.stages) return;
+    stage_ = 0;
+    parity_ ^= 1;
+  }
+
+  FULMEN_DEVICE void produce() {
+    const auto blocks = static_cast<int>(gridDim.x);
+    int tile = static_cast<int>(blockIdx.x);
+    TinyMGroup group = group_of(tile < tiles() ? tile : 0);
+    const auto weights_at = [&](int panel, int k_tile) {
+      return KTilePlace(arguments_.b, group.index, row_of(tile, panel), k_tile * kElements);
+    };
+#pragma unroll 1
+    for (int k_tile = 0; k_tile < plan_.early_k_tiles && tile < tiles(); ++k_tile) {
+      prefetch_panel(arguments_.b, weights_at(0, k_tile));
+      if (layout_.panels > 1) prefetch_panel(arguments_.b, weights_at(1, k_tile));
+    }
+    cuda::pdl_wait();
+
+    const int bytes = kDepth * (plan_.tile_n + layout_.tokens) * kKTileBytes;
+#pragma unroll 1
+    for (; tile < tiles(); tile += blocks) {
+      group = group_of(tile);
+      const int first_token = params_.sources.data != nullptr ? 0 : group.rows.begin;
+#pragma unroll 1
+      for (int first = 0; first < plan_.k_tiles; first += kDepth, advance()) {
+        Barrier& full = shared_.pipeline.full[stage_];
+        shared_.pipeline.empty[stage_].wait(parity_ ^ 1);
+        full.arrive_expecting(bytes);
+#pragma unroll
+        for (int i = 0; i < 2 * kDepth; ++i) {
+          if (i / kDepth == layout_.panels) break;
+          load_panel(part_of<8>(i % kDepth, i / kDepth).address(), arguments_.b,
+                     weights_at(i / kDepth, first + i % kDepth), full, Reuse::kNone);
+        }
+#pragma unroll
+        for (int step = 0; step < kDepth; ++step) {
+          const std::uint32_t target = part_of<8>(step, layout_.panels).address();
+          const KTilePlace place(arguments_.a, 0, first_token, (first + step) * kElements);
+          if (!plan_.paired()) {
+            load_panel(target, arguments_.a, place, full, Reuse::kNormal);
+          } else if (step == place_in_pair(plan_)) {
+            multicast_panel(target, arguments_.a, place, full, Reuse::kNormal);
+          }
+        }
+      }
+    }
+    // Any sooner, and the next kernel's prefetches would only slow these loads.
+    cuda::pdl_trigger();
+    // A block must outlive its neighbour's arrivals.
+#pragma unroll 1
+    for (int i = 0; plan_.paired() && i < plan_.stages; ++i, advance())
+      shared_.pipeline.empty[stage_].wait(parity_ ^ 1);
+  }
+
+  /// FP8 is promoted to fp32 after each K tile, with that tile's scales if b has such.
+  FULMEN_DEVICE void multiply_stage(Sums& sums, int panel, int row, int first) {
+    constexpr bool kPromotes = sizeof(T) == 1;
+    Sums parts[kDepth];
+    float scales[kDepth][2] = {{1, 1}, {1, 1}};
+    if (kPromotes && params_.has_k_scales()) {
+#pragma unroll
+      for (int step = 0; step < kDepth; ++step) {
+        const KTileScales own{params_.b_scale, params_.n, 0, min(first + step, plan_.k_tiles - 1)};
+        scales[step][0] = own.at(row);
+        scales[step][1] = own.at(row + 8);
+      }
+    }
+    shared_.pipeline.full[stage_].wait(parity_);
+    kPromotes ? wgmma_fence(parts[0], parts[1]) : wgmma_fence(sums);
+#pragma unroll
+    for (int step = 0; step < kDepth; ++step) {
+      multiply(kPromotes ? parts[step] : sums, rows_of(part_of<kPanelRows>(step, panel)),
+               rows_of(part_of<kTokens>(step, layout_.panels)),
+               kPromotes ? Sum::kReplace : Sum::kAdd);
+    }
+    wgmma_commit();
+    kPromotes ? wgmma_wait<0>(parts[0], parts[1]) : wgmma_wait<0>(sums);
+    release_stage(shared_.pipeline.empty[stage_], plan_.paired());
+#pragma unroll
+    for (int step = 0; kPromotes && step < kDepth; ++step)
+      promote_scaled<kTokens>(sums, 0, parts[step], 0, scales[step], [](int) { return 1.0F; });
+  }
+
+  FULMEN_DEVICE void consume(int warp) {
+    const int thread = static_cast<int>(threadIdx.x);
+    const int lane = cuda::lane_index();
+    const int warpgroup = warp / 4;
+    const int panel = min(warpgroup, layout_.panels - 1);
+    // In the epilogue a thread has four columns, and 16 threads have a panel.
+    const int log2_row_threads = layout_.columns > layout_.panel_rows ? 5 : 4;
+    const int member = thread & ((1 << log2_row_threads) - 1);
+    cuda::pdl_wait();
+
+#pragma unroll 1
+    for (auto tile = static_cast<int>(blockIdx.x); tile < tiles();
+         tile += static_cast<int>(gridDim.x)) {
+      // Nothing hides the last epilogue, so it reads its scales and bias before the mainloop.
+      const TinyMGroup group = group_of(tile);
+      const int column = member % 16 * 4;
+      const cuda::RowEpilogue epilogue(
+          params_, arguments_.epilogue, group.index,
+          column < layout_.panel_rows ? row_of(tile, member / 16) + column : params_.out_columns());
+      const int own_row = group.rows.begin + (thread >> log2_row_threads);
+      Token token = token_of(group, min(own_row, group.rows.end - 1));
+
+      Sums sums;
+      sums.clear();
+      const int row = row_of(tile, panel) + warp % 4 * 16 + lane / 4;
+#pragma unroll 1
+      for (int first = 0; first < plan_.k_tiles; first += kDepth, advance()) {
+        // The ring's length is even, so a warpgroup meets every phase of its stages.
+        if (layout_.panels > 1 || stage_ % 2 == warpgroup) multiply_stage(sums, panel, row, first);
+      }
+
+      named_sync(1, 2 * kWarpgroup);
+#pragma unroll
+      for (int i = 0; i < sums.kSize; ++i) {
+        shared_.sums[cuda::fragment_column(lane, i)]
+                    [warp * 16 + cuda::fragment_row(lane, cuda::fragment_half(i))] = sums[i];
+      }
+      named_sync(1, 2 * kWarpgroup);
+      if (!epilogue.has_columns()) continue;
+#pragma unroll 1
+      for (int i = own_row; i < group.rows.end; i += 2 * kWarpgroup >> log2_row_threads) {
+        if (i != own_row) token = token_of(group, i);
+        finish(epilogue, i, token, member);
+      }
+    }
+  }
+
+  FULMEN_DEVICE Token token_of(const TinyMGroup& group, int row) const {
+    return {params_.sources.data != nullptr ? params_.sources[row] : row - group.rows.begin,
+            params_.a_scale.at(0, row, 0)};
+  }
+
+  FULMEN_DEVICE void finish(const cuda::RowEpilogue& epilogue, int row, Token token,
+                            int member) const {
+    // With scales along K, the epilogue leaves those of a to the kernel too.
+    const float factor = params_.has_k_scales() ? token.scale : 1.0F;
+    const auto sums_of = [&](int, int half) {
+      const auto* fours = reinterpret_cast<const float4*>(shared_.sums[token.place]) + member;
+      float4 x = fours[16 * half];
+      if (layout_.panels == 1)
+        x = {x.x + fours[16].x, x.y + fours[16].y, x.z + fours[16].z, x.w + fours[16].w};
+      return uint4{__float_as_uint(x.x * factor), __float_as_uint(x.y * factor),
+                   __float_as_uint(x.z * factor), __float_as_uint(x.w * factor)};
+    };
+    if (arguments_.epilogue.plain && !params_.has_k_scales()) {
+      epilogue.run_plain(row, __fmul_rn(params_.alpha, token.scale), sums_of(0, 0));
+    } else {
+      epilogue.run<1>(row, 1, params_.m, sums_of);
+    }
+  }
+
+  const TinyMArguments& arguments_;
+  const GemmParams& params_;
+  const GemmPlan& plan_;
+  const TinyMLayout& layout_;
+  TinyMShared<kTokens>& shared_ = dynamic_shared<TinyMShared<kTokens>>();
+  int stage_ = 0, parity_ = 0;
+};
+
+inline constexpr int kTinyMThreads = 2 * kWarpgroup + 32;
+
+template <typename T, int kTokens>
+__global__ void __launch_bounds__(kTinyMThreads, kTokens <= 32 ? 2 : 1)
+    tiny_m_gemm_kernel(const __grid_constant__ TinyMArguments arguments) {
+  TinyMBlock<T, kTokens>(arguments).run();
+}
+
+template <typename T>
+void launch_tiny_m(const GemmParams& params, const GemmPlan& plan, const cuda::Launch& launch) {
+  const TinyMLayout layout(params, plan.tile_n);
+  const int rows = params.sources.data != nullptr ? params.tokens : params.m;
+  const TinyMArguments arguments{
+      .a = {params, params.a, rows, layout.tokens},
+      .b = {as_stored(params), params.b, params.n, layout.panel_rows},
+      .params = params,
+      .plan = plan,
+      .layout = layout,
+      .across = Divisor(round_up(column_tiles(params, plan.tile_n), plan.pair_n)),
+      .epilogue = cuda::RowEpilogueOptions(params)};
+  const auto run = [&]<int kTokens>() {
+    // wgmma reads up to a panel past the ring.
+    const int bytes =
+        sizeof(TinyMShared<kTokens>) + plan.stages * layout.stage_bytes() + kPanelBytes;
+    launch_kernel<tiny_m_gemm_kernel<T, kTokens>>(
+        arguments, {plan.blocks << plan.paired(), kTinyMThreads, bytes, 1 << plan.paired()}, launch,
+        "gemm");
+  };
+  if (plan.tile_m == 16) return run.template operator()<16>();
+  if (plan.tile_m == 32) return run.template operator()<32>();
+  run.template operator()<kTinyMLimit>();
+}
+
+}  // namespace fulmen::kernels::sm90
