@@ -7,6 +7,7 @@
 #include "kernels/cuda/linear_attention/alignment.h"
 #include "kernels/cuda/linear_attention/chunks.h"
 #include "kernels/cuda/linear_attention/linear_attention.h"
+#include "kernels/cuda/linear_attention/prefetch.cuh"
 #include "kernels/cuda/linear_attention/tokens.cuh"
 
 namespace fulmen::kernels::cuda {
@@ -32,8 +33,17 @@ __global__ void __launch_bounds__(kThreads)
   const auto at = [&](const HeadTensor& tensor, int batch, int row) -> Row& {
     return *reinterpret_cast<Row*>(tensor.at<T>(batch, row, 0) + channel * tensor.dim_stride);
   };
-  pdl_wait();
   pdl_trigger();
+  if (channel < params.channels) {
+    const bool decodes = !sequences.packed() && sequences.rows <= kChunkRows;
+    const int slot = decodes ? guess_slot(params.initial, job) : -1;
+#pragma unroll 1
+    for (int j = 0; j < params.width; ++j) {
+      prefetch_element(params.weight, 0, j, 0, channel);
+      if (j > 0 && slot >= 0) prefetch_element(params.initial.tensor, slot, j - 1, 0, channel);
+    }
+  }
+  pdl_wait();
 
   if (const int spare = job - chunk_count(sequences); spare >= 0) {
     const Range rows = sequences.at(sequences.count + spare).rows;

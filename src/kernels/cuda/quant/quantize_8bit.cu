@@ -1,4 +1,4 @@
-// Rounds rows to 8 bits. A block takes a row, and reads it twice.
+// Rounds rows to 8 bits. A block takes a row, and reads twice what its registers can't hold.
 #include <limits>
 
 #include "kernels/cuda/device/elements.cuh"
@@ -11,24 +11,27 @@
 namespace fulmen::kernels::cuda {
 namespace {
 
-constexpr int kMostWarps = 16;
+constexpr int kMostWarps = 32;
+constexpr int kHeldRuns = 4;
 
 /// kRun is 1 for any matrix, and 8 for 16-bit rows that lie in aligned runs of so many.
 template <int kRun>
-FULMEN_DEVICE void load_run(const Matrix& source, int row, int column, float (&values)[kRun]) {
+FULMEN_DEVICE uint4 load_run(const Matrix& source, int row, int column) {
   const std::int64_t place = source.offset(0, row, column);
-  if constexpr (kRun == 1) {
-    values[0] = load_float(source.data, source.dtype, place);
-  } else {
-    const uint4 chunk = static_cast<const uint4*>(source.data)[place / kRun];
-    const std::uint32_t pairs[] = {chunk.x, chunk.y, chunk.z, chunk.w};
+  if constexpr (kRun > 1) return static_cast<const uint4*>(source.data)[place / kRun];
+  return {__float_as_uint(load_float(source.data, source.dtype, place))};
+}
+
+template <int kRun>
+FULMEN_DEVICE void unpack_run(uint4 run, DType dtype, float (&values)[kRun]) {
+  const std::uint32_t pairs[] = {run.x, run.y, run.z, run.w};
+  values[0] = __uint_as_float(run.x);
 #pragma unroll
-    for (int i = 0; i < kRun; i += 2) {
-      const float2 two = source.dtype == DType::kFloat16 ? unpack_pair<__half>(pairs[i / 2])
-                                                         : unpack_pair<__nv_bfloat16>(pairs[i / 2]);
-      values[i] = two.x;
-      values[i + 1] = two.y;
-    }
+  for (int i = 0; i + 1 < kRun; i += 2) {
+    const float2 two = dtype == DType::kFloat16 ? unpack_pair<__half>(pairs[i / 2])
+                                                : unpack_pair<__nv_bfloat16>(pairs[i / 2]);
+    values[i] = two.x;
+    values[i + 1] = two.y;
   }
 }
 
@@ -59,14 +62,31 @@ __global__ void __launch_bounds__(32 * kMostWarps)
   const int row = static_cast<int>(blockIdx.x);
   const int first = static_cast<int>(threadIdx.x) * kRun;
   const int threads = static_cast<int>(blockDim.x);
+  const int step = threads * kRun;
+  uint4 held[kHeldRuns];
+#pragma unroll
+  for (int i = 0; i < kHeldRuns; ++i)
+    held[i] = first + i * step < params.columns
+                  ? load_run<kRun>(params.source, row, first + i * step)
+                  : uint4{};
   float values[kRun];
+  const auto for_each_run = [&](const auto& visit) {
+#pragma unroll
+    for (int i = 0; i < kHeldRuns; ++i) {
+      unpack_run(held[i], params.source.dtype, values);
+      if (first + i * step < params.columns) visit(first + i * step);
+    }
+#pragma unroll 1
+    for (int column = first + kHeldRuns * step; column < params.columns; column += step) {
+      unpack_run(load_run<kRun>(params.source, row, column), params.source.dtype, values);
+      visit(column);
+    }
+  };
 
   float top = 0;
-#pragma unroll 4
-  for (int column = first; column < params.columns; column += threads * kRun) {
-    load_run(params.source, row, column, values);
+  for_each_run([&](int) {
     for (const float value : values) top = fp4::larger_magnitude(top, value);
-  }
+  });
   top = warp_fold(top, fp4::larger_magnitude);
   if (lane_index() == 0) largest[threadIdx.x / 32] = top;
   __syncthreads();
@@ -78,9 +98,7 @@ __global__ void __launch_bounds__(32 * kMostWarps)
   if (threadIdx.x == 0) params.scales[row] = scale;
   auto* target = static_cast<std::uint8_t*>(params.target.data);
   const Quotient over(scale);
-#pragma unroll 2
-  for (int column = first; column < params.columns; column += threads * kRun) {
-    load_run(params.source, row, column, values);
+  for_each_run([&](int column) {
     Bytes bytes;
     if (integers) {
 #pragma unroll
@@ -95,14 +113,14 @@ __global__ void __launch_bounds__(32 * kMostWarps)
       }
     }
     *reinterpret_cast<Bytes*>(target + params.target.offset(0, row, column)) = bytes;
-  }
+  });
 }
 
 }  // namespace
 
 void quantize_8bit(const QuantizeParams& params, const Launch& launch) {
   // With four loads for each thread, more rows are in flight than with one.
-  const int warps = clamped(params.columns / (32 * 4 * 8), 1, kMostWarps);
+  const int warps = clamped(ceil_div(params.columns, 32 * kHeldRuns * 8), 1, kMostWarps);
   const Grid grid{params.rows, 32 * warps, kMostWarps * sizeof(float)};
   if (size_of(params.source.dtype) == 2 && lies_in_runs(params.source, params.columns, 8) &&
       lies_in_runs(params.target, params.columns, 8)) {
