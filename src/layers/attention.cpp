@@ -4,6 +4,7 @@
 
 #include "core/views.h"
 #include "layers/elementwise.h"
+#include "ops/paged/append_kv.h"
 
 namespace fulmen::layers {
 namespace {
@@ -55,34 +56,50 @@ CachedAttention::CachedAttention(Builder& builder, CacheSpec cache, const Attent
   cache_ = builder.declare(spec_);
 }
 
+PagedCache CachedAttention::target_for(const Pass& pass, const TensorView& k) const {
+  PagedCache cache = pass.batch().caches[cache_];
+  if (spec_.is_latent) cache.k_pages = slice(cache.k_pages, 3, spec_.value_dim, k.shape[2]);
+  return cache;
+}
+
+AppendOptions CachedAttention::append_options(const Pass& pass) const {
+  const Batch& batch = pass.batch();
+  auto options = with_scales<AppendOptions>(batch.caches[cache_], options_);
+  options.cu_seqlens = batch.cu_seqlens;
+  if (options_.rope) {
+    const RopeTables& rope = batch.ropes[*options_.rope];
+    options.cos = rope.cos;
+    options.sin = rope.sin;
+    options.interleaved = rope.interleaved;
+  }
+  return options;
+}
+
 void CachedAttention::append(Pass& pass, const TensorView& q, const TensorView& q_out,
                              const TensorView& k, const TensorView& v) const {
-  append(pass, k, v, &q, &q_out);
+  pass.launch([&](const Context& context) {
+    AppendOptions options = append_options(pass);
+    if (options_.rope) {
+      options.q = pass.batched(q);
+      options.q_out = pass.batched(q_out);
+    }
+    append_kv(pass.batched(k), pass.batched(v), target_for(pass, k), options, context);
+  });
+}
+
+void CachedAttention::append(Pass& pass, const TensorView& heads, const Norm& norm,
+                             const TensorView& q, const TensorView& k, const TensorView& v) const {
+  pass.launch([&](const Context& context) {
+    AppendOptions options = append_options(pass);
+    options.q = options.q_out = pass.batched(q);
+    ops::norm_and_append(heads, norm.norm, pass.batched(k), pass.batched(v), target_for(pass, k),
+                         options, context);
+  });
 }
 
 void CachedAttention::append(Pass& pass, const TensorView& k, const TensorView& v) const {
-  append(pass, k, v, nullptr, nullptr);
-}
-
-void CachedAttention::append(Pass& pass, const TensorView& k, const TensorView& v,
-                             const TensorView* q, const TensorView* q_out) const {
   pass.launch([&](const Context& context) {
-    const Batch& batch = pass.batch();
-    PagedCache cache = batch.caches[cache_];
-    if (spec_.is_latent) cache.k_pages = slice(cache.k_pages, 3, spec_.value_dim, k.shape[2]);
-    auto append = with_scales<AppendOptions>(cache, options_);
-    append.cu_seqlens = batch.cu_seqlens;
-    if (options_.rope) {
-      const RopeTables& rope = batch.ropes[*options_.rope];
-      append.cos = rope.cos;
-      append.sin = rope.sin;
-      append.interleaved = rope.interleaved;
-    }
-    if (options_.rope && q != nullptr) {
-      append.q = pass.batched(*q);
-      append.q_out = pass.batched(*q_out);
-    }
-    append_kv(pass.batched(k), pass.batched(v), cache, append, context);
+    append_kv(pass.batched(k), pass.batched(v), target_for(pass, k), append_options(pass), context);
   });
 }
 
@@ -177,18 +194,24 @@ Attention::Attention(Builder& builder, const StoredAttention& stored,
 Partial Attention::operator()(Pass& pass, const Input& x) const {
   const TensorView qkv = qkv_(pass, x);
   const TensorView heads = split_last(qkv, head_dim_);
-  if (head_norm_) head_norm_->in_place(pass, columns_of(heads, {0, normed_heads_}));
+  const TensorView normed = columns_of(heads, {0, normed_heads_});
+  // An exact trainer has the bits of a norm that runs apart.
+  const bool norms_in_append = head_norm_ && !k_.empty() && !pass.options().batch_invariant;
+  if (head_norm_ && !norms_in_append) head_norm_->in_place(pass, normed);
   for (const auto& [norm, outputs] : wide_norms_) norm.in_place(pass, columns_of(qkv, outputs));
   const TensorView q = columns_of(heads, q_);
   if (k_.empty()) {
     attention_.rotate(pass, q);
+  } else if (norms_in_append) {
+    attention_.append(pass, normed, *head_norm_, q, columns_of(heads, k_), columns_of(heads, v_));
   } else {
     attention_.append(pass, q, q, columns_of(heads, k_), columns_of(heads, v_));
   }
   const TensorView mixed = attention_.attend(pass, q);
-  if (!gates_.empty())
-    multiply(pass, mixed, columns_of(qkv, gates_ * head_dim_), GateFunction::kSigmoid);
-  return out_.partial(pass, {mixed});
+  if (gates_.empty()) return out_.partial(pass, {mixed});
+  return out_.partial(
+      pass, gate_heads(pass, split_last(mixed, head_dim_), {}, columns_of(qkv, gates_ * head_dim_),
+                       GateFunction::kSigmoid, out_));
 }
 
 }  // namespace fulmen::layers

@@ -34,7 +34,10 @@ class CachedAttention {
   /// and k are only the dims that rotate, which follow the values.
   void append(Pass& pass, const TensorView& q, const TensorView& q_out, const TensorView& k,
               const TensorView& v) const;
-  /// The same without queries.
+  /// With a norm of `heads` first, as in ops::norm_and_append. It rotates q in place.
+  void append(Pass& pass, const TensorView& heads, const Norm& norm, const TensorView& q,
+              const TensorView& k, const TensorView& v) const;
+  /// Without queries.
   void append(Pass& pass, const TensorView& k, const TensorView& v) const;
   /// In the place of `append`, for a layer that reads what another has appended.
   void rotate(Pass& pass, const TensorView& q) const;
@@ -42,8 +45,9 @@ class CachedAttention {
   TensorView attend(Pass& pass, const TensorView& q) const;
 
  private:
-  void append(Pass& pass, const TensorView& k, const TensorView& v, const TensorView* q,
-              const TensorView* q_out) const;
+  /// Where k and v go.
+  [[nodiscard]] PagedCache target_for(const Pass& pass, const TensorView& k) const;
+  [[nodiscard]] AppendOptions append_options(const Pass& pass) const;
 
   CacheSpec spec_;
   int cache_ = 0;

@@ -53,13 +53,12 @@ Partial GatedDelta::operator()(Pass& pass, const Input& x) const {
     projected = pass.activations(in_.outputs());
     gates = pass.allocate(DType::kFloat32, {pass.tokens(), beta_and_decay_.outputs()});
   }
+  beta_and_decay_.write(pass, x, gates);  // Meanwhile the larger GEMM prefetches its weights.
   in_.write(pass, x, projected);
-  beta_and_decay_.write(pass, x, gates);
   const TensorView mixed = recurrence_(pass, projected, gates);
-  norm_.in_place(pass, split_last(mixed, recurrence_.value_dim));
-  multiply(pass, mixed, slice(projected, 1, recurrence_.channels(), mixed.shape[1]),
-           GateFunction::kSilu);
-  return out_.partial(pass, {mixed});
+  return out_.partial(pass, gate_heads(pass, split_last(mixed, recurrence_.value_dim), norm_.norm,
+                                       slice(projected, 1, recurrence_.channels(), mixed.shape[1]),
+                                       GateFunction::kSilu, out_));
 }
 
 TensorView GatedDelta::Recurrence::operator()(Pass& pass, const TensorView& projected,

@@ -135,9 +135,7 @@ void Linear::product(Pass& pass, const Input& x, const TensorView& out,
   options.batch_invariant = pass.options().batch_invariant;
   const std::int64_t inputs = x.values.shape[1];
   pass.count_workspace(borrowed_bytes(weight, pass.options(), x.values));
-  // `gemm` would copy a weight whose rows aren't whole chunks of 16 bytes.
-  if (!pass.options().fp8_activations || is_exact || weight.format != WeightFormat::kFp8 ||
-      inputs % 16 != 0) {
+  if (!takes_fp8(pass)) {
     return pass.launch(
         [&](const Context& context) { linear(x.values, weight, out, options, context); });
   }

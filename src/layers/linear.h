@@ -36,6 +36,13 @@ struct Linear {
 
   [[nodiscard]] std::int64_t outputs() const { return weight.values.shape[0]; }
 
+  /// Whether its inputs are rounded to FP8. `gemm` would copy a weight whose rows aren't whole
+  /// chunks of 16 bytes.
+  [[nodiscard]] bool takes_fp8(const Pass& pass) const {
+    return pass.options().fp8_activations && !is_exact && weight.format == WeightFormat::kFp8 &&
+           weight.values.shape[1] % 16 == 0;
+  }
+
   TensorView operator()(Pass& pass, const Input& x,
                         Activation activation = Activation::kNone) const;
   /// For a sharded layer. It adds to `sum` in place, if that is given.

@@ -33,6 +33,7 @@ Input Residual::read(const ops::Norm& norm) {
   pending_.reset();
   tap_.reset();
   options_.sum_scale = 1;
+  options_.addend_norm = {};
   pass_.release(mark_);
   return {normed_, options_.fp8};
 }

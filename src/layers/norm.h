@@ -10,6 +10,12 @@
 
 namespace fulmen::layers {
 
+/// An update that goes through an RMSNorm on its way into the stream.
+struct NormedUpdate {
+  TensorView values;
+  ops::Norm norm;
+};
+
 /// [T, hidden], in fp32 whatever the model's dtype. What is added to it waits for the next norm,
 /// which does both in one launch.
 ///
@@ -25,6 +31,10 @@ class Residual {
   /// One of these at most may come between two reads.
   void operator+=(const TensorView& update) { pending_ = update; }
   void operator+=(const Partial& update) { pending_ = pass_.all_reduce(update); }
+  void operator+=(const NormedUpdate& update) {
+    pending_ = update.values;
+    options_.addend_norm = update.norm;
+  }
   /// It follows one of those.
   void operator*=(float scale) { options_.sum_scale = scale; }
   /// Multiplies every update.
@@ -58,11 +68,12 @@ struct Norm {
   static Norm layer_norm(Builder& builder, const std::string& name, int size, float epsilon);
 
   Input operator()(Residual& stream) const { return stream.read(norm); }
-  /// After a sublayer. The result is fp32, as it may be too large for fp16.
-  TensorView operator()(Pass& pass, const Partial& update) const {
-    return (*this)(pass, pass.all_reduce(update));
+  /// After a sublayer. The stream's next read computes it.
+  NormedUpdate operator()(Pass& pass, const Partial& update) const {
+    return (*this)(pass.all_reduce(update));
   }
-  TensorView operator()(Pass& pass, const TensorView& x, DType dtype = DType::kFloat32) const;
+  NormedUpdate operator()(const TensorView& update) const { return {update, norm}; }
+  TensorView operator()(Pass& pass, const TensorView& x, DType dtype) const;
   /// Of each row of [T, C] or [T, H, C].
   void in_place(Pass& pass, const TensorView& x) const;
 };

@@ -57,8 +57,9 @@ struct ExpertBranch {
     const DType dtype = pass.options().dtype;
     const Partial routed = moe(pass, {before_experts(pass, stream.values(), dtype)},
                                {before_router(pass, stream.values(), dtype)});
-    const TensorView sum = after_mlp(pass, mlp);
-    layers::add(pass, after_experts(pass, routed), sum);
+    // These may be too large for fp16.
+    const TensorView sum = after_mlp(pass, pass.all_reduce(mlp), DType::kFloat32);
+    layers::add(pass, after_experts(pass, pass.all_reduce(routed), DType::kFloat32), sum);
     return sum;
   }
 };
@@ -120,10 +121,10 @@ struct EmbeddingBranch {
                        : Activation::kSilu),
         after(parts.norm(layer + "post_per_layer_input_norm")) {}
 
-  TensorView operator()(Pass& pass, const Input& x, const TensorView& embedding) const {
+  layers::NormedUpdate operator()(Pass& pass, const Input& x, const TensorView& embedding) const {
     const TensorView gated = gate(pass, x, activation);
     layers::multiply(pass, gated, embedding);
-    return after(pass, up(pass, {gated}));
+    return after(up(pass, {gated}));
   }
 };
 
@@ -174,8 +175,8 @@ class Gemma4 : public Model {
       stream.mark_layer();
       stream += block.after_attention(pass, block.attention(pass, block.before_attention(stream)));
       const Partial mlp = block.mlp(pass, block.before_mlp(stream));
-      stream += block.after_mlp(
-          pass, block.experts ? (*block.experts)(pass, stream, mlp) : pass.all_reduce(mlp));
+      stream += block.after_mlp(block.experts ? (*block.experts)(pass, stream, mlp)
+                                              : pass.all_reduce(mlp));
       if (block.embedding)
         stream += (*block.embedding)(pass, stream.read(), select(embeddings, layer++));
       stream *= block.scale;

@@ -48,6 +48,14 @@ struct EmbeddingParams {
   float scale = 1;
 };
 
+/// A result once more, as QuantizeParams rounds it.
+struct Fp8Rows {
+  Matrix values;
+  float* scales = nullptr;
+
+  [[nodiscard]] FULMEN_HOST_DEVICE bool is_given() const { return scales != nullptr; }
+};
+
 /// x = (x + addend_scale * addend) * sum_scale, and then out = normalised(x) * weight + bias, along
 /// each row in fp32. The sum is normalised before it is rounded to x's dtype.
 struct NormParams {
@@ -63,9 +71,10 @@ struct NormParams {
   Matrix out;  ///< May be the same memory as x.
   float addend_scale = 1;
   float sum_scale = 1;  ///< 1 without an addend.
-  /// Optional, where the backend takes it: `out` once more, as QuantizeParams rounds it.
-  Matrix fp8 = {};
-  float* fp8_scales = nullptr;
+  /// Optional: one row, of an RMSNorm that the addend goes through first.
+  Matrix addend_weight = {};
+  float addend_epsilon = 0;
+  Fp8Rows fp8 = {};  ///< Optional, where the backend takes it.
 };
 
 /// What is taken of a gate before it multiplies.
@@ -92,14 +101,26 @@ struct ScaleRowsParams {
     if (row_factors == nullptr) return factor;
     return factor * row_factors[clamped(row_ids[row], 0, row_factor_count - 1)];
   }
-  /// All but the addend, for x times its row's factor.
-  [[nodiscard]] FULMEN_HOST_DEVICE float apply(float value, float gate) const {
+  [[nodiscard]] FULMEN_HOST_DEVICE float gated(float value, float gate) const {
     if (gate_function != GateFunction::kIdentity) {
       gate = (gate_function == GateFunction::kSilu ? gate : 1) / (1 + expf(-gate));
     }
-    if (gates.data != nullptr) value *= gate;
+    return value * gate;
+  }
+  /// All but the addend, for x times its row's factor.
+  [[nodiscard]] FULMEN_HOST_DEVICE float apply(float value, float gate) const {
+    if (gates.data != nullptr) value = gated(value, gate);
     return softcap > 0 ? softcap * tanhf(value / softcap) : value;
   }
+};
+
+/// In place and in one launch: an RMSNorm of each head, rounded to x's dtype, and then the gates.
+struct GateHeadsParams {
+  ScaleRowsParams gating;  ///< With only x and gates.
+  int head_dim = 0;
+  Matrix weight;  ///< Optional: one row, for all the heads.
+  float epsilon = 0;
+  Fp8Rows fp8;  ///< Optional.
 };
 
 /// RoPE in place, with the pairs (i, i + pairs), for queries whose keys are in the cache already.

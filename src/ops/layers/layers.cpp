@@ -1,5 +1,6 @@
 #include "ops/layers/layers.h"
 
+#include "core/views.h"
 #include "kernels/cpu/cpu.h"
 #include "kernels/cuda/layers/layers.h"
 #include "ops/attention/problem.h"
@@ -71,18 +72,27 @@ void set_weights(const Checks& check, const Norm& norm, const TensorView& x,
   if (norm.bias) params.bias = floats_like(check, {"bias", *norm.bias}, weight);
 }
 
-[[maybe_unused]] kernels::NormParams with_fp8(const Checks& check, const NormOptions& options,
-                                              Argument x, kernels::NormParams params) {
-  if (!options.fp8) return params;
-  const Argument values{"fp8", options.fp8->values};
+/// Absent without a weight.
+kernels::Matrix rms_weight(const Checks& check, const Norm& norm, std::int64_t columns) {
+  if (!norm.weight) return {};
+  const Argument weight{"weight", *norm.weight};
+  check.input(weight);
+  check.floating(weight);
+  check.shape(weight, {columns}, "the last axis of x");
+  if (norm.centered || norm.bias) check.bad_value("a norm is a LayerNorm; expected an RMSNorm");
+  return matrix_of(weight.view);
+}
+
+[[maybe_unused]] kernels::Fp8Rows fp8_rows(const Checks& check, const std::optional<Weight>& fp8,
+                                           Argument x) {
+  if (!fp8) return {};
+  const Argument values{"fp8", fp8->values};
   check.output(values);
   check.dtype(values, DType::kFloat8E4M3);
   check.rank(x, 2, "[T, C], with fp8");
   check.same_shape(values, x);
-  params.fp8 = matrix_of(values.view);
-  params.fp8_scales =
-      float_list(check, {"scales", options.fp8->scales.value_or(TensorView{})}, params.rows);
-  return params;
+  return {matrix_of(values.view),
+          float_list(check, {"scales", fp8->scales.value_or(TensorView{})}, x.view.shape[0])};
 }
 
 }  // namespace
@@ -131,19 +141,20 @@ void add_and_norm(const TensorView& x, const std::optional<TensorView>& addend, 
       .epsilon = norm.epsilon,
       .out = floats_like(check, {"out", out}, rows),
       .addend_scale = options.addend_scale,
-      .sum_scale = addend ? options.sum_scale : 1};
+      .sum_scale = addend ? options.sum_scale : 1,
+      .addend_weight =
+          rms_weight(check, addend ? options.addend_norm : Norm{}, x.shape[x.rank - 1]),
+      .addend_epsilon = options.addend_norm.epsilon};
   set_weights(check, norm, x, params);
   if (is_empty(x)) return;
   if (!runs_on_gpu(check)) {
     kernels::cpu::norm(params, cpu_threads(check, context));
   } else if constexpr (runtime::kBuild.cuda) {
-    if (const kernels::NormParams fused = with_fp8(check, options, rows, params);
-        kernels::cuda::norm_holds_rows(fused)) {
-      return kernels::cuda::norm(fused, GpuCall(check, context).launch());
-    }
+    params.fp8 = fp8_rows(check, options.fp8, rows);
+    if (!kernels::cuda::norm_holds_rows(params)) params.fp8 = {};
     kernels::cuda::norm(params, GpuCall(check, context).launch());
   }
-  if (options.fp8) quantize(out, *options.fp8, context);
+  if (options.fp8 && !params.fp8.is_given()) quantize(out, *options.fp8, context);
 }
 
 void scale_rows(const TensorView& x, const TensorView& out, const ScaleOptions& options,
@@ -183,6 +194,37 @@ void scale_rows(const TensorView& x, const TensorView& out, const ScaleOptions& 
   } else if constexpr (runtime::kBuild.cuda) {
     kernels::cuda::scale_rows(params, GpuCall(check, context).launch());
   }
+}
+
+void gate_heads(const TensorView& x, const Norm& norm, const TensorView& gates,
+                kernels::GateFunction function, const std::optional<Weight>& fp8,
+                const Context& context) {
+  const Checks check("gate_heads", {"x", x});
+  check.rank({"x", x}, 3, "[T, H, D]");
+  const TensorView rows = merge_last(x);
+  if constexpr (runtime::kBuild.cuda) {
+    if (!is_empty(x) && runs_on_gpu(check)) {
+      const Argument tokens{"x", rows};
+      check.output(tokens);
+      const kernels::GateHeadsParams params{
+          .gating = {.rows = static_cast<int>(rows.shape[0]),
+                     .columns = static_cast<int>(rows.shape[1]),
+                     .x = floats_like(check, tokens, tokens),
+                     .gates = floats_like(check, {"gates", gates}, tokens),
+                     .addend = {},
+                     .out = {},
+                     .gate_function = function},
+          .head_dim = static_cast<int>(x.shape[2]),
+          .weight = rms_weight(check, norm, x.shape[2]),
+          .epsilon = norm.epsilon,
+          .fp8 = fp8_rows(check, fp8, tokens)};
+      if (kernels::cuda::gate_heads_takes(params))
+        return kernels::cuda::gate_heads(params, GpuCall(check, context).launch());
+    }
+  }
+  if (norm.weight) add_and_norm(x, {}, norm, x, context);
+  scale_rows(rows, rows, {.gates = gates, .gate_function = function}, context);
+  if (fp8) quantize(rows, *fp8, context);
 }
 
 void rotate(const TensorView& x, const TensorView& cos, const TensorView& sin,

@@ -28,13 +28,15 @@ void embedding(const Lookup& tokens, const std::optional<Lookup>& positions, con
 /// RMSNorm, or LayerNorm if `centered`.
 struct Norm {
   /// [C], or [H, C] for each head's own. Without it rows are copied as they are.
-  std::optional<TensorView> weight;
-  std::optional<TensorView> bias;  ///< [C]
+  std::optional<TensorView> weight = std::nullopt;
+  std::optional<TensorView> bias = std::nullopt;  ///< [C]
   float epsilon = 0;
   bool centered = false;
 };
 
 struct NormOptions {
+  /// An RMSNorm that the addend goes through first, with one row of weights.
+  Norm addend_norm = {};
   float addend_scale = 1;
   float sum_scale = 1;  ///< Multiplies x once it has an addend.
   /// Gets `out` rounded to FP8, as by `quantize`. A GPU mostly does that in the same launch.
@@ -60,6 +62,13 @@ struct ScaleOptions {
 
 /// Writes softcap tanh(factors x / softcap) + addend to `out`. All are [T, C], and may be one view.
 void scale_rows(const TensorView& x, const TensorView& out, const ScaleOptions& options,
+                const Context& context);
+
+/// `add_and_norm` of each head of `x`, [T, H, D]; `scale_rows` by the gates, [T, H D]; and
+/// `quantize` to `fp8`. All is in place, and a GPU mostly takes one launch for it. The first and
+/// last are optional.
+void gate_heads(const TensorView& x, const Norm& norm, const TensorView& gates,
+                kernels::GateFunction function, const std::optional<Weight>& fp8,
                 const Context& context);
 
 /// Applies RoPE to `x`, [T, H, D], in place, as `append_kv` does when not `interleaved`.

@@ -1,5 +1,6 @@
 // The append to a paged cache: check the arguments, choose a backend, launch.
-#include "fulmen/paged_attention.h"
+#include "ops/paged/append_kv.h"
+
 #include "kernels/cpu/cpu.h"
 #include "kernels/cuda/paged/append.h"
 #include "kernels/pages.h"
@@ -25,10 +26,10 @@ void check_both_or_neither(const Checks& check, const char* first, bool has_firs
                   "; expected both or neither");
 }
 
-kernels::HeadTensor rotary_table(const Checks& check, Argument table) {
+kernels::HeadTensor table_of(const Checks& check, Argument table, const char* axes) {
   check.input(table);
   check.floating(table);
-  check.rank(table, 2, "[positions, rotary_dim / 2]");
+  check.rank(table, 2, axes);
   return {.data = table.view.data,
           .row_stride = table.view.strides[0],
           .dim_stride = table.view.strides[1],
@@ -40,8 +41,9 @@ kernels::Rotary rotary_of(const Checks& check, const AppendOptions& options, int
   if (!options.cos || !options.sin) return {};
   const Argument cos{"cos", *options.cos};
   const Argument sin{"sin", *options.sin};
-  const kernels::Rotary rotary{.cos = rotary_table(check, cos),
-                               .sin = rotary_table(check, sin),
+  const char* axes = "[positions, rotary_dim / 2]";
+  const kernels::Rotary rotary{.cos = table_of(check, cos, axes),
+                               .sin = table_of(check, sin, axes),
                                .positions = static_cast<int>(cos.view.shape[0]),
                                .pairs = static_cast<int>(cos.view.shape[1]),
                                .interleaved = options.interleaved};
@@ -102,12 +104,9 @@ void check_values(const Checks& check, AppendParams params, const Context& conte
   }
 }
 
-}  // namespace
-
-void append_kv(const TensorView& k, const TensorView& v, const PagedCache& cache,
-               const AppendOptions& options, const Context& context) {
+AppendParams checked_params(const Checks& check, const TensorView& k, const TensorView& v,
+                            const PagedCache& cache, const AppendOptions& options) {
   const Argument keys{"k", k};
-  const Checks check("append_kv", keys);
   const ops::TokenBatch batch = ops::token_batch(check, keys, "cu_seqlens", options.cu_seqlens);
   check.input({"v", v});
   check.same_dtype({"v", v}, keys);
@@ -132,6 +131,16 @@ void append_kv(const TensorView& k, const TensorView& v, const PagedCache& cache
   }
   params.rotary = rotary_of(check, options, params.shape.head_dim);
   set_queries(check, options, keys, params);
+  return params;
+}
+
+}  // namespace
+
+void append_kv(const TensorView& k, const TensorView& v, const PagedCache& cache,
+               const AppendOptions& options, const Context& context) {
+  const Checks check("append_kv", {"k", k});
+  const AppendParams params = checked_params(check, k, v, cache, options);
+  const int value_dim = ops::head_shape(v).head_dim;
   const Backend backend = ops::paged_backend(check, options.backend);
   check_values(check, params, context);
   if (ops::is_empty(k)) return;
@@ -141,6 +150,27 @@ void append_kv(const TensorView& k, const TensorView& v, const PagedCache& cache
   } else if constexpr (runtime::kBuild.cuda) {
     kernels::cuda::append_kv(params, value_dim, ops::GpuCall(check, context).launch());
   }
+}
+
+void ops::norm_and_append(const TensorView& heads, const Norm& norm, const TensorView& k,
+                          const TensorView& v, const PagedCache& cache,
+                          const AppendOptions& options, const Context& context) {
+  if constexpr (runtime::kBuild.cuda) {
+    const Checks check("norm_and_append", {"k", k});
+    if (!is_empty(k) && paged_backend(check, options.backend) != Backend::kCpu) {
+      const AppendParams params = checked_params(check, k, v, cache, options);
+      const Argument weight{"weight", norm.weight.value()};
+      check.shape(weight, {heads.shape[1], params.shape.head_dim}, "the last two axes of heads");
+      const kernels::cuda::HeadNorms norms{table_of(check, weight, "[H, D]"),
+                                           static_cast<int>(heads.shape[1]), norm.epsilon};
+      const int value_dim = head_shape(v).head_dim;
+      if (kernels::cuda::append_takes(params, value_dim, norms)) {
+        return kernels::cuda::append_kv(params, value_dim, GpuCall(check, context).launch(), norms);
+      }
+    }
+  }
+  add_and_norm(heads, {}, norm, heads, context);
+  fulmen::append_kv(k, v, cache, options, context);
 }
 
 }  // namespace fulmen

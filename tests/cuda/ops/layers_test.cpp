@@ -2,6 +2,7 @@
 #include "ops/layers/layers.h"
 
 #include "cuda/ops/on_gpu.h"
+#include "ops/paged/append_kv.h"
 #include "runtime/queue.h"
 
 namespace fulmen::ops_test {
@@ -63,6 +64,85 @@ TEST_F(Layers, ANormRoundsToFp8AsQuantizeDoes) {
       EXPECT_EQ(values_of<std::uint8_t>(rounded(0).values, DType::kFloat8E4M3),
                 values_of<std::uint8_t>(rounded(1).values, DType::kFloat8E4M3));
       EXPECT_EQ(floats_of(select(scales.view(), 0)), floats_of(select(scales.view(), 1)));
+    }
+  }
+}
+
+TEST_F(Layers, AnAddendIsNormedAsByALaunchOfItsOwn) {
+  for (const int width : {37, 128, 5376, 8200}) {
+    for (const int side : {kCpu, kGpu}) {
+      SCOPED_TRACE(testing::Message() << width << " " << side);
+      const Twin x(Floats({5, width}, 1).view), same(Floats({5, width}, 1).view);
+      const Twin addend(Floats({5, width}, 2).view, DType::kBFloat16);
+      const Twin weights(Floats({2, width}, 3).view, DType::kBFloat16);
+      const Twin out(Floats({5, width}).view), expected(Floats({5, width}).view);
+      const ops::Norm first{select(weights[side], 0), std::nullopt, 0.5F};
+      const ops::Norm second{select(weights[side], 1), std::nullopt, 0.25F};
+      ops::add_and_norm(addend[side], {}, first, out[side], {});
+      ops::add_and_norm(same[side], out[side], second, expected[side], {}, {.sum_scale = 3});
+      ops::add_and_norm(x[side], addend[side], second, out[side], {},
+                        {.addend_norm = first, .sum_scale = 3});
+      EXPECT_EQ(floats_of(x[side]), floats_of(same[side]));
+      EXPECT_EQ(floats_of(out[side]), floats_of(expected[side]));
+    }
+  }
+}
+
+TEST_F(Layers, GatedHeadsHaveTheBitsOfThreeLaunches) {
+  constexpr auto kSilu = kernels::GateFunction::kSilu;
+  for (const auto& [heads, dim] : {std::pair{48, 128}, {5, 256}, {3, 8}, {6, 24}, {72, 128}}) {
+    for (const bool has_norm : {false, true}) {
+      SCOPED_TRACE(testing::Message() << heads << " " << dim << " " << has_norm);
+      const int width = heads * dim;
+      const Twin x(Floats({5, width}, 1).view, DType::kBFloat16);
+      const Twin same(Floats({5, width}, 1).view, DType::kBFloat16);
+      const Twin gates(Floats({5, width}, 2).view, DType::kBFloat16);
+      const Twin weight(Floats({dim}, 3).view, DType::kBFloat16);
+      const runtime::Tensor bytes(DType::kFloat8E4M3, {2, 5, width}, Device::cuda());
+      const runtime::Tensor scales(DType::kFloat32, {2, 5}, Device::cuda());
+      const auto rounded = [&](int i) {
+        return Weight{select(bytes.view(), i), select(scales.view(), i)};
+      };
+      const ops::Norm norm = has_norm ? ops::Norm{weight[kGpu], std::nullopt, 0.25F} : ops::Norm{};
+      ops::gate_heads(split_last(x[kGpu], dim), norm, gates[kGpu], kSilu, rounded(0), {});
+      ops::add_and_norm(split_last(same[kGpu], dim), {}, norm, split_last(same[kGpu], dim), {});
+      ops::scale_rows(same[kGpu], same[kGpu], {.gates = gates[kGpu], .gate_function = kSilu}, {});
+      quantize(same[kGpu], rounded(1));
+      EXPECT_EQ(floats_of(x[kGpu]), floats_of(same[kGpu]));
+      EXPECT_EQ(values_of<std::uint8_t>(rounded(0).values, DType::kFloat8E4M3),
+                values_of<std::uint8_t>(rounded(1).values, DType::kFloat8E4M3));
+      EXPECT_EQ(floats_of(select(scales.view(), 0)), floats_of(select(scales.view(), 1)));
+    }
+  }
+}
+
+TEST_F(Layers, HeadsAreNormedOnTheirWayIntoTheCache) {
+  // Three tokens of a sequence, with 4:2 heads. Pages have one token each.
+  std::vector<std::int32_t> numbers{2, 0, 1, 3, 0, 3};
+  const Twin lists(view_of(numbers));
+  for (const auto& [dim, pairs] : {std::pair{16, 8}, {96, 48}, {128, 64}, {256, 32}, {512, 256}}) {
+    for (const int normed : {6, 8}) {
+      SCOPED_TRACE(testing::Message() << dim << " " << normed);
+      const Twin qkv(Floats({3, 8 * dim}, 1).view);
+      const Twin weights(Floats({normed, dim}, 2).view);
+      const Twin cos(Floats({3, pairs}, 3).view), sin(Floats({3, pairs}, 4).view);
+      const Twin pools(Floats({6, 2 * dim}).view);
+      for (const int side : {kCpu, kGpu}) {
+        const auto heads = [&](int first, int count) {
+          return slice(split_last(qkv[side], dim), 1, first, count);
+        };
+        const auto pool = [&](int first) {
+          return one_by_one(split_last(slice(pools[side], 0, first, 3), dim));
+        };
+        ops::norm_and_append(
+            heads(0, normed), {weights[side], std::nullopt, 0.25F}, heads(4, 2), heads(6, 2),
+            {pool(0), pool(3), split_first(slice(lists[side], 0, 0, 3), 1),
+             slice(lists[side], 0, 3, 1)},
+            {slice(lists[side], 0, 4, 2), cos[side], sin[side], false, heads(0, 4), heads(0, 4)},
+            {});
+      }
+      expect_close(slice(qkv[kGpu], 1, 0, 4 * dim), slice(qkv[kCpu], 1, 0, 4 * dim));
+      expect_close(pools[kGpu], pools[kCpu]);
     }
   }
 }

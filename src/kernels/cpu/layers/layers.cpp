@@ -20,10 +20,10 @@ void for_each_row(int batch, int rows, int columns, int threads, const Visit& vi
                   [&](int b, int row, int /*head*/) { visit(b, row, Scratch().tile(2, columns)); });
 }
 
-/// x += scale * from. `spare` is overwritten.
-void add_to(const Isa& isa, float* x, const Elements& from, float* spare, float scale = 1) {
+/// x += from. `spare` is overwritten.
+void add_to(const Isa& isa, float* x, const Elements& from, float* spare) {
   isa.load(from, spare);
-  isa.multiply_add(scale, spare, nullptr, x, from.size, x);
+  isa.multiply_add(1, spare, nullptr, x, from.size, x);
 }
 
 /// Leaves the padding at 0.
@@ -72,17 +72,23 @@ void norm(const NormParams& params, int threads) {
     const auto row_of = [&](const Matrix& m) { return elements_at(m, batch, row, {0, size}); };
     float* x = vectors.row(0);
     float* spare = vectors.row(1);
+    const auto normalize = [&](float* values, const Matrix& weight, float epsilon, float* room) {
+      const float mean_square = isa.dot(values, values, size) / static_cast<float>(size);
+      isa.load(row_of(weight), room);
+      isa.multiply_add(1 / std::sqrt(mean_square + epsilon), values, room, nullptr, size, values);
+    };
+    if (params.addend.data != nullptr) isa.load(row_of(params.addend), spare);
+    if (params.addend_weight.data != nullptr)
+      normalize(spare, params.addend_weight, params.addend_epsilon, x);
     isa.load(row_of(params.x), x);
     if (params.addend.data != nullptr) {
-      add_to(isa, x, row_of(params.addend), spare, params.addend_scale);
+      isa.multiply_add(params.addend_scale, spare, nullptr, x, size, x);
       if (params.sum_scale != 1) isa.multiply_add(params.sum_scale, x, nullptr, nullptr, size, x);
       isa.store(x, 1, row_of(params.x));
     }
     if (params.weight.data == nullptr) return isa.store(x, 1, row_of(params.out));
     if (params.centered) subtract_mean(x, size);
-    const float mean_square = isa.dot(x, x, size) / static_cast<float>(size);
-    isa.load(row_of(params.weight), spare);
-    isa.multiply_add(1 / std::sqrt(mean_square + params.epsilon), x, spare, nullptr, size, x);
+    normalize(x, params.weight, params.epsilon, spare);
     if (params.bias.data != nullptr) add_to(isa, x, row_of(params.bias), spare);
     isa.store(x, 1, row_of(params.out));
   });

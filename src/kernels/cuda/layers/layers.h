@@ -11,10 +11,13 @@ namespace fulmen::kernels::cuda {
 
 void embedding(const EmbeddingParams& params, const Launch& launch);
 
-/// It reads the weight and the bias while earlier kernels may still be running.
+/// It reads the weights and the bias while earlier kernels may still be running.
 void norm(const NormParams& params, const Launch& launch);
 /// Whether `norm` can write `fp8` too: when a block holds a whole row in registers.
 bool norm_holds_rows(const NormParams& params);
+
+bool gate_heads_takes(const GateHeadsParams& params);
+void gate_heads(const GateHeadsParams& params, const Launch& launch);
 
 void scale_rows(const ScaleRowsParams& params, const Launch& launch);
 void rotate(const RotateParams& params, const Launch& launch);

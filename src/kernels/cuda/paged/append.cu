@@ -4,11 +4,14 @@
 // pair that it rotates. That also makes it safe to rotate q in place.
 #include "kernels/cuda/paged/append.h"
 
+#include <bit>
+
 #include "kernels/cuda/attention/addressable.h"
 #include "kernels/cuda/device/async_copy.cuh"
 #include "kernels/cuda/device/copy_chunks.cuh"
 #include "kernels/cuda/device/elements.cuh"
 #include "kernels/cuda/device/launch.cuh"
+#include "kernels/cuda/layers/rms.cuh"
 #include "kernels/pages.h"
 
 namespace fulmen::kernels::cuda {
@@ -25,8 +28,14 @@ FULMEN_HOST_DEVICE int rotating_threads(const Rotary& rotary) {
 
 struct Append : AppendParams {
   int value_dim;
-  bool lets_next_start;
+  HeadNorms norms;
+  bool lets_next_start = false;
+  int heads_at_once = 0;  ///< Of a token. Its threads go on to further ones.
 };
+
+FULMEN_HOST_DEVICE int all_heads(const AppendParams& params) {
+  return params.q_heads + 2 * params.shape.heads;
+}
 
 /// A head of v is cut up as if it were rotated too.
 FULMEN_HOST_DEVICE int threads_of_head(const Append& params) {
@@ -35,7 +44,7 @@ FULMEN_HOST_DEVICE int threads_of_head(const Append& params) {
 }
 
 FULMEN_HOST_DEVICE std::int64_t threads_of_token(const Append& params) {
-  return std::int64_t{threads_of_head(params)} * (params.q_heads + 2 * params.shape.heads);
+  return std::int64_t{threads_of_head(params)} * params.heads_at_once;
 }
 
 /// The dims of one of a thread's two chunks.
@@ -97,6 +106,22 @@ FULMEN_DEVICE void rotate(const Rotary& rotary, const Bits (&angles)[2], Values 
   }
 }
 
+/// A head's threads are a team within a warp.
+FULMEN_DEVICE void normalize(const Append& params, const Bits (&weights)[2], Values (&x)[2]) {
+  const int team = threads_of_head(params);
+  const unsigned lanes = kWholeWarp >> (32 - team) << (lane_index() & -team);
+  const float factor =
+      rms_factor(team_sum(add_squares(x[0], 0) + add_squares(x[1], 0), team, lanes),
+                 params.shape.head_dim, params.norms.epsilon);
+#pragma unroll
+  for (int chunk = 0; chunk < 2; ++chunk) {
+    const Values scale = chunks::to_float(weights[chunk], params.norms.weights.dtype);
+#pragma unroll
+    for (int i = 0; i < kSize; ++i)
+      x[chunk].at[i] = rounded_to(params.k.dtype, x[chunk].at[i] * factor * scale.at[i]);
+  }
+}
+
 /// For a decode step, asks L2 for what a token's position leads to. The length may still be
 /// changing, so it is read past L1, and serves for nothing else.
 FULMEN_DEVICE void prefetch_place(const Append& params, int sequence, int thread) {
@@ -117,46 +142,79 @@ FULMEN_DEVICE void prefetch_place(const Append& params, int sequence, int thread
   prefetch_row(rotary.sin);
 }
 
-/// Waits for the kernel before once it has worked out what it can. `head` counts through those of
-/// q, k and v. Loads that don't depend on each other all come before the first is used.
+/// A thread's two chunks of one head. `number` counts through the heads of q, k and v.
 template <bool kWhole>
-FULMEN_DEVICE void append_part(const Append& params, int batch, int row, int head, int thread) {
-  if (head == 0) prefetch_place(params, batch, thread);
-  const bool is_q = head < params.q_heads;
-  const bool is_v = head >= params.q_heads + params.shape.heads;
-  if (!is_q) head -= params.q_heads + (is_v ? params.shape.heads : 0);
-  const int head_dim = is_v ? params.value_dim : params.shape.head_dim;
-  const Range dims[] = {dims_of(params, head_dim, thread, 0), dims_of(params, head_dim, thread, 1)};
-  const HeadTensor& source = is_q ? params.q : is_v ? params.v : params.k;
-  const HeadTensor& target = is_q ? params.q_out : is_v ? params.cache.v : params.cache.k;
+struct HeadPart {
+  bool is_q, is_v, is_normed;
+  int head;
+  Range dims[2];
+  Bits weights[2] = {};
+
+  FULMEN_DEVICE HeadPart(const Append& params, int number, int thread)
+      : is_q(number < params.q_heads),
+        is_v(number >= params.q_heads + params.shape.heads),
+        is_normed(kWhole && number < params.norms.heads),
+        head(is_q ? number : number - params.q_heads - (is_v ? params.shape.heads : 0)) {
+#pragma unroll
+    for (int chunk = 0; chunk < 2; ++chunk) {
+      dims[chunk] = dims_of(params, is_v ? params.value_dim : params.shape.head_dim, thread, chunk);
+      if (is_normed) weights[chunk] = fetch<true>(params.norms.weights, 0, number, 0, dims[chunk]);
+    }
+  }
+};
+
+/// Waits for the kernel before once it has worked out what it can. Loads that don't depend on each
+/// other all come before the first is used.
+template <bool kWhole>
+FULMEN_DEVICE void append_parts(const Append& params, int batch, int row, int number, int thread) {
+  if (number == 0) prefetch_place(params, batch, thread);
   const Rotary& rotary = params.rotary;
-  const Range pairs{thread * kSize, is_v ? 0 : min((thread + 1) * kSize, rotary.pairs)};
+  const Range pairs{thread * kSize, min((thread + 1) * kSize, rotary.pairs)};
+  HeadPart<kWhole> part(params, number, thread);
+  Bits bits[2];
+  const auto fetch_part = [&] {
+    const HeadTensor& source = part.is_q ? params.q : part.is_v ? params.v : params.k;
+#pragma unroll
+    for (int chunk = 0; chunk < 2; ++chunk)
+      bits[chunk] = fetch<kWhole>(source, batch, row, part.head, part.dims[chunk]);
+  };
 
   pdl_wait();
-  const Bits bits[] = {fetch<kWhole>(source, batch, row, head, dims[0]),
-                       fetch<kWhole>(source, batch, row, head, dims[1])};
-  const float scale = is_q ? 1.0F : (is_v ? params.cache.v_scale : params.cache.k_scale)[head];
+  fetch_part();
   const NewToken token = new_token_at(params, batch, row);
   const int angles_row = rotary_row(rotary, token.position);
   const Bits angles[] = {fetch<kWhole>(rotary.cos, 0, angles_row, 0, pairs),
                          fetch<kWhole>(rotary.sin, 0, angles_row, 0, pairs)};
-  const Slot slot =
-      is_q ? Slot{batch, row} : slot_to_write(params.cache.table, token.sequence, token.position);
-  if (!slot.exists()) return;
-
-  Values x[] = {chunks::to_float(bits[0], source.dtype), chunks::to_float(bits[1], source.dtype)};
-  if (token.position < 0) {
-    x[0] = x[1] = {};
-  } else if (!pairs.empty()) {
-    rotate(rotary, angles, x);
-  }
-#pragma unroll
-  for (int chunk = 0; chunk < 2; ++chunk) {
-    if (scale != 1.0F) {
-#pragma unroll
-      for (int i = 0; i < kSize; ++i) x[chunk].at[i] /= scale;
+  const Slot in_cache = slot_to_write(params.cache.table, token.sequence, token.position);
+#pragma unroll 1
+  while (true) {
+    const Slot slot = part.is_q ? Slot{batch, row} : in_cache;
+    if (!slot.exists()) return;  // The heads of q come first.
+    const PagePools& cache = params.cache;
+    const float scale = part.is_q ? 1.0F : (part.is_v ? cache.v_scale : cache.k_scale)[part.head];
+    Values x[] = {chunks::to_float(bits[0], params.k.dtype),
+                  chunks::to_float(bits[1], params.k.dtype)};
+    if (part.is_normed) normalize(params, part.weights, x);
+    if (token.position < 0) {
+      x[0] = x[1] = {};
+    } else if (!part.is_v && !pairs.empty()) {
+      rotate(rotary, angles, x);
     }
-    write<kWhole>(target, slot.page, slot.row, head, dims[chunk], x[chunk]);
+#pragma unroll
+    for (int chunk = 0; chunk < 2; ++chunk) {
+      if (scale != 1.0F) {
+#pragma unroll
+        for (int i = 0; i < kSize; ++i) x[chunk].at[i] /= scale;
+      }
+      write<kWhole>(part.is_q   ? params.q_out
+                    : part.is_v ? cache.v
+                                : cache.k,
+                    slot.page, slot.row, part.head, part.dims[chunk], x[chunk]);
+    }
+    number += params.heads_at_once;
+    if (number >= all_heads(params)) return;
+    part = {params, number, thread};
+    fetch_part();
   }
 }
 
@@ -170,10 +228,10 @@ __global__ void __launch_bounds__(chunks::kThreads)
        i += std::int64_t{gridDim.x} * chunks::kThreads) {
     const std::int64_t token = i / each;
     const std::int64_t rest = i % each;
-    append_part<kWhole>(params, static_cast<int>(token / params.shape.rows),
-                        static_cast<int>(token % params.shape.rows),
-                        static_cast<int>(rest / threads_of_head(params)),
-                        static_cast<int>(rest % threads_of_head(params)));
+    append_parts<kWhole>(params, static_cast<int>(token / params.shape.rows),
+                         static_cast<int>(token % params.shape.rows),
+                         static_cast<int>(rest / threads_of_head(params)),
+                         static_cast<int>(rest % threads_of_head(params)));
   }
 }
 
@@ -199,14 +257,32 @@ bool moves_whole_chunks(const Append& params) {
 
 }  // namespace
 
-void append_kv(const AppendParams& arguments, int value_dim, const Launch& launch) {
+bool append_takes(const AppendParams& arguments, int value_dim, const HeadNorms& norms) {
+  const Append params{arguments, value_dim, norms};
+  const int dim = params.shape.head_dim;
+  const auto team = static_cast<unsigned>(threads_of_head(params));
+  return params.q_heads > 0 && value_dim == dim && std::has_single_bit(team) && team <= 32 &&
+         moves_whole_chunks(params) && has_whole_chunks(norms.weights, {1, norms.heads, 1, dim});
+}
+
+void append_kv(const AppendParams& arguments, int value_dim, const Launch& launch,
+               const HeadNorms& norms) {
   // A multiprocessor divides its memory between L1 and shared memory only when it is empty. After a
   // product, L1 is too small for the loads that the decode kernel keeps in flight, and with many
   // sequences that costs more than its early start gains.
   constexpr int kManySequences = 32;
   const bool many_decode = arguments.shape.rows == 1 && arguments.shape.batch >= kManySequences;
-  const Append params{arguments, value_dim, !many_decode};
-  const std::int64_t threads = threads_of_token(params) * params.shape.batch * params.shape.rows;
+  Append params{arguments, value_dim, norms, !many_decode};
+  // Finding a token's position, angles and slot takes longer than a head does. So where the threads
+  // wouldn't all run at once anyway, each takes several heads.
+  constexpr int kResidentThreads = 512;
+  constexpr int kLeastHeads = 4;
+  const std::int64_t tokens = std::int64_t{params.shape.batch} * params.shape.rows;
+  const std::int64_t room =
+      launch.multiprocessors * kResidentThreads / (tokens * threads_of_head(params));
+  params.heads_at_once =
+      static_cast<int>(min<std::int64_t>(max<std::int64_t>(room, kLeastHeads), all_heads(params)));
+  const std::int64_t threads = threads_of_token(params) * tokens;
   const auto run = moves_whole_chunks(params) ? launch_kernel<append_kernel<true>, Append>
                                               : launch_kernel<append_kernel<false>, Append>;
   run(params, {chunks::blocks_for(threads), chunks::kThreads}, launch, "append_kv");
