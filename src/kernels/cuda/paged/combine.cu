@@ -21,36 +21,53 @@ __global__ void clear_kernel(int* counter) {
 struct MergeArguments {
   PagedCall call;
   Divisor tiles;  ///< Tasks times heads; the grid has one or more blocks for each.
-  Divisor runs;   ///< Of a warp's columns, in a row.
+  Divisor runs;   ///< Of a thread's columns in a row, or of a warp's.
 };
 
-template <int kWidth>
-struct alignas(4 * kWidth) Floats {
-  float values[kWidth];
-};
+/// A thread merges four columns of a row.
+FULMEN_DEVICE void merge_quad(const PagedCall& call, const MergeTask& task, int kv_head, int row,
+                              int column) {
+  constexpr int kBatch = 8;
+  const ScoreScale scale = call.score_scale(kv_head);
+  const std::int64_t stride = call.partials.slot_floats();
+  const float* partial = call.partials.at(task.slot, kv_head, row);
+  RowPart total;
+  for (int left = task.count; left > 0; left -= kBatch) {
+    RowPart parts[kBatch];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, partial += stride) {
+      if (i < left) parts[i] = RowPart::read(partial, column, call.partials.columns);
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (i % 2 == 0 && i >= left) break;  // Merging in nothing changes no bit.
+      total.merge(parts[i], scale);
+    }
+  }
+  call.finish(task.rows, row, kv_head, column, total);
+}
 
-/// A warp merges 32 x kWidth columns of a row. It gives RowWeights::merge's bits, but lane i works
-/// out the factors of partial result i, all at the same time.
-template <int kWidth>
+/// A warp merges 32 columns of a row, with more partial results in flight. It gives the same bits,
+/// but lane i works out the factors of partial result i, all at the same time.
 FULMEN_DEVICE void merge_run(const PagedCall& call, const MergeTask& task, int kv_head, int row,
                              int column) {
-  constexpr int kBatch = 32 / kWidth;
+  constexpr int kBatch = 32;
   const int lane = lane_index();
   const ScoreScale scale = call.score_scale(kv_head);
   const std::int64_t stride = call.partials.slot_floats();
   const float* partial = call.partials.at(task.slot, kv_head, row);
   RowProbs total;
-  Floats<kWidth> sums{};
+  float sum = 0.0F;
   for (int left = task.count; left > 0; left -= kBatch, partial += kBatch * stride) {
     RowProbs own;
-    if (lane < min(left, kBatch)) {
+    if (lane < left) {
       own = *reinterpret_cast<const RowProbs*>(partial + lane * stride + call.partials.columns);
     }
-    Floats<kWidth> outputs[kBatch] = {};
-    const float* source = partial + min(column, call.partials.columns - kWidth);
+    float outputs[kBatch] = {};
+    const float* source = partial + min(column, call.partials.columns - 1);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i, source += stride) {
-      if (i < left) outputs[i] = *reinterpret_cast<const Floats<kWidth>*>(source);
+      if (i < left) outputs[i] = *source;
     }
 
     float top = fmaxf(own.reference, total.reference);
@@ -64,44 +81,52 @@ FULMEN_DEVICE void merge_run(const PagedCall& call, const MergeTask& task, int k
     total.reference = __shfl_sync(kWholeWarp, top, kBatch - 1);
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (i % 4 == 0 && i >= left) break;  // Merging in nothing changes no bit.
+      if (i % 4 == 0 && i >= left) break;
       const RowProbs::Blend blend{__shfl_sync(kWholeWarp, earlier, i),
                                   __shfl_sync(kWholeWarp, later, i)};
       total.sum = blend(total.sum, __shfl_sync(kWholeWarp, own.sum, i));
-#pragma unroll
-      for (int j = 0; j < kWidth; ++j) sums.values[j] = blend(sums.values[j], outputs[i].values[j]);
+      sum = blend(sum, outputs[i]);
     }
   }
-  call.finish(task.rows, row, kv_head, column, sums.values, total);
+  call.finish(task.rows, row, kv_head, column, {sum}, total);
 }
 
-template <int kWidth>
+/// kLanes work together: a warp, or one.
+template <int kLanes>
 __global__ void __launch_bounds__(32 * kWarps)
     merge_kernel(const __grid_constant__ MergeArguments arguments) {
+  constexpr int kUnits = 32 * kWarps / kLanes;
   const PagedCall& call = arguments.call;
   const int tile = static_cast<int>(blockIdx.x) % arguments.tiles;
-  const int first = static_cast<int>(blockIdx.x) / arguments.tiles * kWarps +
-                    uniform(static_cast<int>(threadIdx.x / 32));
-  const int step = static_cast<int>(gridDim.x) / arguments.tiles * kWarps;
+  const int unit = static_cast<int>(threadIdx.x / kLanes);
+  const int first =
+      static_cast<int>(blockIdx.x) / arguments.tiles * kUnits + (kLanes > 1 ? uniform(unit) : unit);
+  const int step = static_cast<int>(gridDim.x) / arguments.tiles * kUnits;
+  const int kv_head = tile % call.plan.kv_heads;
   pdl_trigger();
   pdl_wait();
 
   const MergeTask task = call.tasks[tile / call.plan.kv_heads];
   if (task.count == 0) return;
   for (int run = first; run < task.rows.count * arguments.runs; run += step) {
-    merge_run<kWidth>(call, task, tile % call.plan.kv_heads, run / arguments.runs,
-                      (run % arguments.runs * 32 + lane_index()) * kWidth);
+    const int row = run / arguments.runs;
+    if constexpr (kLanes > 1) {
+      merge_run(call, task, kv_head, row, run % arguments.runs * kLanes + lane_index());
+    } else {
+      merge_quad(call, task, kv_head, row, run % arguments.runs * 4);
+    }
   }
 }
 
-template <int kWidth>
+template <int kLanes>
 void launch_merge(const PagedCall& call, const Launch& launch) {
   const PagedPlan& plan = call.plan;
   const Divisor tiles(plan.task_count() * plan.kv_heads);
-  const Divisor runs(ceil_div(call.out.head_dim, 32 * kWidth));
-  const int most_parts = ceil_div(4 * launch.multiprocessors, int{tiles});
-  const int parts = min(ceil_div(plan.slot_rows * runs, kWarps), most_parts);
-  launch_kernel<merge_kernel<kWidth>>(MergeArguments{call, tiles, runs},
+  const Divisor runs(ceil_div(call.out.head_dim, kLanes > 1 ? kLanes : 4));
+  const int most_parts =
+      ceil_div((kLanes > 1 ? 4 : tuning("PG_MERGE", 16)) * launch.multiprocessors, int{tiles});
+  const int parts = min(ceil_div(plan.slot_rows * runs * kLanes, 32 * kWarps), most_parts);
+  launch_kernel<merge_kernel<kLanes>>(MergeArguments{call, tiles, runs},
                                       {tiles * parts, 32 * kWarps}, launch, kWhat);
 }
 
@@ -161,9 +186,9 @@ void clear_counter(int* counter, const Launch& launch) {
 void merge_partials(const PagedCall& call, const Launch& launch) {
   // A few sequences have many partial results each, and narrow lanes have more of those in flight.
   if (call.plan.slot_rows <= 16 && call.plan.shares > 8 * call.plan.problem.batch) {
-    return launch_merge<1>(call, launch);
+    return launch_merge<32>(call, launch);
   }
-  launch_merge<4>(call, launch);
+  launch_merge<1>(call, launch);
 }
 
 }  // namespace fulmen::kernels::cuda
