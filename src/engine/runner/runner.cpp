@@ -8,6 +8,7 @@
 #include "engine/runner/padding.h"
 #include "engine/runner/round_writer.h"
 #include "engine/runner/step_writer.h"
+#include "engine/speculative/policy.h"
 #include "ops/layers/copy.h"
 #include "ops/layers/rounds.h"
 #include "ops/linear_attention/replay.h"
@@ -46,7 +47,7 @@ Runner::Runner(const Setup& setup, bool uses_graphs)
   if (uses_graphs_ && pads_ && ranks_ == nullptr) prepare_graphs();
 }
 
-/// For every decode step without adapters, drafts or shared prefixes. The largest comes first, so
+/// For every decode step without adapters or shared prefixes. The largest comes first, so
 /// that the others find its buffers and its workspace.
 void Runner::prepare_graphs() {
   StepShape largest = padded_shape(setup_.max_sequences, setup_.memory.positions);
@@ -55,6 +56,7 @@ void Runner::prepare_graphs() {
       setup_.max_sequences * (kernels::mask_words(vocabulary_) +
                               kUsualAdjustments * ops::kWordsIn<kernels::TokenAdjustment>);
   reserve(inputs_, StepInputs(largest, vocabulary_).words.taken() + largest.rest, false);
+  largest.rows = setup_.max_logit_rows;
   reserve(scores_, StepScores(largest).words.taken(), false);
   for (int sequences = setup_.max_sequences; sequences > 0; --sequences) {
     if (padded_sequences(sequences, setup_.max_sequences) != sequences) continue;
@@ -62,7 +64,33 @@ void Runner::prepare_graphs() {
          longest = padded_table_tokens(longest, sequences) + 1) {
       const StepShape shape = padded_shape(sequences, longest);
       queue_.prepare(key_of(shape), [&] { compute(shape, true); });
+      if (sequences == 1 && setup_.speculation) prepare_rounds(shape);
     }
+  }
+}
+
+/// Those in which each sequence of this plain step gets the same drafts. A larger batch has too
+/// many shapes, but is slow enough to hide their capture.
+void Runner::prepare_rounds(const StepShape& plain) {
+  const Speculation& speculation = setup_.speculation.value();
+  for (int drafts = speculation.is_adaptive ? 1 : speculation.drafts;
+       drafts <= speculation.drafts && plain.sequences * (1 + drafts) <= speculation.most_tokens;
+       ++drafts) {
+    if (!is_usual_count(drafts, speculation.drafts)) continue;
+    StepShape shape = plain;
+    shape.kind = StepKind::kVerify;
+    shape.tokens = shape.rows = plain.sequences * (1 + drafts);
+    if (shape.next_tokens > 0) shape.next_tokens = shape.tokens;
+    queue_.prepare(key_of(shape), [&] { compute(shape, true); });
+    if (!speculation.has_network()) continue;
+    shape.kind = StepKind::kDraft;
+    shape.next_tokens = 0;
+    shape.rows -= plain.sequences;
+    if (!speculation.mask_token()) {
+      shape.passes = drafts;
+      shape.tokens = plain.sequences * (speculation.model ? 2 : 1);
+    }
+    queue_.prepare(key_of(shape), [&] { compute(shape, true); });
   }
 }
 

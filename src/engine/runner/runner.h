@@ -85,6 +85,7 @@ class Runner {
   [[nodiscard]] int table_width(int tokens) const;
   [[nodiscard]] runtime::Queue::WorkKey key_of(const StepShape& shape) const;
   void prepare_graphs();
+  void prepare_rounds(const StepShape& plain);
   [[nodiscard]] HistoryPlaces history_places() const;
   [[nodiscard]] bool looks_up_drafts() const;
   /// One whose earlier work is done.

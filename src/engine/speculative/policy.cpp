@@ -55,6 +55,7 @@ DraftPlan DraftPolicy::choose(const Load& load, const KindCounts& candidates) co
   DraftPlan best;
   double best_speedup = kLeastSpeedup;
   for (int drafts = 1; drafts <= most_drafts_; ++drafts) {
+    if (!is_usual_count(drafts, most_drafts_)) continue;
     DraftPlan plan{drafts};
     int all = 0;
     double tokens = load.sequences;

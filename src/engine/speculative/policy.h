@@ -8,6 +8,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <map>
 #include <optional>
@@ -20,6 +21,13 @@ namespace fulmen::engine {
 /// acceptance.
 inline constexpr int kDraftKinds = 4;
 using KindCounts = std::array<int, kDraftKinds>;
+
+/// Each number of drafts needs its own graphs, so a policy keeps to the most, and to those that
+/// give a sequence 2, 3, 4, 6, 8, 12 and so on tokens.
+constexpr bool is_usual_count(int drafts, int most) {
+  const auto tokens = static_cast<unsigned>(1 + drafts);
+  return drafts == most || std::has_single_bit(tokens % 3 == 0 ? tokens / 3 : tokens);
+}
 
 /// A step that only decodes.
 struct Load {

@@ -20,7 +20,9 @@ using checkpoint::Parameters;
 
 constexpr std::array kMethods{"ngram", "draft_model", "mtp", "eagle3", "dflash"};
 constexpr int kMostDrafts = 64;
+/// They cost nothing to make, so a policy that adapts may use twice as many tokens on long matches.
 constexpr int kUsualNgramDrafts = 7;
+constexpr int kUsualAdaptiveNgramDrafts = 15;
 constexpr int kUsualModelDrafts = 5;
 constexpr int kLongestMatch = 64;
 /// Beyond about this many tokens a GPU's step is bound by arithmetic, and drafts gain little. Each
@@ -112,7 +114,7 @@ Speculation declare_speculation(const EngineOptions& options, const Target& targ
   Speculation speculation;
   speculation.is_adaptive = config.adaptive;
   speculation.is_quantized = config.quantization.has_value();
-  int usual = kUsualNgramDrafts;
+  int usual = config.adaptive ? kUsualAdaptiveNgramDrafts : kUsualNgramDrafts;
   int most = kMostDrafts;
   if (method == "ngram") {
     if (config.quantization)
