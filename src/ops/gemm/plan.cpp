@@ -89,7 +89,7 @@ GemmCandidates gemm_candidates(const GemmParams& params, const GemmDevice& devic
     return all;
   }
   if (const auto plan = kernels::sm90::tiny_m_plan(params, device.multiprocessors))
-    all.push_back({*plan, 0});  // It offers none where it would lose.
+    all.insert(all.begin(), {*plan, 0});  // It offers none where it would lose.
   return all;
 }
 

@@ -11,6 +11,7 @@
 #include "fulmen/weight.h"
 #include "kernels/cuda/gemm/sm80/config.h"
 #include "kernels/cuda/gemm/sm90/large_m/split_k.h"
+#include "kernels/cuda/gemm/sm90/tiny_m/layout.h"
 #include "ops/gemm/plan.h"
 
 namespace fulmen::kernels::sm90 {
@@ -52,9 +53,10 @@ GemmParams quantized(GemmParams params, WeightFormat format) {
   return params;
 }
 
-GemmParams grouped(GemmParams params, int groups) {
+GemmParams grouped(GemmParams params, int groups, int tokens = 0) {
   static constexpr std::int32_t kUnread = 0;
   params.groups = groups;
+  params.tokens = tokens;
   params.ends = {&kUnread};
   params.b.batch_stride = params.n * params.b.row_stride;
   return params;
@@ -82,7 +84,8 @@ std::vector<GemmParams> random_products() {
 }
 
 std::string text_of(const GemmPlan& plan) {
-  constexpr const char* kKernels[] = {"simt", "gemv", "sm80", "large M", "small M", "medium M", "tiny M"};
+  constexpr const char* kKernels[] = {"simt",    "gemv",     "sm80",  "large M",
+                                      "small M", "medium M", "tiny M"};
   std::string text = kKernels[static_cast<int>(plan.kernel)];
   if (plan.tile_m > 0) text += concat(" ", plan.tile_m, "x", plan.tile_n);
   if (plan.paired() == 1) text += plan.pair_m > 1 ? ", paired along M" : ", paired along N";
@@ -136,9 +139,14 @@ TEST(GemmPlan, ChoosesAKernelATileAndASplit) {
     const char* plan;
   };
   const Row rows[] = {
-      {kH100, product(1, 4096, 4096), "small M 16x128, 32 tiles in 3"},
-      {kH100, product(1, 28672, 4096), "small M 16x128"},
-      {kH100, product(32, 6144, 4096), "small M 32x128, 48 tiles in 2"},
+      {kH100, product(1, 4096, 4096), "tiny M 16x32"},
+      {kH100, product(1, 28672, 4096), "tiny M 16x112"},
+      {kH100, product(32, 6144, 4096), "tiny M 32x48, paired along N"},
+      {kH100, product(64, 4096, 4096), "small M 64x128, 32 tiles in 3"},
+      {kH100, product(1, 96, 5120), "small M 16x128, 1 tiles in 8"},
+      {kH100, invariant(product(1, 4096, 4096)), "small M 16x128, 32 tiles in 3"},
+      {kH100, invariant(product(1, 28672, 4096)), "tiny M 16x112"},
+      {kH100, grouped(product(8, 1536, 2048), 128, 1), "tiny M 16x96"},
       {kH100, product(96, 2048, 1024), "small M 32x128, 48 tiles in 2"},
       {kH100, product(200, 4096, 14336), "small M 208x128, 32 tiles in 3"},
       {kH100, product(320, 4096, 12288), "small M 160x128, 64 tiles in 2"},
@@ -165,11 +173,13 @@ TEST(GemmPlan, ChoosesAKernelATileAndASplit) {
       {kH100, grouped(quantized(product(4096, 1536, 2048), WeightFormat::kInt8Groups), 128),
        "small M 64x128"},
       {kA100, quantized(product(40, 4096, 4096), WeightFormat::kInt8Groups), "gemv"},
-      {kA100, quantized(product(40, 4096, 4096), WeightFormat::kInt4), "sm80 64x128, 32 tiles in 3"},
+      {kA100, quantized(product(40, 4096, 4096), WeightFormat::kInt4),
+       "sm80 64x128, 32 tiles in 3"},
       {kA100, invariant(quantized(product(40, 4096, 4096), WeightFormat::kInt4)), "gemv"},
       {kA100, grouped(product(512, 1536, 2048), 128), "gemv"},
       {kA100, grouped(product(131072, 1536, 2048), 128), "sm80 128x256"},
-      {kRtx4090, grouped(quantized(product(4096, 1536, 2048), WeightFormat::kMxfp4), 128), "sm80 64x128"},
+      {kRtx4090, grouped(quantized(product(4096, 1536, 2048), WeightFormat::kMxfp4), 128),
+       "sm80 64x128"},
       {kA100, product(1, 4096, 4096), "sm80 16x64, 64 tiles in 3"},
       {kA100, weight_gradient(768, 768, 32768), "sm80 128x256, 18 tiles in 6"},
       {kA100, quantized(product(1, 4096, 4096), WeightFormat::kMxfp4), "gemv"},
@@ -182,7 +192,8 @@ TEST(GemmPlan, ChoosesAKernelATileAndASplit) {
 
 TEST(GemmPlan, OnlyManyRowsPayForDequantisingAWeightFirst) {
   for (const GemmDevice& device : {kH100, kA100}) {
-    for (const WeightFormat format : {WeightFormat::kInt4, WeightFormat::kInt8Groups, WeightFormat::kMxfp4}) {
+    for (const WeightFormat format :
+         {WeightFormat::kInt4, WeightFormat::kInt8Groups, WeightFormat::kMxfp4}) {
       const GemmParams many = quantized(product(8192, 4096, 4096), format);
       ASSERT_TRUE(ops::dequantizes_first(many, device));
       EXPECT_EQ(text_of(ops::plan_gemm(ops::dequantized(many, nullptr), device)),
@@ -260,13 +271,18 @@ TEST(GemmPlan, EveryCandidateOnHopperCoversTheProblemOnce) {
   for (const GemmParams& params : random_products()) {
     for (const auto& [plan, cycles] : ops::gemm_candidates(params, kH100)) {
       SCOPED_TRACE(concat(params.m, " x ", params.n, " x ", params.k, ": ", text_of(plan)));
-      ASSERT_TRUE(cycles > 0 && std::isfinite(cycles));
+      ASSERT_TRUE((cycles > 0 || plan.kernel == GemmKernel::kTinyM) && std::isfinite(cycles));
       ASSERT_EQ(plan.tiles,
                 TileOrder(params, plan.tile_m * plan.pair_m, plan.tile_n * plan.pair_n).count());
       ASSERT_LE(plan.workspace_bytes, 36 << 20);
       if (plan.kernel == GemmKernel::kLargeM) {
         ASSERT_LE(plan.blocks << plan.paired(), kMultiprocessors);
         check_schedule(plan);
+      } else if (plan.kernel == GemmKernel::kTinyM) {
+        const TinyMLayout layout(params, plan.tile_n);
+        ASSERT_LE(plan.blocks << plan.paired(), kMultiprocessors);
+        ASSERT_TRUE(layout.panel_rows % 4 == 0 && layout.panel_rows <= kPanelRows);
+        ASSERT_TRUE(plan.stages > 0 && (layout.panels == 2 || plan.stages % 2 == 0));
       } else if (plan.kernel == GemmKernel::kMediumM) {
         ASSERT_LE(plan.blocks << plan.paired(), min(plan.tiles << plan.paired(), kMultiprocessors));
         ASSERT_GE(plan.stages, 4);

@@ -25,7 +25,8 @@ namespace fulmen::kernels::sm90 {
 
 struct TinyMArguments {
   OperandMap a, b;
-  GemmParams params;
+  GemmParams params;     ///< Without the scales of a,
+  OperandScale a_scale;  ///< which go by its rows, and not by the result's.
   GemmPlan plan;
   TinyMLayout layout;
   Divisor across;  ///< The tiles of a group.
@@ -117,6 +118,9 @@ class TinyMBlock {
   FULMEN_DEVICE TinyMGroup group_of(int tile) const {
     return shared_.groups[tile / arguments_.across];
   }
+  FULMEN_DEVICE int first_token(const TinyMGroup& group) const {
+    return params_.sources.data != nullptr ? 0 : group.rows.begin;
+  }
   FULMEN_DEVICE int row_of(int tile, int panel) const {
     return tile % arguments_.across * layout_.columns +
            panel * (params_.is_gated() ? params_.n / 2 : layout_.panel_rows);
@@ -152,7 +156,6 @@ class TinyMBlock {
 #pragma unroll 1
     for (; tile < tiles(); tile += blocks) {
       group = group_of(tile);
-      const int first_token = params_.sources.data != nullptr ? 0 : group.rows.begin;
 #pragma unroll 1
       for (int first = 0; first < plan_.k_tiles; first += kDepth, advance()) {
         Barrier& full = shared_.pipeline.full[stage_];
@@ -167,7 +170,7 @@ class TinyMBlock {
 #pragma unroll
         for (int step = 0; step < kDepth; ++step) {
           const std::uint32_t target = part_of<8>(step, layout_.panels).address();
-          const KTilePlace place(arguments_.a, 0, first_token, (first + step) * kElements);
+          const KTilePlace place(arguments_.a, 0, first_token(group), (first + step) * kElements);
           if (!plan_.paired()) {
             load_panel(target, arguments_.a, place, full, Reuse::kNormal);
           } else if (step == place_in_pair(plan_)) {
@@ -185,14 +188,15 @@ class TinyMBlock {
   }
 
   /// FP8 is promoted to fp32 after each K tile, with that tile's scales if b has such.
-  FULMEN_DEVICE void multiply_stage(Sums& sums, int panel, int row, int first) {
+  FULMEN_DEVICE void multiply_stage(Sums& sums, int group, int panel, int row, int first) {
     constexpr bool kPromotes = sizeof(T) == 1;
     Sums parts[kDepth];
     float scales[kDepth][2] = {{1, 1}, {1, 1}};
     if (kPromotes && params_.has_k_scales()) {
 #pragma unroll
       for (int step = 0; step < kDepth; ++step) {
-        const KTileScales own{params_.b_scale, params_.n, 0, min(first + step, plan_.k_tiles - 1)};
+        const KTileScales own{params_.b_scale, params_.n, group,
+                              min(first + step, plan_.k_tiles - 1)};
         scales[step][0] = own.at(row);
         scales[step][1] = own.at(row + 8);
       }
@@ -241,7 +245,8 @@ class TinyMBlock {
 #pragma unroll 1
       for (int first = 0; first < plan_.k_tiles; first += kDepth, advance()) {
         // The ring's length is even, so a warpgroup meets every phase of its stages.
-        if (layout_.panels > 1 || stage_ % 2 == warpgroup) multiply_stage(sums, panel, row, first);
+        if (layout_.panels > 1 || stage_ % 2 == warpgroup)
+          multiply_stage(sums, group.index, panel, row, first);
       }
 
       named_sync(1, 2 * kWarpgroup);
@@ -261,27 +266,22 @@ class TinyMBlock {
   }
 
   FULMEN_DEVICE Token token_of(const TinyMGroup& group, int row) const {
-    return {params_.sources.data != nullptr ? params_.sources[row] : row - group.rows.begin,
-            params_.a_scale.at(0, row, 0)};
+    const int source = params_.source_of(row);
+    return {source - first_token(group), arguments_.a_scale.at(0, source, 0)};
   }
 
   FULMEN_DEVICE void finish(const cuda::RowEpilogue& epilogue, int row, Token token,
                             int member) const {
-    // With scales along K, the epilogue leaves those of a to the kernel too.
-    const float factor = params_.has_k_scales() ? token.scale : 1.0F;
     const auto sums_of = [&](int, int half) {
       const auto* fours = reinterpret_cast<const float4*>(shared_.sums[token.place]) + member;
       float4 x = fours[16 * half];
       if (layout_.panels == 1)
         x = {x.x + fours[16].x, x.y + fours[16].y, x.z + fours[16].z, x.w + fours[16].w};
-      return uint4{__float_as_uint(x.x * factor), __float_as_uint(x.y * factor),
-                   __float_as_uint(x.z * factor), __float_as_uint(x.w * factor)};
+      const auto scaled = [&](float sum) { return __float_as_uint(__fmul_rn(sum, token.scale)); };
+      return uint4{scaled(x.x), scaled(x.y), scaled(x.z), scaled(x.w)};
     };
-    if (arguments_.epilogue.plain && !params_.has_k_scales()) {
-      epilogue.run_plain(row, __fmul_rn(params_.alpha, token.scale), sums_of(0, 0));
-    } else {
-      epilogue.run<1>(row, 1, params_.m, sums_of);
-    }
+    if (arguments_.epilogue.plain) return epilogue.run_plain(row, params_.alpha, sums_of(0, 0));
+    epilogue.run<1>(row, 1, params_.m, sums_of);
   }
 
   const TinyMArguments& arguments_;
@@ -304,14 +304,16 @@ template <typename T>
 void launch_tiny_m(const GemmParams& params, const GemmPlan& plan, const cuda::Launch& launch) {
   const TinyMLayout layout(params, plan.tile_n);
   const int rows = params.sources.data != nullptr ? params.tokens : params.m;
-  const TinyMArguments arguments{
+  TinyMArguments arguments{
       .a = {params, params.a, rows, layout.tokens},
       .b = {as_stored(params), params.b, params.n, layout.panel_rows},
       .params = params,
+      .a_scale = params.a_scale,
       .plan = plan,
       .layout = layout,
       .across = Divisor(round_up(column_tiles(params, plan.tile_n), plan.pair_n)),
       .epilogue = cuda::RowEpilogueOptions(params)};
+  arguments.params.a_scale = {};
   const auto run = [&]<int kTokens>() {
     // wgmma reads up to a panel past the ring.
     const int bytes =

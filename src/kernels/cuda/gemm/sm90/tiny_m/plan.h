@@ -25,9 +25,9 @@ inline bool tiny_m_takes(const GemmParams& params) {
       dtype != params.b.dtype || min(params.m, params.groups) > kTinyMGroups) {
     return false;
   }
-  return (size_of(dtype) == 2 || (dtype == DType::kFloat8E4M3 && !params.is_grouped())) &&
-         !params.is_k_grouped() && !params.a_scale.varies_along_k() &&
-         is_plain(params, params.a, params.m) && is_plain(as_stored(params), params.b, params.n);
+  return (size_of(dtype) == 2 || dtype == DType::kFloat8E4M3) && !params.is_k_grouped() &&
+         !params.a_scale.varies_along_k() && is_plain(params, params.a, params.m) &&
+         is_plain(as_stored(params), params.b, params.n);
 }
 
 /// The rows of b in a tile, for which the busiest block reads least. That is as if as many groups
