@@ -1,14 +1,11 @@
 #include "engine/runner/runner.h"
 
 #include <algorithm>
-#include <bit>
 #include <utility>
 
 #include "core/views.h"
-#include "engine/runner/padding.h"
 #include "engine/runner/round_writer.h"
 #include "engine/runner/step_writer.h"
-#include "engine/speculative/policy.h"
 #include "ops/layers/copy.h"
 #include "ops/layers/rounds.h"
 #include "ops/linear_attention/replay.h"
@@ -19,8 +16,6 @@ namespace {
 
 constexpr DType kInt = DType::kInt32;
 
-/// Every step has room for this many likeliest tokens, so that asking for them needs no new graph.
-constexpr int kUsualTopWidth = 20;
 /// The inputs start with room for a mask and this many adjustments for each sequence.
 constexpr int kUsualAdjustments = 4096;
 
@@ -33,6 +28,7 @@ Runner::Runner(const Setup& setup, bool uses_graphs)
       queue_(*setup.queue),
       uses_graphs_(uses_graphs),
       pads_(device_ != Device::cpu()),
+      shapes_(setup),
       ranks_(setup.ranks.get()),
       memory_(setup.memory, setup.cache, setup.info.pages, device_, queue_.context()),
       lora_(setup.lora, device_, queue_.context(), ranks_),
@@ -47,51 +43,18 @@ Runner::Runner(const Setup& setup, bool uses_graphs)
   if (uses_graphs_ && pads_ && ranks_ == nullptr) prepare_graphs();
 }
 
-/// For every decode step without adapters or shared prefixes. The largest comes first, so
-/// that the others find its buffers and its workspace.
+/// A graph holds the addresses of the inputs and the scores, so those get their room first.
 void Runner::prepare_graphs() {
-  StepShape largest = padded_shape(setup_.max_sequences, setup_.memory.positions);
-  for (int mark = 0; mark < runtime::Queue::kMarks; ++mark) stage(mark, padded_shape(1, 1));
-  largest.rest =
-      setup_.max_sequences * (kernels::mask_words(vocabulary_) +
-                              kUsualAdjustments * ops::kWordsIn<kernels::TokenAdjustment>);
-  reserve(inputs_, StepInputs(largest, vocabulary_).words.taken() + largest.rest, false);
+  const std::vector<StepShape> shapes = shapes_.usual();
+  for (int mark = 0; mark < runtime::Queue::kMarks; ++mark) stage(mark, shapes.back());
+  StepShape largest = shapes.front();
   largest.rows = setup_.max_logit_rows;
+  largest.rest = largest.rows * (kernels::mask_words(vocabulary_) +
+                                 kUsualAdjustments * ops::kWordsIn<kernels::TokenAdjustment>);
+  reserve(inputs_, StepInputs(largest, vocabulary_).words.taken() + largest.rest, false);
   reserve(scores_, StepScores(largest).words.taken(), false);
-  for (int sequences = setup_.max_sequences; sequences > 0; --sequences) {
-    if (padded_sequences(sequences, setup_.max_sequences) != sequences) continue;
-    for (int longest = 1; longest <= setup_.memory.positions;
-         longest = padded_table_tokens(longest, sequences) + 1) {
-      const StepShape shape = padded_shape(sequences, longest);
-      queue_.prepare(key_of(shape), [&] { compute(shape, true); });
-      if (sequences == 1 && setup_.speculation) prepare_rounds(shape);
-    }
-  }
-}
-
-/// Those in which each sequence of this plain step gets the same drafts. A larger batch has too
-/// many shapes, but is slow enough to hide their capture.
-void Runner::prepare_rounds(const StepShape& plain) {
-  const Speculation& speculation = setup_.speculation.value();
-  for (int drafts = speculation.is_adaptive ? 1 : speculation.drafts;
-       drafts <= speculation.drafts && plain.sequences * (1 + drafts) <= speculation.most_tokens;
-       ++drafts) {
-    if (!is_usual_count(drafts, speculation.drafts)) continue;
-    StepShape shape = plain;
-    shape.kind = StepKind::kVerify;
-    shape.tokens = shape.rows = plain.sequences * (1 + drafts);
-    if (shape.next_tokens > 0) shape.next_tokens = shape.tokens;
+  for (const StepShape& shape : shapes)
     queue_.prepare(key_of(shape), [&] { compute(shape, true); });
-    if (!speculation.has_network()) continue;
-    shape.kind = StepKind::kDraft;
-    shape.next_tokens = 0;
-    shape.rows -= plain.sequences;
-    if (!speculation.mask_token()) {
-      shape.passes = drafts;
-      shape.tokens = plain.sequences * (speculation.model ? 2 : 1);
-    }
-    queue_.prepare(key_of(shape), [&] { compute(shape, true); });
-  }
 }
 
 Runner::~Runner() {
@@ -149,9 +112,7 @@ void Runner::launch(const DraftStep& step) {
   const runtime::TraceRange range("fulmen draft");
   const int mark = next_mark();
   if (step.is_collected) uncollected_.push_back(mark);
-  StepShape shape = shape_of(step.chunks, step.queries, step.passes, false);
-  shape.kind = StepKind::kDraft;
-  shape.next_tokens = 0;
+  const StepShape shape = shapes_.of(step);
   HistoryPlaces history = history_places();
   history.own = history.drafts;
   const StepInputs staged = stage(mark, shape);
@@ -177,47 +138,6 @@ HistoryPlaces Runner::history_places() const {
 
 bool Runner::looks_up_drafts() const {
   return setup_.speculation && !setup_.speculation->has_network();
-}
-
-int Runner::table_width(int tokens) const {
-  return kernels::ceil_div(std::min(tokens, setup_.memory.positions), setup_.memory.page_size);
-}
-
-StepShape Runner::padded_shape(int sequences, int longest) const {
-  const int padded = padded_sequences(sequences, setup_.max_sequences);
-  return {.next_tokens = setup_.speculation && setup_.speculation->drafter ? padded : 0,
-          .tokens = padded,
-          .sequences = padded,
-          .rows = padded,
-          .top_width = std::min(kUsualTopWidth, setup_.limits.max_logprobs),
-          .tables = setup_.cache.tables(),
-          .table_width = table_width(padded_table_tokens(longest, padded))};
-}
-
-StepShape Runner::shape_of(std::span<const Chunk> chunks, std::span<const Query> queries,
-                           int passes, bool may_pad) const {
-  int tokens = 0;
-  int longest = kLeastTableTokens;
-  bool has_drafts = false;
-  for (const Chunk& chunk : chunks) {
-    tokens += chunk.end - chunk.begin;
-    longest = std::max(longest, chunk.end + chunk.shift.most + passes - 1);
-    has_drafts = has_drafts || chunk.drafts() > 0;
-  }
-  StepShape shape = padded_shape(static_cast<int>(chunks.size()), longest);
-  if (!may_pad || tokens != std::ssize(chunks) || tokens != std::ssize(queries)) {
-    shape.kind = has_drafts ? StepKind::kVerify : StepKind::kPlain;
-    shape.passes = passes;
-    shape.next_tokens = shape.next_tokens > 0 ? tokens : 0;
-    shape.tokens = tokens;
-    shape.sequences = static_cast<int>(chunks.size());
-    shape.rows = static_cast<int>(queries.size());
-    shape.table_width = table_width(static_cast<int>(std::bit_ceil<unsigned>(longest)));
-  }
-  for (const Query& query : queries)
-    shape.top_width = std::max(shape.top_width, query.settings.top_logprobs);
-  shape.rest = words_of_rules(queries, vocabulary_);
-  return shape;
 }
 
 /// A tensor that has to grow loses what it held.
@@ -251,7 +171,7 @@ void Runner::move(const runtime::Tensor& from, const runtime::Tensor& to,
 void Runner::queue_round(int mark, std::span<const Chunk> chunks, std::span<const Query> queries,
                          bool is_first) {
   const int lora_tiles = lora_.count_tiles(chunks);
-  StepShape shape = shape_of(chunks, queries, 1, pads_ && lora_tiles == 0);
+  StepShape shape = shapes_.of(chunks, queries, pads_ && lora_tiles == 0);
   const std::vector<SharingRun> runs = sharing_.find(chunks);
   if (!runs.empty()) shape.sharers = shape.sequences;
   shape.lora_tiles = lora_tiles;

@@ -14,7 +14,7 @@
 #include "engine/lora/slots.h"
 #include "engine/runner/model_memory.h"
 #include "engine/runner/shared_prefix.h"
-#include "engine/runner/step_layout.h"
+#include "engine/runner/step_shapes.h"
 #include "engine/setup.h"
 #include "engine/step.h"
 #include "fulmen/engine.h"
@@ -79,13 +79,8 @@ class Runner {
     int is_interruption = 0;
   };
 
-  [[nodiscard]] StepShape shape_of(std::span<const Chunk> chunks, std::span<const Query> queries,
-                                   int passes, bool may_pad) const;
-  [[nodiscard]] StepShape padded_shape(int sequences, int longest) const;
-  [[nodiscard]] int table_width(int tokens) const;
   [[nodiscard]] runtime::Queue::WorkKey key_of(const StepShape& shape) const;
   void prepare_graphs();
-  void prepare_rounds(const StepShape& plain);
   [[nodiscard]] HistoryPlaces history_places() const;
   [[nodiscard]] bool looks_up_drafts() const;
   /// One whose earlier work is done.
@@ -115,6 +110,7 @@ class Runner {
   runtime::Queue& queue_;
   bool uses_graphs_;
   bool pads_;  ///< Without graphs too, so that they change no bit.
+  StepShapes shapes_;
   Ranks* ranks_;
   bool is_in_round_ = false;  ///< It stays set after a failure, which leaves the ranks out of step.
   ModelMemory memory_;
