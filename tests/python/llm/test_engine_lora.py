@@ -93,9 +93,10 @@ def test_each_layout_of_projections_follows_peft(llms_on_target, name, tmp_path)
         check_against_peft(llm, folder, [adapter])
 
 
-def test_wide_layers_take_several_tasks(llms_on_target, dtype, tmp_path):
+@pytest.mark.parametrize("r", [12, 40])
+def test_wide_layers_take_several_tasks(llms_on_target, dtype, r, tmp_path):
     model = random_model("llama", num_hidden_layers=1, intermediate_size=1100)
-    folder, adapter = save(model, tmp_path / "model"), save_adapter(model, tmp_path / "a", r=40)
+    folder, adapter = save(model, tmp_path / "model"), save_adapter(model, tmp_path / "a", r=r)
     with open_llm(folder, dtype=str(dtype), max_lora_rank=64) as llm:
         check_against_peft(llm, folder, [adapter, None], dtype)
 
