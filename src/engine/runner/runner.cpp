@@ -16,8 +16,8 @@ namespace {
 
 constexpr DType kInt = DType::kInt32;
 
-/// The inputs start with room for a mask and this many adjustments for each sequence.
-constexpr int kUsualAdjustments = 4096;
+/// The inputs start with room for a mask for each row, and for this many adjustments in all.
+constexpr std::int64_t kUsualAdjustments = 1 << 20;
 
 }  // namespace
 
@@ -49,8 +49,8 @@ void Runner::prepare_graphs() {
   for (int mark = 0; mark < runtime::Queue::kMarks; ++mark) stage(mark, shapes.back());
   StepShape largest = shapes.front();
   largest.rows = setup_.max_logit_rows;
-  largest.rest = largest.rows * (kernels::mask_words(vocabulary_) +
-                                 kUsualAdjustments * ops::kWordsIn<kernels::TokenAdjustment>);
+  largest.rest = std::int64_t{largest.rows} * kernels::mask_words(vocabulary_) +
+                 kUsualAdjustments * ops::kWordsIn<kernels::TokenAdjustment>;
   reserve(inputs_, StepInputs(largest, vocabulary_).words.taken() + largest.rest, false);
   reserve(scores_, StepScores(largest).words.taken(), false);
   for (const StepShape& shape : shapes)

@@ -61,16 +61,11 @@ void set_matches(const SpeculativeConfig& config, Speculation& speculation) {
 /// which pays for the launch that computes those if it is large.
 void add_rough_copy(layers::Head& head, Parameters& owner, bool is_wanted) {
   constexpr std::int64_t kLeastBytes = 64 << 20;
-  WeightFormat kFormat = WeightFormat::kInt4;
-  if (const char* chosen = std::getenv("SPEC_HEAD")) {
-    if (chosen[0] == '-') return;
-    kFormat = static_cast<WeightFormat>(chosen[0] - '0');
-  }
   const TensorView& weight = head.linear.weight.values;
   const std::int64_t bytes = weight.shape[0] * weight.shape[1] * size_of(weight.dtype);
   if (!is_float(weight.dtype) || head.linear.bias || weight.shape[1] % 32 != 0) return;
   if (!is_wanted && bytes < kLeastBytes) return;
-  head.rough = {checkpoint::rounded_copy(owner, weight, kFormat), std::nullopt, true};
+  head.rough = {checkpoint::rounded_copy(owner, weight, WeightFormat::kInt4), std::nullopt, true};
 }
 
 /// A drafter in the model's own checkpoint is stored and rounded as the model is.
