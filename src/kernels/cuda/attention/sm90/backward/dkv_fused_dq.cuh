@@ -136,19 +136,19 @@ class FusedDqConsumer {
   }
 
   /// Issues dP^T and dV, and waits for dP^T.
-  FULMEN_DEVICE void first_turn(Operand<T, kQueries>& probs) {
+  FULMEN_DEVICE void first_turn(Operand<T, kQueries>& probs, Accumulator<kQueries>& dprobs) {
     const auto& dout = shared_.dout[douts_.stage()];
     if (kConfig.drops) hold(probs);
     ping_pong_.wait();
-    wgmma_fence(scores_, dv_, probs);
-    multiply(scores_, rows_of(shared_.v[values_.stage()], group() * 64), rows_of(dout),
+    wgmma_fence(dprobs, dv_, probs);
+    multiply(dprobs, rows_of(shared_.v[values_.stage()], group() * 64), rows_of(dout),
              Sum::kReplace);
     wgmma_commit();
     multiply(dv_, probs, columns_of(dout), Sum::kAdd);
     wgmma_commit();
     ping_pong_.pass();
 
-    wgmma_wait<1>(scores_);
+    wgmma_wait<1>(dprobs);
     if (iterator_.last()) values_.release();
   }
 
@@ -162,7 +162,7 @@ class FusedDqConsumer {
       const auto dropped = shared_.cells[group()].take(warp_ % 4, douts_.stage());
       // The probabilities that dropout keeps borrow the registers of dS, which is rounded after dV.
       dscores_ = dropped.kept_of(probs_);
-      first_turn(dscores_);
+      first_turn(dscores_, scores_);
       dropped.clear_in(scores_);
 #pragma unroll
       for (int i = 0; i < scores_.kSize; ++i) {
@@ -174,8 +174,9 @@ class FusedDqConsumer {
       wgmma_wait<0>(dv_, dscores_);
       dscores_.round_from(scores_);
     } else {
-      first_turn(probs_);
-      cuda::score_gradients(dscores_, probs_, scores_, delta);
+      // dP^T borrows the registers of dQ, so that dS comes from P before its rounding.
+      first_turn(probs_, dq_);
+      cuda::score_gradients(dscores_, scores_, dq_, delta);
       hold(dscores_);
       wgmma_wait<0>(dv_, probs_);
     }
@@ -216,7 +217,7 @@ class FusedDqConsumer {
   static_assert(kConfig.dkv.k_stages > 1, "a tile's keys are held into the next tile's first step");
 
   QBlockIterator<kQueries> iterator_;
-  Accumulator<kQueries> scores_;  ///< S^T, and later dP^T.
+  Accumulator<kQueries> scores_;  ///< S^T and then P^T; with dropout, later dP^T.
   Operand<T, kQueries> probs_, dscores_;
   Accumulator<kHeadDim> dk_, dv_;
   Accumulator<64> dq_;
