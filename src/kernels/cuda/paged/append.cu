@@ -30,12 +30,7 @@ struct Append : AppendParams {
   int value_dim;
   HeadNorms norms;
   bool lets_next_start = false;
-  int heads_at_once = 0;  ///< Of a token. Its threads go on to further ones.
 };
-
-FULMEN_HOST_DEVICE int all_heads(const AppendParams& params) {
-  return params.q_heads + 2 * params.shape.heads;
-}
 
 /// A head of v is cut up as if it were rotated too.
 FULMEN_HOST_DEVICE int threads_of_head(const Append& params) {
@@ -44,7 +39,7 @@ FULMEN_HOST_DEVICE int threads_of_head(const Append& params) {
 }
 
 FULMEN_HOST_DEVICE std::int64_t threads_of_token(const Append& params) {
-  return std::int64_t{threads_of_head(params)} * params.heads_at_once;
+  return std::int64_t{threads_of_head(params)} * (params.q_heads + 2 * params.shape.heads);
 }
 
 /// The dims of one of a thread's two chunks.
@@ -142,79 +137,52 @@ FULMEN_DEVICE void prefetch_place(const Append& params, int sequence, int thread
   prefetch_row(rotary.sin);
 }
 
-/// A thread's two chunks of one head. `number` counts through the heads of q, k and v.
+/// Waits for the kernel before once it has worked out what it can. `head` counts through those of
+/// q, k and v. Loads that don't depend on each other all come before the first is used.
 template <bool kWhole>
-struct HeadPart {
-  bool is_q, is_v, is_normed;
-  int head;
-  Range dims[2];
-  Bits weights[2] = {};
-
-  FULMEN_DEVICE HeadPart(const Append& params, int number, int thread)
-      : is_q(number < params.q_heads),
-        is_v(number >= params.q_heads + params.shape.heads),
-        is_normed(kWhole && number < params.norms.heads),
-        head(is_q ? number : number - params.q_heads - (is_v ? params.shape.heads : 0)) {
-#pragma unroll
-    for (int chunk = 0; chunk < 2; ++chunk) {
-      dims[chunk] = dims_of(params, is_v ? params.value_dim : params.shape.head_dim, thread, chunk);
-      if (is_normed) weights[chunk] = fetch<true>(params.norms.weights, 0, number, 0, dims[chunk]);
-    }
-  }
-};
-
-/// Waits for the kernel before once it has worked out what it can. Loads that don't depend on each
-/// other all come before the first is used.
-template <bool kWhole>
-FULMEN_DEVICE void append_parts(const Append& params, int batch, int row, int number, int thread) {
-  if (number == 0) prefetch_place(params, batch, thread);
+FULMEN_DEVICE void append_part(const Append& params, int batch, int row, int head, int thread) {
+  if (head == 0) prefetch_place(params, batch, thread);
+  const int normed_head = kWhole && head < params.norms.heads ? head : -1;
+  const bool is_q = head < params.q_heads;
+  const bool is_v = head >= params.q_heads + params.shape.heads;
+  if (!is_q) head -= params.q_heads + (is_v ? params.shape.heads : 0);
+  const int head_dim = is_v ? params.value_dim : params.shape.head_dim;
+  const Range dims[] = {dims_of(params, head_dim, thread, 0), dims_of(params, head_dim, thread, 1)};
+  const HeadTensor& source = is_q ? params.q : is_v ? params.v : params.k;
+  const HeadTensor& target = is_q ? params.q_out : is_v ? params.cache.v : params.cache.k;
   const Rotary& rotary = params.rotary;
-  const Range pairs{thread * kSize, min((thread + 1) * kSize, rotary.pairs)};
-  HeadPart<kWhole> part(params, number, thread);
-  Bits bits[2];
-  const auto fetch_part = [&] {
-    const HeadTensor& source = part.is_q ? params.q : part.is_v ? params.v : params.k;
+  const Range pairs{thread * kSize, is_v ? 0 : min((thread + 1) * kSize, rotary.pairs)};
+  Bits weights[2] = {};
 #pragma unroll
-    for (int chunk = 0; chunk < 2; ++chunk)
-      bits[chunk] = fetch<kWhole>(source, batch, row, part.head, part.dims[chunk]);
-  };
+  for (int chunk = 0; chunk < 2 && normed_head >= 0; ++chunk)
+    weights[chunk] = fetch<true>(params.norms.weights, 0, normed_head, 0, dims[chunk]);
 
   pdl_wait();
-  fetch_part();
+  const Bits bits[] = {fetch<kWhole>(source, batch, row, head, dims[0]),
+                       fetch<kWhole>(source, batch, row, head, dims[1])};
+  const float scale = is_q ? 1.0F : (is_v ? params.cache.v_scale : params.cache.k_scale)[head];
   const NewToken token = new_token_at(params, batch, row);
   const int angles_row = rotary_row(rotary, token.position);
   const Bits angles[] = {fetch<kWhole>(rotary.cos, 0, angles_row, 0, pairs),
                          fetch<kWhole>(rotary.sin, 0, angles_row, 0, pairs)};
-  const Slot in_cache = slot_to_write(params.cache.table, token.sequence, token.position);
-#pragma unroll 1
-  while (true) {
-    const Slot slot = part.is_q ? Slot{batch, row} : in_cache;
-    if (!slot.exists()) return;  // The heads of q come first.
-    const PagePools& cache = params.cache;
-    const float scale = part.is_q ? 1.0F : (part.is_v ? cache.v_scale : cache.k_scale)[part.head];
-    Values x[] = {chunks::to_float(bits[0], params.k.dtype),
-                  chunks::to_float(bits[1], params.k.dtype)};
-    if (part.is_normed) normalize(params, part.weights, x);
-    if (token.position < 0) {
-      x[0] = x[1] = {};
-    } else if (!part.is_v && !pairs.empty()) {
-      rotate(rotary, angles, x);
-    }
+  const Slot slot =
+      is_q ? Slot{batch, row} : slot_to_write(params.cache.table, token.sequence, token.position);
+  if (!slot.exists()) return;
+
+  Values x[] = {chunks::to_float(bits[0], source.dtype), chunks::to_float(bits[1], source.dtype)};
+  if (normed_head >= 0) normalize(params, weights, x);
+  if (token.position < 0) {
+    x[0] = x[1] = {};
+  } else if (!pairs.empty()) {
+    rotate(rotary, angles, x);
+  }
 #pragma unroll
-    for (int chunk = 0; chunk < 2; ++chunk) {
-      if (scale != 1.0F) {
+  for (int chunk = 0; chunk < 2; ++chunk) {
+    if (scale != 1.0F) {
 #pragma unroll
-        for (int i = 0; i < kSize; ++i) x[chunk].at[i] /= scale;
-      }
-      write<kWhole>(part.is_q   ? params.q_out
-                    : part.is_v ? cache.v
-                                : cache.k,
-                    slot.page, slot.row, part.head, part.dims[chunk], x[chunk]);
+      for (int i = 0; i < kSize; ++i) x[chunk].at[i] /= scale;
     }
-    number += params.heads_at_once;
-    if (number >= all_heads(params)) return;
-    part = {params, number, thread};
-    fetch_part();
+    write<kWhole>(target, slot.page, slot.row, head, dims[chunk], x[chunk]);
   }
 }
 
@@ -228,10 +196,10 @@ __global__ void __launch_bounds__(chunks::kThreads)
        i += std::int64_t{gridDim.x} * chunks::kThreads) {
     const std::int64_t token = i / each;
     const std::int64_t rest = i % each;
-    append_parts<kWhole>(params, static_cast<int>(token / params.shape.rows),
-                         static_cast<int>(token % params.shape.rows),
-                         static_cast<int>(rest / threads_of_head(params)),
-                         static_cast<int>(rest % threads_of_head(params)));
+    append_part<kWhole>(params, static_cast<int>(token / params.shape.rows),
+                        static_cast<int>(token % params.shape.rows),
+                        static_cast<int>(rest / threads_of_head(params)),
+                        static_cast<int>(rest % threads_of_head(params)));
   }
 }
 
@@ -272,17 +240,8 @@ void append_kv(const AppendParams& arguments, int value_dim, const Launch& launc
   // sequences that costs more than its early start gains.
   constexpr int kManySequences = 32;
   const bool many_decode = arguments.shape.rows == 1 && arguments.shape.batch >= kManySequences;
-  Append params{arguments, value_dim, norms, !many_decode};
-  // Finding a token's position, angles and slot takes longer than a head does. So where the threads
-  // wouldn't all run at once anyway, each takes several heads.
-  constexpr int kResidentThreads = 512;
-  constexpr int kLeastHeads = 4;
-  const std::int64_t tokens = std::int64_t{params.shape.batch} * params.shape.rows;
-  const std::int64_t room =
-      launch.multiprocessors * kResidentThreads / (tokens * threads_of_head(params));
-  params.heads_at_once =
-      static_cast<int>(min<std::int64_t>(max<std::int64_t>(room, kLeastHeads), all_heads(params)));
-  const std::int64_t threads = threads_of_token(params) * tokens;
+  const Append params{arguments, value_dim, norms, !many_decode};
+  const std::int64_t threads = threads_of_token(params) * params.shape.batch * params.shape.rows;
   const auto run = moves_whole_chunks(params) ? launch_kernel<append_kernel<true>, Append>
                                               : launch_kernel<append_kernel<false>, Append>;
   run(params, {chunks::blocks_for(threads), chunks::kThreads}, launch, "append_kv");
