@@ -281,8 +281,8 @@ TEST(GemmPlan, EveryCandidateOnHopperCoversTheProblemOnce) {
       } else if (plan.kernel == GemmKernel::kTinyM) {
         const TinyMLayout layout(params, plan.tile_n);
         ASSERT_LE(plan.blocks << plan.paired(), kMultiprocessors);
-        ASSERT_TRUE(layout.panel_rows % 4 == 0 && layout.panel_rows <= kPanelRows);
-        ASSERT_TRUE(plan.stages > 0 && (layout.panels == 2 || plan.stages % 2 == 0));
+        ASSERT_TRUE(layout.panel_rows % 8 == 0 && layout.panel_rows <= kPanelRows);
+        ASSERT_TRUE(plan.stages > 0 && plan.stages * layout.stage_bytes <= 180 << 10);
       } else if (plan.kernel == GemmKernel::kMediumM) {
         ASSERT_LE(plan.blocks << plan.paired(), min(plan.tiles << plan.paired(), kMultiprocessors));
         ASSERT_GE(plan.stages, 4);

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.gpu
 kinds = pytest.mark.parametrize("kind", ["bf16", "fp16", "fp8"])
 # One panel and two; one tile for each block and several; an odd number of K tiles, and a ragged one.
 weights = pytest.mark.parametrize(
-    ("n", "k"), [(132, 48), (4096, 4096), (5004, 1168), (8462, 384), (36_002, 1040)]
+    ("n", "k"), [(132, 128), (4096, 4096), (5004, 1152), (8462, 384), (36_002, 1408), (4100, 1168)]
 )
 
 

@@ -4,16 +4,18 @@
 // each has one persistent block, a tile has as few rows of b as makes the shares equal, and K is
 // never split between blocks. The operands are swapped, as in the small-M kernel. wgmma takes 64
 // rows whatever a panel has: the rest are whatever follows it in shared memory, and their sums are
-// dropped. With two panels each consumer warpgroup takes one, and with one they take the stages in
-// turn. Blocks may pair up to multicast a.
+// dropped. With two panels each consumer warpgroup takes one, and with one each takes half of a
+// stage's K tiles. Blocks may pair up to multicast a.
 //
 // Experts that have rows share the blocks in the same way. Where their rows would have to be
 // gathered, each multiplies all the tokens and keeps the sums of its own.
 //
-// Shared memory. A tile's sums, and a ring of stages that are two K tiles deep (layout.h).
+// Shared memory. A tile's sums, and a ring of stages (layout.h).
 //
 // Barriers. The ring is a Pipeline. A named barrier comes before and after the writing of the sums.
 #pragma once
+
+#include <array>
 
 #include "kernels/cuda/device/sm90/launch.cuh"
 #include "kernels/cuda/gemm/row_epilogue.cuh"
@@ -23,8 +25,46 @@
 
 namespace fulmen::kernels::sm90 {
 
+/// Its axes are a K tile's elements, the rows, the K tiles and the groups.
+inline CUtensorMap k_tiles_map(const Matrix& operand, int groups, int rows, int k_tiles, Box box) {
+  const int size = size_of(operand.dtype);
+  box.columns = kKTileBytes / size;
+  const std::array<std::int64_t, 4> extents{box.columns, rows, k_tiles, groups};
+  const std::array<std::int64_t, 3> strides{stride_bytes(operand.row_stride, rows, size),
+                                            kKTileBytes,
+                                            stride_bytes(operand.batch_stride, groups, size)};
+  return encode_map(operand.data, size, extents, strides, box);
+}
+
+struct KTilesPlace {
+  const CUtensorMap& map;
+  int row, k_tile, group;
+
+  FULMEN_DEVICE void prefetch() const {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {0, %1, %2, %3}];" ::"l"(&map),
+                 "r"(row), "r"(k_tile), "r"(group)
+                 : "memory");
+  }
+  FULMEN_DEVICE void load(std::uint32_t target, Barrier& barrier, Reuse reuse) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1, {0, %2, %3, %4}], [%5], %6;" ::"r"(target),
+        "l"(&map), "r"(row), "r"(k_tile), "r"(group), "r"(barrier.address()),
+        "l"(static_cast<std::uint64_t>(reuse))
+        : "memory");
+  }
+  /// To both blocks of a cluster of two.
+  FULMEN_DEVICE void multicast(std::uint32_t target, Barrier& barrier) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {0, %2, %3, %4}], [%5], %6;" ::"r"(target),
+        "l"(&map), "r"(row), "r"(k_tile), "r"(group), "r"(barrier.address()), "h"(std::uint16_t{3})
+        : "memory");
+  }
+};
+
 struct TinyMArguments {
-  OperandMap a, b;
+  CUtensorMap a, b;      ///< By k_tiles_map.
   GemmParams params;     ///< Without the scales of a,
   OperandScale a_scale;  ///< which go by its rows, and not by the result's.
   GemmPlan plan;
@@ -60,11 +100,11 @@ class TinyMBlock {
     const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
     if (warp == 0 && cuda::lane_index() < plan_.stages) {
       shared_.pipeline.full[cuda::lane_index()].init(1);
-      shared_.pipeline.empty[cuda::lane_index()].init(stage_releases(plan_, 4 * layout_.panels));
+      shared_.pipeline.empty[cuda::lane_index()].init(stage_releases(plan_, 8));
     }
     if (warp == 8 && elect_one()) {
-      prefetch_map(arguments_.b.map);
-      prefetch_map(arguments_.a.map);
+      prefetch_map(arguments_.b);
+      prefetch_map(arguments_.a);
     }
     if (warp == 1) list_groups();
     publish_barriers(plan_.paired());
@@ -76,8 +116,7 @@ class TinyMBlock {
   }
 
  private:
-  static constexpr int kDepth = TinyMLayout::kStageKTiles;
-  static constexpr int kElements = kKTileBytes / sizeof(T);
+  static constexpr int kDepth = TinyMLayout::kOwnKTiles;
   using Sums = Accumulator<kTokens>;
 
   /// What a row of the result is made from.
@@ -125,12 +164,11 @@ class TinyMBlock {
     return tile % arguments_.across * layout_.columns +
            panel * (params_.is_gated() ? params_.n / 2 : layout_.panel_rows);
   }
-  /// The tokens follow the last panel.
-  template <int kRows>
-  FULMEN_DEVICE const KTiles<T, kRows>& part_of(int step, int panel) const {
-    return *reinterpret_cast<const KTiles<T, kRows>*>(
-        reinterpret_cast<const char*>(&shared_ + 1) +
-        (stage_ * kDepth + step) * layout_.k_tile_bytes + panel * layout_.panel_bytes);
+  /// A K tile so many bytes into the stage.
+  template <int kRows = 8>
+  FULMEN_DEVICE const KTiles<T, kRows>& in_stage(int offset) const {
+    return *reinterpret_cast<const KTiles<T, kRows>*>(reinterpret_cast<const char*>(&shared_ + 1) +
+                                                      stage_ * layout_.stage_bytes + offset);
   }
   FULMEN_DEVICE void advance() {
     if (++stage_ < plan_.stages) return;
@@ -139,44 +177,41 @@ class TinyMBlock {
   }
 
   FULMEN_DEVICE void produce() {
-    const auto blocks = static_cast<int>(gridDim.x);
-    int tile = static_cast<int>(blockIdx.x);
-    TinyMGroup group = group_of(tile < tiles() ? tile : 0);
-    const auto weights_at = [&](int panel, int k_tile) {
-      return KTilePlace(arguments_.b, group.index, row_of(tile, panel), k_tile * kElements);
-    };
+    const bool has_two = layout_.panels > 1;
+    const int count = tiles();
+    if (const auto tile = static_cast<int>(blockIdx.x); tile < count) {
+      KTilesPlace first{arguments_.b, row_of(tile, 0), 0, group_of(tile).index};
+      KTilesPlace second{arguments_.b, row_of(tile, 1), 0, first.group};
 #pragma unroll 1
-    for (int k_tile = 0; k_tile < plan_.early_k_tiles && tile < tiles(); ++k_tile) {
-      prefetch_panel(arguments_.b, weights_at(0, k_tile));
-      if (layout_.panels > 1) prefetch_panel(arguments_.b, weights_at(1, k_tile));
+      for (; first.k_tile < plan_.early_k_tiles; second.k_tile = first.k_tile += layout_.depth) {
+        first.prefetch();
+        if (has_two) second.prefetch();
+      }
     }
     cuda::pdl_wait();
 
-    const int bytes = kDepth * (plan_.tile_n + layout_.tokens) * kKTileBytes;
+    // Each block of a pair loads half of a's K tiles.
+    const int own_k_tile = place_in_pair(plan_) * layout_.depth / 2;
+    const int own_tokens = layout_.weight_bytes + own_k_tile * layout_.tokens * kKTileBytes;
 #pragma unroll 1
-    for (; tile < tiles(); tile += blocks) {
-      group = group_of(tile);
+    for (auto tile = static_cast<int>(blockIdx.x); tile < count;
+         tile += static_cast<int>(gridDim.x)) {
+      const TinyMGroup group = group_of(tile);
+      const int rows[] = {row_of(tile, 0), row_of(tile, 1), first_token(group)};
 #pragma unroll 1
-      for (int first = 0; first < plan_.k_tiles; first += kDepth, advance()) {
+      for (int k_tile = 0; k_tile < plan_.k_tiles; k_tile += layout_.depth, advance()) {
         Barrier& full = shared_.pipeline.full[stage_];
+        const std::uint32_t stage = in_stage(0).address();
         shared_.pipeline.empty[stage_].wait(parity_ ^ 1);
-        full.arrive_expecting(bytes);
-#pragma unroll
-        for (int i = 0; i < 2 * kDepth; ++i) {
-          if (i / kDepth == layout_.panels) break;
-          load_panel(part_of<8>(i % kDepth, i / kDepth).address(), arguments_.b,
-                     weights_at(i / kDepth, first + i % kDepth), full, Reuse::kNone);
+        full.arrive_expecting(layout_.stage_bytes);
+        KTilesPlace{arguments_.b, rows[0], k_tile, group.index}.load(stage, full, Reuse::kNone);
+        if (has_two) {
+          KTilesPlace{arguments_.b, rows[1], k_tile, group.index}.load(
+              stage + layout_.weight_bytes / 2, full, Reuse::kNone);
         }
-#pragma unroll
-        for (int step = 0; step < kDepth; ++step) {
-          const std::uint32_t target = part_of<8>(step, layout_.panels).address();
-          const KTilePlace place(arguments_.a, 0, first_token(group), (first + step) * kElements);
-          if (!plan_.paired()) {
-            load_panel(target, arguments_.a, place, full, Reuse::kNormal);
-          } else if (step == place_in_pair(plan_)) {
-            multicast_panel(target, arguments_.a, place, full, Reuse::kNormal);
-          }
-        }
+        const KTilesPlace tokens{arguments_.a, rows[2], k_tile + own_k_tile, 0};
+        plan_.paired() ? tokens.multicast(stage + own_tokens, full)
+                       : tokens.load(stage + own_tokens, full, Reuse::kNormal);
       }
     }
     // Any sooner, and the next kernel's prefetches would only slow these loads.
@@ -188,7 +223,8 @@ class TinyMBlock {
   }
 
   /// FP8 is promoted to fp32 after each K tile, with that tile's scales if b has such.
-  FULMEN_DEVICE void multiply_stage(Sums& sums, int group, int panel, int row, int first) {
+  FULMEN_DEVICE void multiply_stage(Sums& sums, int group, int warpgroup, int row, int first) {
+    const int skipped = layout_.panels > 1 ? 0 : warpgroup * kDepth;
     constexpr bool kPromotes = sizeof(T) == 1;
     Sums parts[kDepth];
     float scales[kDepth][2] = {{1, 1}, {1, 1}};
@@ -196,7 +232,7 @@ class TinyMBlock {
 #pragma unroll
       for (int step = 0; step < kDepth; ++step) {
         const KTileScales own{params_.b_scale, params_.n, group,
-                              min(first + step, plan_.k_tiles - 1)};
+                              min(first + skipped + step, plan_.k_tiles - 1)};
         scales[step][0] = own.at(row);
         scales[step][1] = own.at(row + 8);
       }
@@ -205,9 +241,10 @@ class TinyMBlock {
     kPromotes ? wgmma_fence(parts[0], parts[1]) : wgmma_fence(sums);
 #pragma unroll
     for (int step = 0; step < kDepth; ++step) {
-      multiply(kPromotes ? parts[step] : sums, rows_of(part_of<kPanelRows>(step, panel)),
-               rows_of(part_of<kTokens>(step, layout_.panels)),
-               kPromotes ? Sum::kReplace : Sum::kAdd);
+      const int weights = (warpgroup * kDepth + step) * layout_.panel_rows * kKTileBytes;
+      const int tokens = layout_.weight_bytes + (skipped + step) * layout_.tokens * kKTileBytes;
+      multiply(kPromotes ? parts[step] : sums, rows_of(in_stage<kPanelRows>(weights)),
+               rows_of(in_stage<kTokens>(tokens)), kPromotes ? Sum::kReplace : Sum::kAdd);
     }
     wgmma_commit();
     kPromotes ? wgmma_wait<0>(parts[0], parts[1]) : wgmma_wait<0>(sums);
@@ -243,11 +280,8 @@ class TinyMBlock {
       sums.clear();
       const int row = row_of(tile, panel) + warp % 4 * 16 + lane / 4;
 #pragma unroll 1
-      for (int first = 0; first < plan_.k_tiles; first += kDepth, advance()) {
-        // The ring's length is even, so a warpgroup meets every phase of its stages.
-        if (layout_.panels > 1 || stage_ % 2 == warpgroup)
-          multiply_stage(sums, group.index, panel, row, first);
-      }
+      for (int first = 0; first < plan_.k_tiles; first += layout_.depth, advance())
+        multiply_stage(sums, group.index, warpgroup, row, first);
 
       named_sync(1, 2 * kWarpgroup);
 #pragma unroll
@@ -305,8 +339,10 @@ void launch_tiny_m(const GemmParams& params, const GemmPlan& plan, const cuda::L
   const TinyMLayout layout(params, plan.tile_n);
   const int rows = params.sources.data != nullptr ? params.tokens : params.m;
   TinyMArguments arguments{
-      .a = {params, params.a, rows, layout.tokens},
-      .b = {as_stored(params), params.b, params.n, layout.panel_rows},
+      .a = k_tiles_map(params.a, 1, rows, plan.k_tiles,
+                       {.rows = layout.tokens, .depth = layout.depth / plan.pair_n}),
+      .b = k_tiles_map(params.b, params.groups, params.n, plan.k_tiles,
+                       {.rows = layout.panel_rows, .depth = layout.depth}),
       .params = params,
       .a_scale = params.a_scale,
       .plan = plan,
@@ -316,8 +352,7 @@ void launch_tiny_m(const GemmParams& params, const GemmPlan& plan, const cuda::L
   arguments.params.a_scale = {};
   const auto run = [&]<int kTokens>() {
     // wgmma reads up to a panel past the ring.
-    const int bytes =
-        sizeof(TinyMShared<kTokens>) + plan.stages * layout.stage_bytes() + kPanelBytes;
+    const int bytes = sizeof(TinyMShared<kTokens>) + plan.stages * layout.stage_bytes + kPanelBytes;
     launch_kernel<tiny_m_gemm_kernel<T, kTokens>>(
         arguments, {plan.blocks << plan.paired(), kTinyMThreads, bytes, 1 << plan.paired()}, launch,
         "gemm");

@@ -21,7 +21,8 @@ inline bool tiny_m_takes(const GemmParams& params) {
   };
   const DType dtype = params.a.dtype;
   const int tokens = tiny_m_tokens(params);
-  if (tokens == 0 || tokens > kTinyMLimit || params.k == 0 || params.batch > 1 ||
+  if (tokens == 0 || tokens > kTinyMLimit || params.k == 0 ||
+      params.k % (kKTileBytes / size_of(dtype)) != 0 || params.batch > 1 ||
       dtype != params.b.dtype || min(params.m, params.groups) > kTinyMGroups) {
     return false;
   }
@@ -37,7 +38,7 @@ inline int tiny_m_tile(const GemmParams& params, int blocks) {
   int best = 0;
   std::int64_t least = 0;
   for (int rows = 2 * kPanelRows; rows > 0;
-       rows -= params.is_gated() || rows > kPanelRows ? 8 : 4) {
+       rows -= params.is_gated() || rows > kPanelRows ? 16 : 8) {
     const auto tiles = std::int64_t{min(params.m, params.groups)} * column_tiles(params, rows);
     // A warpgroup that has a panel to itself sums in the order of K, as the other kernels do.
     if (params.batch_invariant && !params.is_gated() && rows <= kPanelRows) break;
@@ -52,11 +53,11 @@ inline int tiny_m_tile(const GemmParams& params, int blocks) {
 inline std::optional<GemmPlan> tiny_m_plan(const GemmParams& params, int multiprocessors) {
   // In flight for each block, and asked of L2 while the kernel before still runs.
   const int kStreamedBytes = tiny_knob("K_KB", 96) << 10;
-  const int kEarlyBytes = tiny_knob("K_EARLY", 96) << 10;
+  const int kEarlyBytes = tiny_knob("K_EARLY", 160) << 10;
   constexpr int kRingBytes = 180 << 10;
   // One wgmma after another takes longer than memory does over so few rows.
-  constexpr int kLeastRows = 16;
-  const int kMostShortKTiles = tiny_knob("K_SHORT", 32);
+  const int kLeastRows = tiny_knob("K_ROWS", 32);
+  const int kMostShortKTiles = tiny_knob("K_SHORT", 16);
 
   if (!tiny_m_takes(params) || tiny_knob("K_OFF", 0)) return std::nullopt;
   const int tile_n = tiny_m_tile(params, multiprocessors / 2 * 2);
@@ -64,18 +65,16 @@ inline std::optional<GemmPlan> tiny_m_plan(const GemmParams& params, int multipr
   const int k_tiles = cuda::k_tile_count(params);
   if (tile_n < kLeastRows && k_tiles > kMostShortKTiles) return std::nullopt;
   // Every block reads all of a from L2.
-  if (100 * tokens > tiny_knob("K_RATIO", 100) * max(tile_n, 8)) return std::nullopt;
-  const int pair =
-      !params.is_grouped() && 100 * tokens > tiny_knob("K_PAIR", 50) * max(tile_n, 8) ? 2 : 1;
+  if (100 * tokens > tiny_knob("K_RATIO", 200) * tile_n) return std::nullopt;
+  const int pair = !params.is_grouped() && 100 * tokens > tiny_knob("K_PAIR", 100) * tile_n ? 2 : 1;
 
   const TinyMLayout layout(params, tile_n);
   const int tiles = min(params.m, params.groups) * ceil_div(column_tiles(params, tile_n), pair);
   const int turns = ceil_div(tiles, multiprocessors / pair);
   const int k_tile_bytes = tile_n * kKTileBytes;
-  const auto depth = [](int count) { return ceil_div(count, TinyMLayout::kStageKTiles); };
-  const int wanted = min(depth(ceil_div(kStreamedBytes, k_tile_bytes)), turns * depth(k_tiles));
-  const int room = min(kRingBytes / layout.stage_bytes(), TinyMLayout::kMostStages);
-  const int unit = layout.panels == 1 ? 2 : 1;
+  const int stages = min(
+      min(ceil_div(kStreamedBytes, layout.weight_bytes), turns * ceil_div(k_tiles, layout.depth)),
+      min(kRingBytes / layout.stage_bytes, TinyMLayout::kMostStages));
   return GemmPlan{
       .kernel = cuda::GemmKernel::kTinyM,
       .tile_m = static_cast<int>(std::bit_ceil<unsigned>(max(tokens, 16))),
@@ -87,7 +86,7 @@ inline std::optional<GemmPlan> tiny_m_plan(const GemmParams& params, int multipr
       .whole_tiles = tiles,
       .early_k_tiles =
           params.is_grouped() && !params.knows_ends ? 0 : min(kEarlyBytes / k_tile_bytes, k_tiles),
-      .stages = min(round_up(wanted, unit), room / unit * unit)};
+      .stages = stages};
 }
 
 }  // namespace fulmen::kernels::sm90
