@@ -56,9 +56,9 @@ Sm90Cost::Sm90Cost(const GemmParams& params, int multiprocessors)
                          params.c.data != nullptr || size_of(params.out.dtype) != 2),
       a_requests_(requests_for(params.a)),
       b_requests_(requests_for(params.b)) {
-  const float read = real(params.m) * real(params.k) * real(size_of(params.a.dtype)) +
-                     real(params.n) * real(params.k / params.format.packing) *
-                         real(size_of(params.b.dtype));
+  const float read =
+      real(params.m) * real(params.k) * real(size_of(params.a.dtype)) +
+      real(params.n) * real(params.k / params.format.packing) * real(size_of(params.b.dtype));
   const float written =
       real(params.batch) * real(params.m) * real(params.n) * real(size_of(params.out.dtype));
   memory_cycles_ =
@@ -102,9 +102,8 @@ Sm90Cost::Time Sm90Cost::small_m(const GemmPlan& plan) const {
       0.19F;  // A cluster's blocks may share a multiprocessor while others idle.
 
   const int capacity = kernels::sm90::small_m_capacity(plan.tile_m);
-  const int stage_bytes =
-      (is_4_bit_ ? 2 * capacity + plan.tile_n / 2 : capacity + plan.tile_n) *
-      kernels::cuda::kKTileBytes;
+  const int stage_bytes = (is_4_bit_ ? 2 * capacity + plan.tile_n / 2 : capacity + plan.tile_n) *
+                          kernels::cuda::kKTileBytes;
   const int neighbours = kernels::sm90::small_m_neighbours(stage_bytes);
   const int stages = kernels::sm90::small_m_stages(stage_bytes);
   const int cluster = plan.splits << plan.paired();
@@ -168,7 +167,8 @@ float Sm90Cost::cycles_of(const GemmPlan& plan) const {
   const Time time = is_small ? small_m(plan) : large_m(plan);
   const float memory = memory_cycles_ * (1 + (m_ > plan.tile_m * plan.pair_m ? kRereading : 0) +
                                          (is_small ? 0 : kLargeMReading));
-  if (plan.kernel == GemmKernel::kMediumM) return 8 * (time.ends + slowest_of(time.mainloop, memory));
+  if (plan.kernel == GemmKernel::kMediumM)
+    return 8 * (time.ends + slowest_of(time.mainloop, memory));
   return time.ends + kClusterLaunch * real(plan.paired()) + slowest_of(time.mainloop, memory);
 }
 

@@ -107,20 +107,19 @@ class Planner {
     const int early_k_tiles = params_.is_packed()                          ? (tokens == 16 ? 3 : 1)
                               : only_streams && splits > 1 && length >= 32 ? 12
                                                                            : 6;
-    return {
-        .kernel = GemmKernel::kSmallM,
-        .tile_m = tokens,
-        .tile_n = kSmallMWeights,
-        .pair_m = pair.m,
-        .pair_n = pair.n,
-        .tiles = tiles,
-        .k_tiles = k_tiles_,
-        .blocks = blocks,
-        .whole_tiles = splits == 1 ? tiles : 0,
-        .splits = splits,
-        .early_k_tiles = early_k_tiles,
-        .exclusive = only_streams && crowded && pair.n == 1 &&
-                     (params_.a.dtype == params_.b.dtype || params_.is_packed())};
+    return {.kernel = GemmKernel::kSmallM,
+            .tile_m = tokens,
+            .tile_n = kSmallMWeights,
+            .pair_m = pair.m,
+            .pair_n = pair.n,
+            .tiles = tiles,
+            .k_tiles = k_tiles_,
+            .blocks = blocks,
+            .whole_tiles = splits == 1 ? tiles : 0,
+            .splits = splits,
+            .early_k_tiles = early_k_tiles,
+            .exclusive = only_streams && crowded && pair.n == 1 &&
+                         (params_.a.dtype == params_.b.dtype || params_.is_packed())};
   }
 
   /// Each height of a tile is the least that covers M in some number of them.
@@ -131,7 +130,8 @@ class Planner {
     const int most_blocks = 4 * multiprocessors_;
     const int fewest = ceil_div(params_.m, small_m_limit(params_.a.dtype));
     // 4 bits have no other kernel.
-    for (int down = fewest; down == (params_.is_packed() ? fewest : 1) || down * across <= most_blocks;) {
+    for (int down = fewest;
+         down == (params_.is_packed() ? fewest : 1) || down * across <= most_blocks;) {
       const int rows = ceil_div(params_.m, down);
       const int tokens = any_height ? round_up(rows, 16) : small_m_capacity(rows);
       const int least = params_.batch_invariant ? invariant_splits() : 1;

@@ -45,6 +45,8 @@ struct PartialSums {
     const uint4* source = place_of<kColumns>(index);
 #pragma unroll
     for (int i = 0; i < tile.kSize; i += 4) {
+      // Registers can't hold more loads in flight.
+      if (i == 96) __syncwarp();
       const uint4 words = __ldcg(source + 8 * i);
       Value four[4];
       memcpy(four, &words, sizeof words);
