@@ -77,6 +77,11 @@ struct ExpertsOptions {
   std::optional<TensorView> expert_scales = std::nullopt;
   /// Or kGeglu.
   Activation activation = Activation::kSwiglu;
+  /// Rounds each row that meets an FP8 weight to FP8 too, with a scale of its own, if that weight's
+  /// rows are aligned multiples of 16 bytes. Hopper then uses its FP8 tensor cores.
+  bool fp8_activations = false;
+  /// With that, x as `quantize` rounds it, if that is at hand. It saves a launch with few tokens.
+  std::optional<Weight> fp8_x = std::nullopt;
 };
 
 /// Sends each token through the SwiGLU MLPs of its `top_k` experts, and writes their weighted sum.

@@ -39,6 +39,9 @@ struct Weight {
   /// GPTQ's `desc_act` needs: int32 [inputs] or [E, inputs], the column of each input. No two have
   /// the same one, and columns that none has are padding.
   std::optional<TensorView> order = std::nullopt;
+  /// With scales along K: says that each 128 rows have those of their first, which the FP8 tensor
+  /// cores apply faster.
+  bool has_square_blocks = false;
 };
 
 /// From and to the names in the table above. Throws for any other name.

@@ -122,6 +122,12 @@ int scales_in_row(const StoredLinear& part) {
   return part.scales ? part.scales->column_range.size() : 0;
 }
 
+/// Whether the part's rows are whole blocks of its scales.
+bool has_square_blocks(const StoredLinear& part) {
+  return scales_in_row(part) > 1 && part.scales->row_step == 1 &&
+         (part.scales->first_row | part.scales->row_count) % kScaleBlock == 0;
+}
+
 /// The blocks that `columns` has, which must be whole but for the row's last.
 Range blocks_in(const StoredLinear& part, Range columns, int block) {
   if (columns.begin % block != 0 || (columns.end % block != 0 && columns.end != part.inputs())) {
@@ -274,6 +280,7 @@ Weight join_weights(Parameters& parameters, const std::vector<StoredLinear>& par
   weight.scales = scales.empty()                       ? parameters.ones(DType::kFloat32, outputs)
                   : scales[0].column_range.size() == 1 ? parameters.vector(scales)
                                                        : parameters.matrix(scales);
+  weight.has_square_blocks = std::ranges::all_of(parts, has_square_blocks);
   if (lead.block_scales) weight.block_scales = parameters.matrix(block_scales);
   return weight;
 }

@@ -58,7 +58,9 @@ void fp8_product(const Weight& x, const Weight& weight, const TensorView& out,
   product.activation = options.activation;
   if (x.scales) product.a_scale = *x.scales;
   if (weight.scales) {
-    product.b_scale = weight.scales->rank == 2 ? swap_axes(*weight.scales) : *weight.scales;
+    const TensorView scales =
+        every_nth(*weight.scales, 0, weight.has_square_blocks ? kernels::kScaleBlock : 1);
+    product.b_scale = scales.rank == 2 ? swap_axes(scales) : scales;
   }
   product.batch_invariant = options.batch_invariant;
   gemm(x.values, swap_axes(weight.values), out, product, context);

@@ -52,15 +52,18 @@ Partial Moe::operator()(Pass& pass, const Input& x, const Input& router_input) c
   const TensorView logits = logits_of(pass, router, router_input);
   ExpertsOptions own = options;
   own.batch_invariant = pass.options().batch_invariant;
-  // The operation keeps both products of each choice in the queue's workspace, and a copy in the
-  // order of weights that have one.
-  const auto reordered = [](const Weight& weight) {
+  own.fp8_activations = pass.options().fp8_activations;
+  own.fp8_x = x.fp8;
+  // The operation keeps both products of each choice in the queue's workspace, and a copy in FP8 or
+  // in the order of weights that have one.
+  const auto copied = [&](const Weight& weight) {
+    if (own.fp8_activations) return weight.values.shape[2];
     return weight.order ? weight.values.shape[2] * (weight.format == WeightFormat::kInt4 ? 2 : 1)
                         : 0;
   };
   pass.count_workspace(
       pass.tokens() * options.top_k * size_of(x.values.dtype) *
-      (up.values.shape[1] / 2 + x.values.shape[1] + std::max(reordered(up), reordered(down))));
+      (up.values.shape[1] / 2 + x.values.shape[1] + std::max(copied(up), copied(down))));
   pass.launch([&](const Context& context) {
     mixture_of_experts(x.values, logits, up, down, routed.values, own, context);
   });

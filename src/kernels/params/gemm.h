@@ -172,6 +172,12 @@ struct QuantizeParams {
   float* scales = nullptr;  ///< [rows], contiguous.
   FormatTraits format = {};
   Matrix block_scales = {};
+  /// Only for 8 bits without groups. If present, row i is made from this row of `source`.
+  IndexList sources = {};
+
+  [[nodiscard]] FULMEN_HOST_DEVICE int source_of(int row) const {
+    return sources.data != nullptr ? sources[row] : row;
+  }
 };
 
 }  // namespace fulmen::kernels

@@ -44,6 +44,10 @@ CheckedWeight::CheckedWeight(const Checks& check, const char* name, const Weight
                " has dtype uint8 and no block_scales; expected both, for 4 bits");
   }
   if (weight.scales) check_scales(check, *weight.scales);
+  if (weight.has_square_blocks && scale_.varies_along_k()) {
+    scale_.row_stride *= kernels::kScaleBlock;
+    scale_.blocked_rows = true;
+  }
   if (weight.order) check_order(check, *weight.order);
 }
 

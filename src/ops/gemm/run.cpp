@@ -61,6 +61,14 @@ void GemmCall::reorder(GemmParams& params, const InputOrder& order, std::byte* m
   params = ordered;
 }
 
+void GemmCall::quantize(const kernels::QuantizeParams& params) const {
+  if (backend_ == Backend::kCpu) {
+    kernels::cpu::quantize(params, cpu_threads(check_, context_));
+  } else if constexpr (runtime::kBuild.cuda) {
+    kernels::cuda::quantize(params, gpu_->launch());
+  }
+}
+
 void GemmCall::run_weight(GemmParams params, const InputOrder& order) const {
   if (!params.has_blocks()) return run(params, RightOperand::kWeight);
   if (params.batch == 0 || params.m == 0 || params.n == 0) return;

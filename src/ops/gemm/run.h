@@ -37,6 +37,7 @@ class GemmCall {
   [[nodiscard]] std::byte* workspace(std::size_t bytes) const;
   /// Queues the copy that `order` needs, if any, into `memory`, and gives it to `params`.
   void reorder(kernels::GemmParams& params, const InputOrder& order, std::byte* memory) const;
+  void quantize(const kernels::QuantizeParams& params) const;
 
  private:
   [[nodiscard]] GemmDevice device() const;

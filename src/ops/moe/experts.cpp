@@ -14,6 +14,7 @@
 #include "ops/gemm/problem.h"
 #include "ops/gemm/run.h"
 #include "ops/host_copies.h"
+#include "ops/moe/fp8_rows.h"
 #include "runtime/build.h"
 
 namespace fulmen {
@@ -114,11 +115,23 @@ kernels::Routing routing_of(const Checks& check, Argument logits, std::int64_t t
   return routing;
 }
 
-/// The lists of a routing, the counter and results of both GEMMs, and `reordered_k` columns for
-/// their rows in a weight's order.
+void check_fp8_x(const Checks& check, const Weight& rounded, Argument x) {
+  const Argument values{"fp8_x", rounded.values};
+  check.input(values);
+  check.dtype(values, DType::kFloat8E4M3);
+  check.same_shape(values, x);
+  if (!rounded.scales) check.bad_value("fp8_x has no scales; expected one for each row");
+  const Argument scales{"fp8_x's scales", *rounded.scales};
+  check.input(scales);
+  check.dtype(scales, DType::kFloat32);
+  check.shape(scales, {x.view.shape[0]}, "one for each row");
+}
+
+/// The lists of a routing, the counter and results of both GEMMs, and `copy_bytes` for their rows
+/// in a weight's order or in FP8.
 class LayerMemory {
  public:
-  LayerMemory(kernels::Routing& routing, const TensorView& x, std::int64_t width, int reordered_k,
+  LayerMemory(kernels::Routing& routing, const TensorView& x, std::int64_t width, std::size_t copy_bytes,
               const ops::GemmCall& call) {
     const std::int64_t rows = std::int64_t{routing.tokens} * routing.top_k;
     const auto bytes = [](std::int64_t count) {
@@ -127,8 +140,8 @@ class LayerMemory {
     const std::size_t lists = bytes(4 * (3 * rows + routing.experts + 1));
     const std::size_t inner_bytes = bytes(rows * width * size_of(x.dtype));
     const std::size_t all = lists + inner_bytes + bytes(rows * x.shape[1] * size_of(x.dtype));
-    std::byte* memory = call.workspace(all + rows * reordered_k * size_of(x.dtype));
-    reordered_ = memory + all;
+    std::byte* memory = call.workspace(all + copy_bytes);
+    copy_ = memory + all;
     routing.weights = reinterpret_cast<float*>(memory);
     routing.rows = reinterpret_cast<std::int32_t*>(memory) + rows;
     routing.sources = routing.rows + rows;
@@ -140,12 +153,12 @@ class LayerMemory {
   }
 
   [[nodiscard]] int* counter() const { return counter_; }
-  [[nodiscard]] std::byte* reordered() const { return reordered_; }
+  [[nodiscard]] std::byte* copy() const { return copy_; }
   [[nodiscard]] const TensorView& inner() const { return inner_; }
   [[nodiscard]] const TensorView& results() const { return results_; }
 
  private:
-  std::byte* reordered_ = nullptr;
+  std::byte* copy_ = nullptr;
   int* counter_ = nullptr;
   TensorView inner_, results_;
 };
@@ -235,9 +248,15 @@ void mixture_of_experts(const TensorView& x, const TensorView& router_logits, co
   kernels::Routing routing =
       routing_of(check, {"router_logits", router_logits}, x.shape[0], experts, options);
 
+  if (options.fp8_x) check_fp8_x(check, *options.fp8_x, tokens);
+
   const ops::GemmCall call(check, options.backend, context);
-  const LayerMemory memory(routing, x, width,
-                           std::max(first.order().stored_k, second.order().stored_k), call);
+  const std::int64_t rows = x.shape[0] * options.top_k;
+  const std::size_t reordered =
+      rows * std::max(first.order().stored_k, second.order().stored_k) * size_of(x.dtype);
+  const std::size_t rounded =
+      options.fp8_activations ? ops::Fp8Rows::bytes(rows, std::max(x.shape[1], width)) : 0;
+  const LayerMemory memory(routing, x, width, std::max(reordered, rounded), call);
   TensorView gathered = x;
   gathered.shape[0] = memory.inner().shape[0];
   GemmParams gates = ops::grouped_params(check, {"x", gathered}, first, "up_bias", options.up_bias,
@@ -257,25 +276,31 @@ void mixture_of_experts(const TensorView& x, const TensorView& router_logits, co
   if (ops::is_empty(x)) return;
 
   const kernels::CombineParams combination{routing, sums.n, sums.out, ops::matrix_of(out)};
+  const auto round_rows = [&](GemmParams& params, const std::optional<Weight>& given) {
+    if (options.fp8_activations) ops::Fp8Rows(call, memory.copy()).apply(params, given);
+  };
   const auto multiply = [&] {
-    call.reorder(gates, first.order(), memory.reordered());
+    call.reorder(gates, first.order(), memory.copy());
     call.run(gates, ops::RightOperand::kWeight, memory.counter());
-    call.reorder(sums, second.order(), memory.reordered());
+    call.reorder(sums, second.order(), memory.copy());
+    round_rows(sums, std::nullopt);
     call.run(sums, ops::RightOperand::kWeight, memory.counter());
   };
   if (call.gpu() == nullptr) {
     kernels::cpu::route(routing, ops::cpu_threads(check, context));
+    round_rows(gates, options.fp8_x);
     multiply();
     kernels::cpu::combine(combination, ops::cpu_threads(check, context));
   } else if constexpr (runtime::kBuild.cuda) {
     kernels::cuda::route(routing, call.gpu()->launch());
+    round_rows(gates, options.fp8_x);
     // TMA can't gather. The rows lie meanwhile where the second GEMM will write, unless reordering
-    // gathers them, or the kernel needs no copy.
+    // or rounding gathers them, or the kernel needs no copy.
     GemmParams on_copies = gates;
     on_copies.a = sums.out;
     on_copies.sources = {};
     sums.knows_ends = call.plan(gates).kernel == ops::GemmKernel::kTinyM;
-    if (!sums.knows_ends && !first.order().is_given() &&
+    if (!sums.knows_ends && gates.sources.data != nullptr && !first.order().is_given() &&
         call.plan(on_copies).kernel != ops::GemmKernel::kGemv) {
       kernels::cuda::gather(routing, gates.a, on_copies.a, gates.k, call.gpu()->launch());
       gates = on_copies;

@@ -112,23 +112,37 @@ def rounded_rows(x):
     return fulmen.quantize(x.reshape(-1, x.shape[-1]), "fp8").dequantize().view_as(x)
 
 
-@pytest.mark.parametrize("kind", ["rows", "blocks", "parallel mlp"])
+@pytest.mark.parametrize("kind", ["rows", "blocks", "parallel mlp", "experts", "experts, short"])
 @torch.no_grad()
-def test_fp8_activations_are_each_token_s_inputs_rounded(llms_on_target, kind, tmp_path):
+def test_fp8_activations_are_each_token_s_inputs_rounded(
+    llms_on_target, kind, tmp_path, monkeypatch
+):
+    has_blocks = kind not in ("rows", "parallel mlp")
     if kind == "parallel mlp":
         model = random_model("codegen", rotary_dim=8, n_layer=1)
+    elif kind.startswith("experts"):
+        sizes = MOE | {"hidden_size": 256, "moe_intermediate_size": 256}
+        model = random_model("qwen3_moe", **sizes, num_hidden_layers=1)
     else:
         model = random_model("llama", **WIDE, num_hidden_layers=1)
-    if kind == "blocks":
+    if has_blocks:
         folder, _ = save_twice(model, tmp_path, in_blocks, quantization_config=BLOCK_FP8)
-        model = AutoModelForCausalLM.from_pretrained(tmp_path / "plain")
+        model = AutoModelForCausalLM.from_pretrained(
+            tmp_path / "plain", experts_implementation="eager"
+        )
     else:
         folder = save(model, tmp_path)
     for name, layer in model.named_modules():
         if isinstance(layer, torch.nn.Linear) and name != "lm_head":
-            layer.weight.data = layer.weight if kind == "blocks" else rounded_rows(layer.weight)
+            layer.weight.data = layer.weight if has_blocks else rounded_rows(layer.weight)
             layer.register_forward_pre_hook(lambda _, inputs: rounded_rows(*inputs))
-    ids = torch.tensor(prompt := random_prompt(100))
+
+    def linear(x, weight, bias=None, plain=torch.nn.functional.linear):
+        is_expert = not isinstance(weight, torch.nn.Parameter)
+        return plain(rounded_rows(x) if is_expert else x, weight, bias)
+
+    monkeypatch.setattr(torch.nn.functional, "linear", linear)
+    ids = torch.tensor(prompt := random_prompt(40 if kind.endswith("short") else 100))
     expected = model(ids[None, :-1]).logits[0].log_softmax(1).gather(1, ids[1:, None])[:, 0]
 
     # A value that lies near a tie may be rounded the other way, so not every token agrees.

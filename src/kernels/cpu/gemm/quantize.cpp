@@ -24,7 +24,7 @@ float largest_magnitude(const float* values, int size) {
 
 void quantize_8bit_row(const Isa& isa, const QuantizeParams& params, int row, float* values) {
   const Range columns{0, params.columns};
-  isa.load(elements_at(params.source, 0, row, columns), values);
+  isa.load(elements_at(params.source, 0, params.source_of(row), columns), values);
   const float largest = largest_magnitude(values, params.columns);
   const float limit = params.target.dtype == DType::kInt8 ? 127 : 448;
   const float scale = largest == 0 ? 1 : max(largest / limit, std::numeric_limits<float>::min());

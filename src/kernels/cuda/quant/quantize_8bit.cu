@@ -63,11 +63,12 @@ __global__ void __launch_bounds__(32 * kMostWarps)
   const int first = static_cast<int>(threadIdx.x) * kRun;
   const int threads = static_cast<int>(blockDim.x);
   const int step = threads * kRun;
+  const int source = params.source_of(row);
   uint4 held[kHeldRuns];
 #pragma unroll
   for (int i = 0; i < kHeldRuns; ++i)
     held[i] = first + i * step < params.columns
-                  ? load_run<kRun>(params.source, row, first + i * step)
+                  ? load_run<kRun>(params.source, source, first + i * step)
                   : uint4{};
   float values[kRun];
   const auto for_each_run = [&](const auto& visit) {
@@ -78,7 +79,7 @@ __global__ void __launch_bounds__(32 * kMostWarps)
     }
 #pragma unroll 1
     for (int column = first + kHeldRuns * step; column < params.columns; column += step) {
-      unpack_run(load_run<kRun>(params.source, row, column), params.source.dtype, values);
+      unpack_run(load_run<kRun>(params.source, source, column), params.source.dtype, values);
       visit(column);
     }
   };
