@@ -104,7 +104,7 @@ class Planner {
             ? tokens == 16 && length >= 16 && blocks <= cost_.room_for(splits)
             : length >= 32 && 2 * blocks > 3 * multiprocessors_ && blocks <= 2 * multiprocessors_;
     // A block's first load queues behind its prefetches, and 4 bits are too slow to catch up.
-    const int early_k_tiles = params_.is_packed()                          ? (tokens == 16 ? 3 : 1)
+    const int early_k_tiles = params_.is_packed()                          ? (tokens == 16 ? 2 : 1)
                               : only_streams && splits > 1 && length >= 32 ? 12
                                                                            : 6;
     return {.kernel = GemmKernel::kSmallM,

@@ -131,8 +131,8 @@ void check_fp8_x(const Checks& check, const Weight& rounded, Argument x) {
 /// in a weight's order or in FP8.
 class LayerMemory {
  public:
-  LayerMemory(kernels::Routing& routing, const TensorView& x, std::int64_t width, std::size_t copy_bytes,
-              const ops::GemmCall& call) {
+  LayerMemory(kernels::Routing& routing, const TensorView& x, std::int64_t width,
+              std::size_t copy_bytes, const ops::GemmCall& call) {
     const std::int64_t rows = std::int64_t{routing.tokens} * routing.top_k;
     const auto bytes = [](std::int64_t count) {
       return kernels::round_up(static_cast<std::size_t>(count) + 1, ops::kWorkspaceAlignment);

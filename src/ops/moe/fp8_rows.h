@@ -30,7 +30,9 @@ class Fp8Rows {
       kernels::GemmParams direct = on_copy(params, params.tokens);
       direct.sources = params.sources;
       const bool is_given = given && given->scales;
-      if (is_given) direct = on_rows(direct, matrix_of(given->values), given->scales->data, given->scales->strides[0]);
+      if (is_given)
+        direct = on_rows(direct, matrix_of(given->values), given->scales->data,
+                         given->scales->strides[0]);
       if (call_.plan(direct).kernel == GemmKernel::kTinyM) {
         if (!is_given) round(params.a, {}, params.tokens, direct);
         params = direct;

@@ -84,8 +84,8 @@ std::vector<GemmParams> random_products() {
 }
 
 std::string text_of(const GemmPlan& plan) {
-  constexpr const char* kKernels[] = {"simt",    "gemv",     "sm80",  "large M",
-                                      "small M", "medium M", "tiny M"};
+  constexpr const char* kKernels[] = {"simt",    "gemv",     "sm80",   "large M",
+                                      "small M", "medium M", "tiny M", "4-bit gemv"};
   std::string text = kKernels[static_cast<int>(plan.kernel)];
   if (plan.tile_m > 0) text += concat(" ", plan.tile_m, "x", plan.tile_n);
   if (plan.paired() == 1) text += plan.pair_m > 1 ? ", paired along M" : ", paired along N";

@@ -59,7 +59,7 @@ class GemmPlans : public OnGpu {
     const auto with_out = [&](int side) {
       params = params_on(side);
       params.out = ops::matrix_of(out[side]);
-      params.out.batch_stride = params.m * params.out.row_stride;
+      if (params.batch > 1) params.out.batch_stride = params.m * params.out.row_stride;
     };
     with_out(kCpu);
     kernels::cpu::gemm(params, 1);

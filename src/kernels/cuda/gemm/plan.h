@@ -8,7 +8,16 @@
 
 namespace fulmen::kernels::cuda {
 
-enum class GemmKernel : std::uint8_t { kSimt, kGemv, kSm80, kLargeM, kSmallM, kMediumM, kTinyM };
+enum class GemmKernel : std::uint8_t {
+  kSimt,
+  kGemv,
+  kSm80,
+  kLargeM,
+  kSmallM,
+  kMediumM,
+  kTinyM,
+  kFourBitGemv
+};
 
 /// kSimt and kGemv have no choices, and read none of the other members.
 struct GemmPlan {

@@ -1,11 +1,11 @@
 // The large-M GEMM on Hopper: persistent and warp-specialised.
 //
-// Algorithm. A block stays on its multiprocessor and works through tiles of the result. One
-// producer thread loads K tiles of both operands by TMA. Each consumer warpgroup accumulates 64
+// Algorithm. A block stays on its multiprocessor and works through tiles of the result. A
+// producer thread for each operand loads its K tiles by TMA. Each consumer warpgroup accumulates 64
 // rows of the tile, and runs their epilogue while the next tile's operands come in. Two more warps
-// fetch a tile's bias and scales during its mainloop. With groups, one more finds the tiles.
-// Without, the tiles of the last wave may be split along K (split_k.h), and blocks may pair up to
-// multicast an operand.
+// fetch a tile's bias and scales during its mainloop. With groups, one thread loads both, and a
+// warp finds the tiles. Without, the tiles of the last wave may be split along K (split_k.h), and
+// blocks may pair up to multicast an operand.
 //
 // Shared memory (layout.cuh). A ring of stages, each a K tile deep; buffers of results for each
 // warp; one tile's bias and scales.
@@ -22,8 +22,8 @@
 
 namespace fulmen::kernels::sm90 {
 
-/// The producer: one thread's whole job.
-template <bool kGrouped, typename T, GemmTile kTile>
+/// A producer thread's whole job. One for both operands can't keep up with the smaller tiles.
+template <bool kGrouped, bool kLoadsA, bool kLoadsB, typename T, GemmTile kTile>
 FULMEN_DEVICE void load_operands(const LargeMArguments& arguments, LargeMShared<T, kTile>& shared) {
   using Shared = LargeMShared<T, kTile>;
   constexpr int kK = kKTileBytes / sizeof(T);
@@ -34,7 +34,8 @@ FULMEN_DEVICE void load_operands(const LargeMArguments& arguments, LargeMShared<
   };
   const GemmPlan& plan = arguments.schedule.plan();
   const auto prefetch = [&](const LargeMWork& work) {
-    const int count = work.rows.begin == 0 ? min(plan.early_k_tiles, work.part.k_tiles.size()) : 0;
+    const int count =
+        kLoadsB && work.rows.begin == 0 ? min(plan.early_k_tiles, work.part.k_tiles.size()) : 0;
 #pragma unroll 1
     for (int i = 0; i < count * Shared::kPanels; ++i) {
       prefetch_panel(arguments.b, b_at(work, i % Shared::kPanels,
@@ -58,10 +59,11 @@ FULMEN_DEVICE void load_operands(const LargeMArguments& arguments, LargeMShared<
       auto& stage = shared.stages[ring.stage()];
       ring.wait_empty();
       if (kGrouped) shared.tile_wanted.arrive(k_tile == max(k_tiles.end - kLookahead, 0));
-      ring.full().arrive_expecting((work.row_panels + Shared::kPanels) * kPanelBytes);
+      ring.full().arrive_expecting((kLoadsA * work.row_panels + kLoadsB * Shared::kPanels) *
+                                   kPanelBytes);
       const int k = work.first_k + k_tile * kK;
 #pragma unroll
-      for (int panel = 0; panel < kTile.groups; ++panel) {
+      for (int panel = 0; kLoadsA && panel < kTile.groups; ++panel) {
         if (panel >= work.row_panels) break;
         // A panel past the group's end comes from past a's: zeros, which take the least power.
         const int row = work.rows.begin + panel * kPanelRows;
@@ -71,7 +73,7 @@ FULMEN_DEVICE void load_operands(const LargeMArguments& arguments, LargeMShared<
              k_tile + panel);
       }
 #pragma unroll
-      for (int panel = 0; panel < Shared::kPanels; ++panel) {
+      for (int panel = 0; kLoadsB && panel < Shared::kPanels; ++panel) {
         load(stage.right.address() + panel * kPanelBytes, arguments.b, b_at(work, panel, k),
              plan.pair_m > 1, k_tile + panel);
       }
@@ -351,9 +353,11 @@ __global__ void __launch_bounds__(block_threads(kGemmTiles[kIndex].groups), 1)
 
   if (warp < 4) {
     if constexpr (kTile.groups == 2) give_registers<producer_registers(2)>();
-    if (warp == 0 && elect_one()) load_operands<kGrouped>(arguments, shared);
+    if (warp == 0 && elect_one()) load_operands<kGrouped, kGrouped, true>(arguments, shared);
     if constexpr (kGrouped) {
       if (warp == 1) schedule_groups(arguments, shared);
+    } else {
+      if (warp == 1 && elect_one()) load_operands<false, true, false>(arguments, shared);
     }
     if (warp >= 2 && arguments.has_scale_bias) load_scale_bias<kGrouped>(arguments, shared);
   } else {

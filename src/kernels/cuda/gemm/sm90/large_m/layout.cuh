@@ -75,7 +75,7 @@ struct LargeMShared {
       queue.pipeline.init(1, 1 + arrivals_of(kWarps + (arguments.has_scale_bias ? 2 : 0)));
       tile_wanted.init(1);
     }
-    pipeline.init(1, stage_releases(arguments.schedule.plan(), kWarps));
+    pipeline.init(kGrouped ? 1 : 2, stage_releases(arguments.schedule.plan(), kWarps));
     scale_bias_pipeline.init(arrivals_of(2), arrivals_of(kWarps));
   }
 };

@@ -46,7 +46,7 @@ struct PartialSums {
 #pragma unroll
     for (int i = 0; i < tile.kSize; i += 4) {
       // Registers can't hold more loads in flight.
-      if (i == 96) __syncwarp();
+      if (i == 64 && tile.kSize == 128) __threadfence_block();
       const uint4 words = __ldcg(source + 8 * i);
       Value four[4];
       memcpy(four, &words, sizeof words);

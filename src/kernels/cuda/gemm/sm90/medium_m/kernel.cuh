@@ -24,8 +24,8 @@ struct MediumMArguments {
   TileOrder order;
   GemmPlan plan;
   int stage_bytes;
+  int panels;  ///< A stage's loads. Unless a is transposed, one brings all its rows.
   bool has_scale_bias;
-  Divisor a_sharers, b_sharers;  ///< How many blocks of a wave read the same rows.
 };
 
 template <typename T>
@@ -35,100 +35,110 @@ struct MediumMShared {
   Pipeline<kMediumMStages> pipeline;
 };
 
-/// A place in a ring whose stages are sized at launch. Each has its panels of b, and then a.
-template <typename T>
+template <typename Object>
+FULMEN_DEVICE Object& shared_at(std::uint32_t address) {
+  return *static_cast<Object*>(__cvta_shared_to_generic(address));
+}
+
+/// A place in a ring whose stages are sized at launch. Each has its panels of b, and then a. A
+/// small tile's K tile lasts no longer than a few dozen dependent instructions, so this steps
+/// through addresses, which shuffles keep the compiler from working out again.
 class MediumMCursor {
  public:
+  /// For a whole warp.
+  template <typename T>
   FULMEN_DEVICE MediumMCursor(const MediumMArguments& arguments, MediumMShared<T>& shared)
-      : arguments_(arguments), shared_(shared) {}
-
-  template <typename Tile>
-  FULMEN_DEVICE const Tile& tile(int panel) const {
-    return reinterpret_cast<const Tile&>(
-        shared_.ring[stage_ * arguments_.stage_bytes + panel * kPanelBytes]);
+      : first_stage_(cuda::uniform(shared_address(shared.ring))),
+        first_barrier_(first_stage_ + kMediumMRingBytes),
+        last_barrier_(first_barrier_ + (arguments.plan.stages - 1) * sizeof(Barrier)),
+        stage_bytes_(arguments.stage_bytes) {
+    static_assert(offsetof(MediumMShared<T>, pipeline) == sizeof shared.out + kMediumMRingBytes);
   }
-  FULMEN_DEVICE Barrier& full() const { return shared_.pipeline.full[stage_]; }
+
+  FULMEN_DEVICE std::uint32_t stage() const { return stage_; }
+  FULMEN_DEVICE Barrier& full() const { return shared_at<Barrier>(barrier_); }
+  FULMEN_DEVICE std::uint32_t empty() const { return barrier_ + kMediumMStages * sizeof(Barrier); }
   FULMEN_DEVICE void wait_full() const { full().wait(parity_); }
-  FULMEN_DEVICE void wait_empty() const { shared_.pipeline.empty[stage_].wait(parity_ ^ 1); }
+  FULMEN_DEVICE void wait_empty() const { shared_at<Barrier>(empty()).wait(parity_ ^ 1); }
 
   FULMEN_DEVICE void advance() {
-    const bool wraps = stage_ + 1 == arguments_.plan.stages;
-    stage_ = wraps ? 0 : stage_ + 1;
+    const bool wraps = barrier_ == last_barrier_;
+    stage_ = wraps ? first_stage_ : stage_ + stage_bytes_;
+    barrier_ = wraps ? first_barrier_ : barrier_ + sizeof(Barrier);
     parity_ ^= int{wraps};
   }
 
-  FULMEN_DEVICE void release() {
-    release_stage(shared_.pipeline.empty[stage_], arguments_.plan.paired());
-    advance();
+ private:
+  std::uint32_t first_stage_, first_barrier_, last_barrier_, stage_bytes_;
+  std::uint32_t stage_ = first_stage_, barrier_ = first_barrier_;
+  int parity_ = 0;
+};
+
+/// Hands a stage back for a warp, with one instruction in which lane i arrives in block i of the
+/// pair.
+class StageRelease {
+ public:
+  FULMEN_DEVICE StageRelease(const GemmPlan& plan, std::uint32_t own)
+      : arrives_(cuda::lane_index() <= plan.paired()) {
+    asm volatile("mapa.shared::cluster.u32 %0, %1, %2;"
+                 : "=r"(offset_)
+                 : "r"(own), "r"(cuda::lane_index() & plan.paired()));
+    offset_ -= own;
+  }
+
+  FULMEN_DEVICE void operator()(std::uint32_t empty, bool condition = true) const {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared::cluster.b64 _, [%0]; }" ::
+            "r"(empty + offset_),
+        "r"(int{arrives_ && condition})
+        : "memory");
   }
 
  private:
-  const MediumMArguments& arguments_;
-  MediumMShared<T>& shared_;
-  int stage_ = 0, parity_ = 0;
+  bool arrives_;
+  std::uint32_t offset_;
 };
 
-/// The producer: one thread's whole job.
+/// One of four producer threads' whole job. One alone couldn't keep up with a small tile, and each
+/// has at most two panels of a stage.
 template <typename T>
-FULMEN_DEVICE void load_operands(const MediumMArguments& arguments, MediumMShared<T>& shared) {
+FULMEN_DEVICE void load_operands(const MediumMArguments& arguments, MediumMCursor ring, int panel) {
   constexpr int kK = kKTileBytes / sizeof(T);
   const GemmPlan& plan = arguments.plan;
   const int b_panels = plan.tile_n / kPanelRows;
-  const int a_panels = arguments.a.transposed ? ceil_div(plan.tile_m, int{kPanelRows}) : 1;
-  const int first = static_cast<int>(blockIdx.x) >> plan.paired();
-  MediumMCursor<T> ring(arguments, shared);
+  const int place = place_in_pair(plan);
+  const bool is_b = panel < b_panels;
+  const OperandMap& operand = is_b ? arguments.b : arguments.a;
+  const int first_row = (is_b ? panel : panel - b_panels) * kPanelRows;
+  const bool has_second = !is_b && panel + 4 - b_panels < arguments.panels;
+  const int second = 4 - b_panels;  // In panels from the first.
+  const int bytes = (is_b || operand.transposed ? kPanelRows : plan.tile_m) * kKTileBytes
+                    << int{has_second};
+  const bool is_shared = (is_b ? plan.pair_m : plan.pair_n) > 1;
+  const int inner_step = operand.transposed ? 0 : kK;
+  cuda::pdl_wait();
 #pragma unroll 1
-  for (int index = first; index < plan.tiles; index += plan.blocks) {
+  for (int index = static_cast<int>(blockIdx.x) >> plan.paired(); index < plan.tiles;
+       index += plan.blocks) {
     const TileOrder::Place tile = own_tile(plan, arguments.order.at(index));
-    // Calls visit(operand, place, the panel of the stage, whether a pair shares it).
-    const auto for_each_panel = [&](int k_tile, bool of_a, bool of_b, const auto& visit) {
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        if (!of_b || i >= b_panels) break;
-        const int row = tile.column * plan.tile_n + i * kPanelRows;
-        visit(arguments.b, {arguments.b, tile.batch, row, k_tile * kK}, i, plan.pair_m > 1);
-      }
-#pragma unroll 1
-      for (int i = 0; of_a && i < a_panels; ++i) {
-        const int row = tile.row * plan.tile_m + i * kPanelRows;
-        visit(arguments.a, {arguments.a, tile.batch, row, k_tile * kK}, b_panels + i,
-              plan.pair_n > 1);
-      }
-    };
-    const auto prefetch = [](const OperandMap& operand, KTilePlace place, int, bool) {
-      prefetch_panel(operand, place);
-    };
-    // The blocks that read the same rows take turns to ask L2 for them.
-    int next_a = tile.column % arguments.a_sharers;
-    int next_b = tile.row % arguments.b_sharers;
-    const auto ask_for = [&](int k_tile) {
-      if (k_tile >= plan.k_tiles || (k_tile != next_a && k_tile != next_b)) return;
-      const bool is_early = k_tile < plan.early_k_tiles;
-      for_each_panel(k_tile, k_tile == next_a && (is_early || arguments.a_sharers >= 4),
-                     k_tile == next_b && (is_early || arguments.b_sharers >= 4), prefetch);
-      if (k_tile == next_a) next_a += arguments.a_sharers;
-      if (k_tile == next_b) next_b += arguments.b_sharers;
-    };
-    int asked = 0;
-    if (index == first) {
-#pragma unroll 1
-      while (asked < plan.early_k_tiles) ask_for(asked++);
-      cuda::pdl_wait();
-    }
+    const int row = first_row + (is_b ? tile.column * plan.tile_n : tile.row * plan.tile_m);
+    KTilePlace at(operand, tile.batch, row, 0);
 #pragma unroll 1
     for (int k_tile = 0; k_tile < plan.k_tiles; ++k_tile, ring.advance()) {
+      const auto load = [&](int further) {
+        const std::uint32_t target = ring.stage() + (panel + further) * kPanelBytes;
+        KTilePlace own = at;
+        own.inner += further * kPanelRows;
+        if (!is_shared) return load_panel(target, operand, own, ring.full(), Reuse::kNormal);
+        if (((k_tile + panel) & 1) == place)
+          multicast_panel(target, operand, own, ring.full(), Reuse::kNormal);
+      };
       ring.wait_empty();
-      ring.full().arrive_expecting(arguments.stage_bytes);
-      for_each_panel(k_tile, true, true,
-                     [&](const OperandMap& operand, KTilePlace place, int panel, bool is_shared) {
-                       const auto target = ring.template tile<KTiles<T, 8>>(panel).address();
-                       if (!is_shared) {
-                         load_panel(target, operand, place, ring.full(), Reuse::kNormal);
-                       } else if ((k_tile + panel) % 2 == place_in_pair(plan)) {
-                         multicast_panel(target, operand, place, ring.full(), Reuse::kNormal);
-                       }
-                     });
-      if (index == first && plan.helper_k_tiles > 0) ask_for(asked++);
+      ring.full().arrive_expecting(bytes);
+      load(0);
+      if (has_second) load(second);
+      at.inner += inner_step;
+      at.outer += kK - inner_step;
     }
   }
 #pragma unroll 1
@@ -141,7 +151,12 @@ class MediumMConsumer {
  public:
   FULMEN_DEVICE MediumMConsumer(const MediumMArguments& arguments, MediumMShared<T>& shared,
                                 int warp)
-      : arguments_(arguments), shared_(shared), warp_(warp), ring_(arguments, shared) {}
+      : arguments_(arguments),
+        shared_(shared),
+        warp_(warp),
+        ring_(arguments, shared),
+        release_(arguments.plan, ring_.empty()),
+        tokens_(cuda::uniform(arguments.plan.tile_n * kKTileBytes)) {}
 
   FULMEN_DEVICE void run() {
     const GemmParams& params = arguments_.params;
@@ -178,13 +193,14 @@ class MediumMConsumer {
 
  private:
   template <bool kTransposedA = false, bool kTransposedB = false, typename Sums>
-  FULMEN_DEVICE void issue(Sums& sums, const MediumMCursor<T>& ring, int token, Sum sum) const {
+  FULMEN_DEVICE void issue(Sums& sums, const MediumMCursor& ring, int token, Sum sum) const {
     using Weights = KTiles<T, kPanelRows>;
     using Tokens = std::conditional_t<kTransposedA, SharedTile<T, kPanelRows, kLargestCapacity>,
                                       KTiles<T, kLargestCapacity>>;
-    multiply(sums, Factor<Weights, kTransposedB>(ring.template tile<Weights>(warp_ / 4), 0, 0),
-             Factor<Tokens, kTransposedA>(
-                 ring.template tile<Tokens>(arguments_.plan.tile_n / kPanelRows), token, 0),
+    multiply(sums,
+             Factor<Weights, kTransposedB>(
+                 shared_at<Weights>(ring.stage() + warp_ / 4 * kPanelBytes), 0, 0),
+             Factor<Tokens, kTransposedA>(shared_at<Tokens>(ring.stage() + tokens_), token, 0),
              sum);
     wgmma_commit();
   }
@@ -207,7 +223,7 @@ class MediumMConsumer {
   /// A K tile's wgmmas are issued before those of the one before are waited for.
   template <bool kTransposedA, bool kTransposedB>
   FULMEN_DEVICE void sum_directly(Accumulator<kTokens>& sums) {
-    MediumMCursor<T> running = ring_;
+    std::uint32_t running = ring_.empty();
     int k_tile = 0;
 #pragma unroll 1
     do {
@@ -215,11 +231,12 @@ class MediumMConsumer {
       wgmma_fence(sums);
       issue<kTransposedA, kTransposedB>(sums, ring_, 0, k_tile == 0 ? Sum::kReplace : Sum::kAdd);
       wgmma_wait<1>();
-      if (k_tile > 0) running.release();
+      release_(running, k_tile > 0);
+      running = ring_.empty();
       ring_.advance();
     } while (++k_tile < arguments_.plan.k_tiles);
     wgmma_wait<0>(sums);
-    running.release();
+    release_(running);
   }
 
   /// Multiplies one K tile or two, and promotes, for the tokens from kFirst on. Registers hold the
@@ -228,7 +245,7 @@ class MediumMConsumer {
   FULMEN_DEVICE void sum_span(Accumulator<kTokens>& sums) {
     constexpr int kCount = kTokens > 192 && kFirst == 0 ? kTokens / 32 * 16 : kTokens - kFirst;
     constexpr bool kLast = kFirst + kCount == kTokens;
-    MediumMCursor<T> second = ring_;
+    MediumMCursor second = ring_;
     second.advance();
     Accumulator<kCount> part;
     if (kFirst == 0) ring_.wait_full();
@@ -240,11 +257,15 @@ class MediumMConsumer {
       issue(part, second, kFirst, Sum::kAdd);
       if constexpr (kLast) {
         wgmma_wait<1>();
-        ring_.release();
+        release_(ring_.empty());
+        ring_ = second;
       }
     }
     wgmma_wait<0>(part);
-    if (kLast) ring_.release();
+    if constexpr (kLast) {
+      release_(ring_.empty());
+      ring_.advance();
+    }
     promote(sums, kFirst, part);
     hold(sums);
     if constexpr (!kLast) sum_span<kKTiles, kCount>(sums);
@@ -292,7 +313,9 @@ class MediumMConsumer {
   const MediumMArguments& arguments_;
   MediumMShared<T>& shared_;
   int warp_;  ///< Among the consumers.
-  MediumMCursor<T> ring_;
+  MediumMCursor ring_;
+  StageRelease release_;
+  int tokens_;  ///< Where a lies in a stage.
   int turn_ = 0;
 };
 
@@ -311,8 +334,8 @@ __global__ void __launch_bounds__(block_threads(2), 1)
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
   const int consumers = arguments.plan.tile_n / 16;
   if (warp == 0 && threadIdx.x < kMediumMStages) {
-    shared.pipeline.full[threadIdx.x].init(1);
-    shared.pipeline.empty[threadIdx.x].init(stage_releases(arguments.plan, consumers));
+    shared.pipeline.full[threadIdx.x].init(min(arguments.panels, 4));
+    shared.pipeline.empty[threadIdx.x].init(consumers << arguments.plan.paired());
   }
   if (warp == 1 && elect_one()) {
     prefetch_map(arguments.a.map);
@@ -324,7 +347,8 @@ __global__ void __launch_bounds__(block_threads(2), 1)
 
   if (warp < 4) {
     give_registers<producer_registers(2)>();
-    if (warp == 0 && elect_one()) load_operands(arguments, shared);
+    const MediumMCursor ring(arguments, shared);
+    if (warp < arguments.panels && elect_one()) load_operands<T>(arguments, ring, warp);
   } else {
     take_registers<consumer_registers(2)>();
     if (warp - 4 < consumers) consume(arguments, shared, warp - 4);
@@ -335,7 +359,6 @@ template <typename T>
 void launch_medium_m(const GemmParams& params, const GemmPlan& plan, const cuda::Launch& launch) {
   static_assert(sizeof(MediumMShared<T>) <= kSharedMemoryLimit);
   const bool transposed = layout_of(params, params.a, params.m) == OperandLayout::kTransposed;
-  const int down = min(ceil_div(params.m, plan.tile_m), 2048 / plan.tile_m);
   const MediumMArguments arguments{
       .a = {params, params.a, params.m, transposed ? kPanelRows : plan.tile_m},
       .b = {params, params.b, params.n, kPanelRows},
@@ -344,10 +367,8 @@ void launch_medium_m(const GemmParams& params, const GemmPlan& plan, const cuda:
       .order = {params, plan.tile_m * plan.pair_m, plan.tile_n * plan.pair_n},
       .plan = plan,
       .stage_bytes = medium_m_stage_bytes(plan.tile_m, plan.tile_n, transposed),
-      .has_scale_bias = has_scale_bias(params),
-      .a_sharers = Divisor(
-          clamped((plan.blocks << plan.paired()) / down, 1, column_tiles(params, plan.tile_n))),
-      .b_sharers = Divisor(down)};
+      .panels = plan.tile_n / kPanelRows + (transposed ? ceil_div(plan.tile_m, kPanelRows) : 1),
+      .has_scale_bias = has_scale_bias(params)};
   launch_kernel<medium_m_gemm_kernel<T>>(arguments,
                                          {plan.blocks << plan.paired(), block_threads(2),
                                           sizeof(MediumMShared<T>), 1 << plan.paired()},
