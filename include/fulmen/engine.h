@@ -80,9 +80,10 @@ struct EngineOptions {
   /// The most tokens in a prompt and its completion together. By default the model's context;
   /// -1 is as much of that as the cache holds.
   std::optional<int> max_model_len;
-  /// The most sequences, and the most tokens, in one step. Longer prompts go in chunks.
+  /// The most sequences, and the most tokens, in one step. Longer prompts go in chunks. By default
+  /// a step has 2,048 tokens, or on a GPU with 64 GiB or more 8,192 while no sequence decodes.
   int max_num_seqs = 256;
-  int max_num_batched_tokens = 2048;
+  std::optional<int> max_num_batched_tokens;
 
   /// Tokens in a page of the key/value cache.
   int block_size = 16;

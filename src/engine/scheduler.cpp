@@ -27,7 +27,9 @@ std::vector<Chunk> Scheduler::schedule() {
   for (Sequence* sequence : running_) cache_.commit(*sequence);
   std::vector<Chunk> step;
   step.reserve(running_.size());
-  int budget = options_.max_tokens;
+  const bool decodes = std::ranges::any_of(
+      running_, [](const Sequence* sequence) { return tokens_left(*sequence) <= 1; });
+  int budget = decodes ? options_.max_tokens_beside_decodes : options_.max_tokens;
   // A prompt leaves a token for each running sequence after it, so it delays no one's decode.
   const auto budget_before = [&](int place) { return std::max(budget - (running() - place), 1); };
   bool admits = true;

@@ -20,6 +20,7 @@ struct SchedulerOptions {
   int max_sequences = 0;  ///< Running at once.
   int max_tokens = 0;     ///< In one step.
   int max_adapters = 0;
+  int max_tokens_beside_decodes = max_tokens;
 };
 
 class Scheduler {

@@ -34,7 +34,7 @@ constexpr int kMostDraftStates = 16;
 void check_options(const EngineOptions& options) {
   checked("max_model_len", options.max_model_len.value_or(1), 1, kLargestSize);
   checked("max_num_seqs", options.max_num_seqs, 1, 1 << 16);
-  checked("max_num_batched_tokens", options.max_num_batched_tokens, 1, kLargestSize);
+  checked("max_num_batched_tokens", options.max_num_batched_tokens.value_or(1), 1, kLargestSize);
   checked("block_size", options.block_size, 1, 1 << 12);
   checked("num_gpu_blocks_override", options.num_gpu_blocks_override.value_or(1), 1, kLargestSize);
   checked("max_logprobs", options.max_logprobs, -1, kLargestSize);
@@ -55,6 +55,17 @@ Device choose_device(const EngineOptions& options) {
   if (options.device) throw Error(Error::Kind::kDevice, problem);
   if (devices().size() > 1) warn(concat("running on the CPU: ", problem));
   return Device::cpu();
+}
+
+/// Each step reads all the weights, and with experts that takes longer than a small step's
+/// arithmetic. But a large step needs memory, and keeps decoding sequences waiting.
+void choose_step_sizes(const EngineOptions& options, Setup& setup) {
+  constexpr int kUsualTokens = 2048;
+  constexpr std::int64_t kLargeMemory = std::int64_t{64} << 30;
+  const Device device = setup.info.device;
+  const bool has_room = device != Device::cpu() && runtime::gpu_memory(device) >= kLargeMemory;
+  setup.max_tokens = options.max_num_batched_tokens.value_or(kUsualTokens * (has_room ? 4 : 1));
+  setup.max_tokens_beside_decodes = options.max_num_batched_tokens.value_or(kUsualTokens);
 }
 
 /// The one that config.json names, or else that of the largest tensor.
@@ -181,7 +192,7 @@ void join_ranks(Ranks& ranks, const EngineOptions& options, Setup& setup) {
                        info.quantization ? static_cast<int>(*info.quantization) : -1,
                        options.block_size,
                        options.max_num_seqs,
-                       options.max_num_batched_tokens,
+                       setup.max_tokens,
                        options.reproducible ? 1 : 0,
                        setup.pass.fp8_activations ? 1 : 0,
                        setup.lora ? setup.lora->slots : 0,
@@ -208,6 +219,7 @@ void declare_model(const std::filesystem::path& folder, const EngineOptions& opt
                    Setup& setup) {
   EngineInfo& info = setup.info;
   info.device = choose_device(options);
+  choose_step_sizes(options, setup);
   const models::ModelConfig model(folder, options.hf_overrides);
   const Json& config = model.settings();
   info.model_type = config.at("model_type").text();
@@ -234,7 +246,8 @@ void declare_model(const std::filesystem::path& folder, const EngineOptions& opt
   layers::Builder builder{*setup.parameters, shard, options.max_model_len};
   setup.model = model.build(builder);
   if (options.speculative_config) {
-    setup.speculation = declare_speculation(options, {folder, model, *setup.model, builder});
+    setup.speculation = declare_speculation(options, setup.max_tokens_beside_decodes,
+                                            {folder, model, *setup.model, builder});
   }
   setup.rebuild = [model, shard, context = options.max_model_len](Setup& built) {
     built.parameters->declare_again();
@@ -257,7 +270,7 @@ void declare_model(const std::filesystem::path& folder, const EngineOptions& opt
 }
 
 /// By dry passes over the largest step, and over the largest that only decodes.
-void measure_activations(const EngineOptions& options, Setup& setup) {
+void measure_activations(Setup& setup) {
   const auto ids = [](int count) {
     return TensorView::contiguous(nullptr, DType::kInt32, {count});
   };
@@ -270,7 +283,7 @@ void measure_activations(const EngineOptions& options, Setup& setup) {
   const std::optional<Speculation>& speculation = setup.speculation;
   for (const bool shares_prefixes : {false, true}) {
     layers::Batch batch;
-    batch.tokens = ids(shares_prefixes ? sequences : options.max_num_batched_tokens);
+    batch.tokens = ids(shares_prefixes ? sequences : setup.max_tokens);
     batch.final_slots = ids(sequences);
     if (shares_prefixes) batch.prefixes.emplace();
     if (speculation && speculation->has_network() && !shares_prefixes) {
@@ -325,12 +338,12 @@ void plan_memory(const EngineOptions& options, Setup& setup) {
     memory.verified_tokens = setup.speculation->most_tokens;
     memory.draft_states = setup.speculation->model_states;
     memory.draft_sequences = std::min(options.max_num_seqs, kMostDraftStates);
-    memory.features = setup.speculation->outline_features(options, shape, info.dtype);
+    memory.features = setup.speculation->outline_features(setup.max_tokens, options.max_num_seqs,
+                                                          shape, info.dtype);
   }
-  setup.max_tokens = options.max_num_batched_tokens;
-  setup.max_sequences = std::min(options.max_num_seqs, options.max_num_batched_tokens);
+  setup.max_sequences = std::min(options.max_num_seqs, setup.max_tokens);
   setup.max_logit_rows = std::max({options.max_num_seqs, kLeastLogitRows, memory.verified_tokens});
-  measure_activations(options, setup);
+  measure_activations(setup);
 }
 
 }  // namespace

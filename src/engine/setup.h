@@ -29,8 +29,9 @@ struct Setup {
   std::shared_ptr<const LoraPlan> lora;  ///< Null without `enable_lora`.
   GenerationConfig defaults;
   layers::PassOptions pass;
-  int max_tokens = 0;      ///< In one step.
-  int max_sequences = 0;   ///< The same.
+  int max_tokens = 0;  ///< In one step.
+  int max_tokens_beside_decodes = 0;
+  int max_sequences = 0;   ///< In one step.
   int max_logit_rows = 0;  ///< In one call of the head.
   MemoryPlan memory;
   CacheLayout cache;

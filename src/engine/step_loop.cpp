@@ -14,8 +14,8 @@ StepLoop::StepLoop(const Setup& setup, Runner& runner, const EngineOptions& opti
       runner_(runner),
       cache_({setup_.cache, setup_.info.pages, options.block_size, options.enable_prefix_caching,
               setup_.memory.state_slots, setup_.memory.draft_sequences}),
-      scheduler_(cache_, {options.max_num_seqs, options.max_num_batched_tokens,
-                          setup_.lora ? setup_.lora->slots : 0}) {
+      scheduler_(cache_, {options.max_num_seqs, setup_.max_tokens,
+                          setup_.lora ? setup_.lora->slots : 0, setup_.max_tokens_beside_decodes}) {
   if (setup_.speculation) speculator_.emplace(setup_, cache_);
 }
 

@@ -171,7 +171,7 @@ class LLM:
         chat_template: str | None = None,
         max_model_len: int | None = None,
         max_num_seqs: int = 256,
-        max_num_batched_tokens: int = 2048,
+        max_num_batched_tokens: int | None = None,
         block_size: int = 16,
         kv_cache_dtype: str = "auto",
         kv_cache_memory_bytes: int | None = None,

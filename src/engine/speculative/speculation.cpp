@@ -103,7 +103,8 @@ void declare_network(const std::string& method, const EngineOptions& options, co
 
 }  // namespace
 
-Speculation declare_speculation(const EngineOptions& options, const Target& target) {
+Speculation declare_speculation(const EngineOptions& options, int max_tokens,
+                                const Target& target) {
   const SpeculativeConfig& config = *options.speculative_config;
   const std::string method = method_of(config);
   Speculation speculation;
@@ -122,9 +123,9 @@ Speculation declare_speculation(const EngineOptions& options, const Target& targ
   }
   speculation.drafts = checked("speculative_config.num_speculative_tokens",
                                config.num_speculative_tokens.value_or(usual), 1, most);
-  speculation.most_tokens = std::min({options.max_num_seqs * (1 + speculation.drafts),
-                                      std::max(options.max_num_seqs, kMostVerifiedTokens),
-                                      options.max_num_batched_tokens});
+  speculation.most_tokens =
+      std::min({options.max_num_seqs * (1 + speculation.drafts),
+                std::max(options.max_num_seqs, kMostVerifiedTokens), max_tokens});
   return speculation;
 }
 
@@ -158,16 +159,15 @@ void Speculation::rebuild(const models::Model& target, layers::Builder& whole) {
   build(target, whole);
 }
 
-FeatureBuffers Speculation::outline_features(const EngineOptions& options,
+FeatureBuffers Speculation::outline_features(int max_tokens, int max_sequences,
                                              const models::ModelShape& target, DType dtype) const {
   if (!drafter) return {};
   const auto outline = [dtype](std::int64_t rows, std::int64_t columns) {
     return TensorView::contiguous(nullptr, dtype, {rows, columns});
   };
   const models::DrafterShape& own = drafter->shape();
-  return {outline(options.max_num_batched_tokens, std::ssize(own.taps) * target.hidden),
-          outline(options.max_num_batched_tokens, own.hidden),
-          outline(options.max_num_seqs, own.hidden)};
+  return {outline(max_tokens, std::ssize(own.taps) * target.hidden),
+          outline(max_tokens, own.hidden), outline(max_sequences, own.hidden)};
 }
 
 void Speculation::tap(layers::Batch& batch, const FeatureBuffers& buffers) const {

@@ -43,7 +43,7 @@ struct Speculation {
   void build(const models::Model& target, layers::Builder& whole);
   /// As Setup::rebuild, after the target.
   void rebuild(const models::Model& target, layers::Builder& whole);
-  [[nodiscard]] FeatureBuffers outline_features(const EngineOptions& options,
+  [[nodiscard]] FeatureBuffers outline_features(int max_tokens, int max_sequences,
                                                 const models::ModelShape& target,
                                                 DType dtype) const;
 
@@ -67,6 +67,6 @@ struct Target {
 };
 
 /// Reads no weight yet. `options` must have a speculative_config.
-Speculation declare_speculation(const EngineOptions& options, const Target& target);
+Speculation declare_speculation(const EngineOptions& options, int max_tokens, const Target& target);
 
 }  // namespace fulmen::engine

@@ -70,6 +70,18 @@ TEST(Scheduler, ALongPromptIsChunkedBesideDecodesWhateverItsPriority) {
               ElementsAre(is_chunk(urgent, 0, 6), is_chunk(a, 5, 6), is_chunk(b, 14, 15)));
 }
 
+TEST(Scheduler, StepsAreLargerWhileNoOneDecodes) {
+  Rig rig(20, {.max_sequences = 4, .max_tokens = 12, .max_tokens_beside_decodes = 4});
+  Sequence& a = rig.add(0, 15);
+  Sequence& b = rig.add(100, 30);
+  EXPECT_THAT(rig.step(), ElementsAre(is_chunk(a, 0, 12)));
+  EXPECT_THAT(rig.step(), ElementsAre(is_chunk(a, 12, 15), is_chunk(b, 0, 9)));
+  append(a, 7);
+  EXPECT_THAT(rig.step(), ElementsAre(is_chunk(a, 15, 16), is_chunk(b, 9, 12)));
+  rig.scheduler.remove(a);
+  EXPECT_THAT(rig.step(), ElementsAre(is_chunk(b, 12, 24)));
+}
+
 TEST(Scheduler, TheYoungestIsPreemptedAndComesBackFirst) {
   Rig rig(2, {.max_sequences = 2, .max_tokens = 64});
   Sequence& a = rig.add(0, 4);
