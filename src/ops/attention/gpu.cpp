@@ -15,7 +15,6 @@
 #include "kernels/cuda/attention/sm90/backward/bias_gradient.h"
 #include "kernels/cuda/attention/small/plan.h"
 #include "kernels/cuda/attention/varlen_plan.h"
-#include "kernels/cuda/paged/tuning.h"
 #include "ops/attention/staging.h"
 #include "ops/gpu_call.h"
 #include "ops/older_gpus.h"
@@ -69,9 +68,6 @@ cuda::Kernel<Params> faster_of(cuda::Kernel<Params> tiled, cuda::Kernel<Params> 
                                const Params& params, const ScoreModParams& mod_params,
                                const cuda::Launch& launch) {
   if (!kernels::small::takes(params, mod_params)) return tiled;
-  if (const int forced = cuda::tuning("AT_KERNEL", 0); forced != 0) {
-    return forced == 1 && small.time(params, mod_params, launch) < 2e7 ? small : tiled;
-  }
   return small.time(params, mod_params, launch) < tiled.time(params, mod_params, launch) ? small
                                                                                          : tiled;
 }

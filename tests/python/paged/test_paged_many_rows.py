@@ -1,6 +1,7 @@
 """Decode steps with many rows for each key/value head: drafts, large groups, latent attention."""
 
 import pytest
+import torch
 from cases import each
 from paged import PagedCase, check_attention, each_cache_dtype
 
@@ -11,8 +12,11 @@ from paged import PagedCase, check_attention, each_cache_dtype
 @each_cache_dtype
 def test_drafts_and_large_groups(target, dtype, dim, new, group, fp8):
     case = PagedCase(new, (2500, 0, 2, 257, 64), heads=2 * group, dim=dim, fp8=fp8)
-    q, cache, options = case.for_attention(target, dtype)
+    # A narrow table gets the short decode kernel.
+    q, cache, options = case.but(room=2**16).for_attention(target, dtype)
     check_attention(target, q, cache, **options)
+    slopes, sinks = (target.randn(2 * group, dtype=torch.float32).abs() / 8 for _ in range(2))
+    check_attention(target, q, cache, **options, alibi_slopes=slopes, sinks=sinks)
     q, cache, options = case.but(page_size=5).for_attention(target, dtype)
     check_attention(target, q, cache, **options, window=(300, 0), softcap=20.0)
 

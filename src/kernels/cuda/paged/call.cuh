@@ -36,22 +36,15 @@ FULMEN_DEVICE float narrow_to_fp16(std::uint32_t (&pairs)[kWords]) {
   return __int_as_float((exponent - 14) << 23);
 }
 
-/// Starts a copy of 16 bytes of a pool.
-template <bool kWide>
-FULMEN_DEVICE void stream_chunk(std::uint32_t target, const void* source, std::uint64_t policy) {
-#if __CUDA_ARCH__ >= 800
-  if constexpr (kWide) {
-    asm volatile(
-        "cp.async.cg.shared.global.L2::cache_hint.L2::256B [%0], [%1], 16, %2;" ::"r"(target),
-        "l"(source), "l"(policy)
-        : "memory");
-  } else {
-    asm volatile(
-        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(target),
-        "l"(source), "l"(policy)
-        : "memory");
-  }
-#endif
+/// How long L2 keeps keys and values. Evicting them first leaves it the kernels' code, the table
+/// and the partial results. But a line that several heads share must wait for all of their workers.
+inline std::uint64_t l2_policy_of(const PagedAttentionParams& params) {
+  constexpr std::uint64_t kNormal = 0x1000000000000000,
+                          kFirst = 0x12f0000000000000;  // createpolicy's.
+  const AttentionProblem& problem = params.problem;
+  const bool shared =
+      problem.kv_heads > 1 && problem.head_dim * size_of(params.cache.k.dtype) < 128;
+  return shared ? kNormal : kFirst;
 }
 
 /// A row of a tile, in q's shape.
@@ -125,6 +118,7 @@ struct PagedCall {
   PartialResults partials;
   MergeTask* tasks;
   int* counter;
+  std::uint64_t l2_policy;
   int early_keys = 0;  ///< How many a block asks L2 for.
   bool modifies_scores;
   float softcap, inverse_cap;
@@ -144,6 +138,7 @@ struct PagedCall {
         tasks(reinterpret_cast<MergeTask*>(static_cast<char*>(params.workspace) +
                                            PagedWorkspace::kTasks)),
         counter(static_cast<int*>(params.workspace)),
+        l2_policy(l2_policy_of(params)),
         modifies_scores(mod_params.softcap > 0.0F || mod_params.alibi_slopes.present()),
         softcap(mod_params.softcap > 0.0F ? bounded_softcap(mod_params) : 0.0F),
         inverse_cap(softcap > 0.0F ? 1.0F / softcap : 1.0F),
@@ -167,6 +162,16 @@ struct PagedCall {
     const std::uint32_t slot = key % plan.page_size;
     return page * static_cast<std::uint32_t>(std::uint64_t(k.tensor.batch_stride) / kChunk) +
            slot * static_cast<std::uint32_t>(std::uint64_t(k.tensor.row_stride) / kChunk);
+  }
+
+  /// Starts a copy of 16 bytes of a pool, from Ampere on.
+  FULMEN_DEVICE void stream_chunk(std::uint32_t target, const void* source) const {
+#if __CUDA_ARCH__ >= 800
+    asm volatile(
+        "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;" ::"r"(target),
+        "l"(source), "l"(l2_policy)
+        : "memory");
+#endif
   }
 
   FULMEN_DEVICE float product_scale(int kv_head) const {

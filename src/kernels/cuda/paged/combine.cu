@@ -123,8 +123,7 @@ void launch_merge(const PagedCall& call, const Launch& launch) {
   const PagedPlan& plan = call.plan;
   const Divisor tiles(plan.task_count() * plan.kv_heads);
   const Divisor runs(ceil_div(call.out.head_dim, kLanes > 1 ? kLanes : 4));
-  const int most_parts =
-      ceil_div((kLanes > 1 ? 4 : tuning("PG_MERGE", 16)) * launch.multiprocessors, int{tiles});
+  const int most_parts = ceil_div((kLanes > 1 ? 4 : 16) * launch.multiprocessors, int{tiles});
   const int parts = min(ceil_div(plan.slot_rows * runs * kLanes, 32 * kWarps), most_parts);
   launch_kernel<merge_kernel<kLanes>>(MergeArguments{call, tiles, runs},
                                       {tiles * parts, 32 * kWarps}, launch, kWhat);

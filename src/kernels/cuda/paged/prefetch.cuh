@@ -40,23 +40,29 @@ struct ShareGuess {
   int sequence, block, size;
 };
 
+inline constexpr int kMostGuessedSequences = 32 * 32;
+
 /// Where the schedule starts a share if every sequence is a decode step. The whole warp calls it.
-/// Each lane adds up a run of sequences, and then all search the run that holds the share's start.
+/// It finds the run of 32 sequences, and then the sequence. Every block reads the same few lines,
+/// so each load takes a whole one.
 FULMEN_DEVICE ShareGuess guess_share(const PagedPlan& plan, int share) {
   const int batch = plan.problem.batch;
   const int lane = lane_index();
-  const int run = ceil_div(batch, 32);
-  const auto size_of = [&](int sequence) -> unsigned {
+  const auto size_in = [&](int run) -> unsigned {
+    const int sequence = 32 * run + lane;
     const int size = plan.blocks_of(guess_keys(plan, min(sequence, batch - 1))).size();
     return sequence < batch ? plan.item_cost + size : 0;
   };
-  unsigned size = 0;
+  const unsigned first = size_in(0);
+  unsigned size = warp_fold(first, plus<unsigned>) * (lane == 0 ? 1 : 0);
 #pragma unroll 4
-  for (int i = 0; i < run; ++i) size += size_of(lane * run + i);
+  for (int run = 1; 32 * run < batch; ++run) {
+    const unsigned sum = warp_fold(size_in(run), plus<unsigned>);
+    if (lane == run) size = sum;
+  }
   unsigned end = warp_scan(size, plus<unsigned>);
-  const int total =
-      static_cast<int>(min<unsigned>(__shfl_sync(kWholeWarp, end, 31), kMostPagedWork));
-  const int share_size = (total + plan.shares - 1) / plan.shares;
+  const int share_size =
+      plan.share_size(min<unsigned>(__shfl_sync(kWholeWarp, end, 31), kMostPagedWork));
   unsigned position = share * share_size;
   // Gives the lane that holds the position, and counts that from the lane's start.
   const auto descend = [&] {
@@ -64,15 +70,12 @@ FULMEN_DEVICE ShareGuess guess_share(const PagedPlan& plan, int share) {
     position -= __shfl_sync(kWholeWarp, end - size, holder);
     return holder;
   };
-  int sequence = descend() * run;
-  if (run > 1) {
-    size = size_of(sequence + lane);
-    end = warp_scan(size, plus<unsigned>);
-    sequence += descend();
-  }
-  position -= min<unsigned>(position, plan.item_cost);
-  return {sequence,
-          static_cast<int>(min<unsigned>(position, plan.table.capacity >> plan.key_shift)),
+  const int run = descend();
+  size = run == 0 ? first : size_in(run);
+  end = warp_scan(size, plus<unsigned>);
+  const int sequence = 32 * run + descend();
+  const unsigned block = position - min<unsigned>(position, plan.item_cost);
+  return {sequence, static_cast<int>(min<unsigned>(block, plan.table.capacity >> plan.key_shift)),
           share_size};
 }
 
@@ -80,8 +83,8 @@ FULMEN_DEVICE ShareGuess guess_share(const PagedPlan& plan, int share) {
 FULMEN_DEVICE void prefetch_first_keys(const PagedCall& call, int thread, int threads) {
   const PagedPlan& plan = call.plan;
   const int share = static_cast<int>(blockIdx.x) / plan.kv_heads;
-  if (thread / 32 * 32 >= call.early_keys || share >= plan.shares || plan.problem.batch == 0)
-    return;
+  if (thread / 32 * 32 >= call.early_keys || share >= plan.shares) return;
+  if (plan.problem.batch == 0 || plan.problem.batch > kMostGuessedSequences) return;
   const auto [sequence, block, size] = guess_share(plan, share);
   if (sequence >= plan.problem.batch) return;
   const Range keys = guess_keys(plan, sequence);

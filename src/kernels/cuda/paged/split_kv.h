@@ -18,7 +18,6 @@
 #include <cstdint>
 
 #include "kernels/cuda/attention/tile_scheduler.h"
-#include "kernels/cuda/paged/tuning.h"
 #include "kernels/divisor.h"
 #include "kernels/pages.h"
 
@@ -117,8 +116,6 @@ struct PagedPlan {
   Divisor page_size, kv_heads, group, tile_rows;
   Range taken_rows;
   int item_cost;
-  std::uint64_t policy = tuning("PG_EVICT", 1) != 0 ? 0x12f0000000000000 : 0x1000000000000000;
-  int wide = tuning("PG_WIDE", 0);
   int workers;
   Divisor shares;
   int slot_rows;    ///< The most rows of a shared tile.
@@ -139,7 +136,7 @@ struct PagedPlan {
         group(problem.heads / problem.kv_heads),
         tile_rows(rows.tile),
         taken_rows{rows.least, rows.most + 1},
-        item_cost(tuning("PG_COST", rows.item_cost)),
+        item_cost(rows.item_cost),
         workers(worker_count),
         shares(max(workers / problem.kv_heads, 1)),
         slot_rows(min(most_rows(), invariant ? clamped<int>(group, 16, rows.tile) : rows.tile)),
@@ -159,6 +156,14 @@ struct PagedPlan {
   [[nodiscard]] int task_count() const { return tasks_by_sequence ? problem.batch : shares; }
   [[nodiscard]] int slot_count() const {
     return share_slots * (invariant ? min<int>(shares, sequence_count(problem)) : shares);
+  }
+
+  /// Of so many shared blocks. Sequences that are all alike stay whole where that costs little.
+  [[nodiscard]] FULMEN_HOST_DEVICE int share_size(int total) const {
+    const int even = max((total + shares - 1) / shares, 1);
+    if (problem.batch == 0 || total % problem.batch != 0) return even;
+    const int whole = total / problem.batch * ((problem.batch + shares - 1) / shares);
+    return whole >= even && whole - even <= min(2 * item_cost, even / 16) ? whole : even;
   }
 
   /// The table's entry for a key below the capacity.
@@ -258,7 +263,7 @@ class SplitKvScheduler {
   FULMEN_HOST_DEVICE void set_total(int run, PagedWork total) { totals_[run] = total; }
 
   FULMEN_HOST_DEVICE void start(const PagedPlan& plan, int worker) {
-    share_size_ = max((totals_[kRuns - 1].shared_blocks + plan.shares - 1) / plan.shares, 1);
+    share_size_ = plan.share_size(totals_[kRuns - 1].shared_blocks);
     item_ = worker - plan.workers;
     position_ = end_ = 0;
     sharing_ = true;

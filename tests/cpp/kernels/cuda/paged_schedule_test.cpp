@@ -153,7 +153,8 @@ TEST(PagedSchedule, GivesEveryRowAllItsKeysOnce) {
     }
     batch.params.batch_invariant = trial % 2 == 0;
     if (trial % 3 == 0) batch.params.problem.window_left = below({5000});
-    ASSERT_NO_FATAL_FAILURE(check({batch.params, kKeyShift, pick({7, 132, 396})}))
+    const PagedRows rows{.item_cost = pick({0, 1, 2})};
+    ASSERT_NO_FATAL_FAILURE(check({batch.params, kKeyShift, pick({7, 132, 396}), rows}))
         << "trial " << trial;
   }
 }
@@ -171,6 +172,28 @@ TEST(PagedSchedule, BalancesTheBytesOfMixedLengths) {
     for (const WorkItem& item : items) own += item.blocks.size();
     EXPECT_LE(own, ceil_div(blocks, 16));
   }
+}
+
+TEST(PagedSchedule, GivesFewerBlocksToAShareOfManySequences) {
+  Batch batch(4, 1);
+  for (int i = 0; i < 20; ++i) batch.add(1, 100);
+  batch.add(1, 58 << kKeyShift);
+  const Schedule schedule({batch.params, kKeyShift, 2, {.item_cost = 2}});
+  EXPECT_EQ(schedule.items[0].size(), 20);
+  ASSERT_EQ(schedule.items[1].size(), 1);
+  EXPECT_EQ(schedule.items[1][0].blocks.size(), 58);
+}
+
+TEST(PagedSchedule, KeepsEqualSequencesWholeWhereThatCostsLittle) {
+  const auto cuts = [](int sequences) {
+    Batch batch(4, 1);
+    for (int i = 0; i < sequences; ++i) batch.add(1, 64 << kKeyShift);
+    const Schedule schedule({batch.params, kKeyShift, 66, {.item_cost = 2}});
+    return std::ranges::count_if(schedule.tasks,
+                                 [](const MergeTask& task) { return task.count > 0; });
+  };
+  EXPECT_EQ(cuts(128), 0);
+  EXPECT_GT(cuts(100), 0);
 }
 
 TEST(Split, CoversEveryPositionWithFewSplits) {

@@ -4,7 +4,6 @@
 #include "kernels/cuda/attention/sm80/config.h"
 #include "kernels/cuda/attention/sm80/launchers.h"
 #include "kernels/cuda/attention/sm80/plan.h"
-#include "kernels/cuda/paged/tuning.h"
 
 namespace fulmen::kernels::sm80 {
 namespace {
@@ -27,18 +26,13 @@ void forward(const AttentionForwardParams& params, const ScoreModParams& mod_par
   });
 }
 
-cuda::Launch tuned(cuda::Launch launch) {
-  launch.multiprocessors *= cuda::tuning("AT_WORKERS", 1);
-  return launch;
-}
-
 std::size_t backward_workspace(const AttentionBackwardParams& params,
                                const ScoreModParams& mod_params, const cuda::Launch& launch) {
   std::size_t bytes = 0;
   cuda::with_build(params, mod_params, [&]<typename, int kHeadDim, cuda::ScoreClass kClass>() {
     const BackwardConfig config = dkv_config(kHeadDim, has_score_mod(kClass), is_roomy(launch));
     bytes = cuda::BackwardWorkspace(params, mod_params, backward_cuts(config, params.deterministic),
-                                    tuned(launch).multiprocessors)
+                                    launch.multiprocessors)
                 .bytes();
   });
   return bytes;
@@ -47,7 +41,7 @@ std::size_t backward_workspace(const AttentionBackwardParams& params,
 void backward(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
               const cuda::Launch& launch) {
   cuda::with_build(params, mod_params, [&]<typename T, int kHeadDim, cuda::ScoreClass kClass>() {
-    launch_backward<T, kHeadDim, kClass>(params, mod_params, tuned(launch));
+    launch_backward<T, kHeadDim, kClass>(params, mod_params, launch);
   });
 }
 

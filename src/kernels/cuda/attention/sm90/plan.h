@@ -4,7 +4,6 @@
 #include "kernels/cuda/attention/cost.h"
 #include "kernels/cuda/attention/sm90/forward/config.h"
 #include "kernels/cuda/attention/sm90/launchers.h"
-#include "kernels/cuda/paged/tuning.h"
 
 namespace fulmen::kernels::sm90 {
 
@@ -49,8 +48,7 @@ inline cuda::Cheapest<ForwardPlan> plan_forward(const AttentionProblem& problem,
         (score_mod ? forward_config(head_dim, scores) : forward_config(head_dim, tall)).tile();
     const auto splits = split_keys(problem, kForwardRates,
                                    {tile.rows, tile.keys, head_dim, score_mod}, 2, multiprocessors);
-    cheapest.offer({tall, splits.plan},
-                   cuda::tuning("AT_BUILD", -1) == int{tall} ? 0 : splits.time);
+    cheapest.offer({tall, splits.plan}, splits.time);
   }
   return cheapest;
 }
@@ -113,11 +111,9 @@ inline cuda::Cheapest<BackwardPlan> plan_backward(const AttentionBackwardParams&
                                {config.dq.tile().rows, config.dq.keys, head_dim, score_mod}, 3,
                                multiprocessors);
     }
-    cheapest.offer({method, second_pass.plan},
-                   cuda::tuning("AT_BUILD", -1) == static_cast<int>(method)
-                       ? 0
-                       : second_pass.time +
-                             key_tiles_time(params.problem, config, score_mod, multiprocessors));
+    cheapest.offer(
+        {method, second_pass.plan},
+        second_pass.time + key_tiles_time(params.problem, config, score_mod, multiprocessors));
   }
   return cheapest;
 }

@@ -16,7 +16,8 @@ PagedPlan plan_of(const PagedAttentionParams& params, ShortSplit cut, const Laun
                             : sequence_count(params.problem) * params.problem.kv_heads * cut.parts *
                                   cut.tiles;
   }
-  return {params, decode_config(params).key_shift(), workers, {.most = kDecodeRows}};
+  return {
+      params, decode_config(params).key_shift(), workers, {.most = kDecodeRows, .item_cost = 1}};
 }
 
 }  // namespace

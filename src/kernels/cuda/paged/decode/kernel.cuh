@@ -56,16 +56,9 @@ __global__ void __launch_bounds__(32 * kDecodeWarps, kDecodeBlocks)
     if (threadIdx.x == 0) item = shared.scheduler.next_in_share(call.plan, call.tasks);
     __syncthreads();
     if (item.blocks.empty()) return;
-    const auto run = [&]<bool kWide>() {
-      DecodeWarp<T, kHeadDim, kFp8, kWide> own(call, item);
-      own.run(item, warp);
-      own.write(shared.results[warp]);
-    };
-    if (kHeadDim * (kFp8 ? 1 : 2) < 256 && call.plan.wide != 0) {
-      run.template operator()<true>();
-    } else {
-      run.template operator()<false>();
-    }
+    DecodeWarp<T, kHeadDim, kFp8> own(call, item);
+    own.run(item, warp);
+    own.write(shared.results[warp]);
     __syncthreads();
     close_item(call, shared, item);
   }

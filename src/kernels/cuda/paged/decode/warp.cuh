@@ -24,34 +24,27 @@ FULMEN_DEVICE void multiply_add(float (&sums)[4], uint4 left, uint2 right) {
 }
 
 /// Loads 2 or 4 words that nothing will read again.
-template <int kWords, bool kWide>
-FULMEN_DEVICE void stream_words(std::uint32_t* words, const char* source, const PagedPlan& plan) {
+template <int kWords>
+FULMEN_DEVICE void stream_words(std::uint32_t* words, const char* source, std::uint64_t policy) {
 #if __CUDA_ARCH__ < 800
   using Words = std::conditional_t<kWords == 4, uint4, uint2>;
   const Words loaded = __ldcs(reinterpret_cast<const Words*>(source));
   memcpy(words, &loaded, sizeof(loaded));
 #else
-#define FULMEN_LOAD(SIZE)                                                         \
-  if constexpr (kWords == 4) {                                                    \
-    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::" SIZE             \
-                 ".v4.b32 {%0, %1, %2, %3}, [%4], %5;"                            \
-                 : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) \
-                 : "l"(source), "l"(plan.policy));                                \
-  } else {                                                                        \
-    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::" SIZE             \
-                 ".v2.b32 {%0, %1}, [%2], %3;"                                    \
-                 : "=r"(words[0]), "=r"(words[1])                                 \
-                 : "l"(source), "l"(plan.policy));                                \
-  }
-  if constexpr (kWide) {
-    FULMEN_LOAD("256B")
+  if constexpr (kWords == 4) {
+    asm volatile(
+        "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+        : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+        : "l"(source), "l"(policy));
   } else {
-    FULMEN_LOAD("128B")
+    asm volatile("ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v2.b32 {%0, %1}, [%2], %3;"
+                 : "=r"(words[0]), "=r"(words[1])
+                 : "l"(source), "l"(policy));
   }
 #endif
 }
 
-template <typename T, int kHeadDim, bool kFp8, bool kWide = false>
+template <typename T, int kHeadDim, bool kFp8>
 class DecodeWarp {
  public:
   static constexpr DecodeConfig kConfig{kHeadDim, kFp8};
@@ -148,7 +141,7 @@ class DecodeWarp {
       const char* row = row_of(k_start_, 8 * i, lane_index() / 4);
 #pragma unroll
       for (int run = 0; run < kRowBytes / 64; ++run)
-        stream_words<4, kWide>(&keys_[i][4 * run], row + 64 * run, call_.plan);
+        stream_words<4>(&keys_[i][4 * run], row + 64 * run, call_.l2_policy);
     }
   }
 
@@ -158,7 +151,7 @@ class DecodeWarp {
       const char* row = row_of(v_start_, i / 2 * 8, lane_index() % 4 * 2 + i % 2);
 #pragma unroll
       for (int word = 0; word < kRowBytes / 32; word += kValueRun) {
-        stream_words<kValueRun, kWide>(&values_[i][word], row + 32 * word, call_.plan);
+        stream_words<kValueRun>(&values_[i][word], row + 32 * word, call_.l2_policy);
       }
     }
   }

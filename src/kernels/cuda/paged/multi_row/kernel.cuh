@@ -82,8 +82,8 @@ class UnitLoader {
         for (int byte = 0; byte < kRowBytes; byte += 16 * kLanes) {
           if (byte + 16 * kLanes > kRowBytes && byte + 16 * (lane % kLanes) >= kRowBytes) continue;
           const std::uint32_t panel = target + byte / (16 * kLanes) * Tile::kPanelBytes;
-          stream_chunk<false>(panel, k_ + start + byte, call_.plan.policy);
-          stream_chunk<false>(panel + Tile::kBytes, v_ + start + byte, call_.plan.policy);
+          call_.stream_chunk(panel, k_ + start + byte);
+          call_.stream_chunk(panel + Tile::kBytes, v_ + start + byte);
         }
       }
     }

@@ -62,7 +62,7 @@ struct MultiRowPlan {
   MultiRowPlan(const PagedAttentionParams& params, const Launch& launch)
       : config(multi_row_config(params)),
         schedule(params, config.key_shift(), blocks_on(launch) * launch.multiprocessors,
-                 {.tile = kMultiRows, .most = kMultiRows}),
+                 {.tile = kMultiRows, .most = kMultiRows, .item_cost = 2}),
         workspace(schedule, config.head_dim) {}
 
  private:

@@ -62,7 +62,8 @@ struct UnifiedPlan {
   /// It takes the sequences that have at least `least_rows` for each key/value head.
   UnifiedPlan(const PagedAttentionParams& params, PagedConfig config, int least_rows,
               int multiprocessors)
-      : schedule(params, config.key_shift, multiprocessors, {config.tile_rows(), least_rows}),
+      : schedule(params, config.key_shift, multiprocessors,
+                 {.tile = config.tile_rows(), .least = least_rows, .item_cost = 2}),
         direct_parts(direct_parts_of(schedule)),
         workspace(schedule, config.value_dim()) {
     if (schedule.invariant && (size_of(params.cache.k.dtype) == 1 || !config.merges_fit())) {

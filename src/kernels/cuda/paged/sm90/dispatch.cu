@@ -9,7 +9,6 @@
 #include "kernels/cuda/paged/sm90/latent.h"
 #include "kernels/cuda/paged/sm90/launcher.h"
 #include "kernels/cuda/paged/sm90/swap_ab/plan.h"
-#include "kernels/cuda/paged/tuning.h"
 
 namespace fulmen::kernels::sm90 {
 namespace {
@@ -45,24 +44,29 @@ void with_unified(const PagedAttentionParams& params, const ScoreModParams& mod_
       });
 }
 
-int swap_ab_rows(const PagedAttentionParams& params, const ScoreModParams& mod_params) {
-  const std::int64_t rows = cuda::most_rows(params.problem);
-  return cuda::tuning("PG_SWAP", 0) != 0 && suits_swap_ab(params, mod_params, rows)
-             ? static_cast<int>(rows)
-             : 0;
+void run_swap_ab(const PagedAttentionParams& params, const ScoreModParams& mod_params,
+                 const cuda::Launch& launch) {
+  const SwapAbPlan plan(params, launch.multiprocessors);
+  cuda::with_kernel<64, 96, 128, 256>(
+      params.q.dtype, params.problem.head_dim, [&]<typename T, int kHeadDim>() {
+        if (plan.config.fp8) {
+          launch_swap_ab<__nv_fp8_e4m3, kHeadDim>(params, mod_params, plan, launch);
+        } else if constexpr (SwapAbConfig{kHeadDim}.exists()) {
+          launch_swap_ab<T, kHeadDim>(params, mod_params, plan, launch);
+        }
+      });
 }
 
 std::size_t paged_attention_workspace(const PagedAttentionParams& params,
                                       const ScoreModParams& mod_params,
                                       const cuda::Launch& launch) {
-  if (const int rows = swap_ab_rows(params, mod_params); rows > 0) {
-    return SwapAbPlan(params, rows, launch.multiprocessors).workspace.bytes;
-  }
   if (suits_latent(params, mod_params)) {
     return LatentPlan(with_groups_that_fit(params, kLatentRows), launch.multiprocessors)
         .workspace.bytes;
   }
   const Route route = cuda::route_of(params, mod_params, launch);
+  if (suits_swap_ab(params, mod_params, route))
+    return SwapAbPlan(params, launch.multiprocessors).workspace.bytes;
   std::size_t bytes = cuda::decode_workspace(route, params, launch);
   with_unified(params, mod_params, route, launch,
                [&]<typename, int>(const PagedAttentionParams&, const UnifiedPlan& plan) {
@@ -73,15 +77,6 @@ std::size_t paged_attention_workspace(const PagedAttentionParams& params,
 
 void paged_attention(const PagedAttentionParams& params, const ScoreModParams& mod_params,
                      const cuda::Launch& launch) {
-  if (const int rows = swap_ab_rows(params, mod_params); rows > 0) {
-    const SwapAbPlan plan(params, rows, launch.multiprocessors);
-    return cuda::with_kernel<64, 96, 128, 256>(
-        params.q.dtype, params.problem.head_dim, [&]<typename T, int kHeadDim>() {
-          const auto run = plan.config.fp8 ? launch_swap_ab<__nv_fp8_e4m3, kHeadDim>
-                                           : launch_swap_ab<T, kHeadDim>;
-          run(params, mod_params, plan, launch);
-        });
-  }
   if (suits_latent(params, mod_params)) {
     const PagedAttentionParams fitted = with_groups_that_fit(params, kLatentRows);
     return cuda::with_kernel<kMaxWideKeyDim>(
@@ -90,6 +85,7 @@ void paged_attention(const PagedAttentionParams& params, const ScoreModParams& m
         });
   }
   const Route route = cuda::route_of(params, mod_params, launch);
+  if (suits_swap_ab(params, mod_params, route)) return run_swap_ab(params, mod_params, launch);
   cuda::launch_decode(route, params, mod_params, launch);
   with_unified(
       params, mod_params, route, launch,

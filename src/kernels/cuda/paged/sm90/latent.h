@@ -37,7 +37,7 @@ struct LatentPlan {
   cuda::PagedWorkspace workspace;
 
   LatentPlan(const PagedAttentionParams& params, int multiprocessors)
-      : schedule(params, kLatentKeyShift, multiprocessors, {kLatentRows}),
+      : schedule(params, kLatentKeyShift, multiprocessors, {.tile = kLatentRows, .item_cost = 2}),
         workspace(schedule, kMaxWideHeadDim) {}
 };
 

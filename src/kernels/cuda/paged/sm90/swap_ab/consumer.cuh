@@ -51,9 +51,9 @@ class SwapAbConsumer {
   static constexpr int kKeyTiles = kKeys / 64;
   static constexpr int kDimTiles = ceil_div(kHeadDim, 64);
   /// The widest output leaves registers for only a part of the operands at a time.
-  static constexpr bool kTight = kDimTiles * kRows > 128 || (Shared::kConfig.three && kRows > 16);
-  static constexpr int kDepth = !kTight ? kHeadDim : kHeadDim == 96 ? 96 : 64;
-  static constexpr int kValueTiles = kTight ? ceil_div(kDimTiles, 2) : kDimTiles;
+  static constexpr bool kTight = kDimTiles * kRows > 128;
+  static constexpr int kDepth = kTight ? 64 : kHeadDim;
+  static constexpr int kValueTiles = kTight ? 2 : kDimTiles;
   /// How far a score may be above its reference, for its probability to fit fp16.
   static constexpr float kLargestExcess = 14.0F;
 

@@ -2,9 +2,9 @@
 //
 // Algorithm. Persistent, warp-specialised blocks work through work items (paged/split_kv.h). The
 // operands of both GEMMs are swapped: keys and values are wgmma's left operand, which may lie in
-// registers. So each is dequantised to fp16 just once, by the warp that uses it, and the tensor
-// cores' time goes with the rows. bf16 queries follow to fp16, scaled by a power of two. A
-// warpgroup has up to 64 rows, and overlaps little by itself; a multiprocessor has two.
+// registers. So the tensor cores' time goes with the rows, and an FP8 cache is dequantised just
+// once, to fp16, by the warp that uses it. bf16 queries follow it there, scaled by a power of two.
+// A warpgroup overlaps little by itself; a multiprocessor has two.
 //
 // The warps of a warpgroup have different keys of the same rows, so they share the softmax's
 // references. As in attention/softmax.cuh, those stay until they prove too low.
@@ -25,7 +25,7 @@ namespace fulmen::kernels::sm90 {
 
 /// One warp's whole job: the keys, or for pool 1 the values. A key that must not be read stands for
 /// the nearest that may, and is then masked.
-template <bool kWide, typename Shared>
+template <typename Shared>
 FULMEN_DEVICE void load_blocks(const cuda::PagedCall& call, Shared& shared, int pool) {
   using Block = typename Shared::Block;
   constexpr int kKeys = Shared::kKeys;
@@ -67,8 +67,8 @@ FULMEN_DEVICE void load_blocks(const cuda::PagedCall& call, Shared& shared, int 
 #pragma unroll
         for (int panel = 0; panel < Block::kChunks / kLanes; ++panel) {
           if (16 * (panel * kLanes + lane % kLanes) >= Shared::kConfig.row_bytes()) continue;
-          cuda::stream_chunk<kWide>(target + panel * Block::kPanelBytes,
-                                    start + 16 * (chunk + panel * kLanes), call.plan.policy);
+          call.stream_chunk(target + panel * Block::kPanelBytes,
+                            start + 16 * (chunk + panel * kLanes));
         }
       }
       asm volatile(
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(block_threads(Shared::kConfig.groups()), Share
   cuda::pdl_trigger();
 
   if (warp >= 4) {
-    take_registers<Shared::kConfig.three ? 120 : kGroups == 1 ? 216 : 232>();
+    take_registers<kGroups == 1 ? 216 : 232>();
     cuda::prefetch_first_keys(call, static_cast<int>(threadIdx.x) - kWarpgroup,
                               kGroups * kWarpgroup);
     SwapAbConsumer<Shared> consumer(call, shared, warp - 4);
@@ -119,10 +119,7 @@ __global__ void __launch_bounds__(block_threads(Shared::kConfig.groups()), Share
     return shared.for_items(
         [&](const cuda::WorkItem& item) { prefetch_item(call, item, Shared::keys_of(item)); });
   }
-  if (warp > 0) {
-    if (call.plan.wide) return load_blocks<true>(call, shared, warp - 1);
-    return load_blocks<false>(call, shared, warp - 1);
-  }
+  if (warp > 0) return load_blocks(call, shared, warp - 1);
   // Every other warp waits for its first work item from here, and so for the kernel before.
   cuda::pdl_wait();
   cuda::start_scheduler(shared.scheduler, call.plan);
@@ -138,23 +135,21 @@ template <typename T, int kHeadDim>
 void launch_swap_ab(const PagedAttentionParams& params, const ScoreModParams& mod_params,
                     const SwapAbPlan& plan, const cuda::Launch& launch) {
   cuda::PagedCall call(params, mod_params, plan.schedule, plan.workspace);
-  call.start_early(cuda::tuning("PG_EARLY", 0) << 20, plan.schedule.workers);
-  const auto try_build = [&]<int kRows, bool kThree>() {
-    if constexpr (SwapAbConfig{kHeadDim, sizeof(T) == 1, kRows, kThree}.exists()) {
-      using Shared = SwapAbShared<T, kHeadDim, kRows, kThree>;
+  // Narrower rows take too many requests.
+  if (plan.config.row_bytes() >= 128) call.start_early(16 << 20, plan.schedule.workers);
+  const auto try_build = [&]<int kRows>() {
+    using Shared = SwapAbShared<T, kHeadDim, kRows>;
+    if constexpr (SwapAbConfig{kHeadDim, sizeof(T) == 1, kRows}.exists()) {
       constexpr SwapAbConfig kConfig = Shared::kConfig;
       static_assert(kConfig.blocks() * (sizeof(Shared) + 1024) <= kSharedMemoryLimit + 1024);
-      if (plan.config.rows != kRows || plan.config.three != kThree) return;
+      if (plan.config.rows != kRows) return;
       launch_kernel<swap_ab_kernel<Shared>>(
           call, {plan.schedule.workers, block_threads(kConfig.groups()), sizeof(Shared)}, launch,
           "paged_attention");
     }
   };
-  [&]<int... kRows>() {
-    (try_build.template operator()<kRows, false>(), ...);
-    (try_build.template operator()<kRows, true>(), ...);
-  }
-  .template operator()<16, 32, 48, 64, 128>();
+  [&]<int... kRows>() { (try_build.template operator()<kRows>(), ...); }
+  .template operator()<16, 32, 48, 64>();
   if (plan.schedule.may_cut_tiles()) cuda::merge_partials(call, launch);
 }
 

@@ -25,9 +25,9 @@ struct SwapAbRows {
   void* targets[kRows];  ///< Null past the tile's end.
 };
 
-template <typename T, int kHeadDim, int kRows, bool kThree>
+template <typename T, int kHeadDim, int kRows>
 struct SwapAbShared {
-  static constexpr SwapAbConfig kConfig{kHeadDim, sizeof(T) == 1, kRows, kThree};
+  static constexpr SwapAbConfig kConfig{kHeadDim, sizeof(T) == 1, kRows};
   using Half = std::conditional_t<kConfig.fp8, __half, T>;
   static constexpr int kKeys = 1 << kConfig.key_shift();
   static constexpr int kStages = kConfig.stages();

@@ -1,7 +1,7 @@
 // Which calls the swap-AB kernel takes, and its launcher.
 #pragma once
 
-#include "kernels/cuda/paged/decode/decode.h"
+#include "kernels/cuda/paged/route.h"
 #include "kernels/cuda/paged/workspace.h"
 
 namespace fulmen::kernels::sm90 {
@@ -9,8 +9,7 @@ namespace fulmen::kernels::sm90 {
 struct SwapAbConfig {
   int head_dim = 0;
   bool fp8 = false;
-  int rows = 0;  ///< Of a tile.
-  bool three = false;
+  int rows = 0;  ///< Of a tile: a multiple of 16.
 
   [[nodiscard]] constexpr int row_bytes() const { return fp8 ? head_dim : 2 * head_dim; }
   /// Of a row in shared memory.
@@ -18,37 +17,32 @@ struct SwapAbConfig {
     return static_cast<int>(std::bit_ceil(static_cast<unsigned>(row_bytes())));
   }
   [[nodiscard]] constexpr int key_shift() const { return pitch() == 64 ? 7 : 6; }
+  /// For narrower heads or more rows in 16 bits, other kernels are as fast.
   [[nodiscard]] constexpr bool exists() const {
-    if (three && (pitch() > 128 || rows > 32)) return false;
-    return (head_dim == 64 || head_dim == 96 || head_dim == 128 || head_dim == 256) &&
-           (rows == 16 || rows == 32 || rows == 64 || (fp8 && (rows == 48 || rows == 128)));
+    const bool wide = head_dim == 128 || head_dim == 256;
+    return fp8 ? (wide || head_dim == 64 || head_dim == 96) && rows <= 64 : wide && rows <= 32;
   }
   /// Consumer warpgroups. Two have half of the rows each, and read the same keys.
-  [[nodiscard]] constexpr int groups() const {
-    return rows > 64 || (rows == 64 && head_dim > 128) ? 2 : 1;
-  }
+  [[nodiscard]] constexpr int groups() const { return rows == 64 && head_dim > 128 ? 2 : 1; }
   [[nodiscard]] constexpr int group_rows() const { return rows / groups(); }
   /// For each multiprocessor.
-  [[nodiscard]] constexpr int blocks() const { return three ? 3 : 2 / groups(); }
+  [[nodiscard]] constexpr int blocks() const { return 2 / groups(); }
   /// Of keys, and of values: 128 KB for a multiprocessor.
-  [[nodiscard]] constexpr int stages() const {
-    return three ? 3 : (groups() << 15 >> key_shift()) / pitch();
-  }
+  [[nodiscard]] constexpr int stages() const { return (groups() << 15 >> key_shift()) / pitch(); }
 };
 
-/// The build with the smallest tile that has so many rows. It may not exist.
-inline SwapAbConfig swap_ab_config(const PagedAttentionParams& params, std::int64_t rows) {
-  SwapAbConfig config{params.problem.head_dim, size_of(params.cache.k.dtype) == 1, 16};
-  while (config.rows <= 128 && (config.rows < rows || !config.exists())) config.rows += 16;
-  SwapAbConfig three = config;
-  three.three = cuda::tuning("PG_THREE", 0) != 0;
-  return three.exists() ? three : config;
+inline SwapAbConfig swap_ab_config(const PagedAttentionParams& params) {
+  const auto rows =
+      static_cast<int>(clamped<std::int64_t>(cuda::most_rows(params.problem), 1, kMaxExtent));
+  return {params.problem.head_dim, size_of(params.cache.k.dtype) == 1, round_up(rows, 16)};
 }
 
+/// It leaves the decode kernels their calls.
 inline bool suits_swap_ab(const PagedAttentionParams& params, const ScoreModParams& mod_params,
-                          std::int64_t rows) {
+                          cuda::PagedRoute route) {
   const HeadShape queries = cuda::query_shape(params.problem);
-  return !params.batch_invariant && swap_ab_config(params, rows).exists() &&
+  return (route.unified || route.decode != cuda::PagedRoute::Decode::kFewRows) &&
+         !params.batch_invariant && swap_ab_config(params).exists() &&
          mod_params.value_dim == queries.head_dim && cuda::has_whole_chunks(params.q, queries) &&
          cuda::has_whole_chunks(params.out, queries) && cuda::has_aligned_pools(params);
 }
@@ -58,11 +52,10 @@ struct SwapAbPlan {
   cuda::PagedPlan schedule;
   cuda::PagedWorkspace workspace;
 
-  /// It takes the sequences that have at most `rows` for each key/value head.
-  SwapAbPlan(const PagedAttentionParams& params, int rows, int multiprocessors)
-      : config(swap_ab_config(params, rows)),
+  SwapAbPlan(const PagedAttentionParams& params, int multiprocessors)
+      : config(swap_ab_config(params)),
         schedule(params, config.key_shift(), config.blocks() * multiprocessors,
-                 {.tile = config.rows, .most = rows}),
+                 {.tile = config.rows, .item_cost = 2}),
         workspace(schedule, config.head_dim) {}
 };
 
