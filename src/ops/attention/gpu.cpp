@@ -63,13 +63,14 @@ cuda::BackwardKernel backward_kernels(Backend backend, DType dtype, bool wide) {
   return kernels::sm80::backward_kernels();
 }
 
+/// The tiled kernels get `bias` copied, where that pays.
 template <typename Params>
 cuda::Kernel<Params> faster_of(cuda::Kernel<Params> tiled, cuda::Kernel<Params> small,
                                const Params& params, const ScoreModParams& mod_params,
-                               const cuda::Launch& launch) {
+                               const BiasCopy& bias, const cuda::Launch& launch) {
   if (!kernels::small::takes(params, mod_params)) return tiled;
-  return small.time(params, mod_params, launch) < tiled.time(params, mod_params, launch) ? small
-                                                                                         : tiled;
+  const double tiled_time = tiled.time(params, bias.planned(mod_params), launch);
+  return small.time(params, mod_params, launch) < tiled_time ? small : tiled;
 }
 
 /// The dtype in which the kernels take q, k and v. bf16 holds every FP8 value exactly.
@@ -153,13 +154,15 @@ void run_on_gpu(const Checks& check, Backend backend, AttentionForwardParams par
   Staging staging;
   stage_inputs(check, params, mod_params.value_dim, dtype, staging);
   const bool keyless = params.problem.k_rows == 0;
+  BiasCopy bias(mod_params.bias, params.problem);
   const auto kernel =
       faster_of(forward_kernels(backend, dtype, is_wide(params.problem, mod_params)),
-                kernels::small::forward_kernels(), params, mod_params, call.launch());
+                kernels::small::forward_kernels(), params, mod_params, bias, call.launch());
   if (keyless) add_unseen_key(params, mod_params);
-  BiasCopy bias;
-  if (kernel.run != kernels::small::forward_kernels().run)
-    bias.add(mod_params.bias, params.problem, staging);
+  if (kernel.run != kernels::small::forward_kernels().run) {
+    mod_params = bias.planned(mod_params);
+    bias.add(staging);
+  }
   params.workspace = staging.copy(call, kernel.workspace(params, mod_params, call.launch()));
   bias.replace(mod_params.bias);
   if (keyless) params.k.data = params.v.data = params.q.data;  // A staged q has only now a place.
@@ -190,12 +193,11 @@ void run_on_gpu(const Checks& check, Backend backend, AttentionBackwardParams pa
 
   const bool meet = problem.q_rows > 0 && problem.k_rows > 0 && problem.tensor_batch() > 0;
   const bool goes_further = further.dbias.present() || further.dsinks.present();
+  BiasCopy bias(mod_params.bias, problem);
   const auto kernel =
       faster_of(backward_kernels(backend, params.q.dtype, is_wide(problem, mod_params)),
-                kernels::small::backward_kernels(), params, mod_params, launch);
-  BiasCopy bias;
-  if (kernel.run != kernels::small::backward_kernels().run)
-    bias.add(mod_params.bias, problem, staging);
+                kernels::small::backward_kernels(), params, mod_params, bias, launch);
+  if (kernel.run != kernels::small::backward_kernels().run) bias.add(staging);
   const std::size_t kernel_bytes = kernels::round_up(
       std::max(meet ? kernel.workspace(params, mod_params, launch) : 0,
                goes_further

@@ -54,8 +54,8 @@ void* Staging::copy(GpuCall& call, std::size_t kernel_bytes) {
 }
 #endif
 
-void BiasCopy::add(const kernels::ScoreTensor& bias, const kernels::AttentionProblem& problem,
-                   Staging& staging) {
+BiasCopy::BiasCopy(const kernels::ScoreTensor& bias, const kernels::AttentionProblem& problem)
+    : shape_{1, problem.q_rows, problem.heads, problem.k_rows} {
   constexpr int kLeastBatch = 4;
   constexpr double kLeastScores = 1 << 24;  // Fewer don't repay the launch.
   constexpr std::size_t kMostBytes = 256 << 20;
@@ -66,16 +66,29 @@ void BiasCopy::add(const kernels::ScoreTensor& bias, const kernels::AttentionPro
   }
   const HeadTensor rows{bias.data,       0,         bias.query_stride, bias.head_stride,
                         bias.key_stride, bias.dtype};
-  const HeadShape shape{1, problem.q_rows, problem.heads, problem.k_rows};
-  if (kernels::cuda::addressable(rows, shape) ||
-      plan_padded_copy(rows, shape, bias.dtype).bytes > kMostBytes) {
-    return;
+  if (!kernels::cuda::addressable(rows, shape_) &&
+      plan_padded_copy(rows, shape_, bias.dtype).bytes <= kMostBytes) {
+    rows_ = rows;
   }
-  staging.add(rows_.emplace(rows), shape, bias.dtype);
+}
+
+kernels::ScoreModParams BiasCopy::planned(kernels::ScoreModParams mod_params) const {
+  alignas(kWorkspaceAlignment) static char somewhere;
+  if (rows_) {
+    const HeadTensor layout = plan_padded_copy(*rows_, shape_, rows_->dtype).layout;
+    mod_params.bias = {&somewhere, 0, layout.head_stride, layout.row_stride, 1, layout.dtype};
+  }
+  return mod_params;
+}
+
+void BiasCopy::add(Staging& staging) {
+  if (rows_) staging.add(*rows_, shape_, rows_->dtype);
+  added_ = true;
 }
 
 void BiasCopy::replace(kernels::ScoreTensor& bias) const {
-  if (rows_) bias = {rows_->data, 0, rows_->head_stride, rows_->row_stride, 1, rows_->dtype};
+  if (rows_ && added_)
+    bias = {rows_->data, 0, rows_->head_stride, rows_->row_stride, 1, rows_->dtype};
 }
 
 void warn_of_copy_once(const Checks& check, const char* name) {

@@ -51,13 +51,18 @@ class Staging {
 /// give. One that a batch shares is worth a copy. This stages it, with the keys as the head dim.
 class BiasCopy {
  public:
-  void add(const kernels::ScoreTensor& bias, const kernels::AttentionProblem& problem,
-           Staging& staging);
+  BiasCopy(const kernels::ScoreTensor& bias, const kernels::AttentionProblem& problem);
+
+  /// With the bias laid out as it would be, to plan by. Nothing may read it.
+  [[nodiscard]] kernels::ScoreModParams planned(kernels::ScoreModParams mod_params) const;
+  void add(Staging& staging);
   /// After Staging::copy.
   void replace(kernels::ScoreTensor& bias) const;
 
  private:
-  std::optional<kernels::HeadTensor> rows_;
+  kernels::HeadShape shape_;
+  std::optional<kernels::HeadTensor> rows_;  ///< If a copy pays.
+  bool added_ = false;
 };
 
 /// Says that the input `name` is copied, unless this process has said so of any input before.

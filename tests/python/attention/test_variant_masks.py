@@ -151,6 +151,27 @@ def test_a_bias_with_unaligned_rows_that_a_large_batch_shares(target, shape, tra
     target.check_all(*inputs, bias=bias.mT.contiguous().mT if transposed else bias)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [32, 64, 72, 128])
+@pytest.mark.parametrize("shape", [(1, 6, 650, 1000), (3, 1, 650, 1000), (3, 6, 1, 1000)], ids=str)
+@each("options", {"all": {}, "window": {"window": (301, 70), "q_offset": -150}})
+def test_an_aligned_bias_over_several_tiles(target, dim, shape, options):
+    inputs, _ = Case(650, 997, batch=3, heads=6, kv_heads=2, dim=dim).build(target)
+    bias = target.randn(*shape)
+    bias[..., 997:] = math.nan
+    target.check_all(*inputs, bias=bias[..., :997], **options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [32, 64, 96, 128])
+def test_sequences_that_share_a_bias_get_the_same_bits(target, dim):
+    """From L2, each block of the bias comes as soon as it may overwrite the one before."""
+    inputs, _ = Case(600, 1024, batch=1, heads=8, kv_heads=8, dim=dim).build(target)
+    alike = [x.repeat(48, 1, 1, 1) for x in inputs]
+    out = target.attention(*alike, bias=target.randn(8, 600, 1024))
+    assert_equal("out", out, out[:1].expand_as(out))
+
+
 BLOCK_SIZES = {"128": (128, 128), "32x64": (32, 64), "7x13": (7, 13), "huge": (1000, 1000)}
 
 

@@ -85,6 +85,36 @@ TEST(AttentionPlan, KeysAreSplitOnlyWhenTilesCannotFillTheGpu) {
   EXPECT_EQ(Call(1, 256, 65536, 4, 4, 128).packed().tiled_forward().plan.splits, 1);
 }
 
+TEST(AttentionPlan, NarrowHeadsTakeTheTileThatTheirRowsFill) {
+  for (const int head_dim : {32, 64, 96}) {
+    EXPECT_FALSE(Call(256, 250, 250, 16, 16, head_dim).tiled_forward().plan.tall);
+    EXPECT_TRUE(Call(256, 380, 380, 16, 16, head_dim).tiled_forward().plan.tall);
+    for (const bool causal : {false, true}) {
+      Call call(8, 2048, 2048, 32, 32, head_dim);
+      if (causal) call.problem.window_right = 0;
+      EXPECT_TRUE(call.tiled_forward().plan.tall);
+    }
+  }
+}
+
+TEST(AttentionPlan, OnlyAnAlignedBiasByItselfComesByTma) {
+  alignas(16) static std::uint16_t memory[8];  // Never read.
+  const auto takes = [](int head_dim, std::int64_t pitch, DType dtype, float softcap) {
+    Call call(2, 300, 300, 4, 4, head_dim);
+    call.mod.bias = {memory, 0, 300 * pitch, pitch, 1, dtype};
+    call.mod.softcap = softcap;
+    AttentionForwardParams params;
+    params.problem = call.problem;
+    params.q.dtype = DType::kFloat16;
+    return sm90::takes_biased_build(params, call.mod);
+  };
+  EXPECT_TRUE(takes(128, 304, DType::kFloat16, 0));
+  EXPECT_FALSE(takes(256, 304, DType::kFloat16, 0));
+  EXPECT_FALSE(takes(128, 300, DType::kFloat16, 0));
+  EXPECT_FALSE(takes(128, 304, DType::kFloat32, 0));
+  EXPECT_FALSE(takes(128, 304, DType::kFloat16, 30));
+}
+
 TEST(AttentionPlan, LongSequencesSaveTheSecondPassUnlessDeterministic) {
   EXPECT_EQ(Call(1, 32768, 32768, 8, 8, 64).tiled_backward().plan.dq, DqMethod::kWarpgroup);
   EXPECT_EQ(Call(1, 32768, 32768, 8, 8, 128).tiled_backward().plan.dq, DqMethod::kFused);

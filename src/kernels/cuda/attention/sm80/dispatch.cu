@@ -32,7 +32,7 @@ std::size_t backward_workspace(const AttentionBackwardParams& params,
   cuda::with_build(params, mod_params, [&]<typename, int kHeadDim, cuda::ScoreClass kClass>() {
     const BackwardConfig config = dkv_config(kHeadDim, has_score_mod(kClass), is_roomy(launch));
     bytes = cuda::BackwardWorkspace(params, mod_params, backward_cuts(config, params.deterministic),
-                                    launch.multiprocessors)
+                                    key_workers(params.problem, config, launch))
                 .bytes();
   });
   return bytes;
@@ -41,7 +41,11 @@ std::size_t backward_workspace(const AttentionBackwardParams& params,
 void backward(const AttentionBackwardParams& params, const ScoreModParams& mod_params,
               const cuda::Launch& launch) {
   cuda::with_build(params, mod_params, [&]<typename T, int kHeadDim, cuda::ScoreClass kClass>() {
-    launch_backward<T, kHeadDim, kClass>(params, mod_params, launch);
+    // The launcher splits tiles to fill so many multiprocessors.
+    cuda::Launch filled = launch;
+    filled.multiprocessors = key_workers(
+        params.problem, dkv_config(kHeadDim, has_score_mod(kClass), is_roomy(launch)), launch);
+    launch_backward<T, kHeadDim, kClass>(params, mod_params, filled);
   });
 }
 

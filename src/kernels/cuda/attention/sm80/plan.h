@@ -23,11 +23,23 @@ inline double forward_time(const AttentionProblem& problem, int head_dim, bool s
       2 * (workload.query_bytes() + workload.seen_bytes()));
 }
 
+/// How many tiles of keys run at once. Short tiles don't repay the splits that would fill all of a
+/// multiprocessor's blocks.
+inline int key_workers(const AttentionProblem& problem, const BackwardConfig& config,
+                       const cuda::Launch& launch) {
+  constexpr int kLeastSteps = 96;
+  const int rows = problem.packed() ? problem.q_rows / max(problem.batch, 1) : problem.q_rows;
+  const std::int64_t steps =
+      std::int64_t{problem.heads / problem.kv_heads} * ceil_div(rows, config.step);
+  return launch.multiprocessors * (steps >= kLeastSteps ? config.blocks : 1);
+}
+
 inline double backward_time(const AttentionProblem& problem, int head_dim, bool score_mod,
                             bool deterministic, const cuda::Launch& launch) {
   const cuda::Workload workload(problem, launch.multiprocessors);
   const BackwardConfig config = dkv_config(head_dim, score_mod, is_roomy(launch));
-  const int splits = cuda::key_splits(problem, config.held, config.step, launch.multiprocessors);
+  const int splits =
+      cuda::key_splits(problem, config.held, config.step, key_workers(problem, config, launch));
   const double compute = tiles_time(
       kBackwardRates, {config.held, config.step, head_dim, score_mod},
       workload.query_steps(config.held, config.step).repeated(workload.group()).split(splits),

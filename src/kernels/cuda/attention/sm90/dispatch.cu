@@ -12,14 +12,25 @@ void with_build(const Params& params, const ScoreModParams& mod_params, const Vi
   cuda::with_build<ScoreClass::kArithmetic, ScoreClass::kLoaded>(params, mod_params, visit);
 }
 
+/// Calls visit<T, D, class>(the cheapest plan) for the forward kernel's build.
+template <typename Visit>
+void with_forward(const AttentionForwardParams& params, const ScoreModParams& mod_params,
+                  const cuda::Launch& launch, const Visit& visit) {
+  const bool biased = takes_biased_build(params, mod_params);
+  ScoreModParams rest = mod_params;
+  if (biased) rest.bias = {};
+  with_build(params, rest, [&]<typename T, int kHeadDim, ScoreClass kClass>() {
+    visit.template operator()<T, kHeadDim, kClass>(
+        plan_forward(params.problem, kHeadDim, kClass, launch.multiprocessors, biased));
+  });
+}
+
 std::size_t attention_forward_workspace(const AttentionForwardParams& params,
                                         const ScoreModParams& mod_params,
                                         const cuda::Launch& launch) {
   std::size_t bytes = 0;
-  with_build(params, mod_params, [&]<typename, int kHeadDim, ScoreClass kClass>() {
-    const ForwardPlan plan =
-        plan_forward(params.problem, kHeadDim, kClass, launch.multiprocessors).plan;
-    bytes = cuda::SplitKv(params, mod_params, plan.splits).bytes();
+  with_forward(params, mod_params, launch, [&]<typename, int, ScoreClass>(const auto& cheapest) {
+    bytes = cuda::SplitKv(params, mod_params, cheapest.plan.splits).bytes();
   });
   // No build has smaller tiles.
   return bytes + cuda::order_bytes(params.problem, mod_params, TileShape{2 * kGroupRows, 64}.cut());
@@ -27,11 +38,10 @@ std::size_t attention_forward_workspace(const AttentionForwardParams& params,
 
 void attention_forward(const AttentionForwardParams& params, const ScoreModParams& mod_params,
                        const cuda::Launch& launch) {
-  with_build(params, mod_params, [&]<typename T, int kHeadDim, ScoreClass kClass>() {
-    launch_forward<T, kHeadDim, kClass>(
-        params, mod_params,
-        plan_forward(params.problem, kHeadDim, kClass, launch.multiprocessors).plan, launch);
-  });
+  with_forward(params, mod_params, launch,
+               [&]<typename T, int kHeadDim, ScoreClass kClass>(const auto& cheapest) {
+                 launch_forward<T, kHeadDim, kClass>(params, mod_params, cheapest.plan, launch);
+               });
 }
 
 std::size_t attention_backward_workspace(const AttentionBackwardParams& params,
@@ -61,9 +71,8 @@ void attention_backward(const AttentionBackwardParams& params, const ScoreModPar
 double time_of_forward(const AttentionForwardParams& params, const ScoreModParams& mod_params,
                        const cuda::Launch& launch) {
   double time = 0;
-  with_build(params, mod_params, [&]<typename, int kHeadDim, ScoreClass kClass>() {
-    time = plan_forward(params.problem, kHeadDim, kClass, launch.multiprocessors).time;
-  });
+  with_forward(params, mod_params, launch,
+               [&]<typename, int, ScoreClass>(const auto& cheapest) { time = cheapest.time; });
   return time;
 }
 

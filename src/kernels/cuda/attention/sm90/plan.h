@@ -1,6 +1,8 @@
 // Which of Hopper's builds a call gets, and how its keys are split.
 #pragma once
 
+#include <utility>
+
 #include "kernels/cuda/attention/cost.h"
 #include "kernels/cuda/attention/sm90/forward/config.h"
 #include "kernels/cuda/attention/sm90/launchers.h"
@@ -8,6 +10,9 @@
 namespace fulmen::kernels::sm90 {
 
 inline constexpr cuda::Rates kForwardRates{970, 0.03, 550, 0.032, 0.014, 0.081, 0.000014};
+/// Two warpgroups with narrow heads, and a bias that comes by TMA.
+inline constexpr cuda::Rates kShortForwardRates{570, 0.03, 550, 0.032, 0.014, 0, 0.000014};
+inline constexpr cuda::Rates kBiasedForwardRates{970, 0.03, 550, 0.032, 0.014, 0.025, 0.000014};
 inline constexpr cuda::Rates kDqRates{2200, 0.0099, 410, 0.0045, 0.021, 0.16, 0.00039};
 inline constexpr cuda::Rates kDkvRates{690, 0.23, 71, 0.03, 0.046, 0.025, 0.0007};
 inline constexpr cuda::Rates kFusedDqRates{160, 0.28, 99, 0.005, 0.014, 0.088, 0.0017};
@@ -38,18 +43,37 @@ inline cuda::Cheapest<int> split_keys(const AttentionProblem& problem, const cud
   return cheapest;
 }
 
+/// Whether the call's one option is a bias that a plain build can take by TMA.
+inline bool takes_biased_build(const AttentionForwardParams& params, ScoreModParams mod_params) {
+  const AttentionProblem& problem = params.problem;
+  const ScoreTensor bias = std::exchange(mod_params.bias, {});
+  return bias.present() && bias.dtype == params.q.dtype &&
+         !has_score_mod(cuda::score_class(mod_params)) &&
+         has_biased_build(max(problem.head_dim, mod_params.value_dim)) &&
+         cuda::addressable({bias.data, bias.batch_stride, bias.query_stride, bias.head_stride,
+                            bias.key_stride, bias.dtype},
+                           {problem.batch, problem.q_rows, problem.heads, problem.k_rows});
+}
+
+/// `biased` says that the plain class stands for the biased build.
 inline cuda::Cheapest<ForwardPlan> plan_forward(const AttentionProblem& problem, int head_dim,
-                                                ScoreClass scores, int multiprocessors) {
-  const bool score_mod = has_score_mod(scores);
+                                                ScoreClass scores, int multiprocessors,
+                                                bool biased = false) {
+  const bool score_mod = has_score_mod(scores) || biased;
   cuda::Cheapest<ForwardPlan> cheapest;
-  for (const bool tall : {false, true}) {
-    if (tall && (score_mod || !has_tall_build(head_dim))) continue;
-    const TileShape tile =
-        (score_mod ? forward_config(head_dim, scores) : forward_config(head_dim, tall)).tile();
-    const auto splits = split_keys(problem, kForwardRates,
-                                   {tile.rows, tile.keys, head_dim, score_mod}, 2, multiprocessors);
+  const auto offer = [&](bool tall, const ForwardConfig& config, const cuda::Rates& rates) {
+    const auto splits = split_keys(
+        problem, rates, {config.tile().rows, config.keys, head_dim, score_mod}, 2, multiprocessors);
     cheapest.offer({tall, splits.plan}, splits.time);
+  };
+  if (biased) {
+    offer(false, biased_forward_config(head_dim), kBiasedForwardRates);
+  } else if (score_mod || !slows_tma(head_dim, problem.head_dim)) {
+    offer(false, forward_config(head_dim, scores),
+          score_mod || head_dim > 96 ? kForwardRates : kShortForwardRates);
   }
+  if (!score_mod && has_tall_build(head_dim))
+    offer(true, forward_config(head_dim, true), kForwardRates);
   return cheapest;
 }
 

@@ -9,7 +9,7 @@
 //
 // Shared memory. Q for each warpgroup; a ring of K blocks and one of V blocks;
 // 16 rows of output for each warp; a ring of tile descriptions. A score_mod build has the score
-// modifier of attention/score_mod/score_mod.cuh for each warp too.
+// modifier of attention/score_mod/score_mod.cuh for each warp too, and a biased one a BiasRing.
 //
 // Barriers. Every ring is a Pipeline with a thread of its own to fill it: `full` ends when TMA's
 // bytes are in, and `empty` when every warp that reads the stage has arrived. In a cluster of two,
@@ -17,6 +17,7 @@
 // pass the turn round the warpgroups.
 #pragma once
 
+#include "kernels/cuda/attention/sm90/forward/bias_ring.cuh"
 #include "kernels/cuda/attention/sm90/forward/config.h"
 #include "kernels/cuda/attention/sm90/forward/mainloop.cuh"
 #include "kernels/cuda/attention/sm90/launchers.h"
@@ -29,12 +30,14 @@ namespace fulmen::kernels::sm90 {
 
 template <ScoreClass kClass>
 struct ForwardArguments {
-  CUtensorMap q, k, v, out_map;
+  CUtensorMap q, k, v, out_map, bias;
   QueryWorkFor<kClass> work;
   HeadValues sinks;
   cuda::RowSink out;
   RowTensor lse, factors;  ///< As in ForwardResults.
+  Reuse query_reuse;       ///< Of q and the output.
   bool out_by_tma;
+  BiasAxes bias_axes;
   cuda::SingleOption single_option;
 };
 
@@ -50,6 +53,7 @@ struct ForwardShared {
   Optional<has_score_mod(kConfig.scores),
            cuda::ScoreMod<kConfig.keys, false, kConfig.scores>[kWarps]>
       mod;
+  Optional<(kConfig.bias_stages > 0), BiasRing<T, kConfig>> bias;
 
   QueryQueue queue;
   Pipeline<kConfig.q_stages> q_pipelines[kConfig.groups];
@@ -77,7 +81,7 @@ class ForwardConsumer
         // The score modifier is long, so the instruction cache gets only one copy of it.
         for (;; Mainloop::next_block()) {
           softmax_block();
-          if constexpr (has_single_options(kConfig.scores)) run_unmasked();
+          if constexpr (kHasSingleLoops) run_unmasked();
           if (iterator_.last()) break;
         }
       } else {
@@ -95,6 +99,10 @@ class ForwardConsumer
   using Mainloop::arguments_, Mainloop::shared_, Mainloop::warp_, Mainloop::tiles_, Mainloop::tile;
   using Mainloop::iterator_, Mainloop::started_, Mainloop::scores_, Mainloop::probs_,
       Mainloop::output_;
+
+  static constexpr bool kHasSingleLoops =
+      has_single_options(kConfig.scores) &&
+      !(has_loads(kConfig.scores) && has_biased_build(kConfig.head_dim));
 
   FULMEN_DEVICE bool open_tile(const QueryQueue::Reader& cursor) {
     const QueryTile& tile = shared_.queue.wait(cursor);
@@ -135,8 +143,23 @@ class ForwardConsumer
 
   /// Turns the block's scores into probabilities.
   FULMEN_DEVICE void softmax_block() requires(!has_score_mod(kConfig.scores)) {
-    Mainloop::await_scores();
-    if (iterator_.seen()) to_probs(arguments_.work.problem.scale, false);
+    const float scale = arguments_.work.problem.scale;
+    if constexpr (kConfig.bias_stages > 0) {
+      // Until the probabilities are made, their registers are free.
+      shared_.bias.read(probs_, warp_, blocks_);
+      Mainloop::await_scores();
+      shared_.bias.release(warp_, blocks_++);
+      if (!iterator_.seen()) return;
+#pragma unroll
+      for (int i = 0; i < scores_.kSize; ++i) {
+        const float2 bias = cuda::unpack_pair<T>(probs_.pairs[i / 2]);
+        scores_[i] = fmaf(scores_[i], scale, i % 2 == 0 ? bias.x : bias.y);
+      }
+      to_probs(1.0F, false);
+    } else {
+      Mainloop::await_scores();
+      if (iterator_.seen()) to_probs(scale, false);
+    }
   }
 
   FULMEN_DEVICE void softmax_block() requires(has_score_mod(kConfig.scores)) {
@@ -216,12 +239,13 @@ class ForwardConsumer
       fence_shared_for_async();
       __syncwarp();
       if (rows > 0 && cuda::lane_index() == 0) {
-        store_tile(buffer, arguments_.out_map, place, column, Reuse::kNone);
+        store_tile(buffer, arguments_.out_map, place, column, arguments_.query_reuse);
       }
     }
   }
 
   cuda::OnlineSoftmax softmax_;
+  unsigned blocks_ = 0;  ///< Of a bias, so far.
 };
 
 /// One thread's whole job: announces the block's tiles one by one, and loads their queries.
@@ -232,10 +256,16 @@ FULMEN_DEVICE void schedule_and_load_queries(const ForwardArguments<kConfig.scor
   // Every other warp waits for its first tile from here, and so for the kernel before this one.
   cudaGridDependencySynchronize();
   for (int step = 0;; ++step) {
-    const QueryTile tile = work.fetch(step, kConfig.tile());
+    const QueryTile tile = kConfig.bias_stages > 0
+                               ? biased_tile(work, step, kConfig.tile(), arguments.bias_axes)
+                               : work.fetch(step, kConfig.tile());
     shared.queue.push(step, tile);
     if (tile.blocks == 0) return;
-    shared.q.load(work, tile, step, arguments.q, shared.q_pipelines);
+#pragma unroll 1
+    for (int group = 0; group < kConfig.groups; ++group) {
+      fill(Cursor(shared.q_pipelines[group], step), shared.q.tiles[group], arguments.q,
+           work.group_place(tile, group), arguments.query_reuse);
+    }
   }
 }
 
@@ -247,7 +277,11 @@ __global__ void __launch_bounds__(block_threads(Named::kConfig.groups), 1) atten
   auto& shared = dynamic_shared<ForwardShared<T, kConfig>>();
   const auto& work = arguments.work;
   const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
-  if (warp == 0 && elect_one()) init_mainloop_barriers(shared, work.cluster());
+  constexpr bool kBiased = kConfig.bias_stages > 0;
+  if (warp == 0 && elect_one()) {
+    init_mainloop_barriers(shared, work.cluster());
+    if constexpr (kBiased) shared.bias.init_barriers(shared.queue);
+  }
   if (warp == 1 && elect_one()) {
     prefetch_map(arguments.q);
     prefetch_map(arguments.k);
@@ -262,6 +296,9 @@ __global__ void __launch_bounds__(block_threads(Named::kConfig.groups), 1) atten
     if (warp == 0) schedule_and_load_queries(arguments, shared);
     if (warp == 1) load_key_blocks(work, shared.queue, arguments.k, shared.k, shared.k_pipeline);
     if (warp == 2) load_key_blocks(work, shared.queue, arguments.v, shared.v, shared.v_pipeline);
+    if constexpr (kBiased) {
+      if (warp == 3) shared.bias.load_all(shared.queue, arguments.bias, arguments.bias_axes);
+    }
   } else {
     take_registers<consumer_registers(kConfig.groups)>();
     ForwardConsumer<T, kConfig>(arguments, shared, warp - 4).run();
@@ -277,8 +314,9 @@ void launch_forward_as(const AttentionForwardParams& params, const ScoreModParam
   const AttentionProblem& problem = params.problem;
   const int value_dim = mod_params.value_dim;
   // Narrow heads are bound by their exponentials, and gain nothing from shared loads.
-  const Pairing pairing =
-      kConfig.head_dim >= 128 ? best_pairing(problem, kConfig.tile()) : Pairing::kNone;
+  const Pairing pairing = kConfig.head_dim >= 128 && kConfig.bias_stages == 0
+                              ? best_pairing(problem, kConfig.tile())
+                              : Pairing::kNone;
   const cuda::SplitKv split_kv(params, mod_params, splits);
   const cuda::ForwardResults results = split_kv.results(params.workspace);
   const auto work = query_work<kConfig.scores>(
@@ -290,18 +328,23 @@ void launch_forward_as(const AttentionForwardParams& params, const ScoreModParam
   const CUtensorMap q = query_map(problem, params.q, {kGroupRows, kColumns});
   const Box key_box{kConfig.keys / grid.cluster, kColumns};
   // TMA stores whole 16-byte chunks, even at the end of a row.
-  const bool out_by_tma = cuda::is_plain_16_bit(results.out, query_shape(problem, value_dim));
+  const bool out_by_tma = cuda::is_plain_16_bit(results.out, query_shape(problem, value_dim)) &&
+                          !slows_tma(kConfig.head_dim, value_dim);
   const ForwardArguments<kConfig.scores> arguments{
       .q = q,
       .k = key_map(problem, params.k, key_box),
       .v = key_map(problem, params.v, key_box, value_dim),
       .out_map = out_by_tma ? query_map(problem, params.out, {16, kColumns}, value_dim) : q,
+      .bias = kConfig.bias_stages > 0 ? bias_map(problem, mod_params.bias, kConfig.keys) : q,
       .work = work,
       .sinks = results.sinks,
       .out = {results.out, value_dim},
       .lse = results.lse,
       .factors = results.factors,
+      // Heads that share lines of L2 must find them still there.
+      .query_reuse = (problem.head_dim | value_dim) % 64 == 0 ? Reuse::kNone : Reuse::kNormal,
       .out_by_tma = out_by_tma,
+      .bias_axes = BiasAxes(mod_params.bias),
       .single_option = cuda::single_option(mod_params, params.q.dtype)};
   launch_kernel<attention_forward_kernel<T, Named>>(arguments, grid, launch, "attention");
   split_kv.combine(params.workspace, launch);
@@ -313,9 +356,20 @@ struct ForwardFor {
   static constexpr ForwardConfig kConfig = forward_config(kHeadDim, kChoice);
 };
 
+template <int kHeadDim>
+struct BiasedForwardFor {
+  static constexpr ForwardConfig kConfig = biased_forward_config(kHeadDim);
+};
+
 template <typename T, int kHeadDim, ScoreClass kClass>
 void launch_forward(const AttentionForwardParams& params, const ScoreModParams& mod_params,
                     const ForwardPlan& plan, const cuda::Launch& launch) {
+  if constexpr (!has_score_mod(kClass) && has_biased_build(kHeadDim)) {
+    if (mod_params.bias.present()) {
+      return launch_forward_as<T, BiasedForwardFor<kHeadDim>>(params, mod_params, plan.splits,
+                                                              launch);
+    }
+  }
   if constexpr (!has_score_mod(kClass) && has_tall_build(kHeadDim)) {
     if (plan.tall) {
       return launch_forward_as<T, ForwardFor<kHeadDim, true>>(params, mod_params, plan.splits,
