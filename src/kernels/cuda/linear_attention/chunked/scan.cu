@@ -4,11 +4,14 @@
 // nothing from the other warps. Everything is transposed, with those columns as the rows: then each
 // product's result is the next one's left factor, and stays in its registers. The right factors are
 // the same for all warps, and arrive in shared memory one chunk ahead. Where there are too
-// few blocks for a multiprocessor to have two, a second set of warps takes over those copies.
+// few blocks for a multiprocessor to have two, a second set of warps takes over those copies, and
+// the output too, which the next chunk doesn't wait for.
 //
 // Backwards, with D the gradient of S', the products are those of the forward pass transposed:
 //
 //   dV = (I + N)^-T (P^T dOut + W K D)        dS = exp(G_end) D + Q^T exp(G) dOut - K^T exp(G) dV
+#include <bit>
+
 #include "kernels/cuda/linear_attention/chunked/tiles.cuh"
 
 namespace fulmen::kernels::cuda::chunked {
@@ -19,6 +22,7 @@ constexpr int kThreads = 32 * kWarps;
 
 enum class Pass {
   kForward,
+  kRelay,   ///< The same, where a warp hands its state and residuals to another for the output.
   kReplay,  ///< Forwards, for the states and the residuals in the place of the output.
   kReverse,
 };
@@ -32,6 +36,17 @@ struct Stage {
 template <typename T>
 struct Shared {
   Stage<T> stages[2];
+};
+
+/// Left factors, each lane's own.
+struct Handover {
+  uint4 state[kKeyDim / 16][32];
+  uint4 residuals[kSlabs][32];
+};
+
+template <typename T>
+struct RelayShared : Shared<T> {
+  Handover warps[kWarps];
 };
 
 /// What a pass reads and writes.
@@ -60,12 +75,14 @@ FULMEN_DEVICE void scale_columns(Sums& sums, const float* factors) {
 template <typename T>
 class Scan {
  public:
-  FULMEN_DEVICE Scan(const DeltaProblem& problem, const Work& work, int job)
+  FULMEN_DEVICE Scan(const DeltaProblem& problem, const Work& work, int job, bool relays = false)
       : problem_(problem), work_(work) {
     const int warps = work.scan_warps;
     const int parts = ceil_div(problem.value_dim, 16 * warps);
     const int warp = uniform(static_cast<int>(threadIdx.x) / 32);
-    column_ = warp < warps ? 16 * (job % parts * warps + warp) : problem.value_dim;
+    is_partner_ = relays && warp >= 2 * kWarps - warps;
+    place_ = is_partner_ ? 2 * kWarps - 1 - warp : warp;
+    column_ = place_ < warps ? 16 * (job % parts * warps + place_) : problem.value_dim;
     copies_ = warp >= kWarps || blockDim.x == kThreads;
     head_ = job / parts % problem.heads;
     sequence_ = job / parts / problem.heads;
@@ -75,7 +92,7 @@ class Scan {
   FULMEN_DEVICE void run(const Ends& ends) {
     const Span span = problem_.sequences.at(sequence_);
     if (span.rows.size() < work_.shortest) return;
-    const bool has_columns = column_ < problem_.value_dim;
+    const bool has_columns = column_ < problem_.value_dim && !is_partner_;
     const int chunks = ceil_div(span.rows.size(), kChunkRows);
     const int key_head = head_ / problem_.group();
     const std::int64_t first = first_chunk(problem_.sequences, sequence_);
@@ -111,13 +128,16 @@ class Scan {
         tokens.pairs[2 * i] = transpose_8x8(ahead[i].x);
         tokens.pairs[2 * i + 1] = transpose_8x8(ahead[i].y);
       }
+      if (kPass == Pass::kRelay && has_columns) hand_over(handover().state, state_.values);
       wait_for_all_chunks();
       __syncthreads();
       if (turn + 1 < chunks) fetch(turn + 1);
+      const Span chunk = chunk_of(span, index_at(turn));
+      if (kPass == Pass::kRelay && is_partner_ && column_ < problem_.value_dim)
+        write_output(stages[turn % 2], ends.out, chunk);
       if (!has_columns) continue;
 
-      const Span chunk = chunk_of(span, index_at(turn));
-      if constexpr (kPass != Pass::kForward) {
+      if constexpr (kPass == Pass::kReplay || kPass == Pass::kReverse) {
         keep_state(ends.kept_states[record_at(turn) * (problem_.value_dim / 16) + column_ / 16]);
       }
       if constexpr (kPass == Pass::kReverse) {
@@ -191,11 +211,14 @@ class Scan {
   }
 
   /// (keys S)^T, with a factor for each token.
+  template <bool kHandedOver = false>
   FULMEN_DEVICE Sums read(const KeyTile<T>& keys, const float* factors) const {
     Sums sums{};
 #pragma unroll
     for (int step = 0; step < kKeyDim / 16; ++step) {
-      const Fragment left = rounded<T>(&state_.values[8 * step]);
+      const Fragment left = kHandedOver
+                                ? std::bit_cast<Fragment>(handover().state[step][lane_index()])
+                                : rounded<T>(&state_.values[8 * step]);
 #pragma unroll
       for (int i = 0; i < kSlabs; ++i) mma<T>(&sums[8 * i], left, rows_of(keys).right(i, step));
     }
@@ -260,10 +283,44 @@ class Scan {
     for (int i = 0; i < Sums::kSize; ++i) unsolved[i] += values[i];
     Sums residuals{};
     mix<false>(residuals, terms.inverse, narrowed(unsolved));
+    if constexpr (kPass == Pass::kRelay) {
+      hand_over(handover().residuals, residuals.values);
+      meet_partner();
+    }
     decay(terms.decay);
     if constexpr (kPass == Pass::kForward) mix<false>(out, terms.scores, narrowed(residuals));
     write(stage.k, terms.writes, residuals);
-    store_tokens(narrowed(kPass == Pass::kForward ? out : residuals), to, chunk);
+    if constexpr (kPass != Pass::kRelay)
+      store_tokens(narrowed(kPass == Pass::kForward ? out : residuals), to, chunk);
+  }
+
+  FULMEN_DEVICE Handover& handover() const {
+    return dynamic_shared<RelayShared<T>>().warps[place_];
+  }
+
+  template <int kSteps>
+  static FULMEN_DEVICE void hand_over(uint4 (&to)[kSteps][32], const float* values) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step)
+      to[step][lane_index()] = std::bit_cast<uint4>(rounded<T>(values + 8 * step));
+  }
+
+  /// When the residuals are written, and the state has been read.
+  FULMEN_DEVICE void meet_partner() const {
+    asm volatile("bar.sync %0, 64;" ::"r"(1 + place_) : "memory");
+  }
+
+  FULMEN_DEVICE void write_output(Stage<T>& stage, const HeadTensor& to, const Span& chunk) const {
+    Sums out = read<true>(stage.q, stage.terms.query_reads);
+    meet_partner();
+    Tokens residuals;
+#pragma unroll
+    for (int step = 0; step < kSlabs; ++step) {
+      const uint4 words = handover().residuals[step][lane_index()];
+      memcpy(&residuals.pairs[4 * step], &words, sizeof words);
+    }
+    mix<false>(out, stage.terms.scores, residuals);
+    store_tokens(narrowed(out), to, chunk);
   }
 
   FULMEN_DEVICE void step_back(Stage<T>& stage, const Tokens& dout, const HeadTensor& to,
@@ -282,18 +339,19 @@ class Scan {
   const DeltaProblem& problem_;
   const Work& work_;
   int sequence_, head_, column_;
-  bool copies_;
+  int place_;  ///< Among the warps that have columns, or among their partners.
+  bool copies_, is_partner_;
   Accumulator<kKeyDim> state_;
 };
 
-template <typename T>
+template <typename T, Pass kPass>
 __global__ void __launch_bounds__(2 * kThreads, 1)
     scan_kernel(const __grid_constant__ Arguments<DeltaForwardParams> arguments) {
   if (kCompiled) {
     const DeltaProblem& problem = arguments.problem;
-    Scan<T> scan(problem, arguments.work, static_cast<int>(blockIdx.x));
+    Scan<T> scan(problem, arguments.work, static_cast<int>(blockIdx.x), kPass == Pass::kRelay);
     pdl_wait();
-    scan.template run<Pass::kForward>(
+    scan.template run<kPass>(
         {problem.inputs.v, arguments.out, problem.initial, arguments.final, nullptr});
   }
 }
@@ -317,10 +375,9 @@ __global__ void __launch_bounds__(2 * kThreads, 1)
   }
 }
 
-template <auto kHalf, auto kBFloat16, typename Params>
-void launch_scan(Arguments<Params> arguments, int ways, const Launch& launch) {
+/// Also sets the work's `scan_warps`.
+Grid plan_scan(const DeltaProblem& problem, Work& work, int ways, const Launch& launch) {
   static_assert(sizeof(Shared<__half>) <= kSharedBytes);
-  const DeltaProblem& problem = arguments.problem;
   const auto blocks_with = [&](int warps) {
     return ways * problem.sequences.count * problem.heads * ceil_div(problem.value_dim, 16 * warps);
   };
@@ -328,26 +385,41 @@ void launch_scan(Arguments<Params> arguments, int ways, const Launch& launch) {
   // over idle multiprocessors, down to two, below which L2 would bound the copies.
   int warps = kWarps;
   while (warps > 2 && blocks_with(warps - 1) <= launch.multiprocessors) --warps;
-  arguments.work.scan_warps = warps;
+  work.scan_warps = warps;
   const bool alone = blocks_with(warps) <= launch.multiprocessors ||
                      launch.shared_bytes < 2 * static_cast<int>(sizeof(Shared<__half>));
-  const Grid grid{blocks_with(warps), alone ? 2 * kThreads : kThreads, sizeof(Shared<__half>)};
+  return {blocks_with(warps), alone ? 2 * kThreads : kThreads, sizeof(Shared<__half>)};
+}
+
+template <auto kHalf, auto kBFloat16, typename Params>
+void launch_scan(const Arguments<Params>& arguments, Grid grid, const Launch& launch) {
   const char* what = "launching the delta rule's scan";
-  if (problem.inputs.q.dtype == DType::kFloat16) {
+  if (arguments.problem.inputs.q.dtype == DType::kFloat16) {
     launch_kernel<kHalf>(arguments, grid, launch, what);
   } else {
     launch_kernel<kBFloat16>(arguments, grid, launch, what);
   }
 }
 
+template <Pass kPass>
+constexpr auto launch_forward =
+    launch_scan<scan_kernel<__half, kPass>, scan_kernel<__nv_bfloat16, kPass>, DeltaForwardParams>;
+
 }  // namespace
 
-void scan(const Arguments<DeltaForwardParams>& arguments, const Launch& launch) {
-  launch_scan<scan_kernel<__half>, scan_kernel<__nv_bfloat16>>(arguments, 1, launch);
+void scan(const Arguments<DeltaForwardParams>& given, const Launch& launch) {
+  constexpr int kRelayBytes = sizeof(RelayShared<__half>);
+  Arguments<DeltaForwardParams> arguments = given;
+  const Grid grid = plan_scan(arguments.problem, arguments.work, 1, launch);
+  if (grid.threads == kThreads || launch.shared_bytes < kRelayBytes)
+    return launch_forward<Pass::kForward>(arguments, grid, launch);
+  launch_forward<Pass::kRelay>(arguments, {grid.blocks, grid.threads, kRelayBytes}, launch);
 }
 
-void scan_both_ways(const Arguments<DeltaBackwardParams>& arguments, const Launch& launch) {
-  launch_scan<scan_both_ways_kernel<__half>, scan_both_ways_kernel<__nv_bfloat16>>(arguments, 2,
+void scan_both_ways(const Arguments<DeltaBackwardParams>& given, const Launch& launch) {
+  Arguments<DeltaBackwardParams> arguments = given;
+  const Grid grid = plan_scan(arguments.problem, arguments.work, 2, launch);
+  launch_scan<scan_both_ways_kernel<__half>, scan_both_ways_kernel<__nv_bfloat16>>(arguments, grid,
                                                                                    launch);
 }
 
