@@ -116,7 +116,6 @@ FULMEN_DEVICE void load_operands(const MediumMArguments& arguments, MediumMCurso
                     << int{has_second};
   const bool is_shared = (is_b ? plan.pair_m : plan.pair_n) > 1;
   const int inner_step = operand.transposed ? 0 : kK;
-  cuda::pdl_wait();
 #pragma unroll 1
   for (int index = static_cast<int>(blockIdx.x) >> plan.paired(); index < plan.tiles;
        index += plan.blocks) {
@@ -135,6 +134,8 @@ FULMEN_DEVICE void load_operands(const MediumMArguments& arguments, MediumMCurso
       };
       ring.wait_empty();
       ring.full().arrive_expecting(bytes);
+      // As late as can be: the first reading of the arguments and of this code is slow.
+      if (k_tile == 0) cuda::pdl_wait();
       load(0);
       if (has_second) load(second);
       at.inner += inner_step;
@@ -161,7 +162,6 @@ class MediumMConsumer {
   FULMEN_DEVICE void run() {
     const GemmParams& params = arguments_.params;
     const GemmPlan& plan = arguments_.plan;
-    cuda::pdl_wait();
 #pragma unroll 1
     for (int index = static_cast<int>(blockIdx.x) >> plan.paired(); index < plan.tiles;
          index += plan.blocks) {
@@ -169,6 +169,7 @@ class MediumMConsumer {
       const int column = tile.column * plan.tile_n + warp_ / 4 * kPanelRows;
       cuda::ScaleBias columns[2] = {};
       float row_scale = 1;
+      cuda::pdl_wait();
       if (arguments_.has_scale_bias) {
         const int own = column + warp_ % 4 * 16 + cuda::lane_index() / 4;
         for (const int half : {0, 1}) {
