@@ -3,7 +3,7 @@
 
 set(FULMEN_HEAD_DIMS 32 64 96 128 192 256)
 # The kernels with score modifiers serve the other head dims padded. Those that have all of them at
-# once are the slowest to compile and the least used.
+# once are the slowest to compile, and the least used unless a backend has no others.
 set(FULMEN_SCORE_MOD_HEAD_DIMS 64 96 128 256)
 set(FULMEN_ALL_MODS_HEAD_DIMS 64 128 256)
 set(FULMEN_TYPE_fp16 __half)
@@ -90,7 +90,7 @@ macro(fulmen_attention_units backend header)
     foreach(class ${ARGN})
       string(TOLOWER ${class} class_name)
       set(dims ${FULMEN_SCORE_MOD_HEAD_DIMS})
-      if("${class}" STREQUAL "All")
+      if("${class}" STREQUAL "All" AND NOT "${ARGN}" STREQUAL "All")
         set(dims ${FULMEN_ALL_MODS_HEAD_DIMS})
       endif()
       fulmen_kernel_units(${backend}_${class_name}_${pass} ${common}

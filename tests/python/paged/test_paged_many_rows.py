@@ -41,8 +41,9 @@ def test_bfloat16_drafts_outside_the_range_of_float16(target, size):
 
 
 @pytest.mark.gpu
-def test_a_large_fp8_batch_that_mixes_decode_steps_and_prefill(target):
-    new, lengths = (1, 3, 200, 0, 1), (3000, 700, 260, 9, 1)
+@each("new", {"prefill": (1, 3, 201, 0, 1), "drafts": (1,) * 5, "uneven": (2, 3, 4, 0, 1)})
+def test_a_large_fp8_batch_that_mixes_decode_steps_and_prefill(target, new):
+    lengths = (3000, 700, 260, 9, 1)
     case = PagedCase(new, lengths, heads=32, dim=128, fp8=True, room=2**16)
     q, cache, options = case.for_attention(target)
     check_attention(target, q, cache, **options)

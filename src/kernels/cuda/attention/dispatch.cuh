@@ -46,6 +46,8 @@ void with_build(const Params& params, const ScoreModParams& mod_params, const Vi
   const ScoreClass needed = score_class(mod_params);
   if (needed == ScoreClass::kPlain) {
     with_class.template operator()<ScoreClass::kPlain, FULMEN_HEAD_DIMS>();
+  } else if constexpr (sizeof...(kNarrower) == 0) {
+    with_class.template operator()<ScoreClass::kAll, FULMEN_SCORE_MOD_HEAD_DIMS>();
   } else if (!((needed == kNarrower &&
                 with_class.template operator()<kNarrower, FULMEN_SCORE_MOD_HEAD_DIMS>()) ||
                ...)) {

@@ -13,8 +13,6 @@
 namespace fulmen::kernels::sm90 {
 namespace {
 
-using Route = cuda::PagedRoute;
-
 /// A single key/value head with more query heads than a tile has rows, as in latent attention
 /// (MLA), acts as several at the same address. Their blocks then read the same keys at the same
 /// time.
@@ -28,19 +26,34 @@ PagedAttentionParams with_groups_that_fit(PagedAttentionParams params, int tile_
   return params;
 }
 
+/// Which kernel takes the decode steps, and whether the unified kernel is left anything.
+struct Route {
+  cuda::PagedRoute common;
+  bool swap_ab;  ///< In place of the common route's kernel for decode steps.
+  int least_unified_rows;
+
+  Route(const PagedAttentionParams& params, const ScoreModParams& mod_params,
+        const cuda::Launch& launch)
+      : common(cuda::route_of(params, mod_params, launch)),
+        swap_ab(suits_swap_ab(params, mod_params, common)),
+        least_unified_rows(swap_ab ? swap_ab_config(params).rows + 1
+                                   : common.least_unified_rows()) {
+    if (swap_ab) common.unified = cuda::most_rows(params.problem) >= least_unified_rows;
+  }
+};
+
 /// Calls visit<T, D>(params, plan) for the unified kernel's build.
 template <typename Visit>
 void with_unified(const PagedAttentionParams& params, const ScoreModParams& mod_params, Route route,
                   const cuda::Launch& launch, const Visit& visit) {
-  if (!route.unified) return;
+  if (!route.common.unified) return;
   cuda::with_kernel<FULMEN_HEAD_DIMS, kMaxWideKeyDim>(
       params.q.dtype, max(params.problem.head_dim, mod_params.value_dim),
       [&]<typename T, int kHeadDim>() {
         constexpr PagedConfig kConfig = paged_config(kHeadDim);
         const PagedAttentionParams fitted = with_groups_that_fit(params, kConfig.tile_rows());
         visit.template operator()<T, kHeadDim>(
-            fitted,
-            UnifiedPlan(fitted, kConfig, route.least_unified_rows(), launch.multiprocessors));
+            fitted, UnifiedPlan(fitted, kConfig, route.least_unified_rows, launch.multiprocessors));
       });
 }
 
@@ -64,10 +77,9 @@ std::size_t paged_attention_workspace(const PagedAttentionParams& params,
     return LatentPlan(with_groups_that_fit(params, kLatentRows), launch.multiprocessors)
         .workspace.bytes;
   }
-  const Route route = cuda::route_of(params, mod_params, launch);
-  if (suits_swap_ab(params, mod_params, route))
-    return SwapAbPlan(params, launch.multiprocessors).workspace.bytes;
-  std::size_t bytes = cuda::decode_workspace(route, params, launch);
+  const Route route(params, mod_params, launch);
+  std::size_t bytes = route.swap_ab ? SwapAbPlan(params, launch.multiprocessors).workspace.bytes
+                                    : cuda::decode_workspace(route.common, params, launch);
   with_unified(params, mod_params, route, launch,
                [&]<typename, int>(const PagedAttentionParams&, const UnifiedPlan& plan) {
                  bytes = max(bytes, plan.workspace.bytes + plan.merge_bytes);
@@ -84,9 +96,12 @@ void paged_attention(const PagedAttentionParams& params, const ScoreModParams& m
           launch_latent<T>(fitted, mod_params, {fitted, launch.multiprocessors}, launch);
         });
   }
-  const Route route = cuda::route_of(params, mod_params, launch);
-  if (suits_swap_ab(params, mod_params, route)) return run_swap_ab(params, mod_params, launch);
-  cuda::launch_decode(route, params, mod_params, launch);
+  const Route route(params, mod_params, launch);
+  if (route.swap_ab) {
+    run_swap_ab(params, mod_params, launch);
+  } else {
+    cuda::launch_decode(route.common, params, mod_params, launch);
+  }
   with_unified(
       params, mod_params, route, launch,
       [&]<typename T, int kHeadDim>(const PagedAttentionParams& fitted, const UnifiedPlan& plan) {

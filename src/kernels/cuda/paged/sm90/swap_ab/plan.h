@@ -6,6 +6,8 @@
 
 namespace fulmen::kernels::sm90 {
 
+inline constexpr int kMostSwapAbRows = 64;
+
 struct SwapAbConfig {
   int head_dim = 0;
   bool fp8 = false;
@@ -20,7 +22,8 @@ struct SwapAbConfig {
   /// For narrower heads or more rows in 16 bits, other kernels are as fast.
   [[nodiscard]] constexpr bool exists() const {
     const bool wide = head_dim == 128 || head_dim == 256;
-    return fp8 ? (wide || head_dim == 64 || head_dim == 96) && rows <= 64 : wide && rows <= 32;
+    return fp8 ? (wide || head_dim == 64 || head_dim == 96) && rows <= kMostSwapAbRows
+               : wide && rows <= 32;
   }
   /// Consumer warpgroups. Two have half of the rows each, and read the same keys.
   [[nodiscard]] constexpr int groups() const { return rows == 64 && head_dim > 128 ? 2 : 1; }
@@ -31,10 +34,18 @@ struct SwapAbConfig {
   [[nodiscard]] constexpr int stages() const { return (groups() << 15 >> key_shift()) / pitch(); }
 };
 
+/// Its tile is for the most rows that a sequence can have. But where the tokens of a large packed
+/// FP8 batch divide evenly, as when drafts are verified, it is for that share, and leaves any
+/// longer sequence to the unified kernel.
 inline SwapAbConfig swap_ab_config(const PagedAttentionParams& params) {
-  const auto rows =
-      static_cast<int>(clamped<std::int64_t>(cuda::most_rows(params.problem), 1, kMaxExtent));
-  return {params.problem.head_dim, size_of(params.cache.k.dtype) == 1, round_up(rows, 16)};
+  const AttentionProblem& problem = params.problem;
+  std::int64_t rows = cuda::most_rows(problem);
+  if (cuda::is_worth_two_kernels(params) && problem.q_rows % problem.batch == 0 &&
+      rows > kMostSwapAbRows && rows / problem.batch > cuda::kDecodeRows) {
+    rows /= problem.batch;
+  }
+  return {problem.head_dim, size_of(params.cache.k.dtype) == 1,
+          round_up(static_cast<int>(clamped<std::int64_t>(rows, 1, kMaxExtent)), 16)};
 }
 
 /// It leaves the decode kernels their calls.
@@ -55,7 +66,7 @@ struct SwapAbPlan {
   SwapAbPlan(const PagedAttentionParams& params, int multiprocessors)
       : config(swap_ab_config(params)),
         schedule(params, config.key_shift(), config.blocks() * multiprocessors,
-                 {.tile = config.rows, .item_cost = 2}),
+                 {.tile = config.rows, .most = config.rows, .item_cost = 2}),
         workspace(schedule, config.head_dim) {}
 };
 
