@@ -81,7 +81,7 @@ class ForwardConsumer
         // The score modifier is long, so the instruction cache gets only one copy of it.
         for (;; Mainloop::next_block()) {
           softmax_block();
-          if constexpr (kHasSingleLoops) run_unmasked();
+          if constexpr (has_single_options(kConfig.scores)) run_unmasked();
           if (iterator_.last()) break;
         }
       } else {
@@ -99,10 +99,6 @@ class ForwardConsumer
   using Mainloop::arguments_, Mainloop::shared_, Mainloop::warp_, Mainloop::tiles_, Mainloop::tile;
   using Mainloop::iterator_, Mainloop::started_, Mainloop::scores_, Mainloop::probs_,
       Mainloop::output_;
-
-  static constexpr bool kHasSingleLoops =
-      has_single_options(kConfig.scores) &&
-      !(has_loads(kConfig.scores) && has_biased_build(kConfig.head_dim));
 
   FULMEN_DEVICE bool open_tile(const QueryQueue::Reader& cursor) {
     const QueryTile& tile = shared_.queue.wait(cursor);
