@@ -79,7 +79,8 @@ def test_random_traffic_gives_the_bits_of_each_request_alone(llms_on_target, fol
     """Requests arrive and are cancelled in mid-round, and later ones go on from their text."""
     rng = random.Random(seed)
     folder = folders(("qwen3.5", "mistral", "gemma3")[seed % 3])
-    config = NGRAM if seed % 2 else drafting(folders("gemma3", noise=0.01), rng.randint(1, 6))
+    drafter = folders("gemma3" if seed % 8 else "qwen3.5", noise=0.01)
+    config = NGRAM if seed % 2 else drafting(drafter, rng.randint(1, 6))
     block_size = rng.choice((1, 2, 3, 8))
     alone = LLM(folder, reproducible=True, enable_prefix_caching=False)
     llm = LLM(
@@ -97,6 +98,7 @@ def test_random_traffic_gives_the_bits_of_each_request_alone(llms_on_target, fol
         if turn < 100 and len(running) < 6 and rng.random() < 0.25:
             prompt = rng.choice(texts)[: rng.randint(1, 60)] + rng.choices(list(FEW), k=2)
             options = {"temperature": 1.0, "seed": turn, "priority": rng.randint(0, 1)}
+            options |= rng.choice([{}, {}, {"frequency_penalty": 0.2}, {"stop_token_ids": [5]}])
             params = greedy(rng.randint(1, 30), logit_bias=FEW, logprobs=0, **options)
             (expected,) = alone.generate([prompt], params)
             texts.append(prompt + expected.token_ids)
