@@ -29,6 +29,7 @@ template <typename Shared>
 FULMEN_DEVICE void load_blocks(const cuda::PagedCall& call, Shared& shared, int pool) {
   using Block = typename Shared::Block;
   constexpr int kKeys = Shared::kKeys;
+  constexpr int kElementBytes = Shared::kConfig.fp8 ? 1 : 2;
   constexpr unsigned kLanes = Block::kPanelChunks;
   const unsigned lane = cuda::lane_index();
   Cursor ring(shared.pipelines[pool]);
@@ -52,8 +53,7 @@ FULMEN_DEVICE void load_blocks(const cuda::PagedCall& call, Shared& shared, int 
       std::uint32_t chunks[kKeys / 32];
 #pragma unroll
       for (int i = 0; i < kKeys / 32; ++i) {
-        chunks[i] =
-            call.chunk_of < Shared::kConfig.fp8 ? 1 : 2 > (entries[i], readable(key + 32 * i));
+        chunks[i] = call.chunk_of<kElementBytes>(entries[i], readable(key + 32 * i));
       }
       fetch_entries(key + kKeys);
       ring.wait_empty();
@@ -138,8 +138,8 @@ void launch_swap_ab(const PagedAttentionParams& params, const ScoreModParams& mo
   // Narrower rows take too many requests.
   if (plan.config.row_bytes() >= 128) call.start_early(16 << 20, plan.schedule.workers);
   const auto try_build = [&]<int kRows>() {
-    using Shared = SwapAbShared<T, kHeadDim, kRows>;
     if constexpr (SwapAbConfig{kHeadDim, sizeof(T) == 1, kRows}.exists()) {
+      using Shared = SwapAbShared<T, kHeadDim, kRows>;
       constexpr SwapAbConfig kConfig = Shared::kConfig;
       static_assert(kConfig.blocks() * (sizeof(Shared) + 1024) <= kSharedMemoryLimit + 1024);
       if (plan.config.rows != kRows) return;
