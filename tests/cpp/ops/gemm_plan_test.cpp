@@ -141,8 +141,8 @@ TEST(GemmPlan, ChoosesAKernelATileAndASplit) {
   const Row rows[] = {
       {kH100, product(1, 4096, 4096), "tiny M 16x32"},
       {kH100, product(1, 28672, 4096), "tiny M 16x112"},
-      {kH100, product(32, 6144, 4096), "tiny M 32x48, paired along N"},
-      {kH100, product(64, 4096, 4096), "small M 64x128, 32 tiles in 3"},
+      {kH100, product(32, 6144, 4096), "tiny M 32x48"},
+      {kH100, product(64, 4096, 4096), "tiny M 64x32"},
       {kH100, product(1, 96, 5120), "small M 16x128, 1 tiles in 8"},
       {kH100, invariant(product(1, 4096, 4096)), "small M 16x128, 32 tiles in 3"},
       {kH100, invariant(product(1, 28672, 4096)), "tiny M 16x112"},
@@ -281,6 +281,7 @@ TEST(GemmPlan, EveryCandidateOnHopperCoversTheProblemOnce) {
       } else if (plan.kernel == GemmKernel::kTinyM) {
         const TinyMLayout layout(params, plan.tile_n);
         ASSERT_LE(plan.blocks << plan.paired(), kMultiprocessors);
+        ASSERT_LE(plan.stages, TinyMLayout::kMostStages);
         ASSERT_TRUE(layout.panel_rows % 8 == 0 && layout.panel_rows <= kPanelRows);
         ASSERT_TRUE(plan.stages > 0 && plan.stages * layout.stage_bytes <= 180 << 10);
       } else if (plan.kernel == GemmKernel::kMediumM) {

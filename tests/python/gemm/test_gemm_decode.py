@@ -8,7 +8,8 @@ pytestmark = pytest.mark.gpu
 kinds = pytest.mark.parametrize("kind", ["bf16", "fp16", "fp8"])
 # One panel and two; one tile for each block and several; an odd number of K tiles, and a ragged one.
 weights = pytest.mark.parametrize(
-    ("n", "k"), [(132, 128), (4096, 4096), (5004, 1152), (8462, 384), (36_002, 1408), (4100, 1168)]
+    ("n", "k"),
+    [(4096, 4096), (5004, 2688), (8462, 1664), (36_002, 1408), (150_000, 128), (4100, 3216)],
 )
 
 
