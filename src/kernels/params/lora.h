@@ -56,8 +56,8 @@ struct LoraShape {
 };
 
 struct LoraParams {
-  /// The inputs that one task of `shrink` sums, the ranks that it makes, and the least columns
-  /// of one task of `expand`.
+  /// The inputs that one task of `shrink` sums, the ranks that it makes, and the columns of one
+  /// task of `expand`.
   static constexpr int kSplitInputs = 1024;
   static constexpr int kTaskRanks = 16;
   static constexpr int kTaskColumns = 256;
@@ -66,7 +66,6 @@ struct LoraParams {
   int rank = 0;  ///< No term has a higher one.
   int tokens = 0;
   int tile_count = 0;
-  int task_columns = kTaskColumns;  ///< A multiple of that. It changes no bit.
   const LoraTile* tiles = nullptr;
   const LoraTerm* terms = nullptr;  ///< [slots, segments]
   std::int64_t terms_stride = 0;
@@ -123,7 +122,7 @@ struct LoraParams {
     return {0, segment == 0 ? shape.outputs() / 2 : 0};
   }
   [[nodiscard]] FULMEN_HOST_DEVICE int tasks_in(int segment) const {
-    return ceil_div(out_columns(segment).size(), task_columns);
+    return ceil_div(out_columns(segment).size(), int{kTaskColumns});
   }
   [[nodiscard]] FULMEN_HOST_DEVICE int expand_tasks() const {
     int count = 0;
@@ -136,8 +135,8 @@ struct LoraParams {
     int segment = 0;
     while (block >= tasks_in(segment)) block -= tasks_in(segment++);
     const Range all = out_columns(segment);
-    const int first = all.begin + block * task_columns;
-    return {index % tile_count, segment, {first, min(first + task_columns, all.end)}};
+    const int first = all.begin + block * kTaskColumns;
+    return {index % tile_count, segment, {first, min(first + kTaskColumns, all.end)}};
   }
   /// The same task in the gates' half of the sums, 0, or in the other.
   [[nodiscard]] FULMEN_HOST_DEVICE ExpandTask in_half(const ExpandTask& task, int half) const {

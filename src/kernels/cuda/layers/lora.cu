@@ -9,7 +9,6 @@
 
 #include <type_traits>
 
-#include "kernels/cuda/device/async_copy.cuh"
 #include "kernels/cuda/device/copy_chunks.cuh"
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/device/mma.cuh"
@@ -23,7 +22,6 @@ constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kDepth = 16;
 constexpr int kWarpColumns = 32;
-constexpr int kLineBytes = 128;
 static_assert(LoraParams::kTaskColumns == kWarps * kWarpColumns);
 static_assert(LoraTile::kTokens * LoraParams::kTaskRanks == kThreads);
 
@@ -146,8 +144,8 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 /// One rank of a token's A x, summed over the splits.
-template <int kInFlight>
 FULMEN_DEVICE float shrunk_sum(const LoraParams& params, int token, int segment, int rank) {
+  constexpr int kInFlight = 8;
   const float* part = params.shrunk_at(0, token, segment) + rank;
   const std::int64_t stride = params.shrunk_at(1, 0, 0) - params.shrunk;
   float sum = 0;
@@ -166,14 +164,10 @@ FULMEN_DEVICE HeadTensor tensor_of(const Matrix& matrix) {
   return {matrix.data, 0, matrix.row_stride, 0, 1, matrix.dtype};
 }
 
-/// Blocks on a multiprocessor.
+/// A warp takes 32 columns of `out`. For 16 ranks at a time, each thread first sums one element of
+/// A x for all warps.
 template <typename T, int kHalves>
-constexpr int kExpandBlocks = (kHalves == 1 ? 3 : 2) - (sizeof(T) == 4);
-
-/// A warp takes 32 columns of `out` in each pass. For 16 ranks at a time, each thread first sums
-/// one element of A x for all warps.
-template <typename T, int kHalves>
-__global__ void __launch_bounds__(kThreads, kExpandBlocks<T, kHalves>)
+__global__ void __launch_bounds__(kThreads, kHalves == 1 && sizeof(T) == 2 ? 3 : 2)
     lora_expand_kernel(const __grid_constant__ LoraParams params) {
   using Factor = FourOf<T>;
   __shared__ float4 shrunk[kHalves][LoraTile::kTokens][kDepth / 4];
@@ -182,117 +176,99 @@ __global__ void __launch_bounds__(kThreads, kExpandBlocks<T, kHalves>)
   const LoraTile& tile = params.tiles[task.tile];
   // The first tile's blocks wait in any case, so the next kernel can't overtake the one before.
   if (task.tile > 0 && tile.tokens[0] < 0) return;
+  const int slot = tile.slot;
   const int thread = static_cast<int>(threadIdx.x);
+  const int offset = thread / 32 * kWarpColumns;
   const int row = lane_index() / 4;
-  const int width = task.columns.size();
   const int tokens[2] = {tile.tokens[row], tile.tokens[row + 8]};
   const int own_token = tile.tokens[thread / kDepth];
   LoraTerm terms[kHalves];
-  std::int64_t b_starts[kHalves];
 #pragma unroll
   for (int half = 0; half < kHalves; ++half) {
-    const LoraParams::ExpandTask own = params.in_half(task, half);
-    terms[half] = params.term(tile.slot, own.segment);
-    b_starts[half] = params.b_row(tile.slot, own.segment, terms[half].rank, own.columns.begin);
-    const int bytes = size_of(params.weights.dtype);
-    const char* b = static_cast<const char*>(params.weights.data) + b_starts[half] * bytes;
-    for (int at = thread * kLineBytes; at < width * terms[half].rank * bytes;
-         at += kThreads * kLineBytes) {
-      prefetch_at(b + at);
-    }
+    terms[half] = params.term(slot, params.in_half(task, half).segment);
   }
-  const int ranks = max(terms[0].rank, terms[kHalves - 1].rank);
+  Factor b[kHalves][4];
+  const auto load_b = [&](int start) {
+    const int rank = start + lane_index() % 4 * 4;
+#pragma unroll
+    for (int i = 0; i < 4 * kHalves; ++i) {
+      const LoraParams::ExpandTask own = params.in_half(task, i / 4);
+      const int column = own.columns.begin + offset + lora_warp_column(i % 4, row);
+      const int ranks = terms[i / 4].rank;
+      b[i / 4][i % 4] =
+          Factor::load(params.weights, params.b_row(slot, own.segment, ranks, column) + rank,
+                       column < own.columns.end ? ranks - rank : 0);
+    }
+  };
+  load_b(0);
   pdl_wait();
-  if (params.activation == Activation::kNone && ranks == 0) return;
+  if (params.activation == Activation::kNone && terms[0].rank == 0) return;
 
+  const auto place = [&](Range columns, int token) -> chunks::Place {
+    const int first = columns.begin + offset + lane_index() % 4 * chunks::kSize;
+    const int count = token < 0 ? 0 : clamped(columns.end - first, 0, int{chunks::kSize});
+    return {0, max(token, 0), 0, first, count, 1, 0};
+  };
+  chunks::Bits bits[kHalves][2] = {};
+#pragma unroll
+  for (int i = 0; i < 2 * kHalves; ++i) {
+    const chunks::Place own = place(params.in_half(task, i / 2).columns, tokens[i % 2]);
+    if (own.count > 0) bits[i / 2][i % 2] = chunks::load(tensor_of(params.sums), own);
+  }
+  float sums[kHalves][4][4] = {};
 #pragma unroll 1
-  for (int pass = 0; pass < width; pass += LoraParams::kTaskColumns) {
-    const int offset = pass + thread / 32 * kWarpColumns;
-    const auto place = [&](int half, int token) -> chunks::Place {
-      const int first = offset + lane_index() % 4 * chunks::kSize;
-      const int count = token < 0 ? 0 : clamped(width - first, 0, int{chunks::kSize});
-      return {0, token, 0, params.in_half(task, half).columns.begin + first, count, 1, 0};
-    };
-    chunks::Bits bits[kHalves][2] = {};
-#pragma unroll
-    for (int i = 0; i < 2 * kHalves; ++i) {
-      const chunks::Place own = place(i / 2, tokens[i % 2]);
-      if (own.count > 0) bits[i / 2][i % 2] = chunks::load(tensor_of(params.sums), own);
+  for (int start = 0; start < max(terms[0].rank, terms[kHalves - 1].rank); start += kDepth) {
+    if (start > 0) {
+      load_b(start);
+      __syncthreads();
     }
-    float sums[kHalves][4][4] = {};
-#pragma unroll 1
-    for (int start = 0; start < ranks; start += kDepth) {
-      Factor b[kHalves][4];
+    const int rank = start + thread % kDepth;
 #pragma unroll
-      for (int i = 0; i < 4 * kHalves; ++i) {
-        const int column = offset + lora_warp_column(i % 4, row);
-        const int rank = start + lane_index() % 4 * 4;
-        const int own_ranks = terms[i / 4].rank;
-        b[i / 4][i % 4] =
-            Factor::load(params.weights, b_starts[i / 4] + (column * own_ranks + rank),
-                         column < width ? own_ranks - rank : 0);
-      }
-      if (pass == 0 || ranks > kDepth) {
-        if (pass + start > 0) __syncthreads();
-        const int rank = start + thread % kDepth;
-#pragma unroll
-        for (int half = 0; half < kHalves; ++half) {
-          const int segment = params.in_half(task, half).segment;
-          const bool exists = own_token >= 0 && rank < terms[half].rank;
-          reinterpret_cast<float*>(shrunk[half])[thread] =
-              exists ? shrunk_sum<8 / kHalves>(params, own_token, segment, rank) : 0;
-        }
-        __syncthreads();
-      }
-#pragma unroll
-      for (int half = 0; half < kHalves; ++half) {
-        const Factor left[2] = {Factor::of(shrunk[half][row][lane_index() % 4]),
-                                Factor::of(shrunk[half][row + 8][lane_index() % 4])};
-#pragma unroll
-        for (int i = 0; i < 4; ++i) Factor::multiply(sums[half][i], left, b[half][i]);
-      }
+    for (int half = 0; half < kHalves; ++half) {
+      const bool exists = own_token >= 0 && rank < terms[half].rank;
+      reinterpret_cast<float*>(shrunk[half])[thread] =
+          exists ? shrunk_sum(params, own_token, params.in_half(task, half).segment, rank) : 0;
     }
+    __syncthreads();
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const chunks::Place own = place(0, tokens[i]);
-      if (own.count == 0) continue;
-      chunks::Values values[kHalves];
+    for (int half = 0; half < kHalves; ++half) {
+      const Factor left[2] = {Factor::of(shrunk[half][row][lane_index() % 4]),
+                              Factor::of(shrunk[half][row + 8][lane_index() % 4])};
 #pragma unroll
-      for (int half = 0; half < kHalves; ++half) {
-        values[half] = chunks::to_float(bits[half][i], params.sums.dtype);
-        if (terms[half].rank == 0) continue;
-#pragma unroll
-        for (int j = 0; j < chunks::kSize; ++j) {
-          float& value = values[half].at[j];
-          value = fmaf(terms[half].scale, sums[half][j / 2][2 * i + j % 2], value);
-        }
-      }
-      float(&x)[chunks::kSize] = values[0].at;
-      activate(params.activation, x);
-      if constexpr (kHalves == 2) {
-#pragma unroll
-        for (int j = 0; j < chunks::kSize; ++j) x[j] = __fmul_rn(x[j], values[1].at[j]);
-      }
-      chunks::store(tensor_of(params.out), own, values[0]);
+      for (int part = 0; part < 4; ++part) Factor::multiply(sums[half][part], left, b[half][part]);
     }
   }
-}
-
-/// A block that starts late looks up its tile, its term and its B one after another. So tasks are
-/// widened until they all start at once.
-template <typename T, int kHalves>
-void launch_expand(LoraParams params, const Launch& launch) {
-  constexpr int kMostPasses = 4;
-  const int room = kExpandBlocks<T, kHalves> * launch.multiprocessors;
-  params.task_columns *= min(ceil_div(params.expand_tasks(), room), kMostPasses);
-  launch_kernel<lora_expand_kernel<T, kHalves>>(params, {params.expand_tasks(), kThreads}, launch,
-                                                "lora");
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const chunks::Place own = place(task.columns, tokens[i]);
+    if (own.count == 0) continue;
+    chunks::Values values[kHalves];
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      values[half] = chunks::to_float(bits[half][i], params.sums.dtype);
+      if (terms[half].rank == 0) continue;
+#pragma unroll
+      for (int j = 0; j < chunks::kSize; ++j) {
+        float& value = values[half].at[j];
+        value = fmaf(terms[half].scale, sums[half][j / 2][2 * i + j % 2], value);
+      }
+    }
+    float(&x)[chunks::kSize] = values[0].at;
+    activate(params.activation, x);
+    if constexpr (kHalves == 2) {
+#pragma unroll
+      for (int j = 0; j < chunks::kSize; ++j) x[j] = __fmul_rn(x[j], values[1].at[j]);
+    }
+    chunks::store(tensor_of(params.out), own, values[0]);
+  }
 }
 
 template <typename T>
 void launch_both(const LoraParams& params, const Launch& launch) {
   launch_kernel<lora_shrink_kernel<T>>(params, {params.shrink_tasks(), kThreads}, launch, "lora");
-  params.halves() == 2 ? launch_expand<T, 2>(params, launch) : launch_expand<T, 1>(params, launch);
+  const auto expand = params.halves() == 2 ? launch_kernel<lora_expand_kernel<T, 2>, LoraParams>
+                                           : launch_kernel<lora_expand_kernel<T, 1>, LoraParams>;
+  expand(params, {params.expand_tasks(), kThreads}, launch, "lora");
 }
 
 }  // namespace
