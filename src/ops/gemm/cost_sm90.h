@@ -5,12 +5,12 @@
 
 namespace fulmen::ops {
 
-/// For dense operands of one dtype.
+/// For dense operands of one dtype, or with a 4-bit weight.
 class Sm90Cost {
  public:
   Sm90Cost(const kernels::GemmParams& params, int multiprocessors);
 
-  /// The time of a plan for kSmallM or kLargeM, in cycles.
+  /// The time of a plan for kSmallM, kMediumM or kLargeM, in cycles.
   [[nodiscard]] float cycles_of(const GemmPlan& plan) const;
 
   /// How many multiprocessors clusters of so many blocks can fill.
@@ -25,14 +25,15 @@ class Sm90Cost {
   [[nodiscard]] float k_tile_cycles(const GemmPlan& plan, int stages, int running,
                                     float sharing) const;
   [[nodiscard]] Time small_m(const GemmPlan& plan) const;
-  [[nodiscard]] Time large_m(const GemmPlan& plan) const;
+  [[nodiscard]] Time persistent(const GemmPlan& plan) const;
   [[nodiscard]] int rows_of(const GemmPlan& plan) const;
 
   int m_;
   int multiprocessors_;
   bool is_8_bit_, is_4_bit_;
   bool has_full_epilogue_;
-  float a_requests_, b_requests_;  ///< To L2, for a row of a K tile.
+  bool is_a_transposed_;
+  bool a_straddles_, b_straddles_;  ///< Lines of L2.
   float memory_cycles_;
 };
 

@@ -2,12 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstdio>
-#include <cstdlib>
-#include <optional>
-#include <string>
 
-#include "kernels/cuda/gemm/gemv/four_bit_gemv.h"
 #include "kernels/cuda/gemm/gemv/gemv.h"
 #include "kernels/cuda/gemm/sm90/config.h"
 #include "kernels/cuda/gemm/sm90/tiny_m/plan.h"
@@ -55,7 +50,6 @@ bool prefers_gemv(const GemmParams& params, const GemmDevice& device) {
   // The two sum in different orders, so `batch_invariant` keeps to one: on sm80 to that for decode.
   if (params.batch_invariant) return !device.sm90;
   if (!device.sm90) return params.is_grouped() ? params.has_small_groups() : params.m <= 16;
-  if (const char* forced = std::getenv("FULMEN_TUNE_GEMV")) return *forced == '1';
   // Its narrow tiles fill the GPU even when only a few groups have rows.
   constexpr int kMostGroupedRows = 32;
   if (params.is_grouped()) return params.has_small_groups() && params.m <= kMostGroupedRows;
@@ -68,38 +62,7 @@ bool prefers_gemv(const GemmParams& params, const GemmDevice& device) {
   return params.m <= kMostRows && params.n <= kMostColumns && params.k <= kMostK;
 }
 
-/// Gives every multiprocessor as many strips as the others, and then as many warps as it can have.
-std::optional<GemmPlan> four_bit_gemv_plan(const GemmParams& params, const GemmDevice& device) {
-  namespace strips = cuda::strips;
-  if (!params.is_packed() || params.is_grouped() || params.batch_invariant || params.k == 0 ||
-      params.m > strips::kMostTokens || device.architecture < 80 ||
-      !cuda::gemv_uses_tensor_cores(params)) {
-    return std::nullopt;
-  }
-  int early = 0, trigger = 0, alone = 0;
-  const char* forced = std::getenv("FULMEN_TUNE_STRIPS");
-  if (forced == nullptr || std::sscanf(forced, "%d,%d,%d", &early, &trigger, &alone) != 3)
-    return std::nullopt;
-  const int all = cuda::column_tiles(params, strips::kStripRows);
-  const int waves = kernels::ceil_div(all, strips::kMostWarps * device.multiprocessors);
-  const int own = kernels::ceil_div(all, waves * device.multiprocessors);
-  const int k_tiles = kernels::ceil_div(params.k, strips::kStepK);
-  const int splits = std::min(strips::kMostWarps / own, k_tiles);
-  if (strips::shared_bytes(params, own * splits) > device.shared_bytes) return std::nullopt;
-  return GemmPlan{.kernel = GemmKernel::kFourBitGemv,
-                  .tile_m = strips::kMostTokens,
-                  .tile_n = own * strips::kStripRows,
-                  .tiles = kernels::ceil_div(all, own),
-                  .k_tiles = k_tiles,
-                  .blocks = kernels::ceil_div(all, own),
-                  .splits = splits,
-                  .helper_k_tiles = trigger,
-                  .early_k_tiles = early,
-                  .exclusive = alone != 0};
-}
-
 GemmCandidates general_candidates(const GemmParams& params, const GemmDevice& device) {
-  if (const auto plan = four_bit_gemv_plan(params, device)) return {{*plan}};
   if (params.has_blocks() || params.is_grouped()) {
     if (!tiles_read(params, device) || prefers_gemv(params, device)) {
       return {{{.kernel = GemmKernel::kGemv}}};
@@ -127,22 +90,6 @@ GemmCandidates gemm_candidates(const GemmParams& params, const GemmDevice& devic
 }
 
 GemmPlan plan_gemm(const GemmParams& params, const GemmDevice& device) {
-  // Temporary, for fitting: takes the candidate of that rank, and lists them all.
-  if (const char* forced = std::getenv("FULMEN_TUNE_PLAN")) {
-    GemmCandidates all = gemm_candidates(params, device);
-    std::ranges::stable_sort(all, {}, &GemmCandidate::cycles);
-    const int rank = std::atoi(forced);
-    if (rank >= 0) return all[std::min<std::size_t>(rank, all.size() - 1)].plan;
-    std::string text;
-    for (const auto& [p, cycles] : all) {
-      for (const int value : {static_cast<int>(p.kernel), p.tile_m, p.tile_n, p.pair_m, p.pair_n,
-                              p.splits, p.blocks, p.stages, static_cast<int>(cycles)}) {
-        text += std::to_string(value) + ",";
-      }
-      text += " ";
-    }
-    setenv("FULMEN_TUNE_PLANS", text.c_str(), 1);
-  }
   return std::ranges::min(gemm_candidates(params, device), {}, &GemmCandidate::cycles).plan;
 }
 
@@ -153,7 +100,6 @@ bool dequantizes_first(const GemmParams& params, const GemmDevice& device) {
       dequantized_bytes(params) > kMostDequantizedBytes) {
     return false;
   }
-  if (const char* forced = std::getenv("FULMEN_TUNE_DEQUANTIZE")) return *forced == '1';
   // Times are for one weight, in those of the 16-bit kernel for one row. Fitted on an H100.
   const float byte = 125;
   const float tiled = params.is_packed() ? (device.sm90 ? 1.085F : 1.7F) : 1.35F;

@@ -1,4 +1,5 @@
-// The candidates of Hopper's two kernels. cost_sm90.h estimates their times.
+// The candidates of Hopper's small-, medium- and large-M kernels. cost_sm90.h estimates their
+// times.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -168,6 +169,9 @@ class Planner {
       const int down = ceil_div(params_.m, tokens);
       if (tokens > kLeastMediumM && down * (tokens - step) >= params_.m) continue;
       for (const int weights : {kPanelRows, 2 * kPanelRows}) {
+        // Small tiles only pay in filling few waves, and planning takes the host's time.
+        const int waves = ceil_div(cuda::tile_count(params_, tokens, weights), multiprocessors_);
+        if (weights == kPanelRows ? waves > 1 : tokens < 128 && down > 1 && waves > 3) continue;
         for (const Pairing pair : kPairings) {
           if (!can_pair(pair, tokens, weights)) continue;
           GemmPlan plan = persistent_plan(

@@ -8,7 +8,6 @@
 #include "kernels/cpu/cpu.h"
 #include "kernels/cpu/gemm/reorder.h"
 #include "kernels/cuda/device/sm80/limits.h"
-#include "kernels/cuda/gemm/gemv/four_bit_gemv.h"
 #include "kernels/cuda/gemm/gemv/gemv.h"
 #include "kernels/cuda/gemm/matrix.h"
 #include "kernels/cuda/gemm/reorder.h"
@@ -235,8 +234,6 @@ void launch_gemm(const GemmParams& params, const GemmPlan& plan, void* workspace
       return cuda::simt_gemm(params, launch);
     case GemmKernel::kGemv:
       return cuda::gemv(params, launch);
-    case GemmKernel::kFourBitGemv:
-      return cuda::four_bit_gemv(params, plan, launch);
     case GemmKernel::kSm80:
       return kernels::sm80::gemm(params, plan, workspace, launch);
     case GemmKernel::kLargeM:

@@ -84,8 +84,8 @@ std::vector<GemmParams> random_products() {
 }
 
 std::string text_of(const GemmPlan& plan) {
-  constexpr const char* kKernels[] = {"simt",    "gemv",     "sm80",   "large M",
-                                      "small M", "medium M", "tiny M", "4-bit gemv"};
+  constexpr const char* kKernels[] = {"simt",    "gemv",     "sm80",  "large M",
+                                      "small M", "medium M", "tiny M"};
   std::string text = kKernels[static_cast<int>(plan.kernel)];
   if (plan.tile_m > 0) text += concat(" ", plan.tile_m, "x", plan.tile_n);
   if (plan.paired() == 1) text += plan.pair_m > 1 ? ", paired along M" : ", paired along N";
@@ -147,13 +147,13 @@ TEST(GemmPlan, ChoosesAKernelATileAndASplit) {
       {kH100, invariant(product(1, 4096, 4096)), "small M 16x128, 32 tiles in 3"},
       {kH100, invariant(product(1, 28672, 4096)), "tiny M 16x112"},
       {kH100, grouped(product(8, 1536, 2048), 128, 1), "tiny M 16x96"},
-      {kH100, product(96, 2048, 1024), "small M 32x128, 48 tiles in 2"},
-      {kH100, product(200, 4096, 14336), "small M 208x128, 32 tiles in 3"},
+      {kH100, product(96, 2048, 1024), "medium M 48x64"},
+      {kH100, product(200, 4096, 14336), "small M 208x128, paired along N, 16 tiles in 3"},
       {kH100, product(320, 4096, 12288), "small M 160x128, 64 tiles in 2"},
-      {kH100, product(1024, 1024, 512), "large M 64x128"},
+      {kH100, product(1024, 1024, 512), "large M 64x128, paired along M"},
       {kH100, product(3000, 4608, 3584), "large M 128x256, paired along M, 18 tiles in 3"},
       {kH100, product(4096, 4096, 4096), "large M 128x256, paired along M"},
-      {kH100, weight_gradient(768, 768, 32768), "large M 128x256, paired along M, 9 tiles in 7"},
+      {kH100, weight_gradient(768, 768, 32768), "large M 128x192, paired along M, 12 tiles in 5"},
       {kH100, product(64, 64, 64, DType::kFloat32), "simt"},
       {kH100, product(64, 64, 63), "simt"},
       {kH100, quantized(product(1, 4096, 4096), WeightFormat::kMxfp4), "gemv"},

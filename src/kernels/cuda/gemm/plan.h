@@ -8,16 +8,7 @@
 
 namespace fulmen::kernels::cuda {
 
-enum class GemmKernel : std::uint8_t {
-  kSimt,
-  kGemv,
-  kSm80,
-  kLargeM,
-  kSmallM,
-  kMediumM,
-  kTinyM,
-  kFourBitGemv
-};
+enum class GemmKernel : std::uint8_t { kSimt, kGemv, kSm80, kLargeM, kSmallM, kMediumM, kTinyM };
 
 /// kSimt and kGemv have no choices, and read none of the other members.
 struct GemmPlan {

@@ -10,8 +10,9 @@
 // kernel before it still runs (PDL). Quantised weights may come in groups, whose tiles are never
 // split.
 //
-// Shared memory. A ring of stages, each a K tile deep, which in the end holds the accumulators.
-// Where it takes less than half a multiprocessor's, the next kernel's blocks can wait beside it.
+// Shared memory. A ring of stages, each a K tile deep, or half of one with 4 bits, which in the end
+// holds the accumulators. Where it takes less than half a multiprocessor's, the next kernel's
+// blocks can wait beside it.
 //
 // Barriers. The ring is a Pipeline. Two barriers of the cluster enclose the reading of the
 // accumulators.
