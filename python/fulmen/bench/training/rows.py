@@ -65,9 +65,9 @@ def _on_grouped_mm(x: Tensor, logits: Tensor, up: Tensor, down: Tensor, *, top_k
     numbers = torch.arange(len(up), device=x.device)
     ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
     gates, values = torch._grouped_mm(x[order // top_k], up.mT, ends).chunk(2, 1)
-    results = torch._grouped_mm(silu(gates) * values, down.mT, ends)
+    results: Tensor = torch._grouped_mm(silu(gates) * values, down.mT, ends)
     results = torch.empty_like(results).index_copy_(0, order, results).unflatten(0, ids.shape)
-    return (results * chosen.softmax(1).to(x.dtype)[..., None]).sum(1)
+    return torch.sum(results * chosen.softmax(1).to(x.dtype)[..., None], 1)
 
 
 def experts(sizes: tuple[int, int, int, int], device: str, tokens: int | None) -> Pair:
