@@ -25,6 +25,13 @@ PROMPTS = [SHARED[: 8 * i + 1] + random_prompt(3 + 5 * i, seed=i + 1) for i in r
 ONE_OF_EACH = ["mtp-qwen3.5", "mtp-deepseek-v3", "eagle3", "dflash-z-lab-windows"]
 
 
+@pytest.fixture(autouse=True)
+def eager_references():
+    """Where there is a GPU, speculators compiles its models, which takes minutes."""
+    with torch.compiler.set_stance("force_eager"):
+        yield
+
+
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     """By name: the reference, the target's folder and the speculative_config."""
