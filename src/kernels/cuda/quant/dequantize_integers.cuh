@@ -21,12 +21,14 @@ struct Integers {
 
   /// The two 4-bit values in one byte of `word`.
   static FULMEN_DEVICE std::uint32_t dequantize(std::uint32_t word, int byte, std::uint32_t group) {
+#if __CUDA_ARCH__ >= 800  // Older GPUs have no such instruction, and refuse bf16.
     if constexpr (kSubnormal) {
       const Pair both = pair_of(group);
       const Pair values = __hfma2(pair_of(subnormal_nibbles(word, byte)), pair_of(kNibbleUnits),
                                   -Pair(both.y, both.y));
       return bits_of(__hmul2(values, Pair(both.x, both.x)));
     }
+#endif
     return apply(biased_nibbles(word, byte), group);
   }
 
