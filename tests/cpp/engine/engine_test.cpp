@@ -37,11 +37,13 @@ const std::array<std::string, 4> kConfigs{
         "rotary_dim": 4, "vocab_size": 50})"};
 
 std::unique_ptr<Engine> dummy_engine(const Folder& folder, const std::string& config,
-                                     bool runs_ahead = false) {
+                                     bool runs_ahead = false,
+                                     std::optional<SpeculativeConfig> drafts = std::nullopt) {
   folder.write("config.json", config);
   EngineOptions options;
   options.device = Device::cpu();
   options.async_scheduling = runs_ahead;
+  options.speculative_config = std::move(drafts);
   options.dummy_weights = true;
   options.block_size = 4;
   options.num_gpu_blocks_override = 8;
@@ -160,6 +162,28 @@ TEST(Engine, BadWordsAndAThinkingBudgetHoldWhileRunningAhead) {
   EXPECT_EQ(tokens_of({1}, params), (Tokens{7, 20, 7, 20, 7, 20, 7, 20}));
   params.thinking = {{5}, {7, 21}, 2, true};  // The model has begun the end by itself.
   EXPECT_EQ(tokens_of({5}, params), (Tokens{7, 7, 21, 7, 7, 7, 7, 7}));
+}
+
+TEST(Engine, AThinkingBudgetHoldsWithDrafts) {
+  const Folder folder;
+  const auto plain = dummy_engine(folder, kConfigs[0]);
+  for (const bool has_model : {false, true}) {
+    SpeculativeConfig drafts;
+    drafts.method = has_model ? "draft_model" : "ngram";
+    if (has_model) drafts.model = folder.path();
+    drafts.num_speculative_tokens = 2;
+    drafts.adaptive = false;
+    const auto engine = dummy_engine(folder, kConfigs[0], true, drafts);
+    for (int budget = 0; budget < 16; ++budget) {
+      SamplingParams params = seeded(26);
+      params.logit_bias = {{7, 300}};
+      params.thinking = {{7}, {20, 21}, budget, false};
+      const RequestId id = engine->add(Tokens{7, 7}, params);
+      const RequestId expected = plain->add(Tokens{7, 7}, params);
+      EXPECT_EQ(finish(*engine)[id], finish(*plain)[expected]) << budget;
+    }
+    EXPECT_GT(engine->stats().accepted_tokens, 50);
+  }
 }
 
 TEST(Engine, SaltsAndPrioritiesReachTheScheduler) {
