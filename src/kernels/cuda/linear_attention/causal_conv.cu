@@ -3,11 +3,11 @@
 // Only the first chunk reads the initial state, and it also writes the final one. So a state is
 // replaced by the thread that has read it.
 
+#include "kernels/cuda/device/async_copy.cuh"
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/linear_attention/alignment.h"
 #include "kernels/cuda/linear_attention/chunks.h"
 #include "kernels/cuda/linear_attention/linear_attention.h"
-#include "kernels/cuda/linear_attention/prefetch.cuh"
 #include "kernels/cuda/linear_attention/tokens.cuh"
 
 namespace fulmen::kernels::cuda {
@@ -22,6 +22,20 @@ struct alignas(kCount * sizeof(T)) Run {
   T at[kCount];
 };
 
+/// The slots may still be changing, so they are read past L1, and serve for nothing else.
+FULMEN_DEVICE int guess_slot(const StatePool& pool, int sequence) {
+  const IndexList& slots = pool.slots;
+  if (pool.size == 0) return -1;
+  const int slot = slots.data != nullptr ? __ldcg(slots.data + sequence * slots.stride) : sequence;
+  return slot < pool.size ? slot : -1;
+}
+
+FULMEN_DEVICE void prefetch_element(const HeadTensor& tensor, int batch, int row, int head,
+                                    int dim) {
+  prefetch_at(static_cast<const char*>(tensor.data) +
+              (tensor.offset(batch, row, head) + dim * tensor.dim_stride) * size_of(tensor.dtype));
+}
+
 template <typename T, int kCount>
 __global__ void __launch_bounds__(kThreads)
     causal_conv_kernel(const __grid_constant__ CausalConvParams params) {
@@ -34,6 +48,7 @@ __global__ void __launch_bounds__(kThreads)
     return *reinterpret_cast<Row*>(tensor.at<T>(batch, row, 0) + channel * tensor.dim_stride);
   };
   pdl_trigger();
+  // A decode step's taps and state were last used a whole step ago.
   if (channel < params.channels) {
     const bool decodes = !sequences.packed() && sequences.rows <= kChunkRows;
     const int slot = decodes ? guess_slot(params.initial, job) : -1;

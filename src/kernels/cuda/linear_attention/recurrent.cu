@@ -5,7 +5,6 @@
 // of reading and writing the states.
 #include "kernels/cuda/device/launch.cuh"
 #include "kernels/cuda/linear_attention/alignment.h"
-#include "kernels/cuda/linear_attention/prefetch.cuh"
 #include "kernels/cuda/linear_attention/recurrence.cuh"
 #include "kernels/cuda/linear_attention/recurrent.h"
 
@@ -16,21 +15,7 @@ using namespace recurrent;
 
 struct Arguments : DeltaForwardParams {
   int longest;
-  int early_blocks;  ///< Later ones start after the kernel before has ended.
 };
-
-FULMEN_DEVICE void prefetch_state(const DeltaProblem& problem, int sequence, int head, int column) {
-  constexpr int kLine = 16;  // Of floats, for each prefetch.
-  constexpr int kLines = kColumns / kLine;
-  if (problem.log_rates != nullptr && threadIdx.x < 2)
-    prefetch_at((threadIdx.x == 0 ? problem.log_rates : problem.gate_biases) + head);
-  const int slot = sequence < problem.sequences.count ? guess_slot(problem.initial, sequence) : -1;
-  column += static_cast<int>(threadIdx.x) % kLines * kLine;
-  if (slot < 0 || column >= problem.value_dim) return;
-  for (int row = static_cast<int>(threadIdx.x) / kLines; row < problem.key_dim;
-       row += kThreads / kLines)
-    prefetch_element(problem.initial.tensor, slot, head, row, column);
-}
 
 template <int kDim, bool kInRuns>
 __global__ void __launch_bounds__(kThreads, kDim <= 128 ? 4 : 2)
@@ -46,7 +31,6 @@ __global__ void __launch_bounds__(kThreads, kDim <= 128 ? 4 : 2)
   const int written = lane_index() / 4;
   const int out_column = first_column + own_column + written;
   const bool writes = written < 4 && out_column < problem.value_dim;
-  if (blockIdx.x < arguments.early_blocks) prefetch_state(problem, sequence, head, first_column);
   pdl_wait();
   pdl_trigger();
 
@@ -94,7 +78,7 @@ void launch_recurrent(const Arguments& arguments, const Launch& launch) {
 
 void recurrent_forward(const DeltaForwardParams& params, int longest, const Launch& launch) {
   const DeltaProblem& problem = params.problem;
-  const Arguments arguments{params, longest, 4 * launch.multiprocessors};
+  const Arguments arguments{params, longest};
   // Padding adds zeros to the end of each lane's sum, so all builds give the same bits.
   if (!lies_in_runs(problem.initial.tensor, problem.value_dim, 4) ||
       !lies_in_runs(params.final.tensor, problem.value_dim, 4)) {
