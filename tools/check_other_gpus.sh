@@ -7,7 +7,7 @@ export PATH="$PWD/.venv/bin:$PATH"
 
 samples=(sm80_{forward,all_forward,backward,paged}_fp16_d64 sm80_gemm_int8 paged_decode_fp16)
 samples+=({small_forward,small_backward,paged_multi_row}_fp16_d64 fp32/forward gemv/gemv)
-samples+=(linear_attention/{recurrent,chunked/prepare})
+samples+=(linear_attention/{recurrent,chunked/prepare} layers/sampling moe/routing)
 
 compile_samples() {
   local dir=build/samples-$1 architectures=$2 objects sample pattern

@@ -6,7 +6,7 @@ from products import Product
 
 pytestmark = pytest.mark.gpu
 kinds = pytest.mark.parametrize("kind", ["bf16", "fp16", "fp8"])
-# One panel and two; one tile for each block and several; an odd number of K tiles, and a ragged one.
+# One panel and two; one tile for each block and several; odd numbers of K tiles; a ragged one.
 weights = pytest.mark.parametrize(
     ("n", "k"),
     [(4096, 4096), (5004, 2688), (8462, 1664), (36_002, 1408), (150_000, 128), (4100, 3216)],
