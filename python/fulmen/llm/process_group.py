@@ -62,28 +62,31 @@ class ProcessGroup:
 
     def broadcast(self, view: memoryview) -> None:
         """For the engine."""
-        self._run(lambda: self._steps.broadcast([_tensor(view)], self._broadcast))
+        self._run(lambda steps: steps.broadcast([_tensor(view)], self._broadcast))
 
     def gather(self, own: memoryview, everyone: memoryview) -> None:
         """For the engine."""
         parts = list(_tensor(everyone).chunk(self.size))
-        self._run(lambda: self._steps.allgather([parts], [_tensor(own)], self._gather))
+        self._run(lambda steps: steps.allgather([parts], [_tensor(own)], self._gather))
 
     def close(self) -> None:
         """On rank 0, tells the others to end."""
         self._closing.set()
         self.wait()
+        # This joins Gloo's threads. One that let go of a tensor while Python exits would abort.
+        self._steps = self._pulses = None
 
     def wait(self) -> None:
         """Returns once `on_end` has."""
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _run(self, start: Callable[[], Any]) -> None:
+    def _run(self, start: Callable[[Any], Any]) -> None:
+        steps = self._steps  # Held, so that `close` never waits for this collective.
         if self._closing.is_set():
             raise RuntimeError("the ranks have ended")
         try:
-            start().wait()
+            start(steps).wait()
         except RuntimeError as error:
             raise RuntimeError(f"{RANK_LOST}: {error}") from error
 

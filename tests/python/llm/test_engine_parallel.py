@@ -184,6 +184,21 @@ def test_an_idle_server_ends_with_either_rank(folder, victim):
         eventually(lambda: not command.exists() or not command.read_bytes(), 10)
 
 
+def test_gloo_s_threads_end_with_the_engine(folder):
+    """One that outlived it could abort the process as Python exits."""
+
+    def gloo_threads():
+        names = Path("/proc/self/task").glob("*/comm")
+        return {path.parent.name for path in names if "gloo_runloop" in path.read_text()}
+
+    before = gloo_threads()
+    with LLM(folder, tensor_parallel_size=2) as llm:
+        llm.generate(["Hello"], greedy(2))
+        own = gloo_threads() - before
+    assert own
+    assert not own & gloo_threads()
+
+
 def test_torchrun_starts_the_ranks(folder, tmp_path):
     (script := tmp_path / "generate.py").write_text(GENERATE)
     flags = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
