@@ -59,9 +59,6 @@ struct GemmOptions {
   /// A row's bits don't depend on the other rows of `a`, or on how many there are.
   bool batch_invariant = false;
   Backend backend = Backend::kAuto;
-  /// Promises that no queued work still writes `b`. A GPU may then start to read it while the
-  /// kernel before is running.
-  bool constant_b = false;
 };
 
 /// Writes activation(alpha * a b + bias) + beta * c to `out`.
@@ -81,7 +78,6 @@ struct LinearOptions {
   bool allow_tf32 = false;
   bool batch_invariant = false;
   Backend backend = Backend::kAuto;
-  bool constant_weight = false;  ///< As `constant_b` in GemmOptions.
 };
 
 /// Writes activation(x weight^T + bias) + residual to `out`.

@@ -63,7 +63,6 @@ void fp8_product(const Weight& x, const Weight& weight, const TensorView& out,
     product.b_scale = scales.rank == 2 ? swap_axes(scales) : scales;
   }
   product.batch_invariant = options.batch_invariant;
-  product.constant_b = options.constant_weight;
   gemm(x.values, swap_axes(weight.values), out, product, context);
 }
 
@@ -135,7 +134,6 @@ void Linear::write(Pass& pass, const Input& x, const TensorView& out, LinearOpti
 void Linear::product(Pass& pass, const Input& x, const TensorView& out,
                      LinearOptions options) const {
   options.bias = bias;
-  options.constant_weight = true;  // Loads and updates end by draining the queue.
   options.batch_invariant = pass.options().batch_invariant;
   const std::int64_t inputs = x.values.shape[1];
   pass.count_workspace(borrowed_bytes(weight, pass.options(), x.values));

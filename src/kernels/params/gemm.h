@@ -107,8 +107,6 @@ struct GemmParams {
   bool allow_tf32 = false;
   /// A row's bits depend on nothing but that row, the other operands, n and k.
   bool batch_invariant = false;
-  /// No queued work still writes b, so it may be read before the kernel before has ended.
-  bool constant_b = false;
 
   /// Of b. If it has blocks, K has stride 1 and the batch is 1.
   FormatTraits format;

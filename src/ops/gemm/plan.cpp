@@ -113,7 +113,6 @@ GemmParams dequantized(GemmParams params, void* weight) {
   params.b = {weight, 0, params.k, 1, params.a.dtype};
   params.format = {};
   params.block_scales = {};
-  params.constant_b = false;
   return params;
 }
 

@@ -242,7 +242,6 @@ GemmParams gemm_params(const Checks& check, const TensorView& a, const TensorVie
     check.bad_value("beta came without c; expected a beta of 0, or a c");
   }
   check_exact_result(check, params);
-  params.constant_b = options.constant_b;
   params.allow_tf32 = options.allow_tf32;
   params.batch_invariant = options.batch_invariant;
   return params;
@@ -258,7 +257,6 @@ GemmParams linear_params(const Checks& check, Argument x, Argument weight, const
   set_bias(check, options.bias, right, params);
   set_result(check, out, left, right, options.activation, params);
   if (options.residual) set_addend(check, {"residual", *options.residual}, 1, out, params);
-  params.constant_b = options.constant_weight;
   params.allow_tf32 = options.allow_tf32;
   params.batch_invariant = options.batch_invariant;
   return params;

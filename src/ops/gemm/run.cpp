@@ -201,7 +201,6 @@ void GemmCall::run_on_gpu(GemmParams& params, RightOperand right, void* scratch)
       a.plan(check_, "x", params, params.a, params.m);
     }
   }
-  if (b.bytes() > 0) params.constant_b = false;
   const GemmPlan chosen = plan(params);
   warn_if_slow(check_, params, chosen);
   if (scratch != nullptr) return launch_gemm(params, chosen, scratch, gpu_->launch());

@@ -142,7 +142,7 @@ TEST(GemmPlan, ChoosesAKernelATileAndASplit) {
       {kH100, product(1, 4096, 4096), "tiny M 16x32"},
       {kH100, product(1, 28672, 4096), "tiny M 16x112"},
       {kH100, product(32, 6144, 4096), "tiny M 32x48"},
-      {kH100, product(64, 4096, 4096), "tiny M 64x32"},
+      {kH100, product(64, 4096, 4096), "tiny M 64x32, paired along N"},
       {kH100, product(1, 96, 5120), "small M 16x128, 1 tiles in 8"},
       {kH100, invariant(product(1, 4096, 4096)), "small M 16x128, 32 tiles in 3"},
       {kH100, invariant(product(1, 28672, 4096)), "tiny M 16x112"},

@@ -117,21 +117,6 @@ TEST_F(GemmPlans, AgreeOnEveryLayout) {
   }
 }
 
-TEST_F(GemmPlans, AgreeWhenTheWeightIsReadEarly) {
-  for (const DType dtype : {DType::kBFloat16, DType::kFloat8E4M3}) {
-    for (const auto& [n, k] : {std::pair{328, 2688}, {2000, 1152}, {9000, 128}}) {
-      SCOPED_TRACE(testing::Message() << name_of(dtype) << ", " << n << " x " << k);
-      const Operand a(5, k, dtype, false, 1);
-      const Operand b(n, k, dtype, false, 2);
-      check_every_plan([&, n = n, k = k](int side) {
-        GemmParams params = dense(5, n, k, a, b, side);
-        params.constant_b = true;
-        return params;
-      });
-    }
-  }
-}
-
 TEST_F(GemmPlans, AgreeOnEveryDtype) {
   for (const DType dtype : {DType::kFloat16, DType::kFloat32, DType::kFloat8E4M3, DType::kInt8}) {
     SCOPED_TRACE(name_of(dtype));

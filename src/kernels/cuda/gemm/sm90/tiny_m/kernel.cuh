@@ -5,7 +5,7 @@
 // never split between blocks. The operands are swapped, as in the small-M kernel. wgmma takes 64
 // rows whatever a panel has: the rest are whatever follows it in shared memory, and their sums are
 // dropped. With two panels each consumer warpgroup takes one, and with one each takes half of a
-// stage's K tiles.
+// stage's K tiles. Blocks may pair up to multicast a.
 //
 // Experts that have rows share the blocks in the same way. Where their rows would have to be
 // gathered, each multiplies all the tokens and keeps the sums of its own.
@@ -53,6 +53,14 @@ struct KTilesPlace {
         "l"(static_cast<std::uint64_t>(reuse))
         : "memory");
   }
+  /// To both blocks of a cluster of two.
+  FULMEN_DEVICE void multicast(std::uint32_t target, Barrier& barrier) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {0, %2, %3, %4}], [%5], %6;" ::"r"(target),
+        "l"(&map), "r"(row), "r"(k_tile), "r"(group), "r"(barrier.address()), "h"(std::uint16_t{3})
+        : "memory");
+  }
 };
 
 struct TinyMArguments {
@@ -92,14 +100,14 @@ class TinyMBlock {
     const int warp = cuda::uniform(static_cast<int>(threadIdx.x / 32));
     if (warp == 0 && cuda::lane_index() < plan_.stages) {
       shared_.pipeline.full[cuda::lane_index()].init(1);
-      shared_.pipeline.empty[cuda::lane_index()].init(arrivals_of(8));
+      shared_.pipeline.empty[cuda::lane_index()].init(stage_releases(plan_, 8));
     }
     if (warp == 8 && elect_one()) {
       prefetch_map(arguments_.b);
       prefetch_map(arguments_.a);
     }
     if (warp == 1) list_groups();
-    publish_barriers(false);
+    publish_barriers(plan_.paired());
     if (warp < 8) {
       consume(warp);
     } else if (elect_one()) {
@@ -110,12 +118,6 @@ class TinyMBlock {
  private:
   static constexpr int kDepth = TinyMLayout::kOwnKTiles;
   using Sums = Accumulator<kTokens>;
-
-  /// A tile's.
-  struct Weights {
-    int group;
-    int rows[2];  ///< Where its panels start.
-  };
 
   /// What a row of the result is made from.
   struct Token {
@@ -174,62 +176,50 @@ class TinyMBlock {
     parity_ ^= 1;
   }
 
-  FULMEN_DEVICE Weights weights_of(int tile) const {
-    return {group_of(tile).index, {row_of(tile, 0), row_of(tile, 1)}};
-  }
-
-  FULMEN_DEVICE void load(const Weights& weights, int k_tile) {
-    Barrier& full = shared_.pipeline.full[stage_];
-    const std::uint32_t stage = in_stage(0).address();
-    KTilesPlace{arguments_.b, weights.rows[0], k_tile, weights.group}.load(stage, full,
-                                                                           Reuse::kNone);
-    if (layout_.panels == 1) return;
-    KTilesPlace{arguments_.b, weights.rows[1], k_tile, weights.group}.load(
-        stage + layout_.weight_bytes / 2, full, Reuse::kNone);
-  }
-
-  /// Keeps memory busy while the kernels before still run. Constant weights fill the ring, whose
-  /// barriers then wait for the tokens, and more go to L2. Returns the K tiles that are in the
-  /// ring.
-  FULMEN_DEVICE int start_early(const Weights& weights) {
-    const int loaded = params_.constant_b ? min(plan_.stages * layout_.depth, plan_.k_tiles) : 0;
-    int k_tile = 0;
-#pragma unroll 1
-    for (; k_tile < loaded; k_tile += layout_.depth, ++stage_) {
-      shared_.pipeline.full[stage_].expect(layout_.weight_bytes);
-      load(weights, k_tile);
-    }
-    stage_ = 0;
-#pragma unroll 1
-    for (; k_tile < plan_.early_k_tiles; k_tile += layout_.depth) {
-      KTilesPlace{arguments_.b, weights.rows[0], k_tile, weights.group}.prefetch();
-      if (layout_.panels > 1)
-        KTilesPlace{arguments_.b, weights.rows[1], k_tile, weights.group}.prefetch();
-    }
-    return loaded;
-  }
-
   FULMEN_DEVICE void produce() {
+    const bool has_two = layout_.panels > 1;
     const int count = tiles();
-    auto tile = static_cast<int>(blockIdx.x);
-    int loaded = tile < count ? start_early(weights_of(tile)) : 0;
-    cuda::pdl_wait();
+    if (const auto tile = static_cast<int>(blockIdx.x); tile < count) {
+      KTilesPlace first{arguments_.b, row_of(tile, 0), 0, group_of(tile).index};
+      KTilesPlace second{arguments_.b, row_of(tile, 1), 0, first.group};
 #pragma unroll 1
-    for (; tile < count; tile += static_cast<int>(gridDim.x), loaded = 0) {
-      const Weights weights = weights_of(tile);
-      const int token = first_token(group_of(tile));
+      for (; first.k_tile < plan_.early_k_tiles; second.k_tile = first.k_tile += layout_.depth) {
+        first.prefetch();
+        if (has_two) second.prefetch();
+      }
+    }
+    cuda::pdl_wait();
+
+    // Each block of a pair loads half of a's K tiles.
+    const int own_k_tile = place_in_pair(plan_) * layout_.depth / 2;
+    const int own_tokens = layout_.weight_bytes + own_k_tile * layout_.tokens * kKTileBytes;
+#pragma unroll 1
+    for (auto tile = static_cast<int>(blockIdx.x); tile < count;
+         tile += static_cast<int>(gridDim.x)) {
+      const TinyMGroup group = group_of(tile);
+      const int rows[] = {row_of(tile, 0), row_of(tile, 1), first_token(group)};
 #pragma unroll 1
       for (int k_tile = 0; k_tile < plan_.k_tiles; k_tile += layout_.depth, advance()) {
         Barrier& full = shared_.pipeline.full[stage_];
+        const std::uint32_t stage = in_stage(0).address();
         shared_.pipeline.empty[stage_].wait(parity_ ^ 1);
-        full.arrive_expecting(layout_.stage_bytes - (k_tile < loaded ? layout_.weight_bytes : 0));
-        if (k_tile >= loaded) load(weights, k_tile);
-        KTilesPlace{arguments_.a, token, k_tile, 0}.load(in_stage(layout_.weight_bytes).address(),
-                                                         full, Reuse::kNormal);
+        full.arrive_expecting(layout_.stage_bytes);
+        KTilesPlace{arguments_.b, rows[0], k_tile, group.index}.load(stage, full, Reuse::kNone);
+        if (has_two) {
+          KTilesPlace{arguments_.b, rows[1], k_tile, group.index}.load(
+              stage + layout_.weight_bytes / 2, full, Reuse::kNone);
+        }
+        const KTilesPlace tokens{arguments_.a, rows[2], k_tile + own_k_tile, 0};
+        plan_.paired() ? tokens.multicast(stage + own_tokens, full)
+                       : tokens.load(stage + own_tokens, full, Reuse::kNormal);
       }
     }
-    // Any sooner, and the next kernel's loads would only slow these.
+    // Any sooner, and the next kernel's prefetches would only slow these loads.
     cuda::pdl_trigger();
+    // A block must outlive its neighbour's arrivals.
+#pragma unroll 1
+    for (int i = 0; plan_.paired() && i < plan_.stages; ++i, advance())
+      shared_.pipeline.empty[stage_].wait(parity_ ^ 1);
   }
 
   /// FP8 is promoted to fp32 after each K tile, with that tile's scales if b has such.
@@ -258,7 +248,7 @@ class TinyMBlock {
     }
     wgmma_commit();
     kPromotes ? wgmma_wait<0>(parts[0], parts[1]) : wgmma_wait<0>(sums);
-    shared_.pipeline.empty[stage_].arrive_as_warp();
+    release_stage(shared_.pipeline.empty[stage_], plan_.paired());
 #pragma unroll
     for (int step = 0; kPromotes && step < kDepth; ++step)
       promote_scaled<kTokens>(sums, 0, parts[step], 0, scales[step], [](int) { return 1.0F; });
@@ -348,22 +338,24 @@ template <typename T>
 void launch_tiny_m(const GemmParams& params, const GemmPlan& plan, const cuda::Launch& launch) {
   const TinyMLayout layout(params, plan.tile_n);
   const int rows = params.sources.data != nullptr ? params.tokens : params.m;
-  TinyMArguments arguments{.a = k_tiles_map(params.a, 1, rows, plan.k_tiles,
-                                            {.rows = layout.tokens, .depth = layout.depth}),
-                           .b = k_tiles_map(params.b, params.groups, params.n, plan.k_tiles,
-                                            {.rows = layout.panel_rows, .depth = layout.depth}),
-                           .params = params,
-                           .a_scale = params.a_scale,
-                           .plan = plan,
-                           .layout = layout,
-                           .across = Divisor(column_tiles(params, plan.tile_n)),
-                           .epilogue = cuda::RowEpilogueOptions(params)};
+  TinyMArguments arguments{
+      .a = k_tiles_map(params.a, 1, rows, plan.k_tiles,
+                       {.rows = layout.tokens, .depth = layout.depth / plan.pair_n}),
+      .b = k_tiles_map(params.b, params.groups, params.n, plan.k_tiles,
+                       {.rows = layout.panel_rows, .depth = layout.depth}),
+      .params = params,
+      .a_scale = params.a_scale,
+      .plan = plan,
+      .layout = layout,
+      .across = Divisor(round_up(column_tiles(params, plan.tile_n), plan.pair_n)),
+      .epilogue = cuda::RowEpilogueOptions(params)};
   arguments.params.a_scale = {};
   const auto run = [&]<int kTokens>() {
     // wgmma reads up to a panel past the ring.
     const int bytes = sizeof(TinyMShared<kTokens>) + plan.stages * layout.stage_bytes + kPanelBytes;
-    launch_kernel<tiny_m_gemm_kernel<T, kTokens>>(arguments, {plan.blocks, kTinyMThreads, bytes},
-                                                  launch, "gemm");
+    launch_kernel<tiny_m_gemm_kernel<T, kTokens>>(
+        arguments, {plan.blocks << plan.paired(), kTinyMThreads, bytes, 1 << plan.paired()}, launch,
+        "gemm");
   };
   if (plan.tile_m == 16) return run.template operator()<16>();
   if (plan.tile_m == 32) return run.template operator()<32>();

@@ -20,7 +20,7 @@ inline int tiny_m_tokens(const GemmParams& params) {
 /// brings several, as a thread can issue too few for a K tile of a narrow panel to have its own.
 struct TinyMLayout {
   static constexpr int kOwnKTiles = 2;
-  static constexpr int kMostStages = 24;  ///< Of the narrowest panel.
+  static constexpr int kMostStages = 32;
 
   int tokens;                           ///< The rows of a that are loaded.
   int panels;                           ///< When gated, the gates and then their up projections.

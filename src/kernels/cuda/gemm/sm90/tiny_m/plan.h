@@ -46,42 +46,45 @@ inline int tiny_m_tile(const GemmParams& params, int blocks) {
 
 /// None where a kernel that splits K is faster.
 inline std::optional<GemmPlan> tiny_m_plan(const GemmParams& params, int multiprocessors) {
-  // Of a block's weights: in flight, and asked for while the kernel before still runs.
+  // In flight for each block, and asked of L2 while the kernel before still runs.
   constexpr int kStreamedBytes = 96 << 10;
-  constexpr int kEarlyBytes = 192 << 10;
+  constexpr int kEarlyBytes = 160 << 10;
   constexpr int kRingBytes = 180 << 10;
   // Fewer rows are read at less than memory's speed, which only a short K can afford.
   constexpr int kLeastRows = 32;
   constexpr int kShortKTiles = 16;
 
   if (!tiny_m_takes(params)) return std::nullopt;
-  const int tile_n = tiny_m_tile(params, multiprocessors);
+  const int tile_n = tiny_m_tile(params, multiprocessors / 2 * 2);
   const int tokens = tiny_m_tokens(params);
   const int k_tiles = cuda::k_tile_count(params);
   if (tile_n < kLeastRows && k_tiles > kShortKTiles) return std::nullopt;
   // Every block reads all of a from L2.
   if (tokens > 2 * tile_n) return std::nullopt;
+  const int pair = !params.is_grouped() && tokens > tile_n ? 2 : 1;
 
   const TinyMLayout layout(params, tile_n);
-  const int tiles = min(params.m, params.groups) * column_tiles(params, tile_n);
-  const int turns = ceil_div(tiles, multiprocessors);
+  const int tiles = min(params.m, params.groups) * ceil_div(column_tiles(params, tile_n), pair);
+  const int turns = ceil_div(tiles, multiprocessors / pair);
   const int k_tile_bytes = tile_n * kKTileBytes;
   // Where there is nothing to stream, the small-M kernel ends a little sooner.
   if (!params.is_grouped() && std::int64_t{turns} * k_tiles * k_tile_bytes <= kStreamedBytes)
     return std::nullopt;
-  const bool starts_early = !params.is_grouped() || params.knows_ends;
+  const int stages = min(
+      min(ceil_div(kStreamedBytes, layout.weight_bytes), turns * ceil_div(k_tiles, layout.depth)),
+      min(kRingBytes / layout.stage_bytes, TinyMLayout::kMostStages));
   return GemmPlan{
       .kernel = cuda::GemmKernel::kTinyM,
       .tile_m = static_cast<int>(std::bit_ceil<unsigned>(max(tokens, 16))),
       .tile_n = tile_n,
+      .pair_n = pair,
       .tiles = tiles,
       .k_tiles = k_tiles,
       .blocks = params.is_grouped() ? min(tiles, multiprocessors) : ceil_div(tiles, turns),
       .whole_tiles = tiles,
-      .early_k_tiles = starts_early ? min(kEarlyBytes / k_tile_bytes, k_tiles) : 0,
-      .stages =
-          std::min({ceil_div(kStreamedBytes, layout.weight_bytes),
-                    turns * ceil_div(k_tiles, layout.depth), kRingBytes / layout.stage_bytes})};
+      .early_k_tiles =
+          params.is_grouped() && !params.knows_ends ? 0 : min(kEarlyBytes / k_tile_bytes, k_tiles),
+      .stages = stages};
 }
 
 }  // namespace fulmen::kernels::sm90
