@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25...3.31)
 project(
   fulmen
-  VERSION 0.1.0
+  VERSION 0.2.0
   DESCRIPTION "Exact attention kernels"
   LANGUAGES CXX)
 

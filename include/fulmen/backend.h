@@ -33,7 +33,7 @@ struct DeviceInfo {
 /// The CPU, then every visible GPU. Doesn't throw when there is no driver.
 std::vector<DeviceInfo> devices();
 
-/// Such as "0.1.0".
+/// Such as "0.2.0".
 const char* version();
 
 }  // namespace fulmen
