@@ -12,7 +12,7 @@ def read_ratios() -> dict[str, dict[str, float]]:
     section = (DOCS / "performance.md").read_text(encoding="utf-8").split("\n## Engine\n")[1]
     lines = [line for line in section.split("\n#")[0].splitlines() if line.startswith("| ")]
     (_, *workloads), *rows = (
-        [cell.strip(" `") for cell in line.split("|")[1:-1]] for line in lines
+        [cell.strip(" `‡") for cell in line.split("|")[1:-1]] for line in lines
     )
     ratios: dict[str, dict[str, float]] = {}
     for shape, *cells in rows:
