@@ -13,16 +13,18 @@ validation:
   unrecognized_links: warn
 nav:
   - index.md
+  - building.md
+  - gpus.md
   - Kernels:
-      - python.md
+      - attention.md
       - masks-and-biases.md
       - gemm.md
       - linear-attention.md
+      - python.md
       - drop-ins.md
       - flash-attn.md
       - transformers.md
       - cpp.md
-      - gpus.md
   - Models:
       - engine.md
       - models.md
@@ -48,7 +50,7 @@ nav:
       - attention-kernels.md
       - gemm-kernels.md
       - cpu-kernels.md
-      - building.md
+      - engine-internals.md
       - contributing.md
   - 简体中文:
       - zh/index.md
