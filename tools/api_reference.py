@@ -44,7 +44,10 @@ def _signature(name: str, signature: inspect.Signature) -> str:
     """Without annotations, which the descriptions make plainer."""
     parameters = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
     text = name + str(inspect.Signature([x for x in parameters if x.name not in ("self", "cls")]))
-    return "```python\n" + textwrap.fill(text, _WIDTH, subsequent_indent="    ") + "\n```"
+    # Lines break only between parameters, and not inside a default such as (None, None).
+    unbroken = re.sub(r"=\([^()]*\)", lambda default: default[0].replace(" ", "\0"), text)
+    lines = textwrap.fill(unbroken, _WIDTH, subsequent_indent="    ").replace("\0", " ")
+    return f"```python\n{lines}\n```"
 
 
 def _written_signature(function: griffe.Function) -> inspect.Signature:
@@ -105,12 +108,17 @@ def _function(name: str, function: Any) -> Iterator[str]:
     yield from _sections(name, text)
 
 
+def _is_public(member: Any) -> bool:
+    """What other modules of the package need, but users don't, is documented as "Internal: ..."."""
+    return not member.name.startswith("_") and not _text_of(member).startswith("Internal:")
+
+
 def _class(name: str, class_: Any) -> Iterator[str]:
     constructor = class_.members.get("__init__")
     if constructor and constructor.lineno:  # A dataclass's has no source, and its fields say more.
         yield from _function(name, constructor)
     yield from _sections(name, _text_of(class_))
-    public = [member for key, member in class_.members.items() if not key.startswith("_")]
+    public = [member for member in class_.members.values() if _is_public(member)]
     fields = [x for x in public if x.is_attribute and (x.annotation or x.docstring)]
     if fields:
         yield "**Attributes**"

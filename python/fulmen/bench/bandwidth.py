@@ -1,4 +1,4 @@
-"""The yardstick of memory-bound calls: the fastest way found to read memory and do nothing else."""
+"""The peer of memory-bound calls: the fastest of a few kernels that only read memory."""
 
 import functools
 

@@ -28,7 +28,7 @@ class Method(NamedTuple):
     rounds: int = 3
     # Shorter bursts and rests, and less searching for a peer's best layout.
     quick: bool = False
-    # No finding about a peer of attention is carried from one shape to the next.
+    # Attention tries every peer and layout on every shape, whatever similar shapes have shown.
     thorough: bool = False
 
 

@@ -1,4 +1,4 @@
-"""`fulmen bench`: its flags, and the cases that they select."""
+"""`fulmen bench`: its subcommands, and how a benchmark of kernels is run and reported."""
 
 import argparse
 import functools
@@ -8,37 +8,28 @@ from pathlib import Path
 from typing import Any
 
 from fulmen.bench import runner, tables
-from fulmen.bench.attention import suites
-from fulmen.bench.attention.shapes import SHAPE_EXAMPLE, VARIANTS, Shape, parse_shape
+from fulmen.bench.attention import command as attention
+from fulmen.bench.attention.suites import SUITES
 from fulmen.bench.cases import Case, Catalogue, Method, Sample
 from fulmen.bench.decode.suites import DECODE
 from fulmen.bench.delta.suites import DELTA
-from fulmen.bench.engine import drafts, offline, rl, serve, weights
-from fulmen.bench.flags import integers, names, output_file, positive
+from fulmen.bench.engine import drafts, models, offline, rl, serve, weights
+from fulmen.bench.flags import (
+    Add,
+    add_count,
+    add_device,
+    add_json,
+    add_listing,
+    names,
+    output_file,
+    positive,
+)
 from fulmen.bench.gemm.suites import GEMM
-from fulmen.bench.records import HOST_SUITE, Report
-from fulmen.bench.shapes import default_dtype
+from fulmen.bench.records import Report
 from fulmen.bench.training import command as training
 from fulmen.bench.worker import Worker
 
 CHART_SUFFIXES = (".png", ".svg", ".pdf")
-
-_DEVICE_HELP = "default: the GPU, if it can be used"
-_SUITE_HELP = """\
-suites:
-  grid          bf16, S from 512 to 16k, D of 64, 128 and 256, causal and not,
-                and 32:8 heads; the default with a GPU
-  off-grid      D of 32, 96 and 192, fp16, and S of 1,000 and 3,333
-  random        random lengths, heads, head dims and variants, by --seed
-  models        the shapes of real models, from Swin's windows to a decode step
-  packed        mixed lengths from 64 to 8k, against Fulmen's own dense speed
-  variants      bias, a sparse mask, dropout, fp32, D = 512 and FP8
-  variant-cost  a sparse mask, softcap and ALiBi, against Fulmen without them
-  host          the host's time for a tiny call, against torch's
-  cpu           fp32 on the CPU against torch, both passes; the default without
-                a GPU
-  all           every suite that the device can run
-"""
 
 
 class UsageError(Exception):
@@ -47,154 +38,81 @@ class UsageError(Exception):
 
 def add_commands(parser: argparse.ArgumentParser) -> None:
     commands = parser.add_subparsers(required=True, metavar="BENCHMARK")
-    attention = commands.add_parser(
-        "attention",
-        help="time attention beside PyTorch's kernels",
-        description="Times attention beside PyTorch's kernels. Lists are separated by commas.",
-        epilog=_SUITE_HELP,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    attention.set_defaults(run=functools.partial(_run, _attention_cases))
-    _add_attention_flags(attention)
+    own = commands.add_parser("attention", help="time attention beside PyTorch's kernels")
+    own.set_defaults(run=functools.partial(_run, _attention_cases))
+    attention.add_flags(own)
+    _add_common_flags(own, rounds=5)
     _add_benchmark(commands.add_parser("decode", help=DECODE.about), DECODE)
     _add_benchmark(commands.add_parser("delta", help=DELTA.about), DELTA)
     _add_benchmark(commands.add_parser("gemm", help=GEMM.about), GEMM)
-    training.add_flags(commands.add_parser("training", help="time masks, experts and a whole step"))
-    offline.add_flags(commands.add_parser("engine", help="time the engine on a model or a shape"))
-    drafts.add_flags(commands.add_parser("drafts", help="time speculative decoding beside plain"))
-    rl.add_flags(commands.add_parser("rl", help="time exact training, and check that it is exact"))
-    weights.add_flags(commands.add_parser("weights", help="time a weight update, and sleep"))
-    serve.add_flags(commands.add_parser("serve", help="put a running server under load"))
-    offline.add_model_flags(commands.add_parser("model", help="write a shape as a folder to serve"))
+    for name, module, about in (
+        ("training", training, "time forward and backward passes of masks, experts and a model"),
+        ("engine", offline, "time the engine's generation"),
+        ("drafts", drafts, "time speculative decoding beside plain decoding"),
+        ("rl", rl, "time exact training, and check that it is exact"),
+        ("weights", weights, "time a weight update, sleep and waking"),
+        ("serve", serve, "measure a running server's throughput and latency"),
+        ("model", models, "write a model shape to a folder, to serve it with random weights"),
+    ):
+        module.add_flags(commands.add_parser(name, help=about))
 
     report = commands.add_parser("report", help="print or chart a saved run; needs no GPU or torch")
     report.set_defaults(run=_run_report)
-    report.add_argument("json", type=Path, help="a file written by --json")
+    report.add_argument("json", type=Path, help="from --json of attention, decode, delta or gemm")
     report.add_argument("--markdown", action="store_true", help="print Markdown tables")
-    report.add_argument(
-        "--chart", type=_chart_file, metavar="FILE", help="draw a .png, .svg or .pdf"
-    )
-    known = dict.fromkeys([*suites.SUITES, *DECODE.suites, *DELTA.suites, *GEMM.suites])
+    _add_chart(report.add_argument)
+    known = dict.fromkeys([*SUITES, *DECODE.suites, *DELTA.suites, *GEMM.suites])
     report.add_argument("--suite", type=names(*known), metavar="LIST", help="only these suites")
 
 
 def _add_benchmark(parser: argparse.ArgumentParser, catalogue: Catalogue[Any]) -> None:
-    listed = [f"  {name:13}{suite.about}" for name, suite in catalogue.suites.items()]
-    parser.description = "By default every suite for the device. Lists are separated by commas."
-    parser.epilog = "\n".join(["suites:", *listed, f"  {'all':13}every suite that can be run"])
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.description = "Runs all the device's suites by default. Lists are separated by commas."
+    listed = {name: suite.about for name, suite in catalogue.suites.items()}
+    add_listing(parser, "suites", listed | {"all": "every suite that the device can run"})
     parser.set_defaults(run=functools.partial(_run, functools.partial(_catalogue_cases, catalogue)))
     add = parser.add_argument
     add("--suite", type=names(*catalogue.suites, "all"), metavar="LIST", help="see below")
     add("--shape", action="append", default=[], help=f"like {catalogue.example}; may be repeated")
-    add("--device", choices=("cuda", "cpu"), help=_DEVICE_HELP)
+    add_device(add)
     parser.set_defaults(thorough=False)
     _add_common_flags(parser)
 
 
-def _add_attention_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("what to run").add_argument
-    add("--suite", type=names(*suites.SUITES, "all"), metavar="LIST", help="see below")
-    add(
-        "--shape",
-        action="append",
-        default=[],
-        help=f"like {SHAPE_EXAMPLE}, perhaps with q=N queries, window=N, or one of "
-        f"{', '.join(VARIANTS)}; may be repeated",
-    )
-    add("--head-dim", type=integers, metavar="LIST", help="only shapes with these head dims")
-    add("--length", type=integers, metavar="LIST", help="only shapes with these lengths")
-    add("--causal", action=argparse.BooleanOptionalAction, help="only causal shapes, or none")
-    add("--backward", action="store_true", help="time the backward pass alone")
-    add("--forward", action="store_true", help="time the forward pass; with --backward, both")
-    add("--device", choices=("cuda", "cpu"), help=_DEVICE_HELP)
-
-    add = parser.add_argument_group("peers").add_argument
-    add(
-        "--peers",
-        type=names(*suites.PEERS, "none"),
-        metavar="LIST",
-        help=f"on the GPU: {', '.join(suites.GPU_PEERS)} (by default all four), sdpa (torch's "
-        "own choice among its kernels), or none",
-    )
-    add("--no-deterministic", action="store_true", help="don't time deterministic=True")
-    add(
-        "--thorough",
-        action="store_true",
-        help="compile FlexAttention and try cuDNN's layouts on every shape, instead of going by "
-        "neighbouring lengths",
-    )
-
-    _add_common_flags(parser, rounds=5)
-
-
 def _add_common_flags(parser: argparse.ArgumentParser, rounds: int = 3) -> None:
     add = parser.add_argument_group("the random suite").add_argument
-    add("--seed", type=int, default=0, metavar="N", help="which shapes (default: 0)")
-    add("--count", type=positive, default=100, metavar="N", help="how many (default: 100)")
+    add("--seed", type=int, default=0, metavar="N", help="chooses the shapes (default: 0)")
+    add_count(add, "--count", 100, "how many shapes")
 
     add = parser.add_argument_group("how long it takes").add_argument
     parser.set_defaults(usual_rounds=rounds)
-    add("--rounds", type=positive, metavar="N", help=f"bursts for each (default: {rounds})")
+    add(
+        "--rounds",
+        type=positive,
+        metavar="N",
+        help=f"timed bursts for each contender (default: {rounds})",
+    )
     add(
         "--quick",
         action="store_true",
         help="three bursts of 2 ms; for attention, also one layout for each peer, and neither "
         "deterministic=True nor, unless --peers names it, FlexAttention",
     )
-    add("--time-limit", type=positive, metavar="SECONDS", help="for each suite and pass")
+    add(
+        "--time-limit",
+        type=positive,
+        metavar="SECONDS",
+        help="stop each suite and pass after this long",
+    )
     add("--peers-from", type=Path, metavar="FILE", help="take peers' times from this saved run")
 
     add = parser.add_argument_group("output").add_argument
-    add("--json", type=output_file, metavar="FILE", help="save the run, after every shape")
-    add(
-        "--chart",
-        type=_chart_file,
-        metavar="FILE",
-        help="draw a .png, .svg or .pdf (needs matplotlib)",
-    )
+    add_json(add, "save the run, after every shape")
+    _add_chart(add)
 
 
-def select_cases(args: argparse.Namespace, device: str, threads: int) -> list[Case[Shape]]:
-    """The cases that the flags ask for, a suite and a pass at a time."""
-    chosen = [backward for backward in (False, True) if (args.forward, args.backward)[backward]]
-    usual = [peer for peer in suites.GPU_PEERS if peer != "flex" or not args.quick]
-    cases = [
-        suites.make_case(
-            suite,
-            shape,
-            backward=backward,
-            device=device,
-            gpu_peers=[peer for peer in args.peers or usual if peer != "none"],
-            deterministic=not args.no_deterministic and not args.quick,
-        )
-        for suite, shapes in _select_shapes(args, device, threads).items()
-        for backward in chosen or ([False, True] if suite == "cpu" else [False])
-        for shape in shapes
-        if suites.has_pass(shape, backward=backward)
-        and (args.head_dim is None or shape.head_dim in args.head_dim)
-        and (args.length is None or shape.length in args.length)
-        and args.causal in (None, shape.causal)
-    ]
-    if not cases:
-        raise UsageError("no shape matches --head-dim, --length and --causal, and has the pass")
-    return cases
-
-
-def _select_shapes(args: argparse.Namespace, device: str, threads: int) -> dict[str, list[Shape]]:
-    runnable = [HOST_SUITE, "cpu"] if device == "cpu" else list(suites.SUITES)
-    chosen = args.suite or ([] if args.shape else ["cpu" if device == "cpu" else "grid"])
-    if "all" in chosen:
-        chosen = runnable
-    if stranded := [name for name in chosen if name not in runnable]:
-        raise UsageError(f"the {stranded[0]} suite needs a GPU; on the CPU there are host and cpu")
-    shapes = {name: suites.shapes_of(name, device, threads, _sample(args)) for name in chosen}
-    try:
-        given = [parse_shape(text, default_dtype(device)) for text in args.shape]
-    except ValueError as error:
-        raise UsageError(error) from error
-    shapes["custom"] = given
-    return shapes
+def _add_chart(add: Add) -> None:
+    about = "draw a .png, .svg or .pdf (needs matplotlib)"
+    add("--chart", type=_chart_file, metavar="FILE", help=about)
 
 
 def require(module: str, purpose: str) -> None:
@@ -221,21 +139,14 @@ def choose_device(wanted: str | None, worker: Worker) -> str:
     return wanted or ("cpu" if problem else "cuda")
 
 
-def _sample(args: argparse.Namespace) -> Sample:
-    return Sample(args.seed, args.count)
-
-
-def _attention_cases(args: argparse.Namespace, device: str, worker: Worker) -> list[Case[Shape]]:
-    return select_cases(args, device, worker.call(runner.torch_threads))
+def _attention_cases(args: argparse.Namespace, device: str, worker: Worker) -> list[Case[Any]]:
+    return attention.select_cases(args, device, worker.call(runner.torch_threads))
 
 
 def _catalogue_cases(
     catalogue: Catalogue[Any], args: argparse.Namespace, device: str, _worker: Worker
 ) -> list[Case[Any]]:
-    try:
-        return catalogue.select(args.suite, args.shape, device, _sample(args))
-    except ValueError as error:
-        raise UsageError(error) from error
+    return catalogue.select(args.suite, args.shape, device, Sample(args.seed, args.count))
 
 
 def _settings(
@@ -259,7 +170,10 @@ def _run(
         args.rounds or (3 if args.quick else args.usual_rounds), args.quick, args.thorough
     )
     with Worker(isolated=args.device != "cpu") as worker:
-        cases = select(args, choose_device(args.device, worker), worker)
+        try:
+            cases = select(args, choose_device(args.device, worker), worker)
+        except ValueError as error:
+            raise UsageError(error) from error
         devices = {case.device for case in cases}
         report = runner.begin_report(devices, _settings(args, method, cases), worker)
         supervisor = runner.Supervisor(worker, method, saved)

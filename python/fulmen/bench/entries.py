@@ -1,4 +1,4 @@
-"""A contender's way into a row: set up, then timed. Whatever goes wrong becomes its status."""
+"""Sets up and times each contender of a row. Whatever goes wrong becomes its status."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -51,7 +51,7 @@ def time_entries(entries: Sequence[Entry], clock: timing.Clock, method: Method) 
 
 
 def fastest(entries: Sequence[Entry], clock: timing.Clock, method: Method) -> Entry:
-    """The best of one contender's layouts. Its note tells if another, maybe better, broke."""
+    """The fastest of one contender's layouts. Its note says so if another layout failed."""
     if len(entries) == 1:
         return entries[0]
     time_entries(entries, clock, method)

@@ -213,7 +213,8 @@ class Report:
             return Report(dict(data["environment"]), [_read_row(row) for row in data["rows"]])
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise ValueError(f"{path} is not a report from `fulmen bench`: {reason}") from error
+            expected = "a run of `fulmen bench attention`, `decode`, `delta` or `gemm`"
+            raise ValueError(f"{path} is not {expected}: {reason}") from error
 
 
 def _written_row(row: Row) -> dict[str, Any]:

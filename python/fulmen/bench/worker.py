@@ -1,4 +1,4 @@
-"""A process to measure in. A kernel that faults or hangs ruins its process, and only that."""
+"""A child process to measure in, so that a kernel that faults or hangs doesn't end the run."""
 
 from __future__ import annotations
 

@@ -11,7 +11,7 @@ from fulmen.bench.attention import shapes
 from fulmen.bench.cases import Case
 from fulmen.bench.command import UsageError, choose_device, require
 from fulmen.bench.decode import shapes as decode_shapes
-from fulmen.bench.flags import positive
+from fulmen.bench.flags import add_count, add_device
 from fulmen.bench.gemm import shapes as gemm_shapes
 from fulmen.bench.records import FULMEN
 from fulmen.bench.shapes import default_dtype
@@ -41,7 +41,7 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
         command.set_defaults(run=reporting_errors(_profile_call), backward=False)
         add = command.add_argument
         add("--shape", default=shape, help="default: %(default)s")
-        add("--device", choices=("cuda", "cpu"), help="default: the GPU, if it can be used")
+        add_device(add)
         add("--no-ncu", action="store_true", help="only the time and the roofline")
         if name == "attention":
             add("--backward", action="store_true", help="the backward pass")
@@ -50,10 +50,8 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     _add_common_flags(engine, "engine")
     engine.set_defaults(run=reporting_errors(_profile_step))
     add_engine_flags(engine)
-    for flag, default, about in (("--batch", 1, "requests"), ("--input-len", 128, "their tokens")):
-        engine.add_argument(
-            flag, type=positive, default=default, metavar="N", help=f"{about} (default: {default})"
-        )
+    add_count(engine.add_argument, "--batch", 1, "requests at once")
+    add_count(engine.add_argument, "--input-len", 128, "tokens in each prompt")
 
 
 def _add_common_flags(parser: argparse.ArgumentParser, name: str) -> None:

@@ -15,7 +15,7 @@ from fulmen.bench.records import FULMEN, READ, Result
 from fulmen.profile.roofline import Roofline
 
 METHOD = Method()
-# A product of this size runs at the device's best speed.
+# A GEMM of this size runs at the device's best speed.
 PEAK_SIDE = {"cuda": 8192, "cpu": 1024}
 
 
@@ -52,16 +52,17 @@ def _work(case: Case[Any]) -> tuple[float, int]:
         result_item = {"fp8": 2, "int8": 4}.get(shape.dtype, item)
         columns = shape.n // 2 if shape.swiglu else shape.n
         return shape.flops(), shape.input_bytes() + shape.m * columns * result_item
-    row = shape.heads * shape.head_dim * item
     if isinstance(shape, DecodeShape):
-        return shape.flops(), shape.cache_bytes() + 2 * shape.batch * shape.queries * row
+        q_and_out = shape.batch * shape.queries * shape.heads * (shape.head_dim + shape.value_dim)
+        return shape.flops(), shape.cache_bytes() + q_and_out * item
+    row = shape.heads * shape.head_dim * item
     inputs = shape.input_bytes() // (item if shape.variant == "fp8" else 1)
     once = inputs + shape.query_count() * row
     return shape.flops(case.backward), 2 * once if case.backward else once
 
 
 def roofline(case: Case[Any]) -> Roofline:
-    """Both limits are measured: by a large product in the call's dtype, and by reading."""
+    """Both limits are measured: by a large GEMM in the call's dtype, and by reading."""
     seconds = _timed(case).seconds
     side = PEAK_SIDE[case.device]
     dtype = "fp8" if getattr(case.shape, "variant", "") == "fp8" else case.shape.dtype

@@ -34,7 +34,7 @@ class Roofline:
         return (
             f"{self.seconds * 1e6:,.1f} µs: {self.rate / 1e12:.3g} TFLOP/s and "
             f"{self.least_bytes / self.seconds / 1e9:,.0f} GB/s, {self.rate / roof:.0%} of the "
-            f"limit that {limit} sets.\nA large product reaches {self.peak_flops / 1e12:.3g} "
+            f"limit that {limit} sets.\nA large GEMM reaches {self.peak_flops / 1e12:.3g} "
             f"TFLOP/s here, and reading {self.peak_bytes / 1e9:,.0f} GB/s."
         )
 

@@ -1,7 +1,10 @@
 import json
 
+import pytest
+from bench_runs import TINY
 from checkpoints import edit_json, random_model, save
 
+from fulmen.bench.engine import model_shapes
 from fulmen.cli import main
 
 
@@ -21,3 +24,17 @@ def test_each_workload_runs_with_drafts_and_without(tmp_path, capsys):
     assert (plain["tokens"], plain["steps"], plain["draft_tokens"]) == (9, 8, 0)
     assert (drafted["tokens"], drafted["steps"], drafted["accepted_tokens"]) == (9, 2, 6)
     assert saved["drafts"]["edit"]["tokens"] == saved["plain"]["edit"]["tokens"] > 0
+
+
+@pytest.mark.parametrize(("fate", "least", "most"), [("accepted", 0.95, 1), ("rejected", 0, 0.05)])
+def test_ngram_drafts_can_be_forced_on_a_shape(fate, least, most, tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(model_shapes.MODEL_SHAPES, "tiny", TINY | {"max_position_embeddings": 512})
+    argv = ["bench", "drafts", "tiny", f"--force-drafts={fate}", f"--json={tmp_path / 'run.json'}"]
+    assert main([*argv, '--speculative-config={"method": "mtp"}']) == 2
+    assert 'expected the method "ngram"' in capsys.readouterr().err
+
+    assert main([*argv, '--speculative-config={"method": "ngram", "adaptive": false}']) == 0
+    assert "FORCED" in capsys.readouterr().out
+    run = json.loads((tmp_path / "run.json").read_text())["drafts"]["b1"]
+    assert run["draft_tokens"] > 3 * run["steps"]
+    assert least <= run["accepted_tokens"] / run["draft_tokens"] <= most

@@ -1,11 +1,13 @@
 """`fulmen bench engine` on a shape by name, and `fulmen bench serve` on each route beside it."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 
 import pytest
 from bench_runs import TINY
+from checkpoints import random_model, save
 from servers import Server, eventually, save_chat_model
 
 from fulmen.bench.engine import model_shapes, workloads
@@ -83,6 +85,23 @@ def test_adapters_are_timed_beside_the_base_model(tmp_path, capsys):
     assert f"keeps {rates['with adapters'] / rates['fulmen']:.0%} of" in capsys.readouterr().out
 
 
+def test_transformers_gets_the_same_overrides(tmp_path, capsys):
+    folder = save(random_model("llama"), tmp_path)
+    flags = ['--hf-overrides={"rms_norm_eps": 10.0}', "--output-len=2", "--rounds=1"]
+    assert main(["bench", "engine", str(folder), "--dtype=float32", *flags]) == 0
+    assert float(re.search(r"by (\S+) on average", capsys.readouterr().out)[1]) < 1e-4
+
+
+@pytest.mark.parametrize(("window", "pages"), [(None, 7), (20, 2)])
+def test_a_request_s_cache_leaves_out_what_is_behind_a_window(window, pages, tmp_path):
+    overrides = json.dumps({"model_type": "mistral", "sliding_window": window})
+    flags = ["--input-len=100", "--output-len=1", "--rounds=1"]
+    flags += ["--cache-per-request", f"--hf-overrides={overrides}", f"--json={tmp_path / 'run'}"]
+    assert main(["bench", "engine", "tiny", *flags]) == 0
+    saved = json.loads((tmp_path / "run").read_text())["workloads"]["custom"]
+    assert saved["cache_bytes"] == pages * 16 * 2 * TINY["head_dim"] * 2
+
+
 @pytest.mark.parametrize("route", ROUTES)
 def test_each_route_gets_the_offline_load_and_is_compared_with_it(route, server, offline, tmp_path):
     flags = ["--route", route, "--offline", str(offline), "--json", str(tmp_path / "run.json")]
@@ -122,6 +141,7 @@ def test_it_waits_for_a_server_that_is_still_loading(tmp_path, capsys):
     [
         (["engine", "tiny", "--workload", "b1", "--batch", "2"], "give one or the other"),
         (["engine", "tiny", "--workload", "b32"], "exceed the context, 128 tokens"),
+        (["drafts", "tiny", '--speculative-config={"method": "ngram"}'], "exceed the context"),
         (["serve", "--offline", __file__], "has no run of `fulmen bench engine`"),
         (["serve", "--offline", __file__, "--num-prompts", "3"], "sets the whole load"),
     ],

@@ -32,6 +32,12 @@ def test_a_suite_has_one_unit_and_one_set_of_columns(suite):
     assert len({(shape.memory_bound, *shape.columns()) for shape in suite.shapes(Sample())}) == 1
 
 
+def test_a_shape_can_be_pasted_from_a_summary():
+    for suite in GEMM.suites.values():
+        for shape in suite.shapes(Sample()):
+            assert str(parse_shape(str(shape), "bf16")) == str(shape)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

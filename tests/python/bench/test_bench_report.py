@@ -97,3 +97,10 @@ def test_the_chart_copes_with_missing_results(report, tmp_path):
 
     save_chart(report, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_chart_has_a_colour_for_every_contender():
+    pytest.importorskip("matplotlib")
+    from fulmen.bench.chart import COLOURS
+
+    assert COLOURS.keys() == tables.LABELS.keys()

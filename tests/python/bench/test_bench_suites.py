@@ -6,6 +6,7 @@ import pytest
 
 from fulmen.bench import command
 from fulmen.bench.attention import suites
+from fulmen.bench.attention.command import select_cases
 from fulmen.bench.attention.inputs import copies_needed
 from fulmen.bench.attention.shapes import SHAPE_EXAMPLE, Shape, parse_shape
 
@@ -13,7 +14,7 @@ from fulmen.bench.attention.shapes import SHAPE_EXAMPLE, Shape, parse_shape
 def select(*flags, device="cuda"):
     parser = argparse.ArgumentParser()
     command.add_commands(parser)
-    return command.select_cases(parser.parse_args(["attention", *flags]), device, threads=4)
+    return select_cases(parser.parse_args(["attention", *flags]), device, threads=4)
 
 
 def test_work_is_halved_when_causal_and_grows_by_two_and_a_half_backward():

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fulmen.bench.shapes import ITEM_BYTES, Batch, band, batch_of, last_of, parse_parts
 
 PAGE_SIZE = 16
-# Up to this many queries for each sequence, a call's speed is told in bytes of cache.
+# Up to this many queries for each sequence, a call's speed is given in bytes of cache.
 FEW_QUERIES = 16
 FEW_LATENT_ROWS = 32
 SHAPE_EXAMPLE = "b=16,s=4096,q=1,h=32,hk=8,d=128,bf16,fp8,invariant"

@@ -2,30 +2,37 @@
 
 import argparse
 import colorsys
-import functools
 import inspect
-import json
 import random
 import time
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import fulmen
-from fulmen.bench.engine.offline import resolved
+from fulmen.bench import figures
+from fulmen.bench.engine.models import add_model_flags, resolved
 from fulmen.bench.engine.workloads import WORKLOADS, Prompts, Workload
-from fulmen.bench.flags import names, output_file, positive
+from fulmen.bench.flags import add_json, add_listing, names, positive
 from fulmen.llm import LLM, SamplingParams
-from fulmen.llm.command import add_engine_flags, open_llm, reporting_errors
+from fulmen.llm.command import open_llm, reporting_errors
 
 _QUESTIONS = [
     "Explain how a rainbow forms.",
     "Write a Python function that merges two sorted lists, and explain it.",
     "Write a short letter that invites a neighbour to dinner.",
 ]
-_TASKS = ("edit", "chat")
+_TASKS = {
+    "edit": "rename a Python function and repeat it; needs real weights",
+    "chat": "answer three short requests; needs real weights",
+}
 # Each of a task's requests runs alone, up to its end token or this many.
 _TASK_TOKENS = 256
-_LOADS = (*_TASKS, "b1", "b32", "b200")
+_LOADS = _TASKS | {name: str(WORKLOADS[name]) for name in ("b1", "b32", "b200")}
+# Sampling options under which n-gram lookup always finds a draft, whatever the weights. Either one
+# token repeats, or each is one of 100 at random. Other drafters would get the same options and
+# random numbers as the model, and so be right in both cases.
+_FORCED: dict[str, dict[str, Any]] = {
+    "accepted": {"logit_bias": {5: 100}},
+    "rejected": {"temperature": 1000, "allowed_token_ids": range(100)},
+}
 
 
 class Run(NamedTuple):
@@ -41,18 +48,18 @@ class Run(NamedTuple):
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=reporting_errors(_run))
-    parser.description = (
-        "Times a model with --speculative-config and then without it. The tasks edit and chat need "
-        "real weights. The other workloads, and shapes, are those of `fulmen bench engine`."
-    )
-    add_engine_flags(parser)
-    add = parser.add_argument_group("load").add_argument
-    about = f"of {', '.join(_LOADS)} (default: b1)"
-    add("--workload", type=names(*_LOADS), default=["b1"], metavar="LIST", help=about)
+    parser.description = "Times the same requests with --speculative-config, and then without it."
+    add_listing(parser, "workloads", _LOADS)
+    add_model_flags(parser)
+    add = parser.add_argument_group("benchmark").add_argument
+    add("--workload", type=names(*_LOADS), default=["b1"], metavar="LIST", help="default: b1")
     add("--temperature", type=float, default=0.0, metavar="X", help="default: 0")
     add("--max-tokens", type=positive, metavar="N", help="default: the workload's")
-    add("--assume-tokens", type=float, metavar="X", help="also give the speed at X tokens a round")
-    add("--json", type=output_file, metavar="FILE", help="also save the figures")
+    about = "also compute the speed if each round gave X tokens"
+    add("--assume-tokens", type=float, metavar="X", help=about)
+    about = "with ngram: force an output whose drafts are all accepted, or 99%% rejected"
+    add("--force-drafts", choices=_FORCED, help=about)
+    add_json(add)
 
 
 def _edits() -> list[str]:
@@ -84,9 +91,11 @@ def _time(llm: LLM, prompts: Prompts, params: SamplingParams) -> Run:
 
 
 def _measure(llm: LLM, name: str, args: argparse.Namespace) -> Run:
-    sampling: Callable[..., SamplingParams] = functools.partial(
-        SamplingParams, temperature=args.temperature, repetition_penalty=1, seed=0
-    )
+    def sampling(**options: Any) -> SamplingParams:
+        usual = {"temperature": args.temperature, "repetition_penalty": 1, "seed": 0}
+        return SamplingParams(**usual | _FORCED.get(args.force_drafts, {}) | options)
+
+    rng = random.Random(name)  # So that no workload finds another's prompts in the prefix cache.
     if name in _TASKS:
         texts = _edits() if name == "edit" else _QUESTIONS
         chats = [[{"role": "user", "content": text}] for text in texts]
@@ -94,11 +103,13 @@ def _measure(llm: LLM, name: str, args: argparse.Namespace) -> Run:
         params, batch = sampling(max_tokens=args.max_tokens or _TASK_TOKENS), 1
     else:
         workload = WORKLOADS[name]
-        batches = [workload.prompts(random.Random(0), llm.info.vocab_size)]
-        params = sampling(max_tokens=args.max_tokens or workload.output_len, ignore_eos=True)
+        workload = workload._replace(output_len=args.max_tokens or workload.output_len)
+        workload.check_fits(llm.info.max_model_len)
+        batches = [workload.prompts(rng, llm.info.vocab_size)]
+        params = sampling(max_tokens=workload.output_len, ignore_eos=True)
         batch = workload.batch
     warm_up = Workload(batch, 32, min(params.max_tokens or 1, 32))
-    prompts = warm_up.prompts(random.Random(1), llm.info.vocab_size)
+    prompts = warm_up.prompts(rng, llm.info.vocab_size)
     llm.generate(prompts, sampling(max_tokens=warm_up.output_len, ignore_eos=True))
     runs = [_time(llm, prompts, params) for prompts in batches]
     return Run._make(map(sum, zip(*runs, strict=True)))
@@ -121,26 +132,32 @@ def _print(name: str, plain: Run, drafted: Run, assumed: float | None) -> None:
         )
 
 
-def _run(given: argparse.Namespace) -> int:
-    if not given.speculative_config:
+def _speculative_config(args: argparse.Namespace) -> dict[str, Any]:
+    config: dict[str, Any] | None = args.speculative_config
+    if not config:
         raise ValueError(
             """there is no --speculative-config; expected one, such as {"method": "ngram"}"""
         )
+    if args.force_drafts and config.get("method") != "ngram":
+        raise ValueError(f'--force-drafts came with {config}; expected the method "ngram"')
+    # In random text, only matches of one token are common.
+    return {"prompt_lookup_min": 1} | config if args.force_drafts == "rejected" else config
+
+
+def _run(given: argparse.Namespace) -> int:
+    given.speculative_config = _speculative_config(given)
     runs: dict[str, dict[str, Run]] = {}
     with resolved(given) as args:
         for mode, config in (("drafts", args.speculative_config), ("plain", None)):
             with open_llm(argparse.Namespace(**vars(args) | {"speculative_config": config})) as llm:
                 runs[mode] = {name: _measure(llm, name, args) for name in args.workload}
+    if given.force_drafts:
+        print(f"The output is FORCED so that drafts are {given.force_drafts}.")
     for name in given.workload:
         _print(name, runs["plain"][name], runs["drafts"][name], given.assume_tokens)
-    if given.json:
-        report = {
-            "Fulmen": fulmen.__version__,
-            "model": given.model,
-            "speculative_config": given.speculative_config,
-        }
-        report |= {
-            mode: {name: run._asdict() for name, run in each.items()} for mode, each in runs.items()
-        }
-        given.json.write_text(json.dumps(report, indent=2) + "\n")
+    settings = {key: vars(given)[key] for key in ("model", "speculative_config", "force_drafts")}
+    totals = {
+        mode: {name: run._asdict() for name, run in each.items()} for mode, each in runs.items()
+    }
+    figures.save(given.json, settings | totals)
     return 0

@@ -13,24 +13,20 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import fulmen
-from fulmen.bench.engine.model_shapes import (
-    DRAFTER_SHAPES,
-    MODEL_SHAPES,
-    write_config,
-    write_tokenizer,
-)
+from fulmen.bench import figures
+from fulmen.bench.engine.models import add_model_flags, resolved, transformers_model
 from fulmen.bench.engine.workloads import WORKLOADS, Prompts, Workload
-from fulmen.bench.flags import add_load_flags, names, output_file, positive
+from fulmen.bench.flags import add_count, add_json, add_listing, add_load_flags, names, positive
 from fulmen.llm import LLM, LoRARequest, SamplingParams
-from fulmen.llm.command import add_engine_flags, open_llm, reporting_errors
-from fulmen.llm.hub import Source
+from fulmen.llm.command import open_llm, reporting_errors
 
 # Rounding to bf16 moves a log-probability by about 0.1, and a wrong model by several.
 LARGEST_DIFFERENCE = 0.5
 # The warm-up is one long prompt, and then the whole batch with few tokens in and out.
 WARM_UP_PROMPT = 4096
 WARM_UP_TOKENS = 32
+# A request with so many is still running after its second, even if the engine is a step ahead.
+_CACHE_PROBE_TOKENS = 8
 _USUAL_LOAD = {"batch": 1, "input_len": 16, "output_len": 64}
 
 
@@ -43,48 +39,21 @@ class Contender(NamedTuple):
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=reporting_errors(_run))
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
-    parser.description = "Times greedy decoding of random prompts, prefill included."
-    parser.epilog = "\n".join(
-        [
-            "workloads:",
-            *(f"  {name:9}{workload}" for name, workload in WORKLOADS.items()),
-            "\nMODEL may also name a shape, which gets random weights and no peer:",
-            *(f"  {name}" for name in MODEL_SHAPES),
-            '\nWith a shape, so may the "model" of --speculative-config:',
-            *(f"  {name}" for name in DRAFTER_SHAPES),
-        ]
-    )
-    add_engine_flags(parser)
-    add = parser.add_argument_group("load").add_argument
-    add("--workload", type=names(*WORKLOADS, "all"), metavar="LIST", help="see below; has no peer")
-    add_load_flags(add, _USUAL_LOAD, "requests at once")
-    add(
-        "--rounds", type=positive, metavar="N", help="turns for each (default: 5; of a workload, 1)"
-    )
-    add("--loras", type=positive, metavar="N", help="also time random weights with N adapters")
-    add("--lora-rank", type=positive, default=16, metavar="N", help="theirs (default: 16)")
-    add("--no-peer", action="store_true", help="don't time transformers")
-    add("--json", type=output_file, metavar="FILE", help="also save the figures")
-
-
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    parser.set_defaults(run=reporting_errors(_write_model))
     parser.description = (
-        "Writes a config and a made-up tokenizer, to serve with --load-format dummy."
+        "Times greedy decoding of random prompts, prefill included.\n"
+        "transformers is timed too, except with --workload or a model shape."
     )
-    parser.add_argument("shape", choices=MODEL_SHAPES | DRAFTER_SHAPES)
-    parser.add_argument("folder", type=Path, metavar="FOLDER", help="a new or empty one")
-
-
-def _write_model(args: argparse.Namespace) -> int:
-    args.folder.mkdir(parents=True, exist_ok=True)
-    if any(args.folder.iterdir()):
-        raise ValueError(f"{args.folder} holds files; expected a new or empty folder")
-    write_config(args.shape, args.folder)
-    if args.shape in MODEL_SHAPES:
-        write_tokenizer(args.shape, args.folder)
-    return 0
+    add_listing(parser, "workloads", WORKLOADS)
+    add_model_flags(parser)
+    add = parser.add_argument_group("benchmark").add_argument
+    add("--workload", type=names(*WORKLOADS, "all"), metavar="LIST", help="see below; or all")
+    add_load_flags(add, _USUAL_LOAD, "requests at once")
+    add("--rounds", type=positive, metavar="N", help="timed runs (default: 5; with --workload, 1)")
+    add("--loras", type=positive, metavar="N", help="also time N random adapters in one batch")
+    add_count(add, "--lora-rank", 16, "their rank")
+    add("--cache-per-request", action="store_true", help="also report one request's KV cache")
+    add("--no-peer", action="store_true", help="don't time transformers")
+    add_json(add)
 
 
 def _fulmen(llm: LLM, adapters: Sequence[LoRARequest] = ()) -> Contender:
@@ -106,20 +75,10 @@ def _fulmen(llm: LLM, adapters: Sequence[LoRARequest] = ()) -> Contender:
 
 def _transformers(args: argparse.Namespace, llm: LLM) -> Contender:
     import torch
-    import transformers
 
     if args.threads:
         torch.set_num_threads(args.threads)
-    dummy = args.load_format == "dummy"
-    folder = Source(args.model, args.revision, args.download_dir).folder(with_weights=not dummy)
-    family: Any = transformers.AutoModelForCausalLM
-    dtype = getattr(torch, llm.info.dtype)
-    if dummy:
-        with torch.device(llm.info.device):
-            model = family.from_config(transformers.AutoConfig.from_pretrained(folder), dtype=dtype)
-    else:
-        model = family.from_pretrained(folder, dtype=dtype)
-    model = model.to(llm.info.device).eval()
+    model = transformers_model(args, llm, is_random=args.load_format == "dummy").eval()
 
     def generate(prompts: Prompts, count: int) -> Prompts:
         ids = torch.tensor(prompts, device=llm.info.device)
@@ -163,22 +122,6 @@ def _workloads(args: argparse.Namespace) -> dict[str, Workload]:
     return (
         WORKLOADS if "all" in args.workload else {name: WORKLOADS[name] for name in args.workload}
     )
-
-
-@contextlib.contextmanager
-def resolved(args: argparse.Namespace) -> Iterator[argparse.Namespace]:
-    """The same flags, with a folder in place of a shape's name."""
-    if args.model not in MODEL_SHAPES or Path(args.model).is_dir():
-        yield args
-        return
-    with tempfile.TemporaryDirectory(prefix=f"{args.model}-") as folder:
-        write_config(args.model, Path(folder))
-        changes = {"model": folder, "load_format": "dummy", "no_peer": True}
-        if (name := str((args.speculative_config or {}).get("model"))) in DRAFTER_SHAPES:
-            (drafter := Path(folder, name)).mkdir()
-            write_config(name, drafter)
-            changes["speculative_config"] = args.speculative_config | {"model": drafter}
-        yield argparse.Namespace(**vars(args) | changes)
 
 
 @contextlib.contextmanager
@@ -227,37 +170,44 @@ def _run(given: argparse.Namespace) -> int:
         _random_adapters(args) as adapters,
         open_llm(args, **options) as llm,
     ):
-        loaded, context = time.perf_counter(), llm.info.max_model_len
+        loaded = time.perf_counter()
         for workload in workloads.values():
-            if workload.input_len + workload.output_len > context:
-                raise ValueError(f"{workload} exceed the context, {context} tokens")
+            workload.check_fits(llm.info.max_model_len)
         _fulmen(llm).generate([[0] * min(each.input_len for each in workloads.values())], 1)
         waited = time.perf_counter() - loaded
         print(f"Loaded in {loaded - start:.2f} s; the first token took {waited:.3f} s more.")
         contenders = _contenders(args, llm, adapters)
-        figures = {}
+        results: dict[str, dict[str, Any]] = {}
         for name, workload in workloads.items():
             rates = _take_turns(contenders, workload, rounds, rng, llm.info.vocab_size)
             _print(workload, rates)
             medians = {who: statistics.median(samples) for who, samples in rates.items()}
-            figures[name] = {**workload._asdict(), "tokens_per_s": medians, "samples": rates}
+            results[name] = {**workload._asdict(), "tokens_per_s": medians, "samples": rates}
+            if given.cache_per_request:
+                results[name]["cache_bytes"] = held = _cache_bytes(llm, workload, rng)
+                print(f"After its prompt, one request holds {held / 2**30:.3g} GiB of KV cache.")
         weights = llm.info.quantization or llm.info.dtype
 
     if given.workload:
-        row = (f"{name} {each['tokens_per_s']['fulmen']:,.0f}" for name, each in figures.items())
+        row = (f"{name} {each['tokens_per_s']['fulmen']:,.0f}" for name, each in results.items())
         print(f"{given.model}, {weights}, tokens/s: {'; '.join(row)}")
-    if given.json:
-        run = {"Fulmen": fulmen.__version__, "model": given.model, "weights": weights}
-        given.json.write_text(json.dumps(run | {"workloads": figures}, indent=2) + "\n")
+    figures.save(given.json, {"model": given.model, "weights": weights, "workloads": results})
     return 0
 
 
+def _cache_bytes(llm: LLM, workload: Workload, rng: random.Random) -> int:
+    """The pages that a request holds once it decodes, when those behind windows have been freed."""
+    length = max(1, min(workload.input_len, llm.info.max_model_len - _CACHE_PROBE_TOKENS))
+    prompt = rng.choices(range(llm.info.vocab_size), k=length)
+    params = SamplingParams(max_tokens=_CACHE_PROBE_TOKENS, ignore_eos=True)
+    with llm.stream(prompt, params) as stream:
+        list(itertools.islice(stream, 2))
+        return llm.stats().pages_in_use * llm.info.page_bytes
+
+
 def _print(workload: Workload, rates: dict[str, list[float]]) -> None:
-    unit = f"{'input' if workload.counts_input else 'output'} tokens/s"
-    print(f"{workload}\n{unit:16}{'median':>10}{'least':>10}{'most':>10}")
-    for name, samples in rates.items():
-        figures = (statistics.median(samples), min(samples), max(samples))
-        print(f"{name:16}" + "".join(f"{figure:10.1f}" for figure in figures), flush=True)
+    print(workload)
+    figures.print_medians(f"{'input' if workload.counts_input else 'output'} tokens/s", rates, 1)
     if "with adapters" in rates:
         share = statistics.median(rates["with adapters"]) / statistics.median(rates["fulmen"])
         print(f"With adapters it keeps {share:.0%} of its speed.")

@@ -3,17 +3,17 @@ to have them equal."""
 
 import argparse
 import copy
-import json
 import random
 import statistics
 import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 import fulmen
+from fulmen.bench import figures
 from fulmen.bench.engine.model_shapes import MODEL_SHAPES
-from fulmen.bench.flags import output_file, positive
+from fulmen.bench.engine.models import is_shape, list_shapes
+from fulmen.bench.flags import add_count, add_device, add_json, positive
 from fulmen.llm import LLM, Completion, SamplingParams
 from fulmen.llm.command import reporting_errors
 
@@ -25,21 +25,19 @@ GROUP = 4
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=reporting_errors(_run))
     parser.description = (
-        f"Compares a transformers model in bf16 with {EXACT} and with {PLAIN}: the gap to the "
-        "engine's log-probabilities, and the speed of a forward and backward pass."
+        f"Runs a transformers model in bf16 with {EXACT}, and with {PLAIN}.\n"
+        "Reports the gap to the engine's log-probabilities, and the time of a training step."
     )
+    list_shapes(parser)
     add = parser.add_argument
-    add("model", help=f"a folder, a name on the hub, or a shape: {', '.join(MODEL_SHAPES)}")
-    add("--device", choices=("cuda", "cpu"), help="default: the GPU, if there is one")
-    add("--layers", type=positive, metavar="N", help="only the first N (default: all)")
-    for flag, default, about in (
-        ("--tokens", 100_000, "to sample"),
-        ("--batch", 2, "sequences in a training step"),
-        ("--length", 2048, "tokens in each; samples have up to half as many"),
-        ("--rounds", 5, "timed steps for each"),
-    ):
-        add(flag, type=positive, default=default, metavar="N", help=f"{about} (default: {default})")
-    add("--json", type=output_file, metavar="FILE", help="also save the figures")
+    add("model", metavar="MODEL", help="a folder, or a name on the hub")
+    add_device(add)
+    add("--layers", type=positive, metavar="N", help="use only the first N layers (default: all)")
+    add_count(add, "--tokens", 100_000, "tokens to sample")
+    add_count(add, "--batch", 2, "sequences in a training step")
+    add_count(add, "--length", 2048, "their length; sampled sequences are up to half as long")
+    add_count(add, "--rounds", 5, "timed steps")
+    add_json(add)
 
 
 def _trainers(args: argparse.Namespace) -> dict[str, Any]:
@@ -49,8 +47,7 @@ def _trainers(args: argparse.Namespace) -> dict[str, Any]:
 
     from fulmen.transformers import patch
 
-    is_shape = args.model in MODEL_SHAPES and not Path(args.model).is_dir()
-    if is_shape:
+    if is_shape(args.model):
         config = AutoConfig.for_model(**copy.deepcopy(MODEL_SHAPES[args.model]))
     else:
         config = AutoConfig.from_pretrained(args.model).get_text_config()
@@ -61,7 +58,7 @@ def _trainers(args: argparse.Namespace) -> dict[str, Any]:
         config.layer_types = config.layer_types[: config.num_hidden_layers]
     device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     options = {"dtype": torch.bfloat16, "attn_implementation": "fulmen"}
-    if is_shape:
+    if is_shape(args.model):
         with torch.device(device):
             model = AutoModelForCausalLM.from_config(config, **options)
     else:
@@ -142,8 +139,6 @@ def _run(args: argparse.Namespace) -> int:
     for name in models:
         print(f"{name:30}{gaps[name]:12.3g}{1e3 * seconds[name]:20.1f}")
     print(f"An exact step runs at {share:.0%} of the other's speed.")
-    if args.json:
-        run = {"Fulmen": fulmen.__version__, "model": args.model, "layers": layers, "tokens": count}
-        run |= {"batch": args.batch, "length": args.length, "largest_gap": gaps, "seconds": seconds}
-        args.json.write_text(json.dumps(run, indent=2) + "\n")
+    run = {"model": args.model, "layers": layers, "tokens": count, "batch": args.batch}
+    figures.save(args.json, run | {"length": args.length, "largest_gap": gaps, "seconds": seconds})
     return 0 if gaps[EXACT] == 0 else 1

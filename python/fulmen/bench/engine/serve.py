@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fulmen.bench import figures
 from fulmen.bench.engine.routes import ROUTES
-from fulmen.bench.flags import add_load_flags, output_file, positive
+from fulmen.bench.flags import add_json, add_load_flags, positive
 from fulmen.llm.command import reporting_errors
 from fulmen.server.command import API_KEY_VARIABLE
 
@@ -36,7 +37,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=reporting_errors(_run))
     parser.description = (
         "Streams greedy completions of random prompts from a server, once it is ready. "
-        "Requests arrive at random times, and their latencies count from when they are sent."
+        "Arrivals are Poisson, and a latency counts from when its request is sent."
     )
     add = parser.add_argument
     add("--base-url", default="http://127.0.0.1:8000", metavar="URL", help="default: %(default)s")
@@ -50,8 +51,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="how long to wait for the server to start (default: %(default)s)",
     )
-    add("--request-rate", type=_rate, default=math.inf, metavar="X", help="a second (default: inf)")
-    add("--max-concurrency", type=positive, metavar="N", help="requests open at once")
+    add(
+        "--request-rate",
+        type=_rate,
+        default=math.inf,
+        metavar="X",
+        help="requests per second (default: inf, all at once)",
+    )
+    add("--max-concurrency", type=positive, metavar="N", help="the most requests open at once")
     add_load_flags(add, _USUAL_LOAD, "requests in all")
     add("--seed", type=int, metavar="N", help="default: random, so that no prompt is in the cache")
     add(
@@ -60,7 +67,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="from bench engine --json: send the largest batch in it, and compare the throughputs",
     )
-    add("--json", type=output_file, metavar="FILE", help="also save the figures")
+    add_json(add)
 
 
 def spread(seconds: Sequence[float]) -> dict[str, float] | None:
@@ -103,10 +110,8 @@ def _print(summary: dict[str, Any]) -> None:
         "{requests_per_s:.2f} requests/s, {output_tokens_per_s:.1f} output tokens/s, "
         "{total_tokens_per_s:.1f} tokens/s with the prompts".format(**summary)
     )
-    print(f"{'milliseconds':16}" + "".join(f"{name:>10}" for name in ("mean", *_PERCENTILES)))
-    for key, title in _LATENCIES.items():
-        if summary[key]:
-            print(f"{title:16}" + "".join(f"{value:10.2f}" for value in summary[key].values()))
+    if latencies := {title: summary[key] for key, title in _LATENCIES.items() if summary[key]}:
+        figures.print_table("milliseconds", latencies, 2)
 
 
 def _offline_run(path: Path) -> tuple[dict[str, int], float]:
@@ -146,10 +151,8 @@ def _run(args: argparse.Namespace) -> int:
         print(
             f"{load.num_prompts} streams of {load.route} keep {share:.1%} of the offline throughput"
         )
-    if args.json:
-        rate = None if load.request_rate == math.inf else load.request_rate
-        saved = load._asdict() | {"request_rate": rate} | summary
-        args.json.write_text(json.dumps(saved, indent=2) + "\n")
+    rate = None if load.request_rate == math.inf else load.request_rate
+    figures.save(args.json, load._asdict() | {"request_rate": rate} | summary)
     for outcome in outcomes:
         if outcome.error is not None:
             print(f"The first failure: {outcome.error}")

@@ -20,6 +20,11 @@ class Workload(NamedTuple):
         """With one token out, nothing is decoded, so the figure is the prompts' tokens a second."""
         return self.output_len == 1
 
+    def check_fits(self, context: int) -> None:
+        """Or else the engine would end its requests early."""
+        if self.input_len + self.output_len > context:
+            raise ValueError(f"{self} exceed the context, {context} tokens")
+
     def prompts(self, rng: Random, vocabulary: int) -> Prompts:
         """New each time, so that the prefix cache holds none of them beforehand."""
         shared = rng.choices(range(vocabulary), k=self.shared_len)

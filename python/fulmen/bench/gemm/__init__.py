@@ -1,1 +1,1 @@
-"""`fulmen bench gemm`: matrix products."""
+"""`fulmen bench gemm`: GEMMs."""

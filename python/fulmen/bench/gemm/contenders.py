@@ -1,4 +1,4 @@
-"""Fulmen's products, and torch's in each layout that may be its best."""
+"""Fulmen's GEMMs, and torch's in each layout that may be its best."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -70,11 +70,11 @@ def _weight_order(shape: GemmShape) -> str:
 
 
 def _torch_layouts(shape: GemmShape, device: str) -> Sequence[str]:
-    """The weights' order in memory, and then any other way to write the product."""
+    """The weights' order in memory, and then any other way to write the GEMM."""
     if shape.layout:
         return ["nk", "nk, fast sums"] if shape.dtype == "fp8" else [_weight_order(shape)]
     if shape.dtype in ("fp8", "int8") and device != "cpu":
-        return ["nk"]  # The only order in which tensor cores take 8-bit factors.
+        return ["nk"]  # The only order in which tensor cores take 8-bit operands.
     if shape.swiglu:
         return ["nk", "kn", "nk in two", "kn in two"]
     if shape.m == 1 and not shape.groups and shape.dtype in ("bf16", "fp16", "fp32"):
@@ -122,6 +122,6 @@ def _swiglu(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _swiglu_in_two(a: Tensor, b: Tensor) -> Tensor:
-    """Two products leave contiguous halves, on which the elementwise kernels are vectorised."""
+    """Two GEMMs leave contiguous halves, on which the elementwise kernels are vectorised."""
     gate, value = b.chunk(2, dim=1)
     return silu(torch.mm(a, gate), inplace=True).mul_(torch.mm(a, value))

@@ -1,4 +1,4 @@
-"""Random factors, and some rows of their product in float64."""
+"""Random operands, and some rows of their product in float64."""
 
 import torch
 from torch.nn.functional import silu

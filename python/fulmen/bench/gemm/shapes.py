@@ -1,4 +1,4 @@
-"""A matrix product's dimensions, and the work that follows from them."""
+"""A GEMM's dimensions, and the work that follows from them."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from fulmen.bench import shapes
 
 ITEM_BYTES = {**shapes.ITEM_BYTES, "tf32": 4, "fp8": 1, "int8": 1}
-# Up to this many rows, a product's speed is told in bytes of weights.
+# Up to this many rows, a GEMM's speed is given in bytes of weights.
 FEW_ROWS = 128
 SHAPE_EXAMPLE = "m=16,n=4096,k=4096,bf16"
 # BLAS's names for the orders in memory of a linear layer, x @ w.T, of its input's gradient,
@@ -28,13 +28,13 @@ class GemmShape:
     m: int
     n: int
     k: int
-    # Of both factors. "tf32" is fp32 with TF32 allowed; "fp8" gives bf16, and "int8" int32.
+    # Of both operands. "tf32" is fp32 with TF32 allowed; "fp8" gives bf16, and "int8" int32.
     dtype: str = "bf16"
     # The format that the weights are quantised to, if any.
     weights: str = ""
     # Whether the N columns are gates and values, which make N / 2.
     swiglu: bool = False
-    # How many weights share the rows out among them, or 0 for an ordinary product.
+    # How many weights share the rows out among them, or 0 for a dense GEMM.
     groups: int = 0
     uneven: bool = False
     # One of LAYOUTS, which every contender gets. With none, Fulmen gets "nt" and torch its best.
@@ -96,7 +96,8 @@ class GemmShape:
 def parse_shape(text: str, default_dtype: str) -> GemmShape:
     """Reads m, n and k, and perhaps a dtype, a layout, a count e of groups and one of _EXTRAS."""
     known = (*_EXTRAS, *ITEM_BYTES, *LAYOUTS)
-    sizes, words = shapes.parse_parts(text, SHAPE_EXAMPLE, ("m", "n", "k"), ("e",), known)
+    spelled = text.replace(" weights", "-weights")  # As the tables print it.
+    sizes, words = shapes.parse_parts(spelled, SHAPE_EXAMPLE, ("m", "n", "k"), ("e",), known)
     dtype = shapes.last_of(words, ITEM_BYTES, default_dtype)
     extras, groups = set(words) & set(_EXTRAS), sizes.get("e", 0)
     if len(extras) > 1 or (extras and dtype not in shapes.ITEM_BYTES):
@@ -113,6 +114,6 @@ def parse_shape(text: str, default_dtype: str) -> GemmShape:
     weights = _QUANTIZED.get(next(iter(extras), ""), "")
     layout = shapes.last_of(words, LAYOUTS, "")
     if layout in LAYOUTS[1:] and (extras or groups or dtype in ("fp8", "int8")):
-        raise ValueError(f"shape {text!r}: {layout} needs a plain product of 16 or 32 bits")
+        raise ValueError(f"shape {text!r}: {layout} needs a plain GEMM of 16 or 32 bits")
     m, n, k = (sizes[name] for name in "mnk")
     return GemmShape(m, n, k, dtype, weights, "swiglu" in extras, groups, uneven, layout)

@@ -1,4 +1,4 @@
-"""The named sets of products, and what each is compared with."""
+"""The named sets of GEMMs, and what each is compared with."""
 
 from dataclasses import replace
 from random import Random
@@ -26,13 +26,13 @@ _WEIGHTS = ((4096, 4096), (28672, 4096), (4096, 14336))
 _QUANTIZED = ((1, 4096, 4096), (1, 4096, 14336), (16, 28672, 4096), (64, 28672, 4096))
 _ROWS = (1, 16, 48, 128, 512, 4096)
 _FP4 = ((1, 28672, 4096), (16, 28672, 4096))
-# N, K and E of both products of Qwen3-30B-A3B, with 8 rows for each token, and of Mixtral 8x7B,
+# N, K and E of both GEMMs of Qwen3-30B-A3B, with 8 rows for each token, and of Mixtral 8x7B,
 # with 2.
 _QWEN = ((1536, 2048, 128), (2048, 768, 128))
 _MIXTRAL = ((28672, 4096, 8), (4096, 14336, 8))
 _CPU_LARGE = ((1024, 1024, 512), (2048, 2048, 2048), (512, 3072, 768))
 _CPU_WEIGHTS = ((3072, 768), (4096, 4096), (50257, 768))
-# Tokens, outputs and inputs of a linear layer, and which of its products.
+# Tokens, outputs and inputs of a linear layer, and which of its GEMMs.
 _MODELS = {
     "Qwen3-8B down": [(tokens, 4096, 12288, "nt") for tokens in (1, 48, 320, 1100)],
     "Qwen3-0.6B q": [(96, 2048, 1024, "nt")],
@@ -50,7 +50,7 @@ _MODELS = {
 
 
 def _of_linear(tokens: int, outputs: int, inputs: int, layout: str) -> GemmShape:
-    """A layer's own product, or that of its input's or its weight's gradient."""
+    """A layer's forward GEMM, or that of its input's or its weight's gradient."""
     m, n, k = {
         "nt": (tokens, outputs, inputs),
         "nn": (tokens, inputs, outputs),
@@ -89,7 +89,7 @@ def _parse(text: str, device: str) -> tuple[GemmShape, str, tuple[str, ...]]:
 
 
 GEMM = Catalogue(
-    "time matrix products beside cuBLAS",
+    "time GEMMs beside cuBLAS",
     {
         "large": Suite("bf16 and fp16", _large("bf16", "fp16"), CUBLAS),
         "few-rows": Suite(

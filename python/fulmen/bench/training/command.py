@@ -1,10 +1,9 @@
 """The flags of `fulmen bench training`. Only running it imports torch."""
 
 import argparse
-import json
 
-import fulmen
-from fulmen.bench.flags import names, output_file, positive
+from fulmen.bench import figures
+from fulmen.bench.flags import add_count, add_json, add_listing, names, positive
 from fulmen.llm.command import reporting_errors
 
 ROWS = {
@@ -18,9 +17,8 @@ ROWS = {
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=reporting_errors(_run))
-    parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.description = "Times a forward and a backward pass in bf16 on a GPU, beside PyTorch's."
-    parser.epilog = "\n".join(["rows:", *(f"  {name:17}{about}" for name, about in ROWS.items())])
+    add_listing(parser, "rows", ROWS)
     add = parser.add_argument
     add("--rows", type=names(*ROWS), default=[*ROWS], metavar="LIST", help="default: all")
     add(
@@ -29,8 +27,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="default: 32k for masks, 16k for experts, 8k for the step",
     )
-    add("--rounds", type=positive, default=5, metavar="N", help="bursts for each (default: 5)")
-    add("--json", type=output_file, metavar="FILE", help="also save the figures")
+    add_count(add, "--rounds", 5, "timed bursts for each contender")
+    add_json(add)
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -41,11 +39,9 @@ def _run(args: argparse.Namespace) -> int:
     if not torch.cuda.is_available():
         raise RuntimeError("`fulmen bench training` needs a GPU, and torch finds none")
     print(measure.HEADING)
-    figures = {}
+    results = {}
     for name in args.rows:
-        figures[name] = measure.compare(rows.MAKERS[name]("cuda", args.tokens), args.rounds)
-        print(measure.line(name, figures[name]), flush=True)
-    if args.json:
-        run = {"Fulmen": fulmen.__version__, "tokens": args.tokens, "rows": figures}
-        args.json.write_text(json.dumps(run, indent=2) + "\n")
+        results[name] = measure.compare(rows.MAKERS[name]("cuda", args.tokens), args.rounds)
+        print(measure.line(name, results[name]), flush=True)
+    figures.save(args.json, {"tokens": args.tokens, "rows": results})
     return 0
