@@ -64,7 +64,7 @@ def test_paged_shapes():
     assert all(64 <= length <= 2**17 for shape in shapes for length in shape.lengths)
 
 
-def test_products():
+def test_gemm_shapes():
     shapes = MANY.draw(gemm.draw)
     kinds = {(shape.dtype, shape.layout) for shape in shapes}
     assert kinds == {("bf16", "nt"), ("bf16", "nn"), ("bf16", "tn"), ("fp8", "nt")}

@@ -6,6 +6,7 @@ import sys
 import pytest
 from processes import status_of
 
+from fulmen.bench import bandwidth
 from fulmen.bench.cases import Method
 from fulmen.profile import measure, ncu, summary
 from fulmen.profile.roofline import Roofline
@@ -97,6 +98,8 @@ def test_the_roofline_names_the_limit(least_bytes, verdict):
 )
 def test_the_cpu_gets_a_time_and_a_roofline(argv, capsys, monkeypatch):
     monkeypatch.setattr(measure, "METHOD", Method(1, quick=True))
+    monkeypatch.setitem(measure.PEAK_SIDE, "cpu", 256)
+    monkeypatch.setitem(bandwidth.READ_BYTES, "cpu", 2**20)
     assert status_of(["profile", *argv, "--device", "cpu"]) == 0
     out = capsys.readouterr().out
     assert "of the limit that" in out
