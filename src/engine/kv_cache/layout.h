@@ -15,8 +15,9 @@
 namespace fulmen::engine {
 
 inline constexpr int kNoWindow = std::numeric_limits<int>::max();
-/// Each table is copied to the device in every step.
-inline constexpr int kMaxTables = 8;
+/// Each table is copied to the device in every step. With too few, layers that have a window must
+/// fill up the table of those that don't, and keep all their keys.
+inline constexpr int kMaxTables = 12;
 
 struct CacheLayout {
   struct Place {

@@ -5,6 +5,8 @@
 #include <deque>
 #include <numeric>
 
+#include "engine/runner/model_memory.h"
+
 namespace fulmen::engine {
 namespace {
 
@@ -252,6 +254,22 @@ TEST(CacheLayout, LayersShareFewTablesAndWasteLittle) {
   EXPECT_EQ(cache_capacity(plan(24, 2, 128), 1000, 16), (2000 - 9) * 16);
   EXPECT_EQ(cache_capacity(plan(24, 2, 128), 8, 16), 128);
   EXPECT_EQ(cache_capacity(plan(24, 99, 128), 9, 16), kNoWindow);
+}
+
+TEST(CacheLayout, NarrowGlobalLayersKeepNoOtherLayersKeys) {
+  MemoryPlan gemma4;  // 31B.
+  gemma4.cache_dtype = DType::kBFloat16;
+  gemma4.page_size = 16;
+  gemma4.caches.assign(60, {16, 256, 256, 1024});
+  for (int layer = 5; layer < 60; layer += 6) gemma4.caches[layer] = {4, 512, 512};
+  const CacheLayout layout = plan_cache(gemma4.windows(), 262144);
+  const auto capacity = [&](double gibibytes) {
+    const auto page = static_cast<double>(gemma4.page_bytes(layout));
+    return cache_capacity(layout, static_cast<int>(gibibytes * (1 << 30) / page), 16);
+  };
+  // Its global layers take 2.5 GiB at this length, and its windows 0.78.
+  EXPECT_GE(capacity(3.31), 32768);
+  EXPECT_LT(capacity(3.28), 32768);
 }
 
 TEST(PagePool, UsedPagesAreTakenBeforeNewOnes) {
