@@ -18,6 +18,7 @@
 #include "kernels/cuda/quant/quantize.h"
 #include "ops/backend_choice.h"
 #include "ops/environment.h"
+#include "ops/gemm/plan_cache.h"
 #include "runtime/build.h"
 
 namespace fulmen::ops {
@@ -39,7 +40,7 @@ GemmDevice GemmCall::device() const {
           launch.shared_bytes};
 }
 
-GemmPlan GemmCall::plan(const GemmParams& params) const { return plan_gemm(params, device()); }
+GemmPlan GemmCall::plan(const GemmParams& params) const { return cached_plan(params, device()); }
 
 std::byte* GemmCall::workspace(std::size_t bytes) const {
   if constexpr (runtime::kBuild.cuda) {

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <functional>
 #include <random>
 #include <set>
 #include <string>
@@ -13,6 +14,7 @@
 #include "kernels/cuda/gemm/sm90/large_m/split_k.h"
 #include "kernels/cuda/gemm/sm90/tiny_m/layout.h"
 #include "ops/gemm/plan.h"
+#include "ops/gemm/plan_cache.h"
 
 namespace fulmen::kernels::sm90 {
 namespace {
@@ -237,6 +239,35 @@ TEST(GemmPlan, ScalesAlongKGetOnlyTheSmallMTilesThatApplyThem) {
       if (plan.kernel != GemmKernel::kSmallM) continue;
       EXPECT_EQ(plan.tile_m, small_m_capacity(plan.tile_m));
       EXPECT_LE(plan.tile_m, kScaledCapacity);
+    }
+  }
+}
+
+TEST(GemmPlan, TheCacheTellsApartWhatThePlannerDoes) {
+  alignas(256) static char memory[512];
+  static constexpr float kUnread = 1;
+  const std::function<void(GemmParams&)> changes[] = {
+      [](GemmParams&) {},
+      [](GemmParams& params) { params.a.data = params.b.data = memory + 256; },
+      [](GemmParams& params) { params.b.data = memory + 2; },
+      [](GemmParams& params) { params.c.data = memory; },
+      [](GemmParams& params) { params.out.dtype = DType::kFloat32; },
+      [](GemmParams& params) { params.batch_invariant = true; },
+      [](GemmParams& params) { params.a_scale = {.values = &kUnread, .row_stride = 1}; },
+      [](GemmParams& params) { params = grouped(params, 8); },
+  };
+  for (const GemmParams& usual : random_products()) {
+    for (int round = 0; round < 2; ++round) {
+      for (const auto& change : changes) {
+        GemmParams params = usual;
+        change(params);
+        for (const GemmDevice& device : {kH100, kA100}) {
+          const GemmPlan cached = ops::cached_plan(params, device);
+          const GemmPlan fresh = ops::plan_gemm(params, device);
+          ASSERT_EQ(text_of(cached), text_of(fresh));
+          ASSERT_EQ(cached.blocks, fresh.blocks);
+        }
+      }
     }
   }
 }
