@@ -306,12 +306,11 @@ void measure_activations(Setup& setup) {
 /// The first step would find this too, but only after all the weights are loaded.
 void check_wide_heads(const Setup& setup) {
   const EngineInfo& info = setup.info;
-  if (info.device == Device::cpu() || info.dtype == DType::kFloat32 || is_hopper(info.device))
-    return;
+  if (ops::computes_bfloat16(info.device)) return;
   for (const layers::CacheSpec& cache : setup.memory.caches) {
     if (cache.key_dim <= kernels::kMaxHeadDim) continue;
-    refuse(info.model_type, " has keys of ", cache.key_dim, " dims, which only Hopper takes in ",
-           info.dtype, "; expected dtype float32 on ", info.device);
+    refuse(info.model_type, " has keys of ", cache.key_dim, " dims, which ", info.device,
+           " can't take; expected a GPU of sm_80 or newer, or the CPU");
   }
 }
 

@@ -30,7 +30,7 @@ class Gpu(NamedTuple):
 
 CAPABILITIES = {
     "FP8 queries": Gpu(HOPPER_ONLY),
-    "16-bit head dims above 256": Gpu(HOPPER_ONLY),
+    "head dims above 256": Gpu(80),
     "bfloat16": Gpu(80),
     "float32 attention": Gpu(80),
     "the backward pass": Gpu(80, 99),
@@ -93,7 +93,7 @@ def needs(operation, tensors, scalars):
         yield "the backward pass"
     if q.dtype in (torch.float16, torch.bfloat16):
         if 256 < dim <= _WIDEST_HEAD[operation]:
-            yield "16-bit head dims above 256"
+            yield "head dims above 256"
         if operation == "attention" and 128 < dim <= 256 and _modifies_scores(tensors, scalars):
             yield "score modifiers above head dim 128"
 

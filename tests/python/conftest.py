@@ -41,6 +41,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "heavy: takes gigabytes of memory or many seconds")
     config.addinivalue_line("filterwarnings", "ignore:.*is copied to padded workspace")
     config.addinivalue_line("filterwarnings", "ignore:.*are read byte by byte")
+    config.addinivalue_line("filterwarnings", "ignore:.*is computed in float32")
     config.addinivalue_line("filterwarnings", "ignore:.*is read by a much slower SIMT kernel")
 
 

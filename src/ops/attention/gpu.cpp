@@ -74,11 +74,15 @@ cuda::Kernel<Params> faster_of(cuda::Kernel<Params> tiled, cuda::Kernel<Params> 
 }
 
 /// The dtype in which the kernels take q, k and v. bf16 holds every FP8 value exactly.
-DType computed_dtype(Backend backend, const AttentionForwardParams& params,
-                     const ScoreModParams& mod_params) {
+template <typename Params>
+DType computed_dtype(const Checks& check, Backend backend, const Params& params,
+                     const ScoreModParams& mod_params, const cuda::Launch& launch) {
+  if (backend == Backend::kSm80) {
+    return attention_dtype_on_sm80(check, params.q.dtype, widest_dim(params.problem, mod_params),
+                                   launch);
+  }
   if constexpr (runtime::kBuild.sm90) {
-    if (backend == Backend::kSm90 && params.q.dtype == DType::kFloat8E4M3 &&
-        !sm90::takes_fp8(params.problem, mod_params)) {
+    if (params.q.dtype == DType::kFloat8E4M3 && !sm90::takes_fp8(params.problem, mod_params)) {
       static std::atomic<bool> warned{false};
       if (!warned.exchange(true)) {
         warn(
@@ -146,13 +150,12 @@ void clear_gradients(const AttentionBackwardParams& params, int value_dim,
 void run_on_gpu(const Checks& check, Backend backend, AttentionForwardParams params,
                 ScoreModParams mod_params, const Context& context) {
   check_tile_count(check, params.problem, cuda::Cut::Along::kQueries);
-  const DType dtype = computed_dtype(backend, params, mod_params);
   GpuCall call(check, context);
-  if (backend == Backend::kSm80) {
-    check_attention_on_sm80(check, dtype, widest_dim(params.problem, mod_params), call.launch());
-  }
+  const DType dtype = computed_dtype(check, backend, params, mod_params, call.launch());
   Staging staging;
   stage_inputs(check, params, mod_params.value_dim, dtype, staging);
+  if (dtype == DType::kFloat32)
+    staging.add_result(params.out, query_shape(params.problem, mod_params.value_dim));
   const bool keyless = params.problem.k_rows == 0;
   BiasCopy bias(mod_params.bias, params.problem);
   const auto kernel =
@@ -167,6 +170,7 @@ void run_on_gpu(const Checks& check, Backend backend, AttentionForwardParams par
   bias.replace(mod_params.bias);
   if (keyless) params.k.data = params.v.data = params.q.data;  // A staged q has only now a place.
   kernel.run(params, mod_params, call.launch());
+  staging.finish(call);
 }
 
 void run_on_gpu(const Checks& check, Backend backend, AttentionBackwardParams params,
@@ -181,21 +185,27 @@ void run_on_gpu(const Checks& check, Backend backend, AttentionBackwardParams pa
     kernels::sm80::require_architecture(launch, 80, check.operation(), "the backward pass");
     kernels::sm80::require_shared(launch, kernels::sm80::kTightShared, check.operation(),
                                   "the backward pass");
-    check_attention_on_sm80(check, params.q.dtype, widest_dim(problem, mod_params), launch);
   }
+  const DType dtype = computed_dtype(check, backend, params, mod_params, launch);
   Staging staging;
-  stage_inputs(check, params, mod_params.value_dim, params.q.dtype, staging);
+  stage_inputs(check, params, mod_params.value_dim, dtype, staging);
   // No warning here: autograd, not the caller, chooses the gradient's dtype and layout.
   const HeadShape shape = query_shape(problem, mod_params.value_dim);
-  if (params.dout.dtype != params.q.dtype || !cuda::addressable(params.dout, shape)) {
-    staging.add(params.dout, shape, params.q.dtype);
+  if (params.dout.dtype != dtype || !cuda::addressable(params.dout, shape)) {
+    staging.add(params.dout, shape, dtype);
+  }
+  if (dtype == DType::kFloat32) {
+    if (params.out.dtype != dtype) staging.add(params.out, shape, dtype);
+    staging.add_result(params.dq, query_shape(problem));
+    staging.add_result(params.dk, key_shape(problem));
+    staging.add_result(params.dv, key_shape(problem, mod_params.value_dim));
   }
 
   const bool meet = problem.q_rows > 0 && problem.k_rows > 0 && problem.tensor_batch() > 0;
   const bool goes_further = further.dbias.present() || further.dsinks.present();
   BiasCopy bias(mod_params.bias, problem);
   const auto kernel =
-      faster_of(backward_kernels(backend, params.q.dtype, is_wide(problem, mod_params)),
+      faster_of(backward_kernels(backend, dtype, is_wide(problem, mod_params)),
                 kernels::small::backward_kernels(), params, mod_params, bias, launch);
   if (kernel.run != kernels::small::backward_kernels().run) bias.add(staging);
   const std::size_t kernel_bytes = kernels::round_up(
@@ -220,6 +230,7 @@ void run_on_gpu(const Checks& check, Backend backend, AttentionBackwardParams pa
   } else {
     clear_gradients(params, mod_params.value_dim, launch);
   }
+  staging.finish(call);
   cuda::BiasKernel faster = nullptr;
   if constexpr (runtime::kBuild.sm90) {
     if (backend == Backend::kSm90) faster = kernels::sm90::try_bias_gradient;

@@ -6,6 +6,7 @@
 #include "core/text.h"
 #include "core/warning.h"
 #include "kernels/cuda/attention/addressable.h"
+#include "kernels/cuda/attention/combine.h"
 #include "kernels/cuda/attention/copy.h"
 #include "kernels/portable.h"
 
@@ -43,14 +44,31 @@ void Staging::add(HeadTensor& tensor, const HeadShape& shape, DType dtype) {
   tensor = plan.layout;
 }
 
+void Staging::add_result(HeadTensor& tensor, const HeadShape& shape) {
+  if (tensor.dtype == DType::kFloat32) return;
+  const kernels::cuda::Parts sum{tensor, shape, 1};
+  if (sum.end() > 0) entries_.at(count_++) = {tensor, &tensor, shape, bytes_, true};
+  bytes_ += kernels::round_up(sum.end(), kWorkspaceAlignment);
+  tensor = sum.target(nullptr);
+  if (shape.batch == 1) tensor.batch_stride = 0;  // As a packed tensor has it.
+}
+
 #ifdef FULMEN_HAS_CUDA
 void* Staging::copy(GpuCall& call, std::size_t kernel_bytes) {
   std::byte* workspace = call.workspace(bytes_ + kernel_bytes);
   for (const Entry& entry : std::span(entries_).first(count_)) {
-    entry.target->data = workspace + entry.offset;
-    kernels::cuda::copy_padded(entry.source, *entry.target, entry.shape, call.launch());
+    entry.staged->data = workspace + entry.offset;
+    if (!entry.is_result)
+      kernels::cuda::copy_padded(entry.given, *entry.staged, entry.shape, call.launch());
   }
   return kernel_bytes == 0 ? nullptr : workspace + bytes_;
+}
+
+void Staging::finish(const GpuCall& call) const {
+  for (const Entry& entry : std::span(entries_).first(count_)) {
+    if (entry.is_result)
+      kernels::cuda::add_parts({entry.given, entry.shape, 1}, entry.staged->data, call.launch());
+  }
 }
 #endif
 

@@ -1,7 +1,8 @@
-// Copies of the inputs that a GPU kernel can't read where they lie.
+// Copies of the inputs that a GPU kernel can't read where they lie, and of the results that it
+// can't write there.
 //
 // Staging takes two steps, because the workspace is asked for once: `add` each tensor, and when the
-// kernel's own need is known too, `copy` them all.
+// kernel's own need is known too, `copy` them all. Results need a third, `finish`.
 #pragma once
 
 #include <array>
@@ -30,18 +31,25 @@ class Staging {
   /// Gives `tensor` the layout and dtype of its copy. It must outlive `copy`, which sets its data.
   void add(kernels::HeadTensor& tensor, const kernels::HeadShape& shape, DType dtype);
 
+  /// The same for a result of an fp32 kernel. One that is fp32 stays where it is.
+  void add_result(kernels::HeadTensor& tensor, const kernels::HeadShape& shape);
+
   /// Takes the call's workspace and queues the copies. Returns the kernel's `kernel_bytes` of it.
   void* copy(GpuCall& call, std::size_t kernel_bytes);
+  /// After the kernel: rounds the results into their own tensors.
+  void finish(const GpuCall& call) const;
 
  private:
   struct Entry {
-    kernels::HeadTensor source;
-    kernels::HeadTensor* target = nullptr;
+    kernels::HeadTensor given;
+    kernels::HeadTensor* staged = nullptr;
     kernels::HeadShape shape;
     std::size_t offset = 0;
+    bool is_result = false;
   };
 
-  static constexpr int kMaxTensors = 5;
+  /// q, k, v, out, the bias, and the gradients of the first four.
+  static constexpr int kMaxTensors = 9;
   std::array<Entry, kMaxTensors> entries_;
   int count_ = 0;
   std::size_t bytes_ = 0;

@@ -10,6 +10,7 @@
 #include "kernels/cuda/attention/addressable.h"
 #include "kernels/cuda/attention/kernels.h"
 #include "kernels/cuda/paged/split_kv.h"
+#include "ops/attention/staging.h"
 #include "ops/gpu_call.h"
 #include "ops/older_gpus.h"
 #include "runtime/build.h"
@@ -63,16 +64,23 @@ void warn_of_slow_pools(const kernels::PagedAttentionParams& params, int value_d
 
 void run_on_gpu(const Checks& check, Backend backend, kernels::PagedAttentionParams params,
                 const kernels::ScoreModParams& mod_params, const Context& context) {
-  const cuda::PagedKernel kernel = paged_kernels(backend, params.q.dtype);
   warn_of_slow_pools(params, mod_params.value_dim);
   GpuCall call(check, context);
-  if (backend == Backend::kSm80) {
-    check_attention_on_sm80(check, params.q.dtype,
-                            std::max(params.problem.head_dim, mod_params.value_dim), call.launch());
-  }
+  const int dim = std::max(params.problem.head_dim, mod_params.value_dim);
+  const DType dtype = backend == Backend::kSm80
+                          ? attention_dtype_on_sm80(check, params.q.dtype, dim, call.launch())
+                          : params.q.dtype;
   check_size(check, params, call.launch());
-  params.workspace = call.workspace(kernel.workspace(params, mod_params, call.launch()));
+  Staging staging;
+  if (dtype != params.q.dtype) {
+    // The fp32 kernel reads pools of any dtype in place.
+    staging.add(params.q, cuda::query_shape(params.problem), dtype);
+    staging.add_result(params.out, cuda::query_shape(params.problem, mod_params.value_dim));
+  }
+  const cuda::PagedKernel kernel = paged_kernels(backend, dtype);
+  params.workspace = staging.copy(call, kernel.workspace(params, mod_params, call.launch()));
   kernel.run(params, mod_params, call.launch());
+  staging.finish(call);
 }
 
 }  // namespace fulmen::ops

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from capabilities import present_gpu
 from checkpoints import VOCABULARY, edit_json, greedy, random_model, random_prompt, save
 from families import EXPERTS, LLAMA3, MODELS, YARN, with_experts
 from logits import (
@@ -19,9 +20,9 @@ from fulmen import LLM
 
 
 def check_on_target(target, name, folder, dtype):
-    is_wide = name in ("glm4-moe-lite", "gemma4-d512") and dtype != torch.float32
-    is_refused = is_wide and target.backend == "sm80"
-    with pytest.raises(ValueError, match="only Hopper") if is_refused else contextlib.nullcontext():
+    is_wide = name in ("glm4-moe-lite", "gemma4-d512") and dtype == torch.float16
+    is_refused = is_wide and target.on_gpu and not present_gpu().has("head dims above 256")
+    with pytest.raises(ValueError, match="sm_80") if is_refused else contextlib.nullcontext():
         check_against_transformers(folder, dtype)
 
 
