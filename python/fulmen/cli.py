@@ -17,7 +17,7 @@ from fulmen.server.command_line import expanded, with_dashes
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     """Exits on bad flags. The result's `run` is the subcommand."""
     parser = argparse.ArgumentParser(
-        prog="fulmen", description="Exact attention kernels, and an LLM engine."
+        prog="fulmen", description="Exact attention and GEMM kernels, and an LLM engine."
     )
     parser.add_argument("--version", action="version", version=f"fulmen {fulmen.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -36,7 +36,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         own[1:] = expanded(own[1:], serve)
     if own[:1] == ["profile"] and "--" in own:
         own, passed_on = own[: own.index("--")], own[own.index("--") + 1 :]
-    return parser.parse_args(own, argparse.Namespace(own_arguments=own, passed_on=passed_on))
+    given = argparse.Namespace(argv=argv, own_arguments=own, passed_on=passed_on)
+    return parser.parse_args(own, given)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -72,26 +72,6 @@ def _is_raw(tool: Tool, branches: list[Schema]) -> bool:
     return is_plain and _types(branches) - {"null"} == {"string"}
 
 
-def _moved_references(schema: Any) -> Any:
-    if isinstance(schema, list):
-        return [_moved_references(item) for item in schema]
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _moved_references(value) for key, value in schema.items() if key != "$id"}
-    if isinstance(reference := moved.get("$ref"), str) and reference.startswith("#"):
-        moved["$ref"] = "#/$defs/tool" + reference[1:]
-    return moved
-
-
-def _schema_alone(tool: Tool, schema: object) -> Schema:
-    """A parameter's schema, with the tool's own for its references to point into."""
-    if not isinstance(schema, dict):
-        return {}
-    if '"$ref"' not in to_json(schema):
-        return schema
-    return dict(_moved_references(schema)) | {"$defs": {"tool": _moved_references(tool.schema)}}
-
-
 @dataclass(frozen=True, kw_only=True)
 class _Parameters(JsonObject):
     """Keys and values, each pair with its own markup."""
@@ -119,8 +99,9 @@ class _Parameters(JsonObject):
         if tool.strict and (others := schema.keys() - _OBJECT_KEYWORDS - ANNOTATIONS):
             message = f"the parameters of {tool.name} have {min(others)}, which can't be enforced"
             raise ValueError(f"{message} in this model's notation for calls; expected properties")
-        required = schema.get("required") if isinstance(schema.get("required"), list) else []
-        keys = list(dict.fromkeys([*tool.properties, *map(str, required or ())]))
+        listed = schema.get("required")
+        required = dict.fromkeys(map(str, listed) if isinstance(listed, list) else ())
+        keys = list(tool.properties | required)
         between = lark.markup(self.between)
         first = rest = '""'  # What may come if no pair came before, and if one did.
         if not keys and (values := schema.get("additionalProperties", True)):
@@ -130,7 +111,7 @@ class _Parameters(JsonObject):
         for key in sorted(keys, key=str.lower, reverse=True) if self.sorts_keys else keys[::-1]:
             head = lark.markup(self.before_key + key + self.after_key)
             pair = lark.rule(f"{head} {self._value_rule(lark, tool, key)}")
-            is_optional = key not in (required or ())
+            is_optional = key not in required
             first = lark.rule(f"{pair} {rest}" + f" | {first}" * is_optional)
             rest = lark.rule(f"({between} {pair}){'?' * is_optional} {rest}")
         return f"{lark.markup(self.opening)} {first} {lark.markup(self.closing)}"
@@ -139,7 +120,8 @@ class _Parameters(JsonObject):
         if tool.grammar:
             value = lark.rule(tool.grammar.as_json)
         else:
-            value = _schema_rule(lark, tool, _schema_alone(tool, schema))
+            alone = tool.standalone(schema) if isinstance(schema, dict) else {}
+            value = _schema_rule(lark, tool, alone)
         return f"{value} {lark.markup(self.after_value)}"
 
     def _value_rule(self, lark: Lark, tool: Tool, key: str) -> str:

@@ -51,6 +51,8 @@ class ChatFormat:
         reasoning_tags = self.reasoning.tags if self.reasoning else set()
         tags = reasoning_tags | (self.calls or hermes.CALLS).tags
         self._escaper = Escaper(tokenizer, " ".join([source, *tags]), reasoning_tags)
+        # They stand for the tags of reasoning while a system message is escaped.
+        self._stand_ins = f"{self._escaper.mark}(", f"{self._escaper.mark})"
         closing = self.reasoning.closing if self.reasoning else ""
         self._prompter = Prompter(template, self._escaper.mark, self.calls or hermes.CALLS, closing)
         if call_parser == "auto" and not self.calls and not self._prompter.shows_tools:
@@ -71,7 +73,7 @@ class ChatFormat:
             add_generation_prompt = not continue_final_message
         variables.setdefault("add_generation_prompt", add_generation_prompt)
         try:
-            plain = read_conversation(messages, tools)
+            plain = read_conversation(messages, tools, self._stand_ins)
             escaped = [self._escaped(message) for message in plain.messages]
             conversation = Conversation(escaped, self._escaper.escape(plain.tools))
             variables = self._escaper.escape(variables)
@@ -121,11 +123,16 @@ class ChatFormat:
         return self.encode(prompt), ChatParams(**given)
 
     def _escaped(self, message: Message) -> Message:
-        """A reply that a client stored with its reasoning, tags and all, keeps those two tags."""
+        """Only the tags of reasoning stay tokens: those around a system message's thinking parts,
+        and those of a reply that a client stored with its reasoning."""
         escape = self._escaper.escape
         escaped: Message = escape(message)
         tags = self.reasoning
-        if tags and not tags.before_answer and message["role"] == "assistant":
+        if message["role"] == "system":
+            real = (tags.opening, tags.closing) if tags else ("\n", "\n")
+            for stand_in, tag in zip(self._stand_ins, real, strict=True):
+                escaped["content"] = escaped["content"].replace(stand_in, tag)
+        elif tags and not tags.before_answer and message["role"] == "assistant":
             space, opening, rest = message["content"].partition(tags.opening)
             if opening and not space.strip():
                 thought, closing, answer = rest.partition(tags.closing)

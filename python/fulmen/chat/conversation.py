@@ -37,12 +37,33 @@ def _without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _text_of(part: object, place: str) -> str:
-    if isinstance(part, Mapping) and part.get("type") == "text":
-        part = part.get("text")
+def _is_thinking(part: object) -> bool:
+    """Mistral's clients send reasoning among a message's parts."""
+    return isinstance(part, Mapping) and part.get("type") == "thinking"
+
+
+def _text_of(part: object, place: str, kind: str = "text") -> str:
+    if isinstance(part, Mapping) and part.get("type") == kind:
+        part = part.get(kind)
     if not isinstance(part, str):
-        raise ValueError(f'{place} is not text; expected {{"type": "text", "text": ...}}')
+        raise ValueError(f'{place} is not text; expected {{"type": "{kind}", "{kind}": ...}}')
     return part
+
+
+def _read_parts(message: Message, place: str, around_thinking: tuple[str, str]) -> Message:
+    """A reply's thinking is its reasoning. A system message has it as an example, in its place."""
+    content, gap, thoughts = "", "", []
+    for i, part in enumerate(message["content"]):
+        own_place = f"{place}.content[{i}]"
+        if _is_thinking(part) and message["role"] == "assistant":
+            thoughts.append(_text_of(part, own_place, "thinking"))
+        elif _is_thinking(part) and message["role"] == "system":
+            content += _text_of(part, own_place, "thinking").join(around_thinking)
+            gap = ""
+        else:
+            content += gap + _text_of(part, own_place)
+            gap = "\n"
+    return message | {"content": content} | ({"thinking": joined(*thoughts)} if thoughts else {})
 
 
 def _call(call: Any, place: str, usual_id: str) -> dict[str, Any]:
@@ -58,19 +79,21 @@ def _call(call: Any, place: str, usual_id: str) -> dict[str, Any]:
     return {"id": call.get("id") or usual_id, "type": "function", "function": named}
 
 
-def _message(given: object, index: int) -> Message:
+def _message(given: object, index: int, around_thinking: tuple[str, str]) -> Message:
     place = f"messages[{index}]"
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise TypeError(f'{place} has no role; expected such as {{"role": "user", "content": ...}}')
     message = _without_nulls(given)
-    role = "system" if message["role"] == "developer" else message["role"]
-    content = message.get("content", "" if role == "assistant" else None)
+    if message["role"] == "developer":
+        message["role"] = "system"
+    content = message.setdefault(
+        "content", "" if message["role"] in ("assistant", "tool") else None
+    )
     if isinstance(content, list | tuple):
-        content = "\n".join(_text_of(p, f"{place}.content[{i}]") for i, p in enumerate(content))
-    if not isinstance(content, str):
+        message = _read_parts(message, place, around_thinking)
+    elif not isinstance(content, str):
         expected = "expected a string or a list of text parts"
         raise TypeError(f"{place}.content is {content!r}; {expected}")
-    message |= {"role": role, "content": content}
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = [
             _call(call, f"{place}.tool_calls[{i}]", f"{index:05}{i:04}")
@@ -134,7 +157,10 @@ def _pair_results(messages: Iterator[Message]) -> list[Message]:
     return paired
 
 
-def read_conversation(messages: object, tools: Sequence[Any] | None) -> Conversation:
+def read_conversation(
+    messages: object, tools: Sequence[Any] | None, around_thinking: tuple[str, str] = ("", "")
+) -> Conversation:
+    """`around_thinking` goes before and after each thinking part of a system message."""
     if not isinstance(messages, list | tuple) or not messages:
         raise ValueError("messages is empty or not a list; expected a list of messages")
     plain_tools = []
@@ -144,5 +170,5 @@ def read_conversation(messages: object, tools: Sequence[Any] | None) -> Conversa
             raise TypeError(f'tools[{i}] has no name; expected {{"function": {{"name": ...}}}}')
         function = _without_nulls(function)
         plain_tools.append({**tool, "function": function} if "function" in tool else function)
-    plain = [_message(message, i) for i, message in enumerate(messages)]
+    plain = [_message(message, i, around_thinking) for i, message in enumerate(messages)]
     return Conversation(_pair_results(_whole_replies(plain)), plain_tools)

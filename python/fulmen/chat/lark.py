@@ -12,6 +12,8 @@ SpecialToken = Callable[[str], int | None]
 TAG = re.compile(r"(<[^<>\s]+>|\[/?[A-Z_]+\])")
 """What may be a token of its own, in a format's markup."""
 ANY = "/(?s:.*)/"
+# Each parameter repeats the definitions that it refers to, so a small schema can ask for much.
+_MOST_CHARACTERS = 2**22
 
 
 def first_tag(markup: str) -> str:
@@ -20,7 +22,7 @@ def first_tag(markup: str) -> str:
     return match[0] if match else ""
 
 
-def _without(tag: str) -> str:
+def without(tag: str) -> str:
     return f"~({ANY} {literal(tag)} {ANY})"
 
 
@@ -28,10 +30,14 @@ class Lark:
     def __init__(self, special_token: SpecialToken) -> None:
         self._special_token = special_token
         self._names: dict[tuple[str, str], str] = {}
+        self._characters = 0
         self.rules: list[str] = []
 
     def rule(self, body: str, kind: str = "rule{}") -> str:
         """The name of a rule with that right side."""
+        self._characters += len(body)
+        if self._characters > _MOST_CHARACTERS:
+            raise ValueError(f"the grammar is too large, at over {_MOST_CHARACTERS} characters")
         if (kind, body) not in self._names:
             head = kind.format(len(self.rules))
             self._names[kind, body] = head.removesuffix("[lazy]")
@@ -51,17 +57,17 @@ class Lark:
 
     def text_without(self, tag: str) -> str:
         """Ordinary tokens can spell a tag too, and the reply's reader would take it for one."""
-        return self.rule(f"{ANY} & {_without(tag)}", "TEXT{}")
+        return self.rule(f"{ANY} & {without(tag)}", "TEXT{}")
 
     def grammar_through(self, grammar: TextGrammar, markup: str) -> str:
         """Text that follows the grammar, and then markup whose tag it doesn't have."""
         gap, tag, rest = markup.partition(first_tag(markup.lstrip()))
         ending, rest = (gap + tag, rest) if self._special_token(tag) is None else (gap, tag + rest)
-        return f"{self.rule(grammar.bare(_without(tag), ending))} {self.markup(rest)}"
+        return f"{self.rule(grammar.bare(without(tag), ending))} {self.markup(rest)}"
 
     def text_through(self, markup: str) -> str:
-        """Free text, and then markup that begins with a tag."""
-        tag = first_tag(markup)
+        """Free text, up to the first place where the markup begins."""
+        tag = first_tag(markup) or markup
         if self._special_token(tag) is not None:
             return f"{self.text_without(tag)} {self.markup(markup)}"
         text = self.rule(f"{ANY} {literal(tag)}", "text{}[lazy]")

@@ -18,7 +18,6 @@ from fulmen.chat.template import ChatTemplate, Verbatim
 
 Variables = dict[str, Any]
 
-
 _EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
@@ -92,7 +91,7 @@ class Prompter:
     def _forms(self, conversation: Conversation) -> Iterator[Conversation]:
         """The conversation as it is, and then with more and more repairs."""
         if any(map(repairs.speaker_of, conversation.messages)):
-            yield conversation
+            yield self._repaired(conversation, Plan([]))
             named = repairs.names_as_text(conversation.messages, self._after_reasoning)
             conversation = conversation._replace(messages=list(named))
         for plan in self._plans():
@@ -135,7 +134,7 @@ class Prompter:
         if plan.tools_as_text:
             conversation = repairs.with_tools_as_text(conversation, self._calls)
         messages = conversation.messages
-        for repair in plan.repairs:
+        for repair in (*plan.repairs, self._calls.for_template):
             messages = list(repair(messages))
         return Conversation(messages, conversation.tools)
 

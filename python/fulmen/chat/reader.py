@@ -121,13 +121,13 @@ class ReplyReader:
 
     def _text_and_calls(self, kind: PartKind) -> Reading[None]:
         scanner, emit = self._scanner, self._emitter(kind)
+        if self._use and self._use.format.is_alone:
+            yield from self._calls(self._use)
         if self._use and (trigger := self._use.format.trigger):
             while found := (yield from scanner.copy_until((trigger,), emit, trim=True)):
                 if not (yield from self._calls(self._use)):
                     emit(scanner.text[scanner.at : found.end()])
                     scanner.at = found.end()
-        elif self._use:
-            yield from self._calls(self._use)
         yield from scanner.copy_rest(emit)
 
     def _calls(self, use: ToolUse) -> Reading[bool]:

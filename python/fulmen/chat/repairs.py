@@ -6,7 +6,7 @@ None loses any text, and each leaves alone a conversation that doesn't have what
 import hashlib
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from fulmen.chat.conversation import (
     REASONING_KEYS,
@@ -19,7 +19,7 @@ from fulmen.chat.conversation import (
 from fulmen.chat.formats.base import CallFormat
 from fulmen.chat.literals import to_json
 
-Repair = Callable[[list[Message]], Iterator[Message]]
+Repair = Callable[[list[Message]], Iterable[Message]]
 
 
 def _without(message: Message, *keys: str) -> Message:
@@ -188,8 +188,9 @@ def take_turns(messages: list[Message]) -> Iterator[Message]:
         run = list(group)
         is_early = role != due if role else due == "user" and any("tool_calls" in m for m in run)
         if is_early:
-            # Mistral's template finds the last of the user's messages by comparing them.
-            yield {"role": due, "content": "", "index": index}
+            # Mistral's templates refuse an empty reply, and find the last of the user's messages
+            # by comparing them.
+            yield {"role": due, "content": " " * (due == "assistant"), "index": index}
             due = "assistant" if due == "user" else "user"
         if role:
             yield run[0] | {"content": joined(*(message["content"] for message in run))}

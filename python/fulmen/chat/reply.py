@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from fulmen.chat.formats import harmony, llama
 from fulmen.chat.formats.base import ReasoningFormat
-from fulmen.chat.lark import ANY, Lark, SpecialToken, first_tag
+from fulmen.chat.lark import ANY, Lark, SpecialToken, first_tag, without
 from fulmen.chat.reader import ReplyReader, Stage
 from fulmen.chat.tools import ToolUse
 from fulmen.llm.grammar import literal
@@ -68,15 +68,22 @@ class ReplyFormat:
         if use:
             after_text = answer is None and not use.required
             bodies.append(f"{before_calls} {_calls(lark, use, after_text=after_text)}")
-        if not (use and use.required):
-            bodies.append(f"{lark.markup(before_answer)} {lark.rule(answer or self._free(lark))}")
+            answer = None if use.required else answer or self._free(lark, use)
+        if answer:
+            bodies.append(f"{lark.markup(before_answer)} {lark.rule(answer)}")
         return "\n".join([f"start: {thought} body", f"body: {' | '.join(bodies)}", *lark.rules])
 
-    def _free(self, lark: Lark) -> str:
+    def _free(self, lark: Lark, use: ToolUse) -> str:
         """Text in which no call can be found."""
         if self.reasoning is harmony.REASONING:
             return lark.text_without(first_tag(self.reasoning.closing))
-        if self.use and self.use.format.trigger:
-            return lark.text_without(self.use.format.trigger)
-        start = literal((self.use and self.use.format.opening) or "{")
-        return lark.rule(rf"(/\s*\S/ {ANY}) & ~(/\s*/ {start} {ANY})", "TEXT{}")
+        calls = use.format
+        if not calls.is_alone:
+            return lark.text_without(calls.trigger)
+        if head := calls.opening or calls.before_name[:1]:
+            start = literal(head)
+        else:
+            names = " | ".join(literal(tool.name) for tool in use.tools)
+            start = rf"({names}) /\s*/ {literal(calls.arguments.opening)}"
+        later = f" & {without(calls.trigger)}" if calls.trigger else ""
+        return lark.rule(rf"(/\s*\S/ {ANY}) & ~(/\s*/ {start} {ANY}){later}", "TEXT{}")

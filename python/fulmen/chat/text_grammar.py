@@ -91,12 +91,12 @@ def _escaped_members(atom: str) -> list[str]:
     return [character for character in _ESCAPED if allowed[ord(character)]]
 
 
-class _Escaper:
+class _JsonRewriter:
     """Rewrites regular expressions for the inside of a JSON string."""
 
-    def __init__(self, *, bare_newlines: bool) -> None:
+    def __init__(self, classes: set[str] | None, *, bare_newlines: bool) -> None:
         self._bare_newlines = bare_newlines
-        self._classes: set[str] = set()
+        self._classes = set() if classes is None else classes
 
     def rewrite(self, pattern: str) -> str:
         pieces, at = [], 0
@@ -223,13 +223,14 @@ class TextGrammar(NamedTuple):
     """Definitions in which R_START is the bare text. None if no terminal can match it."""
 
     @classmethod
-    def of_regex(cls, pattern: str) -> "TextGrammar":
+    def of_regex(cls, pattern: str, classes: set[str] | None = None) -> "TextGrammar":
         from llguidance import regex_to_lark
 
-        return cls.of_lark(f"start: /(?:{regex_to_lark(pattern, use_ascii='d')})/")
+        return cls.of_lark(f"start: /(?:{regex_to_lark(pattern, use_ascii='d')})/", classes)
 
     @classmethod
-    def of_lark(cls, source: str) -> "TextGrammar":
+    def of_lark(cls, source: str, classes: set[str] | None = None) -> "TextGrammar":
+        """`classes` collects character classes, so that a request's grammars share their limit."""
         # Without comments, aliases and marks for the parse tree, a rule's name begins its line.
         source = _TOKEN.sub(lambda token: "" if token["comment"] else token[0], source)
         tokens = list(_TOKEN.finditer(source))
@@ -242,9 +243,11 @@ class TextGrammar(NamedTuple):
             raise ValueError("the grammar has no rule named start")
         quote = literal('"')
         if not _is_regular(tokens):
-            rules = _rewritten(tokens, str, _Escaper(bare_newlines=True).rewrite)
+            rules = _rewritten(tokens, str, _JsonRewriter(classes, bare_newlines=True).rewrite)
             return cls(f"{quote} {_nested(rules)} {quote}", None)
-        escaped = _rewritten(tokens, _as_terminal, _Escaper(bare_newlines=False).rewrite)
+        escaped = _rewritten(
+            tokens, _as_terminal, _JsonRewriter(classes, bare_newlines=False).rewrite
+        )
         as_json = _nested("start: TEXT", f"TEXT: {quote} R_START {quote}", escaped)
         return cls(as_json, _rewritten(tokens, _as_terminal, str))
 

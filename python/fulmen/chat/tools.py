@@ -1,5 +1,6 @@
 """A request's tools, and what their schemas say of each parameter."""
 
+import urllib.parse
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -31,18 +32,45 @@ class Tool(NamedTuple):
         strict = bool(function.get("strict") or grammar)
         return cls(function["name"], {**schema, "type": "object"}, strict, grammar)
 
+    def target_of(self, reference: object) -> Schema | None:
+        """The part of its schema that a `$ref` points to."""
+        if not isinstance(reference, str) or not f"{reference}/".startswith("#/"):
+            return None
+        target: Any = self.schema
+        for step in urllib.parse.unquote(reference).split("/")[1:]:
+            if isinstance(target, list):
+                target = {str(index): item for index, item in enumerate(target)}
+            key = step.replace("~1", "/").replace("~0", "~")
+            target = target.get(key) if isinstance(target, dict) else None
+        return target if isinstance(target, dict) else None
+
     def resolved(self, schema: object) -> Schema:
         """With the target of its `$ref` merged in."""
         if not isinstance(schema, dict):
             return {}
-        if not isinstance(reference := schema.get("$ref"), str):
-            return schema
-        target: Any = self.schema if reference.startswith("#") else None
-        for step in reference.split("/")[1:]:
-            target = target.get(step) if isinstance(target, dict) else None
-        if not isinstance(target, dict):
+        if (target := self.target_of(schema.get("$ref"))) is None:
             return schema
         return target | {key: value for key, value in schema.items() if key != "$ref"}
+
+    def standalone(self, schema: Schema) -> Schema:
+        """A parameter's schema, with `$defs` of its own for all that it refers to."""
+        numbers: dict[str, int] = {}
+        targets: list[Schema] = []
+
+        def moved(value: Any) -> Any:
+            if not isinstance(value, dict):
+                return list(map(moved, value)) if isinstance(value, list) else value
+            copy = {key: moved(item) for key, item in value.items() if key != "$id"}
+            if (target := self.target_of(value.get("$ref"))) is not None:
+                number = numbers.setdefault(value["$ref"], len(targets))
+                targets[number : number + 1] = [target]
+                copy["$ref"] = f"#/$defs/{number}"
+            return copy
+
+        own: Schema = moved(schema)
+        # Moving a target may add others to the list.
+        definitions = {str(number): moved(target) for number, target in enumerate(targets)}
+        return own | {"$defs": definitions} if definitions else own
 
     @property
     def properties(self) -> dict[str, Any]:

@@ -9,8 +9,10 @@ that has built the vocabulary.
 import contextlib
 import ctypes
 import itertools
+import json
 import mmap
 import os
+import re
 import resource
 import signal
 import socket
@@ -19,6 +21,7 @@ import time
 from collections.abc import Hashable
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 
@@ -30,10 +33,54 @@ _MATCHER_BYTES = 2**22
 _MOST_THREADS = 8
 _ROWS_FOR_THREADS = 8
 _LONGEST_ERROR = 400
+_LENIENT_SCHEMA = re.compile(r'(?<=: %json )\{.*"lenient": true\}\}$', re.MULTILINE)
 
 
 def _problem_of(matcher: LLMatcher) -> str | None:
     return matcher.get_error().strip()[:_LONGEST_ERROR] if matcher.is_error() else None
+
+
+def _usable_part(text: str) -> str:
+    """A JSON schema without the keywords that llguidance refuses, such as a pattern with a
+    lookahead or a `$ref` to nowhere. Its own lenient mode only skips those that it doesn't know."""
+    given = json.loads(text)
+    schema = {"x-guidance": given.pop("x-guidance")}
+
+    def compiles(text: str) -> bool:
+        return not LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(f"start: %json {text}"))
+
+    def add(key: str, value: object, kept: dict[str, Any]) -> bool:
+        kept[key] = value
+        if not (is_usable := compiles(json.dumps(schema))):
+            del kept[key]
+        return is_usable
+
+    def fill(kept: dict[str, Any], whole: dict[str, Any]) -> None:
+        for key in sorted(whole, key=lambda key: key not in ("$defs", "definitions")):
+            if not add(key, whole[key], kept) and type(whole[key]) is dict and add(key, {}, kept):
+                fill(kept[key], whole[key])
+        if kept.get("patternProperties") != whole.get("patternProperties"):
+            kept.pop("additionalProperties", None)  # Else it would forbid what the patterns allow.
+
+    if compiles(text):
+        return text
+    fill(schema, given)
+    return json.dumps(schema)
+
+
+def first_matcher(vocabulary: LLTokenizer, source: str) -> LLMatcher:
+    """The matcher before any token, which has an error if the grammar is not valid."""
+
+    def compiled(source: str) -> LLMatcher:
+        limits = LLParserLimits(verbose_errors=False)
+        return LLMatcher(
+            vocabulary, LLMatcher.grammar_from_lark(source), log_level=0, limits=limits
+        )
+
+    if (matcher := compiled(source)).is_error():
+        with contextlib.suppress(ValueError, KeyError):  # A client's own Lark may look like one.
+            return compiled(_LENIENT_SCHEMA.sub(lambda found: _usable_part(found[0]), source))
+    return matcher
 
 
 def _limit(seconds: float, data_bytes: int) -> None:
@@ -108,8 +155,7 @@ def _serve_grammar(vocabulary: LLTokenizer, link: Connection, memory: mmap.mmap)
     data_bytes = data_pages * mmap.PAGESIZE + _GRAMMAR_BYTES
     source, seconds_to_compile, spare_seconds, cores = link.recv()
     _limit(seconds_to_compile, data_bytes)
-    limits = LLParserLimits(verbose_errors=False)
-    start = LLMatcher(vocabulary, LLMatcher.grammar_from_lark(source), log_level=0, limits=limits)
+    start = first_matcher(vocabulary, source)
     start.compute_bitmask()
     masks = _Masks(memory, vocabulary.vocab_size, cores)
     matchers: dict[Hashable, LLMatcher] = {}

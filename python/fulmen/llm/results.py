@@ -8,7 +8,7 @@ PartKind = Literal["reasoning", "content", "tool_call"]
 
 
 class TokenLogprobs(NamedTuple):
-    """Natural logs of the model's own probabilities, before any sampling option."""
+    """Natural logs. By default they are the model's own, before any sampling option."""
 
     token_id: int
     logprob: float

@@ -137,6 +137,11 @@ class Tokenizer:
             return ""
         return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
 
+    def decode_long(self, token_ids: list[int]) -> str:
+        """With the special tokens. Other threads run meanwhile."""
+        assert self._backend is not None
+        return str(self._backend.decode_batch([token_ids], skip_special_tokens=False)[0])
+
     def decode_showing(self, shown: Collection[int], token_ids: Sequence[int]) -> str:
         """Hides all special tokens but those in `shown`."""
         hidden = self._special_ids

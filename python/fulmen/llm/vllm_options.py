@@ -1,7 +1,11 @@
 """vLLM's options that `LLM` doesn't have: those that can be passed over, and those that can't."""
 
+import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
+
+from fulmen.llm.files import read_text
 
 # They tune vLLM's own machinery or its image encoders, or ask for what Fulmen always does. None
 # changes an answer. No code from a checkpoint is ever run.
@@ -11,9 +15,9 @@ SWITCHES_WITHOUT_EFFECT = (
     *("disable_log_requests", "disable_log_stats", "disable_uvicorn_access_log"),
     *("disable_custom_all_reduce", "disable_cascade_attn", "disable_chunked_mm_input"),
     *("enable_flashinfer_autotune", "skip_mm_profiling", "use_tqdm_on_load", "enable_sleep_mode"),
-    "fully_sharded_loras",
     *("enable_eplb", "disable_hybrid_kv_cache_manager", "disable_frontend_multiprocessing"),
-    *("disable_fastapi_docs", "use_v2_block_manager"),
+    *("disable_fastapi_docs", "use_v2_block_manager", "fully_sharded_loras", "enable_dbo"),
+    *("enable_ep_weight_filter", "enable_log_outputs", "enable_server_load_tracking"),
 )
 WITHOUT_EFFECT = (
     *("compilation_config", "max_cudagraph_capture_size", "max_seq_len_to_capture"),
@@ -27,7 +31,9 @@ WITHOUT_EFFECT = (
     *("allowed_local_media_path", "attention_config", "kernel_config", "gdn_prefill_backend"),
     *("all2all_backend", "eplb_config", "safetensors_load_strategy", "num_scheduler_steps"),
     *("max_parallel_loading_workers", "max_num_partial_prefills", "long_prefill_token_threshold"),
-    "disable_access_log_for_endpoints",
+    *("disable_access_log_for_endpoints", "log_level", "code_revision", "linear_backend"),
+    *("mamba_backend", "mamba_block_size", "mamba_cache_dtype", "mamba_ssm_cache_dtype"),
+    *("structured_outputs_config", "mm_encoder_attn_backend", "expert_placement_strategy"),
 )
 # The feature, and the values that leave it off.
 LACKING: dict[str, tuple[str, tuple[str, ...]]] = {
@@ -38,6 +44,8 @@ LACKING: dict[str, tuple[str, tuple[str, ...]]] = {
     "calculate_kv_scales": ("calibration of the cache's scales", ()),
     "task": ("task but generation", ("auto", "generate")),
     "runner": ("task but generation", ("auto", "generate")),
+    "convert": ("task but generation", ("auto", "none")),
+    "hf_token": ("such option, and reads HF_TOKEN", ("True",)),
     "model_impl": ("models but its own", ("auto", "vllm")),
     "lora_dtype": ("dtype for adapters but the model's", ("auto",)),
     **dict.fromkeys(("ssl_keyfile", "ssl_certfile"), ("TLS", ())),
@@ -51,6 +59,12 @@ STORED_QUANTIZATIONS = (
     *("compressed-tensors", "modelopt", "modelopt_fp4"),
     *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16"),
 )
+
+
+def template_source(template: str | os.PathLike[str]) -> str:
+    """vLLM takes a chat template's file or its source."""
+    is_source = isinstance(template, str) and "{" in template and not os.path.isfile(template)
+    return str(template) if is_source else read_text(Path(template))
 
 
 def translate(
@@ -70,5 +84,7 @@ def translate(
     if "rope_scaling" in options:
         scaling = {"rope_scaling": options.pop("rope_scaling")}
         options["hf_overrides"] = scaling | options.get("hf_overrides", {})
+    if "chat_template" in options:
+        options["chat_template"] = template_source(options["chat_template"])
     kept = {name: value for name, value in options.items() if name not in unused}
     return kept, list(map(spell, unused))

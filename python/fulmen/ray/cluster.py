@@ -50,8 +50,6 @@ def _application(launch: Launch, count: int | None) -> Any:
         cores = max(int(sum(node.get("CPU", 0) for node in nodes)) // count, 1)
         threads = max(cores // launch.options.get("tensor_parallel_size", 1), 1)
         launch = launch._replace(options={"threads": threads} | launch.options | {"device": "cpu"})
-    if os.path.isdir(launch.model):  # A replica starts in another folder.
-        launch = launch._replace(model=os.path.abspath(launch.model))
     settings = launch.settings
     router: dict[str, Any] = {"request_router_class": _ROUTER}
     shared: dict[str, Any] = {
@@ -72,7 +70,7 @@ def _application(launch: Launch, count: int | None) -> Any:
         max_queued_requests=settings.max_num_queued_reqs,
         **shared,
     )(Gateway)
-    return gateways.bind(replicas.bind(launch), count, settings)
+    return gateways.bind(replicas.bind(launch, os.getcwd()), count, settings)
 
 
 def build_app(args: Mapping[str, Any]) -> Any:

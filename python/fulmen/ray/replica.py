@@ -5,6 +5,7 @@ It is the server of `fulmen serve`, with its keys, limits and ranks, and shares 
 
 import asyncio
 import dataclasses
+import os
 import pickle
 import shutil
 import subprocess
@@ -43,13 +44,15 @@ class Head(NamedTuple):
 
 
 class Replica:
-    async def __init__(self, launch: Launch) -> None:  # type: ignore[misc]
-        """Ray waits for it, and so sends nothing until the model has loaded."""
+    async def __init__(self, launch: Launch, folder: str) -> None:  # type: ignore[misc]
+        """Ray waits for it, and so sends nothing until the model has loaded. The launch's paths
+        are relative to `folder`, which a node that needs none of them may lack."""
         self._scratch = tempfile.mkdtemp()
         path = f"{self._scratch}/socket"
         launch = launch._replace(settings=dataclasses.replace(launch.settings, uds=path))
-        command = [sys.executable, "-c", _SERVER, *sys.path]
-        self._server = subprocess.Popen(command, stdin=subprocess.PIPE)
+        command = [sys.executable, "-c", _SERVER, *map(os.path.abspath, sys.path)]
+        start = folder if os.path.isdir(folder) else None
+        self._server = subprocess.Popen(command, stdin=subprocess.PIPE, cwd=start)
         assert self._server.stdin is not None
         pickle.dump(launch, self._server.stdin)
         self._server.stdin.flush()

@@ -17,7 +17,7 @@ from fulmen.server.fields import Fields
 from fulmen.server.intake import Intake
 from fulmen.server.keys import caller_of
 from fulmen.server.metrics import Metrics
-from fulmen.server.options import Order
+from fulmen.server.order import Order
 from fulmen.server.routes import CONVERTING, GENERATING, LOOKUPS, Reader, error_body
 from fulmen.server.sending import json_response, stream_response, whole_response
 from fulmen.server.served import Served, log

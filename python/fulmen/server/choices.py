@@ -1,19 +1,9 @@
 """Writes one entry of a response's `choices`: for each delta, or for a whole completion."""
 
-from typing import Any, NamedTuple
-
 from fulmen.llm import Completion, Delta, SamplingParams, TokenLogprobs
 from fulmen.server import logprobs
-
-Json = dict[str, Any]
-
-
-class Extras(NamedTuple):
-    """What a request asks for beyond OpenAI's fields."""
-
-    token_ids: bool
-    tokens_as_ids: bool
-    prompt_logprobs: bool
+from fulmen.server.json_text import Json
+from fulmen.server.order import Delivery
 
 
 def as_one_delta(completion: Completion) -> Delta:
@@ -26,13 +16,13 @@ def as_one_delta(completion: Completion) -> Delta:
 
 class Choice:
     def __init__(
-        self, index: int, spelling: logprobs.Spelling, params: SamplingParams, extras: Extras
+        self, index: int, spelling: logprobs.Spelling, params: SamplingParams, delivery: Delivery
     ) -> None:
         self._index = index
         self._spelling = spelling
         self._params = params
-        self._extras = extras
-        self._name = logprobs.name_by_id if extras.tokens_as_ids else spelling.text_of
+        self._delivery = delivery
+        self._name = logprobs.name_by_id if delivery.tokens_as_ids else spelling.text_of
         self._is_first = True
 
     def chunk(self, delta: Delta) -> Json | None:
@@ -47,14 +37,14 @@ class Choice:
         entry = {"index": self._index, key: value, "logprobs": scores, "finish_reason": reason}
         if reason:
             entry["stop_reason"] = delta.completion.stop_reason
-        if self._extras.token_ids:
+        if self._delivery.token_ids:
             entry["token_ids"] = delta.token_ids
         if self._is_first:
             self._is_first = False
             completion = delta.completion
-            if self._extras.token_ids:
+            if self._delivery.token_ids:
                 entry["prompt_token_ids"] = completion.prompt_token_ids
-            if self._extras.prompt_logprobs:
+            if self._delivery.prompt_logprobs:
                 entries = completion.prompt_logprobs or ()
                 entry["prompt_logprobs"] = logprobs.prompt_logprobs(entries, self._name)
         return entry
@@ -68,11 +58,11 @@ class TextChoice(Choice):
         index: int,
         spelling: logprobs.Spelling,
         params: SamplingParams,
-        extras: Extras,
+        delivery: Delivery,
         echo: bool,
         text: str | None,
     ) -> None:
-        super().__init__(index, spelling, params, extras)
+        super().__init__(index, spelling, params, delivery)
         self._echo = echo
         self._text = text
         self._scores: logprobs.TextLogprobs | None = None

@@ -7,13 +7,13 @@ import math
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from fulmen.chat.formats import CALL_PARSERS, REASONING_PARSERS
 from fulmen.llm import LoRARequest, flags, vllm_options
 from fulmen.llm.command import follows_another_rank, load, reporting_errors
-from fulmen.llm.files import read_text
+from fulmen.llm.launchers import launched_place
+from fulmen.server.nodes import NODE_FLAGS, torchrun_command
 from fulmen.server.settings import Launch, Settings
 
 API_KEY_VARIABLE = "FULMEN_API_KEY"
@@ -67,7 +67,10 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "enable_log_requests": (flags.SWITCH, "log a line for each request"),
     "enable_trainer_routes": (flags.SWITCH, "add /pause, /sleep, /update_weights; needs a key"),
     "scheduling_policy": ({"choices": ("priority", "fcfs")}, "fcfs refuses a request's priority"),
-    "default_chat_template_kwargs": ({"type": flags.json_object}, "under those of each request"),
+    "default_chat_template_kwargs": (
+        {"type": flags.json_object},
+        "template variables for requests that don't set them",
+    ),
     "tool_call_parser": (
         {"choices": CALL_PARSERS},
         "how the model writes calls; auto goes by its template",
@@ -80,10 +83,10 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
     "max_n": (_COUNT, "completions in one request"),
     "max_answer_logprobs": (_COUNT, "log-probabilities in one answer"),
     "max_num_queued_reqs": (_COUNT, "open requests, past which the next gets a 429"),
-    "max_num_queued_tokens": (_COUNT, "the same for the tokens of their prompts"),
-    "max_num_queued_bytes": (_COUNT, "the same for their bodies"),
-    "client_timeout": (_SECONDS, "for a client to send its headers or its body, or to read on"),
-    "step_timeout": (_SECONDS, "a step that takes longer counts as a fault"),
+    "max_num_queued_tokens": (_COUNT, "their prompts' tokens, past which a large one gets a 429"),
+    "max_num_queued_bytes": (_COUNT, "their bodies' bytes, past which a large one gets a 429"),
+    "client_timeout": (_SECONDS, "for a client to send its request, or to read more of the answer"),
+    "step_timeout": (_SECONDS, "a longer step stops the server"),
     "shutdown_timeout": (
         {**_SECONDS, "type": _between(float, 0, math.inf)},
         "for open requests to finish after SIGTERM",
@@ -91,7 +94,7 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
 }
 _ENGINE_FLAGS: flags.Flags = flags.ENGINE_FLAGS | {
     **flags.LORA_FLAGS,
-    "chat_template": {"type": Path, "metavar": "FILE", "help": "a Jinja template"},
+    "chat_template": {"metavar": "FILE", "help": "a Jinja template: its file, or its source"},
     "max_logprobs": {"type": int, "help": "-1 allows all; default: 20"},
     "logprobs_mode": {"help": "raw_logprobs, the default, or processed_logprobs"},
     "seed": {"type": int, "help": "gives seeds to the requests that have none"},
@@ -122,7 +125,7 @@ def add_serve(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(run=reporting_errors(_serve))
     parser.description = "Serves a model over HTTP. It takes vLLM's launch commands."
     parser.add_argument("model_tag", nargs="?", metavar="MODEL", help="a folder, or a hub name")
-    parser.add_argument("--model", help="the same")
+    parser.add_argument("--model", help="the same as MODEL")
     parser.add_argument("--config", metavar="FILE", help="flags in YAML; those given here win")
     defaults = {field.name: field.default for field in dataclasses.fields(Settings)}
     own = {}
@@ -132,6 +135,7 @@ def add_serve(parser: argparse.ArgumentParser) -> None:
     flags.add_flags(parser, "server", own)
     flags.add_flags(parser, "engine", _ENGINE_FLAGS | _VLLM_FLAGS)
     flags.add_flags(parser, "replicas", _RAY_FLAGS)
+    flags.add_flags(parser, "several machines", NODE_FLAGS)
 
 
 def _keys_in_environment() -> list[str]:
@@ -145,6 +149,16 @@ def _keys_in_environment() -> list[str]:
 
 def _has_replicas(args: argparse.Namespace) -> bool:
     return bool(args.ray) or (args.data_parallel_size or 1) > 1
+
+
+def _share_experts(args: argparse.Namespace) -> None:
+    """With expert parallelism, vLLM's data-parallel ranks hold one copy of the experts between
+    them. Replicas would each need all, so the ranks become tensor-parallel ones."""
+    if args.enable_expert_parallel and not args.ray and (args.data_parallel_size or 1) > 1:
+        args.tensor_parallel_size = (args.tensor_parallel_size or 1) * args.data_parallel_size
+        args.data_parallel_size = None
+        ranks = f"--tensor-parallel-size {args.tensor_parallel_size}"
+        print(f"Data and expert parallelism together run as {ranks}", file=sys.stderr)
 
 
 def _lora_modules(args: argparse.Namespace, taken: tuple[str, ...]) -> tuple[LoRARequest, ...]:
@@ -161,6 +175,11 @@ def _lora_modules(args: argparse.Namespace, taken: tuple[str, ...]) -> tuple[LoR
 def read_launch(args: argparse.Namespace) -> Launch:
     if not (model := args.model_tag or args.model):
         raise ValueError("there is no MODEL; expected a folder, or a name on the hub")
+    _share_experts(args)
+    if (args.nnodes or 1) > 1 and _has_replicas(args):
+        raise ValueError("--nnodes came with replicas; expected --ray ADDRESS for a cluster")
+    if args.headless and not args.node_rank:
+        raise ValueError("--headless came without --node-rank; expected a rank above 0")
     given = flags.given(args, _FLAGS)
     given["api_key"] = tuple(args.api_key or _keys_in_environment())
     if args.enable_trainer_routes and not given["api_key"]:
@@ -170,8 +189,6 @@ def read_launch(args: argparse.Namespace) -> Launch:
     given["served_model_name"] = tuple(args.served_model_name or [model])
     given["lora_modules"] = _lora_modules(args, given["served_model_name"])
     options = flags.given(args, _ENGINE_FLAGS | _VLLM_FLAGS)
-    if args.chat_template:
-        options["chat_template"] = read_text(args.chat_template)
     options, unused = vllm_options.translate(options, flags.flag_of)
     if unused:
         print(f"Without effect in Fulmen: {', '.join(unused)}", file=sys.stderr)
@@ -186,6 +203,9 @@ def _serve(args: argparse.Namespace) -> int:
         from fulmen.ray.cluster import serve_replicas
 
         return serve_replicas(launch, args.ray or "local", args.data_parallel_size)
+    ranks = args.tensor_parallel_size or 1
+    if args.nnodes not in (None, 1) and launched_place(ranks) is None:
+        os.execv(sys.executable, torchrun_command(args, ranks, args.argv))
     if follows_another_rank(args):
         load(launch.model, launch.options)  # It ends the process, and needs no port.
     from fulmen.server.lifecycle import serve

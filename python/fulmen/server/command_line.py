@@ -13,9 +13,8 @@ _DOTTED = re.compile(r"(--?[A-Za-z][\w-]*)\.([\w.-]+)(?:=(.*))?", re.DOTALL)
 def with_dashes(words: Sequence[str]) -> list[str]:
     end = words.index("--") if "--" in words else len(words)
     name = re.compile(r"^--[\w-]+(?=$|[=.])")
-    return [name.sub(lambda m: m[0].replace("_", "-"), word) for word in words[:end]] + [
-        *words[end:]
-    ]
+    dashed = [name.sub(lambda match: match[0].replace("_", "-"), word) for word in words[:end]]
+    return [*dashed, *words[end:]]
 
 
 def _undotted(words: Sequence[str]) -> list[str]:
@@ -58,13 +57,19 @@ def _flags_in(path: Path) -> Iterator[tuple[str, list[str]]]:
                 raise ValueError(f"{path}, line {key.start_mark.line + 1}: {key.value} comes twice")
             seen.add(flag)
             value = loader.construct_object(node, deep=True)
+            if flag == "--config":
+                raise ValueError(f"{path} names another config; expected all flags in one file")
             if isinstance(value, bool):
                 opposite = "--" + flag[5:] if flag.startswith("--no-") else "--no-" + flag[2:]
                 yield flag, [flag if value else opposite]
             elif isinstance(value, dict):
                 yield flag, [f"{flag}={json.dumps(value, default=str)}"]
             elif isinstance(value, list) and value:
-                yield flag, [f"{flag}={item.value}" for item in node.value]
+                texts = (
+                    json.dumps(item, default=str) if isinstance(item, dict | list) else own.value
+                    for item, own in zip(value, node.value, strict=True)
+                )
+                yield flag, [f"{flag}={text}" for text in texts]
             elif flag == "--api-key" and not value and value != 0:  # It must not open the server.
                 yield flag, [f"{flag}="]
             elif value is not None:

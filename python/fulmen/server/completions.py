@@ -3,11 +3,12 @@
 from functools import partial
 
 from fulmen.llm import SamplingParams
+from fulmen.server.choice_list import ChoiceList
 from fulmen.server.choices import TextChoice
 from fulmen.server.errors import ApiError, blaming, unexpected
 from fulmen.server.fields import Fields, token_ids
-from fulmen.server.options import SAME_NAMES, Order, read_answer_rule, read_delivery, read_sampling
-from fulmen.server.sending import ChoiceList
+from fulmen.server.options import FIELD_NAMES, read_answer_rule, read_delivery, read_sampling
+from fulmen.server.order import Order
 from fulmen.server.served import Served
 
 _USUAL_MAX_TOKENS = 16  # OpenAI's.
@@ -58,14 +59,14 @@ def read_completion(fields: Fields, served: Served) -> Order:
 
     def new_choice(index: int) -> TextChoice:
         text = texts[index // params.n]
-        return TextChoice(index, served.spelling, params, delivery.extras, echo, text)
+        return TextChoice(index, served.spelling, params, delivery, echo, text)
 
     return Order(
         model=model,
         prompts=prompts,
         params=params,
-        grammar=served.compile(f"start: {answer[0]}", answer[1]) if answer else None,
+        grammar=served.checked_grammar(f"start: {answer[0]}", answer[1]) if answer else None,
         delivery=delivery,
-        field_names=SAME_NAMES,
+        field_names=FIELD_NAMES,
         new_answer=partial(ChoiceList, False, new_choice),
     )

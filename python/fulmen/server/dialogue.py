@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from fulmen.chat.chat_format import Prompt
 from fulmen.chat.formats.base import NAME
@@ -12,11 +11,11 @@ from fulmen.llm import Completion
 from fulmen.llm.output_processor import ChatParams
 from fulmen.server.errors import ApiError, blaming, unexpected
 from fulmen.server.fields import Fields
-from fulmen.server.options import SAME_NAMES, Answer, Delivery, Order
+from fulmen.server.json_text import Json
+from fulmen.server.options import FIELD_NAMES
+from fulmen.server.order import Answer, Delivery, Order
 from fulmen.server.served import Served
 from fulmen.server.settings import MOST_MESSAGES
-
-Json = dict[str, Any]
 
 _LONGEST_NAME = 128
 _OWN_FIELDS = ("messages", "tools", "add_generation_prompt")
@@ -90,7 +89,12 @@ class Dialogue:
     def set_thinking(self, is_on: bool) -> None:
         self.variables |= {"enable_thinking": is_on, "thinking": is_on}  # DeepSeek's name.
 
-    def read_variables(self, fields: Fields) -> None:
+    def read_template_options(self, fields: Fields) -> None:
+        """vLLM's fields, which all three APIs take."""
+        self.add_generation_prompt = fields.get("add_generation_prompt", bool)
+        self.continue_final_message = fields.flag(
+            "continue_final_message", default=self.continue_final_message
+        )
         given = fields.get("chat_template_kwargs", dict) or {}
         for name in _OWN_FIELDS:
             if name in given:
@@ -102,10 +106,13 @@ class Dialogue:
         self, fields: Fields, served: Served, *, must_fit: bool = True
     ) -> tuple[Prompt, list[int]]:
         # A call can become a message of its own, and some templates take quadratic time.
-        calls = sum(len(message.get("tool_calls", ())) for message in self.messages)
-        if calls > MOST_MESSAGES:
-            message = f"{self.param} has {calls} tool calls; expected at most {MOST_MESSAGES}"
+        calls = [call for message in self.messages for call in message.get("tool_calls", ())]
+        if len(calls) > MOST_MESSAGES:
+            message = f"{self.param} has {len(calls)} tool calls; expected at most {MOST_MESSAGES}"
             raise ApiError(message, self.param)
+        # Arguments that are not JSON get mended, which is too slow for megabytes of them.
+        texts = (call["arguments"] for call in calls if isinstance(call["arguments"], str))
+        served.check_text("".join(texts), self.param, fields, must_fit=False)
         variables = {**served.settings.default_chat_template_kwargs, **self.variables}
         with blaming(self.param):
             prompt = served.chat_format.render(
@@ -139,9 +146,9 @@ class Dialogue:
             model=model,
             prompts=[tokens],
             params=ChatParams(**options, reply=reply),
-            grammar=served.compile(source, blamed) if source else None,
+            grammar=served.checked_grammar(source, blamed) if source else None,
             delivery=delivery,
-            field_names=SAME_NAMES | {"prompt": self.param} | self.names,
+            field_names=FIELD_NAMES | {"prompt": self.param} | self.names,
             new_answer=new_answer,
         )
 

@@ -73,6 +73,10 @@ class Fields:
     def inner(self, name: str) -> "Fields":
         return Fields(self.raw(name), self.path(name))
 
+    def optional(self, name: str) -> "Fields":
+        """An object that may be absent."""
+        return Fields(self.get(name, dict) or {}, self.path(name))
+
     def each(self, name: str, most: int) -> "list[Fields]":
         """The objects in a list that may be absent."""
         items = self.at_most(name, self.get(name, list) or [], most)

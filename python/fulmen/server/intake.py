@@ -20,7 +20,7 @@ from fulmen.server.body import parse_object
 from fulmen.server.errors import ApiError, blaming, overflow, unexpected
 from fulmen.server.fields import Fields
 from fulmen.server.keys import salt_of
-from fulmen.server.options import Order
+from fulmen.server.order import Order
 from fulmen.server.routes import Reader
 from fulmen.server.served import Served
 

@@ -10,7 +10,7 @@ from fulmen.llm import Completion, Delta
 from fulmen.llm.dispatch import Request
 from fulmen.server.errors import ApiError
 from fulmen.server.metrics import Metrics
-from fulmen.server.options import Order
+from fulmen.server.order import Order
 
 
 class _Completions(Sequence[Completion]):

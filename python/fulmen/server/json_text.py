@@ -5,6 +5,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+Json = dict[str, Any]
+
 _AT_ONCE = 256
 
 # Its output is ASCII, so no character in a text can end an event's line.

@@ -1,16 +1,12 @@
-"""The fields that completions and chats share. Types are checked here, ranges by the engine."""
+"""The fields that the generating routes share. Types are checked here, ranges by the engine."""
 
-import secrets
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
-from fulmen.llm import Completion, Delta, SamplingParams
-from fulmen.llm.grammar import Grammar, json_rule, rule_of
+from fulmen.llm.grammar import json_rule, rule_of
 from fulmen.server import settings
-from fulmen.server.choices import Extras
 from fulmen.server.errors import ApiError, blaming, shown, unexpected
 from fulmen.server.fields import Fields, token_ids, typed
+from fulmen.server.order import Delivery
 
 _PLAIN_OPTIONS: dict[str, type] = {
     **dict.fromkeys(("n", "max_tokens", "min_tokens", "top_k", "seed", "prompt_logprobs"), int),
@@ -19,63 +15,19 @@ _PLAIN_OPTIONS: dict[str, type] = {
     **dict.fromkeys(("repetition_penalty", "frequency_penalty", "presence_penalty"), float),
     **dict.fromkeys(("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"), bool),
 }
-# They are for OpenAI's accounts and caches, and change no answer.
+# They change no answer: they are for OpenAI's accounts and caches, or for vLLM's own machinery.
 _WITHOUT_EFFECT = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
     *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("length_penalty", "spaces_between_special_tokens", "stream_interval", "session_id"),
 )
 _OTHER_OPTIONS = (
     *("prompt", "logprobs", "logit_bias", "stop", "stop_token_ids"),
     *("bad_words", "allowed_token_ids", "priority"),
 )
-SAME_NAMES = {name: name for name in (*_PLAIN_OPTIONS, *_OTHER_OPTIONS)}
-
-
-@dataclass(frozen=True)
-class Delivery:
-    """How the answer is to be sent."""
-
-    stream: bool
-    include_usage: bool
-    continuous_usage: bool
-    extras: Extras
-
-
-class Answer(Protocol):
-    """Writes an order's completions in one API's form: as pieces of `whole` JSON, or as server-sent
-    events, which are an `opening`, the deltas' `events`, and then a `closing` or a `failure`."""
-
-    def whole(self) -> Iterator[str]: ...
-    def opening(self) -> str: ...
-    def events(self, deltas: list[tuple[int, Delta]]) -> str: ...
-    def closing(self) -> str: ...
-    def failure(self, error: ApiError) -> str: ...
-
-
-@dataclass(frozen=True, kw_only=True)
-class Order:
-    """A request that is ready for the engine."""
-
-    model: str
-    prompts: list[list[int]]
-    params: SamplingParams
-    grammar: Grammar | None
-    delivery: Delivery
-    field_names: dict[str, str]
-    """What the request calls each of the engine's options."""
-    new_answer: "Callable[[Order, Sequence[Completion]], Answer]"
-    """Each prompt has n completions, and they are numbered through."""
-    id: str = field(default_factory=lambda: secrets.token_hex(16))
-
-    def name_of_prompt(self, index: int) -> str:
-        name = self.field_names["prompt"]
-        return name if len(self.prompts) == 1 else f"{name}[{index}]"
-
-    @property
-    def prompt_logprob_count(self) -> int:
-        """In the answer, where each choice repeats its prompt's."""
-        top = self.params.prompt_logprobs
-        return 0 if top is None else sum(map(len, self.prompts)) * self.params.n * (top + 1)
+# What a request usually calls each option that the engine's errors name.
+FIELD_NAMES = {name: name for name in (*_PLAIN_OPTIONS, *_OTHER_OPTIONS)}
+FIELD_NAMES["bad_words_ids"] = "bad_words"
 
 
 def read_texts(fields: Fields, name: str, most: int) -> list[str]:
@@ -104,7 +56,7 @@ def _logit_bias(fields: Fields) -> dict[int, float]:
 def read_sampling(fields: Fields, most_completions: int) -> dict[str, Any]:
     """Arguments for SamplingParams, but for `logprobs`, which the two endpoints spell apart."""
     fields.pass_over(_WITHOUT_EFFECT)
-    fields.only_defaults({"use_beam_search": False})
+    fields.only_defaults({"use_beam_search": False, "truncation_side": "left"})
     options: dict[str, Any] = {"n": 1}
     for name, kind in _PLAIN_OPTIONS.items():
         if (value := fields.get(name, kind)) is not None:
@@ -121,42 +73,51 @@ def read_sampling(fields: Fields, most_completions: int) -> dict[str, Any]:
 
 
 def read_delivery(fields: Fields) -> Delivery:
-    stream = fields.flag("stream")
-    given = Fields(fields.get("stream_options", dict) or {}, "stream_options")
+    stream, given = fields.flag("stream"), fields.optional("stream_options")
     include_usage = given.flag("include_usage")
     continuous_usage = given.flag("continuous_usage_stats")
     given.pass_over(["include_obfuscation"])
     given.refuse_others()
-    extras = Extras(
+    return Delivery(
+        stream=stream,
+        include_usage=include_usage,
+        continuous_usage=include_usage and continuous_usage,
         token_ids=fields.flag("return_token_ids"),
         tokens_as_ids=fields.flag("return_tokens_as_token_ids"),
         prompt_logprobs=fields.raw("prompt_logprobs") is not None,
     )
-    return Delivery(stream, include_usage, include_usage and continuous_usage, extras)
 
 
-def _response_format(given: Fields) -> str | None:
+def _read_format(given: Fields, schema_in: str | None = None) -> str | None:
+    """The Lark for one of OpenAI's formats. Its schema is in the object named `schema_in`, or else
+    beside its type."""
     kind = given.one_of("type", ("text", "json_object", "json_schema"))
     if kind == "text":
         return None
     schema = {"type": "object"}
     if kind == "json_schema":
-        given = given.inner("json_schema")
+        given = given.inner(schema_in) if schema_in else given
         schema = given.need("schema", dict)
     with blaming(given.path("schema")):
         return json_rule(schema, given.path("schema"))
 
 
-def read_answer_rule(fields: Fields) -> tuple[str, str] | None:
-    """The Lark that the answer must match, and the field that asked for it."""
-    rule = None
-    if fields.raw("response_format") is not None:
-        rule = _response_format(fields.inner("response_format"))
-    structured = fields.get("structured_outputs", dict)
-    if structured is None:
-        return None if rule is None else (rule, "response_format")
-    if rule is not None:
-        message = "structured_outputs can't be used with response_format"
-        raise ApiError(message, "structured_outputs")
-    with blaming("structured_outputs"):
-        return rule_of(structured), "structured_outputs"
+def read_answer_rule(fields: Fields, *own_formats: tuple[Fields, str]) -> tuple[str, str] | None:
+    """The Lark that the answer must match, and the field that asked for it. `own_formats` are the
+    objects and names of a route's own fields for that."""
+    rules = {}
+    for owner, name in (*own_formats, (fields, "response_format")):
+        schema_in = "json_schema" if name == "response_format" else None
+        if owner.get(name, dict) is not None and (
+            rule := _read_format(owner.inner(name), schema_in)
+        ):
+            rules[owner.path(name)] = rule
+    if (structured := fields.get("structured_outputs", dict)) is not None:
+        with blaming("structured_outputs"):
+            rules["structured_outputs"] = rule_of(structured)
+    if not rules:
+        return None
+    param, rule = rules.popitem()
+    if rules:
+        raise ApiError(f"{param} can't be used with {min(rules)}", param)
+    return rule, param

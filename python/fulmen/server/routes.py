@@ -10,7 +10,7 @@ from fulmen.server.errors import ApiError
 from fulmen.server.fields import Fields
 from fulmen.server.messages import answer as anthropic
 from fulmen.server.messages.request import count_tokens, read_message
-from fulmen.server.options import Order
+from fulmen.server.order import Order
 from fulmen.server.responses.request import delete_response, get_response, read_response
 from fulmen.server.served import Served
 

@@ -79,7 +79,7 @@ class Served:
     def special_token(self, text: str) -> int | None:
         return None if self._vocabulary is None else self.dispatcher.matchers.special_token(text)
 
-    def compile(self, source: str, param: str) -> Grammar:
+    def checked_grammar(self, source: str, param: str) -> Grammar:
         if self._vocabulary is None:
             raise ApiError(f"{param} needs a tokenizer that llguidance can read", param)
         if len(source) > LONGEST_GRAMMAR:

@@ -53,7 +53,7 @@ class Settings:
 
 
 class Launch(NamedTuple):
-    """All that a command line says. It names no file but the model's, so any machine can run it."""
+    """All that a command line says, with its config file and chat template already read."""
 
     settings: Settings
     model: str

@@ -4,6 +4,7 @@ from fulmen.server.chat_completions.request import read_dialogue
 from fulmen.server.errors import ApiError, blaming
 from fulmen.server.fields import Fields, token_ids
 from fulmen.server.served import Served
+from fulmen.server.settings import MOST_TOKENIZED
 
 
 def tokenize(fields: Fields, served: Served) -> dict[str, object]:
@@ -31,7 +32,8 @@ def tokenize(fields: Fields, served: Served) -> dict[str, object]:
 
 def detokenize(fields: Fields, served: Served) -> dict[str, object]:
     served.read_name(fields)
-    tokens = token_ids(fields.raw("tokens"), "tokens")
+    most = max(MOST_TOKENIZED, served.llm.info.max_model_len)
+    tokens = token_ids(fields.at_most("tokens", fields.need("tokens", list), most), "tokens")
     fields.refuse_others()
     size = served.llm.info.vocab_size
     for token in (min(tokens, default=0), max(tokens, default=0)):
@@ -39,4 +41,4 @@ def detokenize(fields: Fields, served: Served) -> dict[str, object]:
             raise ApiError(f"tokens has the token {token}; expected 0 to {size - 1}", "tokens")
     with blaming("tokens"):
         served.tokenizer.require("requests to /detokenize")
-    return {"prompt": served.tokenizer.decode(tokens, skip_special_tokens=False)}
+    return {"prompt": served.tokenizer.decode_long(tokens)}

@@ -287,6 +287,13 @@ def weather(city: str) -> str:
     return f"Rain in {city}"
 
 
+def test_anthropic_s_tool_runner_finishes_its_loop_without_a_thread():
+    with anthropic.Anthropic(max_retries=0) as client:
+        options = {"model": MODEL, "messages": ASK, "max_tokens": 99, "stream": True}
+        runner = client.beta.messages.tool_runner(tools=[anthropic.beta_tool(weather)], **options)
+        assert runner.until_done().content[0].text == "It rains."
+
+
 def test_openai_agents_finishes_a_streamed_tool_loop():
     agents = pytest.importorskip("agents")
     agents.set_tracing_disabled(True)
@@ -323,6 +330,31 @@ def user(*blocks):
     return [{"role": "user", "content": list(blocks)}]
 
 
+def test_documents_and_search_results_reach_the_prompt(server):
+    text = [{"type": "text", "text": "Rain"}]
+    document = {"type": "document", "title": "A", "source": {"type": "content", "content": text}}
+    found = {"type": "search_result", "title": "B", "source": "b.org", "content": text}
+    prompt = prompt_of(server, MESSAGES, {"messages": user(document, found)})
+    assert prompt == "[user]A\nRain\nB\nb.org\nRain"
+
+
+@pytest.mark.parametrize("path", GOOD)
+def test_vllm_s_fields_hold_on_the_route(server, path):
+    body = GOOD[path] | {"structured_outputs": {"choice": ["Snow"]}, "temperature": 0}
+    body |= server.pick("answer")
+    assert '"Snow"' in server.send("POST", path, body)[1]
+    answer = server.post(path, GOOD[path] | {"continue_final_message": True, "max_tokens": 0})[1]
+    assert answer["usage"]["input_tokens"] < 20  # The template's padding would follow.
+
+
+def test_a_chat_can_leave_its_reasoning_out(server):
+    fields = {"include_reasoning": False, "spaces_between_special_tokens": False}
+    (choice,) = server.chat(extra_body=fields, stop="<tool").choices
+    assert (choice.message.content, choice.message.model_extra) == ("Wait.\n", {})
+    chunks = server.chat(extra_body=fields, stream=True)
+    assert not any(chunk.choices[0].delta.model_extra for chunk in chunks)
+
+
 @pytest.mark.parametrize(
     ("path", "fields", "message"),
     [
@@ -338,6 +370,8 @@ def user(*blocks):
         (MESSAGES, {"messages": user({"type": "text", "text": "a" * 999})}, "prompt is too long"),
         (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "tools[0].type"),
         (MESSAGES, {"mcp_servers": [{}]}, "mcp_servers is not supported"),
+        (MESSAGES, {"logprobs": True}, "logprobs is not supported"),
+        (MESSAGES, {"messages": user({"type": "document", "citations": {"enabled": True}})}, "cit"),
         (MESSAGES, {"stop_sequences": [""]}, "stop_sequences[0]"),
         (MESSAGES, {"tool_choice": {"type": "any"}}, "no tools"),
     ],

@@ -14,6 +14,8 @@ from fulmen.chat.formats import (
     deepseek,
     gemma4,
     glm,
+    glm4,
+    granite,
     harmony,
     hermes,
     llama,
@@ -105,6 +107,21 @@ def test_a_model_whose_template_has_no_calls_is_shown_hermes(template):
     assert '<tool_call>\n{"name": ' in chat.render([said("user", "Hi")], tools=[tool("f")]).text
 
 
+def test_glm_4_s_calls_are_turns_and_its_results_are_observations():
+    chat = chat_format(
+        "{% if tools %}可用工具{{ tools | tojson }}{% endif %}{% for m in messages %}"
+        "{% if m.role != 'tool' %}<|{{ m.role }}|>{{ m.metadata }}:{{ m.content }}{% endif %}"
+        "{% endfor %}"
+    )
+    reply = said("assistant", "Wait.", tool_calls=[call("1", "f", {"a": 1}), call("2", "g", {})])
+    results = [said("tool", "B", tool_call_id="2"), said("tool", "A", tool_call_id="1", name="f")]
+    assert chat.calls is glm4.CALLS
+    assert chat.render([said("user", "Hi"), reply, *results]).text == (
+        '<|user|>:Hi<|assistant|>:Wait.<|assistant|>f:{"a": 1}<|assistant|>g:{}'
+        "<|observation|>:A<|observation|>:B"
+    )
+
+
 def test_minimax_s_calls_as_its_guide_gives_them():
     text = """<think>\nHm\n</think>\n\nWait.\n<minimax:tool_call>
 <invoke name="f">\n<parameter name="deep">[null]</parameter>\n<parameter name="code">7</parameter>
@@ -157,6 +174,9 @@ def hermes_call(arguments):
             [{"a": "x, y", "b": [True, None]}, {}],
         ),
         (pythonic, "[1, f(2)] is a list", None, []),
+        (glm4, 'f\n{"a": 1}<|assistant|>f.g\n{}', "", [{"a": 1}, {}]),
+        (glm4, "Wait.<|assistant|>f \n{}", "Wait.", [{}]),
+        (glm4, "f is a function.\n{}", None, []),
         (mistral, '[TOOL_CALLS]f[CALL_ID]a1b2c3d4e[ARGS]{"a": 1}', "", [{"a": 1}]),
         (
             qwen_xml,
@@ -189,10 +209,35 @@ def test_a_call_in_reasoning_is_a_draft_only_if_the_reasoning_closes_or_is_cut()
 
 @pytest.mark.parametrize(
     ("reasoning", "text"),
-    [(gemma4, "<|channel>thought\nHm\n<channel|>  Yes"), (mistral, "[THINK]Hm[/THINK]  Yes")],
+    [
+        (gemma4, "<|channel>thought\nHm\n<channel|>  Yes"),
+        (mistral, "[THINK]Hm[/THINK]  Yes"),
+        (granite, "Here is my thought process:\nHm\n\nHere is my response:  Yes"),
+    ],
 )
 def test_other_tags_for_reasoning(reasoning, text):
-    assert summary(text, reply_format(None, reasoning=reasoning.REASONING)) == ("Hm", "  Yes", [])
+    reply = reply_format(None, reasoning=reasoning.REASONING)
+    assert summary(text, reply) == ("Hm", "  Yes", [])
+    tokenizer, matcher = matcher_for(reply, '"  Yes"', tags_are_tokens=True)
+    assert matcher.consume_tokens(tokenizer.encode(text, add_special_tokens=False).ids)
+    assert matcher.is_accepting()
+
+
+def test_a_parameter_s_grammar_has_only_the_definitions_that_it_needs():
+    def grammar(definition):
+        properties = {f"p{i}": {"$ref": f"#/$defs/{i % 2}~1"} for i in range(600)}
+        definitions = {"0/": {"items": {"$ref": "#/$defs/0~1"}}, "1/": definition}
+        use = ToolUse([Tool("f", {"properties": properties, "$defs": definitions}, False)], *rest)
+        return ReplyFormat(None, Stage.OPEN, use).grammar(None, lambda _tag: None)
+
+    rest = qwen_xml.CALLS, True, True
+    rules = re.findall("%json (.*), .x-guidance", grammar({"type": "null"}))
+    assert rules == [
+        '{"$ref": "#/$defs/0", "$defs": {"0": {"type": "null"}}',
+        '{"$ref": "#/$defs/0", "$defs": {"0": {"items": {"$ref": "#/$defs/0"}}}',
+    ]
+    with pytest.raises(ValueError, match="too large"):
+        grammar({"const": "a" * 20_000})
 
 
 @EACH_FORMAT
@@ -274,6 +319,7 @@ THOUGHT, FINAL = (
         (None, llama, True, "ANSWER", [BARE], ["a", BARE + BARE, BARE.replace(".g", "g")]),
         (None, llama, False, "ANSWER", [BARE, " a {b}"], [' {"name": "f.g", "parameters": 1}']),
         (None, pythonic, False, "ANSWER", ["[f.g()]", "a [b]", "{"], [" [f.g(a=1)]", "[h()]"]),
+        (None, glm4, False, "ANSWER", ["f.g\n{}", "f is", "{"], ['f.g\n{"a": 1}', " f {}"]),
         (None, phi, False, "ANSWER", ["fun", "{"], ['functools[{"name": "f", "arguments": {}}]']),
         ('"1"', harmony, False, "OPEN", [f"{FINAL}1", f"{THOUGHT}{FINAL}1"], ["1", f"{FINAL}a"]),
     ],

@@ -249,6 +249,32 @@ def test_text_parts_are_joined_by_a_newline():
     assert "12\n30" in chat_format("qwen3").render([said("user", parts)]).text
 
 
+def test_thinking_parts_are_tokens_in_a_system_message_and_reasoning_in_a_reply():
+    def parts(thought):
+        return ["A", {"type": "thinking", "thinking": thought}, {"type": "text", "text": "B"}]
+
+    chat = chat_format("mistral_medium_3_5")
+    prompt = chat.render([said("system", parts("[THINK]")), HI, said("assistant", parts("Hm")), HI])
+    assert re.search(r"(?s)A\[THINK]\[THINK]\[/THINK]B.*\[THINK]Hm\[/THINK]A\nB", prompt.text)
+    assert chat.encode(prompt).count(tokenizer_of("mistral").token_id("[THINK]")) == 2
+    with pytest.raises(ValueError, match=r"content\[1] is not text"):
+        chat.render([said("user", parts("Hm"))])
+
+
+def test_results_stay_results_where_turns_must_alternate_and_no_reply_may_be_empty():
+    chat = chat_format(
+        "{{ tools }}{% for m in messages if m.role != 'tool' and not m.tool_calls %}"
+        "{% if m.role != loop.cycle('user', 'assistant') or m.role != 'user' and not m.content %}"
+        "{{ raise_exception('no') }}{% endif %}{% endfor %}"
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+        "{% for c in m.tool_calls %}({{ c.function.arguments }}){% endfor %}{% endfor %}"
+    )
+    loop = [said("assistant", "", tool_calls=[call("1", "clock", {})]), said("tool", "Noon")]
+    assert chat.render([HI, *loop, *loop, HI]).text.endswith(
+        "[user]Hi" + "[assistant]({})[tool]Noon" * 2 + "[assistant] [user]Hi"
+    )
+
+
 def test_a_reply_that_mentions_the_end_of_reasoning_is_not_cut_there():
     messages = [HI, said("assistant", "Write </think> last."), HI]
     for template, vocabulary in itertools.product(("qwen3", "deepseekv3"), ("mistral", "bytes")):

@@ -140,3 +140,10 @@ def test_a_regular_expression_may_have_anchors_slashes_and_newlines():
 def test_what_cannot_be_enforced_is_refused(source, message):
     with pytest.raises(ValueError, match=message):
         TextGrammar.of_lark(source)
+
+
+def test_a_request_s_grammars_share_the_limit_on_classes():
+    classes = {f"[{i}]" for i in range(255)}
+    TextGrammar.of_regex("[a]", classes)
+    with pytest.raises(ValueError, match="classes are too large"):
+        TextGrammar.of_regex("[b]", classes)

@@ -21,11 +21,14 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def llm(folder):
     options = {"trust_remote_code": True, "swap_space": 4, "quantization": None, "device": "cpu"}
-    return LLM(model=str(folder), chat_template=TEMPLATE, reproducible=True, **options)
+    options |= {"scheduling_policy": "priority", "data_parallel_size": 1}
+    (template := folder / "own.jinja").write_text(TEMPLATE)
+    return LLM(model=str(folder), chat_template=str(template), reproducible=True, **options)
 
 
 def test_each_prompt_gets_a_request_output_with_its_completions(llm):
     params = SamplingParams(n=2, logprobs=2, prompt_logprobs=1, ignore_eos=True)
+    params.spaces_between_special_tokens = False
     prompts = ["Hi", {"prompt": "Ho"}, TokensPrompt(prompt_token_ids=[1, 2])]
     outputs = llm.generate(prompts, params, use_tqdm=False)
     assert [output.prompt for output in outputs] == ["Hi", "Ho", None]

@@ -118,6 +118,7 @@ def schema(value):
         (CHAT, schema({"$ref": "#/nowhere"}), "response_format", "nowhere"),
         (CHAT, schema({"uniqueItems": True}), "response_format", "uniqueItems"),
         ("/tokenize", {"prompt": 5}, "prompt", "expected a string"),
+        (TEXT, {"bad_words": ["a" * 256] * 99}, "bad_words", "too many tokens"),
         ("/detokenize", {"tokens": [1, -1]}, "tokens", "the token -1"),
     ],
     ids=lambda value: ascii(value)[:40],

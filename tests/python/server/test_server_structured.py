@@ -7,12 +7,13 @@ import jsonschema
 import pydantic
 import pytest
 from checkpoints import EOS, byte_tokenizer
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLTokenizer
 from servers import HELLO, MODEL, TAGS, TEMPLATE, Server, eventually, save_chat_model
 from tokenizers import Tokenizer
 
 from fulmen import LLM, SamplingParams
 from fulmen.llm.grammar import json_rule
+from fulmen.llm.grammar_worker import first_matcher
 
 SCHEMA = {
     "type": "object",
@@ -70,8 +71,12 @@ def server(folder):
         ({"regex": r"\d{2}/[é-ü]\n"}, lambda text: re.fullmatch(r"[0-9]{2}/[é-ü]\n", text)),
         ({"choice": ['a "b"', "🦊", "a"]}, lambda text: text in ('a "b"', "🦊", "a")),
         ({"grammar": 'start: "(" start ")" | "x"'}, lambda text: text.strip("()") == "x"),
+        (
+            {"grammar": 'root ::= "x" two-digits\ntwo-digits ::= [0-9]{2}', "json_object": False},
+            lambda text: re.fullmatch("x[0-9]{2}", text),
+        ),
     ],
-    ids=["schema", "schema text", "regex", "choice", "grammar"],
+    ids=["schema", "schema text", "regex", "choice", "grammar", "GBNF"],
 )
 def test_each_kind_of_grammar_holds_offline_and_served(llm, server, wanted, is_right):
     options = {"n": 12, "seed": 1, "max_tokens": 300, "temperature": 5}
@@ -99,6 +104,8 @@ def test_a_grammar_holds_through_preemption(folder, llm):
         ({"structured_outputs": "json"}, TypeError, "not a mapping"),
         ({"structured_outputs": {"json": {"const": {1}}}}, ValueError, "not a usable JSON"),
         ({"structured_outputs": {"json": False}}, TypeError, "expected a JSON schema"),
+        ({"structured_outputs": {"grammar": "root ::= a"}}, ValueError, "not valid GBNF"),
+        ({"structured_outputs": {"structural_tag": "a"}}, ValueError, "has structural_tag"),
         ({"structured_outputs": {"choice": ["\ud800"]}}, ValueError, "lone surrogate"),
         ({"structured_outputs": {"regex": "a"}, "min_tokens": 2}, ValueError, "min_tokens can't"),
     ],
@@ -120,15 +127,20 @@ def test_bad_structured_outputs_are_refused_offline(llm, options, error, message
         ({"const": {"maximum": 1e300, "pattern": "(?=a)"}}, None, {}),
         ({"properties": {"pattern": {"type": "string", "pattern": "(?!a)"}}}, {"pattern": "a"}, 0),
         ({"type": "string", "pattern": r"^\(?!a$"}, "(!a", "b"),
+        ({"type": "string", "maxLength": 1, "pattern": r"^{a}\Z"}, "b", "bb"),
+        ({"properties": {"a": {"type": "dict"}, "b": {"type": "null"}}}, {"a": 1}, {"b": 1}),
+        ({"properties": {"a": {"$ref": "#/nowhere"}}, "required": ["a"]}, {"a": 1}, {}),
+        ({"type": "integer", "minimum": "5", "enum": None, "maximum": 9}, 1, 10),
+        ({"properties": {"title": {"type": "null", "title": "A"}}}, {"title": None}, {"title": 1}),
         ({"patternProperties": {r"\bx": {}}, "additionalProperties": False}, {"x": 1}, 0),
     ],
 )
-def test_wide_bounds_hold_and_only_irregular_patterns_are_passed_over(schema, good, bad):
+def test_wide_bounds_hold_and_only_what_cannot_be_enforced_is_passed_over(schema, good, bad):
     rule = json_rule({"type": "object"} | schema, "schema", lenient=True)
     vocabulary = LLTokenizer("byte")
 
     def accepts(value):
-        matcher = LLMatcher(vocabulary, f"start: {rule}", log_level=0)
+        matcher = first_matcher(vocabulary, f"start: {rule}")
         return matcher.consume_tokens(list(json.dumps(value).encode())) and matcher.is_accepting()
 
     assert json.dumps(schema["const"]) in rule if good is None else accepts(good)
@@ -151,9 +163,13 @@ def test_the_client_parses_its_own_model(server):
     assert [type(choice.message.parsed) for choice in parsed.choices] == [Pet] * 4
 
 
-def test_json_object_gives_an_object(server):
+@pytest.mark.parametrize(
+    "fields",
+    [{"response_format": {"type": "json_object"}}, {"structured_outputs": {"json_object": True}}],
+)
+def test_json_object_gives_an_object(server, fields):
     bias = {THINK: -100, ord('"'): 5, ord("}"): 5}
-    answer = server.chat(response_format={"type": "json_object"}, n=6, seed=1, logit_bias=bias)
+    answer = server.chat(extra_body=fields, n=6, seed=1, logit_bias=bias)
     assert [type(json.loads(choice.message.content)) for choice in answer.choices] == [dict] * 6
 
 
@@ -202,6 +218,14 @@ def test_forced_and_strict_calls_follow_their_schemas(server, options, names, se
     eventually(server.is_idle)
 
 
+@pytest.mark.parametrize(("strict", "status"), [(False, 200), (True, 400)])
+def test_an_odd_schema_is_an_error_only_in_a_strict_tool(server, strict, status):
+    schema = {"properties": {"a": {"type": "str"}}}
+    odd = {"type": "function", "function": {"name": "odd", "parameters": schema, "strict": strict}}
+    body = {"messages": HELLO, "tools": [TOOLS[0], odd], "max_tokens": 2}
+    assert server.post("/v1/chat/completions", body)[0] == status
+
+
 def chain_of(length):
     links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(length)}
     return {"$defs": links | {f"d{length}": {"type": "null"}}, "$ref": "#/$defs/d0"}
@@ -233,8 +257,10 @@ def test_a_grammar_that_would_overflow_the_stack_is_refused_offline(llm):
 def test_large_grammars_that_are_sound_are_served(server):
     wanted = {"structured_outputs": {"json": chain_of(150)}}
     assert server.complete(extra_body=wanted).choices[0].text == "null"
-    function = TOOLS[0]["function"]
-    tools = [TOOLS[0] | {"function": function | {"name": f"f{i}"}} for i in range(128)]
+    function, tools = TOOLS[0]["function"], []
+    for i in range(128):
+        schema = SCHEMA | {"description": f"Tool {i} is long. " * 200 * bool(i)}
+        tools.append(TOOLS[0] | {"function": function | {"name": f"f{i}", "parameters": schema}})
     options = {"tool_choice": "required", "parallel_tool_calls": False, "logit_bias": {THINK: -100}}
     body = {"messages": HELLO, "tools": tools, "chat_template_kwargs": {"brief": True}, "seed": 1}
     (choice,) = server.post("/v1/chat/completions", body | options)[1]["choices"]

@@ -1,7 +1,9 @@
 """vLLM's launch commands, config files and request fields."""
 
+import os
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -31,6 +33,10 @@ def launch_of(command):
         ("M --limit-mm-per-prompt image=0 audio=0 --language-model-only", {}),
         ("M --limit-mm-per-prompt.video 0 --enable-reasoning --reasoning-parser deepseek_r1", {}),
         ("M --tokenizer_mode mistral --config_format mistral --load_format mistral", {}),
+        ("M -dp 4 -tp 2 -ep --mamba-ssm-cache-dtype float32", {"tensor_parallel_size": 8}),
+        ("M --tool-call-parser granite4 --reasoning-parser granite", {}),
+        ("M --chat-template '{{ messages }}'", {"chat_template": "{{ messages }}"}),
+        ("M -sc.method mtp", {"speculative_config": {"method": "mtp"}}),
         ("M -q modelopt --generation-config vllm", {"generation_config": "vllm"}),
         (
             """M --rope-scaling '{"factor": 4}' --hf-overrides.text_config.rope_theta 1e6""",
@@ -48,6 +54,10 @@ def test_vllm_s_flags_come_to_the_engine_s_options(command, options):
         ("-pp 2", "--pipeline-parallel-size is not supported"),
         ("--lora-dtype float32", "--lora-dtype is not supported"),
         ("--kv-transfer-config '{}'", "--kv-transfer-config is not supported"),
+        ("--hf-token x", "--hf-token is not supported"),
+        ("--chat-template no.jinja", "no.jinja"),
+        ("-tp 4 --nnodes 3", "--nnodes is 3; expected a divisor"),
+        ("-dp 2 --nnodes 2", "--nnodes came with replicas"),
         ("--unheard-of 1", "unrecognized arguments: --unheard-of"),
         ("--hf-overrides '[1]'", "expected a JSON object"),
         ("--hf-overrides={} --hf-overrides.a 1", "both whole and by dotted keys"),
@@ -100,6 +110,7 @@ def test_a_config_file_gives_flags_and_the_command_line_wins(tmp_path, encoding)
         ("api-key: []", "argument --api-key: expected a value"),
         ("port: 1\napi-key: 'sesame", "line 2: found unexpected end"),
         ("--port 1", "has no keys"),
+        ("config: other.yaml", "names another config"),
     ],
 )
 def test_a_bad_config_file_is_refused_without_showing_its_key(tmp_path, capsys, text, message):
@@ -108,6 +119,24 @@ def test_a_bad_config_file_is_refused_without_showing_its_key(tmp_path, capsys, 
         launch_of(f"M --config {path}")
     printed = capsys.readouterr().err
     assert (message in printed, "sesame" in printed) == (True, False)
+
+
+def test_a_config_file_lists_adapters_as_objects(tmp_path):
+    (path := tmp_path / "serve.yaml").write_text("lora-modules:\n- {name: a, path: b}\n- c=d")
+    modules = launch_of(f"M --enable-lora --config {path}").settings.lora_modules
+    assert [(each.name, each.path) for each in modules] == [("a", "b"), ("c", "d")]
+
+
+def test_several_machines_come_to_torchrun(monkeypatch):
+    from torch.distributed.run import parse_args
+
+    argv = shlex.split("serve M -tp 8 --nnodes 2 --node-rank 1 --master-addr head --headless")
+    monkeypatch.setattr(os, "execv", lambda _program, command: sys.exit(command))
+    with pytest.raises(SystemExit) as exited:
+        main(argv)
+    run = parse_args(exited.value.code[3:])
+    assert (run.nnodes, run.node_rank, run.nproc_per_node, run.master_addr) == ("2", 1, "4", "head")
+    assert (run.module, run.training_script, run.training_script_args) == (True, "fulmen", argv)
 
 
 def test_vllm_s_key_guards_the_server(monkeypatch):
@@ -141,6 +170,11 @@ def test_a_prompt_is_truncated_to_its_last_tokens(server):
     assert (bytes(choice["prompt_token_ids"]), choice["text"][:3]) == (b"abc", "abc")
     answer = server.chat(max_tokens=8180, stop="\ufffd", extra_body={"truncate_prompt_tokens": -1})
     assert answer.usage.prompt_tokens == 12
+
+
+def test_detokenize_takes_as_many_tokens_as_tokenize_gives(server):
+    status, answer = server.post("/detokenize", {"tokens": [1] * (2**20 + 1)})
+    assert (status, answer["error"]["param"]) == (400, "tokens")
 
 
 def test_the_flags_defaults_and_the_request_s_id_are_used(server):

@@ -9,6 +9,7 @@ from fulmen.chat.formats import (
     deepseek,
     gemma4,
     glm,
+    glm4,
     granite,
     harmony,
     hermes,
@@ -28,10 +29,10 @@ F = TypeVar("F", bound=Format)
 CALL_FORMATS: list[CallFormat] = [
     *(harmony.CALLS, gemma4.CALLS, minimax.CALLS, qwen_xml.CALLS, glm.CALLS, glm.LINED_CALLS),
     *(deepseek.FENCED_CALLS, deepseek.CALLS, mistral.CALLS, mistral.LISTED_CALLS),
-    *(olmo.CALLS, granite.CALLS, phi.CALLS, pythonic.CALLS, hermes.CALLS, llama.CALLS),
+    *(olmo.CALLS, granite.CALLS, phi.CALLS, pythonic.CALLS, hermes.CALLS, llama.CALLS, glm4.CALLS),
 ]
 REASONING_FORMATS: list[ReasoningFormat] = [
-    *(harmony.REASONING, gemma4.REASONING, mistral.REASONING, think.REASONING)
+    *(harmony.REASONING, gemma4.REASONING, mistral.REASONING, granite.REASONING, think.REASONING)
 ]
 
 

@@ -1,10 +1,12 @@
 """What a format declares. One declaration serves to read calls, to write them, and for grammars."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from fulmen.chat.arguments import JsonObject
+from fulmen.chat.conversation import Message
 from fulmen.chat.lark import TAG, first_tag
 from fulmen.chat.literals import LiteralReader, arguments_of
 from fulmen.chat.scanner import Reading, Scanner, ignore
@@ -52,17 +54,22 @@ class CallFormat(Format):
     between: str = ""
     closing: str = ""
     is_alone: bool = False
-    """Whether the model is trained to make a call the whole of its answer."""
+    """Whether the model is trained to make a call the whole of its answer. Such a call needs no
+    `trigger`."""
 
     @property
     def trigger(self) -> str:
-        """The tag at which calls begin. Without one, only the start of an answer can be a call."""
+        """The tag at which calls begin, anywhere in an answer. It may be empty."""
         return first_tag(self.opening + self.before_name)
 
     @property
     def tags(self) -> set[str]:
         markup = (text for text in vars(self.arguments).values() if isinstance(text, str))
         return super().tags | {tag for text in markup for tag in TAG.findall(text)}
+
+    def for_template(self, messages: list[Message]) -> Iterable[Message]:
+        """The messages, with calls and results under the keys that its templates read."""
+        return messages
 
     def write(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
         texts = (

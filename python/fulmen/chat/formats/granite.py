@@ -1,6 +1,6 @@
-"""A list of JSON objects after a tag: Granite 3."""
+"""Granite 3: a list of JSON objects after a tag. Granite 3.2 marks its reasoning with words."""
 
-from fulmen.chat.formats.base import JsonCallFormat
+from fulmen.chat.formats.base import JsonCallFormat, ReasoningFormat
 
 CALLS = JsonCallFormat(
     parsers=("granite",),
@@ -11,4 +11,10 @@ CALLS = JsonCallFormat(
     after="}",
     between=", ",
     closing="]",
+)
+REASONING = ReasoningFormat(
+    parsers=("granite",),
+    sign="Here is my thought process:",
+    opening="Here is my thought process:",
+    closing="Here is my response:",
 )

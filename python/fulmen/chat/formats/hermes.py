@@ -3,7 +3,7 @@
 from fulmen.chat.formats.base import JsonCallFormat
 
 CALLS = JsonCallFormat(
-    parsers=("hermes",),
+    parsers=("hermes", "granite4", "qwen3_json"),
     sign="<tool_call>",
     before_name='<tool_call>\n{"name": "',
     after_name='", "arguments": ',

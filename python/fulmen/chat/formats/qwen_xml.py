@@ -4,7 +4,7 @@ from fulmen.chat.arguments import TaggedParameters
 from fulmen.chat.formats.base import CallFormat
 
 CALLS = CallFormat(
-    parsers=("qwen3_xml", "qwen3_coder"),
+    parsers=("qwen3_xml", "qwen3_coder", "granite_toolcall_parser"),
     sign="<function=",
     before_name="<tool_call>\n<function=",
     after_name=">\n",

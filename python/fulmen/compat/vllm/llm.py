@@ -20,6 +20,8 @@ from fulmen.llm.vllm_options import translate
 _MODEL_DEFAULTS = {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
 _MODEL_DEFAULTS |= {"repetition_penalty": "repetition_penalty", "max_new_tokens": "max_tokens"}
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "cache_salt"}
+# Offline, nothing has a name, priorities always count, and the template shows how a model reasons.
+_FOR_SERVERS = ("served_model_name", "scheduling_policy", "reasoning_parser")
 
 
 def _for_each(given: Any, count: int, name: str) -> Sequence[Any]:
@@ -45,7 +47,9 @@ class LLM:
     def __init__(
         self, model: str | os.PathLike[str], *, seed: int | None = 0, **given: Any
     ) -> None:
-        self._options = translate(given | {"seed": seed})[0]
+        if given.pop("data_parallel_size", None) not in (None, 1):
+            raise ValueError("data_parallel_size is not supported offline; expected 1")
+        self._options = translate(given | dict.fromkeys(_FOR_SERVERS) | {"seed": seed})[0]
         self.engine = fulmen.LLM(model, **self._options)
         self.llm_engine = LLMEngine(self.engine)
         self._request_ids = itertools.count()

@@ -37,4 +37,5 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int
     finished: bool = True
+    metrics: None = None
     lora_request: LoRARequest | None = None

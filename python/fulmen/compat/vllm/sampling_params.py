@@ -14,6 +14,7 @@ class StructuredOutputsParams:
     choice: list[str] | None = None
     grammar: str | None = None
     json_object: bool | None = None
+    disable_any_whitespace: bool = False
 
 
 GuidedDecodingParams = StructuredOutputsParams
@@ -39,6 +40,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     detokenize: bool = True
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     truncate_prompt_tokens: int | None = None
     structured_outputs: StructuredOutputsParams | None = None
@@ -53,12 +55,9 @@ class SamplingParams:
 
     def for_fulmen(self, vocab_size: int, **more: Any) -> fulmen.SamplingParams:
         options = vars(self) | more
-        del options["detokenize"]
+        del options["detokenize"], options["spaces_between_special_tokens"]
         if wanted := options.pop("guided_decoding") or self.structured_outputs:
-            kinds = dict(vars(wanted))
-            if kinds.pop("json_object"):
-                kinds["json"] = {"type": "object"}
-            options["structured_outputs"] = kinds
+            options["structured_outputs"] = vars(wanted)
         if self.seed == -1:
             options["seed"] = None
         for name in ("logprobs", "prompt_logprobs"):

@@ -5,7 +5,8 @@ from collections.abc import Iterable
 from fulmen.llm import Completion, Delta
 from fulmen.llm.results import Part
 from fulmen.server import logprobs
-from fulmen.server.choices import Choice, Json, as_one_delta
+from fulmen.server.choices import Choice, as_one_delta
+from fulmen.server.json_text import Json
 
 
 class ChatChoice(Choice):
@@ -14,7 +15,7 @@ class ChatChoice(Choice):
 
     def chunk(self, delta: Delta) -> Json | None:
         message = self._message(delta, delta.pieces)
-        if message or delta.finish_reason or delta.logprobs or self._extras.token_ids:
+        if message or delta.finish_reason or delta.logprobs or self._delivery.token_ids:
             return self._finished(delta, "delta", message)
         return None
 
@@ -55,3 +56,10 @@ class ChatChoice(Choice):
         if delta.finish_reason == "stop" and self._last_call and self._last_call.is_finished:
             entry["finish_reason"] = "tool_calls"
         return entry
+
+
+class QuietChatChoice(ChatChoice):
+    """For a client that doesn't want the reasoning."""
+
+    def _message(self, delta: Delta, pieces: Iterable[tuple[Part, str]]) -> Json:
+        return super()._message(delta, (each for each in pieces if each[0].kind != "reasoning"))

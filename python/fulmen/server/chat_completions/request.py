@@ -3,32 +3,43 @@
 from collections.abc import Sequence
 
 from fulmen.llm import Completion
-from fulmen.server.chat_completions.choice import ChatChoice
-from fulmen.server.dialogue import Dialogue, Json
+from fulmen.server.chat_completions.choice import ChatChoice, QuietChatChoice
+from fulmen.server.choice_list import ChoiceList
+from fulmen.server.dialogue import Dialogue
 from fulmen.server.errors import ApiError, unexpected
 from fulmen.server.fields import Fields
-from fulmen.server.options import Order, read_answer_rule, read_delivery, read_sampling
-from fulmen.server.sending import ChoiceList
+from fulmen.server.json_text import Json
+from fulmen.server.options import read_answer_rule, read_delivery, read_sampling
+from fulmen.server.order import Order
 from fulmen.server.served import Served
 from fulmen.server.settings import MOST_MESSAGES, MOST_TOOLS
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_OTHER_PARTS = {"system": ["thinking"], "assistant": ["thinking", "refusal"]}
 _NOT_SUPPORTED = {
     **dict.fromkeys(("audio", "web_search_options", "moderation", "chat_template")),
-    **dict.fromkeys(("functions", "function_call")),
+    **dict.fromkeys(("functions", "function_call", "documents")),
     **dict.fromkeys(("echo", "add_special_tokens"), False),
     "modalities": ["text"],
     "verbosity": "medium",
 }
 
 
-def _content(message: Fields, role: str) -> str | list[str]:
+def _part(part: Fields, role: str) -> str | Json:
+    kind = part.one_of("type", (*_TEXT_PARTS, *_OTHER_PARTS.get(role, ())))
+    if kind != "thinking":
+        return part.need("refusal" if kind == "refusal" else "text", str)
+    if not isinstance(text := part.raw(kind), str):
+        text = "".join(each.need("text", str) for each in part.each(kind, MOST_MESSAGES))
+    return {"type": kind, kind: text}
+
+
+def _content(message: Fields, role: str) -> str | list[str | Json]:
     content = message.raw("content")
     if isinstance(content, list):
-        kinds = ["text", "refusal"] if role == "assistant" else ["text"]
-        parts = message.each("content", MOST_MESSAGES)
-        return [part.need(part.one_of("type", kinds), str) for part in parts]
-    if content is None and role == "assistant":
+        return [_part(part, role) for part in message.each("content", MOST_MESSAGES)]
+    if content is None and role in ("assistant", "tool"):
         return message.get("refusal", str) or ""
     if not isinstance(content, str):
         raise unexpected(message.path("content"), content, "a string or a list of text parts")
@@ -61,18 +72,14 @@ def read_dialogue(fields: Fields) -> Dialogue:
     """The fields that make the prompt."""
     if not (messages := fields.each("messages", MOST_MESSAGES)):
         raise unexpected("messages", fields.raw("messages"), "at least one message")
-    dialogue = Dialogue(
-        messages=[_message(message) for message in messages],
-        add_generation_prompt=fields.get("add_generation_prompt", bool),
-        continue_final_message=fields.flag("continue_final_message"),
-    )
+    dialogue = Dialogue(messages=[_message(message) for message in messages])
     for tool in fields.each("tools", MOST_TOOLS):
         tool.one_of("type", ["function"])
         function = tool.inner("function")
         dialogue.add_tool(function, "parameters")
         dialogue.tools[function.raw("name")]["function"] = tool.raw("function")  # In its own order.
     dialogue.set_effort(fields.get("reasoning_effort", str))
-    dialogue.read_variables(fields)
+    dialogue.read_template_options(fields)
     return dialogue
 
 
@@ -109,12 +116,13 @@ def read_chat(fields: Fields, served: Served) -> Order:
     _read_tool_choice(fields, dialogue)
     delivery = read_delivery(fields)
     dialogue.answer = read_answer_rule(fields)
-    fields.only_defaults(_NOT_SUPPORTED)
+    kind = ChatChoice if fields.flag("include_reasoning", default=True) else QuietChatChoice
+    fields.only_defaults(_NOT_SUPPORTED | {"best_of": options["n"]})
     fields.refuse_others()
 
     def new_answer(order: Order, completions: Sequence[Completion]) -> ChoiceList:
         def new_choice(index: int) -> ChatChoice:
-            return ChatChoice(index, served.spelling, order.params, delivery.extras)
+            return kind(index, served.spelling, order.params, delivery)
 
         return ChoiceList(True, new_choice, order, completions)
 

@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from fulmen.chat.literals import arguments_of
 from fulmen.llm import Delta
 from fulmen.llm.results import Part
-from fulmen.server.agents import PartAnswer
-from fulmen.server.dialogue import Json
 from fulmen.server.errors import ApiError
-from fulmen.server.json_text import encode_json
+from fulmen.server.json_text import Json, encode_json
+from fulmen.server.part_answer import PartAnswer
+
+NO_THREADS = "thread_unsupported_request"
+"""The SDK's tool runner asks for a thread, and after this error goes on without one."""
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -32,8 +34,10 @@ def error_body(error: ApiError) -> Json:
     message = str(error)
     if error.code == "context_length_exceeded":  # These words make Claude Code compact.
         message = f"prompt is too long. {message}"
-    kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    body: Json = {"type": _ERROR_TYPES.get(error.status, "invalid_request_error")}
+    if error.code == NO_THREADS:
+        body["details"] = {"error_code": NO_THREADS}
+    return {"type": "error", "error": body | {"message": message}}
 
 
 def _event(kind: str, **fields: object) -> str:

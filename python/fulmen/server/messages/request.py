@@ -4,18 +4,20 @@ import itertools
 
 from fulmen.chat.conversation import joined
 from fulmen.chat.literals import to_json
-from fulmen.server.agents import ignore_others, optional, read_options, schema_answer
-from fulmen.server.dialogue import Dialogue, Json
-from fulmen.server.errors import unexpected
+from fulmen.server.agents import ignore_others, read_options
+from fulmen.server.dialogue import Dialogue
+from fulmen.server.errors import ApiError, unexpected
 from fulmen.server.fields import Fields
-from fulmen.server.messages.answer import MessageAnswer
-from fulmen.server.options import Order, read_texts
+from fulmen.server.json_text import Json
+from fulmen.server.messages.answer import NO_THREADS, MessageAnswer
+from fulmen.server.options import read_answer_rule, read_texts
+from fulmen.server.order import Order
 from fulmen.server.served import Served
 from fulmen.server.settings import MOST_MESSAGES, MOST_STOP_STRINGS, MOST_TOOLS
 
-_NOT_SUPPORTED: Json = {**dict.fromkeys(("container", "compaction", "thread")), "mcp_servers": []}
+_NOT_SUPPORTED: Json = {"container": None, "compaction": None, "mcp_servers": []}
 _WITHOUT_EFFECT = ("cache_control", "metadata", "service_tier", "speed", "inference_geo")
-_TEXT_BLOCKS = ("text", "document", "tool_reference")
+_TEXT_BLOCKS = ("text", "document", "search_result", "tool_reference")
 _CHOICES = {"auto": "auto", "any": "required", "tool": "required", "none": "none"}
 # Claude Code's first line is for Anthropic's accounts. It changes with each request, and so would
 # keep all that follows out of the prefix cache.
@@ -33,16 +35,24 @@ def _blocks(fields: Fields, key: str) -> list[Fields]:
 
 def _text(block: Fields) -> str:
     kind = block.one_of("type", _TEXT_BLOCKS)
-    if kind != "document":
+    if kind in ("text", "tool_reference"):
         return block.need("text" if kind == "text" else "tool_name", str)
-    source = block.inner("source")
-    source.one_of("type", ["text"])
-    texts = (block.get("title", str), block.get("context", str), source.need("data", str))
-    return "\n".join(filter(None, texts))
+    block.optional("citations").only_defaults({"enabled": False})
+    if kind == "search_result":
+        about, text = block.get("source", str), _content(block)
+    else:
+        about, source = block.get("context", str), block.inner("source")
+        is_plain = source.one_of("type", ("text", "content")) == "text"
+        text = source.need("data", str) if is_plain else _content(source)
+    return "\n".join(filter(None, (block.get("title", str), about, text)))
+
+
+def _content(owner: Fields) -> str:
+    return "\n".join(map(_text, _blocks(owner, "content")))
 
 
 def _result(block: Fields) -> Json:
-    text = "\n".join(map(_text, _blocks(block, "content")))
+    text = _content(block)
     content = f"Error: {text}" if block.flag("is_error") else text
     return {"role": "tool", "tool_call_id": block.need("tool_use_id", str), "content": content}
 
@@ -104,7 +114,7 @@ def _read_tools(fields: Fields, dialogue: Dialogue) -> None:
         dialogue.add_tool(tool, "input_schema", function)
         tool.pass_over(("cache_control", "defer_loading", "eager_input_streaming"))
         ignore_others(tool, "tools")
-    choice = optional(fields, "tool_choice")
+    choice = fields.optional("tool_choice")
     kind = choice.one_of("type", _CHOICES, default="auto")
     dialogue.tool_choice = _CHOICES[kind]
     dialogue.parallel_calls = not choice.flag("disable_parallel_tool_use")
@@ -114,20 +124,20 @@ def _read_tools(fields: Fields, dialogue: Dialogue) -> None:
 
 def _read_dialogue(fields: Fields, served: Served) -> Dialogue:
     served.read_name(fields)
+    if fields.raw("thread") is not None:
+        message = "thread is not supported; expected the whole conversation in messages"
+        raise ApiError(message, "thread", code=NO_THREADS)
     dialogue = _read_messages(fields)
     _read_tools(fields, dialogue)
-    output = optional(fields, "output_config")
+    output = fields.optional("output_config")
     dialogue.set_effort(output.get("effort", str))
     if fields.raw("thinking") is not None:
         kind = fields.inner("thinking").one_of("type", ("enabled", "adaptive", "disabled"))
         dialogue.set_thinking(kind != "disabled")
-    dialogue.read_variables(fields)
-    for owner, name in ((fields, "output_format"), (output, "format")):
-        if owner.raw(name) is not None:
-            owner.inner(name).one_of("type", ["json_schema"])
-            dialogue.answer = schema_answer(owner.inner(name))
+    dialogue.read_template_options(fields)
+    dialogue.answer = read_answer_rule(fields, (fields, "output_format"), (output, "format"))
     ignore_others(output)
-    for edit in optional(fields, "context_management").each("edits", MOST_TOOLS):
+    for edit in fields.optional("context_management").each("edits", MOST_TOOLS):
         # The template decides which reasoning a later turn sees.
         if not (kind := edit.need("type", str)).startswith("clear_thinking"):
             raise unexpected(edit.path("type"), kind, "clear_thinking, as nothing else is edited")
@@ -140,7 +150,7 @@ def read_message(fields: Fields, served: Served) -> Order:
     dialogue = _read_dialogue(fields, served)
     options, delivery = read_options(fields)
     options["stop"] += read_texts(fields, "stop_sequences", MOST_STOP_STRINGS)
-    budget = optional(fields, "thinking").get("budget_tokens", int)
+    budget = fields.optional("thinking").get("budget_tokens", int)
     if budget is not None and served.chat_format.reasoning:
         options["thinking_token_budget"] = budget
         dialogue.names["thinking_token_budget"] = "thinking.budget_tokens"

@@ -5,11 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 
 from fulmen.llm import Completion
 from fulmen.llm.results import Part
-from fulmen.server.agents import PartAnswer
-from fulmen.server.dialogue import Json
 from fulmen.server.errors import ApiError
-from fulmen.server.json_text import encode_json
-from fulmen.server.options import Order
+from fulmen.server.json_text import Json, encode_json
+from fulmen.server.order import Order
+from fulmen.server.part_answer import PartAnswer
 from fulmen.server.responses.items import ToolKind, output_item, text_part
 
 # For each type of item: how the events that fill it are named, and its text's key when it is done.

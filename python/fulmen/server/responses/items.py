@@ -5,9 +5,9 @@ from typing import NamedTuple
 from fulmen.chat.conversation import joined
 from fulmen.chat.literals import arguments_of, to_json
 from fulmen.llm.results import Part
-from fulmen.server.dialogue import Json
 from fulmen.server.errors import unexpected
 from fulmen.server.fields import Fields
+from fulmen.server.json_text import Json
 from fulmen.server.settings import MOST_MESSAGES
 
 CUSTOM_KEY = "input"

@@ -5,12 +5,13 @@ import json
 from typing import Any
 
 from fulmen.chat.text_grammar import TextGrammar
-from fulmen.server.agents import ignore_others, optional, read_options, schema_answer
-from fulmen.server.dialogue import Dialogue, Json
+from fulmen.server.agents import ignore_others, read_options
+from fulmen.server.dialogue import Dialogue
 from fulmen.server.errors import ApiError, unexpected
 from fulmen.server.fields import Fields
-from fulmen.server.json_text import encode_json
-from fulmen.server.options import Order
+from fulmen.server.json_text import Json, encode_json
+from fulmen.server.options import read_answer_rule
+from fulmen.server.order import Order
 from fulmen.server.responses.answer import ResponseAnswer
 from fulmen.server.responses.items import CUSTOM_KEY, ToolKind, full_name, read_items
 from fulmen.server.responses.store import Stored
@@ -74,17 +75,18 @@ def _items(fields: Fields, served: Served) -> tuple[list[Json], list[Fields]]:
     return items, [Fields(item, f"input[{i - earlier}]") for i, item in enumerate(items)]
 
 
-def _read_free_form(tool: Fields, name: str, dialogue: Dialogue) -> Json:
-    """Returns what the model is shown of it."""
+def _read_free_form(tool: Fields, name: str, dialogue: Dialogue, classes: set[str]) -> Json:
+    """Returns what the model is shown of it. `classes` is `TextGrammar.of_lark`'s."""
     text: Json = {"type": "string"}
-    given = optional(tool, "format")
+    given = tool.optional("format")
     if given.one_of("type", ("text", "grammar"), default="text") == "grammar":
         kind, read = _SYNTAXES[given.one_of("syntax", _SYNTAXES)]
         definition, param = given.need("definition", str), given.path("definition")
-        if len(definition) > LONGEST_GRAMMAR:
-            raise unexpected(param, definition, f"at most {LONGEST_GRAMMAR} characters")
+        earlier = sum(len(grammar.as_json) for grammar in dialogue.grammars.values())
+        if earlier + len(definition) > LONGEST_GRAMMAR:
+            raise unexpected(param, definition, f"at most {LONGEST_GRAMMAR} characters in all")
         try:
-            dialogue.grammars[name] = read(definition)
+            dialogue.grammars[name] = read(definition, classes)
         except ValueError as error:
             raise ApiError(f"{param} can't be enforced: {error}", param) from None
         text["description"] = f"Text that follows this {kind}:\n{definition}"
@@ -93,7 +95,7 @@ def _read_free_form(tool: Fields, name: str, dialogue: Dialogue) -> Json:
 
 
 def _read_tools(fields: Fields, dialogue: Dialogue) -> dict[str, ToolKind]:
-    kinds = {}
+    kinds, classes = {}, set[str]()
     for outer in fields.each("tools", MOST_TOOLS):
         namespace, about, tools = None, None, [outer]
         if outer.one_of("type", ("function", "custom", "namespace")) == "namespace":
@@ -105,7 +107,7 @@ def _read_tools(fields: Fields, dialogue: Dialogue) -> dict[str, ToolKind]:
             description = "\n".join(filter(None, (about, tool.get("description", str))))
             name = full_name(kind.name, namespace)
             function: Json = {"name": name, "description": description or None}
-            function |= _read_free_form(tool, name, dialogue) if is_custom else {}
+            function |= _read_free_form(tool, name, dialogue, classes) if is_custom else {}
             dialogue.add_tool(tool, "parameters", function)
             kinds[name] = kind
             tool.pass_over(("defer_loading", "output_schema"))
@@ -124,16 +126,11 @@ def _read_tool_choice(fields: Fields, dialogue: Dialogue) -> None:
 
 
 def _read_output(fields: Fields, dialogue: Dialogue) -> None:
-    reasoning, text = optional(fields, "reasoning"), optional(fields, "text")
+    reasoning, text = fields.optional("reasoning"), fields.optional("text")
     dialogue.set_effort(reasoning.get("effort", str))
     reasoning.pass_over(("summary", "generate_summary"))  # The reasoning itself is returned.
     text.only_defaults({"verbosity": "medium"})
-    wanted = optional(text, "format")
-    kind = wanted.one_of("type", ("text", "json_object", "json_schema"), default="text")
-    if kind != "text":
-        dialogue.answer = schema_answer(
-            wanted, {"type": "object"} if kind == "json_object" else None
-        )
+    dialogue.answer = read_answer_rule(fields, (text, "format"))
     if "message.output_text.logprobs" in (fields.get("include", list) or ()):
         raise ApiError(
             "include asks for log-probabilities; /v1/chat/completions has them", "include"
@@ -151,7 +148,7 @@ def read_response(fields: Fields, served: Served) -> Order:
     tools = _read_tools(fields, dialogue)
     _read_tool_choice(fields, dialogue)
     _read_output(fields, dialogue)
-    dialogue.read_variables(fields)
+    dialogue.read_template_options(fields)
     options, delivery = read_options(fields)
     if (limit := fields.get("max_output_tokens", int)) is not None:
         options["max_tokens"], dialogue.names["max_tokens"] = limit, "max_output_tokens"
@@ -159,10 +156,8 @@ def read_response(fields: Fields, served: Served) -> Order:
     fields.pass_over(_WITHOUT_EFFECT)
     ignore_others(fields)
 
-    history, caller = (
-        encode_json(items) if fields.flag("store", default=True) else None,
-        fields.caller,
-    )
+    history = encode_json(items) if fields.flag("store", default=True) else None
+    caller = fields.caller  # So that `keep` doesn't hold the whole body.
 
     def keep(response_id: str, response: str) -> None:
         if history is not None:
