@@ -11,5 +11,6 @@ install(EXPORT fulmen-targets NAMESPACE fulmen:: DESTINATION "${package_dir}")
 
 configure_package_config_file(cmake/fulmen-config.cmake.in package/fulmen-config.cmake
                               INSTALL_DESTINATION "${package_dir}")
-write_basic_package_version_file(package/fulmen-config-version.cmake COMPATIBILITY SameMinorVersion)
+# A project that asks for an earlier version, as examples/cpp does, builds with this one.
+write_basic_package_version_file(package/fulmen-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(DIRECTORY "${PROJECT_BINARY_DIR}/package/" DESTINATION "${package_dir}")
