@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import _register_namedtuple
 
 SCALE_BLOCK = 128
 BYTE_FORMATS = {"fp8": torch.float8_e4m3fn, "int8": torch.int8}
@@ -81,5 +82,6 @@ class QuantizedWeight(NamedTuple):
         return QuantizedWeight(self.values.to(device=device), self.scales.to(device=device), blocks)
 
 
-# So that `torch.load` opens one with weights_only=True.
+# So that `torch.load` opens one with weights_only=True, and an exported program can take one.
 torch.serialization.add_safe_globals([QuantizedWeight])
+_register_namedtuple(QuantizedWeight, serialized_type_name="fulmen.QuantizedWeight")

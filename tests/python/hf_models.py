@@ -28,6 +28,13 @@ FAMILIES = {
 }
 # Those with softcap or sinks.
 WITH_SCORE_OPTIONS = ("gemma2", "gpt_oss")
+DELTA_NET = {
+    **{"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2},
+    **{"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16},
+    **{"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    **{"linear_key_head_dim": 16, "linear_value_head_dim": 32},
+    **{"layer_types": ["linear_attention", "full_attention"], "initializer_range": 0.2},
+}
 
 
 def build(family, implementation, **changes):
@@ -36,6 +43,15 @@ def build(family, implementation, **changes):
     options = {"experts_implementation": "eager"} if family == "gpt_oss" else {}
     auto = getattr(transformers, kind)
     return auto.from_config(config, attn_implementation=implementation, **options).eval()
+
+
+def delta_net_pair(model_type, device):
+    """An eager model with a gated delta net, and a patched copy."""
+    extra = {"mlp_only_layers": [0, 1]} if model_type == "qwen3_next" else {}
+    config = transformers.AutoConfig.for_model(model_type, **DELTA_NET, **extra)
+    eager = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    eager.model.layers[0].linear_attn.A_log.data.fill_(-3)  # So that the state remembers.
+    return eager.to(device), fulmen.transformers.patch(copy.deepcopy(eager))
 
 
 def keep_mask_finite(module, arguments, keywords):

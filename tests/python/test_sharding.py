@@ -4,6 +4,7 @@ All checks share the test's own process and one more, as that takes seconds to s
 """
 
 import contextlib
+import functools
 import subprocess
 import sys
 
@@ -172,6 +173,20 @@ def check_gemm_and_experts(mesh):
     inputs = randn(x=(6, 8), router_logits=(6, 4), up=(4, 6, 8), down=(4, 8, 3))
     placements = {"x": Shard(0), "router_logits": Shard(0), "up": R, "down": Shard(0)}
     compare(mesh, experts, inputs, placements, Shard(0), talks=True)
+
+
+def check_the_delta_rule_and_token_logprobs(mesh):
+    def rule(g, beta, **x):
+        return fulmen.gated_delta_rule(g=-g.abs(), beta=beta.sigmoid(), normalize_qk=True, **x)
+
+    inputs = randn(q=(2, 6, 2, 8), k=(2, 6, 2, 8), v=(2, 6, 4, 3), g=(2, 6, 4), beta=(2, 6, 4))
+    for axis in (0, 2):
+        split = dict.fromkeys(inputs, Shard(axis))
+        compare(mesh, rule, inputs | randn(initial_state=(2, 4, 8, 3)), split, Shard(axis))
+    score = functools.partial(fulmen.token_logprobs, token_ids=torch.randint(10, (2, 6)))
+    for axis in (0, 1):
+        compare(mesh, score, randn(logits=(2, 6, 10)), {"logits": Shard(axis)}, Shard(axis))
+    compare(mesh, score, randn(logits=(2, 6, 10)), {"logits": Shard(2)}, R, talks=True)
 
 
 class Block(torch.nn.Module):

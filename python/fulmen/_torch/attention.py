@@ -80,7 +80,11 @@ class AttentionOptions(TypedDict, total=False):
     ]
     out_dtype: Annotated[
         torch.dtype | None,
-        Option(None, "The result's: q's dtype (bfloat16 for FP8), or torch.float32."),
+        Option(
+            None,
+            "Of the output, or of the gradients from `attention_backward`: q's dtype or "
+            "torch.float32. FP8 inputs give bfloat16 by default.",
+        ),
     ]
     mask: Annotated[
         Tensor | BlockMask | FlexMask | None,
@@ -104,12 +108,10 @@ class AttentionOptions(TypedDict, total=False):
     softcap: Softcap
     alibi_slopes: AlibiSlopes
     sinks: Annotated[Tensor | None, Option(None, SINKS, axes="h", gradient=True)]
-    dropout: Annotated[
-        float, Option(0.0, "The probability with which each softmax probability is dropped.")
-    ]
+    dropout: Annotated[float, Option(0.0, "The chance that each softmax probability is dropped.")]
     dropout_seed: Annotated[
         Tensor | None,
-        Option(None, "From `dropout_seed_on`: decides which are. By default a new one is drawn."),
+        Option(None, "From `dropout_seed_on`: chooses what is dropped. By default a new one."),
     ]
     q_scale: Annotated[
         float | Tensor | None,
@@ -320,8 +322,7 @@ def attention(
 
     Query i stands at position p = i + q_offset, and key j at j. A score is scale * q @ k.T; then
     come softcap, bias, ALiBi and the masks, in that order. A row that sees no key gives 0, an LSE
-    of -inf (or its sink) and no gradient. The manual's page on GPUs says what those other than
-    Hopper lack.
+    of -inf (or its sink) and no gradient. docs/gpus.md says what GPUs other than Hopper lack.
 
     Args:
         q: [B, Sq, H, D], or [T, H, D] when packed. float16, bfloat16, float32 or float8_e4m3fn.

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import _register_namedtuple
 
 from fulmen._torch import mask_mod as flex
 from fulmen._torch.mask_mod import FULL, FlexMask, MaskMod
@@ -116,6 +117,10 @@ class BlockMask(NamedTuple):
         """The same mask on another device."""
         parts: Any = [x.to(device=device) if isinstance(x, Tensor) else x for x in self]
         return BlockMask(*parts)
+
+
+torch.serialization.add_safe_globals([BlockMask])
+_register_namedtuple(BlockMask, serialized_type_name="fulmen.BlockMask")
 
 
 def _any_in_blocks(mask: Tensor, size: tuple[int, int]) -> Tensor:

@@ -251,7 +251,7 @@ def linear(
         x: [..., K]. float16, bfloat16 or float32. It is never quantised.
         weight: [N, K], of x's dtype or from `quantize`. Never copied; pass `w.T` for one that is
             stored as [K, N].
-        bias: [N].
+        bias: [N]. Differentiable.
 
     Returns:
         A contiguous [..., N], or [..., N / 2] with a gated activation. It is differentiable in

@@ -47,12 +47,13 @@ def _gradients(tensors: Tensors, scalars: Scalars, _: Collection[str]) -> Tensor
 _SCORE = Operation(
     "score_tokens",
     inputs={
-        "logits": Argument(gradient=True),
-        "token_ids": Argument(),
+        "logits": Argument(axes="bs.", gradient=True),
+        "token_ids": Argument(axes="bs"),
         "temperature": Argument(type="float"),
     },
-    results={"out": Result(lambda tensors, _: new_like(tensors["token_ids"], torch.float32))},
+    results={"out": Result(lambda x, _: new_like(x["token_ids"], torch.float32), "bs")},
     gradients=_gradients,
+    shardable=lambda *_: "bs",
     kernel=_score,
 )
 

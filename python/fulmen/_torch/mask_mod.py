@@ -40,10 +40,27 @@ def pack_bits(kept: Tensor) -> Tensor:
     return spread.sum(-1, dtype=torch.uint8).view(torch.int32)
 
 
+class _Lookups(TorchFunctionMode):
+    """Runs `table[i]` as `aten.index`. Otherwise it would wait for the value of i, or, inside
+    `create_mask`, become an operation that an exported program can't be saved with."""
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        indices = tree_leaves(args[1]) if function is Tensor.__getitem__ else []
+        if indices and all(isinstance(x, Tensor) for x in indices):
+            return torch.ops.aten.index(args[0], indices)
+        return function(*args, **kwargs or {})
+
+
 def _evaluate(mask_mod: MaskMod, shape: tuple[int, int, int, int], device: Any) -> Tensor:
     from torch.nn.attention.flex_attention import create_mask
 
-    kept: Tensor = create_mask(lambda b, h, i, j: mask_mod(b, h, i, j), *shape, device)
+    def one_score(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling():
+            with _Lookups():
+                return mask_mod(b, h, i, j)
+        return mask_mod(b, h, i, j)
+
+    kept: Tensor = create_mask(one_score, *shape, device)
     if kept.dtype != torch.bool or kept.shape != shape:
         came = f"{str(kept.dtype).removeprefix('torch.')} of shape {list(kept.shape[4:])}"
         raise TypeError(f"BlockMask: mask_mod returned {came}; expected one bool")
@@ -115,11 +132,8 @@ def bits_of(mask_mod: MaskMod, states: Tensor, lengths: Pair, size: Pair) -> tup
     def bits_of_some(some: Tensor) -> Tensor:
         def block(place: Tensor, _: Tensor, i: Tensor, j: Tensor) -> Tensor:
             number = some[place]
-            plane, row, column = (
-                number // (rows * columns),
-                number // columns % rows,
-                number % columns,
-            )
+            plane = number // (rows * columns)
+            row, column = number // columns % rows, number % columns
             query = (row * size[0] + i).clamp(max=lengths[0] - 1)
             key = (column * size[1] + j).clamp(max=lengths[1] - 1)
             return mask_mod(plane // heads, plane % heads, query, key)
@@ -134,7 +148,7 @@ def bits_of(mask_mod: MaskMod, states: Tensor, lengths: Pair, size: Pair) -> tup
     return slots, torch.cat([bits_of_some(some) for some in pieces])
 
 
-class Fingerprint(TorchFunctionMode):
+class Fingerprint(_Lookups):
     """All that a FlexAttention mask depends on: its lists, and each operation, number and tensor
     that its mask_mod uses. FlexAttention calls that anew each time, and programs rely on it."""
 
@@ -152,11 +166,7 @@ class Fingerprint(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.marks += (function, *map(self._mark, tree_leaves((args, kwargs))))
-        indices = tree_leaves(args[1]) if function is Tensor.__getitem__ else []
-        if indices and all(isinstance(x, Tensor) for x in indices):
-            results = torch.ops.aten.index(args[0], indices)  # `[]` would wait for their values.
-        else:
-            results = function(*args, **kwargs or {})
+        results = super().__torch_function__(function, (), args, kwargs)
         self._made += (x for x in tree_leaves(results) if isinstance(x, Tensor))
         return results
 

@@ -159,6 +159,12 @@ def to_integer(value: Any) -> Any:
     return value if isinstance(value, (int, torch.SymInt)) else int(value)
 
 
+def to_number(value: Any) -> Any:
+    """torch and flash_attn take a constant tensor of one element for a number."""
+    is_number = isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad
+    return value.item() if is_number else value
+
+
 def require_tensors(operation: str, **arguments: object) -> None:
     """Raises TypeError for the first argument that is not a tensor."""
     for name, value in arguments.items():

@@ -176,8 +176,8 @@ def paged_attention(
     """Computes exact attention over a paged cache, for decode and prefill in one batch.
 
     A sequence's Sq queries are its last tokens: query i stands at position p = length - Sq + i.
-    Slots and table entries past a sequence's length may hold anything. There is no gradient. The
-    manual's page on GPUs says what those other than Hopper lack.
+    Slots and table entries past a sequence's length may hold anything. There is no gradient.
+    docs/gpus.md says what GPUs other than Hopper lack.
 
     Args:
         q: [B, Sq, H, D], or [T, H, D] when packed. float16, bfloat16 or float32. D is at most 576.

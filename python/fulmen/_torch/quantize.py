@@ -6,7 +6,15 @@ from torch import Tensor
 from fulmen._quantized import BLOCK_FORMATS, BYTE_FORMATS, QuantizedWeight
 from fulmen._torch.bridge import new_like
 from fulmen._torch.operation import Operation, Result
-from fulmen._torch.options import Argument, Scalars, Tensors, optional, refuse, require_tensors
+from fulmen._torch.options import (
+    Argument,
+    Scalars,
+    Tensors,
+    is_integer,
+    optional,
+    refuse,
+    require_tensors,
+)
 
 
 def add_weight(
@@ -31,11 +39,8 @@ def weight_of(tensors: Tensors, keys: tuple[str, str, str], dtype: torch.dtype) 
 
 def _blocks_of(tensors: Tensors, scalars: Scalars) -> tuple[int, torch.dtype] | None:
     """How many block scales a row has, if any, and their dtype."""
-    k, format, group = (
-        (0, *tensors["weight"].shape)[-1],
-        scalars["format"],
-        scalars.get("group_size"),
-    )
+    k = (0, *tensors["weight"].shape)[-1]
+    format, group = scalars["format"], scalars.get("group_size")
     if format not in (*BYTE_FORMATS, *BLOCK_FORMATS, "int4"):
         raise ValueError(
             f'quantize: format is "{format}"; expected "fp8", "int8", "int4", "mxfp4" or "nvfp4"'
@@ -125,9 +130,12 @@ def quantize(weight: Tensor, format: str, group_size: int | None = None) -> Quan
         refuse("quantize", "format", "a str", format)
     scalars: Scalars = {"format": format}
     if group_size is not None:
-        if type(group_size) is not int:
+        if not is_integer(group_size):
             refuse("quantize", "group_size", "an int or None", group_size)
-        scalars["group_size"] = group_size
+        scalars["group_size"] = int(group_size)
+    if weight.dim() not in (2, 3):
+        shape = list(weight.shape)
+        raise ValueError(f"quantize: weight has shape {shape}; expected [N, K] or [E, N, K]")
     matrix = weight.flatten(0, 1) if weight.dim() == 3 else weight
     parts = QUANTIZE({"weight": matrix}, scalars)
     rows, values, blocks = weight.shape[:-1], parts["values"], parts["block_scales"]

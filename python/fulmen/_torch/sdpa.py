@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fulmen._torch.attention import attention
 from fulmen._torch.context_parallel import current_sharding, is_dtensor, sharded_attention
-from fulmen._torch.options import refuse, require_tensors
+from fulmen._torch.options import refuse, to_number
 
 _OPERATION = "scaled_dot_product_attention"
 
@@ -32,7 +32,7 @@ def scaled_dot_product_attention(
         value: [..., Hk, Sk, Dv].
         attn_mask: Broadcasts to [..., H, Sq, Sk]. Bools, where True attends, or floats to add to
             the scores; or a torch.nn.attention.bias.CausalBias.
-        dropout_p: The probability with which each weight is dropped.
+        dropout_p: The chance that each softmax probability is dropped.
         is_causal: Query i sees the keys j <= i, whatever Sk is. Not with attn_mask.
         scale: Multiplies query @ key.T; 1 / sqrt(D) by default.
         enable_gqa: Lets Hk be any divisor of H.
@@ -41,6 +41,8 @@ def scaled_dot_product_attention(
         [..., H, Sq, Dv]. A row that sees no key is 0.
     """
     _check_arguments(query, key, value, attn_mask, is_causal, enable_gqa)
+    if isinstance(scale, Tensor) or isinstance(dropout_p, Tensor):
+        scale, dropout_p = to_number(scale), to_number(dropout_p)
     if (sharding := current_sharding(query)) is not None:
         if attn_mask is not None:
             raise ValueError(f"{_OPERATION}: attn_mask came in context_parallel; expected None")
@@ -61,7 +63,8 @@ def scaled_dot_product_attention(
     if attn_mask is not None:
         scores = (*leading, q.shape[-2], k.shape[-2])
         attn_mask = _with_one_batch_axis(attn_mask, scores, rank)
-        mask, bias = (attn_mask, None) if attn_mask.dtype == torch.bool else (None, attn_mask)
+        if leading[-1]:  # `attention` refuses 0 heads, so those must join the batch, unmasked.
+            mask, bias = (attn_mask, None) if attn_mask.dtype == torch.bool else (None, attn_mask)
     if mask is None and bias is None and _heads_can_join_the_batch(q, k, v):
         # Each head as a sequence of its own makes the result contiguous, as the inputs are.
         q, k, v = (x.flatten(0, -3).unsqueeze(2) for x in (q, k, v))
@@ -84,8 +87,9 @@ def scaled_dot_product_attention(
 def _check_arguments(
     query: Tensor, key: Tensor, value: Tensor, mask: object, is_causal: object, enable_gqa: object
 ) -> None:
-    require_tensors(_OPERATION, query=query, key=key, value=value)
     for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(tensor, Tensor):
+            refuse(_OPERATION, name, "a torch.Tensor", tensor)
         if tensor.is_nested:
             raise TypeError(
                 f"{_OPERATION}: {name} is a nested tensor; expected a dense one. "

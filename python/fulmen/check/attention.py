@@ -1,7 +1,7 @@
 """Trials of dense and paged attention. Their sizes end in partial tiles."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import fulmen
-from fulmen.check.rule import FP8_ATTENTION_ERROR, QUANTIZED_ERROR, Trial
+from fulmen.check.rule import FP8_ATTENTION_ERROR, QUANTIZED_ERROR, Trial, results_of
 
 FP8 = torch.float8_e4m3fn
 BATCH, HEADS, KV_HEADS = 2, 4, 2
@@ -62,31 +62,53 @@ def _options(names: Sequence[str], dtype: torch.dtype, queries: int, keys: int) 
     return {name: every[name] for name in names}
 
 
+def batched(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """This and the next three are ways to the same result, through different kernels."""
+    out: Tensor = fulmen.attention(q, k, v, **options)
+    return out
+
+
+def packed(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    at_q, at_k = (torch.arange(BATCH + 1, dtype=torch.int32) * x.shape[1] for x in (q, k))
+    rows = (x.flatten(0, 1) for x in (q, k, v))
+    return batched(*rows, cu_seqlens_q=at_q, cu_seqlens_k=at_k, **options).view(q.shape)
+
+
+def by_blocks(q: Tensor, k: Tensor, v: Tensor, *, mask: Tensor) -> Tensor:
+    sizes = (BATCH, None, q.shape[1], k.shape[1])
+    blocks = fulmen.BlockMask.from_mask_mod(lambda b, _, i, j: mask[:, 0][b, i, j], *sizes)
+    return batched(q, k, v, mask=blocks)
+
+
+def merged(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    first, second = (
+        fulmen.attention(q, keys, values, return_lse=True, out_dtype=torch.float32)
+        for keys, values in zip(k.chunk(2, 1), v.chunk(2, 1), strict=True)
+    )
+    return fulmen.merge_attention(*first, *second)[0].to(q.dtype)
+
+
 def dense(
     dtype: torch.dtype,
     *names: str,
     backward: bool,
+    way: Callable[..., Tensor] = batched,
     queries: int = 203,
     keys: int = 333,
     dim: int = 128,
 ) -> Trial:
     """`names` are options of `attention`, which get typical values."""
     q, k, v = inputs = _inputs(dtype, queries, keys, dim)
-    options, dout, kept = _options(names, dtype, queries, keys), torch.randn_like(q), None
+    options, kept = _options(names, dtype, queries, keys), None
+    dout = torch.randn_like(q)
     if "dropout" in options:  # With a column for each key, the output shows which were dropped.
         columns = torch.eye(keys, dim, dtype=dtype)[:, None].expand_as(v).contiguous()
         kept = fulmen.attention(q * 0, k, columns, **options)[..., :keys].transpose(1, 2) > 0
-
-    def outputs(attend: Any, tensors: Sequence[Tensor]) -> list[Tensor]:
-        leaves = [x.detach().requires_grad_(backward) for x in tensors]
-        out = attend(*leaves)
-        return [out, *torch.autograd.grad(out, leaves, dout.to(out.dtype))] if backward else [out]
-
+    run = partial(results_of, dout=dout if backward else None)
+    formula = partial(_formula, options=options, kept=kept)
     return Trial(
-        outputs(partial(fulmen.attention, **options), inputs),
-        lambda wide: outputs(
-            partial(_formula, options=options, kept=kept), [x.to(wide) for x in inputs]
-        ),
+        run(partial(way, **options), inputs),
+        lambda wide: run(formula, [x.to(wide) for x in inputs]),
         dtype,
     )
 

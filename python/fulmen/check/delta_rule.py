@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 import fulmen
-from fulmen.check.rule import Trial
+from fulmen.check.rule import Trial, results_of
 
 HEADS, DIM = 4, 64
 
@@ -28,10 +28,8 @@ def with_gradients(dtype: torch.dtype, *, tokens: int) -> Trial:
         x.to(dtype) for x in (q, torch.nn.functional.normalize(k, dim=-1), v, -decay / 20, beta)
     ]
     dout = dout.to(dtype)
-
-    def run(to: torch.dtype, *, plain: bool = True) -> list[Tensor]:
-        q, k, v, g, beta = leaves = [x.detach().to(to).requires_grad_() for x in inputs]
-        out = _recurrence(q, k, v, g, beta) if plain else fulmen.gated_delta_rule(q, k, v, g, beta)
-        return [out, *torch.autograd.grad(out, leaves, dout.to(to))]
-
-    return Trial(run(dtype, plain=False), run, dtype)
+    return Trial(
+        results_of(fulmen.gated_delta_rule, inputs, dout),
+        lambda wide: results_of(_recurrence, [x.to(wide) for x in inputs], dout),
+        dtype,
+    )

@@ -1,13 +1,14 @@
 """Trials of matrix products and of experts. Plain PyTorch sums in float32, and rounds once."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
 import fulmen
-from fulmen.check.rule import QUANTIZED_ERROR, Trial
+from fulmen.check.rule import QUANTIZED_ERROR, Trial, results_of
 
 N, K = 776, 1024
 EXPERTS = 4
@@ -60,22 +61,35 @@ def quantized(dtype: torch.dtype, *, rows: int, format: str, group: int | None =
     return _trial(out, torch.mm, x, weight.dequantize().T, norm_share=QUANTIZED_ERROR)
 
 
-def grouped(dtype: torch.dtype) -> Trial:
+def grouped(dtype: torch.dtype, *, format: str | None = None) -> Trial:
     counts = [150, 0, 3, 70]
-    a, b = torch.randn(sum(counts), K).to(dtype), _weight(dtype, EXPERTS, N, K).mT
-    out = fulmen.grouped_gemm(a, b, torch.tensor(counts).cumsum(0).int())
-    return _trial(out, lambda a, b: torch.cat([*map(torch.mm, a.split(counts), b)]), a, b)
+    a, weight = torch.randn(sum(counts), K).to(dtype), _weight(dtype, EXPERTS, N, K)
+    b = weight.mT if format is None else fulmen.quantize(weight, format)
+    return _trial(
+        fulmen.grouped_gemm(a, b, torch.tensor(counts).cumsum(0).int()),
+        lambda a, b: torch.cat([*map(torch.mm, a.split(counts), b)]),
+        a,
+        b if isinstance(b, Tensor) else b.dequantize().mT,
+        norm_share=None if format is None else QUANTIZED_ERROR,
+    )
 
 
-def experts(dtype: torch.dtype) -> Trial:
+def _experts(x: Tensor, logits: Tensor, up: Tensor, down: Tensor) -> Tensor:
     """Here plain PyTorch rounds after each step."""
+    values, chosen = logits.topk(2)
+    shares = values.new_zeros(logits.shape).scatter(1, chosen, values.softmax(-1))
+    each = _swiglu(x @ up.mT) @ down.mT
+    return (each * shares.T[..., None].to(x.dtype)).sum(0)
+
+
+def experts(dtype: torch.dtype, *, backward: bool) -> Trial:
     x, logits = torch.randn(50, 256).to(dtype), torch.randn(50, EXPERTS)
     up, down = _weight(dtype, EXPERTS, 256, 256), _weight(dtype, EXPERTS, 256, 128)
+    dout = torch.randn_like(x) if backward else None
 
     def formula(wide: torch.dtype) -> list[Tensor]:
-        values, chosen = logits.to(torch.promote_types(wide, torch.float32)).topk(2)
-        shares = values.new_zeros(logits.shape).scatter(1, chosen, values.softmax(-1))
-        each = _swiglu(x.to(wide) @ up.to(wide).mT) @ down.to(wide).mT
-        return [(each * shares.T[..., None].to(wide)).sum(0)]
+        router = logits.to(torch.promote_types(wide, torch.float32))
+        return results_of(_experts, [x.to(wide), router, up.to(wide), down.to(wide)], dout)
 
-    return Trial([fulmen.mixture_of_experts(x, logits, up, down, top_k=2)], formula, dtype)
+    layer = partial(fulmen.mixture_of_experts, top_k=2)
+    return Trial(results_of(layer, [x, logits, up, down], dout), formula, dtype)

@@ -24,6 +24,15 @@ class Trial(NamedTuple):
     norm_share: float | None = None
 
 
+def results_of(
+    function: Callable[..., Tensor], inputs: Sequence[Tensor], dout: Tensor | None
+) -> list[Tensor]:
+    """The function's result, and with `dout` the gradient of each input."""
+    leaves = [x.detach().requires_grad_(dout is not None) for x in inputs]
+    out = function(*leaves)
+    return [out] if dout is None else [out, *torch.autograd.grad(out, leaves, dout.to(out.dtype))]
+
+
 def _rounding_step(dtype: torch.dtype, value: float) -> float:
     if dtype == torch.float32:
         return _FLOAT32_STEP * value

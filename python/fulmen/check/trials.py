@@ -31,8 +31,8 @@ class Family(NamedTuple):
     trials: Sequence[Make]
 
 
-def _dense(*names: str, backward: bool, **sizes: int) -> Make:
-    return lambda dtype: attention.dense(dtype, *names, backward=backward, **sizes)
+def _dense(*names: str, backward: bool, **settings: Any) -> Make:
+    return lambda dtype: attention.dense(dtype, *names, backward=backward, **settings)
 
 
 def _attention_pass(name: str, backward: bool) -> dict[str, Family]:
@@ -50,10 +50,16 @@ def _attention_pass(name: str, backward: bool) -> dict[str, Family]:
         dense("softcap", "alibi_slopes", dim=64),
         dense("dropout", "dropout_seed", keys=120),
     ]
+    other_ways = [
+        dense("causal", way=attention.packed),
+        dense("mask", way=attention.by_blocks),
+        dense(way=attention.merged),
+    ]
     return {
         f"{name}, head dims to 256": Family(HALVES, [dense("causal", dim=dim) for dim in dims]),
         f"{name}, few queries or keys": Family(HALVES, odd_sizes),
         f"{name}, masks and modifiers": Family(HALVES, modified),
+        f"{name}, packed and in parts": Family(HALVES, other_ways),
         f"{name}, head dim 512": Family(HALVES, [dense("causal", dim=512)]),
         f"{name}, fp32": Family(["fp32"], [dense("causal", dim=64)]),
     }
@@ -95,8 +101,14 @@ FAMILIES = {
             for rows in _ROWS
         ],
     ),
-    "experts": Family(HALVES, [products.grouped, products.experts]),
-    "gated delta rule": Family(HALVES, [partial(delta_rule.with_gradients, tokens=150)]),
+    "experts": Family(HALVES, [products.grouped, partial(products.experts, backward=False)]),
+    "experts, backward": Family(HALVES, [partial(products.experts, backward=True)]),
+    "experts, quantised": Family(
+        HALVES, [partial(products.grouped, format=name) for name in ("fp8", "mxfp4", "int4")]
+    ),
+    "gated delta rule": Family(
+        HALVES, [partial(delta_rule.with_gradients, tokens=tokens) for tokens in (5, 150)]
+    ),
     "engine": Family(HALVES, [engine.generation]),
 }
 

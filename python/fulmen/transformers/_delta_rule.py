@@ -15,12 +15,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.activations import ACT2FN
 
+from fulmen._torch.context_parallel import current_sharding
 from fulmen._torch.linear_attention import gated_delta_rule
 from fulmen.transformers._packing import sequences_by_offset, sequences_by_position
 
 _NAMES = ("chunk_gated_delta_rule", "recurrent_gated_delta_rule")
 _MARK = "use_fulmen"
 _SEQUENCES = "fulmen_sequences"
+_BODY_ARGUMENTS = ("input_ids", "attention_mask", "position_ids")
 
 
 def patch_delta_nets(module: torch.nn.Module) -> None:
@@ -78,14 +80,14 @@ def _find_sequences(
     _body: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Numbers the packed sequences, [B, S], without waiting for the GPU."""
-    given = (*arguments[:1], keywords.get("input_ids"), keywords.get("inputs_embeds"))
-    tokens = next((x for x in given if x is not None), None)
+    inputs = {**dict(zip(_BODY_ARGUMENTS, arguments, strict=False)), **keywords}
+    tokens = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
     if tokens is None or tokens.shape[1] == 1:
         return arguments, keywords
-    shape, mask = tokens.shape[:2], keywords.get("attention_mask")
+    shape, mask = tokens.shape[:2], inputs.get("attention_mask")
     # Any other mask is the user's own, or also covers a cache.
     is_padding = isinstance(mask, Tensor) and mask.shape == shape
-    positions = keywords.get("position_ids")
+    positions = inputs.get("position_ids")
     if positions is not None and positions.dim() == 3:  # The text's come before an image's three.
         positions = positions[0] if len(positions) == 4 else None
     if (offsets := keywords.get("cu_seq_lens_q")) is not None:
@@ -134,6 +136,11 @@ def _delta_rule(
     cu_seqlens: Tensor | None = None,
     **keywords: Any,
 ) -> tuple[Tensor, Tensor | None]:
+    if current_sharding(query) is not None:
+        raise ValueError(
+            "fulmen.transformers.patch: a gated delta net was called in context_parallel, where "
+            "its state can't pass between ranks; expected whole sequences on each rank"
+        )
     if cu_seqlens is None and _SEQUENCES in keywords:
         # A decay to nothing starts a sequence, and needs no count of them on the host.
         sequences = keywords[_SEQUENCES][:, : g.shape[1]].to(g.device)

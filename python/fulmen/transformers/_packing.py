@@ -23,7 +23,7 @@ def sequences_by_position(positions: Tensor, real: Tensor | None) -> Tensor:
     previous = last_real.roll(1, 1).masked_fill(tokens == 0, -1)
     follows = previous >= 0 if real is None else (previous >= 0) & real
     before = positions.gather(1, previous.clamp(min=0))
-    zeros = follows & (positions == 0)
+    zeros = follows & (positions == 0) & (before >= 0)
     falls = zeros & (before > 0)
     counts_up = (~follows | zeros | (positions == before + 1)).all(1, keepdim=True)
     packed = counts_up & (positions > 0 if real is None else falls).any(1, keepdim=True)

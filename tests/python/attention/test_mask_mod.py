@@ -200,6 +200,22 @@ def test_both_kinds_compile(cpu, fresh_compiler):
         assert_equal("out", compiled(*inputs, mask=mask), fulmen.attention(*inputs, mask=mask))
 
 
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+def test_a_program_with_both_kinds_and_a_quantised_weight_is_exported_and_saved(cpu, tmp_path):
+    theirs = flex.create_block_mask(documents(torch.arange(40) // 15), 1, 1, 40, 40, "cpu", 8)
+
+    class Layer(torch.nn.Module):
+        def forward(self, x, mask, weight):
+            x = fulmen.attention(x, x, x, mask=theirs)
+            return fulmen.linear(fulmen.attention(x, x, x, mask=mask), weight)
+
+    weight = fulmen.quantize(torch.randn(8, 32), "int4", 32)
+    inputs = (torch.randn(1, 40, 2, 32), BlockMask.from_flex(theirs), weight)
+    torch.export.save(torch.export.export(Layer(), inputs, strict=False), tmp_path / "layer.pt2")
+    loaded = torch.export.load(tmp_path / "layer.pt2").module()
+    assert_equal("out", loaded(*inputs), Layer()(*inputs))
+
+
 @pytest.mark.gpu
 def test_a_cuda_graph_follows_the_functions_tensors(target):
     inputs, _ = Case(100, 100).build(target)

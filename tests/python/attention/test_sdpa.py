@@ -63,6 +63,17 @@ def test_leading_axes(cpu, q_axes, k_axes, v_axes, enable_gqa):
     check_against_torch(q, k, v, enable_gqa=enable_gqa)
 
 
+def test_an_empty_batch_without_heads_takes_a_mask(cpu):
+    check_against_torch(*torch.randn(3, 0, 5, 8), torch.rand(5, 5) < 0.5)
+
+
+def test_numbers_may_be_constant_tensors(cpu):
+    inputs = torch.randn(3, 2, 5, 8)
+    check_against_torch(*inputs, scale=torch.tensor(0.25), dropout_p=torch.tensor(0.0))
+    with pytest.raises(TypeError, match="scale has type Tensor"):
+        sdpa(*inputs, scale=torch.tensor(0.25, requires_grad=True))
+
+
 @pytest.mark.parametrize("boolean", [True, False])
 @pytest.mark.parametrize("shape", [(5, 9), (1, 9), (4, 5, 9), (3, 1, 1, 9), (2, 1, 4, 5, 9)])
 def test_masks(cpu, boolean, shape):

@@ -107,11 +107,15 @@ def ring_flash_attn(store):
 
 
 def context_parallel(store):
-    from hf_models import build
+    from hf_models import build, delta_net_pair
     from torch.distributed.tensor import DTensor, Shard, experimental
     from torch.distributed.tensor.experimental._attention import _cp_options
 
+    from fulmen.transformers import patch
+
     model = build("llama", "fulmen", num_hidden_layers=1)
+    exact = patch(build("llama", "eager", num_hidden_layers=1), exact=True)
+    recurrent = delta_net_pair("qwen3_5_text", "cpu")[1]
 
     def heads_first(function, **options):
         return lambda *x: function(*(y.transpose(1, 2) for y in x), **options).transpose(1, 2)
@@ -142,6 +146,9 @@ def context_parallel(store):
                     ours(*torch.ones(3, 1, 1, 8, 8), torch.ones(8, 8))
                 with pytest.raises(ValueError, match="a layer has padding"):
                     model(ids, attention_mask=torch.ones_like(ids))
+                for other in (exact, recurrent):
+                    with pytest.raises(ValueError, match="was called in context_parallel"):
+                        other(ids)
                 fulmen.register_flash_attention_impl()
                 torch.nn.attention.activate_flash_attention_impl("fulmen")
                 check_shard(heads_first(torchs_ring), rows, causal=True)

@@ -82,8 +82,9 @@ def test_every_function_passes_its_options_on(target):
     check_all_six(target, (0.0, 0.3, True, (5, -1)), {"scale": 0.3, "window": (5, 0)})
 
 
-def test_numbers_may_be_tensors(target):
-    numbers = {"softmax_scale": torch.tensor(0.25), "window_size": tuple(target.ints([4, -1]))}
+@pytest.mark.parametrize("form", [tuple, torch.clone])
+def test_numbers_may_be_tensors(target, form):
+    numbers = {"softmax_scale": torch.tensor(0.25), "window_size": form(target.ints([4, -1]))}
     options = {"scale": 0.25, "window": (4, None)}
     check_against(
         options, lambda *x: fa.flash_attn_func(*x, **numbers), *target.randn(3, 1, 9, 2, 32)

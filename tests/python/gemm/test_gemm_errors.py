@@ -60,7 +60,10 @@ VALUE_ERRORS = {
         lambda: fulmen.quantize(f(2, 2), "int2"),
         'format is "int2"; expected "fp8", "int8"',
     ),
-    "quantize_rank": (lambda: fulmen.quantize(f(2), "fp8"), "quantize: weight has shape [2]"),
+    "quantize_rank": (
+        lambda: fulmen.quantize(f(2), "fp8"),
+        "shape [2]; expected [N, K] or [E, N, K]",
+    ),
 }
 TYPE_ERRORS = {
     "list": (gemm([[1.0]]), "gemm: a has type list"),

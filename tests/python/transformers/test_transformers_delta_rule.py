@@ -1,30 +1,11 @@
 """`patch` on models with gated delta net layers."""
 
-import copy
-
 import pytest
 import torch
-import transformers
+from hf_models import delta_net_pair
 from operators import Recorder
 
 import fulmen.transformers
-
-SIZES = {
-    **{"vocab_size": 50, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2},
-    **{"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16},
-    **{"linear_num_key_heads": 1, "linear_num_value_heads": 2},
-    **{"linear_key_head_dim": 16, "linear_value_head_dim": 32},
-    **{"layer_types": ["linear_attention", "full_attention"], "initializer_range": 0.2},
-}
-
-
-def pair(model_type, device):
-    """An eager model and a patched copy."""
-    extra = {"mlp_only_layers": [0, 1]} if model_type == "qwen3_next" else {}
-    config = transformers.AutoConfig.for_model(model_type, **SIZES, **extra)
-    eager = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    eager.model.layers[0].linear_attn.A_log.data.fill_(-3)  # So that the state remembers.
-    return eager.to(device), fulmen.transformers.patch(copy.deepcopy(eager))
 
 
 def delta_calls(function):
@@ -35,7 +16,7 @@ def delta_calls(function):
 
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_next"])
 def test_trains_and_generates_as_eager_does(target, model_type):
-    models = eager, patched = pair(model_type, target.device)
+    models = eager, patched = delta_net_pair(model_type, target.device)
     tokens = torch.randint(50, (2, 70), device=target.device)
     assert delta_calls(lambda: fulmen.transformers.patch(patched)(tokens)) == 1
     assert delta_calls(lambda: eager(tokens)) == 0
@@ -51,7 +32,7 @@ def test_trains_and_generates_as_eager_does(target, model_type):
 @pytest.mark.parametrize("marked_by", ["position_ids", "cu_seq_lens"])
 @pytest.mark.parametrize("model_type", ["qwen3_5_text", "qwen3_next"])
 def test_packed_sequences_equal_separate_runs(cpu, model_type, marked_by, use_cache):
-    eager, patched = pair(model_type, "cpu")
+    eager, patched = delta_net_pair(model_type, "cpu")
     lengths, tokens = [12, 2, 60], torch.randint(50, (1, 74))
     marks = {"position_ids": torch.cat([torch.arange(n) for n in lengths])[None]}
     if marked_by == "cu_seq_lens":
@@ -64,3 +45,9 @@ def test_packed_sequences_equal_separate_runs(cpu, model_type, marked_by, use_ca
             logits.square().mean().backward()
         for ours, theirs in zip(patched.parameters(), eager.parameters(), strict=True):
             torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-3, atol=1e-5)
+
+
+def test_positions_may_come_without_their_keyword():
+    body = delta_net_pair("qwen3_5_text", "cpu")[1].model
+    tokens, positions = torch.randint(50, (1, 12)), torch.arange(12)[None] % 7
+    assert torch.equal(body(tokens, None, positions)[0], body(tokens, position_ids=positions)[0])

@@ -8,6 +8,8 @@ import torch
 from accuracy import assert_within, errors, largest_finite, rounding_step
 from checkpoints import random_model, random_prompt, save
 from families import EXPERTS, model_named, with_experts
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.nn.utils import prune
 from transformers import AutoModelForCausalLM
 
 from fulmen import LLM, SamplingParams, token_logprobs
@@ -206,6 +208,7 @@ def test_the_models_other_outputs_remain():
         torch.testing.assert_close(found[name], expected[name], rtol=1e-4, atol=1e-4)
     assert torch.equal(model(inputs_embeds=model.model.embed_tokens(ids)).logits, found.logits)
     assert torch.equal(model(ids, logits_to_keep=3).logits, found.logits[:, -3:])
+    assert torch.equal(model.lm_head(found.hidden_states[-1][0, 5]), found.logits[0, 5])
 
 
 def test_a_copy_has_its_own_weights_and_a_second_patch_changes_nothing():
@@ -214,6 +217,22 @@ def test_a_copy_has_its_own_weights_and_a_second_patch_changes_nothing():
     for weight in model.parameters():
         weight.data.zero_()
     assert torch.equal(patch(patch(twin), exact=True)(ids).logits, expected)
+
+
+def test_modules_that_come_later_are_exact_too(cpu, tmp_path):
+    model = patch(build("llama3").bfloat16(), exact=True)
+    model.resize_token_embeddings(model.config.vocab_size + 8, mean_resizing=False)
+    model.model.layers[1] = build("llama3").bfloat16().model.layers[0]
+    check_bits(model, sample(save(model, tmp_path), torch.bfloat16, device="cpu"))
+
+
+def test_a_checkpoint_wrapper_still_runs_its_module_twice():
+    model, calls = build("llama3"), []
+    layer = model.model.layers[0]
+    layer.mlp.register_forward_pre_hook(lambda *_: calls.append(None))
+    layer.mlp = checkpoint_wrapper(layer.mlp)
+    gradients(patch(model, exact=True))
+    assert len(calls) == 2
 
 
 @pytest.mark.parametrize(
@@ -251,6 +270,14 @@ def test_an_adapter_is_refused_whenever_it_is_added():
         (lambda x: x.model.norm.float(), "torch.bfloat16 follows one in torch.float32"),
         (lambda x: setattr(x.lm_head, "forward", abs), "replaced the forward of a Linear"),
         (
+            lambda x: x.model.layers[0].self_attn.v_proj.register_forward_hook(print),
+            "v_proj of a LlamaAttention has a hook",
+        ),
+        (
+            lambda x: prune.l1_unstructured(x.model.layers[0].mlp.up_proj, "weight", 0.5),
+            "up_proj of a LlamaMLP has a hook",
+        ),
+        (
             lambda x: x.model.layers[1].register_forward_pre_hook(lambda _, x: x[0].bfloat16()),
             "cast the residual stream to torch.bfloat16",
         ),
@@ -271,6 +298,7 @@ def test_later_changes_that_would_alter_the_bits_are_refused(change, message):
         ({"position_ids": torch.tensor([[0, 1, 5]])}, "position_ids skip or repeat"),
         ({"position_ids": torch.tensor([[0, 1]])}, r"position_ids is \[1, 2\]"),
         ({"output_attentions": True}, "output_attentions is set"),
+        ({"is_causal": False}, "is_causal is false"),
     ],
 )
 def test_inputs_that_the_engine_has_no_equal_of_are_refused(inputs, message):

@@ -106,6 +106,10 @@ def test_only_a_fall_to_position_zero_starts_a_sequence(positions, real, expecte
     assert torch.equal(sequences_by_position(positions, real), expected)
 
 
+def test_a_rise_to_position_zero_starts_none():
+    assert not sequences_by_position(torch.arange(-2, 4)[None], None).any()
+
+
 @pytest.mark.parametrize(
     "starts", [[], [128, 640], [1, 900], range(0, 1000, 200), range(0, 1000, 7)]
 )

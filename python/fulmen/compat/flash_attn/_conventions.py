@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen._torch.options import refuse, require_tensors
+from fulmen._torch.options import refuse, require_tensors, to_number
 
 
 def score_options(
@@ -21,24 +21,21 @@ def score_options(
 ) -> dict[str, Any]:
     """The keywords that `attention` and `paged_attention` share."""
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
-        refuse(operation, "window_size", "a pair (left, right)", window_size)
+        if not isinstance(window_size, Tensor) or window_size.shape != (2,):
+            refuse(operation, "window_size", "a pair (left, right)", window_size)
+        window_size = window_size.tolist()
     if any(bound is None for bound in window_size):
         raise TypeError(f"{operation}: window_size is {window_size}; expected -1 for no bound")
-    bounds = [_number(bound) for bound in window_size]
+    bounds = [to_number(bound) for bound in window_size]
     # flash_attn drops a bound that is as long as the keys, which matters when Sq > Sk.
     left, right = (None if bound < 0 or bound >= longest_keys else bound for bound in bounds)
     return {
-        "scale": _number(softmax_scale),
+        "scale": to_number(softmax_scale),
         "causal": bool(causal),
         "window": (left, None if causal else right),
-        "softcap": None if softcap == 0 else _number(softcap),
+        "softcap": None if softcap == 0 else to_number(softcap),
         "alibi_slopes": alibi_slopes,
     }
-
-
-def _number(value: Any) -> Any:
-    """flash_attn's binding takes a tensor of one element for a number."""
-    return value.item() if isinstance(value, Tensor) and value.numel() == 1 else value
 
 
 def packing(

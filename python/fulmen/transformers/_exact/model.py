@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fulmen._torch.context_parallel import current_sharding
 from fulmen.transformers._exact import layers, refuse, uncompiled
 from fulmen.transformers._exact.batch import Rope, read_batch
 from fulmen.transformers._forward import NAME
@@ -34,22 +35,22 @@ _NOISE = ("attention_dropout", "embd_pdrop", "resid_pdrop", "router_jitter_noise
 _TORCH_MODULES = (nn.Conv1d, nn.Dropout, nn.Embedding, nn.Linear, nn.ModuleList, nn.SiLU)
 
 
+class _Forward(partial[Any]):
+    """A function of `layers`, bound to its module."""
+
+
 def make_exact(model: Any) -> None:
     """Replaces no forward if it raises."""
     _check_config(model)
-    body = model.base_model
     _check_modules(model)
+    body = model.base_model
     if any(isinstance(hook, _BeforeBody) for hook in body._forward_pre_hooks.values()):
         return
     if getattr(model, "use_kernels", False):
         model.use_kernels = False  # Or each train() and eval() would put the hub's kernels back.
-    forwards = [(module, partial(forward, module)) for module, forward in _forwards(model)]
-    for module, _ in forwards:
-        _check_forward(module, None)
     head_dim = next(x.self_attn.head_dim for x in body.layers if hasattr(x, "self_attn"))
-    hook = _BeforeBody(model, forwards, Rope(model.config, head_dim))
-    for module, forward in forwards:
-        module.forward = forward
+    hook = _BeforeBody(model, Rope(model.config, head_dim))
+    _replace_forwards(model)
     body.register_forward_pre_hook(hook, with_kwargs=True)
     model.config._attn_implementation = NAME  # Its masks, which no layer reads, cost nothing.
 
@@ -92,12 +93,32 @@ def _check_modules(model: Any) -> None:
             )
 
 
-def _check_forward(module: nn.Module, expected: object) -> None:
-    if vars(module).get("forward") is not expected:
-        refuse(
-            f"something has replaced the forward of a {type(module).__name__}",
-            "a model on one device, without offloading or other kernels",
-        )
+def _replace_forwards(model: Any) -> None:
+    """Runs before each pass too: `resize_token_embeddings`, for one, brings in a new module."""
+    forwards = {
+        getattr(module, "_checkpoint_wrapped_module", module): forward
+        for module, forward in _forwards(model)
+    }
+    for module in forwards:
+        if "forward" in vars(module) and not isinstance(module.forward, _Forward):
+            refuse(
+                f"something has replaced the forward of a {type(module).__name__}",
+                "a model on one device, without offloading or other kernels",
+            )
+        for name, part in module.named_modules():
+            if part not in forwards and _has_hooks(part):
+                refuse(
+                    f"{name} of a {type(module).__name__} has a hook, which would never run",
+                    "hooks, pruning and fully_shard only on whole attention layers, MLPs or above",
+                )
+    for module, forward in forwards.items():
+        if "forward" not in vars(module):
+            module.forward = _Forward(forward, module)
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    forward = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward or module._backward_pre_hooks or module._backward_hooks)
 
 
 def _forwards(model: Any) -> Iterator[tuple[nn.Module, Any]]:
@@ -127,27 +148,30 @@ def _window(config: Any, index: int) -> int | None:
 class _BeforeBody:
     """Starts the float32 residual stream, and tells the layers where the sequences lie."""
 
-    def __init__(self, model: Any, forwards: list[tuple[nn.Module, Any]], rope: Rope) -> None:
-        self.model, self.forwards, self.rope = model, forwards, rope
+    def __init__(self, model: Any, rope: Rope) -> None:
+        self.model, self.rope = model, rope
 
     @uncompiled
     def __call__(
         self, body: Any, arguments: tuple[Any, ...], keywords: dict[str, Any]
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         _check_modules(self.model)
-        for module, forward in self.forwards:
-            _check_forward(module, forward)
+        _replace_forwards(self.model)
         names = inspect.signature(body.forward).parameters
         inputs = dict(zip(names, arguments, strict=False)) | keywords
         if any(inputs.get(name) is not None for name in ("cache", "past_key_values")):
             refuse("the model was given a cache", "use_cache=False; or sample with fulmen.LLM")
         if inputs.get("output_attentions"):
             refuse("output_attentions is set", "it unset, as no probabilities are stored")
+        if inputs.get("is_causal") is False:
+            refuse("is_causal is false", "true")
         ids, rows = inputs.pop("input_ids", None), inputs.get("inputs_embeds")
         if (ids is None) == (rows is None):
             refuse("input_ids and inputs_embeds are both given or both absent", "one of them")
         if rows is None:
             rows = body.embed_tokens(ids)
+        if current_sharding(rows) is not None:
+            refuse("the model was called in context_parallel", "whole sequences on each rank")
         # The rows' dtype, as FSDP may gather the table in another than it keeps it in.
         stream = rows.to(layers.dtype_for(rows)).float()
         return (), inputs | {

@@ -145,7 +145,8 @@ def project(
     """[..., K] through one linear layer with the rows of all the weights."""
     given = [bias for bias in biases if bias is not None]
     bias = _joined(given, x.dtype) if given else None
-    out: Tensor = _Project.apply(swiglu, out_dtype, x.flatten(0, -2).contiguous(), bias, *weights)
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    out: Tensor = _Project.apply(swiglu, out_dtype, rows, bias, *weights)
     return out.view(*x.shape[:-1], out.shape[-1])
 
 
