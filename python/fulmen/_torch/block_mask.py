@@ -1,4 +1,7 @@
-"""A mask summarised block by block, so that attention can skip what it hides without reading it."""
+"""A mask summarised block by block, so that attention can skip what it hides without reading it.
+
+`torch.save` writes this module's name into users' files, so `BlockMask` must stay here.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -81,7 +84,7 @@ class BlockMask(NamedTuple):
             refuse("BlockMask.from_flex", "mask", "FlexAttention's BlockMask", mask)
         states, size = flex.listed_states(mask), (mask.BLOCK_SIZE[0], mask.BLOCK_SIZE[1])
         lengths = (mask.seq_lengths[0], mask.seq_lengths[1])
-        # One that has a list for each already needs no more, and C++ checks their number.
+        # Only an axis that the lists broadcast can need more planes. C++ checks the others' sizes.
         wanted = [n or 1 if have == 1 else 1 for n, have in zip((B, H), states.shape, strict=False)]
         batch, heads = flex.varying(mask.mask_mod, wanted[0], wanted[1], states.device)
         states = states.repeat(batch, heads, 1, 1)
@@ -119,6 +122,7 @@ class BlockMask(NamedTuple):
         return BlockMask(*parts)
 
 
+# So that `torch.load` opens one with weights_only=True, and an exported program can take one.
 torch.serialization.add_safe_globals([BlockMask])
 _register_namedtuple(BlockMask, serialized_type_name="fulmen.BlockMask")
 

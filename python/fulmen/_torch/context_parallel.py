@@ -94,7 +94,7 @@ def sharded_attention(
     ):
         raise ValueError(
             f"{operation}: in context_parallel, query is {list(q.shape)} and key {list(k.shape)}; "
-            "expected [B, H, S, D], and when causal one S for both, even if the load is balanced"
+            "expected [B, H, S, D]; when causal, one S for both, which load balancing must halve"
         )
     if torch.is_autocast_enabled(device := q.device.type):
         q, k, v = (x.to(torch.get_autocast_dtype(device)) for x in tensors)

@@ -19,6 +19,7 @@ from fulmen._torch.options import (
     Options,
     Scalars,
     Tensors,
+    broadcasts,
     optional,
     require_tensors,
 )
@@ -272,17 +273,12 @@ def linear(
     return LINEAR.out(tensors, scalars)
 
 
-def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
-    pairs = zip(reversed(shape), reversed(to), strict=False)
-    return len(shape) <= len(to) and all(size == 1 or size == full for size, full in pairs)
-
-
 def _merge_batch_axes(operation: str, tensors: Tensors, key: str, batch: tuple[int, ...]) -> None:
     """Merges the axes before a tensor's last two, once they are broadcast to `batch`."""
     tensor = tensors.get(key)
     if tensor is None or tensor.dim() <= 2:
         return
-    if not _broadcasts(tensor.shape[:-2], batch):
+    if not broadcasts(tensor.shape[:-2], batch):
         raise ValueError(
             f"{operation}: {key} has shape {list(tensor.shape)}; expected leading axes that "
             f"broadcast to {list(batch)}"
@@ -296,7 +292,7 @@ def _gemm_of_many_axes(tensors: Tensors, scalars: Scalars) -> Tensor:
     axes = max(a.dim(), b.dim()) - 2
     left, right = ((1,) * (axes + 2 - x.dim()) + tuple(x.shape[:-2]) for x in (a, b))
     batch = tuple(other if size == 1 else size for size, other in zip(left, right, strict=False))
-    if min(a.dim(), b.dim()) < 2 or a.shape[-1] != b.shape[-2] or not _broadcasts(right, batch):
+    if min(a.dim(), b.dim()) < 2 or a.shape[-1] != b.shape[-2] or not broadcasts(right, batch):
         raise ValueError(
             f"gemm: a has shape {list(a.shape)} and b has shape {list(b.shape)}; expected "
             "matrices of the same K, with leading axes that broadcast"

@@ -165,6 +165,11 @@ def to_number(value: Any) -> Any:
     return value.item() if is_number else value
 
 
+def broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(shape), reversed(to), strict=False)
+    return len(shape) <= len(to) and all(size == 1 or size == full for size, full in pairs)
+
+
 def require_tensors(operation: str, **arguments: object) -> None:
     """Raises TypeError for the first argument that is not a tensor."""
     for name, value in arguments.items():

@@ -1,4 +1,4 @@
-"""The operators of past releases, which stored programs call: their arguments, in order.
+"""The released schemas of `torch.ops.fulmen`, which eager calls and exported programs both use.
 
 Nothing here is ever reordered or removed. An argument that is not listed is added to the end of its
 operation's last operator, with its default; a release appends those here. The first operator of an

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fulmen._torch.attention import attention
 from fulmen._torch.context_parallel import current_sharding, is_dtensor, sharded_attention
-from fulmen._torch.options import refuse, to_number
+from fulmen._torch.options import broadcasts, refuse, to_number
 
 _OPERATION = "scaled_dot_product_attention"
 
@@ -143,7 +143,7 @@ def _broadcast(
     batch = list(q.shape[:-3])
     for tensor in (k, v):
         batch = [b if a == 1 else a for a, b in zip(batch, tensor.shape[:-3], strict=True)]
-    if not heads_fit or not all(_broadcasts(x.shape[:-3], tuple(batch)) for x in (k, v)):
+    if not heads_fit or not all(broadcasts(x.shape[:-3], tuple(batch)) for x in (k, v)):
         expected = "key and value heads that divide the query's" if enable_gqa else "enable_gqa"
         raise ValueError(
             f"{_OPERATION}: query is {list(query.shape)}, key {list(key.shape)} and value "
@@ -162,14 +162,10 @@ def _broadcast(
     )
 
 
-def _broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
-    return all(a == 1 or a == b for a, b in zip(shape, to, strict=True))
-
-
 def _with_one_batch_axis(mask: Tensor, scores: tuple[int, ...], rank: int) -> Tensor:
     """The mask with four axes. Only its batch axes are ever expanded."""
     padded = mask[(None,) * (len(scores) - mask.dim())]
-    if mask.dim() > rank or not _broadcasts(padded.shape, scores):
+    if mask.dim() > rank or not broadcasts(padded.shape, scores):
         raise ValueError(
             f"{_OPERATION}: attn_mask is {list(mask.shape)}; expected a shape that broadcasts to "
             f"{list(scores[-rank:])}"

@@ -8,7 +8,7 @@ import torch
 
 from fulmen.bench import machine
 from fulmen.bench.records import describe, first_line
-from fulmen.check import attention, delta_rule, engine, products
+from fulmen.check import attention, delta_rule, engine, gemm
 from fulmen.check.rule import Trial, share_of_allowance
 from fulmen.check.verdict import Verdict
 
@@ -81,30 +81,30 @@ FAMILIES = {
     "GEMM": Family(
         [*HALVES, "fp32"],
         [
-            *(partial(products.plain, rows=rows) for rows in _ROWS),
-            *(partial(products.plain, rows=264, layout=layout) for layout in ("nn", "tn")),
-            products.fused,
+            *(partial(gemm.plain, rows=rows) for rows in _ROWS),
+            *(partial(gemm.plain, rows=264, layout=layout) for layout in ("nn", "tn")),
+            gemm.fused,
         ],
     ),
-    "GEMM, 8 bits": Family(["fp8", "int8"], [products.eight_bits]),
+    "GEMM, 8 bits": Family(["fp8", "int8"], [gemm.eight_bits]),
     **{
         f"{name} weights": Family(
-            HALVES, [partial(products.quantized, rows=rows, format=name) for rows in _ROWS[:3]]
+            HALVES, [partial(gemm.quantized, rows=rows, format=name) for rows in _ROWS[:3]]
         )
         for name in ("fp8", "int8", "mxfp4", "nvfp4")
     },
     "int4 and int8 groups": Family(
         HALVES,
         [
-            partial(products.quantized, rows=rows, format=name, group=group)
+            partial(gemm.quantized, rows=rows, format=name, group=group)
             for name, group in (("int4", 128), ("int8", 32))
             for rows in _ROWS
         ],
     ),
-    "experts": Family(HALVES, [products.grouped, partial(products.experts, backward=False)]),
-    "experts, backward": Family(HALVES, [partial(products.experts, backward=True)]),
+    "experts": Family(HALVES, [gemm.grouped, partial(gemm.experts, backward=False)]),
+    "experts, backward": Family(HALVES, [partial(gemm.experts, backward=True)]),
     "experts, quantised": Family(
-        HALVES, [partial(products.grouped, format=name) for name in ("fp8", "mxfp4", "int4")]
+        HALVES, [partial(gemm.grouped, format=name) for name in ("fp8", "mxfp4", "int4")]
     ),
     "gated delta rule": Family(
         HALVES, [partial(delta_rule.with_gradients, tokens=tokens) for tokens in (5, 150)]

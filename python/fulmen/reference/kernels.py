@@ -144,7 +144,7 @@ def flash2_backward(
     dk: Tensor,
     dv: Tensor,
 ) -> None:
-    """A block for each tile of keys. The LSE gives each weight back from its score.
+    """A block for each tile of keys. The LSE gives each probability back from its score.
 
     `delta` is Σ dout·out for each query, and the gradients start at 0. A thread owns its key's dk
     and dv, but every thread adds to dq.

@@ -16,10 +16,10 @@ def _scores(q: Array, k: Array, scale: float, causal: bool) -> Array:
     return np.where(np.tri(rows, keys, keys - rows), scores, -np.inf) if causal else scores
 
 
-def _weights(scores: Array, lse: Array) -> Array:
+def _probabilities(scores: Array, lse: Array) -> Array:
     """The softmax, or zeros in a row that sees no key."""
-    weights: Array = np.exp(scores - np.where(lse == -np.inf, 0, lse)[..., None])
-    return weights
+    probabilities: Array = np.exp(scores - np.where(lse == -np.inf, 0, lse)[..., None])
+    return probabilities
 
 
 def attention(
@@ -30,7 +30,7 @@ def attention(
     q, k, v = (_for_each_head(x, q.shape[2]) for x in (q, k, v))
     scores = _scores(q, k, scale, causal)
     lse = np.asarray(np.logaddexp.reduce(scores, axis=3))
-    return (_weights(scores, lse) @ v).swapaxes(1, 2), lse
+    return (_probabilities(scores, lse) @ v).swapaxes(1, 2), lse
 
 
 def attention_backward(
@@ -50,7 +50,7 @@ def attention_backward(
     batch, keys, kv_heads, dims = k.shape
     q, k, v, out, dout = (_for_each_head(x, q.shape[2]) for x in (q, k, v, out, dout))
 
-    p = _weights(_scores(q, k, scale, causal), lse)
+    p = _probabilities(_scores(q, k, scale, causal), lse)
     dp = dout @ v.swapaxes(2, 3)
     ds = scale * p * (dp - (dout * out).sum(axis=3, keepdims=True))
     dq, dk, dv = (

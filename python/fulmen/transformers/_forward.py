@@ -18,7 +18,7 @@ OPERATION = f'attn_implementation="{NAME}"'
 OWN_POSITIONS = "fulmen_own_positions"
 """A keyword that says that the model has made its position_ids itself, so they pack nothing."""
 
-# From about this length, the time that plain kernels save exceeds that of gathering their inputs.
+# From about this length, unmasked kernels save more time than gathering the real tokens costs.
 _GATHER_FROM = 8192
 
 # Layers pass on every keyword that the model was given, so only those known to matter are refused.
@@ -35,13 +35,15 @@ def attention_forward(
     scaling: float | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [B, H, S, D], and returns [B, Sq, H, D] and no weights.
+    """Takes [B, H, S, D], and returns [B, Sq, H, D] and no probabilities.
 
     As in eager attention, a mask alone says what is visible. `is_causal` and `sliding_window` count
     when there is none.
     """
     if others.get("output_attentions"):
-        raise ValueError(f'{OPERATION} stores no weights for output_attentions; choose "eager"')
+        raise ValueError(
+            f'{OPERATION} stores no probabilities for output_attentions; choose "eager"'
+        )
     for name in _UNSUPPORTED:
         if others.get(name) is not None:
             raise ValueError(f'{OPERATION} does not support {name}; choose "eager"')

@@ -67,9 +67,9 @@ def _on_tensor(name: str) -> Callable[..., Any]:
 class Mask:
     """A rule that stands for a mask tensor, [B, 1, Sq, Sk], and turns into it when used as one.
 
-    That is eager attention's, floats to add to the scores, and never None: a layer with attention
-    code of its own would lose causality without an error. Only a pattern of the model's own is
-    sdpa's bools, which such a model may take for granted.
+    The tensor is eager attention's: floats to add to the scores. It is never None, as sdpa's can
+    be, because a layer with attention code of its own would then lose causality without an error.
+    Only a model's own mask function gives bools, which such a model may expect from sdpa.
     """
 
     ndim = 4

@@ -1,4 +1,4 @@
-"""Packed sequences, where each token, [B, S], has its sequence's number; and packing a batch."""
+"""Finds packed sequences and padding. `sequences` is [B, S]: each token's sequence number."""
 
 from typing import NamedTuple
 

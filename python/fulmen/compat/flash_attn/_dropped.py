@@ -1,4 +1,4 @@
-"""S_dmask: the attention weights, negative where dropout dropped them. An aid for tests."""
+"""S_dmask: the attention probabilities, negative where dropout dropped them. An aid for tests."""
 
 from typing import Any
 
@@ -12,10 +12,12 @@ _BLOCK = 128
 
 
 @torch.no_grad()
-def signed_weights(q: Tensor, k: Tensor, q_len: int, k_len: int, options: dict[str, Any]) -> Tensor:
+def signed_probabilities(
+    q: Tensor, k: Tensor, q_len: int, k_len: int, options: dict[str, Any]
+) -> Tensor:
     """[B, H, q_len, k_len], both lengths rounded up to a multiple of 128.
 
-    Attention returns its weights when the values are one-hot, here for a block of keys at a time.
+    With one-hot values, attention returns its probabilities, here for one block of keys at a time.
     """
     q_sequence, q_position = places(q, options.get("cu_seqlens_q"))
     _, k_position = places(k, options.get("cu_seqlens_k"))
@@ -24,13 +26,13 @@ def signed_weights(q: Tensor, k: Tensor, q_len: int, k_len: int, options: dict[s
     # One more sequence takes the packed rows that belong to none.
     result = q.new_zeros(batch + 1, rows + 1, q.shape[-2], columns)
     undropped: dict[str, Any] = options | {"dropout": 0.0, "dropout_seed": None}
-    # Even weights, so that none is taken for dropped because it has rounded to 0.
-    even: dict[str, Any] = options | {"alibi_slopes": None, "out_dtype": torch.float32}
+    # Uniform probabilities, so that none is taken for dropped because it has rounded to 0.
+    uniform: dict[str, Any] = options | {"alibi_slopes": None, "out_dtype": torch.float32}
     for first in range(0, columns, _BLOCK):
         block = torch.arange(first, first + _BLOCK, device=q.device)
         one_hot = (k_position[..., None, None] == block).to(q.dtype).expand(*k.shape[:-1], -1)
-        weights = attention(q, k, one_hot, **undropped)
-        kept = attention(torch.zeros_like(q), k, one_hot, **even) > 0
-        signed = torch.where(kept, weights, -weights)
+        probabilities = attention(q, k, one_hot, **undropped)
+        kept = attention(torch.zeros_like(q), k, one_hot, **uniform) > 0
+        signed = torch.where(kept, probabilities, -probabilities)
         result[q_sequence, q_position.clamp(0, rows), :, first : first + _BLOCK] = signed
     return result[:batch, :rows].transpose(1, 2)

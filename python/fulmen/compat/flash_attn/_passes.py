@@ -8,7 +8,7 @@ from torch import Tensor
 from fulmen._torch.attention import attention, attention_backward, dropout_seed_on
 from fulmen._torch.paged import paged_attention
 from fulmen.compat.flash_attn._conventions import flash_lse, fulmen_lse, packing, score_options
-from fulmen.compat.flash_attn._dropped import signed_weights
+from fulmen.compat.flash_attn._dropped import signed_probabilities
 
 Results = tuple[Tensor, Tensor, Tensor, Tensor]
 
@@ -145,8 +145,8 @@ def forward(
         options = options | {"dropout": dropout_p, "dropout_seed": seed}
     out, lse = attention(q, k, v, return_lse=True, **options)
     shown = drops and return_softmax
-    weights = signed_weights(q, k, *longest, options) if shown else q.new_empty(0)
-    return out, flash_lse(lse), weights, seed.view(torch.int64)
+    probabilities = signed_probabilities(q, k, *longest, options) if shown else q.new_empty(0)
+    return out, flash_lse(lse), probabilities, seed.view(torch.int64)
 
 
 def paged_forward(
@@ -180,7 +180,7 @@ def _backward(
             raise ValueError(f"{operation}: {name} is {came}; expected {expected}")
     options["deterministic"] = bool(deterministic)
     if dropout_p != 0:
-        if rng_state is None:  # flash_attn would drop other weights than its forward pass did.
+        if rng_state is None:  # flash_attn would draw a mask unlike its forward pass's.
             raise ValueError(f"{operation}: dropout_p came without the forward pass's rng_state")
         options |= {"dropout": dropout_p, "dropout_seed": rng_state.view(torch.int32)}
     gradients = attention_backward(dout, q, k, v, out, fulmen_lse(lse), **options)

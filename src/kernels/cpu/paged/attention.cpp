@@ -26,7 +26,8 @@ static_assert(kSplitKeys % tile_keys_for(1) == 0 &&
               kSplitKeys % tile_keys_for(kMaxWideKeyDim) == 0);
 
 /// Adds attention over further keys to `total`. Never inlined, so that all callers round alike.
-[[gnu::noinline]] void fold(const RunningSoftmax& part, const RunningSoftmax& total, int rows) {
+[[gnu::noinline]] void merge_split(const RunningSoftmax& part, const RunningSoftmax& total,
+                                   int rows) {
   for (int i = 0; i < rows; ++i) {
     if (part.sum[i] == 0) continue;
     const float max = kernels::max(total.max[i], part.max[i]);
@@ -59,7 +60,7 @@ class TaskRows {
   void finish(const RunningSoftmax& partials) {
     clear(all_.running, all_.count);
     for (std::int64_t i = 0; i < task_.splits.size(); ++i) {
-      fold(partials.from(task_.partial + i * all_.count), all_.running, all_.count);
+      merge_split(partials.from(task_.partial + i * all_.count), all_.running, all_.count);
     }
     store();
   }
@@ -107,7 +108,7 @@ class SplitWalk : TaskRows {
       const Range keys = overlap({split * kSplitKeys, (split + 1) * kSplitKeys}, all_.keys_seen());
       if (keys.empty()) continue;
       attend_split(keys);
-      fold(all_.running, total, all_.count);
+      merge_split(all_.running, total, all_.count);
     }
     if (task_.partial >= 0) return;
     all_.running = total;
@@ -259,9 +260,9 @@ void paged_attention(const PagedAttentionParams& params, int threads,
     SplitWalk(isa, params, mod_params, plan.tasks[i]).run(partials);
   });
   const double merge_cost = kCostPerElement * static_cast<double>(rows) * value_dim;
-  parallel_for(std::ssize(plan.folds), useful_threads(merge_cost, threads), [&](std::int64_t i) {
+  parallel_for(std::ssize(plan.merges), useful_threads(merge_cost, threads), [&](std::int64_t i) {
     [[maybe_unused]] const FlushDenormals mode;
-    TaskRows(isa, params, mod_params, plan.folds[i]).finish(partials);
+    TaskRows(isa, params, mod_params, plan.merges[i]).finish(partials);
   });
 }
 

@@ -26,7 +26,7 @@ void add_task(PagedTask task, bool split_keys, PagedPlan& plan) {
     return;
   }
   task.partial = plan.partial_rows;
-  plan.folds.push_back(task);
+  plan.merges.push_back(task);
   const Range splits = task.splits;
   task.cost /= splits.size();
   for (int split = splits.begin; split < splits.end; ++split) {

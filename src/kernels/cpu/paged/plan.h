@@ -41,8 +41,8 @@ struct PagedTask {
 
 struct PagedPlan {
   int threads = 1;
-  std::vector<PagedTask> tasks;  ///< The costliest first.
-  std::vector<PagedTask> folds;  ///< Afterwards, each turns partial results into output.
+  std::vector<PagedTask> tasks;   ///< The costliest first.
+  std::vector<PagedTask> merges;  ///< Afterwards, each turns partial results into output.
   std::int64_t partial_rows = 0;
 };
 

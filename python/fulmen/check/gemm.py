@@ -1,4 +1,4 @@
-"""Trials of matrix products and of experts. Plain PyTorch sums in float32, and rounds once."""
+"""Trials of GEMM and of experts. Plain PyTorch sums in float32, and rounds once."""
 
 from collections.abc import Callable
 from functools import partial
