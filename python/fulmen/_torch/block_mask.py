@@ -85,8 +85,9 @@ class BlockMask(NamedTuple):
         states, size = flex.listed_states(mask), (mask.BLOCK_SIZE[0], mask.BLOCK_SIZE[1])
         lengths = (mask.seq_lengths[0], mask.seq_lengths[1])
         # Only an axis that the lists broadcast can need more planes. C++ checks the others' sizes.
-        wanted = [n or 1 if have == 1 else 1 for n, have in zip((B, H), states.shape, strict=False)]
-        batch, heads = flex.varying(mask.mask_mod, wanted[0], wanted[1], states.device)
+        batch = B if B and states.shape[0] == 1 else 1
+        heads = H if H and states.shape[1] == 1 else 1
+        batch, heads = flex.varying(mask.mask_mod, batch, heads, states.device)
         states = states.repeat(batch, heads, 1, 1)
         parts = flex.bits_of(mask.mask_mod, states, lengths, size)
         return BlockMask(states, size, None, *parts, lengths)

@@ -166,8 +166,8 @@ def to_number(value: Any) -> Any:
 
 
 def broadcasts(shape: tuple[int, ...], to: tuple[int, ...]) -> bool:
-    pairs = zip(reversed(shape), reversed(to), strict=False)
-    return len(shape) <= len(to) and all(size == 1 or size == full for size, full in pairs)
+    spare = len(to) - len(shape)
+    return spare >= 0 and all(a == 1 or a == b for a, b in zip(shape, to[spare:], strict=True))
 
 
 def require_tensors(operation: str, **arguments: object) -> None:

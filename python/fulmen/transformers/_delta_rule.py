@@ -80,7 +80,7 @@ def _find_sequences(
     _body: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Numbers the packed sequences, [B, S], without waiting for the GPU."""
-    inputs = {**dict(zip(_BODY_ARGUMENTS, arguments, strict=False)), **keywords}
+    inputs = {**{_BODY_ARGUMENTS[i]: x for i, x in enumerate(arguments[:3])}, **keywords}
     tokens = inputs.get("inputs_embeds") if inputs.get("input_ids") is None else inputs["input_ids"]
     if tokens is None or tokens.shape[1] == 1:
         return arguments, keywords
