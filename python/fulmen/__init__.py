@@ -43,9 +43,9 @@ __all__ = [
 _NEED_TORCH = {
     name: f"fulmen.{module}"
     for module, names in {
+        "_block_mask": "BlockMask",
         "_quantized": "QuantizedWeight",
         "_torch.attention": "attention attention_backward dropout_seed_on",
-        "_torch.block_mask": "BlockMask",
         "_torch.experts": "mixture_of_experts routed_experts",
         "_torch.fp8": "quantize_heads",
         "_torch.gemm": "gemm linear",
@@ -64,9 +64,9 @@ _NEED_TORCH = {
 
 if TYPE_CHECKING:
     from fulmen import compat
+    from fulmen._block_mask import BlockMask
     from fulmen._quantized import QuantizedWeight
     from fulmen._torch.attention import attention, attention_backward, dropout_seed_on
-    from fulmen._torch.block_mask import BlockMask
     from fulmen._torch.experts import mixture_of_experts, routed_experts
     from fulmen._torch.fp8 import quantize_heads
     from fulmen._torch.gemm import gemm, linear

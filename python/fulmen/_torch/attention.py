@@ -11,23 +11,14 @@ from torch._subclasses.fake_tensor import is_fake
 from typing_extensions import TypedDict, Unpack
 
 from fulmen import _core
-from fulmen._torch.block_mask import MASK_PARTS, BlockMask, split_mask
+from fulmen._arguments import is_integer, refuse, to_integer
+from fulmen._block_mask import BlockMask
+from fulmen._mask_mod import FlexMask
 from fulmen._torch.bridge import new_like, quick_like
 from fulmen._torch.eager import LAUNCH, route_of
-from fulmen._torch.mask_mod import FlexMask
+from fulmen._torch.masks import MASK_PARTS, split_mask
 from fulmen._torch.operation import Operation, Result, backward_of_any
-from fulmen._torch.options import (
-    Argument,
-    Backend,
-    Option,
-    Options,
-    Scalars,
-    Tensors,
-    is_integer,
-    optional,
-    refuse,
-    to_integer,
-)
+from fulmen._torch.options import Argument, Backend, Option, Options, Scalars, Tensors, optional
 
 _FP8 = torch.float8_e4m3fn
 

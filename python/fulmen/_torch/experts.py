@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Required, TypedDict, Unpack
 
+from fulmen._arguments import require_tensors
 from fulmen._quantized import QuantizedWeight
 from fulmen._torch import experts_training
 from fulmen._torch.bridge import like
@@ -21,7 +22,6 @@ from fulmen._torch.options import (
     Scalars,
     Tensors,
     optional,
-    require_tensors,
 )
 from fulmen._torch.quantize import add_weight
 

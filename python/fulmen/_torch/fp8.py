@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fulmen._torch.options import require_tensors
+from fulmen._arguments import require_tensors
 
 _FP8 = torch.float8_e4m3fn
 

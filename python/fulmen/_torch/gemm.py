@@ -8,21 +8,12 @@ import torch
 from torch import Tensor
 from typing_extensions import TypedDict, Unpack
 
+from fulmen._arguments import broadcasts, require_tensors
 from fulmen._quantized import QuantizedWeight
 from fulmen._torch import gemm_gradients
 from fulmen._torch.gemm_gradients import GATED
 from fulmen._torch.operation import Operation, Result
-from fulmen._torch.options import (
-    Argument,
-    Backend,
-    Option,
-    Options,
-    Scalars,
-    Tensors,
-    broadcasts,
-    optional,
-    require_tensors,
-)
+from fulmen._torch.options import Argument, Backend, Option, Options, Scalars, Tensors, optional
 from fulmen._torch.quantize import add_weight, weight_of
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32)

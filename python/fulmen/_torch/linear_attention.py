@@ -9,19 +9,10 @@ import torch
 from torch import Tensor
 from typing_extensions import TypedDict, Unpack
 
+from fulmen._arguments import refuse, require_tensors
 from fulmen._torch.bridge import new_like
 from fulmen._torch.operation import Operation, Result
-from fulmen._torch.options import (
-    Argument,
-    Backend,
-    Option,
-    Options,
-    Scalars,
-    Tensors,
-    optional,
-    refuse,
-    require_tensors,
-)
+from fulmen._torch.options import Argument, Backend, Option, Options, Scalars, Tensors, optional
 
 
 class DeltaRuleOptions(TypedDict, total=False):

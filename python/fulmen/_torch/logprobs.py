@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from fulmen import _core
+from fulmen._arguments import refuse, require_tensors
 from fulmen._torch.bridge import new_like
 from fulmen._torch.operation import Operation, Result
-from fulmen._torch.options import Argument, Scalars, Tensors, refuse, require_tensors
+from fulmen._torch.options import Argument, Scalars, Tensors
 
 _NAME = "token_logprobs"
 

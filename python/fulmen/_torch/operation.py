@@ -17,10 +17,11 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.autograd.graph import increment_version
 
 from fulmen import _core
+from fulmen._arguments import refuse
 from fulmen._torch import released
 from fulmen._torch.eager import DISPATCH, LAUNCH, route_of
 from fulmen._torch.operator import Operator
-from fulmen._torch.options import Argument, Options, Scalars, Tensors, refuse
+from fulmen._torch.options import Argument, Options, Scalars, Tensors
 
 Run = Callable[[Tensors, Scalars], Tensors]
 Gradients = Callable[[Tensors, Scalars, Collection[str]], Tensors]

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, overload
 from torch import Tensor
 from typing_extensions import TypedDict, Unpack
 
+from fulmen._arguments import require_tensors
 from fulmen._torch.attention import (
     SINKS,
     AlibiSlopes,
@@ -18,16 +19,7 @@ from fulmen._torch.attention import (
 )
 from fulmen._torch.bridge import new_like
 from fulmen._torch.operation import Operation, Result
-from fulmen._torch.options import (
-    Argument,
-    Backend,
-    Option,
-    Options,
-    Scalars,
-    Tensors,
-    optional,
-    require_tensors,
-)
+from fulmen._torch.options import Argument, Backend, Option, Options, Scalars, Tensors, optional
 
 _KeyScale = Annotated[
     float | Tensor | None,

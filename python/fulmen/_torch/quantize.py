@@ -3,18 +3,11 @@
 import torch
 from torch import Tensor
 
+from fulmen._arguments import is_integer, refuse, require_tensors
 from fulmen._quantized import BLOCK_FORMATS, BYTE_FORMATS, QuantizedWeight
 from fulmen._torch.bridge import new_like
 from fulmen._torch.operation import Operation, Result
-from fulmen._torch.options import (
-    Argument,
-    Scalars,
-    Tensors,
-    is_integer,
-    optional,
-    refuse,
-    require_tensors,
-)
+from fulmen._torch.options import Argument, Scalars, Tensors, optional
 
 
 def add_weight(

@@ -6,9 +6,9 @@ import sys
 import torch
 from torch import Tensor
 
+from fulmen._arguments import broadcasts, refuse, to_number
 from fulmen._torch.attention import attention
 from fulmen._torch.context_parallel import current_sharding, is_dtensor, sharded_attention
-from fulmen._torch.options import broadcasts, refuse, to_number
 
 _OPERATION = "scaled_dot_product_attention"
 

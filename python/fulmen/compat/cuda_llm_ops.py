@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from fulmen._arguments import require_tensors
 from fulmen._torch.gemm import gemm
-from fulmen._torch.options import require_tensors
 from fulmen._torch.sdpa import scaled_dot_product_attention
 
 __all__ = ["flash_attention", "tensor_core_gemm", "tensor_core_gemm_int8"]

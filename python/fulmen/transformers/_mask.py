@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_map
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from fulmen._torch.block_mask import BlockMask
+from fulmen._block_mask import BlockMask
 from fulmen.transformers._packing import block_mask, read_offsets, sequences_by_position
 from fulmen.transformers._predicate import Window, read_pattern
 

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fulmen._torch.block_mask import BlockMask
-from fulmen._torch.mask_mod import pack_bits
+from fulmen._block_mask import BlockMask
+from fulmen._mask_mod import pack_bits
 
 _BLOCK = 128
 

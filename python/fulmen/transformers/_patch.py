@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from fulmen._torch.options import refuse
+from fulmen._arguments import refuse
 from fulmen.transformers._delta_rule import patch_delta_nets
 from fulmen.transformers._exact.model import make_exact
 from fulmen.transformers._forward import NAME, attention_forward

@@ -29,6 +29,15 @@ def test_saved_weights_open(folder, weights_only):
 
 
 @each_release
+@pytest.mark.parametrize("weights_only", [True, False])
+def test_a_saved_block_mask_opens(folder, weights_only):
+    assert fulmen.BlockMask.__module__ == "fulmen._block_mask"
+    mask, x = torch.load(folder / "mask.pt", weights_only=weights_only), torch.randn(1, 6, 2, 8)
+    expected = fulmen.attention(x, x, x, causal=True)
+    torch.testing.assert_close(fulmen.attention(x, x, x, mask=mask), expected)
+
+
+@each_release
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")
 def test_exported_programs_give_their_results(folder):
     results = torch.load(folder / "results.pt")

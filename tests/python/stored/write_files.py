@@ -101,12 +101,17 @@ def programs():
     }
 
 
+def block_mask():
+    return fulmen.BlockMask.from_dense(torch.ones(6, 6, dtype=torch.bool).tril(), (2, 3))
+
+
 def write(folder):
     torch.manual_seed(0)
     folder.mkdir()
     weight = torch.randn(2, 32)
     quantized = {format: fulmen.quantize(weight, format) for format in FORMATS}
     torch.save({name: (x, x.dequantize()) for name, x in quantized.items()}, folder / "weights.pt")
+    torch.save(block_mask(), folder / "mask.pt")
     results = {"torch": str(torch.__version__)}
     for name, (module, inputs) in programs().items():
         program = torch.export.export(module, inputs)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen._torch.options import refuse, require_tensors, to_number
+from fulmen._arguments import refuse, require_tensors, to_number
 
 
 def score_options(

@@ -6,7 +6,7 @@ from numbers import Integral
 import torch
 from torch import Tensor
 
-from fulmen._torch.options import refuse, require_tensors
+from fulmen._arguments import refuse, require_tensors
 from fulmen._torch.paged import append_kv, paged_attention
 from fulmen.compat.flash_attn._conventions import flash_lse, require_rank, score_options
 from fulmen.compat.flash_attn._row_pool import RowPool, row_pool

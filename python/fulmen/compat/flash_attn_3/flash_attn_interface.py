@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fulmen._arguments import require_tensors
 from fulmen._torch.attention import attention
-from fulmen._torch.options import require_tensors
 from fulmen._torch.paged import paged_attention
 from fulmen.compat.flash_attn import _kvcache
 from fulmen.compat.flash_attn._conventions import (

@@ -5,16 +5,14 @@
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import _register_namedtuple
 
-from fulmen._torch import mask_mod as flex
-from fulmen._torch.mask_mod import FULL, FlexMask, MaskMod
-from fulmen._torch.options import Scalars, Tensors, is_integer, optional, refuse, require_tensors
+from fulmen import _mask_mod as flex
+from fulmen._arguments import is_integer, refuse, require_tensors
+from fulmen._mask_mod import FULL, FlexMask, MaskMod
 
 
 class BlockMask(NamedTuple):
@@ -158,51 +156,3 @@ def _block_size(operation: str, size: object) -> tuple[int, int]:
     if not (0 < pair[0] <= 2**29 and 0 < pair[1] <= 2**29):
         raise ValueError(f"{operation}: block_size is {size}; expected sizes from 1 to {2**29}")
     return pair[0], pair[1]
-
-
-MASK_PARTS = {
-    "mask": optional(axes="bhq."),
-    "block_states": optional(axes="bh.."),
-    "block_slots": optional(axes="bh.."),
-    "block_bits": optional(),
-    "block_queries": optional("SymInt"),
-    "block_keys": optional("SymInt"),
-}
-
-
-def split_mask(operation: str, mask: Any, tensors: Tensors, scalars: Scalars) -> None:
-    """Adds a block mask to a call."""
-    if not isinstance(mask, BlockMask) and not hasattr(mask, "kv_indices"):
-        refuse(operation, "mask", "a bool tensor, Fulmen's or torch's BlockMask, or None", mask)
-    q, k = tensors["q"], tensors["k"]
-    lengths = mask.lengths if isinstance(mask, BlockMask) else mask.seq_lengths
-    if lengths is not None:
-        require_tensors(operation, q=q, k=k)
-        if q.dim() < 3 or k.dim() < 3 or (q.shape[-3], k.shape[-3]) != tuple(lengths):
-            raise ValueError(
-                f"{operation}: mask was made for {lengths[0]} queries and {lengths[1]} keys, but q "
-                f"has shape {list(q.shape)} and k has shape {list(k.shape)}"
-            )
-    if not isinstance(mask, BlockMask):
-        mask = _converted(mask, q.shape[0] if q.dim() == 4 else 1, q.shape[-2])
-    scalars["block_queries"], scalars["block_keys"] = mask.block_size
-    tensors["block_states"] = mask.states
-    for key, part in (("mask", mask.dense), ("block_slots", mask.slots), ("block_bits", mask.bits)):
-        if part is not None:
-            tensors[key] = part
-
-
-_CONVERTED: WeakKeyDictionary[FlexMask, tuple[flex.Fingerprint, BlockMask]] = WeakKeyDictionary()
-
-
-def _converted(mask: FlexMask, batch: int, heads: int) -> BlockMask:
-    """A model passes one mask to all layers, so the last conversion is kept while it holds."""
-    if flex.shapes_are_fixed(mask.kv_indices):
-        return BlockMask.from_flex(mask, batch, heads)
-    # Out of sight of modes such as selective checkpointing, which must meet the same calls twice.
-    with _disable_current_modes(), torch.inference_mode(False):
-        fingerprint = flex.Fingerprint(mask)
-        fingerprint.marks += (batch, heads)
-        if mask not in _CONVERTED or _CONVERTED[mask][0].marks != fingerprint.marks:
-            _CONVERTED[mask] = (fingerprint, BlockMask.from_flex(mask, batch, heads))
-    return _CONVERTED[mask][1]
