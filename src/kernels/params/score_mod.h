@@ -119,10 +119,13 @@ struct ScoreModParams {
   [[nodiscard]] FULMEN_HOST_DEVICE bool has_mask() const {
     return mask.present() || blocks.states.present();
   }
+  /// How many options change the scores by arithmetic alone, and how many by what they load. Every
+  /// backend chooses its kernels by these two.
+  [[nodiscard]] int computed_mods() const { return int{softcap > 0} + int{alibi_slopes.present()}; }
+  [[nodiscard]] int loaded_mods() const { return int{has_mask()} + int{bias.present()}; }
   /// Whether probabilities need more than a factor for each head. Sinks and the value dim don't.
   [[nodiscard]] bool reshapes_probs() const {
-    return has_mask() || bias.present() || softcap > 0 || alibi_slopes.present() ||
-           dropout.active();
+    return computed_mods() + loaded_mods() > 0 || dropout.active();
   }
   [[nodiscard]] bool modifies_scores() const {
     return reshapes_probs() || !q_scale.is_one() || !k_scale.is_one() || !v_scale.is_one();

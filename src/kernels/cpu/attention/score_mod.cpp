@@ -64,9 +64,8 @@ ScoreMod::ScoreMod(const Isa& isa, const AttentionProblem& problem,
       group_size_(problem.heads / problem.kv_heads),
       first_position_(index < problem.batch ? first_position(problem, sequence, index) : 0),
       has_mask_(mod_params_.has_mask()),
-      alters_scores_(has_mask_ || mod_params_.softcap > 0 || mod_params_.bias.present() ||
-                     mod_params_.alibi_slopes.present() || !mod_params_.q_scale.is_one() ||
-                     !mod_params_.k_scale.is_one()),
+      alters_scores_(mod_params_.computed_mods() + mod_params_.loaded_mods() > 0 ||
+                     !mod_params_.q_scale.is_one() || !mod_params_.k_scale.is_one()),
       drops_probs_(mod_params_.dropout.active()) {}
 
 template <typename Visit>
@@ -158,11 +157,11 @@ ScoreTile ScoreMod::alter(ScoreTile tile, const Row* rows, Tile slopes) const {
       load_scores(isa_, bias_of(row), bias.data());
     }
     isa_.modify_scores(
+        mod_params_,
         {.values = tile.values.row(i),
          .keys = tile.keys,
          .scale = tile.scale * value(mod_params_.q_scale, row.head) *
                   value(mod_params_.k_scale, row.head / group_size_),
-         .softcap = mod_params_.softcap,
          .bias = mod_params_.bias.present() ? bias.data() : nullptr,
          .alibi_slope = value(mod_params_.alibi_slopes, row.head),
          .origin = AlibiOrigin::at(first_position_ + query_of(row)),

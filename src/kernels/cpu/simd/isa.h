@@ -145,12 +145,12 @@ struct ScoreTile {
 /// A ScoreTile's keys lie within one run of this many, which starts at a multiple of it.
 inline constexpr int kMaxScoreKeys = 256;
 
-/// One row of a ScoreTile, and what a variant does to it. Each pointer but the first may be null.
+/// One row of a ScoreTile, and its share of the tensors in ScoreModParams. Each pointer but the
+/// first may be null.
 struct ScoreRow {
   float* values = nullptr;
   Range keys;
   float scale = 1.0F;
-  float softcap = 0.0F;
   const float* bias = nullptr;
   float alibi_slope = 0.0F;
   AlibiOrigin origin;
@@ -236,7 +236,7 @@ struct Isa {
   void (*softmax_backward)(ScoreTile tile, SoftmaxGradient gradient);
 
   /// Turns products into scores, in place.
-  void (*modify_scores)(ScoreRow row);
+  void (*modify_scores)(const ScoreModParams& mod_params, ScoreRow row);
   /// Writes `factor` for each key that stays and 0 for the others, up to a whole run of keys.
   void (*dropout_factors)(DropoutRow row, float* to);
 };

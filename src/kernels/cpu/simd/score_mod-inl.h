@@ -1,9 +1,9 @@
-// What the variants of attention do to a row of scores or weights. Plain attention runs none of it.
-#if defined(FULMEN_CPU_VARIANT_INL_H) == defined(HWY_TARGET_TOGGLE)
-#ifdef FULMEN_CPU_VARIANT_INL_H
-#undef FULMEN_CPU_VARIANT_INL_H
+// What score modifiers do to a row of scores or probabilities. Plain attention runs none of it.
+#if defined(FULMEN_CPU_SCORE_MOD_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef FULMEN_CPU_SCORE_MOD_INL_H
+#undef FULMEN_CPU_SCORE_MOD_INL_H
 #else
-#define FULMEN_CPU_VARIANT_INL_H
+#define FULMEN_CPU_SCORE_MOD_INL_H
 #endif
 
 #include <array>
@@ -32,13 +32,14 @@ HWY_INLINE Floats capped(Floats score, Floats cap, Floats inverse_cap) {
                  hn::IfThenElse(near, below, hn::Add(one, decay)));
 }
 
-inline void modify_scores(ScoreRow row) {
+inline void modify_scores(const ScoreModParams& mod_params, ScoreRow row) {
+  const float softcap = mod_params.softcap;
   const Floats scale = splat(row.scale);
-  const Floats cap = splat(row.softcap);
-  const Floats inverse_cap = splat(row.softcap > 0 ? 1 / row.softcap : 0.0F);
+  const Floats cap = splat(softcap);
+  const Floats inverse_cap = splat(softcap > 0 ? 1 / softcap : 0.0F);
   for (int j = 0; j < row.keys.size(); j += kLanes) {
     Floats score = hn::Mul(load(row.values + j), scale);
-    if (row.softcap > 0) {
+    if (softcap > 0) {
       score = capped(score, cap, inverse_cap);
       if (row.slopes != nullptr) {
         const Floats tanh = hn::Mul(score, inverse_cap);

@@ -27,10 +27,9 @@ FULMEN_HOST_DEVICE constexpr bool has_loads(ScoreClass of) {
 
 /// The least that can serve a call.
 inline ScoreClass score_class(const ScoreModParams& mod_params) {
-  const bool loads = mod_params.has_mask() || mod_params.bias.present();
-  const bool arithmetic = mod_params.softcap > 0 || mod_params.alibi_slopes.present() ||
-                          mod_params.dropout.active() || !mod_params.k_scale.is_one() ||
-                          !mod_params.v_scale.is_one();
+  const bool loads = mod_params.loaded_mods() > 0;
+  const bool arithmetic = mod_params.computed_mods() > 0 || mod_params.dropout.active() ||
+                          !mod_params.k_scale.is_one() || !mod_params.v_scale.is_one();
   if ((loads && arithmetic) || !mod_params.q_scale.is_one()) return ScoreClass::kAll;
   if (loads) return ScoreClass::kLoaded;
   return arithmetic ? ScoreClass::kArithmetic : ScoreClass::kPlain;
@@ -42,16 +41,14 @@ enum class SingleOption : std::uint8_t { kNone, kSoftcap, kAlibi, kDropout, kBia
 inline SingleOption single_option(const ScoreModParams& mod_params, DType dtype) {
   constexpr float kLargestCap = 200.0F;  // Keeps every LSE below kHugeScore.
   const ScoreTensor& bias = mod_params.bias;
-  const bool caps = mod_params.softcap > 0;
-  const bool slopes = mod_params.alibi_slopes.present();
   const bool drops = mod_params.dropout.threshold.drops;
-  const bool masks = mod_params.has_mask();
-  if (int{caps} + int{slopes} + int{drops} + int{bias.present()} + int{masks} != 1) {
+  if (mod_params.computed_mods() + mod_params.loaded_mods() + int{drops} != 1)
     return SingleOption::kNone;
-  }
-  if (masks) return SingleOption::kMask;
-  if (caps) return mod_params.softcap <= kLargestCap ? SingleOption::kSoftcap : SingleOption::kNone;
-  if (!bias.present()) return slopes ? SingleOption::kAlibi : SingleOption::kDropout;
+  if (mod_params.has_mask()) return SingleOption::kMask;
+  if (mod_params.alibi_slopes.present()) return SingleOption::kAlibi;
+  if (drops) return SingleOption::kDropout;
+  if (mod_params.softcap > 0 && mod_params.softcap <= kLargestCap) return SingleOption::kSoftcap;
+  if (!bias.present()) return SingleOption::kNone;
   const bool in_chunks = bias.key_stride == 1 &&
                          reinterpret_cast<std::uintptr_t>(bias.data) % 16 == 0 &&
                          (bias.batch_stride | bias.head_stride | bias.query_stride) % 8 == 0;
