@@ -69,7 +69,8 @@ Sequence* Scheduler::waiting_before(int place) const {
 int Scheduler::admit(Sequence& sequence, int place, int budget) {
   for (;; preempt_last()) {
     if (running() < options_.max_sequences) {
-      if (!cache_.match_prefix(sequence)) return 0;
+      const auto next = waiting_.upper_bound(&sequence);
+      if (!cache_.match_prefix(sequence, next != waiting_.end() ? *next : nullptr)) return 0;
       const int found = sequence.allocation.computed;
       if (const int count = cache_.reserve(sequence, std::min(tokens_left(sequence), budget))) {
         if (sequence.reused < 0) sequence.reused = found;

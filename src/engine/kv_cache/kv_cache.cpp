@@ -8,6 +8,26 @@
 #include "kernels/params/rounds.h"
 
 namespace fulmen::engine {
+namespace {
+
+/// A step's weights take about as long to read as this many tokens take to compute.
+constexpr int kTokensWorthAStep = 256;
+
+/// No logits are wanted of a sequence whose last step is running, but no chunk may be empty.
+int reusable_tokens(const Sequence& sequence) {
+  return sequence.may_borrow ? std::min(sequence.first_wanted, sequence.size() - 1) : 0;
+}
+
+/// How many of `lender`'s tokens `borrower` could reuse.
+int common_tokens(const Sequence& lender, const Sequence& borrower) {
+  if (lender.salt != borrower.salt) return 0;
+  const int most = std::min(lender.size() - 1, reusable_tokens(borrower));
+  int count = 0;
+  while (count < most && lender.token(count) == borrower.token(count)) ++count;
+  return count;
+}
+
+}  // namespace
 
 KvCache::KvCache(CacheOptions options)
     : options_(std::move(options)),
@@ -16,16 +36,14 @@ KvCache::KvCache(CacheOptions options)
   if (options_.state_slots > 0) states_.emplace(options_.state_slots, options_.page_size, tree_);
 }
 
-bool KvCache::match_prefix(Sequence& sequence) {
+bool KvCache::match_prefix(Sequence& sequence, const Sequence* next) {
   const int tables = options_.layout.tables();
   Allocation& own = sequence.allocation;
   own.tables.resize(tables);
   if (!options_.prefix_caching) return true;
 
-  // No logits are wanted of a sequence whose last step is running, but no chunk may be empty.
-  const int reusable =
-      sequence.may_borrow ? std::min(sequence.first_wanted, sequence.size() - 1) : 0;
-  const std::vector<Node*> path = find_path(sequence, reusable / options_.page_size);
+  const std::vector<Node*> path =
+      find_path(sequence, reusable_tokens(sequence) / options_.page_size);
   std::array<int, kMaxTables> after_gap{};
   int shared = 0;  // These three count pages.
   int matched = 0;
@@ -57,7 +75,12 @@ bool KvCache::match_prefix(Sequence& sequence) {
       pool_.share(pages.emplace_back(path[index]->pages[table]));
     }
   }
-  if (states_) states_->start(sequence, shared * options_.page_size);
+  if (!states_) return true;
+  if (shared == matched && next != nullptr) {
+    const int common = common_tokens(sequence, *next) / options_.page_size;
+    if ((common - matched) * options_.page_size >= kTokensWorthAStep) shared = common;
+  }
+  states_->start(sequence, shared * options_.page_size);
   return true;
 }
 

@@ -37,7 +37,8 @@ class KvCache {
   /// Starts a sequence from the longest prefix for which every table has the pages in its window.
   /// Recurrent layers need a snapshot there too. If the step that is being scheduled leaves a
   /// better one, it does nothing and gives false: the sequence should wait for the next step.
-  bool match_prefix(Sequence& sequence);
+  /// `next` waits behind it, and gets a snapshot where the two part, if they share much.
+  bool match_prefix(Sequence& sequence, const Sequence* next);
   /// Takes pages for as many of the next `tokens` as there is room for, counts them as computed,
   /// and says how many they are. It takes what the rest of the sequence is sure to need too.
   int reserve(Sequence& sequence, int tokens);

@@ -3,7 +3,7 @@
 // A state can't be taken back to an earlier token, so a prefix is reused only from a snapshot. A
 // chunk that ends with a page leaves its slot in the prefix tree, and the next chunk reads that
 // slot and writes another, so nothing is ever copied. A sequence leaves at most three snapshots:
-// where its prompt parts from the cached ones, at the prompt's last full page, and its latest.
+// where its prompt parts from others, at the prompt's last full page, and its latest.
 #pragma once
 
 #include <optional>
@@ -22,8 +22,8 @@ class StateCache {
   /// Whether the step that is being scheduled writes a snapshot, which it then can't read.
   [[nodiscard]] bool is_due(int slot) const { return is_due_[slot]; }
 
-  /// Starts from the snapshot at the end of the sequence's path, if that has one. The cache has
-  /// the keys of its first `shared` tokens.
+  /// Starts from the snapshot at the end of the sequence's path, if that has one. Other sequences
+  /// have its first `shared` tokens too.
   void start(Sequence& sequence, int shared);
   /// How far the next chunk may go, up to `end`. Nowhere, if there is no slot for it.
   [[nodiscard]] int chunk_end(const Sequence& sequence, int end) const;

@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <numeric>
+#include <tuple>
 
 #include "engine/runner/model_memory.h"
 
@@ -212,6 +213,18 @@ TEST(StateCache, EqualPromptsWaitOneStepForASnapshot) {
   ASSERT_THAT(step, ElementsAre(is_chunk(a, 8, 11), is_chunk(b, 8, 11)));
   EXPECT_EQ(step[0].initial_slot(), step[1].initial_slot());
   EXPECT_EQ(rig.cache.held_states(), 3);
+}
+
+TEST(StateCache, ALongStartThatWaitingPromptsShareIsComputedOnce) {
+  for (const auto& [common, salt, reused] :
+       {std::tuple{302, "", 300}, {302, "another", 0}, {40, "", 0}}) {
+    Rig rig(999, {4, 2000}, {kNoWindow}, 9);
+    rig.add(0, 400);
+    Sequence& second = rig.add(0, 400, 0, salt);
+    second.generated[common] = 1000;
+    while (!rig.step().empty()) continue;
+    EXPECT_EQ(second.reused, reused);
+  }
 }
 
 TEST(StateCache, SnapshotsStayAfterThePromptAfterTheReplyAndWherePromptsPart) {
