@@ -49,21 +49,21 @@ std::int64_t borrowed_bytes(const Weight& weight, const PassOptions& options, co
                          : 0);
 }
 
-void fp8_product(const Weight& x, const Weight& weight, const TensorView& out,
-                 const LinearOptions& options, const Context& context) {
-  GemmOptions product;
-  product.c = options.residual;
-  product.beta = options.residual ? 1 : 0;
-  product.bias = options.bias;
-  product.activation = options.activation;
-  if (x.scales) product.a_scale = *x.scales;
+void fp8_gemm(const Weight& x, const Weight& weight, const TensorView& out,
+              const LinearOptions& options, const Context& context) {
+  GemmOptions gemm_options;
+  gemm_options.c = options.residual;
+  gemm_options.beta = options.residual ? 1 : 0;
+  gemm_options.bias = options.bias;
+  gemm_options.activation = options.activation;
+  if (x.scales) gemm_options.a_scale = *x.scales;
   if (weight.scales) {
     const TensorView scales =
         every_nth(*weight.scales, 0, weight.has_square_blocks ? kernels::kScaleBlock : 1);
-    product.b_scale = scales.rank == 2 ? swap_axes(scales) : scales;
+    gemm_options.b_scale = scales.rank == 2 ? swap_axes(scales) : scales;
   }
-  product.batch_invariant = options.batch_invariant;
-  gemm(x.values, swap_axes(weight.values), out, product, context);
+  gemm_options.batch_invariant = options.batch_invariant;
+  gemm(x.values, swap_axes(weight.values), out, gemm_options, context);
 }
 
 }  // namespace
@@ -115,7 +115,7 @@ Partial Linear::partial(Pass& pass, const Input& x, const std::optional<Partial>
 /// From sums in fp32, that gives a token without an adapter the GEMM's own bits.
 void Linear::write(Pass& pass, const Input& x, const TensorView& out, LinearOptions options) const {
   const std::optional<LoraBatch>& batch = pass.batch().lora;
-  if (!batch || !lora || batch->layers[*lora].rank == 0) return product(pass, x, out, options);
+  if (!batch || !lora || batch->layers[*lora].rank == 0) return write_base(pass, x, out, options);
   const ops::LoraWeights& weights = batch->layers[*lora];
   const Activation activation = std::exchange(options.activation, Activation::kNone);
   const std::int64_t mark = pass.mark();
@@ -124,15 +124,15 @@ void Linear::write(Pass& pass, const Input& x, const TensorView& out, LinearOpti
       activation == Activation::kNone ? out : pass.allocate(dtype, {pass.tokens(), outputs()});
   const TensorView scratch =
       pass.allocate(DType::kFloat32, {ops::lora_scratch(weights, pass.tokens())});
-  product(pass, x, sums, options);
+  write_base(pass, x, sums, options);
   pass.launch([&](const Context& context) {
     ops::add_lora(x.values, weights, batch->tiles, sums, activation, out, scratch, context);
   });
   pass.release(mark);
 }
 
-void Linear::product(Pass& pass, const Input& x, const TensorView& out,
-                     LinearOptions options) const {
+void Linear::write_base(Pass& pass, const Input& x, const TensorView& out,
+                        LinearOptions options) const {
   options.bias = bias;
   options.batch_invariant = pass.options().batch_invariant;
   const std::int64_t inputs = x.values.shape[1];
@@ -144,7 +144,7 @@ void Linear::product(Pass& pass, const Input& x, const TensorView& out,
   const Weight rounded = x.fp8 ? *x.fp8 : pass.fp8_rows(inputs);
   pass.launch([&](const Context& context) {
     if (!x.fp8) quantize(x.values, rounded, context);
-    fp8_product(rounded, weight, out, options, context);
+    fp8_gemm(rounded, weight, out, options, context);
   });
 }
 

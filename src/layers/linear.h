@@ -51,7 +51,7 @@ struct Linear {
 
  private:
   /// Without adapters.
-  void product(Pass& pass, const Input& x, const TensorView& out, LinearOptions options) const;
+  void write_base(Pass& pass, const Input& x, const TensorView& out, LinearOptions options) const;
 };
 
 }  // namespace fulmen::layers

@@ -60,12 +60,12 @@ Norm Norm::layer_norm(Builder& builder, const std::string& name, int size, float
 
 TensorView Norm::operator()(Pass& pass, const TensorView& x, DType dtype) const {
   const TensorView out = pass.allocate(dtype, {x.shape[0], x.shape[1]});
-  pass.launch([&](const Context& context) { ops::add_and_norm(x, {}, norm, out, context); });
+  write(pass, x, out);
   return out;
 }
 
-void Norm::in_place(Pass& pass, const TensorView& x) const {
-  pass.launch([&](const Context& context) { ops::add_and_norm(x, {}, norm, x, context); });
+void Norm::write(const Pass& pass, const TensorView& x, const TensorView& out) const {
+  pass.launch([&](const Context& context) { ops::add_and_norm(x, {}, norm, out, context); });
 }
 
 checkpoint::Slice declare_norm_weight(Builder& builder, const std::string& name, int size,

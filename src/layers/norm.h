@@ -74,8 +74,9 @@ struct Norm {
   }
   NormedUpdate operator()(const TensorView& update) const { return {update, norm}; }
   TensorView operator()(Pass& pass, const TensorView& x, DType dtype) const;
-  /// Of each row of [T, C] or [T, H, C].
-  void in_place(Pass& pass, const TensorView& x) const;
+  /// Of each row of [T, C] or [T, H, C]. An empty Norm only converts `x` to the dtype of `out`.
+  void write(const Pass& pass, const TensorView& x, const TensorView& out) const;
+  void in_place(const Pass& pass, const TensorView& x) const { write(pass, x, x); }
 };
 
 /// The weight of the norm `name`. A `zero_centered` one is stored less 1.

@@ -10,32 +10,21 @@ class Llama : public Model {
   Llama(const LlamaParts& parts, const SublayerAt& attention, const SublayerAt& mlp,
         float update_scale)
       : Model(parts.frame), final_norm_(parts.final_norm()), update_scale_(update_scale) {
-    for (int i = 0; i < shape().layers; ++i) {
-      blocks_.push_back({parts.norm(parts.layer(i) + "input_layernorm"), attention(i),
-                         parts.norm(parts.layer(i) + "post_attention_layernorm"), mlp(i)});
-    }
+    for (int i = 0; i < shape().layers; ++i) blocks_.push_back({parts, i, attention(i), mlp(i)});
   }
 
   TensorView body(Pass& pass, Residual& stream) const override {
     stream.set_update_scale(update_scale_);
-    for (const Block& block : blocks_) {
+    for (const LlamaBlock& block : blocks_) {
       stream.mark_layer();
-      stream += block.attention(pass, block.attention_norm(stream));
-      stream += block.mlp(pass, block.mlp_norm(stream));
+      block(pass, stream);
     }
     stream.mark_layer();
     return final_norm_(stream).values;
   }
 
  private:
-  struct Block {
-    Norm attention_norm;
-    Sublayer attention;
-    Norm mlp_norm;
-    Sublayer mlp;
-  };
-
-  std::vector<Block> blocks_;
+  std::vector<LlamaBlock> blocks_;
   Norm final_norm_;
   float update_scale_;
 };
@@ -91,6 +80,12 @@ ModelPtr smollm3(const Json& config, Builder& builder) {
 }
 
 }  // namespace
+
+LlamaBlock::LlamaBlock(const LlamaParts& parts, int index, Sublayer attention, Sublayer mlp)
+    : attention_norm(parts.norm(parts.layer(index) + "input_layernorm")),
+      attention(std::move(attention)),
+      mlp_norm(parts.norm(parts.layer(index) + "post_attention_layernorm")),
+      mlp(std::move(mlp)) {}
 
 ModelPtr llama_like(const LlamaParts& parts, const SublayerAt& attention, const SublayerAt& mlp,
                     float update_scale) {

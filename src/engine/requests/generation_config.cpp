@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "checkpoint/mapped_file.h"
+#include "engine/requests/logit_rules.h"
 
 namespace fulmen::engine {
 namespace {
@@ -14,7 +15,6 @@ using checkpoint::Json;
 using TokenList = std::vector<std::int32_t>;
 
 constexpr std::int32_t kLargest = std::numeric_limits<std::int32_t>::max();
-constexpr float kBan = -std::numeric_limits<float>::infinity();
 
 /// Settings of transformers that the engine lacks, with the number that turns each off, if any.
 constexpr auto kUnsupported = std::to_array<std::pair<const char*, std::optional<double>>>({

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <iterator>
-#include <limits>
 #include <utility>
 
 namespace fulmen::engine {
@@ -10,7 +9,6 @@ namespace {
 
 using kernels::TokenAdjustment;
 
-constexpr float kBan = -std::numeric_limits<float>::infinity();
 constexpr auto kToken = &TokenAdjustment::token;
 
 /// Makes one entry of each run with the same token.

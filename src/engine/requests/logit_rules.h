@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 #include <map>
 #include <vector>
 
@@ -9,6 +10,9 @@
 #include "kernels/params/sampling.h"
 
 namespace fulmen::engine {
+
+/// The bias that rules a token out.
+inline constexpr float kBan = -std::numeric_limits<float>::infinity();
 
 /// Sorted by token, and none comes twice.
 using Adjustments = std::vector<kernels::TokenAdjustment>;

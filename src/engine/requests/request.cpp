@@ -19,7 +19,6 @@ constexpr std::size_t kMostBadTokens = 1 << 14;
 constexpr std::size_t kLongestMarker = 64;
 /// The prefix cache may keep a salt for each of its pages.
 constexpr std::size_t kLongestSalt = 1 << 12;
-constexpr float kBan = -std::numeric_limits<float>::infinity();
 
 void check_tokens(const char* name, Tokens tokens, const RequestLimits& limits) {
   for (const std::int32_t token : tokens) {

@@ -59,7 +59,7 @@ void Runner::prepare_graphs() {
 
 Runner::~Runner() {
   queue_.drain();
-  if (ranks_ == nullptr || ranks_->rank() > 0 || is_in_round_) return;
+  if (ranks_ == nullptr || ranks_->rank() > 0 || is_out_of_step_) return;
   try {
     Announcement end;
     ranks_->broadcast(std::as_writable_bytes(std::span(&end, 1)));
@@ -69,7 +69,7 @@ Runner::~Runner() {
 }
 
 void Runner::interrupt_followers() {
-  is_in_round_ = true;
+  is_out_of_step_ = true;
   Announcement interruption{{}, 0, 1};
   ranks_->broadcast(std::as_writable_bytes(std::span(&interruption, 1)));
 }
@@ -80,7 +80,7 @@ bool Runner::follow() {
     if (next.shape.tokens == 0) return next.is_interruption != 0;
     const int mark = next_mark();
     stage(mark, next.shape);
-    run_round(slots_[mark], next.is_first != 0);
+    run_part(slots_[mark], next.is_first != 0);
     queue_.set_mark(mark);
   }
 }
@@ -97,13 +97,13 @@ void Runner::launch(std::span<const Chunk> chunks, std::span<const Query> querie
   });
   const runtime::TraceRange range(only_decodes ? "fulmen decode" : "fulmen prefill");
   const int mark = uncollected_.emplace_back(next_mark());
-  // Only the log-probabilities of prompts take more than one round.
+  // Only the log-probabilities of prompts take more than one part.
   for (bool is_first = true;; is_first = false) {
     const std::size_t count = std::min<std::size_t>(queries.size(), setup_.max_logit_rows);
-    queue_round(mark, chunks, queries.first(count), is_first);
+    queue_part(mark, chunks, queries.first(count), is_first);
     queries = queries.subspan(count);
     if (queries.empty()) break;
-    read_round(mark);
+    read_part(mark);
   }
   turn_ = !turn_;
 }
@@ -127,7 +127,7 @@ Answers Runner::collect() {
   const runtime::TraceRange range("fulmen collect");
   const int mark = uncollected_.front();
   uncollected_.pop_front();
-  read_round(mark);
+  read_part(mark);
   return std::exchange(slots_[mark].results, {});
 }
 
@@ -168,8 +168,8 @@ void Runner::move(const runtime::Tensor& from, const runtime::Tensor& to,
   ops::copy(first_rows(from.view(), words), first_rows(to.view(), words), queue_.context());
 }
 
-void Runner::queue_round(int mark, std::span<const Chunk> chunks, std::span<const Query> queries,
-                         bool is_first) {
+void Runner::queue_part(int mark, std::span<const Chunk> chunks, std::span<const Query> queries,
+                        bool is_first) {
   const int lora_tiles = lora_.count_tiles(chunks);
   StepShape shape = shapes_.of(chunks, queries, pads_ && lora_tiles == 0);
   const std::vector<SharingRun> runs = sharing_.find(chunks);
@@ -195,12 +195,12 @@ void Runner::queue_round(int mark, std::span<const Chunk> chunks, std::span<cons
 void Runner::submit(int mark, std::span<const Query> queries, bool is_first) {
   Slot& slot = slots_[mark];
   const StepShape& shape = slot.shape;
-  is_in_round_ = true;
-  if (Announcement round{shape, is_first ? 1 : 0}; ranks_ != nullptr) {
-    ranks_->broadcast(std::as_writable_bytes(std::span(&round, 1)));
+  is_out_of_step_ = true;
+  if (Announcement next{shape, is_first ? 1 : 0}; ranks_ != nullptr) {
+    ranks_->broadcast(std::as_writable_bytes(std::span(&next, 1)));
   }
-  run_round(slot, is_first);
-  is_in_round_ = false;
+  run_part(slot, is_first);
+  is_out_of_step_ = false;
 
   slot.top_counts.clear();
   for (const Query& query : queries) slot.top_counts.push_back(query.settings.top_logprobs);
@@ -211,7 +211,7 @@ void Runner::submit(int mark, std::span<const Query> queries, bool is_first) {
   queue_.set_mark(mark);
 }
 
-void Runner::run_round(const Slot& slot, bool is_first) {
+void Runner::run_part(const Slot& slot, bool is_first) {
   const StepShape& shape = slot.shape;
   const std::int64_t words = StepInputs(shape, vocabulary_).words.taken() + shape.rest;
   if (ranks_ != nullptr)
@@ -289,7 +289,7 @@ void Runner::compute(const StepShape& shape, bool is_first) {
   if (speculation) speculation->tap(batch, memory_.features());
   layers::Pass pass = pass_over(batch);
   const models::Model& model = *setup_.model;
-  pass.set_dry(!is_first);  // A later round only needs to find the first one's states.
+  pass.set_dry(!is_first);  // A later part only needs to find the first one's states.
   layers::Residual stream = model.embed(pass);
   const TensorView states = model.body(pass, stream);
   pass.set_dry(false);
@@ -357,7 +357,7 @@ void Runner::accept_drafts(const StepShape& shape, const StepInputs& in) const {
   ops::replay_states(layers, in.replays, queue_.context());
 }
 
-void Runner::read_round(int mark) {
+void Runner::read_part(int mark) {
   queue_.wait_for(mark);
   Slot& slot = slots_[mark];
   const StepShape& shape = slot.shape;

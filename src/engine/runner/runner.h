@@ -1,6 +1,9 @@
 // Runs steps: lays their inputs out, moves them to the model's device, queues the model and the
 // sampler, and brings the results back. Nothing else crosses between host and device.
 //
+// A step that wants more rows of logits than there is room for goes in several parts, of which only
+// the first runs the model's body.
+//
 // With several ranks, the first sends each step's inputs to the others, and all do the same with
 // them.
 #pragma once
@@ -54,8 +57,8 @@ class Runner {
   bool follow();
   /// Between these two, the ranks exchange something else. A fault there leaves them out of step.
   void interrupt_followers();
-  void resume_followers() { is_in_round_ = false; }
-  [[nodiscard]] bool is_out_of_step() const { return is_in_round_; }
+  void resume_followers() { is_out_of_step_ = false; }
+  [[nodiscard]] bool is_out_of_step() const { return is_out_of_step_; }
 
   /// Frees the caches and the activations, and takes them again. No work may be queued.
   void release_memory() { memory_.release(); }
@@ -68,11 +71,11 @@ class Runner {
   struct Slot {
     runtime::Tensor inputs, sampled, scores;
     StepShape shape;
-    std::vector<int> top_counts;  ///< For each query of the last round, its top_logprobs.
+    std::vector<int> top_counts;  ///< For each query of the last part, its top_logprobs.
     Answers results;
   };
 
-  /// What the other ranks are told before a round's inputs. No tokens ends their `follow`.
+  /// What the other ranks are told before a part's inputs. No tokens ends their `follow`.
   struct Announcement {
     StepShape shape;
     int is_first = 0;
@@ -86,13 +89,13 @@ class Runner {
   /// One whose earlier work is done.
   int next_mark();
   void reserve(runtime::Tensor& tensor, std::int64_t words, bool on_host);
-  void queue_round(int mark, std::span<const Chunk> chunks, std::span<const Query> queries,
-                   bool is_first);
-  /// The round's inputs are written to what the first gives, and the second queues it.
+  void queue_part(int mark, std::span<const Chunk> chunks, std::span<const Query> queries,
+                  bool is_first);
+  /// A part's inputs are written to what the first gives, and the second queues it.
   StepInputs stage(int mark, const StepShape& shape);
   void submit(int mark, std::span<const Query> queries, bool is_first);
   void move(const runtime::Tensor& from, const runtime::Tensor& to, std::int64_t words) const;
-  void run_round(const Slot& slot, bool is_first);
+  void run_part(const Slot& slot, bool is_first);
   void compute(const StepShape& shape, bool is_first);
   void compute_drafts(const StepShape& shape);
   void finish_inputs(const StepShape& shape, const StepInputs& in) const;
@@ -102,7 +105,7 @@ class Runner {
   [[nodiscard]] layers::Pass pass_over(const layers::Batch& batch) const;
   /// For the queries from `first` on.
   void sample(const TensorView& logits, const StepShape& shape, const StepInputs& in, int first);
-  void read_round(int mark);
+  void read_part(int mark);
 
   const Setup& setup_;
   Device device_;
@@ -112,7 +115,7 @@ class Runner {
   bool pads_;  ///< Without graphs too, so that they change no bit.
   StepShapes shapes_;
   Ranks* ranks_;
-  bool is_in_round_ = false;  ///< It stays set after a failure, which leaves the ranks out of step.
+  bool is_out_of_step_ = false;  ///< While the ranks exchange something, and after that fails.
   ModelMemory memory_;
   LoraSlots lora_;
   PrefixSharing sharing_;

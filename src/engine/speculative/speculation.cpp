@@ -85,7 +85,7 @@ std::unique_ptr<Parameters> open_parameters(const fs::path& folder,
 void declare_network(const std::string& method, const EngineOptions& options, const Target& target,
                      Speculation& speculation) {
   const fs::path& named = options.speculative_config->model;
-  const fs::path& folder = named.empty() ? target.folder : named;
+  const fs::path& folder = named.empty() ? target.config.folder() : named;
   if (method == "draft_model") {
     if (const std::optional<std::string> other = models::drafter_method(folder)) {
       refuse("speculative_config.method is draft_model; expected ", *other,

@@ -60,7 +60,6 @@ struct Speculation {
 
 /// The model that drafts are for. `builder` has declared it, and gets the drafter's caches too.
 struct Target {
-  const std::filesystem::path& folder;
   const models::ModelConfig& config;
   const models::Model& model;
   layers::Builder& builder;

@@ -117,14 +117,14 @@ class Dflash : public Drafter {
     // Before its norm, the sum may be too large for fp16.
     const TensorView sum = pass.allocate(DType::kFloat32, {tapped.shape[0], shape().hidden});
     projection_.write(pass, {tapped}, sum);
-    write_norm(pass, sum, features, feature_norm_);
+    feature_norm_.write(pass, sum, features);
   }
 
   void fill(Pass& pass, const TensorView& features) const override { fill_(pass, {features}); }
 
   TensorView body(Pass& pass, const std::optional<TensorView>& /*features*/) const override {
     Residual stream = embedding_(pass);
-    for (const DrafterBlock& block : blocks_) block(pass, stream);
+    for (const LlamaBlock& block : blocks_) block(pass, stream);
     return final_norm_(stream).values;
   }
 
@@ -140,7 +140,7 @@ class Dflash : public Drafter {
   layers::Embedding embedding_;
   layers::Linear projection_;
   Norm feature_norm_;
-  std::vector<DrafterBlock> blocks_;
+  std::vector<LlamaBlock> blocks_;
   CacheFiller fill_;
   Norm final_norm_;
   DrafterHead head_;

@@ -60,10 +60,9 @@ struct Projection {
   }
 
   void operator()(Pass& pass, const TensorView& tapped, const TensorView& features) const {
-    if (!linear) return write_norm(pass, tapped, features);
+    if (!linear) return Norm{}.write(pass, tapped, features);
     const TensorView x = norm ? pass.activations(tapped.shape[1]) : tapped;
-    if (norm)
-      write_norm(pass, split_last(tapped, normed_columns), split_last(x, normed_columns), *norm);
+    if (norm) norm->write(pass, split_last(tapped, normed_columns), split_last(x, normed_columns));
     linear->write(pass, {x}, features);
   }
 };
@@ -125,7 +124,7 @@ class Eagle3 : public Drafter {
 
   Residual run(Pass& pass, const TensorView& features, std::size_t layers) const {
     Residual stream(pass, shape().hidden);
-    write_norm(pass, features, stream.values(), norms_residual_ ? hidden_norm_ : Norm{});
+    (norms_residual_ ? hidden_norm_ : Norm{}).write(pass, features, stream.values());
     blocks_[0](pass, stream, first_input(pass, features));
     for (std::size_t i = 1; i < layers; ++i) blocks_[i](pass, stream);
     return stream;
@@ -134,7 +133,7 @@ class Eagle3 : public Drafter {
   layers::Embedding embedding_;
   Projection projection_;
   Norm hidden_norm_;
-  std::vector<DrafterBlock> blocks_;
+  std::vector<LlamaBlock> blocks_;
   CacheFiller fill_last_;
   Norm final_norm_;
   DrafterHead head_;

@@ -18,7 +18,7 @@ class Mtp : public Drafter {
         final_norm_(parts.norm(names.final_norm)) {}
 
   void project(Pass& pass, const TensorView& tapped, const TensorView& features) const override {
-    write_norm(pass, tapped, features);
+    Norm{}.write(pass, tapped, features);
   }
 
   void fill(Pass& pass, const TensorView& features) const override {
@@ -50,7 +50,7 @@ class Mtp : public Drafter {
   Frame frame_;
   Norm embedding_norm_, hidden_norm_;
   layers::Linear projection_;
-  DrafterBlock block_;
+  LlamaBlock block_;
   CacheFiller fill_;
   Norm final_norm_;
 };

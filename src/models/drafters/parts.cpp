@@ -15,17 +15,6 @@ DrafterAttention drafter_attention(const LlamaParts& parts, int index,
                                                        attention.cached()}})};
 }
 
-DrafterBlock::DrafterBlock(const LlamaParts& parts, int index, Sublayer attention, Sublayer mlp)
-    : attention_norm(parts.norm(parts.layer(index) + "input_layernorm")),
-      attention(std::move(attention)),
-      mlp_norm(parts.norm(parts.layer(index) + "post_attention_layernorm")),
-      mlp(std::move(mlp)) {}
-
-void DrafterBlock::operator()(Pass& pass, Residual& stream, const Input& x) const {
-  stream += attention(pass, x);
-  stream += mlp(pass, mlp_norm(stream));
-}
-
 const TensorView& chained(const std::optional<TensorView>& features) {
   if (!features) refuse("a chained drafter got no features; expected a row for each token");
   return *features;
@@ -37,13 +26,9 @@ TensorView join_inputs(Pass& pass, const layers::Embedding& embedding, const Nor
   const TensorView joined = pass.activations(2 * hidden);
   const TensorView rows = pass.allocate(DType::kFloat32, {pass.tokens(), hidden});
   embedding.look_up(pass, rows);
-  write_norm(pass, rows, slice(joined, 1, 0, hidden), embedding_norm);
-  write_norm(pass, features, slice(joined, 1, hidden, hidden), feature_norm);
+  embedding_norm.write(pass, rows, slice(joined, 1, 0, hidden));
+  feature_norm.write(pass, features, slice(joined, 1, hidden, hidden));
   return joined;
-}
-
-void write_norm(const Pass& pass, const TensorView& x, const TensorView& out, const Norm& norm) {
-  pass.launch([&](const Context& context) { ops::add_and_norm(x, {}, norm.norm, out, context); });
 }
 
 TensorView constant_list(checkpoint::Parameters& parameters, const std::string& name,

@@ -8,7 +8,7 @@
 
 #include "layers/kv_writer.h"
 #include "models/drafters/drafter.h"
-#include "models/llama_parts.h"
+#include "models/llama.h"
 
 namespace fulmen::models {
 
@@ -25,32 +25,12 @@ struct DrafterAttention {
 
 DrafterAttention drafter_attention(const LlamaParts& parts, int index, const AttentionStyle& style);
 
-/// A layer as in Llama.
-struct DrafterBlock {
-  Norm attention_norm;
-  Sublayer attention;
-  Norm mlp_norm;
-  Sublayer mlp;
-
-  DrafterBlock(const LlamaParts& parts, int index, Sublayer attention, Sublayer mlp);
-
-  void operator()(Pass& pass, Residual& stream) const {
-    (*this)(pass, stream, attention_norm(stream));
-  }
-  /// Where attention has another input.
-  void operator()(Pass& pass, Residual& stream, const Input& x) const;
-};
-
 /// The features that a drafter without a mask token must get.
 const TensorView& chained(const std::optional<TensorView>& features);
 
 /// The norms of the batch's embeddings and of its features, side by side.
 TensorView join_inputs(Pass& pass, const layers::Embedding& embedding, const Norm& embedding_norm,
                        const TensorView& features, const Norm& feature_norm);
-
-/// Writes the norm of `x` to `out`, or by default `x` itself in the dtype of `out`.
-void write_norm(const Pass& pass, const TensorView& x, const TensorView& out,
-                const Norm& norm = {});
 
 /// int32 [count], on the model's device. `make` is called when the tensors under `name` are loaded.
 TensorView constant_list(checkpoint::Parameters& parameters, const std::string& name,
