@@ -26,18 +26,43 @@ void check_block(const Json& sides) {
 }
 
 Quantization read_fp8(const Json& settings) {
-  if (const auto format = settings.find("fmt")) format->one_of({"e4m3"});
+  if (const auto format = settings.find("fmt")) format->one_of({"e4m3", "float8_e4m3fn"});
   const std::optional<Json> block = settings.find("weight_block_size");
   if (block) check_block(*block);
   return block ? kBlockFp8 : kFp8;
 }
 
-Quantization read_modelopt(const Json& settings) {
-  const std::string method =
-      settings.at("quant_algo").one_of({"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4"});
-  if (method != "NVFP4") return kFp8;
-  if (const auto group = settings.find("group_size")) check_number(*group, kNvfp4.block);
-  return kNvfp4;
+/// Adds another group of layers to what is known of a checkpoint.
+void add_group(const Quantization& group, std::optional<Quantization>& all) {
+  if (!all) all = group;
+  all->block = std::max(all->block, group.block);
+  all->has_fp8 |= group.has_fp8;
+  all->weights_only |= group.weights_only;
+  all->has_zeros &= group.has_zeros;
+  all->has_group_indices &= group.has_group_indices;
+}
+
+/// Of all the quantised layers, or of one in a mix.
+Quantization read_modelopt_group(const Json& settings) {
+  const std::string method = settings.at("quant_algo")
+                                 .one_of({"FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "W8A16",
+                                          "NVFP4", "W4A16_NVFP4", "MXFP4", "W4A16_MXFP4"});
+  if (method == "W8A16") return {WeightFormat::kInt8};
+  if (method.starts_with("FP8") && method != "FP8_PB_WO") return kFp8;
+  Quantization found = method.ends_with("NVFP4")   ? kNvfp4
+                       : method.ends_with("MXFP4") ? kMxfp4
+                                                   : kBlockFp8;
+  if (const auto group = settings.find("group_size")) check_number(*group, found.block);
+  found.weights_only = found.has_fp8;
+  return found;
+}
+
+std::optional<Quantization> read_modelopt(const Json& settings) {
+  if (settings.at("quant_algo").text() != "MIXED_PRECISION") return read_modelopt_group(settings);
+  std::optional<Quantization> found;
+  for (const auto& layer : settings.at("quantized_layers").members())
+    add_group(read_modelopt_group(layer.second), found);
+  return found;
 }
 
 /// 8-bit groups are reported as int8. A rank may take any whole number of the least groups.
@@ -86,23 +111,28 @@ Quantization read_awq_or_gptq(const Json& settings, bool is_awq) {
   return found;
 }
 
+/// Whether compressed-tensors' `actorder` scatters each group over the row.
+bool scatters_groups(const Json& weights) {
+  const std::optional<Json> order = weights.find("actorder");
+  if (!order || !order->is_text()) return false;
+  const std::string name = order->one_of({"weight", "static", "group", "dynamic"});
+  return name == "group" || name == "dynamic";
+}
+
 Quantization read_packed_group(const Json& weights) {
   weights.at("type").one_of({"int"});
   const bool has_groups = weights.at("strategy").one_of({"group", "channel"}) == "group";
   Quantization found = integer_groups(
       weights.at("num_bits"), has_groups ? std::optional(weights.at("group_size")) : std::nullopt);
   found.has_zeros = !weights.boolean_or("symmetric", true);
-  if (const auto order = weights.find("actorder"); order && order->is_text()) {
-    const std::string name = order->one_of({"weight", "static", "group", "dynamic"});
-    found.has_group_indices = name == "group" || name == "dynamic";
-  }
+  found.has_group_indices = scatters_groups(weights);
   return found;
 }
 
 /// The weights of one of compressed-tensors' groups, in any other format.
 Quantization read_group(const Json& weights) {
   if (!weights.boolean_or("symmetric", true)) weights.at("symmetric").reject("true");
-  if (const auto order = weights.find("actorder")) order->one_of({"weight", "static"});
+  if (scatters_groups(weights)) weights.at("actorder").reject(R"("weight" or "static")");
   const Json bits = weights.at("num_bits");
   const bool is_float = weights.at("type").one_of({"float", "int"}) == "float";
   if (is_float && bits.number() == 4) {
@@ -142,16 +172,11 @@ std::optional<Quantization> read_compressed_tensors(const Json& settings) {
     const std::string format = check_format(group);
     const std::optional<Json> weights = group.find("weights");
     if (!weights) continue;
-    const Quantization own = (format.empty() ? usual_format : format) == "pack-quantized"
-                                 ? read_packed_group(*weights)
-                                 : read_group(*weights);
-    if (!found) found = own;
-    found->has_zeros &= own.has_zeros;
-    found->has_group_indices &= own.has_group_indices;
-    found->block = std::max(found->block, own.block);
-    if (own.format == WeightFormat::kFp8 && !group.find("input_activations")) {
-      found->weights_only = true;
-    }
+    Quantization own = (format.empty() ? usual_format : format) == "pack-quantized"
+                           ? read_packed_group(*weights)
+                           : read_group(*weights);
+    own.weights_only = own.has_fp8 && !group.find("input_activations");
+    add_group(own, found);
   }
   return found;
 }

@@ -18,6 +18,7 @@ struct Quantization {
   WeightFormat format = WeightFormat::kFp8;
   /// The longest run of a row that must stay on one rank.
   int block = 1;
+  bool has_fp8 = format == WeightFormat::kFp8;  ///< In any group.
   /// Its authors left the inputs of some FP8 layers unrounded.
   bool weights_only = false;
 

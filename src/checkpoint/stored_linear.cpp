@@ -5,6 +5,7 @@
 //   weight, weight_scale                              compressed-tensors,  8 bits
 //                                                     ModelOpt
 //   weight, weight_scale, weight_scale_2              ModelOpt             NVFP4
+//   weight, weight_scale                              ModelOpt             MXFP4
 //   weight_packed, weight_scale, weight_global_scale  compressed-tensors   NVFP4; the last divides
 //   weight_packed, weight_scale                       compressed-tensors   MXFP4
 //
@@ -51,7 +52,8 @@ Slice declare_scales(Parameters& parameters, const std::string& name, int rows, 
   const Shape blocks{ceil_div(rows, kScaleBlock), ceil_div(inputs, kScaleBlock)};
   const bool is_single = std::ranges::count(shape, 1) == std::ssize(shape);
   const bool is_by_row = shape == Shape{rows} || shape == Shape{rows, 1};
-  if (!is_single && !is_by_row && shape != blocks) {
+  const bool is_by_block = shape == blocks || shape == Shape{blocks[0], 1, blocks[1], 1};
+  if (!is_single && !is_by_row && !is_by_block) {
     refuse(tensor->file, ": tensor ", name, " has shape ", Extents(shape),
            "; expected one scale, one for each of ", rows, " rows, or ", Extents(blocks));
   }

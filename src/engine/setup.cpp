@@ -102,7 +102,7 @@ bool is_hopper(Device device) {
 /// It never follows the size of a step, or a request's precision would depend on its neighbours.
 bool rounds_activations(const EngineOptions& options, const EngineInfo& info,
                         const std::optional<checkpoint::Quantization>& stored) {
-  if (info.quantization != WeightFormat::kFp8) {
+  if (stored ? !stored->has_fp8 : info.quantization != WeightFormat::kFp8) {
     if (options.fp8_activations != true) return false;
     refuse("fp8_activations came with no FP8 weights; expected an FP8 checkpoint or quantization");
   }

@@ -8,7 +8,7 @@ import pydoc_data.topics
 import pytest
 import torch
 from checkpoints import GPT2, edit_json, edit_weights, folder_of, random_model, random_prompt, save
-from logits import all_logprobs
+from logits import PROMPT, all_logprobs
 from products import FP8
 from quantized_checkpoints import (
     BLOCK_FP8,
@@ -71,19 +71,82 @@ def as_modelopt_fp8(weight):
     return {"weight": values, "weight_scale": scale}, values.float() * scale
 
 
+def as_modelopt_blocks(weight):
+    stored, numbers = in_blocks(weight)
+    scales = stored.pop("weight_scale_inv")[:, None, :, None].contiguous()
+    return stored | {"weight_scale": scales}, numbers
+
+
+def as_modelopt(format, weight):
+    values, scales, blocks = quantized = fulmen.quantize(weight, format)
+    stored = {"weight": values, "weight_scale": scales if blocks is None else blocks}
+    return stored, quantized.dequantize()
+
+
+# By quant_algo: the writer of a layer, and the group_size that comes with it.
+MODELOPT = {
+    "FP8": (as_modelopt_fp8, 16),
+    "FP8_PB_WO": (as_modelopt_blocks, 128),
+    "W8A16": (functools.partial(as_modelopt, "int8"), None),
+    "NVFP4": (as_modelopt_nvfp4, 16),
+    "W4A16_NVFP4": (as_modelopt_nvfp4, 16),
+    "MXFP4": (functools.partial(as_modelopt, "mxfp4"), 32),
+}
+
+
 @pytest.mark.parametrize("place", ["config.json", "hf_quant_config.json"])
-@pytest.mark.parametrize(
-    ("method", "convert"), [("NVFP4", as_modelopt_nvfp4), ("FP8", as_modelopt_fp8)]
-)
+@pytest.mark.parametrize("method", MODELOPT)
 @pytest.mark.filterwarnings("error:.*has no place for")
-def test_modelopt(method, convert, place, tmp_path):
-    folder, plain = save_twice(random_model("qwen3_moe", **MOE), tmp_path, convert)
-    settings = {"quant_algo": method, "group_size": 16, "kv_cache_quant_algo": "FP8"}
+def test_modelopt(method, place, tmp_path):
+    convert, size = MODELOPT[method]
+    model = random_model("qwen3_moe", **MOE | {"hidden_size": 192 if size == 128 else 64})
+    folder, plain = save_twice(model, tmp_path, convert)
+    settings = {"quant_algo": method, "group_size": size, "kv_cache_quant_algo": "FP8"}
     if place == "config.json":
         edit_json(folder / place, quantization_config=settings | {"quant_method": "modelopt"})
     else:
         edit_json(folder / place, quantization=settings)
     check_same_model(folder, plain)
+
+
+def test_modelopt_mixes_formats_by_layer(llms_on_target, tmp_path):
+    """FP8 attention beside 4-bit experts, as NVIDIA publishes Qwen's."""
+
+    def convert(weight):
+        is_expert = MOE["moe_intermediate_size"] in weight.shape
+        return (as_modelopt_nvfp4 if is_expert else as_modelopt_fp8)(weight)
+
+    layers = {
+        "model.layers.0.mlp.experts": {"quant_algo": "W4A16_NVFP4", "group_size": 16},
+        "model.layers.0.self_attn.q_proj": {"quant_algo": "FP8"},
+    }
+    mixed = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+    config = mixed | {"quantized_layers": layers}
+    model = random_model("qwen3_moe", **MOE)
+    folder, plain = save_twice(model, tmp_path, convert, quantization_config=config)
+    check_same_model(folder, plain)
+    rows = len(PROMPT) - 1
+    exact, rounded = (all_logprobs(folder, fp8_activations=on)[1][:rows] for on in (False, True))
+    assert 0 < (rounded - exact).abs().mean() < exact.std() / 4
+    layers["lm_head"] = {"quant_algo": "MXFP8"}
+    edit_json(folder / "config.json", quantization_config=config)
+    with pytest.raises(ValueError, match=r'lm_head\.quant_algo is "MXFP8"'):
+        LLM(folder)
+
+
+@pytest.mark.filterwarnings("error:.*has no place for")
+def test_other_spellings_of_fp8(tmp_path):
+    """MiniMax-M2's, and that of compressed-tensors' early releases."""
+
+    def convert(weight):
+        stored, numbers = as_modelopt_fp8(weight)
+        zeros = {f"{of}_zero_point": torch.zeros(1).to(FP8) for of in ("weight", "input")}
+        return stored | zeros, numbers
+
+    folder, plain = save_twice(random_model("llama"), tmp_path, convert)
+    for settings in ({"quant_method": "fp8", "fmt": "float8_e4m3fn"}, group(actorder=False)):
+        edit_json(folder / "config.json", quantization_config=settings)
+        check_same_model(folder, plain)
 
 
 def test_gpt_oss_in_mxfp4(llms_on_target, dtype, tmp_path):
