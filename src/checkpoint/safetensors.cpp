@@ -5,6 +5,7 @@
 #include <bit>
 #include <cstring>
 #include <limits>
+#include <set>
 #include <system_error>
 #include <utility>
 
@@ -18,6 +19,7 @@ namespace fs = std::filesystem;
 
 static_assert(std::endian::native == std::endian::little);
 
+constexpr const char* kSingle = "model.safetensors";
 /// The format's own limit.
 constexpr std::uint64_t kLongestHeader = 100'000'000;
 constexpr std::int64_t kLargest = std::numeric_limits<std::int64_t>::max();
@@ -103,6 +105,10 @@ void check_apart(const StoredTensors& tensors, const std::string& file) {
   }
 }
 
+bool is_beside(const fs::path& index, const std::string& file) {
+  return file.find('/') == std::string::npos && is_file(index.parent_path() / file);
+}
+
 [[noreturn]] void refuse_folder(const fs::path& folder) {
   if (is_file(folder / "pytorch_model.bin") || is_file(folder / "pytorch_model.bin.index.json")) {
     refuse(folder.string(),
@@ -127,9 +133,11 @@ StoredTensors parse_safetensors(std::string_view content, const std::string& fil
 }
 
 Safetensors::Safetensors(const fs::path& folder) {
-  if (const fs::path single = folder / "model.safetensors"; is_file(single)) {
-    tensors_ = open(single);
-  } else if (const fs::path index = folder / "model.safetensors.index.json"; is_file(index)) {
+  const fs::path index = folder / "model.safetensors.index.json";
+  if (is_file(folder / kSingle)) {
+    tensors_ = open(folder / kSingle);
+    if (is_file(index)) open_extras(index);
+  } else if (is_file(index)) {
     open_shards(index);
   } else {
     refuse_folder(folder);
@@ -146,14 +154,26 @@ StoredTensors Safetensors::open(const fs::path& path) {
   return parse_safetensors(files_.back()->bytes(), path.string());
 }
 
+/// An index that doesn't list the single file is left from an earlier save. One that does adds
+/// files with parts that transformers drops, such as an MTP head, which a user may have left out
+/// too.
+void Safetensors::open_extras(const fs::path& index) {
+  std::set<std::string> files;
+  if (const std::optional<Json> places = Json::read(index).find("weight_map")) {
+    for (const auto& entry : places->members()) files.insert(entry.second.text());
+  }
+  if (files.erase(kSingle) == 0) return;
+  for (const std::string& file : files) {
+    if (is_beside(index, file)) tensors_.merge(open(index.parent_path() / file));
+  }
+}
+
 void Safetensors::open_shards(const fs::path& index) {
   std::map<std::string, StoredTensors> shards;
   for (const auto& [name, place] : Json::read(index).at("weight_map").members()) {
     const std::string file = place.text();
     const fs::path path = index.parent_path() / file;
-    if (file.find('/') != std::string::npos || !is_file(path)) {
-      place.reject("the name of a file in that folder");
-    }
+    if (!is_beside(index, file)) place.reject("the name of a file in that folder");
     if (!shards.contains(file)) shards.emplace(file, open(path));
     auto tensor = shards.at(file).extract(name);
     if (!tensor) refuse(path.string(), ": tensor ", name, " is missing, though the index lists it");

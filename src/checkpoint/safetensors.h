@@ -42,6 +42,7 @@ class Safetensors {
 
  private:
   StoredTensors open(const std::filesystem::path& path);
+  void open_extras(const std::filesystem::path& index);
   void open_shards(const std::filesystem::path& index);
 
   std::vector<std::unique_ptr<MappedFile>> files_;

@@ -62,12 +62,11 @@ class Source:
             _core.check_family(os.fsencode(folder), overrides)  # Before gigabytes are fetched.
         shards = read_settings(folder / _INDEX).get("weight_map")
         sharded = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else [_SINGLE]
-        for names in (["config.json", _SINGLE], sharded):  # As in transformers, one file wins.
-            if not (folder / _SINGLE).is_file() and not all(
-                (folder / n).is_file() for n in sharded
-            ):
-                commit = folder.name  # The branch may have moved since.
-                self._download(list(map(glob.escape, names)), commit, show_progress=True)
+        if not all((folder / name).is_file() for name in sharded):
+            self._complete(folder, [_SINGLE])
+            # As in transformers, the single file wins over an index that doesn't list it.
+            if _SINGLE in sharded or not (folder / _SINGLE).is_file():
+                self._complete(folder, sharded)
         if not (folder / _SINGLE).is_file() and not (folder / _INDEX).is_file():
             raise ValueError(
                 f"found no safetensors weights for {self._name}. Pickled weights can run code when "
@@ -84,6 +83,12 @@ class Source:
     def adapter(self) -> Path:
         """Where a LoRA adapter's files lie."""
         return self._folder or self._download(ADAPTER_FILES, self._revision, show_progress=False)
+
+    def _complete(self, folder: Path, names: Sequence[str]) -> None:
+        """Downloads the files that a snapshot lacks, from its commit: the branch may have moved."""
+        if missing := [name for name in names if not (folder / name).is_file()]:
+            patterns = ["config.json", *map(glob.escape, missing)]
+            self._download(patterns, folder.name, show_progress=True)
 
     def _download(self, names: Sequence[str], revision: str | None, *, show_progress: bool) -> Path:
         import huggingface_hub

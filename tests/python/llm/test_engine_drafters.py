@@ -11,9 +11,10 @@ from checkpoints import VOCABULARY, edit_json, edit_weights, greedy, random_prom
 from drafters import DRAFTERS, HIDDEN, QWEN_MIXED, Dflash, Eagle3, Mtp, deep
 from logits import check_accuracy
 from quantized_checkpoints import BLOCK_FP8, in_blocks
+from safetensors.torch import save_file
 from thread_ranks import two_ranks
 
-from fulmen import LLM
+from fulmen import LLM, SamplingParams
 
 pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
@@ -116,6 +117,23 @@ def test_mtp_in_a_multimodal_checkpoint(saved, tmp_path):
     check_drafts(drafter, tmp_path, config)
 
 
+def test_mtp_in_a_file_that_the_index_adds_to_the_single_one(saved, tmp_path):
+    """As llm-compressor has saved it, beside a file of the vision tower that users may omit."""
+    drafter, folder, config = saved("mtp-qwen3.5")
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    places = {"model.visual.pos_embed.weight": "model_visual.safetensors"}
+
+    def move_head(tensors):
+        head = {name: tensors.pop(name) for name in list(tensors) if name.startswith("mtp.")}
+        save_file(head, tmp_path / "model_mtp.safetensors")
+        places.update(dict.fromkeys(head, "model_mtp.safetensors"))
+        places.update(dict.fromkeys(tensors, "model.safetensors"))
+
+    edit_weights(tmp_path, move_head)
+    edit_json(tmp_path / "model.safetensors.index.json", weight_map=places)
+    check_drafts(drafter, tmp_path, config)
+
+
 def test_eagle3_of_another_width(tmp_path):
     drafter = Eagle3(deep(2), [1, 2], {"hidden_size": 32}, target_hidden_size=HIDDEN)
     drafter.network.fc = torch.nn.Linear(2 * HIDDEN, 32, bias=False)
@@ -162,6 +180,20 @@ def test_drafts_change_no_bit_under_any_schedule(llms_on_target, saved, name):
             stats = llm.stats()
         assert 0 < stats.accepted_tokens < stats.draft_tokens
         assert stats.preemptions if "num_gpu_blocks_override" in schedule else stats.cached_tokens
+
+
+@pytest.mark.parametrize("name", ["mtp-qwen3.5", "dflash-z-lab-windows"])
+def test_drafts_change_no_bit_of_structured_output(llms_on_target, saved, name):
+    _, folder, config = saved(name)
+    grammar = {"regex": "(ab{1,3}c){6}"}
+    bias = dict.fromkeys(b"abc", 12.0)
+    params = SamplingParams(n=2, seed=1, logprobs=1, logit_bias=bias, structured_outputs=grammar)
+    with LLM(folder, reproducible=True) as llm:
+        plain = llm.generate(PROMPTS, params)
+    config = config | {"adaptive": False}
+    with LLM(folder, reproducible=True, speculative_config=config, **SCHEDULES[0]) as llm:
+        assert llm.generate(PROMPTS, params) == plain
+        assert llm.stats().accepted_tokens > 0
 
 
 @pytest.mark.parametrize("name", ["mtp-qwen3.5", "eagle3-flat", "dflash2"])

@@ -106,6 +106,16 @@ def test_one_file_of_weights_wins_over_an_index(mock_hub, tmp_path):
     assert [path.name for path in local.glob("*.safetensors")] == ["model.safetensors"]
 
 
+def test_an_index_that_lists_the_single_file_adds_to_it(mock_hub):
+    remote, local = mock_hub
+    places = {"a": "model.safetensors", "b": "model_mtp.safetensors"}
+    edit_json(remote / "model.safetensors.index.json", weight_map=places)
+    for name in places.values():
+        (remote / name).touch()
+    Source("someone/tiny").folder(with_weights=True)
+    assert {path.name for path in local.glob("*.safetensors")} == set(places.values())
+
+
 @pytest.mark.parametrize(
     "name", ["generation_config.json", "tokenizer_config.json", "chat_template.jinja"]
 )
