@@ -5,9 +5,15 @@
 #include <vector>
 
 #include "call.h"
+#include "checkpoint/names.h"
 
 namespace fulmen::python {
 namespace {
+
+/// The engine would pass over these too, but some have a dtype that no TensorView has.
+bool is_needless(nb::handle pair) {
+  return checkpoint::is_needless(nb::cast<std::string>(pair[0]));
+}
 
 /// Valid while the pair lives.
 NamedTensor weight_of(nb::handle pair) {
@@ -19,7 +25,9 @@ NamedTensor weight_of(nb::handle pair) {
 
 void update_weights(Engine& engine, const nb::list& pairs) {
   std::vector<NamedTensor> weights;
-  for (const nb::handle pair : pairs) weights.push_back(weight_of(pair));
+  for (const nb::handle pair : pairs) {
+    if (!is_needless(pair)) weights.push_back(weight_of(pair));
+  }
   const nb::gil_scoped_release no_gil;
   engine.update_weights(weights);
 }
@@ -28,8 +36,10 @@ void stream_weights(Engine& engine, nb::handle pairs) {
   nb::object pair;
   const WeightSource source = [&]() -> std::optional<NamedTensor> {
     const nb::gil_scoped_acquire gil;
-    pair.reset();
-    pair = nb::steal(PyIter_Next(pairs.ptr()));
+    do {
+      pair.reset();
+      pair = nb::steal(PyIter_Next(pairs.ptr()));
+    } while (pair.is_valid() && is_needless(pair));
     if (PyErr_Occurred() != nullptr) throw nb::python_error();
     return pair.is_valid() ? std::optional(weight_of(pair)) : std::nullopt;
   };

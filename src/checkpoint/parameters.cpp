@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <numeric>
 #include <utility>
 
 #include "core/floats.h"
@@ -14,10 +13,6 @@
 
 namespace fulmen::checkpoint {
 namespace {
-
-std::int64_t product_of(std::span<const std::int64_t> extents) {
-  return std::accumulate(extents.begin(), extents.end(), std::int64_t{1}, std::multiplies());
-}
 
 /// On a GPU, a copy keeps its dtype.
 void copy_rows(const TensorView& from, const TensorView& to, const Context& context) {
@@ -50,7 +45,7 @@ void read(const StoredTensor& tensor, DType dtype, const Shape& shape,
 }
 
 std::vector<float> floats_of(const TensorView& tensor, const Context& context) {
-  const std::int64_t count = product_of(std::span(tensor.shape).first(tensor.rank));
+  const std::int64_t count = count_elements(shape_of(tensor));
   const TensorView from = tensor.rank == 2 ? tensor
                                            : TensorView::contiguous(tensor.data, tensor.dtype,
                                                                     {1, count}, tensor.device);
@@ -108,7 +103,7 @@ Slice Parameters::declare(const std::string& name, const Shape& shape, Declarati
   Slice whole{name,
               transform ? DType::kFloat32 : dtype,
               static_cast<int>(axes[0]),
-              {0, static_cast<int>(product_of(axes.subspan(1)))}};
+              {0, static_cast<int>(count_elements(axes.subspan(1)))}};
   parameters_.try_emplace(name, Parameter{shape, std::move(declaration), {}});
   last_name_ = name;
   return whole;
@@ -252,20 +247,13 @@ void Parameters::upload(const TensorView& rows, const TensorView& to) {
   ops::copy(staged(rows), to, options_.context);
 }
 
-void Parameters::skip(const std::string& prefix) {
-  if (!files_) return;
-  const StoredTensors& all = files_->tensors();
-  for (auto entry = all.lower_bound(prefix); entry != all.end() && entry->first.starts_with(prefix);
-       ++entry) {
-    parameters_.try_emplace(entry->first);
-  }
-}
-
 std::vector<std::string> Parameters::leftovers() const {
   std::vector<std::string> names;
   if (!files_ || is_loaded_) return names;
   for (const auto& entry : files_->tensors()) {
-    if (!parameters_.contains(entry.first)) names.push_back(entry.first);
+    const std::string& name = entry.first;
+    if (!parameters_.contains(name) && !is_needless(name) && !skipped_.matches(name))
+      names.push_back(name);
   }
   return names;
 }

@@ -18,6 +18,7 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/names.h"
 #include "checkpoint/quantization.h"
 #include "checkpoint/random_tensors.h"
 #include "checkpoint/safetensors.h"
@@ -70,6 +71,7 @@ class Parameters {
   /// With no files, every tensor that is declared exists and is random.
   Parameters(std::optional<Safetensors> files, Options options);
 
+  [[nodiscard]] bool has_files() const { return files_.has_value(); }
   /// Null if it is not stored.
   [[nodiscard]] const StoredTensor* find(const std::string& name) const;
   [[nodiscard]] bool has_prefix(const std::string& prefix) const;
@@ -110,9 +112,11 @@ class Parameters {
     derivations_.emplace_back(std::move(prefix), std::move(work));
   }
 
-  /// For stored tensors that the model is known not to need.
-  void skip(const std::string& prefix);
-  /// The stored tensors that nothing has declared or skipped.
+  /// The model doesn't need the tensors whose names start so, unless it declares them. Loads,
+  /// updates and adapters pass over them.
+  void skip(std::string_view prefix) { skipped_.add(prefix); }
+  [[nodiscard]] const NamePrefixes& skipped() const { return skipped_; }
+  /// The stored tensors that are neither declared, skipped nor needless.
   [[nodiscard]] std::vector<std::string> leftovers() const;
 
   /// Loads every declared tensor, and closes the files: the model owns all its memory.
@@ -158,6 +162,7 @@ class Parameters {
   std::map<std::string, std::vector<int>> indices_;
   std::map<std::pair<std::string, std::string>, bool> equalities_;
   std::map<std::string, std::string> aliases_;
+  NamePrefixes skipped_;
   std::vector<std::pair<std::string, std::function<void()>>> derivations_;
   std::vector<Block> blocks_;
   std::size_t blocks_given_ = 0;

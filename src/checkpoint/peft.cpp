@@ -13,7 +13,6 @@ namespace fulmen::checkpoint {
 namespace {
 
 namespace fs = std::filesystem;
-using Names = std::initializer_list<std::string_view>;
 
 constexpr const char* kMerge =
     "Merge it into the weights with PEFT's merge_and_unload(), and load those";
@@ -90,22 +89,7 @@ fs::path weights_file(const fs::path& folder) {
              : "; expected an adapter as PEFT saves it");
 }
 
-bool is_in_tower(std::string_view module) {
-  const Names towers{"vision_tower.", "vision_model.", "visual.",     "multi_modal_projector.",
-                     "audio_tower.",  "embed_vision.", "embed_audio."};
-  return std::ranges::any_of(
-      towers, [&](std::string_view tower) { return name_in_model(module).starts_with(tower); });
-}
-
 }  // namespace
-
-std::string_view name_in_model(std::string_view name) {
-  for (const std::string_view root : Names{"language_model.model.", "model.language_model.",
-                                           "language_model.", "model.", "transformer."}) {
-    if (name.starts_with(root)) return name.substr(root.size());
-  }
-  return name;
-}
 
 /// A key of rank_pattern or alpha_pattern matches the end of a name, from a dot on.
 struct PeftConfig::Pattern {
@@ -153,7 +137,8 @@ float PeftConfig::scale_of(const std::string& module) const {
                             (settings_.boolean_or("use_rslora", false) ? std::sqrt(rank) : rank));
 }
 
-PeftWeights::PeftWeights(const fs::path& folder) : file_(weights_file(folder)) {
+PeftWeights::PeftWeights(const fs::path& folder, const NamePrefixes& skipped)
+    : file_(weights_file(folder)) {
   constexpr std::string_view kWrapper = "base_model.model.";
   constexpr std::string_view kA = ".lora_A.weight";
   constexpr std::string_view kB = ".lora_B.weight";
@@ -162,7 +147,7 @@ PeftWeights::PeftWeights(const fs::path& folder) : file_(weights_file(folder)) {
   const StoredTensors tensors = parse_safetensors(file_.bytes(), file);
   for (const auto& [name, tensor] : tensors) {
     const std::string whole = name.starts_with(kWrapper) ? name.substr(kWrapper.size()) : name;
-    if (is_in_tower(whole)) continue;
+    if (is_in_tower(whole) || skipped.matches(whole)) continue;
     if ((!whole.ends_with(kA) && !whole.ends_with(kB)) || name.size() > kLongestName) {
       refuse(file, " has the tensor ", name,
              "; expected only lora_A and lora_B of linear layers, and no embedding or head. ",

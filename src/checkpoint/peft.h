@@ -8,13 +8,10 @@
 
 #include "checkpoint/json.h"
 #include "checkpoint/mapped_file.h"
+#include "checkpoint/names.h"
 #include "checkpoint/safetensors.h"
 
 namespace fulmen::checkpoint {
-
-/// A module's name within the language model. Checkpoints, and the models that transformers makes
-/// of them, put different things before that.
-std::string_view name_in_model(std::string_view name);
 
 class PeftConfig {
  public:
@@ -42,9 +39,9 @@ class PeftWeights {
     StoredTensor a, b;  ///< Floats, and valid while the PeftWeights live.
   };
 
-  /// Throws for any tensor that is no A or B. Those of vision and audio towers are left out, as
-  /// the towers are.
-  explicit PeftWeights(const std::filesystem::path& folder);
+  /// Throws for any tensor that is no A or B. Those of vision and audio towers and of `skipped`
+  /// layers are left out, as the model leaves those out.
+  PeftWeights(const std::filesystem::path& folder, const NamePrefixes& skipped);
 
   /// At least one.
   [[nodiscard]] const std::vector<Module>& modules() const { return modules_; }

@@ -2,11 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
+#include "core/text.h"
 #include "core/views.h"
 #include "kernels/sequence.h"
 
@@ -14,6 +17,14 @@ namespace fulmen::checkpoint {
 
 using kernels::Range;
 using Shape = std::vector<std::int64_t>;
+
+inline Extents shape_of(const TensorView& tensor) {
+  return Extents(tensor.shape).first(tensor.rank);
+}
+
+inline std::int64_t count_elements(Extents shape) {
+  return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies());
+}
 
 /// Densely packed, on the host.
 inline TensorView dense_view(const void* data, DType dtype, const Shape& shape) {

@@ -291,7 +291,6 @@ std::optional<StoredLinear> declare_integers(Parameters& parameters, const std::
   const std::string groups = name + (is_transposed ? ".g_idx" : ".weight_g_idx");
   stored.groups = read_groups(parameters, groups, inputs, stored.group_size,
                               settings->has_group_indices && count > 1);
-  parameters.skip(name + ".weight_shape");
   return StoredLinear{.name = name,
                       .values = {values, DType::kInt32, outputs, {0, inputs * bits / 8}},
                       .format = bits == 4 ? WeightFormat::kInt4 : WeightFormat::kInt8Groups,

@@ -101,6 +101,7 @@ StoredLinear declare_weight(Parameters& parameters, const std::string& name, int
   if (auto layer = declare_integers(parameters, name, outputs, inputs)) return *std::move(layer);
   const std::string values = name + ".weight";
   if (parameters.options().stored) {
+    parameters.skip(values + "_zero_point");  // Older writers stored them in symmetric schemes too.
     const StoredTensor* tensor = parameters.find(values);
     const DType dtype =
         tensor != nullptr ? tensor->dtype.value_or(DType::kFloat32) : DType::kFloat32;

@@ -1,13 +1,12 @@
 #include "checkpoint/updater.h"
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <cstring>
 #include <numeric>
 #include <string_view>
 
-#include "checkpoint/peft.h"
+#include "checkpoint/names.h"
 #include "core/floats.h"
 #include "core/text.h"
 #include "core/views.h"
@@ -17,29 +16,7 @@ namespace {
 
 constexpr std::string_view kExperts = "experts.";
 
-/// Without its root, and with Mixtral's older words replaced.
-std::string canonical(std::string_view stored) {
-  std::string name(name_in_model(stored));
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 4> kWords{
-      {{".block_sparse_moe.", ".mlp."},
-       {".w1.", ".gate_proj."},
-       {".w3.", ".up_proj."},
-       {".w2.", ".down_proj."}}};
-  for (const auto& [older, newer] : kWords) {
-    if (const std::size_t at = name.find(older); at != std::string::npos)
-      name.replace(at, older.size(), newer);
-  }
-  return name;
-}
-
 std::string first_word(const std::string& name) { return name.substr(0, name.find('.')) + "."; }
-
-Extents shape_of(const TensorView& tensor) { return Extents(tensor.shape).first(tensor.rank); }
-
-std::int64_t count_of(const TensorView& tensor) {
-  const Extents shape = shape_of(tensor);
-  return std::accumulate(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies());
-}
 
 /// With no dtype wanted, any float will do.
 void check_dtype(const std::string& name, const TensorView& tensor, std::optional<DType> wanted) {
@@ -63,20 +40,15 @@ void check_shape(const std::string& name, const TensorView& tensor, const Shape&
 Updater::Updater(Parameters& parameters) : parameters_(parameters) {
   std::set<std::string> inside;
   for (const auto& entry : parameters.parameters_) {
-    declared_.emplace(canonical(entry.first), entry.first);
-    inside.insert(first_word(canonical(entry.first)));
+    declared_.emplace(canonical_name(entry.first), entry.first);
+    inside.insert(first_word(canonical_name(entry.first)));
   }
-  for (const auto& [name, target] : parameters.aliases_) declared_[canonical(name)] = target;
-  if (!parameters.files_) {
-    needless_ = {"visual.",       "vision_tower.", "multi_modal_projector.",
-                 "embed_vision.", "audio_tower.",  "embed_audio.",
-                 "mtp."};
-    return;
-  }
+  for (const auto& [name, target] : parameters.aliases_) declared_[canonical_name(name)] = target;
+  if (!parameters.files_) return;
   for (const auto& entry : parameters.files_->tensors()) {
-    const std::string name = canonical(entry.first);
+    const std::string name = canonical_name(entry.first);
     if (declared_.contains(name)) continue;
-    needless_.insert(inside.contains(first_word(name)) ? name : first_word(name));
+    unread_.insert(inside.contains(first_word(name)) ? name : first_word(name));
   }
 }
 
@@ -86,8 +58,10 @@ const std::string* Updater::find(const std::string& canonical) const {
 }
 
 bool Updater::passes_over(const std::string& name) const {
-  const std::string own = canonical(name);
-  return needless_.contains(own) || needless_.contains(first_word(own));
+  const std::string own = canonical_name(name);
+  return !declared_.contains(own) &&
+         (is_needless(name) || is_in_tower(name) || parameters_.skipped().matches(name) ||
+          unread_.contains(own) || unread_.contains(first_word(own)));
 }
 
 void Updater::check(const std::string& name, const TensorView& tensor) const {
@@ -126,12 +100,13 @@ Updater::PartSets Updater::all_parts(bool with_buffers) const {
 
 std::vector<Updater::Piece> Updater::pieces_of(const std::string& name,
                                                const TensorView& tensor) const {
-  if (const std::string* declared = find(canonical(name))) return {whole(name, *declared, tensor)};
+  if (const std::string* declared = find(canonical_name(name)))
+    return {whole(name, *declared, tensor)};
   if (passes_over(name)) return {};
   std::vector<Piece> pieces = unstacked(name, tensor);
   if (pieces.empty()) pieces = in_stack(name, tensor);
   if (!pieces.empty()) return pieces;
-  const auto near = declared_.lower_bound(canonical(name));
+  const auto near = declared_.lower_bound(canonical_name(name));
   refuse("tensor ", name, " has no place in the model; expected a name of its checkpoint, such as ",
          (near != declared_.end() ? near : declared_.begin())->second);
 }
@@ -143,13 +118,11 @@ Updater::Piece Updater::whole(const std::string& name, const std::string& declar
       constant != parameters_.constants_.end()) {
     check_dtype(name, tensor, std::nullopt);
     const std::int64_t count = std::max<std::int64_t>(std::ssize(constant->second), 1);
-    if (count_of(tensor) != count) check_shape(name, tensor, {count});
+    if (count_elements(shape_of(tensor)) != count) check_shape(name, tensor, {count});
     return {declared, tensor, {0}};
   }
-  if (!parameter.shape.empty() || !parameter.parts.empty()) {  // Otherwise it was skipped.
-    check_dtype(name, tensor, parameter.declaration.dtype);
-    check_shape(name, tensor, parameter.shape);
-  }
+  check_dtype(name, tensor, parameter.declaration.dtype);
+  check_shape(name, tensor, parameter.shape);
   std::vector<int> parts(parameter.parts.size());
   std::iota(parts.begin(), parts.end(), 0);
   return {declared, tensor, parts};
@@ -158,7 +131,7 @@ Updater::Piece Updater::whole(const std::string& name, const std::string& declar
 /// From "experts.gate_up_proj" or "experts.down_proj", for a model that has each expert apart.
 std::vector<Updater::Piece> Updater::unstacked(const std::string& name,
                                                const TensorView& tensor) const {
-  const std::string own = canonical(name);
+  const std::string own = canonical_name(name);
   const bool is_down = own.ends_with("experts.down_proj");
   if (!is_down && !own.ends_with("experts.gate_up_proj")) return {};
   const std::string prefix = own.substr(0, own.rfind('.') + 1);
@@ -187,7 +160,7 @@ std::vector<Updater::Piece> Updater::unstacked(const std::string& name,
 /// The reverse: from such as "experts.7.up_proj.weight", for a model that has them stacked.
 std::vector<Updater::Piece> Updater::in_stack(const std::string& name,
                                               const TensorView& tensor) const {
-  const std::string own = canonical(name);
+  const std::string own = canonical_name(name);
   const std::size_t at = own.rfind(kExperts);
   if (at == std::string::npos) return {};
   const std::string prefix = own.substr(0, at + kExperts.size());
@@ -227,12 +200,12 @@ bool Updater::takes_tied(const std::string& name, const Piece& piece) {
   std::vector<float> rows =
       floats_of(every_nth(piece.tensor, 0, step), parameters_.options_.context);
   auto& [last_name, last_rows] = samples_[piece.name];
-  const bool is_other = !last_name.empty() && canonical(last_name) != canonical(name);
+  const bool is_other = !last_name.empty() && canonical_name(last_name) != canonical_name(name);
   if (is_other && std::memcmp(rows.data(), last_rows.data(), rows.size() * sizeof(float)) != 0) {
     refuse("tensor ", name, " differs from ", last_name,
            "; expected equal values or only one of them, as the model ties them");
   }
-  if (is_other && canonical(name) != canonical(piece.name)) return false;
+  if (is_other && canonical_name(name) != canonical_name(piece.name)) return false;
   last_name = name;
   last_rows = std::move(rows);
   return true;

@@ -68,8 +68,8 @@ class Updater {
 
   Parameters& parameters_;
   std::map<std::string, std::string> declared_;  ///< By their canonical names.
-  /// Stored names that are not needed, and the first words of those outside the model.
-  std::set<std::string> needless_;
+  /// Stored names that the load left unread, and the first words of those outside the model.
+  std::set<std::string> unread_;
   PartSets missing_;
 
   /// Of the present update.

@@ -192,7 +192,7 @@ void declare_model(const std::filesystem::path& folder, const EngineOptions& opt
   setup.memory.states = std::move(builder.states);
   setup.memory.state_dtype = info.dtype;
   setup.memory.ropes = std::move(builder.ropes);
-  setup.lora = plan_lora(options, info.dtype, std::move(builder.loras));
+  setup.lora = plan_lora(options, builder);
   info.weight_bytes = setup.parameters->bytes();
   if (const checkpoint::Parameters* own = setup.drafter_parameters())
     info.weight_bytes += own->bytes();

@@ -20,9 +20,7 @@ bool is_contiguous(const TensorView& tensor) {
 }
 
 std::int64_t bytes_of(const TensorView& tensor) {
-  std::int64_t bytes = size_of(tensor.dtype);
-  for (int axis = 0; axis < tensor.rank; ++axis) bytes *= tensor.shape[axis];
-  return bytes;
+  return checkpoint::count_elements(checkpoint::shape_of(tensor)) * size_of(tensor.dtype);
 }
 
 }  // namespace

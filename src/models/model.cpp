@@ -42,7 +42,6 @@ std::string find_root(const Builder& builder, std::initializer_list<const char*>
 }
 
 int count_layers(const Json& config, const char* key) {
-  constexpr int kMostLayers = 1 << 12;
   return static_cast<int>(config.at(key).integer(1, kMostLayers));
 }
 

@@ -47,6 +47,8 @@ Frame declare_frame(Builder& builder, const ModelShape& shape, const std::string
 /// none.
 std::string find_root(const Builder& builder, std::initializer_list<const char*> roots);
 
+inline constexpr int kMostLayers = 1 << 12;
+
 /// The number of layers at `key`.
 int count_layers(const Json& config, const char* key);
 /// The hidden size over the heads, whose number is at `heads_key`.

@@ -29,13 +29,6 @@ constexpr auto kMultimodal = std::to_array<Multimodal>({
     {"qwen3_5_moe", "qwen3_5_moe_text", false},
 });
 
-/// Tensors that follow from config.json, and the scales of activations, which are found as they
-/// come.
-constexpr std::array kNeedless{
-    ".attn.bias",          ".masked_bias",  ".causal_mask", ".inv_freq",     ".input_scale",
-    ".input_global_scale", ".q_scale",      ".prob_scale",  ".output_scale", ".activation_scale",
-    "_zero_point",         ".weight_shape", ".cos_cached",  ".sin_cached"};
-
 Family family_of(const Json& type) {
   std::map<std::string_view, Family> known;
   for (const auto list :
@@ -96,6 +89,15 @@ void check_architecture(const Json& config) {
   names[0].reject("a model that generates text, such as one whose name ends in ForCausalLM");
 }
 
+/// The head for multi-token prediction has a name of its own, or is stored as further layers.
+void skip_mtp(checkpoint::Parameters& parameters, const Json& config, const ModelShape& shape) {
+  parameters.skip("mtp.");
+  const int count =
+      config.count_or("num_nextn_predict_layers", config.count_or("num_mtp_layers", 0));
+  for (int i = 0; i < std::min(count, kMostLayers); ++i)
+    parameters.skip(concat("layers.", shape.layers + i, "."));
+}
+
 /// The first number in a tensor's name, or -1.
 std::int64_t layer_of(const std::string& name) {
   for (std::size_t dot = name.find('.'); dot != std::string::npos; dot = name.find('.', dot + 1)) {
@@ -106,10 +108,6 @@ std::int64_t layer_of(const std::string& name) {
 }
 
 }  // namespace
-
-bool is_needless(const std::string& name) {
-  return std::ranges::any_of(kNeedless, [&](const char* end) { return name.ends_with(end); });
-}
 
 ModelConfig::ModelConfig(const fs::path& folder, std::string_view overrides)
     : folder_(folder), settings_(members("")), text_(settings_) {
@@ -142,6 +140,7 @@ ModelConfig::ModelConfig(const fs::path& folder, std::string_view overrides)
 
 ModelPtr ModelConfig::build(Builder& builder) const {
   ModelPtr model = family_.build(text_, builder);
+  skip_mtp(builder.parameters, text_, model->shape());
   check_leftovers(builder, model->shape());
   return model;
 }
@@ -149,22 +148,16 @@ ModelPtr ModelConfig::build(Builder& builder) const {
 /// A weight inside the model would change its results. Other heads and towers don't, and
 /// config.json decides how many layers there are.
 void ModelConfig::check_leftovers(const Builder& builder, const ModelShape& shape) const {
-  const int drafting_layers =
-      text_.count_or("num_nextn_predict_layers", text_.count_or("num_mtp_layers", 0));
   std::vector<std::string> unread;
   for (const std::string& name : builder.parameters.leftovers()) {
-    if (is_needless(name)) continue;
-    const bool is_inside =
-        name.starts_with(shape.root) || name.find("lm_head.") != std::string::npos;
-    const std::int64_t layer = layer_of(name);
-    if (is_inside && layer < shape.layers) {
+    const bool is_inside = (name.starts_with(shape.root) && !checkpoint::is_in_tower(name)) ||
+                           name.find("lm_head.") != std::string::npos;
+    if (is_inside && layer_of(name) < shape.layers) {
       refuse("tensor ", name,
              " has no place in the model that config.json describes; expected only "
              "weights that the model uses");
     }
-    const bool is_expected = is_inside ? layer < shape.layers + drafting_layers
-                                       : is_multimodal_ || name.starts_with("mtp.");
-    if (!is_expected) unread.push_back(name);
+    if (is_inside || !is_multimodal_) unread.push_back(name);
   }
   if (unread.empty() || builder.shard.rank > 0) return;
   warn(concat("the model that config.json describes has no place for ", unread.size(),

@@ -33,9 +33,6 @@ std::vector<Family> olmo_families();
 std::vector<Family> qwen_families();
 std::vector<Family> qwen3_5_families();
 
-/// Whether a stored tensor follows from config.json, or is of no use in inference.
-bool is_needless(const std::string& name);
-
 /// What a folder's small files say of its model.
 class ModelConfig {
  public:

@@ -72,7 +72,7 @@ void convert(const std::string& name, const StoredTensor& tensor, const TensorVi
 
 const Module& module_of(const checkpoint::PeftWeights::Module& stored, int rank,
                         const LoraPlan& plan) {
-  const auto found = plan.modules.find(checkpoint::name_in_model(stored.name));
+  const auto found = plan.modules.find(checkpoint::canonical_name(stored.name));
   if (found == plan.modules.end()) {
     refuse(stored.a.file, " has weights for ", stored.name,
            "; expected only this model's linear layers, and not its head, its routed experts or "
@@ -91,7 +91,7 @@ const Module& module_of(const checkpoint::PeftWeights::Module& stored, int rank,
 
 AdapterWeights stored_weights(const std::filesystem::path& folder,
                               const checkpoint::PeftConfig& config, const LoraPlan& plan) {
-  const checkpoint::PeftWeights file(folder);
+  const checkpoint::PeftWeights file(folder, plan.skipped);
   AdapterWeights weights{std::vector<AdapterWeights::Entry>(plan.modules.size()), {}};
   std::vector<Module> modules;
   std::int64_t bytes = 0;
@@ -143,20 +143,21 @@ std::int64_t LoraPlan::bytes() const {
   return elements * slots * size_of(dtype);
 }
 
-std::shared_ptr<const LoraPlan> plan_lora(const EngineOptions& options, DType dtype,
-                                          std::vector<layers::LoraSpec> specs) {
+std::shared_ptr<const LoraPlan> plan_lora(const EngineOptions& options,
+                                          const layers::Builder& model) {
   if (!options.enable_lora) return nullptr;
   const auto plan = std::make_shared<LoraPlan>();
-  plan->specs = std::move(specs);
+  plan->specs = model.loras;
+  plan->skipped = model.parameters.skipped();
   plan->slots = checked("max_loras", options.max_loras, 1, kMostSlots);
   plan->max_rank = checked("max_lora_rank", options.max_lora_rank, 1, kHighestRank);
-  plan->dtype = dtype;
+  plan->dtype = model.parameters.options().dtype;
   plan->dummy_weights = options.dummy_weights;
   const int padded = kernels::round_up(plan->max_rank, kLoraRankUnit);
   for (const layers::LoraSpec& spec : plan->specs) {
     plan->layers.push_back({shape_of(spec, padded), padded, {}, {}});
     for (const layers::LoraSegment& segment : spec.segments) {
-      plan->modules.try_emplace(std::string(checkpoint::name_in_model(segment.module)),
+      plan->modules.try_emplace(checkpoint::canonical_name(segment.module),
                                 Module{0, segment.outputs, segment.inputs});
     }
   }

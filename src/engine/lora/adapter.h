@@ -11,7 +11,9 @@
 #include <string_view>
 #include <vector>
 
+#include "checkpoint/names.h"
 #include "fulmen/engine.h"
+#include "layers/builder.h"
 #include "layers/lora.h"
 
 namespace fulmen {
@@ -28,7 +30,9 @@ struct LoraPlan {
   std::vector<layers::LoraSpec> specs;
   /// For each of those, at the highest rank and with no memory: what a dry pass needs.
   std::vector<ops::LoraWeights> layers;
-  std::map<std::string, Module, std::less<>> modules;  ///< By checkpoint::name_in_model.
+  std::map<std::string, Module, std::less<>> modules;  ///< By checkpoint::canonical_name.
+  /// Layers that the model has no use for, whose adapters are left out.
+  checkpoint::NamePrefixes skipped;
   int slots = 0;
   int max_rank = 0;
   DType dtype = DType::kFloat32;
@@ -39,8 +43,8 @@ struct LoraPlan {
 };
 
 /// Null without `enable_lora`.
-std::shared_ptr<const LoraPlan> plan_lora(const EngineOptions& options, DType dtype,
-                                          std::vector<layers::LoraSpec> specs);
+std::shared_ptr<const LoraPlan> plan_lora(const EngineOptions& options,
+                                          const layers::Builder& model);
 
 /// Whole matrices, in the model's dtype, in two runs of bytes that can be sent to another rank.
 struct AdapterWeights {

@@ -127,7 +127,7 @@ void LoraSlots::fill(int slot, const AdapterWeights& weights) {
     for (int index = 0; index < layer.shape.segments; ++index) {
       const layers::LoraSegment& segment = spec.segments[index];
       const LoraPlan::Module& module =
-          plan_->modules.find(checkpoint::name_in_model(segment.module))->second;
+          plan_->modules.find(checkpoint::canonical_name(segment.module))->second;
       const int rank = terms.emplace_back(weights.entries[module.index].term).rank;
       if (rank == 0) continue;
       if (rank > layer.rank) {

@@ -62,8 +62,7 @@ LlamaParts mtp_parts(const Json& config, Builder& builder, const Model& target,
   check_fits(config, "hidden_size", target.shape().hidden, "width");
   check_fits(config, "vocab_size", target.shape().vocabulary, "vocabulary");
   check_fits(config, "num_hidden_layers", target.shape().layers, "number of layers");
-  // Only files have the empty prefix.
-  if (builder.parameters.has_prefix("") && !builder.parameters.has_prefix(root)) {
+  if (builder.parameters.has_files() && !builder.parameters.has_prefix(root)) {
     refuse("the method \"mtp\" found no tensor whose name starts with \"", root,
            "\"; expected a checkpoint that has kept its MTP head, which transformers drops when it "
            "saves one. The original's folder may be given as the drafter's \"model\"");

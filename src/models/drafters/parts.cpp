@@ -3,7 +3,6 @@
 #include <utility>
 
 #include "core/views.h"
-#include "models/registry.h"
 #include "ops/layers/copy.h"
 
 namespace fulmen::models {
@@ -55,7 +54,7 @@ void check_fits(const Json& config, const char* key, int targets, const char* wh
 
 void check_all_read(const Builder& builder, const std::string& prefix) {
   for (const std::string& name : builder.parameters.leftovers()) {
-    if (!name.starts_with(prefix) || is_needless(name)) continue;
+    if (!name.starts_with(prefix)) continue;
     refuse("tensor ", name,
            " has no place in the drafter that config.json describes; expected only weights that "
            "the drafter uses");

@@ -105,7 +105,7 @@ DrafterHead::DrafterHead(const LlamaParts& parts) : head_(parts.frame.head) {
   const int known = head_.vocabulary;
   const checkpoint::StoredTensor* d2t = parameters.find("d2t");
   if (d2t == nullptr && known == vocabulary) return;
-  if (d2t == nullptr && parameters.has_prefix(""))
+  if (d2t == nullptr && parameters.has_files())
     refuse("tensor d2t is missing from the weights; expected it with this draft_vocab_size");
   parameters.skip("d2t");
   columns_ = constant_list(parameters, "d2t", vocabulary,

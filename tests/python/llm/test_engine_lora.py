@@ -243,6 +243,19 @@ def test_names_match_whatever_stands_before_the_language_model(folder, adapters,
     assert same_bits([ours], [theirs])
 
 
+def test_an_adapter_may_have_the_keys_of_layers_that_share_a_cache(tmp_path):
+    """Gemma 4's checkpoints store those projections, and transformers once made layers of them."""
+    model = model_named("gemma4-e")
+    folder, adapter = save(model, tmp_path / "model"), save_adapter(model, tmp_path / "a")
+    path = adapter.path / "adapter_model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    for name in [name for name in tensors if "layers.3.self_attn.k_proj" in name]:
+        tensors[name.replace("layers.3.", "layers.5.")] = tensors[name].clone()
+    save_file(tensors, path)
+    with open_llm(folder) as llm:
+        check_against_peft(llm, folder, [adapter])
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -8,7 +8,14 @@ import pytest
 import torch
 from checkpoints import edit_json, edit_weights, greedy, random_model, save
 from families import EXPERTS, MODELS, model_named
-from quantized_checkpoints import BLOCK_FP8, FORMATS, MOE, in_blocks, save_gpt_oss_in_mxfp4
+from quantized_checkpoints import (
+    BLOCK_FP8,
+    FORMATS,
+    MOE,
+    in_blocks,
+    save_gpt_oss_in_mxfp4,
+    written_by_compressed_tensors,
+)
 from safetensors.torch import load_file
 from thread_ranks import two_ranks
 from updates import PROMPT, bits, fresh_bits, open_llm, trained
@@ -97,6 +104,36 @@ def test_a_quantised_checkpoint_takes_tensors_of_its_own_form(llms_on_target, wr
             llm.update_weights({name: stored[name].bfloat16()})
         llm.update_weights(old)
         assert bits(llm) == before
+
+
+def test_packed_integers_come_back_with_their_int64_shapes_beside_them(tmp_path):
+    model = random_model("llama", hidden_size=128, intermediate_size=128)
+    folder, _ = written_by_compressed_tensors(model, "W4A16_ASYM", tmp_path)
+    stored = load_file(folder / "model.safetensors")
+    with open_llm(folder) as llm:
+        expected = bits(llm)
+        for weights in (folder, stored, iter(stored.items())):
+            llm.sleep(2)
+            llm.update_weights(weights)
+            llm.wake_up()
+            assert bits(llm) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "unread"),
+    [
+        ("gpt2", "transformer.h.0.attn.bias"),
+        ("llama2", "model.layers.1.self_attn.rotary_emb.inv_freq"),
+        ("gemma4-e", "model.layers.5.self_attn.k_proj.weight"),
+        ("deepseek-v3", "model.layers.2.eh_proj.weight"),
+    ],
+)
+def test_random_weights_give_way_to_a_checkpoint_with_tensors_to_spare(name, unread, tmp_path):
+    folder = save(model_named(name), tmp_path)
+    edit_weights(folder, lambda tensors: tensors.update({unread: torch.ones(2, 2)}))
+    with open_llm(folder, load_format="dummy") as llm:
+        llm.update_weights(folder)
+        assert bits(llm) == fresh_bits(folder)
 
 
 def test_experts_that_were_stored_stacked_take_them_apart(llms_on_target, tmp_path):
