@@ -104,6 +104,8 @@ int rotated_dims(const std::optional<Json>& given, int head_dim, const RopeStyle
 /// Empty if the settings name no type and need none.
 std::optional<Json> type_in(const std::optional<Json>& settings) {
   if (!settings) return std::nullopt;
+  if (const std::optional<Json> by_type = settings->find("full_attention"))
+    by_type->reject("none: these settings are not given by the type of layer");
   if (!settings->find("rope_type") && settings->find("type")) return settings->at("type");
   return settings->find("factor") ? settings->at("rope_type") : settings->find("rope_type");
 }

@@ -256,13 +256,20 @@ ModelPtr gemma4(const Json& config, Builder& builder) {
 }  // namespace
 
 std::vector<Family> gemma4_families() {
+  const std::string both = kGemmaDefaults + std::string(R"(
+    "vocab_size": 262144, "num_hidden_layers": 30,
+    "rope_parameters": {
+      "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}},)");
   return {{.model_type = "gemma4_text",
            .build = gemma4,
-           .defaults = kGemmaDefaults + std::string(R"(
-    "vocab_size": 262144, "num_hidden_layers": 30, "max_position_embeddings": 131072,
-    "sliding_window": 512, "vocab_size_per_layer_input": 262144, "hidden_size_per_layer_input": 256,
-    "rope_parameters": {
-      "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25}})"),
+           .defaults = both + R"(
+    "max_position_embeddings": 131072, "sliding_window": 512,
+    "vocab_size_per_layer_input": 262144, "hidden_size_per_layer_input": 256)",
+           .reads_per_layer_config = true},
+          {.model_type = "gemma4_unified_text",
+           .build = gemma4,
+           .defaults = both + R"(
+    "max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": 0)",
            .reads_per_layer_config = true}};
 }
 

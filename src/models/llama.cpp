@@ -73,9 +73,8 @@ ModelPtr smollm3(const Json& config, Builder& builder) {
       parts.layer_options[i].rope.reset();
     }
   }
-  if (config.boolean_or("use_sliding_window", false)) {
-    parts.use_windows([&](int i) { return !parts.layer_options[i].rope; });
-  }
+  const bool slides = config.boolean_or("use_sliding_window", false);
+  parts.use_windows([&](int i) { return slides && !parts.layer_options[i].rope; });
   return llama_like(parts, biased_attention(config), biased_mlp(parts));
 }
 

@@ -118,12 +118,13 @@ void LlamaParts::use_windows(const std::function<bool(int)>& slides) {
 }
 
 void LlamaParts::use_layer_types(const std::function<bool(int)>& slides, double theta,
-                                 double sliding_theta) {
+                                 std::optional<double> sliding_theta) {
   const std::optional<Json> by_type = config.find("rope_parameters");
-  if (by_type && !by_type->find("full_attention") && !by_type->find("sliding_attention")) {
-    by_type->reject(R"(settings for "full_attention" and "sliding_attention")");
-  }
   std::optional<Json> full = by_type ? by_type->find("full_attention") : std::nullopt;
+  if (by_type && !full && !by_type->find("sliding_attention")) {
+    if (sliding_theta) by_type->reject(R"(settings for "full_attention" and "sliding_attention")");
+    full = by_type;
+  }
   if (const std::optional<Json> scaling = config.find("rope_scaling")) {
     full = full ? scaling->with_defaults(*full) : scaling;
   }
@@ -132,9 +133,9 @@ void LlamaParts::use_layer_types(const std::function<bool(int)>& slides, double 
   std::map<std::pair<bool, int>, int> ropes;  // By type and head dim.
   const auto rope_of = [&](bool sliding, int dims) {
     if (!ropes.contains({sliding, dims})) {
-      ropes[{sliding, dims}] =
-          declare(layers::read_rope(sliding ? without_theta : config, sliding ? local : full, dims,
-                                    {sliding ? sliding_theta : theta}, builder.max_model_len));
+      ropes[{sliding, dims}] = declare(layers::read_rope(
+          sliding ? without_theta : config, sliding ? local : full, dims,
+          {sliding ? sliding_theta.value_or(theta) : theta}, builder.max_model_len));
     }
     return ropes.at({sliding, dims});
   };

@@ -67,7 +67,10 @@ class LlamaParts {
   /// `sliding_window`, for the layers that `layer_types` marks, or without that list `slides` does.
   void use_windows(const std::function<bool(int)>& slides = [](int) { return true; });
   /// The same, and a RoPE for each type of layer. `rope_scaling` is for those without a window.
-  void use_layer_types(const std::function<bool(int)>& slides, double theta, double sliding_theta);
+  /// Without a `sliding_theta` the types share their base, and `rope_parameters` may be one set,
+  /// which then stands for `rope_scaling`: early releases of transformers 5 saved OLMo 3 so.
+  void use_layer_types(const std::function<bool(int)>& slides, double theta,
+                       std::optional<double> sliding_theta = std::nullopt);
 
   /// From a list with one for each layer, if config.json has that.
   [[nodiscard]] std::optional<Json> item_for_layer(const char* key, int index) const;

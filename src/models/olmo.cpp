@@ -46,8 +46,8 @@ ModelPtr olmo2(const Json& config, Builder& builder) {
 
 ModelPtr olmo3(const Json& config, Builder& builder) {
   LlamaParts parts(config, builder);
-  const double theta = config.positive_or("rope_theta", 5e5);
-  parts.use_layer_types([](int i) { return (i + 1) % 4 != 0; }, theta, theta);
+  parts.use_layer_types([](int i) { return (i + 1) % 4 != 0; },
+                        config.positive_or("rope_theta", 5e5));
   return std::make_unique<Olmo>(parts);
 }
 

@@ -24,6 +24,7 @@ struct Multimodal {
 constexpr auto kMultimodal = std::to_array<Multimodal>({
     {"gemma3", "gemma3_text", true},
     {"gemma4", "gemma4_text", true},
+    {"gemma4_unified", "gemma4_unified_text", true},
     {"mistral3", "mistral", true},
     {"qwen3_5", "qwen3_5_text", false},
     {"qwen3_5_moe", "qwen3_5_moe_text", false},
@@ -133,7 +134,13 @@ ModelConfig::ModelConfig(const fs::path& folder, std::string_view overrides)
     settings_ = settings_.with_defaults(own);
   }
   family_ = family_of(type);
-  text_ = text_.with_defaults(members(family_.defaults));
+  const Json defaults = members(family_.defaults);
+  text_ = text_.with_defaults(defaults);
+  // transformers reads null as the family's RoPE, where a user would mean the plain one.
+  if (defaults.find("rope_parameters") && !layers::rope_settings(text_)) {
+    refuse((folder / "config.json").string(), ": rope_parameters is null; expected an object, as ",
+           family_.model_type, " has no plain RoPE by default");
+  }
   check_architecture(settings_);
   check_generates_text(settings_, family_);
 }

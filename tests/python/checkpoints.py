@@ -43,7 +43,7 @@ def random_model(family, **settings):
                 tensor.normal_(std=1.5 / config.hidden_size**0.5)
             else:
                 tensor.normal_(mean=float(name.endswith(("weight", "scale"))), std=0.3)
-            if family == "gemma4_text" and "k_norm" in name:  # Nothing else scales its scores.
+            if family.startswith("gemma4") and "k_norm" in name:  # Nothing else scales its scores.
                 tensor /= len(tensor) ** 0.5
         for name, tensor in model.named_buffers():
             if name.endswith("e_score_correction_bias"):

@@ -84,6 +84,10 @@ MODELS = {
         "gemma4_text",
         GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "global_head_dim": 64},
     ),
+    "gemma4-unified": (
+        "gemma4_unified_text",
+        {key: value for key, value in GEMMA4.items() if key != "hidden_size_per_layer_input"},
+    ),
     "gemma4-d512": ("gemma4_text", GEMMA4 | {"head_dim": 256, "global_head_dim": 512}),
     "gemma4-e": (
         "gemma4_text",

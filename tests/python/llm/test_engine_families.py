@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import edit_json, edit_weights, greedy, random_model, random_prompt, save
-from families import EXPERTS, MODELS, model_named
+from families import EXPERTS, MODELS, YARN, model_named
 from logits import PROMPT, all_logprobs, check_against_transformers
 from quantized_checkpoints import BLOCK_FP8, check_same_model, in_blocks
 from thread_ranks import two_ranks
@@ -81,7 +81,9 @@ def test_a_request_s_bits_don_t_depend_on_its_chunks(llms_on_target, folder):
     assert torch.equal(all_logprobs(folder, **options)[1], whole)
 
 
-@pytest.mark.parametrize("name", [*NEWER, "gpt-oss", "mixtral", "qwen3", "mistral"])
+@pytest.mark.parametrize(
+    "name", [*NEWER, "gpt-oss", "mixtral", "qwen3", "mistral", "gemma4-unified"]
+)
 def test_settings_that_are_left_out_are_transformers_defaults(name, tmp_path):
     model = model_named(name)
     folder = save(model, tmp_path)
@@ -100,6 +102,7 @@ def test_settings_that_are_left_out_are_transformers_defaults(name, tmp_path):
     [
         ("gemma3", "gemma3"),
         ("gemma4", "gemma4-e"),
+        ("gemma4_unified", "gemma4-unified"),
         ("qwen3_5", "qwen3.5"),
         ("mistral3", "ministral3"),
     ],
@@ -112,7 +115,7 @@ def test_a_multimodal_checkpoint_runs_as_its_text_model(outer, name, original_fo
     config = transformers.AutoConfig.for_model(
         outer,
         text_config=text.config.to_dict(),
-        vision_config=None if outer == "gemma4" else vision,
+        vision_config=None if outer.startswith("gemma4") else vision,
         tie_word_embeddings=text.config.tie_word_embeddings,
     )
     whole = transformers.AutoModelForImageTextToText.from_config(config)
@@ -140,6 +143,38 @@ def test_gemma_3_s_older_spelling_of_its_layers(tmp_path):
     )
     assert torch.equal(all_logprobs(folder)[1], expected)
     assert LLM(folder).info.max_model_len == 128
+
+
+def test_olmo_3_s_one_set_of_rope_parameters_scales_only_its_full_layers(tmp_path):
+    """As transformers 5.0 to 5.2 saved it."""
+    rope = YARN | {"rope_theta": 700.0}
+    plain = {"rope_type": "default", "rope_theta": 700.0}
+    by_type = {"full_attention": rope, "sliding_attention": plain}
+    folder = save(model_named("olmo3", rope_parameters=by_type), tmp_path)
+    expected = all_logprobs(folder)[1]
+    edit_json(folder / "config.json", rope_parameters=rope)
+    assert torch.equal(all_logprobs(folder)[1], expected)
+
+
+def test_smollm3_s_layer_types_decide_its_windows(tmp_path):
+    folder = save(model_named("smollm3"), tmp_path)
+    edit_json(folder / "config.json", use_sliding_window=False)
+    check_against_transformers(folder, torch.float32)
+
+
+@pytest.mark.parametrize(
+    ("name", "rope", "message"),
+    [
+        ("qwen3", {"full_attention": YARN}, "rope_parameters.full_attention is an object"),
+        ("gemma3", YARN, 'expected settings for "full_attention"'),
+        ("gpt-oss", None, "rope_parameters is null"),
+    ],
+)
+def test_rope_settings_of_another_family_s_form_are_refused(name, rope, message, tmp_path):
+    folder = save(model_named(name), tmp_path)
+    edit_json(folder / "config.json", rope_parameters=rope)
+    with pytest.raises(ValueError, match=message):
+        LLM(folder)
 
 
 def test_gemma_4_s_published_spelling_of_its_heads(tmp_path):
