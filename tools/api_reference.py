@@ -108,29 +108,36 @@ def _function(name: str, function: Any) -> Iterator[str]:
     yield from _sections(name, text)
 
 
-def _is_public(member: Any) -> bool:
+def _is_internal(member: Any) -> bool:
     """What other modules of the package need, but users don't, is documented as "Internal: ..."."""
-    return not member.name.startswith("_") and not _text_of(member).startswith("Internal:")
+    return _text_of(member).startswith("Internal:")
+
+
+def _is_public(member: Any) -> bool:
+    return not member.name.startswith("_") and not _is_internal(member)
 
 
 def _class(name: str, class_: Any) -> Iterator[str]:
     constructor = class_.members.get("__init__")
-    if constructor and constructor.lineno:  # A dataclass's has no source, and its fields say more.
+    is_record = not (constructor and constructor.lineno)  # A dataclass's has no source.
+    if not is_record and not _is_internal(constructor):
         yield from _function(name, constructor)
     yield from _sections(name, _text_of(class_))
     public = [member for member in class_.members.values() if _is_public(member)]
     fields = [x for x in public if x.is_attribute and (x.annotation or x.docstring)]
     if fields:
         yield "**Attributes**"
-        yield "\n".join(_entry(_declaration(each), _text_of(each)) for each in fields)
+        yield "\n".join(_entry(_declaration(each, is_record), _text_of(each)) for each in fields)
     for method in public:
         if method.is_function:
             yield f"#### {class_.name}.{method.name}"
             yield from _function(method.name, method)
 
 
-def _declaration(field: Any) -> str:
-    has_default = field.value is not None and not str(field.value).startswith("field(")
+def _declaration(field: Any, is_record: bool) -> str:
+    """Outside a record, a field's value is the constructor's code, and no default."""
+    has_value = is_record and field.value is not None
+    has_default = has_value and not str(field.value).startswith("field(")
     annotation = f": {field.annotation}" * bool(field.annotation)
     return f"{field.name}{annotation}" + f" = {field.value}" * has_default
 

@@ -56,8 +56,8 @@ struct EngineOptions {
   /// Rounds the layers' weights as they are loaded. A quantised checkpoint needs none.
   std::optional<WeightFormat> quantization;
   /// Rounds each token's inputs of a layer with FP8 weights to FP8 too, which doubles the speed of
-  /// large products on Hopper. By default only there, in steps of over 128 tokens, and not when
-  /// `reproducible`.
+  /// large GEMMs on Hopper. By default only there, and neither when `reproducible` nor for a
+  /// checkpoint that quantises only its weights.
   std::optional<bool> fp8_activations;
   /// Shares the model among these. Each makes an Engine with the same options but for its device.
   /// The first takes the requests, and the others `follow`.
@@ -108,7 +108,7 @@ struct EngineOptions {
   int max_logprobs = 20;
   LogprobsMode logprobs_mode = LogprobsMode::kRaw;
 
-  /// CPU threads; 0 means one for each core.
+  /// CPU threads; 0 means one for each core, within a cgroup's quota.
   int threads = 0;
   /// Told how many bytes of the weights have been loaded.
   std::function<void(std::int64_t done, std::int64_t total)> progress;
@@ -215,7 +215,7 @@ struct Update {
   std::vector<std::int32_t> next_drafts;
 };
 
-/// What the options came to. Bytes are one rank's.
+/// The settings in effect. Bytes are one rank's.
 struct EngineInfo {
   std::string model_type;
   Device device;
@@ -263,7 +263,7 @@ struct MemoryParts {
 /// wait for a step that is running.
 class Engine {
  public:
-  /// `folder` holds config.json and safetensors weights, which must not change while this lives.
+  /// `folder` holds config.json and safetensors weights. The engine is done with them on return.
   explicit Engine(const std::filesystem::path& folder, const EngineOptions& options = {});
   ~Engine();
   Engine(const Engine&) = delete;

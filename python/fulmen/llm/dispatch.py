@@ -224,6 +224,7 @@ class Stream(Iterator[Delta]):
     """The deltas of one request. Closing it, or dropping it, cancels the request."""
 
     def __init__(self, dispatcher: Dispatcher, request: Request) -> None:
+        """Internal: `LLM.stream` and `LLM.stream_chat` make one."""
         self._dispatcher = dispatcher
         self._request = request
 
@@ -234,6 +235,7 @@ class Stream(Iterator[Delta]):
         return self._request.deltas.popleft()
 
     def close(self) -> None:
+        """Cancels the request, and drops the deltas that were not taken."""
         self._dispatcher.cancel(self._request)
         self._request.deltas.clear()
 

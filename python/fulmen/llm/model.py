@@ -53,7 +53,7 @@ _MOST_RANKS = 1024
 
 
 class EngineInfo(NamedTuple):
-    """What the options came to. Bytes are one rank's."""
+    """The settings in effect. Bytes are one rank's."""
 
     model_type: str
     device: str
@@ -234,7 +234,7 @@ class LLM:
             if tensor_parallel_size > 1:
                 self._leader = leader = _parallel().Leader(tensor_parallel_size, place)
                 on_failure.callback(leader.close)
-            self.folder = self.text_folder = folder = find()
+            self.text_folder = folder = find()
             if quantization in STORED_QUANTIZATIONS and not _core.check_family(
                 os.fsencode(folder), overrides
             ):
@@ -252,7 +252,10 @@ class LLM:
             else:
                 engine = self._leader.open_engine(folder, options, _show_progress)
             on_failure.pop_all()
-        self.info = EngineInfo(*engine.info())
+        self.folder: Path = folder
+        """Where the checkpoint's files lie."""
+        self.info: EngineInfo = EngineInfo(*engine.info())
+        """The device, dtype, context and cache in effect."""
         self.block_size = block_size
         matchers = GrammarMatchers(self.tokenizer, self.info.vocab_size, self.info.eos_token_ids)
         self.dispatcher = Dispatcher(engine, self.tokenizer, matchers)
@@ -369,7 +372,8 @@ class LLM:
         return self.chat_format.encode(prompt)
 
     def prepare(self, params: SamplingParams | None, *, has_grammar: bool = False) -> Prepared:
-        """For the dispatcher. With `has_grammar`, the caller compiles one for the result."""
+        """Internal: does the slow work on options, once for any number of prompts. With
+        `has_grammar`, the caller compiles one for the result."""
         params, grammar = _checked(params), None
         self.dispatcher.require_open()
         if params.structured_outputs is not None:
@@ -382,6 +386,7 @@ class LLM:
         return Prepared(params, options, grammar)
 
     def stats(self) -> EngineStats:
+        """The queues' lengths, the pages in use, and totals since the start."""
         return EngineStats(*self.dispatcher.engine.stats())
 
     def reset_prefix_cache(self) -> None:
@@ -430,7 +435,7 @@ class LLM:
 
     @property
     def failure(self) -> str | None:
-        """Why the model can't go on, once one of its ranks is lost."""
+        """Internal: why the model can't go on, once one of its ranks is lost."""
         return None if self._leader is None else self._leader.failure
 
     def __enter__(self) -> "LLM":
@@ -441,12 +446,14 @@ class LLM:
 
     @functools.cached_property
     def chat_template(self) -> "ChatTemplate":
+        """Internal: compiled at its first use."""
         from fulmen.chat.template import ChatTemplate
 
         return ChatTemplate(self.text_folder, self._chat_source, self.tokenizer.named_tokens)
 
     @functools.cached_property
     def chat_format(self) -> "ChatFormat":
+        """Internal: how conversations are written, and replies read."""
         from fulmen.chat.chat_format import ChatFormat
 
         return ChatFormat(self.chat_template, self.tokenizer)
