@@ -54,8 +54,8 @@ Partial Moe::operator()(Pass& pass, const Input& x, const Input& router_input) c
   own.batch_invariant = pass.options().batch_invariant;
   own.fp8_activations = pass.options().fp8_activations;
   own.fp8_x = x.fp8;
-  // The operation keeps both products of each choice in the queue's workspace, and a copy in FP8 or
-  // in the order of weights that have one.
+  // The operation keeps both GEMMs' results for each choice in the queue's workspace, and a copy in
+  // FP8 or in the order of weights that have one.
   const auto copied = [&](const Weight& weight) {
     if (own.fp8_activations) return weight.values.shape[2];
     return weight.order ? weight.values.shape[2] * (weight.format == WeightFormat::kInt4 ? 2 : 1)

@@ -27,7 +27,7 @@ class Gemma : public Model {
   }
 
   TensorView body(Pass& pass, Residual& stream) const override {
-    for (const Block& block : blocks_) {
+    for (const GemmaBlock& block : blocks_) {
       stream.mark_layer();
       stream += block.after_attention(pass, block.attention(pass, block.before_attention(stream)));
       stream += block.after_mlp(pass, block.mlp(pass, block.before_mlp(stream)));
@@ -37,16 +37,7 @@ class Gemma : public Model {
   }
 
  private:
-  struct Block {
-    Norm before_attention;
-    layers::Attention attention;
-    Norm after_attention;
-    Norm before_mlp;
-    layers::Mlp mlp;
-    Norm after_mlp;
-  };
-
-  std::vector<Block> blocks_;
+  std::vector<GemmaBlock> blocks_;
   Norm final_norm_;
 };
 

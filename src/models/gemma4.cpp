@@ -156,12 +156,12 @@ class Gemma4 : public Model {
 
       const bool is_wide = borrows && config.boolean_or("use_double_wide_mlp", false);
       Block& block = blocks_.emplace_back(
-          Block{parts.norm(layer + "input_layernorm"), attention,
-                parts.norm(layer + "post_attention_layernorm"),
-                parts.norm(layer + "pre_feedforward_layernorm"),
-                parts.mlp(layer + "mlp.", config.size_at("intermediate_size") * (is_wide ? 2 : 1),
-                          kGemmaMlp),
-                parts.norm(layer + "post_feedforward_layernorm"),
+          Block{{parts.norm(layer + "input_layernorm"), attention,
+                 parts.norm(layer + "post_attention_layernorm"),
+                 parts.norm(layer + "pre_feedforward_layernorm"),
+                 parts.mlp(layer + "mlp.", config.size_at("intermediate_size") * (is_wide ? 2 : 1),
+                           kGemmaMlp),
+                 parts.norm(layer + "post_feedforward_layernorm")},
                 layer_scale(parts, layer + "layer_scalar")});
       if (config.boolean_or("enable_moe_block", false)) block.experts.emplace(parts, layer);
       if (width > 0) block.embedding.emplace(parts, layer, width);
@@ -186,13 +186,7 @@ class Gemma4 : public Model {
   }
 
  private:
-  struct Block {
-    Norm before_attention;
-    layers::Attention attention;
-    Norm after_attention;
-    Norm before_mlp;
-    layers::Mlp mlp;
-    Norm after_mlp;
+  struct Block : GemmaBlock {
     float scale;
     std::optional<ExpertBranch> experts = std::nullopt;
     std::optional<EmbeddingBranch> embedding = std::nullopt;

@@ -119,17 +119,20 @@ class Dispatcher:
     def route(self, updates: "list[_core.Update]") -> None:
         with self._changed:
             for update in updates:
-                request_id, index = update[:2]
+                request_id, index, token, logprobs, prompt_logprobs = update[:5]
+                cached_tokens, finish_reason, queue_seconds, drafts = update[5:9]
                 if (request := self._open.get(request_id)) is None:
                     continue
                 output = request.output(index)
                 if output.completion.finish_reason:  # A later step ran before its stop was seen.
                     continue
-                if update[8] is not None:
-                    output.note_drafts(update[8])
-                delta = output.process(*update[2:7])
-                if update[7] is not None:
-                    output.completion.queue_seconds = update[7]
+                if drafts is not None:
+                    output.note_drafts(drafts)
+                delta = output.process(
+                    token, logprobs, prompt_logprobs, cached_tokens, finish_reason
+                )
+                if queue_seconds is not None:
+                    output.completion.queue_seconds = queue_seconds
                 if delta.finish_reason == "error":
                     output.completion.stop_reason = self.matchers.problem_of(request_id)
                 request.deliver(delta)
