@@ -45,7 +45,7 @@ class Source:
         path = Path(os.path.expanduser(name))
         self._folder = path if self._name and path.is_dir() else None
         if path.is_file():
-            raise NotADirectoryError(f"{path} is a file; expected the folder with config.json")
+            raise NotADirectoryError(f"{path} is a file; expected the folder that holds it")
         is_path = not isinstance(name, str) or name.startswith((".", "/", "~"))
         if self._folder is None and is_path:
             raise FileNotFoundError(f"there is no folder {path}")

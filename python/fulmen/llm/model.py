@@ -3,10 +3,8 @@
 import contextlib
 import functools
 import importlib.util
-import json
 import numbers
 import os
-import re
 import sys
 import weakref
 from collections.abc import Mapping, Sequence
@@ -16,12 +14,23 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from fulmen import _core
 from fulmen.llm.dispatch import Dispatcher, Listener, Prepared, Request, Stream
 from fulmen.llm.engine_options import engine_options, thinking_of
-from fulmen.llm.files import read_settings
 from fulmen.llm.grammar import grammar_of
 from fulmen.llm.grammar_matchers import GrammarMatchers
 from fulmen.llm.hub import Source
 from fulmen.llm.launchers import launched_place
 from fulmen.llm.lora import Adapters, LoRARequest, with_adapter
+from fulmen.llm.model_options import (
+    CACHE_DTYPES,
+    DTYPES,
+    FORMATS,
+    LOAD_FORMATS,
+    QUANTIZATIONS,
+    choice,
+    device_options,
+    generation_options,
+    json_of,
+    rank_count,
+)
 from fulmen.llm.params import SamplingParams, unsigned_seed
 from fulmen.llm.prompt_limits import has_more_tokens, truncated
 from fulmen.llm.results import Completion, Delta
@@ -38,18 +47,6 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
-
-_DTYPES = {
-    "auto": None,
-    **dict.fromkeys(("float32", "fp32", "float"), "float32"),
-    **dict.fromkeys(("float16", "fp16", "half"), "float16"),
-    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
-}
-_CACHE_DTYPES = _DTYPES | dict.fromkeys(("fp8", "fp8_e4m3", "float8_e4m3fn"), "float8_e4m3fn")
-_LOAD_FORMATS = {"auto": "safetensors", "safetensors": "safetensors", "dummy": "dummy"}
-_FORMATS = ("fp8", "int8", "int4", "mxfp4", "nvfp4")
-_QUANTIZATIONS = {name: name for name in _FORMATS} | dict.fromkeys(("None", *STORED_QUANTIZATIONS))
-_MOST_RANKS = 1024
 
 
 class EngineInfo(NamedTuple):
@@ -80,48 +77,6 @@ class EngineStats(NamedTuple):
     generated_tokens: int
     draft_tokens: int
     accepted_tokens: int
-
-
-def _choice(option: str, value: object, choices: Mapping[str, str | None]) -> str | None:
-    name = str(value).removeprefix("torch.")
-    if name not in choices:
-        raise ValueError(f"{option} is {value!r}; expected one of {', '.join(choices)}")
-    return choices[name]
-
-
-def _device_options(device: object) -> dict[str, object]:
-    match = re.fullmatch(r"auto|cpu|(cuda)(?::(\d{1,4}))?", str(device))
-    if not match:
-        raise ValueError(f'device is {device!r}; expected "auto", "cpu", "cuda" or "cuda:N"')
-    return {"on_cpu": match[0] == "cpu", "gpu": int(match[2] or 0) if match[1] else None}
-
-
-def _json_of(option: str, settings: object) -> str | None:
-    if settings is not None and not isinstance(settings, Mapping):
-        raise TypeError(f"{option} is a {type(settings).__name__}; expected a dict")
-    try:
-        return json.dumps(dict(settings)) if settings else None
-    except TypeError as error:
-        raise TypeError(f"{option} can't be written as JSON: {error}") from None
-
-
-def _generation_options(
-    source: str | os.PathLike[str], overrides: Mapping[str, object] | None
-) -> dict[str, object]:
-    """`source` is "auto" for the checkpoint's file, "vllm" for none, or a folder with one."""
-    text = _json_of("override_generation_config", overrides)
-    if source not in ("auto", "vllm"):
-        if not (path := Path(source, "generation_config.json")).is_file():
-            expected = 'expected "auto", "vllm" or a folder with a generation_config.json'
-            raise ValueError(f"generation_config is {source!r}; {expected}")
-        text = json.dumps(read_settings(path) | dict(overrides or {}))
-    return {"generation_config": source == "auto", "override_generation_config": text}
-
-
-def _rank_count(size: object) -> int:
-    if not isinstance(size, int) or isinstance(size, bool) or not 1 <= size <= _MOST_RANKS:
-        raise ValueError(f"tensor_parallel_size is {size!r}; expected 1 to {_MOST_RANKS}")
-    return size
 
 
 def _checked(params: object) -> SamplingParams:
@@ -191,12 +146,12 @@ class LLM:
         max_cpu_loras: int | None = None,
         threads: int = 0,
     ) -> None:
-        dummy_weights = _choice("load_format", load_format, _LOAD_FORMATS) == "dummy"
-        options = _device_options(device) | {
-            "dtype": _choice("dtype", dtype, _DTYPES),
-            "kv_cache_dtype": _choice("kv_cache_dtype", kv_cache_dtype, _CACHE_DTYPES),
+        dummy_weights = choice("load_format", load_format, LOAD_FORMATS) == "dummy"
+        options = device_options(device) | {
+            "dtype": choice("dtype", dtype, DTYPES),
+            "kv_cache_dtype": choice("kv_cache_dtype", kv_cache_dtype, CACHE_DTYPES),
             "dummy_weights": dummy_weights,
-            "quantization": _choice("quantization", quantization, _QUANTIZATIONS),
+            "quantization": choice("quantization", quantization, QUANTIZATIONS),
             "max_model_len": max_model_len,
             "max_num_seqs": max_num_seqs,
             "max_num_batched_tokens": max_num_batched_tokens,
@@ -219,11 +174,11 @@ class LLM:
             "max_loras": max_loras,
             "max_lora_rank": max_lora_rank,
             "threads": threads,
-            "hf_overrides": _json_of("hf_overrides", hf_overrides),
-            **_generation_options(generation_config, override_generation_config),
+            "hf_overrides": json_of("hf_overrides", hf_overrides),
+            **generation_options(generation_config, override_generation_config),
         }
         self.adapters = Adapters(max_cpu_loras, max_loras, download_dir)
-        place = launched_place(_rank_count(tensor_parallel_size))
+        place = launched_place(rank_count(tensor_parallel_size))
         source = Source(model, revision, download_dir)
         overrides = str(options["hf_overrides"] or "")
         find = functools.partial(source.folder, with_weights=not dummy_weights, overrides=overrides)
@@ -240,7 +195,7 @@ class LLM:
             ):
                 raise ValueError(
                     f"quantization is {quantization!r}; expected one of None, "
-                    f"{', '.join(_FORMATS)}, as the checkpoint is not quantised"
+                    f"{', '.join(FORMATS)}, as the checkpoint is not quantised"
                 )
             if tokenizer is not None:
                 self.text_folder = Source(tokenizer, None, download_dir).folder(with_weights=False)

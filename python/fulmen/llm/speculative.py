@@ -4,6 +4,7 @@ import os
 from collections.abc import Mapping
 
 from fulmen.llm.hub import Source
+from fulmen.llm.model_options import QUANTIZATIONS, choice
 
 _KEYS = (
     *("method", "model", "revision", "num_speculative_tokens", "quantization"),
@@ -19,7 +20,7 @@ _WITHOUT_EFFECT = (
 def speculative_options(
     config: object, download_dir: str | os.PathLike[str] | None, *, with_weights: bool
 ) -> dict[str, object] | None:
-    """Downloads the drafter if it is named on the hub. The engine checks the values."""
+    """Downloads the drafter if it is named on the hub. The engine checks the other values."""
     if config is None:
         return None
     if not isinstance(config, Mapping):
@@ -30,6 +31,8 @@ def speculative_options(
             raise ValueError(f"speculative_config has the key {key!r}; expected {', '.join(_KEYS)}")
     if str(options.get("method")).endswith("_mtp"):  # vLLM once had a name for each family's.
         options["method"] = "mtp"
+    rounding = options.get("quantization")
+    options["quantization"] = choice("speculative_config.quantization", rounding, QUANTIZATIONS)
     if options.get("model") in ("ngram", "[ngram]"):
         del options["model"]
         options.setdefault("method", "ngram")

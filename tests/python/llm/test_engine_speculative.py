@@ -302,6 +302,7 @@ def test_two_ranks_draft_and_replay_together(folders):
             {"method": "ngram", "prompt_lookup_min": 5, "prompt_lookup_max": 4},
             "prompt_lookup_min is 5; expected 1 to 4",
         ),
+        ({"method": "mtp", "quantization": "int2"}, "config.quantization is 'int2'; .* fp8, int8"),
         ({"model": 3}, "model is 3; expected a folder or a hub name"),
     ],
 )
