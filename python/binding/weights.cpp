@@ -19,7 +19,9 @@ bool is_needless(nb::handle pair) {
 NamedTensor weight_of(nb::handle pair) {
   auto name = nb::cast<std::string>(pair[0]);
   const TensorView tensor =
-      Call("update_weights").view_of(name, nb::object(pair[1]), "that of the checkpoint");
+      Call("update_weights")
+          .view_of(name, nb::object(pair[1]),
+                   "float32, float16, bfloat16 or a quantised checkpoint's own");
   return {std::move(name), tensor};
 }
 

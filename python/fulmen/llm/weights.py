@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -13,6 +14,8 @@ if TYPE_CHECKING:
 Weights: TypeAlias = "Iterable[tuple[str, Tensor]] | Mapping[str, Tensor] | str | os.PathLike[str]"
 
 _TAGS = ("weights", "kv_cache")
+# What DDP, torch.compile, FSDP and activation checkpointing add to the names of what they wrap.
+_WRAPPERS = re.compile(r"\b(module|_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
 
 
 def memory_parts(tags: Sequence[str] | None) -> tuple[bool, bool]:
@@ -36,7 +39,7 @@ def _checked(pair: object) -> "tuple[str, Tensor]":
         raise TypeError(f"{name} is a DTensor; expected all of it, from full_tensor()")
     if tensor.is_meta or tensor.layout != torch.strided:
         raise ValueError(f"{name} is sparse or on the meta device; expected a dense tensor")
-    return name, tensor
+    return _WRAPPERS.sub("", name), tensor
 
 
 def _is_near(tensor: "Tensor", device: str) -> bool:

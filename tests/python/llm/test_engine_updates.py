@@ -18,6 +18,7 @@ from quantized_checkpoints import (
 )
 from safetensors.torch import load_file
 from thread_ranks import two_ranks
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from updates import PROMPT, bits, fresh_bits, open_llm, trained
 
 NORM = "model.norm.weight"
@@ -104,6 +105,17 @@ def test_a_quantised_checkpoint_takes_tensors_of_its_own_form(llms_on_target, wr
             llm.update_weights({name: stored[name].bfloat16()})
         llm.update_weights(old)
         assert bits(llm) == before
+
+
+def test_names_may_come_through_torch_s_wrappers(llama):
+    folder, weights, expected = llama
+    model = random_model("llama")
+    model.load_state_dict(weights)
+    model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+    wrapped = torch.compile(torch.nn.DataParallel(model))  # Its names are DDP's.
+    with open_llm(folder, device="cpu") as llm:
+        llm.update_weights(wrapped.named_parameters())
+        assert bits(llm) == expected
 
 
 def test_packed_integers_come_back_with_their_int64_shapes_beside_them(tmp_path):
