@@ -7,6 +7,13 @@
 #include <utility>
 
 namespace fulmen::engine {
+namespace {
+
+bool allows(const Mask& mask, std::int32_t token) {
+  return mask == nullptr || ((*mask)[token / 32] >> (token % 32) & 1U) != 0;
+}
+
+}  // namespace
 
 Completion::Completion(std::shared_ptr<const Request> request, int index,
                        std::uint64_t arrival_number)
@@ -73,11 +80,14 @@ kernels::SamplingRow Completion::next_settings(int drafted) const {
 Query Completion::next_query(int token, int drafted) const {
   Query query{token, next_settings(drafted), {}, nullptr};
   kernels::SamplingRow& row = query.settings;
-  if (thinking_) row.given = thinking_->forced(*this).value_or(kernels::kNoToken);
   // The device counts drafts that the host doesn't know.
   query.keeps_adjustments = row.drafts > 0 && !request_->rules.ends_ban(tokens_generated() - 1, 1);
   if (!query.keeps_adjustments) query.adjustments = request_->rules.adjustments(*this, counts_);
   if (!masks_.empty()) query.mask = masks_[awaits_masks() ? drafted : 0];
+  if (const auto end = thinking_ ? thinking_->forced(*this) : std::nullopt) {
+    // A grammar can put off the end of the reasoning, as it does inside a character.
+    if (!awaits_masks() || allows(query.mask, *end)) row.given = *end;
+  }
   // Where the options change nothing, both modes give the same bits.
   if (row.temperature == 1 && row.top_k <= 0 && row.top_p >= 1 && row.min_p <= 0 &&
       query.adjustments.empty() && query.mask == nullptr) {
@@ -180,7 +190,8 @@ void Completion::record(int first, std::span<TokenLogprobs> answers, std::vector
     update.token = answer.token;
     std::erase_if(answer.top, [](const auto& entry) { return std::isinf(entry.second); });
     generated.resize(place - prompt.size());  // Drops its stand-in.
-    if (request_->sampling.scores_processed != 0 && thinking_ && thinking_->forced(*this)) {
+    if (request_->sampling.scores_processed != 0 && thinking_ &&
+        thinking_->forced(*this) == answer.token) {
       answer.logprob = 0;
       if (!answer.top.empty()) answer.top = {{answer.token, 0.0F}};
     }

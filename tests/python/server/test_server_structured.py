@@ -277,3 +277,10 @@ def test_reasoning_is_closed_at_its_budget(llm, server, ending):
     assert choice.token_ids.index(END_THINK) == 5 + (not ending)
     (plain,) = llm.generate(f"a{ending}", SamplingParams(max_tokens=8, **fields))
     assert plain.token_ids == choice.token_ids
+
+
+def test_a_budget_that_ends_inside_a_character_lets_the_grammar_finish_it(server):
+    fields = {"thinking_token_budget": 4, "logit_bias": {0xE4: 50, 0xB8: 30}}
+    fields |= {"structured_outputs": {"choice": ["a"]}, "chat_template_kwargs": {"ending": True}}
+    message = server.chat(extra_body=fields).choices[0].message
+    assert (message.reasoning, message.content) == ("\u4e38" * 2, "a")
