@@ -60,7 +60,9 @@ class Tool(NamedTuple):
         def moved(value: Any) -> Any:
             if not isinstance(value, dict):
                 return list(map(moved, value)) if isinstance(value, list) else value
-            copy = {key: moved(item) for key, item in value.items() if key != "$id"}
+            copy = {key: moved(item) for key, item in value.items()}
+            if isinstance(copy.get("$id"), str):  # References would start from there.
+                del copy["$id"]
             if (target := self.target_of(value.get("$ref"))) is not None:
                 number = numbers.setdefault(value["$ref"], len(targets))
                 targets[number : number + 1] = [target]

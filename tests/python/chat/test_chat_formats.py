@@ -238,6 +238,8 @@ def test_a_parameter_s_grammar_has_only_the_definitions_that_it_needs():
     ]
     with pytest.raises(ValueError, match="too large"):
         grammar({"const": "a" * 20_000})
+    named = {"properties": {"$id": {"type": "null"}}}
+    assert f'{{"0": {json.dumps(named)}}}' in grammar(named | {"$id": "a"})
 
 
 @EACH_FORMAT
