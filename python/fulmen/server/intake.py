@@ -62,6 +62,8 @@ def _read_order(
             raise overflow(order.name_of_prompt(i), f"{len(prompt)} tokens", context)
     if request_id is None and _REQUEST_ID.fullmatch(header_id or ""):
         request_id = header_id
+    if request_id and order.is_stored:  # Clients and proxies repeat theirs.
+        request_id += f"-{order.id}"
     order = dataclasses.replace(order, prompts=prompts, params=params, id=request_id or order.id)
     with blaming(order.field_names["prompt"], order.field_names):
         prepared = served.llm.prepare(params, has_grammar=order.grammar is not None)

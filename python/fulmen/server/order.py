@@ -47,6 +47,8 @@ class Order:
     new_answer: "Callable[[Order, Sequence[Completion]], Answer]"
     """Each prompt has n completions, and they are numbered through."""
     id: str = field(default_factory=lambda: secrets.token_hex(16))
+    is_stored: bool = False
+    """Whether later requests find its answer by its id, which then must be its alone."""
 
     def name_of_prompt(self, index: int) -> str:
         name = self.field_names["prompt"]

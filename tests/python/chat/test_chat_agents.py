@@ -208,6 +208,14 @@ def test_a_stored_response_is_for_its_own_key_alone(server):
     assert server.send("GET", f"{RESPONSES}/{first.id}")[0] == 404
 
 
+def test_a_repeated_request_id_replaces_no_stored_response(server):
+    client = server.client.with_options(default_headers={"X-Request-Id": "trace"}).responses
+    first, _ = (client.create(model=MODEL, input=x, max_output_tokens=1) for x in ("Rain", "Snow"))
+    assert first.id.startswith("resp_trace-")
+    body = {"input": "So?", "previous_response_id": first.id}
+    assert prompt_of(server, RESPONSES, body, "So?") == "[user]Rain[assistant][user]So?"
+
+
 def test_the_store_is_bounded_for_each_key(monkeypatch):
     entry = store.Stored("a" * 1000, "b")
     monkeypatch.setattr(store, "MOST_BYTES", 4 * entry.size)

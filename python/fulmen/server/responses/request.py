@@ -1,5 +1,6 @@
 """Reads a request to /v1/responses."""
 
+import dataclasses
 import functools
 import json
 from typing import Any
@@ -167,7 +168,8 @@ def read_response(fields: Fields, served: Served) -> Order:
         k: usual if (value := fields.raw(k)) is None else value for k, usual in _ECHOED.items()
     }
     answer = functools.partial(ResponseAnswer, echoed, tools, keep)
-    return dialogue.order(fields, served, options, delivery, answer)
+    order = dialogue.order(fields, served, options, delivery, answer)
+    return dataclasses.replace(order, is_stored=history is not None)
 
 
 def get_response(fields: Fields, served: Served) -> object:
