@@ -38,6 +38,9 @@ _METAVARS = {int: "N", size: "N", length: "N", float: "X", json_object: "JSON"}
 _SHORT_NAMES = {
     "tensor_parallel_size": ["-tp"],
     "data_parallel_size": ["-dp"],
+    "data_parallel_size_local": ["-dpl"],
+    "api_server_count": ["-asc"],
+    "gpu_memory_utilization": ["--device-memory-utilization"],
     "pipeline_parallel_size": ["-pp"],
     "decode_context_parallel_size": ["-dcp"],
     "enable_expert_parallel": ["-ep"],

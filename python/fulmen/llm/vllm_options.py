@@ -1,10 +1,12 @@
 """vLLM's options that `LLM` doesn't have: those that can be passed over, and those that can't."""
 
+import argparse
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from fulmen.llm import flags
 from fulmen.llm.files import read_text
 
 # They tune vLLM's own machinery or its image encoders, or ask for what Fulmen always does. None
@@ -18,6 +20,7 @@ SWITCHES_WITHOUT_EFFECT = (
     *("enable_eplb", "disable_hybrid_kv_cache_manager", "disable_frontend_multiprocessing"),
     *("disable_fastapi_docs", "use_v2_block_manager", "fully_sharded_loras", "enable_dbo"),
     *("enable_ep_weight_filter", "enable_log_outputs", "enable_server_load_tracking"),
+    *("numa_bind", "enable_mfu_metrics", "aggregate_engine_logging", "use_replayssm"),
 )
 WITHOUT_EFFECT = (
     *("compilation_config", "max_cudagraph_capture_size", "max_seq_len_to_capture"),
@@ -34,11 +37,14 @@ WITHOUT_EFFECT = (
     *("disable_access_log_for_endpoints", "log_level", "code_revision", "linear_backend"),
     *("mamba_backend", "mamba_block_size", "mamba_cache_dtype", "mamba_ssm_cache_dtype"),
     *("structured_outputs_config", "mm_encoder_attn_backend", "expert_placement_strategy"),
+    *("max_long_partial_prefills", "renderer_num_workers", "distributed_timeout_seconds"),
+    *("data_parallel_address", "data_parallel_rpc_port", "allowed_media_domains"),
 )
 # The feature, and the values that leave it off.
 LACKING: dict[str, tuple[str, tuple[str, ...]]] = {
     "pipeline_parallel_size": ("pipeline parallelism", ("1",)),
     "decode_context_parallel_size": ("context parallelism", ("1",)),
+    "prefill_context_parallel_size": ("context parallelism", ("1",)),
     "cpu_offload_gb": ("offloading of weights", ("0", "0.0")),
     "kv_transfer_config": ("transfer of the cache", ()),
     "calculate_kv_scales": ("calibration of the cache's scales", ()),
@@ -59,6 +65,32 @@ STORED_QUANTIZATIONS = (
     *("compressed-tensors", "modelopt", "modelopt_fp4"),
     *("awq", "awq_marlin", "gptq", "gptq_marlin", "moe_wna16"),
 )
+_SPECULATIVE_KEYS = {
+    "spec_method": "method",
+    "spec_model": "model",
+    "spec_tokens": "num_speculative_tokens",
+}
+
+FLAGS: flags.Flags = {
+    **flags.ENGINE_FLAGS,
+    **flags.LORA_FLAGS,
+    "max_logprobs": {"type": int, "help": "-1 allows all; default: 20"},
+    "logprobs_mode": {"help": "raw_logprobs, the default, or processed_logprobs"},
+    "seed": {"type": int, "help": "gives seeds to the requests that have none"},
+    "skip_tokenizer_init": {**flags.SWITCH, "help": "take token ids alone"},
+    "rope_scaling": {"type": flags.json_object, "help": "short for that key of --hf-overrides"},
+} | {
+    name: {"help": argparse.SUPPRESS} | kind
+    for names, kind in (
+        (SWITCHES_WITHOUT_EFFECT, flags.SWITCH),
+        ((*WITHOUT_EFFECT, *_SPECULATIVE_KEYS), {}),
+        (["spec_tokens"], {"type": int}),
+        (LACKING, {"nargs": "?", "const": True}),
+        (["limit_mm_per_prompt", "cudagraph_capture_sizes", "cuda_graph_sizes"], {"nargs": "+"}),
+    )
+    for name in names
+}
+"""The flags of vLLM's engine, whose values go through `translate`."""
 
 
 def template_source(template: str | os.PathLike[str]) -> str:
@@ -84,6 +116,8 @@ def translate(
     if "rope_scaling" in options:
         scaling = {"rope_scaling": options.pop("rope_scaling")}
         options["hf_overrides"] = scaling | options.get("hf_overrides", {})
+    if short := {key: options.pop(x) for x, key in _SPECULATIVE_KEYS.items() if x in options}:
+        options["speculative_config"] = options.get("speculative_config", {}) | short
     if "chat_template" in options:
         options["chat_template"] = template_source(options["chat_template"])
     kept = {name: value for name, value in options.items() if name not in unused}

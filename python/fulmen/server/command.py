@@ -92,14 +92,8 @@ _FLAGS: dict[str, tuple[dict[str, Any], str]] = {
         "for open requests to finish after SIGTERM",
     ),
 }
-_ENGINE_FLAGS: flags.Flags = flags.ENGINE_FLAGS | {
-    **flags.LORA_FLAGS,
+_ENGINE_FLAGS: flags.Flags = vllm_options.FLAGS | {
     "chat_template": {"metavar": "FILE", "help": "a Jinja template: its file, or its source"},
-    "max_logprobs": {"type": int, "help": "-1 allows all; default: 20"},
-    "logprobs_mode": {"help": "raw_logprobs, the default, or processed_logprobs"},
-    "seed": {"type": int, "help": "gives seeds to the requests that have none"},
-    "skip_tokenizer_init": {**flags.SWITCH, "help": "serve token ids alone"},
-    "rope_scaling": {"type": flags.json_object, "help": "short for that key of --hf-overrides"},
 }
 _RAY_FLAGS: flags.Flags = {
     "ray": {
@@ -107,17 +101,7 @@ _RAY_FLAGS: flags.Flags = {
         "help": "local starts Ray here; auto or HOST:PORT joins a cluster",
     },
     "data_parallel_size": {**_COUNT, "help": "replicas; default with --ray: as many as fit"},
-}
-# Only their names matter, and whether they take values.
-_VLLM_FLAGS: flags.Flags = {
-    name: {"help": argparse.SUPPRESS} | kind
-    for names, kind in (
-        (vllm_options.SWITCHES_WITHOUT_EFFECT, flags.SWITCH),
-        (vllm_options.WITHOUT_EFFECT, {}),
-        (vllm_options.LACKING, {"nargs": "?", "const": True}),
-        (["limit_mm_per_prompt", "cudagraph_capture_sizes", "cuda_graph_sizes"], {"nargs": "+"}),
-    )
-    for name in names
+    "data_parallel_size_local": {**_COUNT, "help": argparse.SUPPRESS},
 }
 
 
@@ -133,7 +117,7 @@ def add_serve(parser: argparse.ArgumentParser) -> None:
         is_shown = type(defaults[name]) in (int, float, str)
         own[name] = options | {"help": about + is_shown * f" (default: {defaults[name]})"}
     flags.add_flags(parser, "server", own)
-    flags.add_flags(parser, "engine", _ENGINE_FLAGS | _VLLM_FLAGS)
+    flags.add_flags(parser, "engine", _ENGINE_FLAGS)
     flags.add_flags(parser, "replicas", _RAY_FLAGS)
     flags.add_flags(parser, "several machines", NODE_FLAGS)
 
@@ -175,6 +159,10 @@ def _lora_modules(args: argparse.Namespace, taken: tuple[str, ...]) -> tuple[LoR
 def read_launch(args: argparse.Namespace) -> Launch:
     if not (model := args.model_tag or args.model):
         raise ValueError("there is no MODEL; expected a folder, or a name on the hub")
+    if args.data_parallel_size_local not in (None, args.data_parallel_size or 1):
+        raise ValueError(
+            "--data-parallel-size-local differs from -dp; expected --ray for a cluster"
+        )
     _share_experts(args)
     if (args.nnodes or 1) > 1 and _has_replicas(args):
         raise ValueError("--nnodes came with replicas; expected --ray ADDRESS for a cluster")
@@ -188,7 +176,7 @@ def read_launch(args: argparse.Namespace) -> Launch:
         raise ValueError("--enable-trainer-routes came with replicas; expected a single engine")
     given["served_model_name"] = tuple(args.served_model_name or [model])
     given["lora_modules"] = _lora_modules(args, given["served_model_name"])
-    options = flags.given(args, _ENGINE_FLAGS | _VLLM_FLAGS)
+    options = flags.given(args, _ENGINE_FLAGS)
     options, unused = vllm_options.translate(options, flags.flag_of)
     if unused:
         print(f"Without effect in Fulmen: {', '.join(unused)}", file=sys.stderr)

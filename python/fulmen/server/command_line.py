@@ -7,7 +7,9 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-_DOTTED = re.compile(r"(--?[A-Za-z][\w-]*)\.([\w.-]+)(?:=(.*))?", re.DOTALL)
+from fulmen.chat.literals import CONSTANTS
+
+_DOTTED = re.compile(r"(--?[A-Za-z][\w-]*)\.([\w.-]+)(\+)?(?:=(.*))?", re.DOTALL)
 
 
 def with_dashes(words: Sequence[str]) -> list[str]:
@@ -17,24 +19,35 @@ def with_dashes(words: Sequence[str]) -> list[str]:
     return [*dashed, *words[end:]]
 
 
-def _undotted(words: Sequence[str]) -> list[str]:
-    """`--flag.a.b 1` becomes `--flag '{"a": {"b": 1}}'`, joined with that flag's other keys."""
+def _value_of(text: str) -> object:
+    """JSON, Python's constants, or else a string. A template would take "False" for true."""
+    try:
+        return json.loads(CONSTANTS.get(text, text))
+    except ValueError:
+        return text
+
+
+def undotted(words: Sequence[str]) -> list[str]:
+    """`--flag.a.b 1` becomes `--flag '{"a": {"b": 1}}'`, joined with that flag's other keys.
+    `--flag.a+ x,y` adds strings to a list."""
     objects: dict[str, dict[str, Any]] = {}
     plain, rest = [], iter(words)
     for word in rest:
         if not (match := _DOTTED.fullmatch(word)):
             plain.append(word)
             continue
-        text = next(rest, "") if match[3] is None else match[3]
+        text = next(rest, "") if match[4] is None else match[4]
         *path, last = match[2].split(".")
         place = objects.setdefault(match[1], {})
         for key in path:
             if not isinstance(place := place.setdefault(key, {}), dict):
                 raise ValueError(f"{word}: {key} already has a value")
-        try:
-            place[last] = json.loads(text)
-        except ValueError:
-            place[last] = text
+        if not match[3]:
+            place[last] = _value_of(text)
+        elif isinstance(items := place.setdefault(last, []), list):
+            items += text.split(",")
+        else:
+            raise ValueError(f"{word}: {last} already has a value")
     for word in plain:
         if (flag := word.partition("=")[0]) in objects:
             raise ValueError(f"{flag} is given both whole and by dotted keys; expected one form")
@@ -52,14 +65,21 @@ def _flags_in(path: Path) -> Iterator[tuple[str, list[str]]]:
             raise ValueError(f"{path} has no keys; expected lines such as `port: 8000`")
         seen = set()
         for key, node in root.value if root else ():
-            flag = "--" + str(key.value).replace("_", "-")
+            name, dot, keys = str(key.value).partition(".")
+            flag = f"--{name.replace('_', '-')}{dot}{keys}"
             if flag in seen:
                 raise ValueError(f"{path}, line {key.start_mark.line + 1}: {key.value} comes twice")
             seen.add(flag)
             value = loader.construct_object(node, deep=True)
             if flag == "--config":
                 raise ValueError(f"{path} names another config; expected all flags in one file")
-            if isinstance(value, bool):
+            if dot:
+                is_spelled = isinstance(node, yaml.ScalarNode) and not isinstance(value, bool)
+                yield (
+                    flag,
+                    [f"{flag}={node.value if is_spelled else json.dumps(value, default=str)}"],
+                )
+            elif isinstance(value, bool):
                 opposite = "--" + flag[5:] if flag.startswith("--no-") else "--no-" + flag[2:]
                 yield flag, [flag if value else opposite]
             elif isinstance(value, dict):
@@ -86,11 +106,11 @@ def expanded(words: Sequence[str], parser: argparse.ArgumentParser) -> list[str]
     finder = argparse.ArgumentParser(prog=parser.prog, add_help=False)
     finder.add_argument("--config", type=Path, action="append", default=[])
     try:
-        words = _undotted(words)
+        words = undotted(words)
         for path in reversed(finder.parse_known_args(words)[0].config):
             given = {word.partition("=")[0] for word in words}
             stored = [each for flag, each in _flags_in(path) if flag not in given]
-            words = [*_undotted([word for each in stored for word in each]), *words]
+            words = [*undotted([word for each in stored for word in each]), *words]
     except (OSError, ValueError) as error:
         parser.error(str(error))
     return words

@@ -1,12 +1,14 @@
 """Scripts written for vLLM's offline interface."""
 
+import dataclasses
 import json
 
 import pytest
 from checkpoints import EOS, edit_json, greedy, random_model, save, save_reciter
 
-from fulmen.compat.vllm import LLM, SamplingParams, TokensPrompt
+from fulmen.compat.vllm import LLM, EngineArgs, SamplingParams, TokensPrompt
 from fulmen.compat.vllm.sampling_params import StructuredOutputsParams
+from fulmen.compat.vllm.utils.argparse_utils import FlexibleArgumentParser
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}:{{ m.content }};{% endfor %}"
 
@@ -49,6 +51,20 @@ def test_without_params_it_follows_the_model_and_the_seed_is_0(llm, folder):
     runs = [LLM(folder, device="cpu", generation_config="vllm").generate("Hi") for _ in range(2)]
     assert runs[0] == runs[1]
     assert runs[0][0].outputs[0].text != expected.text
+
+
+def test_a_script_takes_the_engine_s_flags_beside_its_own(folder):
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    parser.set_defaults(model=str(folder))
+    parser.add_argument("--own")
+    words = "--device cpu --max_model_len 0.1k --override-generation-config.top_k 9 --swap-space 4"
+    args = parser.parse_args(words.split())
+    engine_args = EngineArgs.from_cli_args(args)
+    del args.own
+    assert vars(args) == dataclasses.asdict(engine_args)
+    first, second = LLM(**vars(args)), LLM.from_engine_args(engine_args)
+    assert (first.engine.info.max_model_len, first.get_default_sampling_params().top_k) == (100, 9)
+    assert first.generate("Hi") == second.generate("Hi")
 
 
 def test_chat_gives_the_rendered_prompt_and_takes_a_template(llm):

@@ -37,6 +37,19 @@ def launch_of(command):
         ("M --tool-call-parser granite4 --reasoning-parser granite", {}),
         ("M --chat-template '{{ messages }}'", {"chat_template": "{{ messages }}"}),
         ("M -sc.method mtp", {"speculative_config": {"method": "mtp"}}),
+        (
+            "M --spec-method mtp --spec-tokens 2 -sc.adaptive False",
+            {
+                "speculative_config": {
+                    "method": "mtp",
+                    "num_speculative_tokens": 2,
+                    "adaptive": False,
+                }
+            },
+        ),
+        ("M --compilation_config.custom_ops+=+quant_fp8,+rms_norm -asc 4", {}),
+        ("M --hf-overrides.a+ x,y --hf-overrides.a+=z", {"hf_overrides": {"a": ["x", "y", "z"]}}),
+        ("M -dp 2 -dpl 2 -ep", {"tensor_parallel_size": 2}),
         ("M -q modelopt --generation-config vllm", {"generation_config": "vllm"}),
         (
             """M --rope-scaling '{"factor": 4}' --hf-overrides.text_config.rope_theta 1e6""",
@@ -58,6 +71,7 @@ def test_vllm_s_flags_come_to_the_engine_s_options(command, options):
         ("--chat-template no.jinja", "no.jinja"),
         ("-tp 4 --nnodes 3", "--nnodes is 3; expected a divisor"),
         ("-dp 2 --nnodes 2", "--nnodes came with replicas"),
+        ("-dp 4 -dpl 2", "--data-parallel-size-local differs"),
         ("--unheard-of 1", "unrecognized arguments: --unheard-of"),
         ("--hf-overrides '[1]'", "expected a JSON object"),
         ("--hf-overrides={} --hf-overrides.a 1", "both whole and by dotted keys"),
@@ -119,6 +133,14 @@ def test_a_bad_config_file_is_refused_without_showing_its_key(tmp_path, capsys, 
         launch_of(f"M --config {path}")
     printed = capsys.readouterr().err
     assert (message in printed, "sesame" in printed) == (True, False)
+
+
+def test_a_config_file_s_dotted_keys_keep_their_underscores(tmp_path):
+    text = "hf_overrides.rope_theta: 1e6\ndefault-chat-template-kwargs.enable_thinking: no"
+    (path := tmp_path / "serve.yaml").write_text(text)
+    settings, _, options = launch_of(f"M --config {path}")
+    assert options == {"hf_overrides": {"rope_theta": 1e6}}
+    assert settings.default_chat_template_kwargs == {"enable_thinking": False}
 
 
 def test_a_config_file_lists_adapters_as_objects(tmp_path):

@@ -1,5 +1,6 @@
 """vLLM's offline interface, with its arguments, defaults and results."""
 
+from fulmen.compat.vllm.engine.arg_utils import EngineArgs
 from fulmen.compat.vllm.inputs import TextPrompt, TokensPrompt
 from fulmen.compat.vllm.llm import LLM
 from fulmen.compat.vllm.lora.request import LoRARequest
@@ -9,6 +10,7 @@ from fulmen.compat.vllm.sampling_params import SamplingParams
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "EngineArgs",
     "LoRARequest",
     "RequestOutput",
     "SamplingParams",

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import fulmen
+from fulmen.compat.vllm.engine.arg_utils import EngineArgs
 from fulmen.compat.vllm.inputs import PromptType
 from fulmen.compat.vllm.llm_engine import LLMEngine
 from fulmen.compat.vllm.lora.request import LoRARequest
@@ -53,6 +54,10 @@ class LLM:
         self.engine = fulmen.LLM(model, **self._options)
         self.llm_engine = LLMEngine(self.engine)
         self._request_ids = itertools.count()
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> "LLM":
+        return cls(**vars(engine_args))
 
     def generate(
         self,
