@@ -1,12 +1,12 @@
 """Puts the gated delta rule into the linear attention layers of Qwen3.5 and its relatives.
 
-Some releases keep the rule's two functions on each layer. Others call their module's, and pass the
-layer's keywords on; there a keyword marks a patched layer's calls, so other models are unchanged.
-Another keyword tells the rule, and the convolution before it, where packed sequences begin.
+Such a layer calls its Python module's functions, and passes its own keywords on. One keyword marks
+a patched layer's calls, so other models are unchanged. Another tells the rule, and the convolution
+before it, where packed sequences begin.
 """
 
 import functools
-import sys
+import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +19,6 @@ from fulmen._torch.context_parallel import current_sharding
 from fulmen._torch.linear_attention import gated_delta_rule
 from fulmen.transformers._packing import sequences_by_offset, sequences_by_position
 
-_NAMES = ("chunk_gated_delta_rule", "recurrent_gated_delta_rule")
 _MARK = "use_fulmen"
 _SEQUENCES = "fulmen_sequences"
 _BODY_ARGUMENTS = ("input_ids", "attention_mask", "position_ids")
@@ -27,11 +26,13 @@ _BODY_ARGUMENTS = ("input_ids", "attention_mask", "position_ids")
 
 def patch_delta_nets(module: torch.nn.Module) -> None:
     """Patches a gated delta net, or a model's body that has some. Leaves other modules alone."""
-    if _is_delta_net(module):
-        _patch_layer(module)
+    hooks = module._forward_pre_hooks.values()
+    if _is_delta_net(module) and not any(isinstance(hook, _MarkCalls) for hook in hooks):
+        source = type(module).forward.__module__
+        module.register_forward_pre_hook(_MarkCalls(source), with_kwargs=True)
     layers = dict(module.named_children()).get("layers")
     is_body = layers is not None and any(map(_is_delta_net, layers.modules()))
-    if is_body and _find_sequences not in module._forward_pre_hooks.values():
+    if is_body and _find_sequences not in hooks:
         module.register_forward_pre_hook(_find_sequences, with_kwargs=True)
 
 
@@ -39,31 +40,34 @@ def _is_delta_net(module: torch.nn.Module) -> bool:
     return type(module).__name__.endswith("GatedDeltaNet")
 
 
-def _patch_layer(layer: torch.nn.Module) -> None:
-    if all(name in vars(layer) for name in _NAMES):
-        vars(layer).update(dict.fromkeys(_NAMES, _delta_rule))
-    elif _mark not in layer._forward_pre_hooks.values():
-        _wrap_functions(layer)
-        layer.register_forward_pre_hook(_mark, with_kwargs=True)
+class _MarkCalls:
+    """A layer's hook. Making one diverts the functions of the layer's Python module.
 
+    Unpickling makes one too, or in another process the layer would ignore packing.
+    """
 
-def _wrap_functions(layer: torch.nn.Module) -> None:
-    module = sys.modules[type(layer).forward.__module__]
-    for name in _NAMES:
-        _divert(module, f"torch_{name}", _delta_rule, {_MARK})
-    if getattr(module, "causal_conv1d_fn", None) is not None:
+    def __init__(self, source: str) -> None:
+        self.source = source
+        module = importlib.import_module(source)
+        for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
+            _divert(module, name, _delta_rule, {_MARK})
         _divert(module, "causal_conv1d_fn", _packed_convolution, {_MARK, _SEQUENCES})
 
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return _MarkCalls, (self.source,)
 
-def _mark(
-    _layer: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return arguments, {**keywords, _MARK: True}
+    def __call__(
+        self, _layer: torch.nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return arguments, {**keywords, _MARK: True}
 
 
 def _divert(module: object, name: str, ours: Callable[..., Any], marks: set[str]) -> None:
     """Sends `ours` the calls of a module's function that have all these keywords."""
     function = getattr(module, name)
+    if isinstance(function, torch.nn.Module):
+        # The `kernels` package makes it one, and can unpickle a layer only while it stays one.
+        module, name, function = function, "forward", function.forward
     if hasattr(function, _MARK):
         return
 

@@ -1,5 +1,8 @@
 """`patch` on models with gated delta net layers."""
 
+import pickle
+import sys
+
 import pytest
 import torch
 from hf_models import delta_net_pair
@@ -51,3 +54,16 @@ def test_positions_may_come_without_their_keyword():
     body = delta_net_pair("qwen3_5_text", "cpu")[1].model
     tokens, positions = torch.randint(50, (1, 12)), torch.arange(12)[None] % 7
     assert torch.equal(body(tokens, None, positions)[0], body(tokens, position_ids=positions)[0])
+
+
+def test_a_model_that_another_process_unpickles_is_still_patched(monkeypatch):
+    model = delta_net_pair("qwen3_5_text", "cpu")[1]
+    tokens, positions = torch.randint(50, (1, 12)), torch.arange(12)[None] % 7
+    expected, saved = model(tokens, position_ids=positions).logits, pickle.dumps(model)
+    source = sys.modules[type(model).__module__]
+    for name, value in vars(source).items():  # As in a process that has never called `patch`.
+        place = (value, "forward") if isinstance(value, torch.nn.Module) else (source, name)
+        if hasattr(function := getattr(*place), "use_fulmen"):
+            monkeypatch.setattr(*place, function.__wrapped__)
+    assert not torch.equal(model(tokens, position_ids=positions).logits, expected)
+    assert torch.equal(pickle.loads(saved)(tokens, position_ids=positions).logits, expected)
