@@ -7,7 +7,7 @@ import pytest
 import torch
 from accuracy import assert_within, errors, largest_finite, rounding_step
 from checkpoints import random_model, random_prompt, save
-from families import EXPERTS, model_named, with_experts
+from families import EXPERTS, LAYER_TYPES, model_named, with_experts
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils import prune
 from transformers import AutoModelForCausalLM
@@ -97,6 +97,13 @@ def test_it_has_the_engines_bits_in_any_layout(llms_on_target, dtype, name, tmp_
 @pytest.mark.parametrize("name", RELATIVES)
 def test_so_have_the_relatives(llms_on_target, name, tmp_path):
     check_model(llms_on_target, build(name), torch.bfloat16, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["llama3", "ministral", "qwen2-moe", "smollm3"])
+def test_window_settings_that_disagree_are_read_as_the_engine_reads_them(name, tmp_path):
+    model = build(name, use_sliding_window=False, **LAYER_TYPES).bfloat16()
+    samples = sample(save(model, tmp_path), torch.bfloat16, device="cpu")
+    check_bits(patch(model, exact=True), samples)
 
 
 def test_long_sequences_and_sums_that_are_split(llms_on_target, tmp_path):

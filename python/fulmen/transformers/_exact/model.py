@@ -138,11 +138,10 @@ def _forwards(model: Any) -> Iterator[tuple[nn.Module, Any]]:
 
 
 def _window(config: Any, index: int) -> int | None:
-    if config.model_type == "llama" or not getattr(config, "use_sliding_window", True):
-        return None
-    types = getattr(config, "layer_types", None)
-    slides = not types or types[index] == "sliding_attention"
-    return getattr(config, "sliding_window", None) if slides else None
+    """The config classes that have `use_sliding_window` have applied it to these two settings."""
+    size, types = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
+    slides = config.model_type != "llama" and (not types or types[index] == "sliding_attention")
+    return size if slides and size else None
 
 
 class _BeforeBody:
