@@ -53,8 +53,9 @@ class ChatFormat:
         self._escaper = Escaper(tokenizer, " ".join([source, *tags]), reasoning_tags)
         # They stand for the tags of reasoning while a system message is escaped.
         self._stand_ins = f"{self._escaper.mark}(", f"{self._escaper.mark})"
-        closing = self.reasoning.closing if self.reasoning else ""
-        self._prompter = Prompter(template, self._escaper.mark, self.calls or hermes.CALLS, closing)
+        self._prompter = Prompter(
+            template, self._escaper.mark, self.calls or hermes.CALLS, self.reasoning
+        )
         if call_parser == "auto" and not self.calls and not self._prompter.shows_tools:
             self.calls = hermes.CALLS  # The prompter then shows the model how.
 

@@ -157,6 +157,18 @@ def _pair_results(messages: Iterator[Message]) -> list[Message]:
     return paired
 
 
+def _without_gaps(messages: list[Message]) -> Iterator[Message]:
+    """Else a template would credit a result to an earlier call that has none."""
+    awaited: list[str] = []
+    for message in messages:
+        if message["role"] != "tool":
+            awaited = [call["id"] for call in message.get("tool_calls", ())]
+        elif message.get("tool_call_id") in awaited:
+            while (call_id := awaited.pop(0)) != message["tool_call_id"]:
+                yield {"role": "tool", "tool_call_id": call_id, "content": "(no result)"}
+        yield message
+
+
 def read_conversation(
     messages: object, tools: Sequence[Any] | None, around_thinking: tuple[str, str] = ("", "")
 ) -> Conversation:
@@ -171,4 +183,4 @@ def read_conversation(
         function = _without_nulls(function)
         plain_tools.append({**tool, "function": function} if "function" in tool else function)
     plain = [_message(message, i, around_thinking) for i, message in enumerate(messages)]
-    return Conversation(_pair_results(_whole_replies(plain)), plain_tools)
+    return Conversation([*_without_gaps(_pair_results(_whole_replies(plain)))], plain_tools)

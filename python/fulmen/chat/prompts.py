@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from fulmen.chat import repairs
 from fulmen.chat.conversation import REASONING_KEYS, Conversation, function_of, read_conversation
-from fulmen.chat.formats.base import CallFormat
+from fulmen.chat.formats.base import CallFormat, ReasoningFormat
 from fulmen.chat.repairs import Repair
 from fulmen.chat.template import ChatTemplate, Verbatim
 
@@ -45,13 +45,17 @@ _PROBES = [_probe(outline) for outline in ("ssuasuueuaaucttctt", "acttcttsuatu",
 
 
 class Prompter:
-    """`mark` is digits that no text has. `calls` writes the calls that the template can't.
-    `after_reasoning` is the tag that closes a reply's reasoning, or empty."""
+    """`mark` is digits that no text has. `calls` writes the calls that the template can't."""
 
     def __init__(
-        self, template: ChatTemplate, mark: str, calls: CallFormat, after_reasoning: str
+        self,
+        template: ChatTemplate,
+        mark: str,
+        calls: CallFormat,
+        reasoning: ReasoningFormat | None,
     ) -> None:
-        self._after_reasoning = after_reasoning
+        self._after_reasoning = reasoning.closing if reasoning else ""
+        self._efforts = (reasoning and reasoning.efforts) or _EFFORTS
         self._template = template
         self._mark = mark
         self._calls = calls
@@ -79,7 +83,9 @@ class Prompter:
         """Templates refuse the levels that their model lacks, and clients can't know which."""
         plain = [_probe("u")._replace(tools=[])]
         known = [
-            i for i, e in enumerate(_EFFORTS) if self._passes(Plan([]), plain, reasoning_effort=e)
+            _EFFORTS.index(effort)
+            for effort in self._efforts
+            if self._passes(Plan([]), plain, reasoning_effort=effort)
         ]
         nearest = {}
         for i, effort in enumerate(_EFFORTS):

@@ -191,6 +191,20 @@ def test_an_effort_that_the_template_refuses_becomes_the_nearest(template, asked
     assert shown in chat_format(template).render([HI], chat_template_kwargs=variables).text
 
 
+@pytest.mark.parametrize(("effort", "shown"), [("none", "low"), ("max", "high")])
+def test_gpt_oss_gets_only_the_efforts_that_it_knows(effort, shown):
+    variables = {"reasoning_effort": effort}
+    prompt = chat_format("gptoss").render([said("user", "Hi")], chat_template_kwargs=variables)
+    assert f"Reasoning: {shown}\n" in prompt.text
+
+
+def test_a_call_without_a_result_does_not_get_the_next_one_s():
+    asked = said("assistant", "", tool_calls=[call(name, name, {}) for name in "abc"])
+    messages = [said("user", "Hi"), asked, said("tool", "B", tool_call_id="b")]
+    text = chat_format("qwen3").render(messages).text
+    assert re.findall("<tool_response>\n(.*)", text) == ["(no result)", "B"]
+
+
 def test_a_result_is_credited_to_its_own_call_wherever_that_is():
     first, second = (
         said("assistant", "", tool_calls=[call(n, n, {})]) for n in ("weather", "clock")

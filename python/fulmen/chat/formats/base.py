@@ -39,6 +39,8 @@ class ReasoningFormat(Format):
     opening: str
     closing: str
     before_answer: str = ""
+    efforts: tuple[str, ...] = ()
+    """The levels of `reasoning_effort` that its models know, if their templates take any word."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,6 +24,7 @@ REASONING = ReasoningFormat(
     opening=f"{_CHANNEL}analysis{_MESSAGE}",
     closing=f"{_END}{_START}assistant",
     before_answer=f"{_CHANNEL}final{_MESSAGE}",
+    efforts=("low", "medium", "high"),
 )
 CALLS = CallFormat(
     parsers=("openai",),
