@@ -38,10 +38,11 @@ class Tool(NamedTuple):
             return None
         target: Any = self.schema
         for step in urllib.parse.unquote(reference).split("/")[1:]:
-            if isinstance(target, list):
-                target = {str(index): item for index, item in enumerate(target)}
             key = step.replace("~1", "/").replace("~0", "~")
-            target = target.get(key) if isinstance(target, dict) else None
+            try:
+                target = target[int(key) if isinstance(target, list) else key]
+            except (LookupError, TypeError, ValueError):
+                return None
         return target if isinstance(target, dict) else None
 
     def resolved(self, schema: object) -> Schema:

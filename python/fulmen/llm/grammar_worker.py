@@ -45,6 +45,7 @@ def _usable_part(text: str) -> str:
     lookahead or a `$ref` to nowhere. Its own lenient mode only skips those that it doesn't know."""
     given = json.loads(text)
     schema = {"x-guidance": given.pop("x-guidance")}
+    has_links = '"#/properties/' in text
 
     def compiles(text: str) -> bool:
         return not LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(f"start: %json {text}"))
@@ -55,16 +56,20 @@ def _usable_part(text: str) -> str:
             del kept[key]
         return is_usable
 
-    def fill(kept: dict[str, Any], whole: dict[str, Any]) -> None:
+    def fill(kept: dict[str, Any], whole: dict[str, Any], *, are_independent: bool) -> None:
+        checked = {}
         for key in sorted(whole, key=lambda key: key not in ("$defs", "definitions")):
             if not add(key, whole[key], kept) and type(whole[key]) is dict and add(key, {}, kept):
-                fill(kept[key], whole[key])
+                fill(kept[key], whole[key], are_independent=key == "properties" and not has_links)
+            if are_independent and key in kept:  # Compiling it again would take quadratic time.
+                checked[key] = kept.pop(key)
+        kept |= checked
         if kept.get("patternProperties") != whole.get("patternProperties"):
             kept.pop("additionalProperties", None)  # Else it would forbid what the patterns allow.
 
     if compiles(text):
         return text
-    fill(schema, given)
+    fill(schema, given, are_independent=False)
     return json.dumps(schema)
 
 

@@ -130,6 +130,11 @@ def test_bad_structured_outputs_are_refused_offline(llm, options, error, message
         ({"type": "string", "maxLength": 1, "pattern": r"^{a}\Z"}, "b", "bb"),
         ({"properties": {"a": {"type": "dict"}, "b": {"type": "null"}}}, {"a": 1}, {"b": 1}),
         ({"properties": {"a": {"$ref": "#/nowhere"}}, "required": ["a"]}, {"a": 1}, {}),
+        (
+            {"properties": {"a": {"type": "null", "pattern": 1}, "b": {"$ref": "#/properties/a"}}},
+            {"b": None},
+            {"b": 1},
+        ),
         ({"type": "integer", "minimum": "5", "enum": None, "maximum": 9}, 1, 10),
         ({"properties": {"title": {"type": "null", "title": "A"}}}, {"title": None}, {"title": 1}),
         ({"patternProperties": {r"\bx": {}}, "additionalProperties": False}, {"x": 1}, 0),
