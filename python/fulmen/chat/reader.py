@@ -124,7 +124,11 @@ class ReplyReader:
         if self._use and self._use.format.is_alone:
             yield from self._calls(self._use)
         if self._use and (trigger := self._use.format.trigger):
-            while found := (yield from scanner.copy_until((trigger,), emit, trim=True)):
+            # A grammar checks only the calls that have their trigger.
+            bare = "" if self._use.is_enforced else self._use.format.after_trigger
+            while found := (
+                yield from scanner.copy_until((trigger, bare or trigger), emit, trim=True)
+            ):
                 if not (yield from self._calls(self._use)):
                     emit(scanner.text[scanner.at : found.end()])
                     scanner.at = found.end()

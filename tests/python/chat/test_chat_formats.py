@@ -188,6 +188,13 @@ def hermes_call(arguments):
         (qwen_xml, XML.replace("code", "count") + "many</parameter>", "", [{"count": "many"}]),
         (qwen_xml, XML.replace("code", "note") + "null</parameter>", "", [{"note": None}]),
         (qwen_xml, "<tool_call><function=f>1</function></tool_call>", "", [{"": "1"}]),
+        (
+            qwen_xml,
+            f"Yes.\n{XML[12:]}007\n</parameter>\n</function>\n</tool_call>",
+            "Yes.",
+            [{"code": "007"}],
+        ),
+        (qwen_xml, "<function=h> and <functions>", None, []),
         (harmony, " to=functions.f<|channel|>commentary<|message|>", "", [{}]),
         (harmony, "<|channel|>final<|message|>a<|end|><|channel|>final<|message|>b", "a\nb", []),
     ],

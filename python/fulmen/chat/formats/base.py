@@ -58,6 +58,8 @@ class CallFormat(Format):
     is_alone: bool = False
     """Whether the model is trained to make a call the whole of its answer. Such a call needs no
     `trigger`."""
+    after_trigger: str = ""
+    """If its models often leave out the `trigger`, the markup that then begins a call."""
 
     @property
     def trigger(self) -> str:
@@ -82,7 +84,9 @@ class CallFormat(Format):
 
     def read_call(self, scanner: Scanner, reader: "ReplyReader") -> Reading[bool]:
         """False if no call of a known tool comes next."""
-        if not (yield from scanner.skip(self.before_name)):
+        if self.after_trigger:
+            yield from scanner.skip(self.trigger)
+        if not (yield from scanner.skip(self.after_trigger or self.before_name)):
             return False
         name = yield from self.read_name(scanner)
         markup = self.after_name + self.arguments.opening

@@ -7,6 +7,7 @@ CALLS = CallFormat(
     parsers=("qwen3_xml", "qwen3_coder", "granite_toolcall_parser"),
     sign="<function=",
     before_name="<tool_call>\n<function=",
+    after_trigger="<function=",
     after_name=">\n",
     arguments=TaggedParameters(
         before_key="<parameter=", after_key=">\n", after_value="\n</parameter>\n"
