@@ -137,7 +137,8 @@ class Api:
 
     async def _look_up(self, read: Reader[object], request: web.Request) -> web.Response:
         caller = caller_of(request.headers, self.settings.api_key)
-        return json_response(read(Fields(dict(request.match_info), caller=caller), self.served))
+        fields = Fields({**request.query, **request.match_info}, caller=caller)
+        return json_response(read(fields, self.served))
 
     def _card(self, name: str) -> dict[str, object]:
         info = self.served.llm.info

@@ -28,7 +28,7 @@ CONVERTING: dict[str, Reader[object]] = {
     "/detokenize": tokens.detokenize,
     "/v1/messages/count_tokens": count_tokens,
 }
-# These have no body, and their fields are the parts of the path.
+# These have no body, and their fields are the parts of the path and the query.
 LOOKUPS: dict[tuple[str, str], Reader[object]] = {
     ("GET", "/v1/responses/{id}"): get_response,
     ("DELETE", "/v1/responses/{id}"): delete_response,

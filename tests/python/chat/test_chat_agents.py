@@ -192,7 +192,9 @@ def test_a_stored_response_is_for_its_own_key_alone(server):
     own, other = server.client.responses, server.client.with_options(api_key="two").responses
     first = own.create(model=MODEL, input="Hi", max_output_tokens=2)
     unstored = own.create(model=MODEL, input="Hi", max_output_tokens=2, store=False)
-    assert own.retrieve(first.id) == first
+    assert own.retrieve(first.id) == own.retrieve(first.id, stream=False) == first
+    with pytest.raises(openai.BadRequestError, match="stream is not supported"):
+        own.retrieve(first.id, stream=True)
     for attempt in (
         lambda: other.retrieve(first.id),
         lambda: other.delete(first.id),

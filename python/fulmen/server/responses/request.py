@@ -173,6 +173,7 @@ def read_response(fields: Fields, served: Served) -> Order:
 
 
 def get_response(fields: Fields, served: Served) -> object:
+    fields.only_defaults({"stream": "false"})
     return json.loads(served.responses.get(fields.caller, fields.need("id", str), "id").response)
 
 
