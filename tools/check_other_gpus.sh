@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# Compiles one configuration of each kernel family for the GPUs that the usual build leaves out.
-# Volta needs CUDA 12: from FULMEN_CUDA12_NVCC, or else from conda-forge if there is micromamba.
+# Compiles one configuration of each kernel family for the GPUs that the usual build leaves out, and
+# Hopper's GEMMs with the oldest toolkit that Fulmen takes. Volta needs that toolkit too. It comes
+# from FULMEN_CUDA12_NVCC, or else from conda-forge if there is micromamba.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 export PATH="$PWD/.venv/bin:$PATH"
@@ -27,10 +28,16 @@ compile_samples current '75-real;80-real;120-real'
 nvcc=${FULMEN_CUDA12_NVCC:-$PWD/build/cuda12/bin/nvcc}
 if [[ ! -x $nvcc && -z ${FULMEN_CUDA12_NVCC:-} ]]; then
   if ! command -v micromamba >/dev/null; then
-    echo "Volta: skipped, because there is neither FULMEN_CUDA12_NVCC nor micromamba" >&2
+    echo "CUDA 12: skipped, because there is neither FULMEN_CUDA12_NVCC nor micromamba" >&2
     exit
   fi
   micromamba create --quiet --yes --prefix "$PWD/build/cuda12" --channel conda-forge \
-    cuda-version=12.9 cuda-nvcc-tools cuda-nvcc-impl cuda-cudart-dev cuda-cudart-static cuda-cccl
+    cuda-version=12.8 cuda-nvcc-tools cuda-nvcc-impl cuda-cudart-dev cuda-cudart-static cuda-cccl
 fi
 compile_samples volta 70-real "-DCMAKE_CUDA_COMPILER=$nvcc" -DCMAKE_CUDA_FLAGS=-Wno-deprecated-gpu-targets
+
+samples=(sm90_{large,medium}_m_gemm_bf16 sm90_small_m_gemm_fp8)
+compile_samples hopper-cuda12 90-real "-DCMAKE_CUDA_COMPILER=$nvcc" -DFULMEN_PTXAS_REPORTS=ON
+if grep -r --include='*.ptxas' 'Potential Performance Loss' build/samples-hopper-cuda12; then
+  exit 1
+fi

@@ -228,6 +228,7 @@ class LargeMConsumer {
   FULMEN_DEVICE void sum_directly(Sums& sums, int k_tiles) {
     using Right = std::conditional_t<kTransposedB, SharedTile<T, kPanelRows, kTile.columns>,
                                      KTiles<T, kTile.columns>>;
+    define_before_loop(sums);
     Ring running = ring_;
     int k_tile = 0;
 #pragma unroll 1

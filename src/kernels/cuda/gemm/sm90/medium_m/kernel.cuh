@@ -224,6 +224,7 @@ class MediumMConsumer {
   /// A K tile's wgmmas are issued before those of the one before are waited for.
   template <bool kTransposedA, bool kTransposedB>
   FULMEN_DEVICE void sum_directly(Accumulator<kTokens>& sums) {
+    define_before_loop(sums);
     std::uint32_t running = ring_.empty();
     int k_tile = 0;
 #pragma unroll 1

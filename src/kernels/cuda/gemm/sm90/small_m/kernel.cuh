@@ -180,6 +180,7 @@ class SmallMMainloop {
 
   template <bool kTransposed>
   FULMEN_DEVICE void sum_directly() {
+    define_before_loop(sums_);
 #pragma unroll 1
     for (int k_tile = work_.k_tiles.begin; k_tile < work_.k_tiles.end; ++k_tile) {
       multiply_k_tile<kTransposed>(sums_,
@@ -214,6 +215,7 @@ class SmallMMainloop {
 #pragma unroll 1
     for (int left = work_.k_tiles.size(); left > 0; left -= kFp8Span) {
       Sums part;
+      define_before_loop(part);
       int place = 0;
 #pragma unroll 1
       do {
