@@ -296,8 +296,8 @@ class Engine {
 
   /// Loads some or all weights again, in any order, wakes them if they sleep, and resets the prefix
   /// cache. It is done with the tensors on return. Throws, and changes nothing, if a request is
-  /// open or a name, shape or dtype is wrong. After any other fault `add` throws, until an update
-  /// that succeeds has brought what this one wrote.
+  /// open, a name, shape or dtype is wrong, or a folder's config.json describes another model.
+  /// After any other fault `add` throws, until a successful update has brought what this one wrote.
   void update_weights(std::span<const NamedTensor> weights);
   void update_weights(const std::filesystem::path& folder);
   /// Each weight is checked only when it comes, so a wrong one is a fault of the second kind.

@@ -160,6 +160,7 @@ void Parameters::alias(const std::string& name, const std::string& target) {
 TensorView Parameters::allocate(DType dtype, std::int64_t rows, std::int64_t columns) {
   if (is_loaded_) return blocks_.at(blocks_given_++).view;
   const Device device = options_.device;
+  if (options_.is_dry) return TensorView::contiguous(nullptr, dtype, {rows, columns}, device);
   if (rows > (room_ - bytes_) / size_of(dtype) / columns) {
     throw Error(Error::Kind::kDevice,
                 concat("the model doesn't fit the memory of ", device, ": after ", bytes_,
@@ -173,7 +174,7 @@ TensorView Parameters::allocate(DType dtype, std::int64_t rows, std::int64_t col
 TensorView Parameters::ones(DType dtype, std::int64_t count) {
   const std::vector<float> values(count, 1);
   const TensorView memory = select(allocate(dtype, 1, count), 0);
-  if (is_loaded_) return memory;
+  if (is_loaded_ || options_.is_dry) return memory;
   blocks_.back().stays = true;
   ops::copy(dense_view(values.data(), DType::kFloat32, {count}), memory, options_.context);
   return memory;
@@ -203,7 +204,8 @@ TensorView Parameters::matrix(const std::vector<Slice>& parts, std::optional<DTy
   std::int64_t rows = 0;
   for (const Slice& part : parts) rows += part.row_count;
   const TensorView whole = allocate(dtype.value_or(dtype_of(lead)), rows, lead.column_range.size());
-  if (!is_loaded_) blocks_.back().stays = parameters_.at(lead.name).declaration.is_buffer;
+  if (!is_loaded_ && !options_.is_dry)
+    blocks_.back().stays = parameters_.at(lead.name).declaration.is_buffer;
   place(parts, whole);
   return whole;
 }
@@ -245,6 +247,12 @@ void Parameters::convert_on_host(const Slice& part, Write write) {
 
 void Parameters::upload(const TensorView& rows, const TensorView& to) {
   ops::copy(staged(rows), to, options_.context);
+}
+
+std::map<std::string, Shape> Parameters::shapes() const {
+  std::map<std::string, Shape> shapes;
+  for (const auto& [name, parameter] : parameters_) shapes.emplace(name, parameter.shape);
+  return shapes;
 }
 
 std::vector<std::string> Parameters::leftovers() const {

@@ -63,6 +63,8 @@ class Parameters {
     /// That of the files, or else the format that the layers' weights are to be rounded to.
     std::optional<Quantization> stored;
     std::optional<WeightFormat> round_to;
+    /// Takes no memory, for a model that is only declared, and never loaded or run.
+    bool is_dry = false;
   };
   using Progress = std::function<void(std::int64_t done, std::int64_t total)>;
   /// Takes some rows of a slice, and the number of the first.
@@ -116,6 +118,8 @@ class Parameters {
   /// updates and adapters pass over them.
   void skip(std::string_view prefix) { skipped_.add(prefix); }
   [[nodiscard]] const NamePrefixes& skipped() const { return skipped_; }
+  /// Of the declared tensors, by name.
+  [[nodiscard]] std::map<std::string, Shape> shapes() const;
   /// The stored tensors that are neither declared, skipped nor needless.
   [[nodiscard]] std::vector<std::string> leftovers() const;
 

@@ -57,6 +57,11 @@ const std::string* Updater::find(const std::string& canonical) const {
   return entry != declared_.end() ? &entry->second : nullptr;
 }
 
+bool Updater::is_tied(const std::string& declared) const {
+  return std::ranges::any_of(parameters_.aliases_,
+                             [&](const auto& alias) { return alias.second == declared; });
+}
+
 bool Updater::passes_over(const std::string& name) const {
   const std::string own = canonical_name(name);
   return !declared_.contains(own) &&
@@ -71,7 +76,9 @@ void Updater::check(const std::string& name, const TensorView& tensor) const {
 StoredTensors Updater::check(const Safetensors& files) const {
   StoredTensors needed;
   PartSets absent = all_parts(true);
-  for (const auto& [name, stored] : files.tensors()) {
+  std::map<std::string, const StoredTensors::value_type*> tied;  // The first of each pair.
+  for (const auto& entry : files.tensors()) {
+    const auto& [name, stored] = entry;
     if (passes_over(name)) continue;
     if (!stored.dtype || std::ssize(stored.shape) > TensorView::kMaxRank) {
       refuse(stored.file, ": tensor ", name, " is ", Extents(stored.shape), " of ",
@@ -80,6 +87,12 @@ StoredTensors Updater::check(const Safetensors& files) const {
     const TensorView view = dense_view(stored.bytes.data(), *stored.dtype, stored.shape);
     for (const Piece& piece : pieces_of(name, view)) {
       for (const int part : piece.parts) absent[piece.name].erase(part);
+      if (!is_tied(piece.name)) continue;
+      const auto& [other, same] = *tied.try_emplace(piece.name, &entry).first->second;
+      if (name != other && stored.dtype == same.dtype && stored.bytes != same.bytes) {
+        refuse("tensor ", name, " differs from ", other,
+               "; expected equal values, as the engine has tie_word_embeddings");
+      }
     }
     needed.emplace(name, stored);
   }
@@ -194,8 +207,7 @@ std::vector<Updater::Piece> Updater::in_stack(const std::string& name,
 /// everywhere, so some rows show it, and a GPU's tensors need not come to the host.
 bool Updater::takes_tied(const std::string& name, const Piece& piece) {
   constexpr std::int64_t kRows = 512;
-  const auto is_target = [&](const auto& alias) { return alias.second == piece.name; };
-  if (std::ranges::none_of(parameters_.aliases_, is_target)) return true;
+  if (!is_tied(piece.name)) return true;
   const std::int64_t step = kernels::ceil_div(piece.tensor.shape[0], kRows);
   std::vector<float> rows =
       floats_of(every_nth(piece.tensor, 0, step), parameters_.options_.context);

@@ -55,6 +55,7 @@ class Updater {
 
   [[nodiscard]] PartSets all_parts(bool with_buffers) const;
   [[nodiscard]] bool passes_over(const std::string& name) const;
+  [[nodiscard]] bool is_tied(const std::string& declared) const;
   [[nodiscard]] const std::string* find(const std::string& canonical) const;
   [[nodiscard]] std::vector<Piece> pieces_of(const std::string& name,
                                              const TensorView& tensor) const;

@@ -28,4 +28,15 @@ inline std::optional<WeightFormat> choose_quantization(const std::filesystem::pa
   return format;
 }
 
+/// For new weights. GPTQ's two formats, for one, have tensors of the same names and shapes.
+inline void check_same_quantization(const checkpoint::Quantization& own,
+                                    const std::filesystem::path& folder) {
+  const std::filesystem::path file = folder / "config.json";
+  const auto other = checkpoint::read_quantization(folder, checkpoint::Json::read(file));
+  if (!other || (other->method == own.method && other->group_size == own.group_size)) return;
+  refuse(file.string(),
+         ": quantization_config has another quant_method, checkpoint_format or "
+         "group_size; expected those of the engine's checkpoint");
+}
+
 }  // namespace fulmen::engine

@@ -5,6 +5,7 @@
 #include <string>
 #include <utility>
 
+#include "checkpoint/mapped_file.h"
 #include "core/floats.h"
 #include "core/warning.h"
 #include "engine/cache_size.h"
@@ -187,6 +188,12 @@ void declare_model(const std::filesystem::path& folder, const EngineOptions& opt
     built.model = model.build(again);
     if (built.speculation) built.speculation->rebuild(*built.model, again);
     built.memory.states = std::move(again.states);
+  };
+  setup.check_config = [model, context = options.max_model_len,
+                        stored = setup.parameters->options().stored](const auto& other) {
+    if (!checkpoint::is_file(other / "config.json")) return;
+    model.check_same_model(other, context);
+    if (stored) check_same_quantization(*stored, other);
   };
   setup.memory.caches = std::move(builder.caches);
   setup.memory.states = std::move(builder.states);

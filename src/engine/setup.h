@@ -26,6 +26,8 @@ struct Setup {
   models::ModelPtr model;
   /// Builds the model again, for parameters that have moved or have new constants.
   std::function<void(Setup&)> rebuild;
+  /// Throws if the config.json in a folder of new weights describes another computation.
+  std::function<void(const std::filesystem::path&)> check_config;
   std::shared_ptr<const LoraPlan> lora;  ///< Null without `enable_lora`.
   GenerationConfig defaults;
   layers::PassOptions pass;

@@ -55,6 +55,7 @@ void Upkeep::update(const std::filesystem::path& folder) {
   }
   const checkpoint::Safetensors files(folder);
   const checkpoint::StoredTensors tensors = updater().check(files);
+  setup_.check_config(folder);
   run_update([&] {
     for (const auto& entry : tensors) {
       const checkpoint::StoredTensor& stored = entry.second;

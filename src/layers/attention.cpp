@@ -46,6 +46,17 @@ void cascade(const TensorView& q, PagedCache cache, const PagedCache& rest,
   merge_attention(shared, own, {one_by_one(out), own.lse}, context);
 }
 
+void note_rope(Builder& builder, const Rope& rope, const std::string& layer) {
+  builder.note("rope_theta" + layer, rope.theta);
+  builder.note("the number of rotated dims" + layer, 2 * rope.frequencies.size());
+  builder.note("rope_interleave" + layer, rope.interleaved);
+  const std::string scaled = layer + " (see rope_parameters or rope_scaling)";
+  for (const float frequency : rope.frequencies) builder.note("a frequency" + scaled, frequency);
+  builder.note("attention_factor" + scaled, rope.magnitude);
+  if (builder.note("llama_4_scaling_beta", rope.query_growth) != 0)
+    builder.note("original_max_position_embeddings", rope.trained_context);
+}
+
 }  // namespace
 
 CachedAttention::CachedAttention(Builder& builder, CacheSpec cache, const AttentionOptions& options,
@@ -54,6 +65,10 @@ CachedAttention::CachedAttention(Builder& builder, CacheSpec cache, const Attent
   spec_.window = options.window;
   if (!options.may_cascade) spec_.group = 0;
   cache_ = builder.declare(spec_);
+  const std::string layer = concat(" of attention layer ", cache_);
+  builder.note("sliding_window (see layer_types)" + layer, options.window);
+  builder.note("the use of RoPE" + layer, options.rope.has_value());
+  if (options.rope) note_rope(builder, builder.ropes[*options.rope], layer);
 }
 
 PagedCache CachedAttention::target_for(const Pass& pass, const TensorView& k) const {
@@ -150,6 +165,7 @@ TensorView CachedAttention::attend(Pass& pass, const TensorView& q) const {
 Attention::Attention(Builder& builder, const StoredAttention& stored,
                      const AttentionOptions& options, const Attention* source)
     : head_dim_(stored.head_dim) {
+  builder.note("num_attention_heads", stored.heads);
   const Range queries = builder.shard.of_heads(stored.heads);
   const Range keys = source != nullptr ? Range{} : builder.shard.of_kv_heads(stored.kv_heads);
   // For norms of all the heads, each rank computes all of q and k. That spares two exchanges.

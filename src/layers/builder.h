@@ -2,10 +2,16 @@
 // embeddings. The engine provides the memory for each.
 #pragma once
 
+#include <array>
+#include <charconv>
 #include <optional>
+#include <string>
+#include <string_view>
+#include <type_traits>
 #include <vector>
 
 #include "checkpoint/parameters.h"
+#include "core/text.h"
 #include "layers/lora.h"
 #include "layers/rope.h"
 #include "layers/shard.h"
@@ -51,6 +57,30 @@ struct Builder {
   std::vector<StateSpec> states = {};
   std::vector<Rope> ropes = {};
   std::vector<LoraSpec> loras = {};
+  /// Such as "rms_norm_eps = 1e-05". With the shapes of the tensors, they determine what a model
+  /// computes, however its config.json spells that.
+  std::vector<std::string> settings = {};
+
+  /// Records a value that changes the results and that no tensor's shape shows, and returns it.
+  template <typename Value>
+  Value note(std::string_view name, Value value) {
+    std::string& line = settings.emplace_back(concat(name, " = "));
+    if constexpr (std::is_same_v<Value, bool>) {
+      line += value ? "true" : "false";
+    } else if constexpr (std::is_floating_point_v<Value>) {
+      std::array<char, 32> digits{};  // All of them, which text_of doesn't give.
+      line.append(digits.data(), std::to_chars(digits.begin(), digits.end(), value).ptr);
+    } else {
+      line += text_of(value);
+    }
+    return value;
+  }
+  template <typename Value>
+  std::optional<Value> note(std::string_view name, std::optional<Value> value) {
+    if (value) return note(name, *value);
+    note(name, "none");
+    return std::nullopt;
+  }
 
   /// These give the number by which a Pass finds it.
   int declare(const CacheSpec& cache) {

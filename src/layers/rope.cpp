@@ -118,6 +118,7 @@ double yarn_mscale(double factor, double rate) {
 
 Rope plain_rope(double theta, int dims) {
   Rope rope;
+  rope.theta = theta;
   for (int dim = 0; dim < dims; dim += 2) {
     rope.frequencies.push_back(1 / wavelength(theta, dim, dims));
   }

@@ -11,6 +11,7 @@ namespace fulmen::layers {
 
 struct Rope {
   std::vector<float> frequencies;  ///< Radians per position, for each pair of dims.
+  double theta = 0;                ///< Their base, before any scaling.
   float magnitude = 1.0F;          ///< Multiplies the cosines and sines.
   bool interleaved = false;
   /// The query at position p is multiplied by 1 + query_growth log(1 + floor(p / trained_context)).

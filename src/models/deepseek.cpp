@@ -36,9 +36,11 @@ SigmoidRouting grouped_routing(const LlamaParts& parts) {
                                 " experts into equal groups of 2 or more");
   }
   const int fewest = kernels::ceil_div(parts.top_k(), experts / groups);
-  return {.groups = groups,
-          .top_groups = static_cast<int>(config.at("topk_group").integer(fewest, groups)),
-          .scale = static_cast<float>(config.at("routed_scaling_factor").positive())};
+  const auto top_groups = static_cast<int>(config.at("topk_group").integer(fewest, groups));
+  const auto scale = static_cast<float>(config.at("routed_scaling_factor").positive());
+  return {.groups = parts.builder.note("n_group", groups),
+          .top_groups = parts.builder.note("topk_group", top_groups),
+          .scale = parts.builder.note("routed_scaling_factor", scale)};
 }
 
 /// The first `dense_layers` have a plain MLP, unless `mlp_layer_types` says which do.
@@ -51,7 +53,8 @@ SublayerAt deepseek_mlp(const LlamaParts& parts, int dense_layers) {
     const int width = config.size_at("moe_intermediate_size");
     layers::Moe moe =
         sigmoid_moe(parts, i, width, "gate.e_score_correction_bias", grouped_routing(parts));
-    moe.options.renormalize = config.boolean_or("norm_topk_prob", false);
+    moe.options.renormalize =
+        parts.builder.note("norm_topk_prob", config.boolean_or("norm_topk_prob", false));
     const auto shared = config.at("n_shared_experts").integer(1, checkpoint::kLargestSize / width);
     moe.shared_expert =
         parts.mlp(parts.moe_prefix(i) + "shared_experts.", static_cast<int>(shared) * width);
@@ -107,6 +110,7 @@ layers::StoredMla stored_mla(const LlamaParts& parts, int layer) {
 layers::Mla latent_attention(const LlamaParts& parts, int layer, const layers::StoredMla& stored) {
   layers::AttentionOptions options = parts.attention_options(layer);
   options.scale = static_cast<float>(score_scale(parts.config, stored.plain_dim + stored.rope_dim));
+  parts.builder.note("the scale of the scores (see mscale_all_dim)", options.scale);
   return {parts.builder, stored, options};
 }
 

@@ -41,9 +41,11 @@ class Gemma : public Model {
   Norm final_norm_;
 };
 
-std::optional<float> cap_at(const Json& config, const char* key) {
-  if (!config.find(key)) return std::nullopt;
-  return static_cast<float>(config.at(key).positive());
+std::optional<float> cap_at(const LlamaParts& parts, const char* key) {
+  std::optional<float> cap;
+  if (const std::optional<Json> given = parts.config.find(key))
+    cap = static_cast<float>(given->positive());
+  return parts.builder.note(key, cap);
 }
 
 ModelPtr gemma(LlamaParts& parts, QkNorm qk_norm) {
@@ -51,9 +53,10 @@ ModelPtr gemma(LlamaParts& parts, QkNorm qk_norm) {
   parts.zero_centered_norms = true;
   set_gemma_frame(parts);
   AttentionStyle attention = biased_attention(config, qk_norm);
-  attention.scale =
-      static_cast<float>(1 / std::sqrt(config.at("query_pre_attn_scalar").positive()));
-  attention.softcap = cap_at(config, "attn_logit_softcapping");
+  const double scalar =
+      parts.builder.note("query_pre_attn_scalar", config.at("query_pre_attn_scalar").positive());
+  attention.scale = static_cast<float>(1 / std::sqrt(scalar));
+  attention.softcap = cap_at(parts, "attn_logit_softcapping");
   return std::make_unique<Gemma>(
       parts,
       NormNames{"input_layernorm", "post_attention_layernorm", "pre_feedforward_layernorm",
@@ -103,7 +106,7 @@ float embedding_scale(const Builder& builder, int width) {
 
 void set_gemma_frame(LlamaParts& parts) {
   parts.frame.embedding.scale = embedding_scale(parts.builder, parts.frame.shape.hidden);
-  parts.frame.head.softcap = cap_at(parts.config, "final_logit_softcapping");
+  parts.frame.head.softcap = cap_at(parts, "final_logit_softcapping");
 }
 
 std::vector<Family> gemma_families() {

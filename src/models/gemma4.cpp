@@ -37,8 +37,9 @@ struct ExpertBranch {
     const Json& config = parts.config;
     const int hidden = parts.frame.shape.hidden;
     const int count = parts.expert_count();
-    const auto top_k =
-        config.at("top_k_experts").integer(1, std::min(count, kernels::kMostChoices));
+    const auto top_k = parts.builder.note(
+        "top_k_experts",
+        config.at("top_k_experts").integer(1, std::min(count, kernels::kMostChoices)));
     before_router = Norm::rms(parts.builder,
                               scaled(parts, layer + "router.scale", hidden, 1 / std::sqrt(hidden)),
                               parts.epsilon());
@@ -135,7 +136,9 @@ class Gemma4 : public Model {
     const int width =
         static_cast<int>(config.at("hidden_size_per_layer_input").integer(0, 1 << 12));
     if (width > 0) embeddings_.emplace(parts, width);
-    const int own_caches = shape().layers - config.count_or("num_kv_shared_layers", 0);
+    const int own_caches =
+        shape().layers -
+        parts.builder.note("num_kv_shared_layers", config.count_or("num_kv_shared_layers", 0));
     std::map<bool, layers::Attention> last_of_type;
 
     for (int i = 0; i < shape().layers; ++i) {

@@ -18,7 +18,7 @@ struct GptConfig {
   float epsilon;
   Activation activation = Activation::kGeluTanh;
 
-  GptConfig(const Json& config, const Builder& builder) {
+  GptConfig(const Json& config, Builder& builder) {
     // transformers lets the usual names stand for these.
     const auto key = [&](const char* own, const char* usual) {
       return config.find(usual) ? usual : own;
@@ -42,6 +42,10 @@ struct GptConfig {
       if (name == "gelu") activation = Activation::kGelu;
       if (name == "silu" || name == "swish") activation = Activation::kSilu;
     }
+    builder.note("layer_norm_epsilon", epsilon);
+    builder.note("activation_function", activation == Activation::kGelu   ? "gelu"
+                                        : activation == Activation::kSilu ? "silu"
+                                                                          : "gelu_new");
   }
 
   [[nodiscard]] Norm norm(Builder& builder, const std::string& name) const {
@@ -54,9 +58,11 @@ class Gpt2 : public Model {
   Gpt2(const Json& config, Builder& builder, const GptConfig& gpt)
       : Model(frame(config, builder, gpt.shape)), final_norm_(gpt.norm(builder, "ln_f")) {
     const int hidden = gpt.shape.hidden;
-    const double scale =
-        config.boolean_or("scale_attn_weights", true) ? 1 / std::sqrt(gpt.head_dim) : 1;
-    const bool scale_falls = config.boolean_or("scale_attn_by_inverse_layer_idx", false);
+    const auto flag = [&](const char* key, bool usual) {
+      return builder.note(key, config.boolean_or(key, usual));
+    };
+    const double scale = flag("scale_attn_weights", true) ? 1 / std::sqrt(gpt.head_dim) : 1;
+    const bool scale_falls = flag("scale_attn_by_inverse_layer_idx", false);
     for (int i = 0; i < gpt.shape.layers; ++i) {
       const std::string layer = concat("h.", i, ".");
       const auto conv = [&](const char* part, int inputs, int outputs) -> StoredLinear {

@@ -45,8 +45,11 @@ layers::Moe gpt_oss_moe(const LlamaParts& parts, int layer) {
   }
   layers::Moe moe = sharded_experts(
       parts.builder, parts.linear(name + "router", count, hidden, true), experts, parts.top_k());
-  moe.options.gate_slope = static_cast<float>(config.positive_or("swiglu_alpha", 1.702));
-  moe.options.swiglu_limit = static_cast<float>(config.positive_or("swiglu_limit", 7));
+  const auto number = [&](const char* key, double usual) {
+    return parts.builder.note(key, static_cast<float>(config.positive_or(key, usual)));
+  };
+  moe.options.gate_slope = number("swiglu_alpha", 1.702);
+  moe.options.swiglu_limit = number("swiglu_limit", 7);
   moe.options.up_offset = 1;
   return moe;
 }

@@ -42,7 +42,7 @@ ModelPtr llama(const Json& config, Builder& builder) {
 
 ModelPtr granite(const Json& config, Builder& builder) {
   const auto factor = [&](const char* key) {
-    return static_cast<float>(config.positive_or(key, 1));
+    return builder.note(key, static_cast<float>(config.positive_or(key, 1)));
   };
   LlamaParts parts(config, builder);
   parts.use_rope();
@@ -58,7 +58,7 @@ ModelPtr granite(const Json& config, Builder& builder) {
 ModelPtr phi3(const Json& config, Builder& builder) {
   LlamaParts parts(config, builder);
   parts.use_rope({.partial = 1, .yarn_is_longrope = true});
-  parts.use_windows();
+  parts.use_window();
   return llama_like(parts, {.is_fused = true},
                     [&](int i) { return parts.mlp(i, {.is_fused = true}); });
 }

@@ -70,7 +70,7 @@ int LlamaParts::head_dim(int index) const {
 }
 
 float LlamaParts::epsilon() const {
-  return static_cast<float>(config.positive_or("rms_norm_eps", 1e-6));
+  return builder.note("rms_norm_eps", static_cast<float>(config.positive_or("rms_norm_eps", 1e-6)));
 }
 
 Activation LlamaParts::activation(const char* key) const {
@@ -78,6 +78,7 @@ Activation LlamaParts::activation(const char* key) const {
   const bool is_gelu =
       given &&
       given->one_of({"silu", "swish", "gelu_pytorch_tanh", "gelu_new"}).starts_with("gelu");
+  builder.note(key, is_gelu ? "gelu_pytorch_tanh" : "silu");
   return is_gelu ? Activation::kGeglu : Activation::kSwiglu;
 }
 
@@ -109,6 +110,12 @@ bool LlamaParts::is_sliding(int index, const std::function<bool(int)>& slides) c
   const std::optional<Json> type = item_for_layer("layer_types", index);
   return type ? type->one_of({"full_attention", "sliding_attention"}) != "full_attention"
               : slides(index);
+}
+
+void LlamaParts::use_window() {
+  if (!config.find("sliding_window")) return;
+  for (layers::AttentionOptions& options : layer_options)
+    options.window = config.size_at("sliding_window");
 }
 
 void LlamaParts::use_windows(const std::function<bool(int)>& slides) {
@@ -254,7 +261,8 @@ int LlamaParts::expert_count() const {
 
 int LlamaParts::top_k() const {
   const int most = std::min(expert_count(), kernels::kMostChoices);
-  return static_cast<int>(config.at("num_experts_per_tok").integer(1, most));
+  constexpr const char* kKey = "num_experts_per_tok";
+  return builder.note(kKey, static_cast<int>(config.at(kKey).integer(1, most)));
 }
 
 std::string LlamaParts::moe_prefix(int index) const {

@@ -64,6 +64,8 @@ class LlamaParts {
 
   /// For all layers. By default it is for the heads' dims.
   void use_rope(const layers::RopeStyle& style = {}, std::optional<int> dims = std::nullopt);
+  /// `sliding_window` for all layers, in the families whose models ignore `layer_types`.
+  void use_window();
   /// `sliding_window`, for the layers that `layer_types` marks, or without that list `slides` does.
   void use_windows(const std::function<bool(int)>& slides = [](int) { return true; });
   /// The same, and a RoPE for each type of layer. `rope_scaling` is for those without a window.

@@ -5,6 +5,7 @@
 namespace fulmen::models {
 namespace {
 
+/// AutoConfig takes a Mistral with `layer_types` for a Ministral.
 ModelPtr mistral(const Json& config, Builder& builder) {
   LlamaParts parts(config, builder);
   parts.use_rope();
@@ -15,7 +16,7 @@ ModelPtr mistral(const Json& config, Builder& builder) {
 ModelPtr mixtral(const Json& config, Builder& builder) {
   LlamaParts parts(config, builder);
   parts.use_rope({.theta = 1e6});
-  parts.use_windows();
+  parts.use_window();
   return llama_like(parts, AttentionStyle{},
                     [&](int i) { return parts.moe(i, config.size_at("intermediate_size")); });
 }
@@ -23,7 +24,7 @@ ModelPtr mixtral(const Json& config, Builder& builder) {
 ModelPtr ministral3(const Json& config, Builder& builder) {
   LlamaParts parts(config, builder);
   parts.use_rope({.scales_queries = true});
-  parts.use_windows();
+  parts.use_window();
   return llama_like(parts, {});
 }
 

@@ -6,6 +6,7 @@ namespace fulmen::models {
 
 Frame declare_frame(Builder& builder, const ModelShape& shape, const std::string& table_name,
                     bool tied) {
+  builder.note("num_hidden_layers", shape.layers);
   checkpoint::Parameters& parameters = builder.parameters;
   const Range own = builder.shard.of_vocabulary(shape.vocabulary);
   const std::string head =

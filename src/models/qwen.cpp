@@ -13,6 +13,13 @@ LlamaParts qwen_parts(const Json& config, Builder& builder, bool (*slides)(int, 
   parts.use_rope();
   if (config.boolean_or("use_sliding_window", false)) {
     parts.use_windows([&](int i) { return slides(i, config.count_or("max_window_layers", 28)); });
+    return parts;
+  }
+  // transformers would fail on a layer that slides, or give it a window of no keys.
+  for (int i = 0; i < parts.frame.shape.layers; ++i) {
+    const std::optional<Json> type = parts.item_for_layer("layer_types", i);
+    if (type && type->text() != "full_attention")
+      type->reject(R"("full_attention", as use_sliding_window is false)");
   }
   return parts;
 }
@@ -30,7 +37,8 @@ bool has_experts(const Json& config, int layer) {
 
 layers::Moe qwen_moe(const LlamaParts& parts, int layer) {
   layers::Moe moe = parts.moe(layer, parts.config.size_at("moe_intermediate_size"));
-  moe.options.renormalize = parts.config.boolean_or("norm_topk_prob", false);
+  moe.options.renormalize =
+      parts.builder.note("norm_topk_prob", parts.config.boolean_or("norm_topk_prob", false));
   return moe;
 }
 
@@ -51,7 +59,9 @@ ModelPtr qwen3(const Json& config, Builder& builder) {
 }
 
 ModelPtr qwen3_moe(const Json& config, Builder& builder) {
-  const LlamaParts parts = qwen_parts(config, builder, [](int, int) { return true; });
+  LlamaParts parts(config, builder);
+  parts.use_rope();
+  if (config.boolean_or("use_sliding_window", false)) parts.use_window();
   return llama_like(parts, biased_attention(config, QkNorm::kEachHead), [&](int i) {
     return has_experts(config, i) ? Sublayer(qwen_moe(parts, i)) : parts.mlp(i);
   });

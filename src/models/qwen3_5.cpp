@@ -49,7 +49,8 @@ layers::GatedDelta gated_delta(const LlamaParts& parts, int index) {
   };
   if (const auto activation = config.find("hidden_act")) activation->one_of({"silu", "swish"});
   layers::StoredGatedDelta layer;
-  layer.key_heads = size("linear_num_key_heads", 1, 1 << 12);
+  layer.key_heads =
+      parts.builder.note("linear_num_key_heads", size("linear_num_key_heads", 1, 1 << 12));
   layer.value_heads = size("linear_num_value_heads", 1, 1 << 12);
   layer.key_dim = size("linear_key_head_dim", 1, 256);
   layer.value_dim = size("linear_value_head_dim", 1, 1 << 10);

@@ -48,6 +48,16 @@ Json members(std::string_view text) {
   return Json::parse(concat("{", text, "}"), "transformers' defaults");
 }
 
+Json read_config(const fs::path& folder) {
+  if (const fs::path adapter = folder / "adapter_config.json"; checkpoint::is_file(adapter)) {
+    refuse(
+        adapter.string(),
+        " describes an adapter, which would be left out; expected a folder without one. Merge it "
+        "into the weights with PEFT's merge_and_unload(), and save those in another folder");
+  }
+  return Json::read(folder / "config.json");
+}
+
 Json overridden(const Json& config, const Json& overrides) {
   // The older key would hide the newer.
   const Json cleared = members(overrides.find("rope_parameters") ? R"("rope_scaling": null)" : "");
@@ -111,14 +121,10 @@ std::int64_t layer_of(const std::string& name) {
 }  // namespace
 
 ModelConfig::ModelConfig(const fs::path& folder, std::string_view overrides)
-    : folder_(folder), settings_(members("")), text_(settings_) {
-  if (const fs::path adapter = folder / "adapter_config.json"; checkpoint::is_file(adapter)) {
-    refuse(
-        adapter.string(),
-        " describes an adapter, which would be left out; expected a folder without one. Merge it "
-        "into the weights with PEFT's merge_and_unload(), and save those in another folder");
-  }
-  const Json file = Json::read(folder / "config.json");
+    : ModelConfig(folder, read_config(folder), overrides) {}
+
+ModelConfig::ModelConfig(const fs::path& folder, const Json& file, std::string_view overrides)
+    : folder_(folder), overrides_(overrides), file_(file), settings_(file), text_(file) {
   const Json given = Json::parse(overrides.empty() ? "{}" : overrides, "hf_overrides");
   text_ = settings_ = overridden(file, given);
   Json type = settings_.at("model_type");
@@ -132,6 +138,8 @@ ModelConfig::ModelConfig(const fs::path& folder, std::string_view overrides)
     text_ = overridden(own.with_overrides(members(is_tied ? R"("tie_word_embeddings": true)" : "")),
                        given);
     settings_ = settings_.with_defaults(own);
+    // Only at the top of config.json does this list turn a Mistral into a Ministral.
+    if (type.text() == "mistral") text_ = text_.with_overrides(members(R"("layer_types": null)"));
   }
   family_ = family_of(type);
   const Json defaults = members(family_.defaults);
@@ -150,6 +158,48 @@ ModelPtr ModelConfig::build(Builder& builder) const {
   skip_mtp(builder.parameters, text_, model->shape());
   check_leftovers(builder, model->shape());
   return model;
+}
+
+std::vector<std::string> ModelConfig::describe(std::optional<int> max_model_len) const {
+  checkpoint::Parameters::Options options;
+  options.is_dry = true;
+  checkpoint::Parameters parameters(std::nullopt, options);
+  Builder builder{parameters, {}, max_model_len};
+  // The stored tensors decide whether the embeddings are tied, and an update checks those.
+  family_.build(text_.with_overrides(members(R"("tie_word_embeddings": true)")), builder);
+  for (const auto& [name, shape] : parameters.shapes()) {
+    if (!shape.empty()) builder.note("tensor " + name, Extents(shape));
+  }
+  return std::move(builder.settings);
+}
+
+std::string ModelConfig::difference(const ModelConfig& other,
+                                    std::optional<int> max_model_len) const {
+  if (other.family_.build != family_.build) {
+    return concat("model_type = ", other.family_.model_type, "; expected ", family_.model_type);
+  }
+  const std::vector<std::string> own = describe(max_model_len);
+  const std::vector<std::string> others = other.describe(max_model_len);
+  const auto [expected, came] = std::ranges::mismatch(own, others);
+  if (expected == own.end() && came == others.end()) return {};
+  return concat(came != others.end() ? *came : "fewer tensors", "; expected ",
+                expected != own.end() ? *expected : "fewer tensors");
+}
+
+void ModelConfig::check_same_model(const fs::path& folder, std::optional<int> max_model_len) const {
+  const ModelConfig other(folder, overrides_);
+  const std::string found = difference(other, max_model_len);
+  if (!found.empty() && !overrides_.empty()) {
+    // A file that was saved again may spell a setting so that the overrides no longer reach it.
+    try {
+      const ModelConfig plain(folder_, file_, "");
+      if (plain.difference({folder, other.file_, ""}, max_model_len).empty()) return;
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a file is valid only with them.
+    }
+  }
+  if (found.empty()) return;
+  refuse((folder / "config.json").string(), " describes another model, with ", found,
+         ", as the engine has. Only weights can be updated, so open a new engine for it");
 }
 
 /// A weight inside the model would change its results. Other heads and towers don't, and

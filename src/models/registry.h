@@ -2,6 +2,8 @@
 #pragma once
 
 #include <filesystem>
+#include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -50,10 +52,23 @@ class ModelConfig {
   /// Declares the model's parameters. Throws if it has no place for a weight that is stored in it.
   [[nodiscard]] ModelPtr build(Builder& builder) const;
 
+  /// Throws, and names the setting, if the config.json in `folder` describes another computation.
+  /// The same overrides apply to it.
+  void check_same_model(const std::filesystem::path& folder,
+                        std::optional<int> max_model_len) const;
+
  private:
+  ModelConfig(const std::filesystem::path& folder, const Json& file, std::string_view overrides);
+  /// What the family derives from the settings, a line for each value and each tensor's shape.
+  [[nodiscard]] std::vector<std::string> describe(std::optional<int> max_model_len) const;
+  /// The first thing in which `other` differs, as an error's text. Empty if there is none.
+  [[nodiscard]] std::string difference(const ModelConfig& other,
+                                       std::optional<int> max_model_len) const;
   void check_leftovers(const Builder& builder, const ModelShape& shape) const;
 
   std::filesystem::path folder_;
+  std::string overrides_;
+  Json file_;
   Json settings_;
   Json text_;
   bool is_multimodal_ = false;

@@ -353,8 +353,9 @@ class LLM:
 
         Args:
             weights: (checkpoint name, tensor) pairs in any order, a dict of them, or a checkpoint's
-                folder. A fault in a list, a dict or a folder leaves the old weights. An iterator is
-                written as it yields: after a fault, requests are refused until it is sent again.
+                folder, whose config.json must describe the same model. A fault in a list, a dict or
+                a folder leaves the old weights. An iterator is written as it yields: after a fault,
+                requests are refused until it is sent again.
         """
         update_weights(self.dispatcher.engine, self.info.device, weights)
 

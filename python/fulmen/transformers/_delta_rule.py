@@ -20,7 +20,7 @@ from fulmen._torch.linear_attention import gated_delta_rule
 from fulmen.transformers._packing import sequences_by_offset, sequences_by_position
 
 _MARK = "use_fulmen"
-_SEQUENCES = "fulmen_sequences"
+SEQUENCES = "fulmen_sequences"
 _BODY_ARGUMENTS = ("input_ids", "attention_mask", "position_ids")
 
 
@@ -51,7 +51,7 @@ class _MarkCalls:
         module = importlib.import_module(source)
         for name in ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"):
             _divert(module, name, _delta_rule, {_MARK})
-        _divert(module, "causal_conv1d_fn", _packed_convolution, {_MARK, _SEQUENCES})
+        _divert(module, "causal_conv1d_fn", _packed_convolution, {_MARK, SEQUENCES})
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return _MarkCalls, (self.source,)
@@ -101,7 +101,7 @@ def _find_sequences(
         sequences = sequences_by_position(positions.expand(shape), real)
     else:
         return arguments, keywords
-    return arguments, {**keywords, _SEQUENCES: sequences}
+    return arguments, {**keywords, SEQUENCES: sequences}
 
 
 def _packed_convolution(
@@ -113,7 +113,7 @@ def _packed_convolution(
     **keywords: Any,
 ) -> Tensor:
     """Causal and depthwise over [B, C, S], which a cache may have lengthened at the front."""
-    length, sequences = x.shape[2], keywords[_SEQUENCES].to(x.device)
+    length, sequences = x.shape[2], keywords[SEQUENCES].to(x.device)
     cached = sequences[:, :1].expand(-1, length - sequences.shape[1])
     sequences = torch.cat([cached, sequences], 1)[:, None]
     reach = (weight.shape[1] - 1) * dilation
@@ -145,9 +145,9 @@ def _delta_rule(
             "fulmen.transformers.patch: a gated delta net was called in context_parallel, where "
             "its state can't pass between ranks; expected whole sequences on each rank"
         )
-    if cu_seqlens is None and _SEQUENCES in keywords:
+    if cu_seqlens is None and SEQUENCES in keywords:
         # A decay to nothing starts a sequence, and needs no count of them on the host.
-        sequences = keywords[_SEQUENCES][:, : g.shape[1]].to(g.device)
+        sequences = keywords[SEQUENCES][:, : g.shape[1]].to(g.device)
         starts = sequences.diff(prepend=sequences[:, :1]) != 0
         g = g.masked_fill(starts[..., None], -torch.inf)
     inputs = [query, key, value, g, beta]

@@ -18,6 +18,7 @@ from transformers import PreTrainedModel
 
 from fulmen._torch.sdpa import scaled_dot_product_attention
 from fulmen.transformers._forward import NAME, OPERATION, OWN_POSITIONS
+from fulmen.transformers._indexed import guard_indexed_layers
 from fulmen.transformers._mask import call_with_tensors
 
 
@@ -100,6 +101,8 @@ def fit(model: Any) -> None:
             _show_name(module, "eager")
         if _takes_positions(module) and _mark_positions not in module._forward_pre_hooks.values():
             module.register_forward_pre_hook(_mark_positions, with_kwargs=True)
+        if isinstance(module, PreTrainedModel):
+            guard_indexed_layers(module)
 
 
 def _show_name(layer: Any, implementation: str) -> None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import edit_json, edit_weights, greedy, random_model, random_prompt, save
-from families import EXPERTS, MODELS, YARN, model_named
+from families import EXPERTS, LAYER_TYPES, MODELS, YARN, model_named
 from logits import PROMPT, all_logprobs, check_against_transformers
 from quantized_checkpoints import BLOCK_FP8, check_same_model, in_blocks
 from thread_ranks import two_ranks
@@ -160,6 +160,30 @@ def test_smollm3_s_layer_types_decide_its_windows(tmp_path):
     folder = save(model_named("smollm3"), tmp_path)
     edit_json(folder / "config.json", use_sliding_window=False)
     check_against_transformers(folder, torch.float32)
+
+
+@pytest.mark.parametrize("name", ["mixtral", "phi3", "ministral3", "qwen3-moe", "mistral"])
+def test_layer_types_count_only_where_transformers_reads_them(name, tmp_path):
+    folder = save(model_named(name, head_dim=16), tmp_path)
+    edit_json(folder / "config.json", use_sliding_window=True, **LAYER_TYPES)
+    check_against_transformers(folder, torch.float32)
+
+
+def test_a_mistral_in_a_multimodal_checkpoint_ignores_layer_types(tmp_path):
+    folder = save(model_named("mistral", sliding_window=6), tmp_path)
+    expected = all_logprobs(folder)[1]
+    text = json.loads((folder / "config.json").read_text()) | LAYER_TYPES
+    edit_json(folder / "config.json", without=text, model_type="mistral3", text_config=text)
+    assert transformers.AutoConfig.from_pretrained(folder).text_config.model_type == "mistral"
+    assert torch.equal(all_logprobs(folder)[1], expected)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "qwen2-moe", "qwen3"])
+def test_layer_types_may_not_contradict_use_sliding_window(name, tmp_path):
+    folder = save(model_named(name), tmp_path)
+    edit_json(folder / "config.json", use_sliding_window=False, **LAYER_TYPES)
+    with pytest.raises(ValueError, match=r"layer_types\[0\] is .* use_sliding_window is false"):
+        LLM(folder)
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,17 @@ def test_the_order_of_inputs_outlasts_sleep_and_no_update_changes_it(gptq):
             llm.update_weights([(f"{Q}.g_idx", groups_of(256, 64).int())])
 
 
+def test_an_update_may_not_change_what_the_zero_points_mean(gptq):
+    file = gptq[0] / "config.json"
+    settings = json.loads(file.read_text())["quantization_config"]
+    with LLM(gptq[0]) as llm:
+        edit_json(file, quantization_config=settings | {"checkpoint_format": "gptq_v2"})
+        with pytest.raises(
+            ValueError, match=r"quantization_config has another .*checkpoint_format"
+        ):
+            llm.update_weights(gptq[0])
+
+
 def test_older_checkpoints_have_their_settings_apart_and_biases_of_zeros(gptq, tmp_path):
     edit_json(gptq[0] / "config.json", without=["quantization_config"])
     edit_json(gptq[0] / "quantize_config.json", bits=4, group_size=64, desc_act=True)

@@ -99,11 +99,17 @@ def test_so_have_the_relatives(llms_on_target, name, tmp_path):
     check_model(llms_on_target, build(name), torch.bfloat16, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["llama3", "ministral", "qwen2-moe", "smollm3"])
+@pytest.mark.parametrize("name", ["llama3", "ministral", "mixtral", "phi3", "qwen3-moe", "smollm3"])
 def test_window_settings_that_disagree_are_read_as_the_engine_reads_them(name, tmp_path):
-    model = build(name, use_sliding_window=False, **LAYER_TYPES).bfloat16()
+    model = build(name, use_sliding_window=name == "qwen3-moe", **LAYER_TYPES).bfloat16()
     samples = sample(save(model, tmp_path), torch.bfloat16, device="cpu")
     check_bits(patch(model, exact=True), samples)
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen2", "qwen2-moe", "qwen3"])
+def test_layer_types_that_the_engine_would_read_otherwise_are_refused(name):
+    with pytest.raises(ValueError, match=r"layer_types has .*(Ministral|use_sliding_window)"):
+        patch(build(name, use_sliding_window=False, **LAYER_TYPES), exact=True)
 
 
 def test_long_sequences_and_sums_that_are_split(llms_on_target, tmp_path):

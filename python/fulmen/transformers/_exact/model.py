@@ -27,6 +27,8 @@ MODEL_TYPES = (
     "qwen3_moe",
     "smollm3",
 )
+# These models give every layer the same window, and ignore `layer_types`.
+_ONE_WINDOW = ("mistral", "mixtral", "phi3", "qwen3_moe")
 # The others follow the engine's max_model_len, which a trainer doesn't know.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn")
 _DTYPES = {torch.bfloat16, torch.float16, torch.float32}
@@ -76,6 +78,21 @@ def _check_config(model: Any) -> None:
     for name in _NOISE:
         if getattr(config, name, 0):
             refuse(f"{name} is {getattr(config, name)}", "0")
+    _check_layer_types(config)
+
+
+def _check_layer_types(config: Any) -> None:
+    types = getattr(config, "layer_types", None) or []
+    if config.model_type == "mistral" and config.sliding_window and "full_attention" in types:
+        refuse(
+            "layer_types has full_attention, which a Mistral model ignores and the engine follows",
+            "a Ministral model, which AutoModelForCausalLM loads from such a checkpoint",
+        )
+    is_qwen = config.model_type in ("qwen2", "qwen2_moe", "qwen3")
+    if is_qwen and not config.use_sliding_window and "sliding_attention" in types:
+        refuse(
+            "layer_types has sliding_attention, but use_sliding_window is false", "them to agree"
+        )
 
 
 def _check_modules(model: Any) -> None:
@@ -139,9 +156,10 @@ def _forwards(model: Any) -> Iterator[tuple[nn.Module, Any]]:
 
 def _window(config: Any, index: int) -> int | None:
     """The config classes that have `use_sliding_window` have applied it to these two settings."""
-    size, types = getattr(config, "sliding_window", None), getattr(config, "layer_types", None)
-    slides = config.model_type != "llama" and (not types or types[index] == "sliding_attention")
-    return size if slides and size else None
+    if config.model_type == "llama":
+        return None
+    slides = config.model_type in _ONE_WINDOW or config.layer_types[index] == "sliding_attention"
+    return (getattr(config, "sliding_window", None) or None) if slides else None
 
 
 class _BeforeBody:
