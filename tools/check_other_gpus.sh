@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Compiles one configuration of each kernel family for the GPUs that the usual build leaves out, and
-# Hopper's GEMMs with the oldest toolkit that Fulmen takes. Volta needs that toolkit too. It comes
+# some of Hopper's with the oldest toolkit that Fulmen takes. Volta needs that toolkit too. It comes
 # from FULMEN_CUDA12_NVCC, or else from conda-forge if there is micromamba.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
@@ -36,7 +36,7 @@ if [[ ! -x $nvcc && -z ${FULMEN_CUDA12_NVCC:-} ]]; then
 fi
 compile_samples volta 70-real "-DCMAKE_CUDA_COMPILER=$nvcc" -DCMAKE_CUDA_FLAGS=-Wno-deprecated-gpu-targets
 
-samples=(sm90_{large,medium}_m_gemm_bf16 sm90_small_m_gemm_fp8)
+samples=(sm90_{large,medium}_m_gemm_bf16 sm90_small_m_gemm_fp8 sm90_d512_backward_bf16)
 compile_samples hopper-cuda12 90-real "-DCMAKE_CUDA_COMPILER=$nvcc" -DFULMEN_PTXAS_REPORTS=ON
 if grep -r --include='*.ptxas' 'Potential Performance Loss' build/samples-hopper-cuda12; then
   exit 1

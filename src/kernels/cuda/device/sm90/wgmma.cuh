@@ -87,6 +87,15 @@ FULMEN_DEVICE void wgmma_wait(Tiles&... tiles) {
 
 enum class Sum : bool { kReplace, kAdd };
 
+/// Comes before a loop whose first wgmma replaces `sums`. If undefined registers enter such a loop,
+/// ptxas 12.8 serialises all of the kernel's wgmmas.
+template <typename Sums>
+FULMEN_DEVICE void define_before_loop([[maybe_unused]] Sums& sums) {
+#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
+  sums.clear();
+#endif
+}
+
 /// result (+)= left right, with `left` in registers.
 template <int kColumns, typename T, int kDepth, typename Right>
 FULMEN_DEVICE void multiply(Accumulator<kColumns>& result, const Operand<T, kDepth>& left,

@@ -104,15 +104,6 @@ struct KTileScales {
   }
 };
 
-/// Comes before a loop whose first wgmma replaces `sums`. If undefined registers enter such a loop,
-/// ptxas 12.8 serialises all of the kernel's wgmmas.
-template <typename Sums>
-FULMEN_DEVICE void define_before_loop([[maybe_unused]] Sums& sums) {
-#if __CUDACC_VER_MAJOR__ == 12 && __CUDACC_VER_MINOR__ < 9
-  sums.clear();
-#endif
-}
-
 /// Adds `part` to `sums`, from column `column` on.
 template <int kColumns, int kWidth, typename Value>
 FULMEN_DEVICE void promote(Accumulator<kColumns>& sums, int column,

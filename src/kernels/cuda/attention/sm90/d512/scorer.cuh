@@ -108,6 +108,7 @@ class Scorer {
 
   /// S, then dP.
   FULMEN_DEVICE void issue_products() {
+    if constexpr (kWithDp) define_before_loop(dprobs_);
     hold(scores_);
     if constexpr (kWithDp) hold(dprobs_);
     if constexpr (kInRegisters > 0) {
