@@ -1,6 +1,7 @@
 """Starts the processes of `grammar_worker`, and talks to them."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import signal
@@ -25,6 +26,9 @@ each draft as far as the grammar allows them."""
 # Run by its path, so that it loads none of the package.
 _WORKER = "import runpy, sys; file, *sys.path[:] = sys.argv[1:]; runpy.run_path(file, {}, __name__)"
 
+_LIBC = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
+
 
 class Vocabulary(NamedTuple):
     pieces: list[bytes]
@@ -35,6 +39,14 @@ class Vocabulary(NamedTuple):
 
 def mask_bytes(tokens: int) -> int:
     return (tokens + 31) // 32 * 4
+
+
+def _memory_file() -> int:
+    # Python builds for old systems, such as conda's, lack os.memfd_create.
+    descriptor: int = _LIBC.memfd_create(b"fulmen-masks", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _end(server: "subprocess.Popen[bytes]", control: socket.socket, owner: int) -> None:
@@ -79,7 +91,7 @@ class GrammarProcess:
         self._stride = mask_bytes(len(server.vocabulary.pieces))
         ours, theirs = socket.socketpair()
         self.link = Connection(ours.detach())
-        with theirs, open(os.memfd_create("fulmen-masks"), "r+b", buffering=0) as shared:
+        with theirs, open(_memory_file(), "r+b", buffering=0) as shared:
             shared.truncate(MOST_ROWS * self._stride)
             self._masks = mmap.mmap(shared.fileno(), 0)
             socket.send_fds(server.control, [b"+"], [theirs.fileno(), shared.fileno()])

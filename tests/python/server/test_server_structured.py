@@ -1,6 +1,7 @@
 """Grammars: a random model has to write what they ask for, offline and through the server."""
 
 import json
+import os
 import re
 
 import jsonschema
@@ -289,3 +290,9 @@ def test_a_budget_that_ends_inside_a_character_lets_the_grammar_finish_it(server
     fields |= {"structured_outputs": {"choice": ["a"]}, "chat_template_kwargs": {"ending": True}}
     message = server.chat(extra_body=fields).choices[0].message
     assert (message.reasoning, message.content) == ("\u4e38" * 2, "a")
+
+
+def test_grammars_work_on_a_python_built_without_memfd_create(llm, monkeypatch):
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    params = SamplingParams(structured_outputs={"choice": ["conda"]})
+    assert llm.generate(["a"], params)[0].text == "conda"
