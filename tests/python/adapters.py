@@ -15,7 +15,8 @@ from fulmen import LoRARequest
 def save_adapter(model, folder, seed=0, size=1.0, dtype=torch.float32, **settings):
     """By default on all linear layers, and large enough that each shows in the logits."""
     settings = {"r": 8, "lora_alpha": 12, "target_modules": "all-linear"} | settings
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         adapted = peft.get_peft_model(copy.deepcopy(model), peft.LoraConfig(**settings))
         torch.manual_seed(seed)
         for name, tensor in adapted.named_parameters():
@@ -38,7 +39,8 @@ def peft_logits(folder, adapter, dtype, tokens):
         attn_implementation="eager" if eager else None,
     )
     if adapter is not None:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             model = peft.PeftModel.from_pretrained(
                 model, adapter.path, autocast_adapter_dtype=False
             )

@@ -99,7 +99,7 @@ def edit_weights(folder, edit):
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     edit(tensors)
     path.unlink()
-    save_file(tensors, path)
+    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path)
 
 
 def random_prompt(length, seed=0):

@@ -4,6 +4,7 @@ import functools
 import importlib.util
 import json
 import re
+import sys
 import tempfile
 from pathlib import Path
 
@@ -104,6 +105,10 @@ def tokenizer_of(vocabulary):
 
 @functools.cache
 def template_of(name):
+    """`name` may also be a template's text."""
+    if name.isidentifier() and name not in TEMPLATES:
+        assert sys.version_info < (3, 11), f"trl has no template {name}"
+        pytest.skip(f"the last trl for Python 3.10 has no template {name}")
     tokens = {"bos_token": "<s>", "eos_token": "</s>"}
     return ChatTemplate(Path(_SCRATCH.name), TEMPLATES.get(name, name), tokens)
 

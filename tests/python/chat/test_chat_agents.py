@@ -324,7 +324,7 @@ def test_openai_agents_finishes_a_streamed_tool_loop():
 
 @pytest.mark.parametrize("provider", ["openai", "openai-chat", "anthropic"])
 def test_pydantic_ai_finishes_a_streamed_tool_loop(provider):
-    pydantic_ai = pytest.importorskip("pydantic_ai")
+    pydantic_ai = pytest.importorskip("pydantic_ai", minversion="2.85")
 
     async def drain(_context, events):
         async for _ in events:

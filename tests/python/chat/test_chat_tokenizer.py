@@ -3,7 +3,9 @@
 import json
 
 import pytest
+import transformers
 from checkpoints import EOS, edit_json, save_reciter
+from packaging.version import Version
 from published import vocabulary_json
 from transformers import AutoTokenizer
 
@@ -18,6 +20,10 @@ TEXTS = [
 NEW = {"content": "<new>", "lstrip": True, "rstrip": False, "normalized": False, "special": True}
 OTHER = {"content": "<other>", "special": False}
 LLAMA, GPT2 = {"tokenizer_class": "LlamaTokenizerFast"}, {"tokenizer_class": "GPT2Tokenizer"}
+KEEPS_BYTE_LEVEL = pytest.mark.skipif(
+    Version(transformers.__version__) < Version("5.27"),
+    reason="older releases may read a byte-level vocabulary as SentencePiece's",
+)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +37,7 @@ LLAMA, GPT2 = {"tokenizer_class": "LlamaTokenizerFast"}, {"tokenizer_class": "GP
         ("mistral", "gemma2", dict.fromkeys(("bos_token", "eos_token", "pad_token"), "</s>"), {}),
         ("mistral", "llama", {"added_tokens_decoder": {"32000": NEW, "32001": OTHER}}, {}),
         ("smollm", "llama", GPT2, {}),
-        ("smollm", "llama", LLAMA, {}),
+        pytest.param("smollm", "llama", LLAMA, {}, marks=KEEPS_BYTE_LEVEL),
         ("smollm", "gpt2", {"add_prefix_space": True}, {}),
         ("smollm", "qwen2", LLAMA | {"extra_special_tokens": {"image_token": "<new>"}}, {}),
         ("smollm", "qwen3", {"add_prefix_space": True, "pad_token": "<pad2>"}, {}),

@@ -4,6 +4,7 @@ import functools
 import json
 import math
 import pydoc_data.topics
+import sys
 
 import pytest
 import torch
@@ -332,6 +333,7 @@ def test_formats_that_cannot_be_had_are_refused(tmp_path):
 
 
 @pytest.mark.heavy
+@pytest.mark.skipif(sys.version_info[:2] != (3, 12), reason="the bounds are for Python 3.12's text")
 def test_gpt2_s_perplexity_survives_fp8_and_is_pytorch_s_in_fp4():
     folder, text = folder_of(GPT2), pydoc_data.topics.topics["execmodel"]
 
